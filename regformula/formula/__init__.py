@@ -1,0 +1,1 @@
+"""Text to Formula. This layer knows no data."""
