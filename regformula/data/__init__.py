@@ -1,0 +1,1 @@
+"""Frames, files and clusters as chunks of columns, and map-reduce over them."""

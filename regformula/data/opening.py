@@ -1,0 +1,32 @@
+"""Tell what kind of data the user has passed."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import pandas as pd
+
+from regformula.data.files import Files
+from regformula.data.frame import Frame
+from regformula.data.lazy import Batches, DaskFrame, DuckDBQuery, PolarsQuery
+from regformula.data.source import Source
+from regformula.data.stream import Stream
+
+
+def open_source(data: Any) -> Source:
+    """Return the source for ``data=``. No optional library is imported to recognise its types."""
+    if isinstance(data, pd.DataFrame):
+        return Frame(data)
+    if isinstance(data, (Frame, Stream)):
+        return data
+    if isinstance(data, (str, os.PathLike)):
+        return Files(data)
+    library, kind = type(data).__module__.split(".")[0], type(data).__name__
+    if (library, kind) == ("polars", "LazyFrame"):
+        return PolarsQuery(data)
+    if kind == "DuckDBPyRelation":
+        return DuckDBQuery(data)
+    if library in ("dask", "dask_expr") and kind == "DataFrame":
+        return DaskFrame(data)
+    return Batches(data) if callable(data) else Frame(data)

@@ -1,0 +1,72 @@
+"""What the rest of regformula knows of data: a Source that hands out Chunks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from regformula.data.values import Value, concatenate, take
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Chunk:
+    """Some rows of the columns in use, with a memo of what has been computed from them."""
+
+    columns: Mapping[str, Value]
+    size: int
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+    def take(self, rows: Any) -> Chunk:
+        """Return the rows at the given positions."""
+        return Chunk({name: take(value, rows) for name, value in self.columns.items()}, len(rows))
+
+    @classmethod
+    def stack(cls, chunks: Sequence[Chunk]) -> Chunk:
+        """Return the rows of several chunks, in the columns of the last."""
+        if len(chunks) == 1:
+            return chunks[0]
+        columns = {k: concatenate([c.columns[k] for c in chunks]) for k in chunks[-1].columns}
+        return cls(columns, sum(chunk.size for chunk in chunks))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "memo": {}}
+
+
+class Source(Protocol):
+    """Rows that can be read any number of times, in the same order."""
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether all rows come as one chunk."""
+
+    @property
+    def names(self) -> Sequence[str]:
+        """The names of all columns."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def head(self, columns: Sequence[str]) -> Chunk:
+        """Return rows that show each column's type: all of them, if they are in memory."""
+
+    def reduce(self, columns: Sequence[str], function: Callable[[Chunk], T]) -> T | None:
+        """Apply ``function`` to every chunk and `merge` the results in row order."""
+
+
+def merge(first: Any, second: Any) -> Any:
+    """Combine two partial results with ``+``: tuples item by item, and None as nothing."""
+    if first is None or second is None:
+        return second if first is None else first
+    if isinstance(first, tuple):
+        return tuple(map(merge, first, second))
+    return first + second
+
+
+def merge_all(results: Iterable[Any]) -> Any:
+    """Merge results from left to right."""
+    total = None
+    for result in results:
+        total = merge(total, result)
+    return total

@@ -1,0 +1,90 @@
+"""Map-reduce over threads, with results that do not depend on the number of cores."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
+
+from regformula.data.source import merge_all
+
+T = TypeVar("T")
+
+# The items are always grouped into the same lanes, so sums round the same way on any machine.
+_LANES = 8
+_local = threading.local()
+
+
+def cores() -> int:
+    """Return how many cores this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@cache
+def _controller() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+class _SerialBlas:
+    """Keeps BLAS to one thread while any of our pools runs, then restores its setting."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._limit: Any = None
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._limit = _controller().limit(limits=1)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._limit.restore_original_limits()
+
+
+serial_blas = _SerialBlas()
+
+
+@contextmanager
+def pool() -> Iterator[ThreadPoolExecutor]:
+    """Open a pool of threads that drops its waiting work on an error or Ctrl-C."""
+    with serial_blas():
+        executor = ThreadPoolExecutor(
+            min(cores(), _LANES), initializer=setattr, initargs=(_local, "pooled", True)
+        )
+        try:
+            yield executor
+        finally:
+            executor.shutdown(cancel_futures=True)
+
+
+def spread(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """Return ``function`` of each item, using every core."""
+    if len(items) < 2 or getattr(_local, "pooled", False):
+        return [function(item) for item in items]
+    with pool() as executor:
+        return list(executor.map(function, items))
+
+
+def map_reduce(function: Callable[[Any], Any], items: Sequence[Any]) -> Any:
+    """Return the merge of ``function`` over the items, in their order."""
+    if len(items) == 1:
+        return function(items[0])
+    lanes = min(_LANES, len(items))
+    cuts = [len(items) * lane // lanes for lane in range(lanes + 1)]
+    groups = [items[start:stop] for start, stop in zip(cuts, cuts[1:], strict=False)]
+    return merge_all(spread(lambda group: merge_all(map(function, group)), groups))

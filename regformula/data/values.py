@@ -1,0 +1,237 @@
+"""The few forms that a column takes inside regformula, and conversions between them.
+
+A value is one of:
+
+- a NumPy array of floats (NaN is missing) or integers (masked where missing);
+- a two-dimensional float array, for a transform with several columns;
+- a `Factor`, for text, categories and booleans;
+- a pandas Series, for dates and durations only.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from regformula.errors import DataError, listing
+
+Array: TypeAlias = NDArray[Any]
+Value: TypeAlias = Any
+
+_BOOLEANS = np.array([False, True])
+_NUMERIC_OBJECTS = ("floating", "integer", "mixed-integer-float", "decimal", "integer-na", "empty")
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """Labels, stored as positions in ``levels``; -1 is missing.
+
+    Attributes
+    ----------
+    kind : {"text", "plain", "category", "logical"}
+        Only a category's levels are in a meaningful order; others are sorted when learned.
+        Text is checked for numbers in disguise, and plain labels are not.
+    contrast, reference
+        What the formula asked for, if anything.
+    """
+
+    codes: Array
+    levels: Array
+    kind: Literal["text", "plain", "category", "logical"]
+    ordered: bool = False
+    contrast: Any = None
+    reference: Any = None
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: Any) -> Factor:
+        return replace(self, codes=self.codes[rows])
+
+    def spread(self, by_level: Array, missing: Any) -> Array:
+        """Return for each row the entry of ``by_level`` that belongs to its level."""
+        return np.append(by_level, missing).take(self.codes)
+
+
+def logical(truth: Array, missing: Array | None = None) -> Factor:
+    """Return booleans as a factor, which unlike a boolean array can be missing."""
+    codes = truth.astype(np.int8)
+    if missing is not None:
+        codes[missing] = -1
+    return Factor(codes, _BOOLEANS, "logical")
+
+
+def label_array(labels: Sequence[Any]) -> Array:
+    """Return labels as a flat object array, even if they are tuples."""
+    return np.fromiter(labels, dtype=object, count=len(labels))
+
+
+def is_temporal(value: Value) -> bool:
+    """Return whether a value holds dates or durations."""
+    return isinstance(value, pd.Series)
+
+
+def from_array(array: Array) -> Value:
+    """Convert a NumPy array, without copying numbers."""
+    if array.dtype.kind in "fiu":
+        if array.dtype.kind == "f" and isinstance(array, np.ma.MaskedArray):
+            return array.filled(np.nan)
+        return array
+    if array.ndim == 2:
+        return array.astype(float)
+    if array.dtype.kind == "b":
+        return logical(np.asarray(array), np.ma.getmaskarray(array))
+    return from_pandas(pd.Series(array))
+
+
+def from_pandas(series: pd.Series) -> Value:
+    """Convert a Series of any dtype, without copying plain numbers."""
+    dtype = series.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind in "fiub":
+        return from_array(np.asarray(series.values))
+    if isinstance(dtype, pd.CategoricalDtype):
+        levels = dtype.categories
+        labels = levels.to_numpy() if levels.dtype.kind in "fiu" else label_array(levels.tolist())
+        return Factor(series.array.codes, labels, "category", bool(dtype.ordered))
+    if isinstance(dtype, pd.StringDtype):
+        return _factorize(series, "text")
+    if isinstance(dtype, pd.SparseDtype):
+        return from_pandas(series.sparse.to_dense())
+    if dtype.kind in "iub":
+        missing = series.isna().to_numpy()
+        filled = series.to_numpy(dtype.numpy_dtype, na_value=dtype.numpy_dtype.type(0))
+        return from_array(np.ma.array(filled, mask=missing) if missing.any() else filled)
+    if dtype.kind == "f":
+        return series.to_numpy(dtype.numpy_dtype, na_value=np.nan)
+    if dtype.kind in "mM":
+        if isinstance(dtype, pd.ArrowDtype):
+            convert = pd.to_datetime if dtype.kind == "M" else pd.to_timedelta
+            series = convert(series.array.__arrow_array__().to_pandas())
+        return series.reset_index(drop=True)
+    if dtype.kind == "c":
+        raise DataError("it holds complex numbers. Use their real part or modulus")
+    if isinstance(dtype, pd.ArrowDtype):
+        if dtype.kind == "U":
+            return _factorize(series, "text")
+        return from_pandas(series.array.__arrow_array__().to_pandas())
+    return _from_objects(series)
+
+
+def _from_objects(series: pd.Series) -> Value:
+    inferred = pd.api.types.infer_dtype(series, skipna=True)
+    if inferred == "string":
+        return _factorize(series, "text")
+    if inferred.startswith("mixed") and series.hasnans:
+        inferred = pd.api.types.infer_dtype(series.dropna())
+    if inferred == "integer" and series.abs().max(skipna=True) < 2**63:
+        return from_pandas(series.astype("Int64"))
+    if inferred in _NUMERIC_OBJECTS:
+        return series.to_numpy(object, na_value=np.nan).astype(float)
+    if inferred == "boolean":
+        return from_pandas(series.astype("boolean"))
+    if inferred in ("date", "datetime", "datetime64"):
+        return from_pandas(pd.to_datetime(series))
+    if inferred in ("timedelta", "timedelta64"):
+        return from_pandas(pd.to_timedelta(series))
+    try:
+        return _factorize(series, "text" if inferred.startswith("mixed") else "plain")
+    except TypeError:
+        raise DataError("it holds lists or other collections. Give one value a row") from None
+
+
+def _factorize(series: pd.Series, kind: Literal["text", "plain"]) -> Factor:
+    codes, levels = series.array.factorize()
+    return Factor(codes, np.asarray(levels, dtype=object), kind)
+
+
+def to_pandas(value: Value) -> Any:
+    """Return a value as a new Series with wide numbers, for methods and users' functions."""
+    if isinstance(value, Factor):
+        if value.kind == "category":
+            return pd.Series(pd.Categorical.from_codes(value.codes, value.levels, value.ordered))
+        if value.kind == "logical":
+            truth, missing = value.codes == 1, value.codes < 0
+            return pd.Series(pd.arrays.BooleanArray(truth, missing) if missing.any() else truth)
+        return pd.Series(value.spread(value.levels.astype(object), np.nan)).infer_objects()
+    if is_temporal(value):
+        return value.reset_index(drop=True).copy()
+    if value.ndim == 2:
+        return value.copy()
+    if value.dtype.kind == "f" or isinstance(value, np.ma.MaskedArray):
+        return pd.Series(as_float(value), copy=True)
+    return pd.Series(value.astype(np.int64))
+
+
+def as_float(value: Value) -> Array:
+    """Return a value as float64. Booleans are 0 and 1, and times are days since 1970."""
+    if type(value) is np.ndarray:
+        return value.astype(np.float64, copy=False)
+    if isinstance(value, Factor):
+        if value.kind != "logical" and (value.codes >= 0).any():
+            raise DataError(
+                f"it needs numbers but is given labels ({listing(value.levels[:4].tolist(), 3)}). "
+                "Convert the column with pd.to_numeric, or use it as a factor"
+            )
+        return value.spread(np.arange(len(value.levels), dtype=float), np.nan)
+    if is_temporal(value):
+        if value.dtype.kind == "M":
+            value = value - pd.Timestamp(0, unit="s", tz="UTC" if value.dt.tz else None)
+        return np.asarray(value / pd.Timedelta(days=1), dtype=float)
+    return np.asarray(np.ma.filled(value.astype(np.float64), np.nan))
+
+
+def as_factor(value: Value) -> Factor:
+    """Return a value as labels, one level for each distinct number or time."""
+    if isinstance(value, Factor):
+        return value
+    if is_temporal(value):
+        return _factorize(value, "plain")
+    if value.ndim != 1:
+        raise DataError("several columns cannot be one factor")
+    if isinstance(value, np.ma.MaskedArray):
+        factor = as_factor(value.filled(0))
+        return replace(factor, codes=np.where(np.ma.getmaskarray(value), -1, factor.codes))
+    if value.dtype.kind == "i" and len(value):
+        low, high = int(value.min()), int(value.max())
+        # Whole numbers in a narrow range are their own codes, which saves hashing them.
+        if high - low < len(value):
+            codes = np.subtract(value, low, dtype=np.intp) if low else value
+            return Factor(codes, np.arange(low, high + 1), "plain")
+    codes, levels = pd.factorize(value)
+    return Factor(codes, levels, "plain")
+
+
+def is_missing(value: Value) -> Array:
+    """Return which rows of a value are missing."""
+    if isinstance(value, Factor):
+        return value.codes < 0
+    if is_temporal(value):
+        return np.asarray(value.isna())
+    if value.dtype.kind != "f":
+        return np.ma.getmaskarray(value)
+    return np.asarray(np.isnan(value) if value.ndim == 1 else np.isnan(value).any(axis=1))
+
+
+def take(value: Value, rows: Any) -> Value:
+    """Return the given rows of a value."""
+    return value.iloc[rows].reset_index(drop=True) if is_temporal(value) else value[rows]
+
+
+def concatenate(parts: Sequence[Value]) -> Value:
+    """Stack values of one column."""
+    if all(type(part) is np.ndarray for part in parts):
+        return np.concatenate(parts)
+    if all(isinstance(part, Factor) for part in parts):
+        codes, levels = pd.factorize(np.concatenate([part.levels for part in parts]))
+        starts = np.cumsum([0, *(len(part.levels) for part in parts)])
+        rows = [
+            p.spread(codes[a:b], -1) for p, a, b in zip(parts, starts, starts[1:], strict=False)
+        ]
+        return replace(parts[0], codes=np.concatenate(rows), levels=levels)
+    series = [to_pandas(part) for part in parts]
+    return from_pandas(pd.concat([s.astype(object) for s in series], ignore_index=True))
