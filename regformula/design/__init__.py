@@ -1,0 +1,1 @@
+"""Formula and data to Schema, and Schema to Design."""

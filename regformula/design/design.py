@@ -1,0 +1,234 @@
+"""The Design: a design matrix that is never built, only multiplied."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from regformula.data.frame import Frame
+from regformula.data.source import Chunk, Source
+from regformula.data.threads import map_reduce
+from regformula.data.values import Array
+from regformula.design.basis import Basis, Shift
+from regformula.design.binding import bind
+from regformula.design.block import Block, times
+from regformula.design.inputs import Input
+from regformula.design.language.scope import Scope
+from regformula.design.layout import Group, Layout, typical
+from regformula.design.request import Request
+from regformula.design.rows import Held, Rows, Streamed, Table
+from regformula.design.schema import Schema, learn_schema
+from regformula.errors import DataError
+from regformula.formula.terms import Formula
+
+# A block's buffer holds about this many numbers, which keeps it in the processor's cache.
+_BLOCK = 2**19
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """What a design was compiled from.
+
+    Attributes
+    ----------
+    head : Chunk, optional
+        The subset's columns, if they are in memory.
+    foreign : dict
+        The fitted values of the inputs that may look at other rows.
+    """
+
+    request: Request
+    source: Source
+    scope: Scope
+    schema: Schema
+    head: Chunk | None
+    foreign: dict[Input, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """The rows of a model, as float columns and integer codes.
+
+    An estimator asks it for products (`gram`, `dot`, `tdot`), for the whole matrix (`dense`),
+    or maps a function over its blocks (`reduce`). It reads ``response``, ``weights``,
+    ``offset``, ``names`` and ``nobs``.
+    """
+
+    table: Table
+    basis: Basis
+    origin: Origin | None = None
+    where: Callable[[Block], Array] | None = None
+
+    @classmethod
+    def compile(cls, request: Request, source: Source, scope: Scope) -> Design:
+        """Learn a schema from the data, and return the design that it gives."""
+        binding = bind(request, source, scope)
+        schema = learn_schema(binding)
+        table: Table
+        head = None
+        if isinstance(source, Frame):
+            table = Held(*schema.evaluate(binding.head), source.index, binding.chosen)
+            head = Chunk(binding.head.columns, binding.head.size)
+        else:
+            table = Streamed(binding.source, schema.inputs.columns, schema.evaluate)
+        foreign = {i: i.read(binding.head) for i in schema.inputs.all if not i.node.rowwise}
+        origin = Origin(request, source, scope.frozen(), schema, head, foreign)
+        return cls(table, Basis.of(Shift(schema.layout)), origin)
+
+    @classmethod
+    def of_arrays(cls, columns: Mapping[str, Array], like: Rows, intercept: bool) -> Design:
+        """Return a design of plain columns, with the response and weights of ``like``."""
+        names = ["Intercept"] * intercept + list(columns)
+        groups = [Group((), (), [0])] * intercept
+        groups += [Group(((i, 1),), (), [i + intercept]) for i in range(len(columns))]
+        centres = [typical(values) for values in (*columns.values(), like.response)]  # type: ignore[arg-type]
+        spans = {name: range(i, i + 1) for i, name in enumerate(names)}
+        rows = replace(like, atoms=list(columns.values()), codes=())
+        return cls(Held.of(rows), Basis.of(Shift(Layout(names, groups, spans, centres))))
+
+    @property
+    def schema(self) -> Schema:
+        """What was learned from the data."""
+        assert self.origin is not None
+        return self.origin.schema
+
+    @property
+    def layout(self) -> Layout:
+        """The structure of the columns."""
+        return self.basis.layout
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the columns."""
+        return [self.layout.names[i] for i in self.basis.kept.tolist()]
+
+    @property
+    def nobs(self) -> float:
+        """The number of rows, each counted as often as its frequency weight says."""
+        return self.table.tally.observations
+
+    @property
+    def index(self) -> pd.Index:
+        """The labels of the rows."""
+        return self.table.index
+
+    @property
+    def response(self) -> Array:
+        """The response, as floats."""
+        return self.collect(lambda block: block.response)
+
+    @property
+    def weights(self) -> Array:
+        """The weight of each row; all 1 if there are none."""
+        return self.collect(lambda block: times(block.rows.weights, np.ones(block.size)))
+
+    @property
+    def offset(self) -> Array:
+        """The offset of each row; all 0 if there is none."""
+        return self.collect(lambda b: np.zeros(b.size) if b.rows.offset is None else b.rows.offset)
+
+    def dense(self) -> Array:
+        """Return the matrix X, with a column for each dummy."""
+        return self.collect(Block.dense).T
+
+    def gram(self) -> Array:
+        """Return X'WX, where W has the weights."""
+        return self.moments()[:-1, :-1]
+
+    def dot(self, coefficients: Array) -> Array:
+        """Return Xb."""
+        return self.collect(lambda block: block.dot(np.asarray(coefficients, dtype=float))).T
+
+    def tdot(self, values: Array) -> Array:
+        """Return X'v, for data in memory."""
+        carrying = self.with_rows(replace(self.held("X'v"), response=np.asarray(values, float)))
+        return np.asarray(carrying.reduce(lambda block: block.tdot(block.response)))
+
+    def moments(self) -> Array:
+        """Return the weighted cross-products of the columns and, last, the response."""
+        total = self.reduce(lambda block: block.moments(block.rows.weights))
+        return np.asarray(total.matrix(self.basis.slots))
+
+    def reduce(self, function: Callable[[Block], Any], wide: bool = False, least: int = 0) -> Any:
+        """Apply a function to each block, and add up the results in row order.
+
+        Tuples add item by item and lists join. Set ``wide`` if the function writes out dummies,
+        and ``least`` if it needs blocks of so many rows to be efficient.
+        """
+        basis, where = self.basis, self.where
+        height = basis.slots.size if wide or basis.precise else basis.slots.height
+        # Results as large as the cross-products must not outweigh the rows that they sum.
+        step = max(min(_BLOCK // height, 2**15), min(4 * height, _BLOCK * 8 // height), 256, least)
+
+        def on_block(rows: Rows) -> Any:
+            block = Block(rows, basis)
+            if where is not None:
+                chosen = rows.select(np.flatnonzero(where(block)))
+                block = Block(chosen.part(0, chosen.size), basis)
+            return function(block) if block.size else None
+
+        def on_rows(rows: Rows) -> Any:
+            blocks = -(-rows.size // step)
+            size = -(-rows.size // (blocks + (blocks % 2 if blocks > 1 else 0)))
+            starts = range(0, rows.size, size)
+            return map_reduce(lambda start: on_block(rows.part(start, start + size)), starts)
+
+        if isinstance(self.table, Held) and self.table.rows.size <= step and where is None:
+            return function(self._only_block)
+        return self.table.reduce(on_rows)
+
+    @cached_property
+    def _only_block(self) -> Block:
+        return Block(self.held(""), self.basis)
+
+    def collect(self, function: Callable[[Block], Array], wide: bool = False) -> Array:
+        """Join a function of each block whose last axis runs over its rows."""
+        return np.concatenate(self.reduce(lambda block: [function(block)], wide), axis=-1)
+
+    def held(self, need: str) -> Rows:
+        """Return all rows at once, or raise if they come in chunks."""
+        if not isinstance(self.table, Held):
+            raise DataError(
+                f"{need} needs all rows at once, but the data is read in chunks. "
+                "Load it into memory, for example with pd.read_parquet."
+            )
+        return self.table.rows.part(0, self.table.rows.size)
+
+    def shifted(self, response: bool = False) -> Design:
+        """Return the design on shifted atoms, and with a shifted response if asked."""
+        return self.with_basis(Basis.of(Shift.of(self.layout, response)))
+
+    def with_layout(self, layout: Layout) -> Design:
+        """Return the same rows with other raw columns."""
+        return self.with_basis(Basis.of(Shift(layout)))
+
+    def constant(self) -> Design:
+        """Return the same rows with an intercept as their only column."""
+        layout = Layout(["Intercept"], [Group((), (), [0])], {"Intercept": range(1)}, [0.0])
+        return self.with_layout(layout)
+
+    def with_basis(self, basis: Basis) -> Design:
+        """Return the same rows in other working columns."""
+        return Design(self.table, basis, self.origin, self.where)
+
+    def restricted(self, where: Callable[[Block], Array] | None) -> Design:
+        """Return the design whose passes see only the rows that ``where`` marks in each block."""
+        return Design(self.table, self.basis, self.origin, where)
+
+    def with_rows(self, rows: Rows) -> Design:
+        """Return the same columns on other rows."""
+        return Design(Held.of(rows), self.basis, self.origin)
+
+    def with_formula(self, formula: Formula) -> Design:
+        """Compile another formula on the same data and options."""
+        assert self.origin is not None
+        request = replace(self.origin.request, formula=formula)
+        return Design.compile(request, self.origin.source, self.origin.scope)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_only_block"}

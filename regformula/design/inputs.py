@@ -1,0 +1,228 @@
+"""The columns that a model computes from each chunk, and which rows they leave usable."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from regformula.data.source import Chunk
+from regformula.data.threads import map_reduce
+from regformula.data.values import Array, Factor, as_factor, as_float, is_missing
+from regformula.design.language.foreign import Handle
+from regformula.design.language.nodes import Node, blaming, evaluate, went_out_of_domain
+from regformula.errors import DataError, FormulaError, count, listing
+
+# Beyond these magnitudes, sums of squares or variances leave the range of float64.
+_LARGEST, _SMALLEST = 1e140, 1e-140
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """One computed column, of numbers or of labels. ``label`` names it in messages."""
+
+    label: str
+    node: Node
+    is_factor: bool = False
+
+    def read(self, chunk: Chunk) -> Any:
+        """Return the column: a Factor, or an array that may be narrower than float64."""
+        value = chunk.memo.get(self)
+        if value is None:
+            with blaming(self.label):
+                value = as_column(evaluate(self.node, chunk), chunk.size)
+                if self.is_factor:
+                    value = as_factor(value)
+                elif type(value) is not np.ndarray:
+                    value = as_float(value)
+                if not self.is_factor and value.ndim != 1:
+                    raise DataError("a single column is needed here")
+            chunk.memo[self] = value
+        return value
+
+
+def as_column(value: Any, size: int) -> Any:
+    """Return a value after checking that it has one entry for each row."""
+    if isinstance(value, Handle) or not hasattr(value, "__len__") or len(value) != size:
+        raise FormulaError("it does not give one value for each row")
+    return value
+
+
+@dataclass(frozen=True)
+class Tally:
+    """How many rows were used, and why the others were not."""
+
+    rows: int = 0
+    observations: float = 0.0
+    missing: int = 0
+    weightless: int = 0
+    missing_in: Counter[str] = field(default_factory=Counter)
+
+    def __add__(self, other: Tally) -> Tally:
+        return Tally(
+            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+    @property
+    def notes(self) -> list[str]:
+        """Sentences that report the dropped rows."""
+        notes = []
+        if self.missing:
+            where = [f"{name}: {rows:,}" for name, rows in self.missing_in.most_common()]
+            notes.append(
+                f"Dropped {count(self.missing, 'row')} with missing values "
+                f"({listing(where, 6, quote=False)})."
+            )
+        if self.weightless:
+            notes.append(f"Dropped {count(self.weightless, 'row')} with zero weight.")
+        return notes
+
+    def check_not_empty(self) -> None:
+        """Raise if no row is left."""
+        if not self.rows:
+            reason = " ".join(self.notes) or "The data, or its subset, is empty."
+            raise DataError(f"No rows are left to fit. {reason}")
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """Every input of a model, by role. One mask covers them all."""
+
+    atoms: Sequence[Input]
+    factors: Sequence[Input]
+    offsets: Sequence[Input] = ()
+    absorbed: Sequence[Input] = ()
+    response: Input | None = None
+    weights: Input | None = None
+    trials: Input | None = None
+    frequencies: Input | None = None
+    clusters: Sequence[Input] = ()
+    may_drop: bool = True
+
+    @cached_property
+    def weightings(self) -> list[Input]:
+        """The inputs whose product is each row's weight."""
+        return [item for item in (self.weights, self.trials, self.frequencies) if item]
+
+    @cached_property
+    def all(self) -> list[Input]:
+        """Every input."""
+        response = [self.response] if self.response else []
+        others = [*self.offsets, *self.absorbed, *self.weightings, *self.clusters]
+        return [*response, *self.atoms, *self.factors, *others]
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """The columns of the data that are read."""
+        return list(dict.fromkeys(name for item in self.all for name in item.node.columns))
+
+    def for_prediction(self) -> Inputs:
+        """Return the inputs that new rows must supply."""
+        return Inputs(self.atoms, self.factors, self.offsets, self.absorbed)
+
+    def screen(self, chunk: Chunk) -> tuple[Array | None, Tally]:
+        """Return the positions of the usable rows (None for all), or raise for bad ones."""
+        if self not in chunk.memo:
+            chunk.memo[self] = self._screen(chunk)
+        positions, tally = chunk.memo[self]
+        return positions, tally
+
+    def _screen(self, chunk: Chunk) -> tuple[Array | None, Tally]:
+        gaps, faults = find_gaps(self.all, chunk)
+        keep = ~np.logical_or.reduce(list(gaps.values())) if gaps else None
+        missing_in = Counter({name: int(np.count_nonzero(rows)) for name, rows in gaps.items()})
+        if gaps and not self.may_drop:
+            where = [f"{name} ({count(rows, 'row')})" for name, rows in missing_in.items()]
+            raise DataError(
+                f"Values are missing in {listing(where, quote=False)}. "
+                'Fill them, or use missing="drop".'
+            )
+        complete = chunk.size if keep is None else int(np.count_nonzero(keep))
+        for item in self.weightings:
+            keep = _weighted_rows(item, chunk, keep)
+        for label, rows in faults.items():
+            if bad := np.count_nonzero(rows if keep is None else rows & keep):
+                raise DataError(
+                    f"{label} is infinite or undefined in {count(bad, 'row')}. "
+                    "Correct the values, or leave those rows out with subset=."
+                )
+        positions = None if keep is None else np.flatnonzero(keep)
+        size = chunk.size if positions is None else len(positions)
+        total: float = size
+        if self.frequencies:
+            total = float(
+                self.frequencies.read(chunk).sum(where=True if keep is None else keep, dtype=float)
+            )
+        return positions, Tally(size, total, chunk.size - complete, complete - size, missing_in)
+
+
+def _weighted_rows(item: Input, chunk: Chunk, keep: Array | None) -> Array | None:
+    weights = item.read(chunk)
+    if not len(weights) or weights.min() > 0:
+        return keep
+    if negative := np.count_nonzero(weights < 0 if keep is None else (weights < 0) & keep):
+        raise DataError(
+            f"The weights ({item.label}) are negative in {count(negative, 'row')}. "
+            "They must be zero or more."
+        )
+    return np.asarray(weights != 0 if keep is None else (weights != 0) & keep)
+
+
+def find_gaps(inputs: Sequence[Input], chunk: Chunk) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Return, by label, the rows that are missing and those that are infinite or undefined."""
+    gaps: dict[str, Array] = {}
+    faults: dict[str, Array] = {}
+    for item, value in _suspects(inputs, chunk):
+        missing = is_missing(value)
+        bad = np.zeros(chunk.size, dtype=bool) if item.is_factor else np.isinf(value)
+        if went_out_of_domain(item.node, chunk):
+            given = [is_missing(chunk.columns[name]) for name in item.node.columns]
+            bad |= missing & ~np.logical_or.reduce(given)
+            missing = missing & ~bad
+        for found, rows in ((gaps, missing), (faults, bad)):
+            if rows.any():
+                found[item.label] = found[item.label] | rows if item.label in found else rows
+    return gaps, faults
+
+
+def _suspects(inputs: Sequence[Input], chunk: Chunk) -> list[tuple[Input, Any]]:
+    """Return the inputs that may not be clean. A finite sum of squares clears one quickly."""
+    if not chunk.size:
+        return []
+    suspects, floats = [], []
+    for item in inputs:
+        value = item.read(chunk)
+        if isinstance(value, Factor):
+            if value.codes.min() < 0:
+                suspects.append((item, value))
+        elif value.dtype.kind == "f":
+            floats.append((item, value))
+
+    def squares(rows: slice) -> Array:
+        with np.errstate(all="ignore"):
+            return np.array([(part := value[rows]).dot(part) for _, value in floats], dtype=float)
+
+    # Columns may be interleaved in memory; going by blocks of rows then reads it only once.
+    is_interleaved = any(not value.flags.contiguous for _, value in floats)
+    step = max(2**19 // len(floats), 2048) if is_interleaved else 2**18
+    totals = map_reduce(squares, [slice(i, i + step) for i in range(0, chunk.size, step)])
+    for (item, value), total in zip(floats, totals.tolist(), strict=True):
+        if not math.isfinite(total):
+            suspects.append((item, value))
+        elif not _SMALLEST**2 < total < _LARGEST**2:
+            check_magnitude(item.label, float(np.abs(value).max()))
+    return suspects
+
+
+def check_magnitude(label: str, size: float) -> None:
+    """Raise if numbers of this size cannot be squared in float64."""
+    if size and not _SMALLEST < size < _LARGEST:
+        raise DataError(
+            f"{label} is too {'small' if size < 1 else 'large'} to square in floating point. "
+            "Change its units."
+        )

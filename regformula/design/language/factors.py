@@ -1,0 +1,225 @@
+"""Functions that make factors: C, factor, relevel, interaction and cut."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from regformula import limits
+from regformula.data.values import (
+    Array,
+    Factor,
+    Value,
+    as_factor,
+    as_float,
+    from_pandas,
+    label_array,
+)
+from regformula.design.language import contrasts
+from regformula.design.language.levels import check_known, plain_text, positions_in, recode
+from regformula.design.language.nodes import Apply, Function, Node
+from regformula.design.language.operations import combine, whole_number
+from regformula.design.language.sample import Sample
+from regformula.errors import DataError, FormulaError
+
+# R lets C(g, sum) stand for C(g, contr.sum).
+_SHORT_NAMES: dict[str, contrasts.Contrast] = {"sum": contrasts.Sum(), "poly": contrasts.Poly()}
+
+
+def _labelled(value: Value) -> Factor:
+    """Return a value as a factor that the user has declared to be one."""
+    factor = as_factor(value)
+    return replace(factor, kind="plain") if factor.kind == "text" else factor
+
+
+def _with_levels(factor: Factor, levels: Any) -> Factor:
+    declared = label_array(combine(list(levels) if isinstance(levels, pd.Index) else levels))
+    if len(set(declared)) < len(declared):
+        raise FormulaError("levels= repeats a level")
+    codes = recode(factor, declared)
+    if (positions_in(declared, factor) < 0).all():
+        # R matches levels as text, so c("4", "6") finds the numbers 4 and 6.
+        as_text = replace(factor, levels=label_array([plain_text(v) for v in factor.levels]))
+        codes = recode(as_text, label_array([plain_text(v) for v in declared]))
+    return replace(factor, codes=codes, levels=declared, kind="category")
+
+
+def categorical(data: Value, contrast: Any = None, levels: Any = None, base: Any = None) -> Factor:
+    """Return patsy's ``C()``."""
+    result = _labelled(data)
+    if levels is not None:
+        declared = _with_levels(result, levels)
+        check_known(result, declared.codes, declared.levels)
+        result = declared
+    if base is not None:
+        contrast = contrasts.contr_treatment(base=base)
+    elif isinstance(contrast, Function):
+        contrast = _SHORT_NAMES.get(contrast.name) or contrast.call()
+    if contrast is None:
+        return result
+    if not isinstance(contrast, contrasts.Contrast):
+        if np.isscalar(contrast) or isinstance(contrast, Factor):
+            raise FormulaError('C() takes a contrast, as in C(g, Treatment("b")) or C(g, Sum)')
+        contrast = contrasts.Custom(contrast)
+    return replace(result, contrast=contrast)
+
+
+def factor(x: Sample, levels: Any = None, labels: Any = None, ordered: bool = False) -> Node:
+    """Return R's ``factor()``: a value outside ``levels`` is missing."""
+    if labels is not None and levels is None:
+        levels = x.levels()
+    return x.apply(_factor, levels, labels, ordered)
+
+
+def _factor(levels: Any, labels: Any, ordered: bool, value: Value) -> Factor:
+    result = _labelled(value)
+    if levels is not None:
+        result = _with_levels(result, levels)
+    elif result.levels.dtype.kind == "f" and (abs(result.levels) < 2**53).all():
+        whole = [int(v) if v.is_integer() else v for v in result.levels.tolist()]
+        result = replace(result, levels=label_array(whole))
+    if labels is not None:
+        result = _renamed(result, combine(labels))
+    return replace(result, ordered=True, contrast=contrasts.Poly()) if ordered else result
+
+
+def _renamed(source: Factor, labels: list[Any]) -> Factor:
+    if len(labels) != len(source.levels):
+        raise FormulaError(f"there are {len(source.levels)} levels but {len(labels)} labels")
+    codes, levels = pd.factorize(label_array(labels))
+    return replace(source, codes=source.spread(codes, -1), levels=levels)
+
+
+def relevel(x: Sample, ref: Any) -> Node:
+    """Return R's ``relevel()``: a number counts the levels from 1, and text names one."""
+    if not isinstance(ref, (str, bool)):
+        levels = x.levels()
+        ref = levels[whole_number(ref, "a numeric ref, being a position,", 1, len(levels)) - 1]
+    return x.apply(_relevel, ref)
+
+
+def _relevel(reference: Any, value: Value) -> Factor:
+    return replace(_labelled(value), reference=reference)
+
+
+def as_numeric(x: Sample) -> Node:
+    """Return R's ``as.numeric()``: numbers in text are read, and other labels count from 1."""
+    first = x.first
+    if not isinstance(first, Factor) or first.kind == "logical":
+        return x.apply(as_float)
+    levels = first.levels if first.kind == "category" and x.source.in_memory else x.levels()
+    read = pd.to_numeric(pd.Series(levels), errors="coerce").to_numpy(float)
+    if first.kind == "text" and not np.isnan(read).all():
+        return x.apply(_read_numbers)
+    return x.apply(_level_numbers, levels)
+
+
+def _read_numbers(value: Value) -> Array:
+    text = as_factor(value)
+    return text.spread(
+        pd.to_numeric(pd.Series(text.levels), errors="coerce").to_numpy(float), np.nan
+    )
+
+
+def _known_codes(levels: Array, value: Value) -> Array:
+    labels = as_factor(value)
+    codes = recode(labels, levels)
+    check_known(labels, codes, levels)
+    return codes
+
+
+def _level_numbers(levels: Array, value: Value) -> Array:
+    codes = _known_codes(levels, value)
+    return np.where(codes < 0, np.nan, codes + 1.0)
+
+
+def interaction(*parts: Sample, drop: bool = True, sep: str = ".") -> Node:
+    """Return R's ``interaction()``: one factor of the combinations, the first varying fastest."""
+    levels = [part.levels() for part in parts]
+    if math.prod(map(len, levels)) > 10 * limits.SEQUENCE:
+        raise DataError(f"it has more than the limit of {10 * limits.SEQUENCE:,} combinations")
+    cells = itertools.product(*[[plain_text(v) for v in part] for part in reversed(levels)])
+    labels = label_array([str(sep)[:10].join(reversed(cell)) for cell in cells])
+    if len(set(labels)) < len(labels):
+        raise DataError("two combinations get the same label. Choose another sep=")
+    function = Function("interaction", partial(_interaction, levels, labels))
+    return Apply(function, tuple(part.node for part in parts))
+
+
+def _interaction(levels: list[Array], labels: Array, *values: Value) -> Factor:
+    codes = np.array([_known_codes(*pair) for pair in zip(levels, values, strict=True)])
+    cells = np.ravel_multi_index(tuple(codes), [len(v) for v in levels], mode="clip", order="F")
+    return Factor(np.where((codes < 0).any(axis=0), -1, cells), labels, "category")
+
+
+def cut(
+    x: Sample,
+    breaks: Any,
+    labels: Any = None,
+    include_lowest: bool = False,
+    right: bool = True,
+    dig_lab: int = 3,
+    ordered_result: bool = False,
+) -> Node:
+    """Return R's ``cut()``. A number of intervals is laid over the range that was fitted."""
+    if np.isscalar(breaks):
+        spread = x.spread()
+        size = whole_number(breaks, "the number of intervals", 2, limits.SEQUENCE)
+        edges = np.linspace(spread.low, spread.high, size + 1)
+        edges[[0, -1]] += np.array([-1, 1]) * (spread.high - spread.low) / 1000
+    else:
+        edges = np.sort(np.asarray(breaks, dtype=float))
+    if len(edges) < 2 or not (edges[1:] > edges[:-1]).all():
+        raise DataError("the breaks must be two or more distinct numbers")
+    if labels is None:
+        for digits in range(whole_number(dig_lab, "dig.lab", 1, 17), 18):
+            ends = [f"{edge:.{digits}g}".replace("inf", "Inf") for edge in edges]
+            if len(set(ends)) == len(ends):
+                break
+        pattern = "({},{}]" if right else "[{},{})"
+        labels = [pattern.format(*pair) for pair in itertools.pairwise(ends)]
+        if include_lowest:
+            end = 0 if right else -1
+            labels[end] = f"[{labels[end][1:-1]}]"
+    options = {"labels": labels, "right": bool(right), "include_lowest": bool(include_lowest)}
+    return x.apply(_cut, edges, options, bool(ordered_result))
+
+
+def _cut(edges: Array, options: dict[str, Any], ordered: bool, value: Value) -> Value:
+    x, right = as_float(value), options["right"]
+    codes = np.searchsorted(edges, x, side="left" if right else "right") - 1
+    if options["include_lowest"]:
+        codes[x == edges[0 if right else -1]] = 0 if right else len(edges) - 2
+    codes[(codes >= len(edges) - 1) | np.isnan(x)] = -1
+    if options["labels"] is False:
+        return np.where(codes < 0, np.nan, codes + 1.0)
+    contrast = contrasts.Poly() if ordered else None
+    bins = Factor(codes, np.arange(len(edges) - 1), "category", ordered, contrast)
+    return _renamed(bins, combine(options["labels"]))
+
+
+def pandas_cut(
+    x: Sample, bins: Any, right: bool = True, labels: Any = None, **options: Any
+) -> Node:
+    """Return ``pd.cut`` with its edges frozen."""
+    if np.isscalar(bins):
+        size, spread = whole_number(bins, "bins", 1, limits.SEQUENCE), x.spread()
+        bins = pd.cut([spread.low, spread.high], size, right=right, retbins=True)[1]
+    return x.apply(_pandas_cut, {"bins": bins, "right": right, "labels": labels, **options})
+
+
+def pandas_qcut(x: Sample, q: Any, labels: Any = None, **options: Any) -> Node:
+    """Return ``pd.qcut`` with its edges frozen."""
+    q = whole_number(q, "q", 1, limits.SEQUENCE) if np.isscalar(q) else q
+    bins = pd.qcut(x.whole("A quantile"), q, retbins=True, **options)[1]
+    return pandas_cut(x, bins, labels=labels, include_lowest=True, **options)
+
+
+def _pandas_cut(options: dict[str, Any], value: Value) -> Value:
+    return from_pandas(pd.cut(pd.Series(as_float(value)), **options))

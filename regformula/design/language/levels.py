@@ -1,0 +1,145 @@
+"""Which levels a factor has, in which order, and how to find them again in other rows."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from regformula.data.values import Array, Factor, label_array
+from regformula.errors import DataError, listing
+
+_DIGITS = r"[-+]?(?:\d[\d,.' ]*|[.,]\d+)(?:[eE][-+]?\d+)?"
+_NUMBER = re.compile(rf"\s*{_DIGITS}\s*")
+_MEASURE = re.compile(rf"\s*(?:[$€£¥<>]\s*{_DIGITS}|{_DIGITS}\s*[^\d\s+-]{{1,8}}\d?)\s*")
+_DATE = re.compile(r"\d{1,4}[-/]\d\d?[-/]\d{1,4}(?:[ T].*)?")
+_GAP_MARKS = frozenset(["", "?", ".", "-", "--", "na", "n/a", "#n/a", "nan", "null", "missing"])
+# More distinct numbers than this are measurements rather than labels.
+_FEW = 10
+
+
+@dataclass(frozen=True)
+class SeenLevels:
+    """The levels that occur in some rows. These merge across chunks."""
+
+    used: Array
+    rows: int
+    like: Factor
+
+    @classmethod
+    def of(cls, factor: Factor) -> SeenLevels:
+        """Return the levels that a factor's rows use."""
+        # The last slot takes the code -1.
+        occurs = np.zeros(len(factor.levels) + 1, dtype=bool)
+        occurs[factor.codes] = True
+        return cls(factor.levels[occurs[:-1]], len(factor), replace(factor, codes=np.empty(0)))
+
+    def __add__(self, other: SeenLevels) -> SeenLevels:
+        if not len(self.used) or not len(other.used):
+            return self if len(self.used) else other
+        like, narrow = sorted([self.like, other.like], key=lambda f: -len(f.levels))
+        if like.kind == "category" and not np.array_equal(like.levels, narrow.levels):
+            positions = pd.Index(like.levels).get_indexer(narrow.levels)
+            # Chunks that each made up their own categories agree on no order.
+            if (positions < 0).any() or (np.diff(positions) < 0).any():
+                like = replace(like, kind="plain")
+        if narrow.kind == "plain":
+            like = replace(like, kind="plain")
+        used = pd.unique(np.concatenate([self.used, other.used]))
+        return SeenLevels(used, self.rows + other.rows, like)
+
+    def in_order(self) -> Array:
+        """Return the levels with the reference first."""
+        like, levels = self.like, self.used
+        if like.kind in ("category", "logical"):
+            if len(levels) == len(like.levels):
+                levels = like.levels
+            else:
+                levels = like.levels[pd.Index(levels).get_indexer(like.levels) >= 0]
+        else:
+            try:
+                levels = np.sort(levels)
+            except TypeError:
+                levels = label_array(sorted(levels, key=lambda v: (isinstance(v, str), str(v))))
+        if like.reference is None:
+            return levels
+        first = find_level(levels, like.reference)
+        return levels[[first, *(i for i in range(len(levels)) if i != first)]]
+
+    def check_not_numbers(self, code: str) -> None:
+        """Raise if text holds measurements or dates, which dummies would silently misread."""
+        if self.like.kind != "text":
+            return
+        texts = [str(level) for level in self.used[:200]]
+        filled = [text for text in texts if text.strip().lower() not in _GAP_MARKS]
+        if not any(character.isdigit() for text in filled for character in text[:2]):
+            return
+        plain = [text for text in filled if _NUMBER.fullmatch(text)]
+        measures = [text for text in filled if _MEASURE.fullmatch(text)]
+        dates = [text for text in filled if _DATE.fullmatch(text)]
+        is_many = len(filled) > _FEW or len(filled) > max(4, self.rows / 2)
+        is_fraction = any("." in text or "," in text for text in plain)
+        has_gap_mark = len(filled) < len(texts) and len(plain) > 4
+        if len(dates) >= 0.8 * len(filled) and is_many:
+            what, way_out, odd = "dates", "pd.to_datetime", []
+        elif (len(plain) >= 0.7 * len(filled) and (is_fraction or has_gap_mark)) or (
+            is_many and len(plain) + len(measures) >= 0.7 * len(filled)
+        ):
+            what, way_out = "numbers", "pd.to_numeric"
+            odd = [str(v) for v in self.used[:5000] if not _NUMBER.fullmatch(str(v))][:2]
+            if measures:
+                way_out += ", after removing the units"
+            elif any("," in text for text in plain):
+                way_out += ", minding the decimal commas or thousands separators"
+        else:
+            return
+        raise DataError(
+            f"it holds {what} stored as text, such as {listing(dict.fromkeys(texts[:3] + odd))}. "
+            f"Convert it with {way_out}, or write C({code}) if these are labels"
+        )
+
+
+def find_level(levels: Array, wanted: Any) -> int:
+    """Return the position of a level. As in R, "4" also finds the number 4."""
+    known = levels.tolist()
+    for candidates, target in ((known, wanted), (list(map(plain_text, known)), plain_text(wanted))):
+        if target in candidates:
+            return int(candidates.index(target))
+    raise DataError(f"{wanted!r} is not among the levels in the fitted rows: {listing(known)}")
+
+
+def plain_text(level: Any) -> str:
+    """Return a level as R prints it, so that 4.0 is "4"."""
+    return str(int(level) if isinstance(level, float) and level.is_integer() else level)
+
+
+def positions_in(levels: Array, factor: Factor) -> Array:
+    """Return, for each of a factor's own levels, its position in ``levels`` or -1."""
+    if len(levels) + len(factor.levels) < 200:
+        position = {level: i for i, level in enumerate(levels.tolist())}
+        return np.array([position.get(v, -1) for v in factor.levels.tolist()], dtype=np.intp)
+    if levels.dtype == factor.levels.dtype != object and np.array_equal(levels, factor.levels):
+        return np.arange(len(levels))
+    return np.asarray(pd.Index(levels, tupleize_cols=False).get_indexer(factor.levels))
+
+
+def recode(factor: Factor, levels: Array) -> Array:
+    """Return a factor's rows as positions in ``levels``; -1 if missing or not there."""
+    positions = positions_in(levels, factor)
+    if np.array_equal(positions, np.arange(len(positions))):
+        return factor.codes
+    narrow = np.min_scalar_type(-len(levels) - 1)
+    return np.append(positions, -1).astype(narrow).take(factor.codes)
+
+
+def check_known(factor: Factor, codes: Array, levels: Array) -> None:
+    """Raise if a row has a label that `recode` did not find."""
+    strangers = factor.codes[(codes < 0) & (factor.codes >= 0)]
+    if len(strangers):
+        raise DataError(
+            f"the level {listing(factor.levels[np.unique(strangers)].tolist(), 4)} is not among "
+            f"the known levels: {listing(levels.tolist(), 12)}"
+        )

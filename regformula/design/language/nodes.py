@@ -1,0 +1,153 @@
+"""Expressions whose names are resolved, and how to evaluate them on a chunk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+from types import TracebackType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from regformula.data.source import Chunk
+from regformula.data.values import Value
+from regformula.errors import DataError, Error, FormulaError
+
+
+class Kind(Enum):
+    """Which rows a function looks at."""
+
+    ROW = "each row alone, so it is right on any chunk and on new data"
+    LEARN = "all rows once, to return a constant or an expression that works row by row"
+    WHOLE = "rows unknown, so it is only ever given whole columns"
+
+
+@dataclass(frozen=True)
+class Function:
+    """Something that a formula can call."""
+
+    name: str
+    call: Callable[..., Any] = field(compare=False)
+    kind: Kind = Kind.ROW
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """A value that is the same for every row."""
+
+    value: Any
+    columns = ()
+    rowwise = True
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """A column of the data."""
+
+    name: str
+    rowwise = True
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The columns that this reads."""
+        return (self.name,)
+
+
+@dataclass(frozen=True, eq=False)
+class Apply:
+    """A function of other nodes.
+
+    Attributes
+    ----------
+    suffixes : tuple of str
+        For a result with several columns, what ends each one's name.
+    bounds : tuple of float, optional
+        The range of the first argument outside which the result is an extrapolation.
+    """
+
+    function: Function
+    args: tuple[Node, ...]
+    keywords: Mapping[str, Node] = field(default_factory=dict)
+    suffixes: tuple[str, ...] = ()
+    bounds: tuple[float, float] | None = None
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        """All arguments."""
+        return (*self.args, *self.keywords.values())
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        """The columns that this reads."""
+        return tuple(dict.fromkeys(name for child in self.children for name in child.columns))
+
+    @cached_property
+    def rowwise(self) -> bool:
+        """Whether each row's value is known to depend on that row alone."""
+        return self.function.kind is Kind.ROW and all(child.rowwise for child in self.children)
+
+
+Node: TypeAlias = Constant | Column | Apply
+
+
+def walk(node: Node) -> Iterator[Node]:
+    """Yield a node and all below it."""
+    yield node
+    if isinstance(node, Apply):
+        for child in node.children:
+            yield from walk(child)
+
+
+def evaluate(node: Node, chunk: Chunk) -> Value:
+    """Return a node's value on a chunk, computing it at most once."""
+    if isinstance(node, Column):
+        return chunk.columns[node.name]
+    if isinstance(node, Constant):
+        return node.value
+    if node not in chunk.memo:
+        args = [evaluate(arg, chunk) for arg in node.args]
+        keywords = {name: evaluate(value, chunk) for name, value in node.keywords.items()}
+
+        def remember(*_: Any) -> None:
+            chunk.memo[node, "invalid"] = True
+
+        with np.errstate(all="ignore", invalid="call", call=remember):
+            chunk.memo[node] = node.function.call(*args, **keywords)
+    return chunk.memo[node]
+
+
+def went_out_of_domain(node: Node, chunk: Chunk) -> bool:
+    """Return whether a NaN in a node's value may come from the likes of log(-1) or 0/0.
+
+    The processor's flag tells these from gaps that are meant, such as the first row of a lag.
+    """
+    below = list(walk(node))
+    says_missing = any(
+        isinstance(n, Constant) and isinstance(n.value, float) and np.isnan(n.value) for n in below
+    )
+    return not says_missing and any((n, "invalid") in chunk.memo for n in below)
+
+
+class blaming:
+    """Turns any failure inside the block into an `Error` that names a term."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, _: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+        if not isinstance(error, Exception) or isinstance(error, (ImportError, Warning)):
+            return
+        if getattr(error, "is_located", False):
+            return
+        kind = type(error) if isinstance(error, Error) else FormulaError
+        text = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        located = kind(
+            f"In {self.label[:200]}: {text if text.endswith(('.', '?')) else text + '.'}"
+        )
+        located.is_located = True  # type: ignore[attr-defined]
+        raise located from (None if isinstance(error, (DataError, FormulaError)) else error)

@@ -1,0 +1,278 @@
+"""Resolve the names in an expression and check it. Nothing is evaluated here."""
+
+from __future__ import annotations
+
+import builtins
+import copy
+import operator
+from collections import ChainMap
+from collections.abc import Container, Iterator, Mapping, Sequence
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from regformula.data.source import Source
+from regformula.design.language import foreign, vocabulary
+from regformula.design.language.nodes import Apply, Column, Constant, Function, Kind, Node
+from regformula.errors import FormulaError, calling_frame, closest
+from regformula.formula.expressions import (
+    Attribute,
+    Call,
+    Expression,
+    Literal,
+    Name,
+    Operation,
+    names,
+)
+
+_LIBRARIES = {np: "np", pd: "pd"}
+_DEFAULTS = {"np": np, "numpy": np, "pd": pd, "pandas": pd}
+# An imported log or scale from one of these does not hide ours; the user's own function does.
+_STANDARD = frozenset(
+    "math cmath builtins statistics numpy scipy pandas sklearn patsy formulaic statsmodels "
+    "sympy pylab matplotlib".split()
+)
+_ABSENT = object()
+
+
+class Scope:
+    """The caller's functions and constants. What a formula uses is copied into ``kept``.
+
+    Parameters
+    ----------
+    names : mapping
+        Where to look names up.
+    trusted : bool
+        If False, only the listed functions and methods are reachable besides ``names``.
+    """
+
+    def __init__(self, names: Mapping[str, Any], trusted: bool) -> None:
+        self.names = names
+        self.trusted = trusted
+        self.kept: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, env: Mapping[str, Any] | None) -> Scope:
+        """Return the scope that ``env=`` asks for: by default, the caller's."""
+        if env is not None:
+            return cls(env, trusted=False)
+        frame, _ = calling_frame()
+        return cls(ChainMap(frame.f_locals, frame.f_globals), trusted=True)
+
+    def frozen(self) -> Scope:
+        """Return a scope that no later change by the caller reaches."""
+        return Scope(self.kept if self.trusted else {**self.names, **self.kept}, self.trusted)
+
+    def reopened(self) -> Scope:
+        """Return this scope with the present caller's names behind it."""
+        behind = Scope.of(None).names if self.trusted else {}
+        return Scope(ChainMap(dict(self.names), behind), self.trusted)  # type: ignore[arg-type]
+
+    def peek(self, name: str) -> Any:
+        """Return what a name refers to, without keeping it."""
+        if name in self.kept:
+            return self.kept[name]
+        return self.names.get(name, _DEFAULTS.get(name, _ABSENT))
+
+    def get(self, name: str) -> Any:
+        """Return what a name refers to, as it is now."""
+        if name not in self.kept:
+            value = self.peek(name)
+            is_code = isinstance(value, ModuleType) or callable(value)
+            self.kept[name] = value if is_code else copy.deepcopy(value)
+        return self.kept[name]
+
+    def __getstate__(self) -> dict[str, Any]:
+        names = {k: v for k, v in self.names.items() if not isinstance(v, ModuleType)}
+        return {"names": names, "trusted": self.trusted, "kept": {}}
+
+
+def column_in(name: Name, columns: Container[str]) -> tuple[str, str] | None:
+    """Split a dotted name into the longest column that starts it, and the rest."""
+    for prefix, rest in [(name.text, "")] if name.quoted else _splits(name.text):
+        if prefix in columns:
+            return prefix, rest
+    return None
+
+
+def _splits(text: str) -> Iterator[tuple[str, str]]:
+    yield text, ""
+    end = min(len(text), 1000)
+    while (end := text.rfind(".", 0, end)) > 0:
+        yield text[:end], text[end + 1 :]
+
+
+class Resolver:
+    """Turns syntax trees into nodes. Equal trees get the same node, so are computed once."""
+
+    def __init__(self, source: Source, scope: Scope) -> None:
+        self.source, self.scope = source, scope
+        self._nodes: dict[Expression, Node] = {}
+        self._columns: dict[str, Column] = {}
+
+    def column(self, name: str) -> Column:
+        """Return the node of a column."""
+        return self._columns.setdefault(name, Column(name))
+
+    def variable(self, tree: Expression) -> Node:
+        """Return the node of a whole variable, which must read the data."""
+        if isinstance(tree, Name) and tree.text in self.source:
+            return self.column(tree.text)
+        node = self.resolve(tree)
+        if not node.columns:
+            raise self.not_data(tree)
+        return node
+
+    def not_data(self, tree: Expression) -> FormulaError:
+        """Return the error for an expression that reads no column."""
+        for name in names(tree):
+            if name.text.split(".")[0] not in _DEFAULTS:
+                return self._unknown(name.text)
+        return FormulaError("it uses no column of the data")
+
+    def resolve(self, tree: Expression) -> Node:
+        """Return the node of any expression."""
+        if tree not in self._nodes:
+            self._nodes[tree] = self._resolve(tree)
+        return self._nodes[tree]
+
+    def _resolve(self, tree: Expression) -> Node:
+        match tree:
+            case Literal(value, _):
+                return Constant(value)
+            case Name():
+                if found := column_in(tree, self.source):
+                    node = self.column(found[0])
+                    return self._member(node, found[1], None, {}) if found[1] else node
+                if tree.quoted:
+                    raise self._unknown(tree.text)
+                return Constant(self._outside(tree.text, is_called=False))
+            case Attribute(owner, path):
+                return self._member(self.resolve(owner), path, None, {})
+            case Operation("index", args):
+                nodes = [self.resolve(arg) for arg in args]
+                return _foreign(foreign.Member("__getitem__", True), "[]", nodes, {})
+            case Operation(symbol, args):
+                return self._apply(vocabulary.OPERATORS[symbol], args, {})
+            case Call(function, args, keywords):
+                return self._call(function, args, dict(keywords))
+
+    def _call(
+        self, callee: Expression, args: Sequence[Expression], keywords: dict[str, Expression]
+    ) -> Node:
+        if isinstance(callee, Attribute):
+            return self._member(self.resolve(callee.owner), callee.path, args, keywords)
+        if not isinstance(callee, Name) or callee.quoted:
+            raise FormulaError("only a function or a method can be called. Is a '*' missing?")
+        found = column_in(callee, self.source)
+        if found and found[1] and callee.text not in vocabulary.NAMES:
+            return self._member(self.column(found[0]), found[1], args, keywords)
+        function = self._outside(callee.text, is_called=True)
+        if isinstance(function, Function):
+            return self._apply(function, args, keywords)
+        if not callable(function):
+            raise FormulaError(f"{callee.text!r} is not a function. Is a '*' missing?")
+        nodes = {key: self.resolve(value) for key, value in keywords.items()}
+        return _foreign(function, callee.text, [self.resolve(arg) for arg in args], nodes)
+
+    def _apply(
+        self,
+        function: Function,
+        args: Sequence[Expression],
+        keywords: Mapping[str, Expression],
+        owner: Node | None = None,
+    ) -> Node:
+        nodes = ([owner] if owner else []) + [self.resolve(arg) for arg in args]
+        named = {key.replace(".", "_"): self.resolve(value) for key, value in keywords.items()}
+        if function is vocabulary.IDENTITY and len(nodes) == 1 and not named:
+            return nodes[0]
+        if function is vocabulary.SQUARE:
+            function, nodes = vocabulary.OPERATORS["**"], [*nodes, Constant(2)]
+        return Apply(function, tuple(nodes), named)
+
+    def _member(
+        self,
+        owner: Node,
+        path: str,
+        args: Sequence[Expression] | None,
+        keywords: Mapping[str, Expression],
+    ) -> Node:
+        _check_public(path)
+        known = vocabulary.METHODS.get(path)
+        if args and len(args) == 1 and not keywords and _is_dict(self.resolve(args[0])):
+            known = vocabulary.LOOKUPS.get(path, known)
+        # Past a foreign call the owner may be a groupby or the like, whose methods are its own.
+        if known and owner.columns and not _ends_in_foreign(owner):
+            return self._apply(known, args or (), keywords, owner)
+        if not self.scope.trusted and not (known or path in vocabulary.WHOLE_METHODS):
+            raise FormulaError(
+                f".{path} is not among the methods allowed with env=. Compute it in the data"
+            )
+        nodes = [owner, *map(self.resolve, args or ())]
+        named = {key: self.resolve(value) for key, value in keywords.items()}
+        return _foreign(foreign.Member(path, args is not None), f".{path}", nodes, named)
+
+    def _outside(self, text: str, is_called: bool) -> Any:
+        """Return what a name that is no column refers to: the caller's, or else ours."""
+        root, _, path = text.partition(".")
+        theirs, ours = self.scope.peek(root), vocabulary.NAMES.get(text, _ABSENT)
+        if isinstance(theirs, ModuleType) and theirs in _LIBRARIES:
+            ours = vocabulary.NAMES.get(f"{_LIBRARIES[theirs]}.{path}", _ABSENT)
+            if ours is _ABSENT and not self.scope.trusted:
+                raise FormulaError(f"{text} is not among the functions allowed with env=")
+        if ours is not _ABSENT and (path or not _hides(theirs, is_called)):
+            return ours
+        if theirs is _ABSENT or root.startswith("__"):
+            raise self._unknown_function(text) if is_called else self._unknown(text)
+        _check_public(path)
+        value = self.scope.get(root)
+        for part in path.split(".") if path else ():
+            value = operator.attrgetter(part)(value)
+            if isinstance(value, ModuleType) and not self.scope.trusted:
+                raise FormulaError(f"{text} is not among the functions allowed with env=")
+        if any(value is getattr(builtins, name) for name in ("open", "eval", "exec", "__import__")):
+            raise self._unknown_function(text)
+        return vocabulary.ufunc(value) if isinstance(value, np.ufunc) else value
+
+    def _unknown(self, name: str) -> FormulaError:
+        text = f"the data has no column {name!r}. {closest(name, self.source.names)}"
+        if self.scope.peek(name.split(".")[0]) is not _ABSENT:
+            text += f" Your own {name!r} is not matched to the rows; add it to the data."
+        return FormulaError(text.strip())
+
+    def _unknown_function(self, name: str) -> FormulaError:
+        if name in ("s", "te", "lo", "Error", "strata"):
+            return FormulaError(f"{name}() is not supported. For a smooth term use bs() or ns()")
+        functions = [key for key, value in vocabulary.NAMES.items() if isinstance(value, Function)]
+        return FormulaError(f"{name}() is unknown, or not allowed. {closest(name, functions)}")
+
+
+def _check_public(path: str) -> None:
+    if any(part.startswith("_") for part in path.split(".")):
+        raise FormulaError("attributes that start with an underscore are not allowed")
+
+
+def _hides(theirs: Any, is_called: bool) -> bool:
+    """Return whether the caller's object takes the place of our name."""
+    if theirs is _ABSENT or isinstance(theirs, (np.ufunc, ModuleType)):
+        return False
+    if not callable(theirs):
+        return not is_called
+    return (getattr(theirs, "__module__", None) or "builtins").split(".")[0] not in _STANDARD
+
+
+def _is_dict(node: Node) -> bool:
+    if isinstance(node, Constant):
+        return isinstance(node.value, dict)
+    return isinstance(node, Apply) and node.function.name == "dict"
+
+
+def _ends_in_foreign(node: Node) -> bool:
+    return isinstance(node, Apply) and node.function.kind is Kind.WHOLE
+
+
+def _foreign(function: Any, name: str, args: Sequence[Node], keywords: Mapping[str, Node]) -> Node:
+    return Apply(Function(name, partial(foreign.call, function), Kind.WHOLE), tuple(args), keywords)

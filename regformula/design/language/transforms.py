@@ -1,0 +1,154 @@
+"""Summaries of a column, and the numeric transforms that learn them: scaling and polynomials."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from regformula import limits
+from regformula.data.values import Array, Value, as_float
+from regformula.design.language.nodes import Apply, Constant, Function, Node
+from regformula.design.language.operations import OPERATORS, stack, whole_number
+from regformula.design.language.sample import Sample, Spread, present
+from regformula.errors import DataError, FormulaError
+
+POWER = Function("**", OPERATORS["**"])
+PRODUCT = Function("*", OPERATORS["*"])
+STACK = Function("cbind", stack)
+
+_SUMMARIES: dict[str, Callable[[Spread, float], float]] = {
+    "mean": lambda s, _: s.mean,
+    "sum": lambda s, _: s.mean * s.count,
+    "min": lambda s, _: s.low,
+    "max": lambda s, _: s.high,
+    "count": lambda s, _: s.count,
+    "sd": lambda s, ddof: s.sd(ddof),
+    "var": lambda s, ddof: s.sd(ddof) ** 2,
+}
+
+
+def summary(name: str, x: Any, *, ddof: float = 1, na_rm: bool = True, skipna: bool = True) -> Any:
+    """Return the mean or the like of a column, or of a vector of constants."""
+    spread = x.spread() if isinstance(x, Sample) else Spread.of(present(np.ravel(x)))
+    if spread is None:
+        raise DataError("every value is missing")
+    value = _SUMMARIES[name](spread, ddof)
+    if isinstance(x, Sample) and x.is_temporal and name in ("mean", "min", "max"):
+        first, days = x.first, pd.Timedelta(days=value).round("us")
+        if first.dtype.kind == "m":
+            return days
+        return pd.Timestamp(0, tz="UTC" if first.dt.tz else None) + days
+    return value
+
+
+def quantile(x: Any, q: Any = 0.5, *, probs: Any = None, na_rm: bool = True, of: int = 1) -> Any:
+    """Return quantiles by linear interpolation, the default of R, NumPy and pandas."""
+    values = x.whole("A median or quantile") if isinstance(x, Sample) else present(np.ravel(x))
+    return np.quantile(values, np.divide(q if probs is None else probs, of))
+
+
+def _rescale(centre: float, divisor: float, value: Value) -> Array:
+    return (as_float(value) - centre) / divisor
+
+
+def _rescaled(x: Sample, centre: float, divisor: float) -> Node:
+    if not divisor > 0:
+        raise DataError("a constant column cannot be scaled. Remove it from the formula")
+    return x.apply(_rescale, float(centre), float(divisor))
+
+
+def center(x: Sample) -> Node:
+    """Return patsy's ``center()``."""
+    return _rescaled(x, x.spread().mean, 1)
+
+
+def standardize(x: Sample, center: bool = True, rescale: bool = True, ddof: float = 0) -> Node:
+    """Return patsy's ``standardize()``, which divides by n."""
+    spread = x.spread()
+    return _rescaled(x, spread.mean if center else 0, spread.sd(ddof) if rescale else 1)
+
+
+def scale(x: Sample, center: Any = True, scale: Any = True) -> Node:
+    """Return R's ``scale()``, which divides by the root mean square about the centre, on n - 1."""
+    spread = x.spread()
+    centre = spread.mean if center is True else float(center)
+    if scale is True:
+        squares = spread.squares + spread.count * (spread.mean - centre) ** 2
+        scale = math.sqrt(squares / max(spread.count - 1, 1))
+    return _rescaled(x, centre, 1 if scale is False else scale)
+
+
+def poly(*args: Any, degree: Any = None, raw: bool = False) -> Node:
+    """Return R's ``poly()`` of one variable or several: orthonormal, or raw powers."""
+    variables = [arg for arg in args if isinstance(arg, Sample)]
+    rest = args[len(variables) :]
+    if not variables or len(rest) + (degree is not None) > 1:
+        raise FormulaError("write poly(x, 2), poly(x, 2, raw=TRUE) or poly(x, z, degree=2)")
+    degree = whole_number(
+        next(iter(rest), 1 if degree is None else degree), "the degree", 1, limits.DEGREE
+    )
+    if math.comb(degree + len(variables), degree) > limits.COLUMNS:
+        raise FormulaError(f"it has more than the limit of {limits.COLUMNS:,} columns")
+    bases = [_powers(x, degree) if raw else _orthonormal(x, degree) for x in variables]
+    exponents = sorted(
+        (
+            tuple(chosen.count(i) for i in range(len(variables)))
+            for total in range(1, degree + 1)
+            for chosen in itertools.combinations_with_replacement(range(len(variables)), total)
+        ),
+        key=lambda powers: powers[::-1],
+    )
+    columns = []
+    for powers in exponents:
+        parts = tuple(basis[k - 1] for basis, k in zip(bases, powers, strict=True) if k)
+        columns.append(parts[0] if len(parts) == 1 else Apply(PRODUCT, parts))
+    suffixes = tuple(f"[{'.'.join(map(str, powers))}]" for powers in exponents)
+    return Apply(STACK, tuple(columns), suffixes=suffixes)
+
+
+def _powers(x: Sample, degree: int) -> list[Node]:
+    return [Apply(POWER, (x.node, Constant(k))) for k in range(1, degree + 1)]
+
+
+def _orthonormal(x: Sample, degree: int) -> list[Node]:
+    """Learn the three-term recurrence of the polynomials that are orthonormal on the sample."""
+    spread = x.spread()
+    centre, steps = spread.mean, [(0.0, math.sqrt(spread.count))]
+    shift = 0.0
+    for k in range(degree):
+        squares, moment = x.reduce(partial(_next_norm, centre, [*steps, (shift, 1.0)]))
+        if not math.sqrt(squares) > 1e-9 * (spread.high - spread.low):
+            raise DataError(f"degree {degree} needs more than the {k + 1} distinct value(s) it has")
+        steps.append((shift, math.sqrt(squares)))
+        shift = moment / squares
+    matrix = x.apply(_recurrence, centre, steps)
+    return [Apply(Function("column", _row_of), (matrix, Constant(k))) for k in range(degree)]
+
+
+def _recurrence(centre: float, steps: list[tuple[float, float]], value: Value) -> list[Array]:
+    x = as_float(value) - centre
+    previous: Any = 0.0
+    current: Any = 1 / steps[0][1]
+    columns = []
+    for (_, last_norm), (shift, norm) in itertools.pairwise(steps):
+        previous, current = current, ((x - shift) * current - last_norm * previous) / norm
+        columns.append(current)
+    return columns
+
+
+def _next_norm(
+    centre: float, steps: list[tuple[float, float]], value: Value
+) -> tuple[float, float]:
+    x = present(value)
+    squared = _recurrence(centre, steps, x)[-1] ** 2
+    return float(squared.sum()), float(squared @ (x - centre))
+
+
+def _row_of(columns: list[Array], k: int) -> Array:
+    return columns[k]

@@ -1,0 +1,166 @@
+"""Turn new data into rows with what a fit learned, or refuse where that cannot be right."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from regformula.data.frame import Frame
+from regformula.data.source import Chunk
+from regformula.data.values import (
+    Array,
+    Factor,
+    Value,
+    as_float,
+    from_pandas,
+    is_missing,
+    is_temporal,
+    to_pandas,
+)
+from regformula.design.design import Design
+from regformula.design.inputs import Input, find_gaps
+from regformula.design.language.levels import check_known, recode
+from regformula.design.language.nodes import Apply, blaming, evaluate, walk
+from regformula.design.rows import Rows
+from regformula.errors import DataError, closest, count, warn
+
+
+def read_new(design: Design, data: Any, arrays: Mapping[str, Any]) -> tuple[Chunk, pd.Index]:
+    """Return the columns that predictions need, and the rows' labels.
+
+    ``arrays`` supplies the columns that were given to the fit as arrays, such as an offset.
+    """
+    if isinstance(data, Chunk):
+        return data, pd.RangeIndex(data.size)
+    schema = design.schema
+    frame = Frame(as_table(data), keep=False)
+    columns = schema.inputs.for_prediction().columns
+    if unused := [name for name in arrays if name not in columns]:
+        raise DataError(
+            f"The fit had no array as {unused[0]}, so any offset comes from the new rows' columns."
+        )
+    for name in columns:
+        if name in arrays:
+            frame.head([column for column in columns if column in frame])
+            frame = frame.attach(
+                name,
+                np.full(frame.size, arrays[name]) if np.isscalar(arrays[name]) else arrays[name],
+            )
+        elif name not in frame:
+            if name.endswith("="):
+                raise DataError(f"The fit was given {name} as an array, so predict() needs it too.")
+            raise DataError(f"The new data has no column {name!r}. {closest(name, frame.names)}")
+    chunk = frame.head(columns)
+    values = {k: _like_fitted(k, v, k in schema.times) for k, v in chunk.columns.items()}
+    return Chunk(values, chunk.size), frame.index
+
+
+def as_table(data: Any) -> Any:
+    """Return one row, a list of rows or a dict with single values as a table."""
+    if isinstance(data, pd.Series):
+        is_column = data.name is not None and data.index.inferred_type != "string"
+        return data.to_frame() if is_column else data.to_frame().T.infer_objects()
+    if isinstance(data, list) and data and isinstance(data[0], Mapping):
+        return pd.DataFrame(data)
+    if isinstance(data, Mapping):
+        sizes = [len(value) for value in data.values() if pd.api.types.is_list_like(value)]
+        size = max(sizes, default=1)
+        return {k: v if pd.api.types.is_list_like(v) else [v] * size for k, v in data.items()}
+    return data
+
+
+def _like_fitted(name: str, value: Value, was_time: bool) -> Value:
+    if is_temporal(value) == was_time or is_missing(value).all():
+        return value
+    if was_time and isinstance(value, Factor):
+        with blaming(name):
+            return from_pandas(pd.to_datetime(to_pandas(value), format="ISO8601"))
+    raise DataError(f"{name} {'held' if was_time else 'did not hold'} dates or times in the fit.")
+
+
+def rows_of(design: Design, chunk: Chunk, quiet: bool = False) -> Rows:
+    """Return a chunk's rows. ``positions`` leaves out those that cannot be predicted."""
+    schema = design.schema
+    inputs = schema.inputs.for_prediction()
+    for item in inputs.all:
+        read_input(item, design, chunk)
+    gaps, faults = find_gaps(inputs.all, chunk)
+    for item in inputs.all:
+        if item.is_factor:
+            value, levels = item.read(chunk), schema.levels[item]
+            with blaming(item.label):
+                check_known(value, recode(value, levels), levels)
+    if not quiet:
+        for label, rows in faults.items():
+            warn(f"{label} is infinite or undefined in {count(rows.sum(), 'row')}, which get NaN.")
+        for label, rows in gaps.items():
+            _warn_if_outside_bins(label, rows, inputs.all, chunk)
+        _warn_if_extrapolating(inputs.all, chunk)
+    unusable = [*gaps.values(), *faults.values()]
+    positions = np.flatnonzero(~np.logical_or.reduce(unusable)) if unusable else None
+    return schema.rows(inputs, chunk, positions)
+
+
+def read_input(item: Input, design: Design, chunk: Chunk) -> Value:
+    """Return one input of new rows."""
+    if not item.node.rowwise and item not in chunk.memo:
+        chunk.memo[item] = _beside_fitted_rows(item, design, chunk)
+    return item.read(chunk)
+
+
+def _warn_if_outside_bins(label: str, rows: Array, inputs: list[Input], chunk: Chunk) -> None:
+    columns = {name for item in inputs if item.label == label for name in item.node.columns}
+    given = np.logical_or.reduce([is_missing(chunk.columns[name]) for name in columns])
+    if outside := np.count_nonzero(rows & ~given):
+        warn(f"{label} has no value for {count(outside, 'row')}, which get NaN.")
+
+
+def _warn_if_extrapolating(inputs: list[Input], chunk: Chunk) -> None:
+    bounded = {
+        node: item.label
+        for item in inputs
+        for node in walk(item.node)
+        if isinstance(node, Apply) and node.bounds and node.rowwise
+    }
+    for node, label in bounded.items():
+        assert node.bounds is not None
+        x, (low, high) = as_float(evaluate(node.args[0], chunk)), node.bounds
+        if outside := np.count_nonzero((x < low) | (x > high)):
+            warn(f"{label} is extrapolated beyond {low:g} to {high:g} in {count(outside, 'row')}.")
+
+
+def _beside_fitted_rows(item: Input, design: Design, new: Chunk) -> Value:
+    """Evaluate an input that may look at other rows, once after the fitted rows and once before.
+
+    Its values for the new rows mean what they did in the fit only if no row's value moves.
+    """
+    assert design.origin is not None and design.origin.head is not None
+    old = design.origin.head
+
+    def stacked(*chunks: Chunk) -> Value:
+        used = [Chunk({k: c.columns[k] for k in item.node.columns}, c.size) for c in chunks]
+        return item.read(Chunk.stack(used))
+
+    after, before = stacked(old, new), stacked(new, old)
+    is_steady = (
+        _same(after[: old.size], before[new.size :])
+        and _same(after[old.size :], before[: new.size])
+        and _same(after[: old.size], design.origin.foreign[item])
+    )
+    if not is_steady:
+        raise DataError(
+            f"{item.label} cannot be computed for new rows: its values depend on other rows, or "
+            "its function has changed since the fit. Store it as a column of the data."
+        )
+    return after[old.size :]
+
+
+def _same(first: Value, second: Value) -> bool:
+    if isinstance(first, Factor):
+        codes = recode(first, second.levels)
+        return np.array_equal(codes, second.codes) and np.array_equal(codes < 0, first.codes < 0)
+    size = np.abs(second[np.isfinite(second)]).mean() if np.isfinite(second).any() else 0
+    return bool(np.allclose(first, second, rtol=1e-12, atol=1e-13 * size, equal_nan=True))

@@ -1,0 +1,155 @@
+"""Rows as float columns and integer codes, held in memory or computed again on each pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+
+from regformula.data.source import Chunk, Source
+from regformula.data.values import Array
+from regformula.design.inputs import Tally
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """The evaluated inputs of some rows.
+
+    If ``positions`` is set, only those entries of each array count. Gaps are then skipped one
+    block at a time, and the data is never copied whole. ``absorbed`` has the codes of the absorbed
+    variables, and ``cells`` those of their terms. ``tangents`` are the atoms' derivatives.
+    """
+
+    size: int
+    atoms: Sequence[Array]
+    codes: Sequence[Array] = ()
+    response: Array | None = None
+    weights: Array | None = None
+    trials: Array | None = None
+    frequencies: Array | None = None
+    offset: Array | None = None
+    clusters: Sequence[Array] = ()
+    absorbed: Sequence[Array] = ()
+    cells: Sequence[Array] = ()
+    tangents: Sequence[Array] = ()
+    positions: Array | None = None
+
+    def part(self, start: int, stop: int) -> Rows:
+        """Return a run of the rows, with no ``positions``."""
+        if self.positions is None and stop - start >= self.size:
+            return self
+        rows: Any = slice(start, stop) if self.positions is None else self.positions[start:stop]
+
+        def cut(item: Any) -> Any:
+            if isinstance(item, np.ndarray):
+                return item[rows]
+            return item and [array[rows] for array in item]
+
+        arrays = {k: cut(v) for k, v in vars(self).items() if k not in ("size", "positions")}
+        return Rows(min(stop, self.size) - start, **arrays)
+
+    def select(self, rows: Array) -> Rows:
+        """Return the rows at the given places, which may repeat."""
+        positions = rows if self.positions is None else self.positions[rows]
+        return replace(self, size=len(positions), positions=positions)
+
+
+class Table(Protocol):
+    """All the rows of a design."""
+
+    @property
+    def tally(self) -> Tally:
+        """How many rows there are."""
+
+    @property
+    def index(self) -> pd.Index:
+        """Their labels."""
+
+    def reduce(self, function: Callable[[Rows], Any]) -> Any:
+        """Merge a function over runs of rows, in order."""
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """Rows in memory. ``labels`` is the data's index, and ``chosen`` its subset."""
+
+    rows: Rows
+    tally: Tally
+    labels: pd.Index | None = None
+    chosen: Array | None = None
+
+    @classmethod
+    def of(cls, rows: Rows) -> Held:
+        """Return a table of rows that come from no frame."""
+        total: float = rows.size
+        if rows.frequencies is not None:
+            total = float(rows.frequencies[... if rows.positions is None else rows.positions].sum())
+        return cls(rows, Tally(rows.size, total))
+
+    @property
+    def places(self) -> Array:
+        """Where in the data the rows are."""
+        kept = np.arange(self.rows.size) if self.rows.positions is None else self.rows.positions
+        return kept if self.chosen is None else self.chosen[kept]
+
+    @property
+    def index(self) -> pd.Index:
+        """The rows' labels."""
+        if self.labels is None:
+            return pd.RangeIndex(self.rows.size)
+        is_whole = self.chosen is None and self.rows.positions is None
+        return self.labels if is_whole else self.labels[self.places]
+
+    def reduce(self, function: Callable[[Rows], Any]) -> Any:
+        """Apply a function to the rows."""
+        return function(self.rows)
+
+
+@dataclass(eq=False)
+class Streamed:
+    """Rows that are read and evaluated again on each pass."""
+
+    source: Source
+    columns: Sequence[str]
+    evaluate: Callable[[Chunk], tuple[Rows, Tally]]
+    _tally: Tally | None = field(default=None, init=False)
+
+    @property
+    def tally(self) -> Tally:
+        """How many rows there are. Any pass finds this out."""
+        if self._tally is None:
+            self.reduce(lambda rows: None)
+        assert self._tally is not None
+        return self._tally
+
+    @property
+    def index(self) -> pd.Index:
+        """The rows' positions in the source, or in its subset."""
+        tally, evaluate = self.tally, self.evaluate
+        if not tally.missing and not tally.weightless:
+            return pd.RangeIndex(tally.rows)
+
+        def kept(chunk: Chunk) -> list[Array]:
+            positions, mask = evaluate(chunk)[0].positions, np.zeros(chunk.size, dtype=bool)
+            mask[... if positions is None else positions] = True
+            return [mask]
+
+        return pd.Index(
+            np.flatnonzero(np.concatenate(self.source.reduce(self.columns, kept) or []))
+        )
+
+    def reduce(self, function: Callable[[Rows], Any]) -> Any:
+        """Make a pass. Only ``evaluate`` and ``function`` travel to where the rows are."""
+        evaluate = self.evaluate
+
+        def task(chunk: Chunk) -> tuple[Any, Tally]:
+            rows, tally = evaluate(chunk)
+            return function(rows) if rows.size else None, tally
+
+        result, tally = self.source.reduce(self.columns, task) or (None, Tally())
+        tally.check_not_empty()
+        self._tally = tally
+        return result

@@ -1,0 +1,180 @@
+"""The Schema: all that was learned from the data, which turns any chunk into rows."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from regformula import limits
+from regformula.data.source import Chunk
+from regformula.data.values import Array, Factor, as_float, is_temporal
+from regformula.design.binding import Binding, Numeric
+from regformula.design.inputs import Input, Inputs, Tally
+from regformula.design.language.contrasts import Sum, Treatment
+from regformula.design.language.levels import SeenLevels, recode
+from regformula.design.language.nodes import Column, blaming, evaluate
+from regformula.design.layout import Coder, Layout, too_wide, typical
+from regformula.design.rows import Rows
+from regformula.errors import DataError, listing, warn
+from regformula.formula.terms import Formula
+from regformula.formula.tokens import quote
+
+
+@dataclass(frozen=True, eq=False)
+class Schema:
+    """Levels, knots, means and frozen constants. Predictions use these and learn nothing.
+
+    Attributes
+    ----------
+    levels : mapping
+        For each factor among the inputs, its levels in the fitted rows.
+    event : str, optional
+        Which outcome counts as 1, if the response is labels or booleans.
+    times : frozenset of str
+        The columns that held dates or durations.
+    """
+
+    formula: Formula
+    variables: Mapping[str, Numeric | int]
+    inputs: Inputs
+    levels: Mapping[Input, Array]
+    layout: Layout
+    event: str | None
+    times: frozenset[str]
+    notes: tuple[str, ...]
+
+    def sum_coded(self) -> Layout:
+        """Return the layout in which every factor's effects sum to zero."""
+        levels = [self.levels[item] for item in self.inputs.factors]
+        coder = Coder(self.variables, levels, [Sum()] * len(levels))
+        for term in self.formula.terms:
+            coder.add(term)
+        return coder.layout(self.layout.centres, self.layout.coarse)
+
+    def evaluate(self, chunk: Chunk) -> tuple[Rows, Tally]:
+        """Return the usable rows of a chunk of the fitted data."""
+        positions, tally = self.inputs.screen(chunk)
+        return self.rows(self.inputs, chunk, positions), tally
+
+    def rows(self, inputs: Inputs, chunk: Chunk, positions: Array | None) -> Rows:
+        """Return the given inputs of a chunk as numbers and codes."""
+
+        def codes(item: Input) -> Array:
+            return recode(item.read(chunk), self.levels[item])
+
+        def floats(item: Input | None) -> Array | None:
+            if item is None:
+                return None
+            return as_float(codes(item) if item.is_factor else item.read(chunk))
+
+        weights = [floats(item) for item in inputs.weightings]
+        offsets = [floats(item) for item in inputs.offsets]
+        return Rows(
+            size=chunk.size if positions is None else len(positions),
+            atoms=[item.read(chunk) for item in inputs.atoms],
+            codes=[codes(item) for item in inputs.factors],
+            response=floats(inputs.response),
+            weights=reduce(operator.mul, weights) if weights else None,
+            trials=floats(inputs.trials),
+            frequencies=floats(inputs.frequencies),
+            offset=reduce(operator.add, offsets) if offsets else None,
+            clusters=[codes(item) for item in inputs.clusters],
+            absorbed=[codes(item) for item in inputs.absorbed],
+            positions=positions,
+        )
+
+
+def learn_schema(binding: Binding) -> Schema:
+    """Find the levels in the fitted rows, and lay out the columns."""
+    inputs, head = binding.inputs, binding.head
+    seen = _seen_levels(binding)
+    levels, notes = {}, list(binding.notes)
+    for item, found in seen.items():
+        with blaming(item.label):
+            if item in inputs.factors or item is inputs.response:
+                found.check_not_numbers(quote(item.label))
+        if item in inputs.factors and len(found.used) > limits.COLUMNS:
+            raise too_wide(item.label, len(found.used))
+        with blaming(item.label):
+            levels[item] = found.in_order()
+    for item in inputs.factors:
+        if len(levels[item]) == 1:
+            notes.append(
+                f"{item.label} is {listing(levels[item].tolist())} in every fitted row, "
+                "so it has no effect to estimate."
+            )
+            warn(notes[-1])
+    coder = Coder(
+        binding.variables,
+        [levels[item] for item in inputs.factors],
+        [seen[item].like.contrast or Treatment() for item in inputs.factors],
+    )
+    for term in binding.formula.terms:
+        coder.add(term)
+    narrow = {k for k, v in head.columns.items() if getattr(v, "dtype", None) == np.float32}
+    coarse = [
+        i for i, item in enumerate(inputs.atoms) if narrow and narrow & set(item.node.columns)
+    ]
+    return Schema(
+        binding.formula,
+        binding.variables,
+        inputs,
+        levels,
+        coder.layout(_centres(binding), frozenset(coarse)),
+        _event(inputs.response, head, levels),
+        frozenset([name for name, value in head.columns.items() if is_temporal(value)]),
+        tuple(notes),
+    )
+
+
+def _seen_levels(binding: Binding) -> dict[Input, SeenLevels]:
+    inputs = binding.inputs
+    factors = [item for item in inputs.all if item.is_factor]
+
+    def look(chunk: Chunk) -> tuple[Tally, tuple[SeenLevels, ...]]:
+        positions, tally = inputs.screen(chunk)
+        values = (item.read(chunk) for item in factors)
+        return tally, tuple(SeenLevels.of(v if positions is None else v[positions]) for v in values)
+
+    if binding.source.in_memory:
+        tally, seen = look(binding.head)
+    elif factors:
+        tally, seen = binding.source.reduce(inputs.columns, look) or (Tally(), ())
+    else:
+        return {}
+    tally.check_not_empty()
+    return dict(zip(factors, seen, strict=True))
+
+
+def _centres(binding: Binding) -> list[float]:
+    inputs, head = binding.inputs, binding.head
+    positions = inputs.screen(head)[0] if binding.source.in_memory else None
+    response = inputs.response
+    centres = [typical(item.read(head), positions) for item in inputs.atoms]
+    if response is None or response.is_factor or inputs.offsets:
+        centres.append(0.0)
+    else:
+        centres.append(typical(response.read(head), positions))
+    return [centre if math.isfinite(centre) else 0.0 for centre in centres]
+
+
+def _event(response: Input | None, head: Chunk, levels: Mapping[Input, Array]) -> str | None:
+    if response is None:
+        return None
+    if not response.is_factor:
+        if not isinstance(evaluate(response.node, head), Factor):
+            return None
+        return response.label + (" = True" if isinstance(response.node, Column) else "")
+    labels = levels[response].tolist()
+    if len(labels) != 2:
+        raise DataError(
+            f"The response {response.label} has {len(labels):,} level(s) ({listing(labels)}), but "
+            "must be numbers or two labels. To model one level against the rest, write "
+            f'"{quote(response.label)} == {labels[-1]!r} ~ ...".'
+        )
+    return f"{response.label} = {labels[1]}"
