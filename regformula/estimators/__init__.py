@@ -1,0 +1,1 @@
+"""Design to Estimate: least squares, generalised linear models and their relatives."""

@@ -1,0 +1,221 @@
+"""Factorise the cross-products, find the aliased columns, and repair the ill-conditioned ones.
+
+A Cholesky factor of X'X loses twice the digits that the columns do. So a column that is nearly
+explained by earlier ones is replaced by its residual, computed from the rows, and the
+cross-products are taken again. That also measures the residual well enough to compare it with
+the rounding of the column's inputs, which is what decides whether it is aliased.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import lapack
+
+from regformula.data.values import Array
+from regformula.design.basis import Shift
+from regformula.design.block import Block
+from regformula.design.design import Design
+from regformula.design.inputs import check_magnitude
+from regformula.errors import ConvergenceError, DataError
+
+# By how much a column's regression on the earlier ones may amplify rounding error. The
+# cross-products of dummies are counts, which have none of their own.
+_AMPLIFICATION, _AMPLIFICATION_OF_DUMMIES = 3e3, 1e6
+# The share of its terms below which a pivot is lost in rounding.
+_RESOLUTION = 1e-13
+# Cancellation beyond this is done in extended precision.
+_CANCELLATION = 1e3
+_ROUNDS = 12
+
+
+@dataclass(frozen=True, eq=False)
+class NullSpace:
+    """The combinations of columns that vanish on every row.
+
+    Attributes
+    ----------
+    columns : ndarray
+        The aliased column of each.
+    vectors : ndarray
+        Their weights on the shifted columns, one column each.
+    sizes : ndarray
+        The root mean square of each shifted column.
+    noise : ndarray
+        For each combination, the root mean square that rounding alone could give it.
+    """
+
+    shift: Shift
+    columns: Array
+    vectors: Array
+    sizes: Array
+    noise: Array
+
+    @property
+    def tolerance(self) -> Array:
+        """For each combination, how far from zero a row may be and still count as on it."""
+        return np.asarray(1e-8 * (self.sizes @ np.abs(self.vectors)) + 30 * self.noise)
+
+    def departures(self, block: Block) -> Array:
+        """Return each combination's value in each row, with rounding error set to zero."""
+        return self.cleaned(block.shifted_dot(self.vectors))
+
+    def cleaned(self, values: Array) -> Array:
+        """Return values of the combinations, one row for each, with rounding error set to zero."""
+        return np.where(np.abs(values) > self.tolerance[:, None], values, 0)
+
+    def raw(self, vectors: Array | None = None) -> Array:
+        """Return the combinations on the raw columns, with rounding error set to zero."""
+        vectors = self.vectors if vectors is None else vectors
+        terms = np.abs(vectors) * self.sizes[:, None]
+        is_noise = (
+            (terms < self.tolerance)
+            & (terms < 1e-3 * terms.max(axis=0))
+            & (self.sizes > 0)[:, None]
+        )
+        vectors = np.where(is_noise, 0, vectors)
+        raw = self.shift.to_raw(vectors)
+        relative = self.tolerance / np.maximum(terms.sum(axis=0), 1e-300)
+        bound = self.shift.to_raw(np.abs(vectors), absolute=True) * np.clip(relative, 1e-9, 1e-3)
+        return np.where(np.abs(raw) > bound, raw, 0)
+
+    def zeroing(self, shifted: Array) -> Array:
+        """Return equivalent coefficients whose raw form is zero on the aliased columns."""
+        leaked = self.shift.to_raw(shifted)[self.columns]
+        if not leaked.any():
+            return shifted
+        pivots = self.shift.to_raw(self.vectors)[self.columns]
+        return np.asarray(shifted - self.vectors @ np.linalg.solve(pivots, leaked))
+
+
+@dataclass(frozen=True, eq=False)
+class Factorization:
+    """A design in a well-conditioned basis of full rank.
+
+    Attributes
+    ----------
+    moments : ndarray
+        The cross-products of its columns and the response.
+    root : ndarray
+        The upper triangle U with U U' = (W'W)⁻¹.
+    """
+
+    design: Design
+    moments: Array
+    root: Array
+    null: NullSpace | None
+
+
+def inverse_root(gram: Array) -> Array | None:
+    """Return the inverse of the Cholesky factor, or None if there is none."""
+    if not len(gram):
+        return gram
+    factor, failed = lapack.dpotrf(gram)
+    return None if failed else np.asarray(lapack.dtrtri(factor, overwrite_c=True)[0])
+
+
+def factorize(design: Design, floor: Array | None = None) -> Factorization:
+    """Return the design in a basis that normal equations can solve accurately.
+
+    ``floor`` is, for each column, a norm below which what is left of it is no information.
+    """
+    moments = _checked(design, design.moments())
+    layout, basis = design.layout, design.basis
+    norms = np.zeros(len(layout.names))
+    norms[basis.kept] = np.sqrt(moments.diagonal()[:-1])
+    if len(basis.kept) < len(norms) or len(basis.replaced):
+        norms = np.sqrt(design.with_basis(basis.only_shifted()).moments().diagonal()[:-1])
+    noise = basis.shift.noise(norms) + (0 if floor is None else floor)
+    is_dummy = np.zeros(len(norms), dtype=bool)
+    for group in layout.groups:
+        if not group.monomial and not basis.effects:
+            is_dummy[group.positions] = True
+    columns: list[int] = []
+    vectors: list[Array] = []
+    for _ in range(_ROUNDS):
+        basis, gram = design.basis, moments[:-1, :-1]
+        limit = np.where(is_dummy[basis.kept], _AMPLIFICATION_OF_DUMMIES, _AMPLIFICATION)
+        root = inverse_root(gram)
+        if root is not None and not columns and not len(basis.replaced):
+            if (gram.diagonal() @ root**2 < limit).all() and (
+                noise[basis.kept] @ np.abs(root) < 1
+            ).all():
+                return Factorization(design, moments, root, None)
+        sweep = _sweep(design, gram, noise, is_dummy)
+        columns += basis.kept[sweep.aliased].tolist()
+        vectors += list(sweep.shifted[:, sweep.aliased].T)
+        keep = ~sweep.aliased
+        change = keep & (sweep.amplification >= limit)
+        cancels = keep & (sweep.amplification < np.inf)
+        cancels &= norms @ np.abs(sweep.shifted) > _CANCELLATION * sweep.residuals
+        cancels &= ~is_dummy[basis.kept]
+        precise = basis.precise or bool(cancels.any())
+        design = design.with_basis(basis.changed(keep, change, sweep.weights[:, change], precise))
+        if change.any() or precise != basis.precise:
+            moments = design.moments()
+            continue
+        moments = moments[np.ix_(*[np.append(keep, True)] * 2)]
+        root = inverse_root(moments[:-1, :-1])
+        assert root is not None
+        return Factorization(
+            design, moments, root, _null_space(design, columns, vectors, norms, noise)
+        )
+    raise ConvergenceError("The columns are too nearly collinear to separate. Remove some of them.")
+
+
+def _checked(design: Design, moments: Array) -> Array:
+    squares = moments.diagonal()
+    if not (1e-280 < squares.min() and squares.max() < 1e280):
+        for name, size in zip([*design.names, "The response"], squares.tolist(), strict=True):
+            if np.isnan(size):
+                raise DataError(f"{name} overflows floating point. Change its units.")
+            check_magnitude(name, size**0.5)
+    return moments
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    """Each column's residual on the earlier ones: as weights on W and on Z, and its norm."""
+
+    weights: Array
+    shifted: Array
+    residuals: Array
+    amplification: Array
+    aliased: Array
+
+
+def _sweep(design: Design, gram: Array, noise: Array, is_dummy: Array) -> _Sweep:
+    """Eliminate column by column, passing over those that are aliased or not yet resolved."""
+    size, basis, squares = len(gram), design.basis, gram.diagonal()
+    root, weights = np.zeros((size, size), order="F"), np.eye(size, order="F")
+    shifted = np.zeros((len(noise), size), order="F")
+    residuals, amplification = np.zeros(size), np.full(size, np.inf)
+    aliased, is_numeric = np.zeros(size, dtype=bool), ~is_dummy[basis.kept]
+    for j in range(size):
+        projection = gram[j] @ root[:, :j]
+        weights[:, j] -= root[:, :j] @ projection
+        shifted[:, j] = basis.to_shifted(weights[:, j])
+        terms = squares * weights[:, j] ** 2
+        pivot, doubt = max(squares[j] - projection @ projection, 0), _RESOLUTION * terms.sum()
+        residuals[j] = np.sqrt(pivot + doubt)
+        if residuals[j] <= noise @ np.abs(shifted[:, j]):
+            aliased[j] = True
+        elif pivot > doubt:
+            root[:, j], amplification[j] = weights[:, j] / np.sqrt(pivot), terms.sum() / pivot
+        else:
+            # Among dummies alone there is no "nearly", so no second look is needed.
+            aliased[j] = terms[is_numeric].sum() <= 1e-20 * terms.sum()
+    return _Sweep(weights, shifted, residuals, amplification, aliased)
+
+
+def _null_space(
+    design: Design, columns: list[int], vectors: list[Array], norms: Array, noise: Array
+) -> NullSpace | None:
+    if not columns:
+        return None
+    order = np.argsort(columns)
+    matrix = np.column_stack(vectors)[:, order]
+    rows = np.sqrt(design.reduce(lambda block: block.total(np.ones(block.size))))
+    spread = noise @ np.abs(matrix) / rows
+    return NullSpace(design.basis.shift, np.array(columns)[order], matrix, norms / rows, spread)
