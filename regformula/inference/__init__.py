@@ -1,0 +1,1 @@
+"""What can be asked of a fit: covariances, tests, predictions, slopes and diagnostics."""

@@ -1,0 +1,98 @@
+"""Profile-likelihood intervals for a GLM."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from regformula.data.values import Array
+from regformula.errors import ConvergenceError, Error
+from regformula.estimators.factorization import inverse_root
+from regformula.estimators.newton import Likelihood, Point, minimise
+from regformula.inference.fit import Fit, check_alpha
+
+
+def intervals(fit: Fit, alpha: float) -> Array:
+    """Return, for each coefficient, where the deviance has risen by the χ² quantile."""
+    check_alpha(alpha)
+    solution = fit.solution
+    if solution.family is None or fit.cov_type != "nonrobust":
+        raise Error("Profile intervals need a GLM's own likelihood, with its classical covariance.")
+    design, predictor = solution.design, solution.predictor
+    if solution.separation:
+        design = design.restricted(lambda block: np.isfinite(predictor(block)))
+    likelihood = Likelihood(design, solution.family, solution.link, solution.estimator.firth)
+    best = likelihood(solution.coef)
+    assert best is not None
+    distance = -special.ndtri(alpha / 2) * np.sqrt(solution.scale)
+    ends = np.full((len(solution.params), 2), np.nan)
+    for j in np.flatnonzero(np.isfinite(solution.params)) if distance > 0 else ():
+        profile = _Profile.of(likelihood, best, solution.mapping[j], solution.scale)
+        ends[j] = [solution.params[j] + profile.reach(side * distance) for side in (-1, 1)]
+    return ends
+
+
+@dataclass(frozen=True)
+class _Profile:
+    """The deviance as one coefficient moves along ``path`` and the ``free`` directions adjust."""
+
+    likelihood: Likelihood
+    best: Point
+    path: Array
+    free: Array
+    error: float
+    scale: float
+
+    @classmethod
+    def of(cls, likelihood: Likelihood, best: Point, row: Array, scale: float) -> _Profile:
+        whitened = row @ best.root
+        error = float(np.linalg.norm(whitened))
+        free = best.root @ np.linalg.qr(whitened[:, None], mode="complete")[0][:, 1:]
+        return cls(likelihood, best, best.root @ whitened / error, free, error, scale)
+
+    def reach(self, distance: float) -> float:
+        """Solve for the move at which the signed root of the deviance's rise is ``distance``."""
+        inner, outer, move = 0.0, np.inf * distance, distance
+        others = np.zeros(self.free.shape[1])
+        for _ in range(100):
+            found = self._at(move, others)
+            guess = np.nan
+            if found is None:
+                outer = move
+            else:
+                others, rise, slope = found
+                height = np.copysign(np.sqrt(max(rise, 1e-300)), distance)
+                inner, outer = (move, outer) if abs(height) < abs(distance) else (inner, move)
+                guess = move + (distance - height) * 2 * height / slope
+                if abs(guess - move) < 1e-6 * abs(move):
+                    return float(guess * self.error)
+            is_inside = abs(inner) < guess * np.sign(distance) < min(abs(outer), 4 * abs(move))
+            move = guess if is_inside else (inner + outer) / 2 if np.isfinite(outer) else 2 * move
+        if np.isinf(outer):
+            return float(outer)
+        raise ConvergenceError("A profile interval did not converge. Use the Wald method instead.")
+
+    def _at(self, move: float, others: Array) -> tuple[Array, float, float] | None:
+        """Return the best other coefficients, the deviance's rise, and its slope in the move."""
+        origin, slopes = self.best.coef + move * self.path, {}
+
+        def objective(values: Array) -> Point | None:
+            point = self.likelihood(origin + self.free @ values)
+            if point is None:
+                return None
+            slopes[values.tobytes()] = -2 * point.score @ self.path
+            information = self.free.T @ point.information @ self.free
+            root = inverse_root(information)
+            return (
+                None
+                if root is None
+                else Point(values, point.deviance, point.score @ self.free, information, root)
+            )
+
+        start = objective(others)
+        if start is None:
+            return None
+        point = minimise(objective, start, self.scale)
+        return point.coef, point.deviance - self.best.deviance, slopes[point.coef.tobytes()]

@@ -1,0 +1,88 @@
+"""Skewness, kurtosis and serial correlation of the residuals, in one pass."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from regformula.design.block import Block, times
+from regformula.estimators.solution import Solution
+from regformula.inference.prediction import residuals_of
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The squared steps within a run of residuals, and its two ends."""
+
+    steps: float
+    first: float
+    last: float
+
+    def __add__(self, other: _Run) -> _Run:
+        return _Run(
+            self.steps + other.steps + (other.first - self.last) ** 2, self.first, other.last
+        )
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The statistics in the last block of a linear model's summary."""
+
+    nobs: float
+    skew: float
+    kurtosis: float
+    durbin_watson: float
+
+    @classmethod
+    def of(cls, solution: Solution) -> Shape:
+        """Measure the weighted residuals."""
+        n = solution.design.nobs
+        if solution.is_perfect:
+            return cls(n, math.nan, math.nan, math.nan)
+        unit = math.sqrt(solution.scale)
+
+        def sums(block: Block) -> tuple[np.ndarray, _Run]:
+            r = residuals_of(solution, "pearson", block) / unit
+            squares, counted, steps = r * r, times(block.rows.frequencies, r), r[1:] - r[:-1]
+            powers = [counted.sum(), counted @ r, counted @ squares, (counted * r) @ squares]
+            return np.array(powers), _Run(steps @ steps, r[0], r[-1])
+
+        powers, run = solution.design.reduce(sums)
+        m1, m2, m3, m4 = (powers / n).tolist()
+        variance = m2 - m1**2
+        if not variance > 0:
+            return cls(n, math.nan, math.nan, math.nan)
+        third = m3 - 3 * m1 * m2 + 2 * m1**3
+        fourth = m4 - 4 * m1 * m3 + 6 * m1**2 * m2 - 3 * m1**4
+        return cls(n, third / variance**1.5, fourth / variance**2, run.steps / (n * m2))
+
+    @property
+    def jarque_bera(self) -> tuple[float, float]:
+        """Jarque and Bera's statistic, and its p-value."""
+        statistic = self.nobs / 6 * (self.skew**2 + (self.kurtosis - 3) ** 2 / 4)
+        return statistic, math.exp(-statistic / 2)
+
+    @property
+    def omnibus(self) -> tuple[float, float]:
+        """D'Agostino and Pearson's K², and its p-value."""
+        n = self.nobs
+        if n < 8:
+            return math.nan, math.nan
+        # D'Agostino's normalising transform of the skewness.
+        y = self.skew * math.sqrt((n + 1) * (n + 3) / (6 * (n - 2)))
+        beta = (
+            3 * (n**2 + 27 * n - 70) * (n + 1) * (n + 3) / ((n - 2) * (n + 5) * (n + 7) * (n + 9))
+        )
+        w2 = math.sqrt(2 * (beta - 1)) - 1
+        skew = math.asinh(y * math.sqrt((w2 - 1) / 2)) / math.sqrt(math.log(w2) / 2)
+        # Anscombe and Glynn's, of the kurtosis.
+        variance = 24 * n * (n - 2) * (n - 3) / ((n + 1) ** 2 * (n + 3) * (n + 5))
+        x = (self.kurtosis - 3 * (n - 1) / (n + 1)) / math.sqrt(variance)
+        moment = 6 * (n**2 - 5 * n + 2) / ((n + 7) * (n + 9))
+        moment *= math.sqrt(6 * (n + 3) * (n + 5) / (n * (n - 2) * (n - 3)))
+        a = 6 + 8 / moment * (2 / moment + math.sqrt(1 + 4 / moment**2))
+        root = math.cbrt((1 - 2 / a) / (1 + x * math.sqrt(2 / (a - 4))))
+        statistic = skew**2 + (1 - 2 / (9 * a) - root) ** 2 * 9 * a / 2
+        return statistic, math.exp(-statistic / 2)
