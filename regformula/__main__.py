@@ -1,0 +1,5 @@
+"""Run the command as ``python -m regformula``."""
+
+from regformula.cli import main
+
+raise SystemExit(main())

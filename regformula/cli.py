@@ -1,0 +1,132 @@
+"""The command: arguments in, a table out."""
+
+from __future__ import annotations
+
+import argparse
+import glob
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import regformula as rf
+from regformula.data.files import Files
+
+# Files up to this size are loaded whole, so that every formula works on them.
+_SMALL_BYTES = 50 * 2**20
+_MODELS = ["ols", "wls", "partitioned", "polynomial", "logit", "probit", "poisson", "glm"]
+_EXAMPLES = """examples:
+  regformula "body_mass_g ~ flipper_length_mm + species" penguins
+  regformula "died ~ age + sex" patients.csv --model logit --cov-type HC1
+  regformula "sales ~ price" "sales/*.parquet" --cluster store --format json
+"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> Any:
+        self.exit(2, f"regformula: error: {message} (see --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="regformula",
+        description="Fit a regression and print its summary.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("formula", metavar="FORMULA", help='such as "y ~ x + C(g)"')
+    add(
+        "data", metavar="DATA", help="a CSV or Parquet file, a folder, a glob, or a data set's name"
+    )
+    add("--model", choices=_MODELS, help="default: ols, or the model that other options imply")
+    add("--family", help="a GLM's family, such as binomial, poisson or gamma")
+    add("--link", help="a GLM's link, such as log")
+    add("--controls", metavar="TERMS", help="the controls of a partitioned model")
+    add(
+        "--degree",
+        type=lambda v: int(v) if v.isdigit() else v,
+        help="a polynomial's degree, or aic, bic or loocv",
+    )
+    add("--weights", metavar="COLUMN", help="inverse-variance weights")
+    add("--subset", metavar="CONDITION", help='the rows to use, such as "age > 30"')
+    add(
+        "--cluster",
+        metavar="COLUMN",
+        action="append",
+        help="cluster the errors; twice for two ways",
+    )
+    add("--cov-type", "--cov", metavar="TYPE", help="HC0, HC1, HC2, HC3, HAC or bootstrap")
+    add("--firth", action="store_true", help="use Firth's penalty in a binomial or Poisson model")
+    add("--format", choices=["text", "html", "latex", "markdown", "json"], default="text")
+    add("--version", action="version", version=f"regformula {rf.__version__}")
+    return parser
+
+
+def _data(name: str) -> Any:
+    if (
+        not os.path.exists(name)
+        and not glob.has_magic(name)
+        and (name == "penguins" or "::" in name)
+    ):
+        return rf.datasets.load(name)
+    files = Files(name)
+    return files.load() if files.bytes <= _SMALL_BYTES else files
+
+
+def _run(args: argparse.Namespace) -> str:
+    owners = {"family": "glm", "link": "glm", "controls": "partitioned", "degree": "polynomial"}
+    options = {k: v for k in (*owners, "weights", "subset") if (v := getattr(args, k)) is not None}
+    model = args.model or next((owners[k] for k in owners if k in options), "ols")
+    for option in options.keys() & owners:
+        if owners[option] != model:
+            raise rf.Error(f"--{option} goes with --model {owners[option]}, not {model}.")
+    if (
+        needed := {"wls": "weights", "partitioned": "controls"}.get(model)
+    ) and needed not in options:
+        raise rf.Error(f"--model {model} needs --{needed}.")
+    if args.firth and model not in ("logit", "probit", "poisson", "glm"):
+        raise rf.Error("--firth is for binomial and Poisson models.")
+    made = getattr(rf, model)(args.formula, _data(args.data), env={}, **options)
+    result = made.fit(
+        cov_type=args.cov_type, cluster=args.cluster, **({"method": "firth"} if args.firth else {})
+    )
+    summary = result.summary2()
+    if args.format != "json":
+        return str(getattr(summary, f"as_{args.format}")())
+    parts = {"coefficients": result.tidy().T, "statistics": result.glance().iloc[0]}
+    tables = {
+        key: json.loads(json.dumps(part.to_dict()), parse_constant=_unbounded)
+        for key, part in parts.items()
+    }
+    return json.dumps(
+        {"formula": args.formula, "cov_type": result.cov_type, **tables, "notes": summary.notes},
+        indent=2,
+    )
+
+
+def _unbounded(constant: str) -> str | None:
+    """Return what stands for NaN or an infinity, which JSON lacks."""
+    return None if constant == "NaN" else constant
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    args = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            # The summary's notes say the same.
+            warnings.simplefilter("ignore", rf.RegressionWarning)
+            print(_run(args))
+    except (rf.Error, ImportError) as error:
+        message, *pointer = str(error).splitlines()
+        if len(pointer) == 2:
+            message += f" At: {pointer[0][pointer[1].index('^') :] or 'the end'}"
+        print(f"regformula: error: {message}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("regformula: interrupted", file=sys.stderr)
+        return 130
+    return 0

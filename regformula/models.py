@@ -1,0 +1,180 @@
+"""The Model: a formula, its data and an estimator."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from regformula.data.source import Source
+from regformula.data.values import Array
+from regformula.design.design import Design
+from regformula.design.language.scope import Scope
+from regformula.design.request import Request, expand, with_controls
+from regformula.errors import Error, FormulaError, warn
+from regformula.estimators.estimate import Estimator
+from regformula.estimators.solution import Solution
+from regformula.formula import parser
+from regformula.inference.covariance import choose_type, with_covariance
+from regformula.options import with_clusters
+from regformula.result import Result
+
+
+class Model:
+    """A formula compiled on its data, ready to fit. Make one with `ols`, `logit` and the like.
+
+    Attributes
+    ----------
+    formula : str
+        The formula as it was typed.
+    estimator
+        What fits it.
+    """
+
+    def __init__(
+        self,
+        formula: str,
+        request: Request,
+        source: Source,
+        scope: Scope,
+        estimator: Estimator,
+        controls: str | None = None,
+    ) -> None:
+        if not callable(getattr(estimator, "fit", None)) or isinstance(estimator, type):
+            raise TypeError("estimator= must be an object with a fit(design) method, not a class.")
+        self.formula, self.estimator, self._controls = formula, estimator, controls
+        self._request = request
+        if request.formula.response is None:
+            raise FormulaError(
+                f'The formula has no response. Write it as "y ~ {formula.lstrip(" ~")[:60]}".'
+            )
+        if controls is not None:
+            focal = tuple(term for term in request.formula.terms if term)
+            request = replace(
+                request, formula=with_controls(request.formula, controls, source), focal=focal
+            )
+        request = replace(request, counts=getattr(estimator, "counts", False))
+        self._check_supported(request)
+        self._design = self._shown = Design.compile(request, source, scope)
+        if not self._design.layout.names:
+            raise FormulaError("The model has no columns. Add a term, or keep the intercept.")
+
+    def _check_supported(self, request: Request) -> None:
+        supports, name = getattr(self.estimator, "supports", ()), type(self.estimator).__name__
+        if request.formula.absorbed and "absorbed" not in supports:
+            raise FormulaError(
+                "Absorbing factors with '|' is supported only in linear models fitted by least "
+                f"squares. Add them as terms instead, as in C({request.formula.absorbed[0][0].code})."
+            )
+        offsets = request.offsets or request.formula.offsets
+        used = {"weights": request.weights, "freq_weights": request.frequencies, "offset": offsets}
+        for option, value in used.items():
+            if value and option not in supports:
+                raise Error(
+                    f"The estimator {name} does not declare {option!r} in its `supports`, so would "
+                    "ignore it. Leave it out, or use an estimator that handles it."
+                )
+
+    def fit(
+        self,
+        *,
+        cov_type: str | None = None,
+        cov_kwds: Mapping[str, Any] | None = None,
+        cluster: Any = None,
+        use_t: bool | None = None,
+        disp: Any = None,
+        **options: Any,
+    ) -> Result:
+        """Estimate the model.
+
+        Parameters
+        ----------
+        cov_type : {"nonrobust", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC", "bootstrap"}
+            The covariance of the coefficients.
+        cov_kwds : dict, optional
+            ``groups`` for clusters; ``maxlags`` for HAC; ``use_correction`` for both; ``reps``,
+            ``seed`` and ``progress`` for the bootstrap.
+        cluster : str, array or a list of two, optional
+            Cluster the errors, or the bootstrap, by these.
+        use_t : bool, optional
+            Use the t distribution (True) or the normal (False) instead of the default.
+        disp
+            Accepted for statsmodels' sake. A fit never prints.
+        **options
+            For the estimator. A GLM takes ``method="firth"``, ``maxiter`` and ``tol``.
+
+        Returns
+        -------
+        Result
+        """
+        design, keywords = self._design, dict(cov_kwds or {})
+        if "groups" in keywords and cluster is not None:
+            raise Error("Give the clusters once: as cluster=, or as groups in cov_kwds.")
+        cluster = keywords.pop("groups", cluster)
+        cov_type = choose_type(cov_type, keywords, cluster is not None)
+        if cluster is not None:
+            # The clusters may have gaps of their own, so the rows are chosen again.
+            assert design.origin is not None
+            request, source = with_clusters(
+                design.origin.request, design.origin.source, design.table, cluster
+            )
+            design = Design.compile(request, source, design.origin.scope)
+        if cov_type in getattr(self.estimator, "supports", ()):
+            options |= {"cov_type": cov_type}
+        solution = Solution.of(self.estimator.fit(design, **options), design, self.estimator)
+        if solution.family is None and cov_type not in (
+            "nonrobust",
+            "bootstrap",
+            options.get("cov_type"),
+        ):
+            raise Error(
+                f"The estimator {solution.name} does not declare {cov_type!r} in its `supports`. "
+                'Use cov_type="bootstrap", which works for any estimator.'
+            )
+        fit = with_covariance(solution, cov_type, use_t, **keywords)
+        for flaw in (*solution.flaws, *fit.flaws):
+            warn(flaw)
+        fitted = copy.copy(self)
+        fitted._shown = solution.design
+        given = {"cov_type": cov_type, "cov_kwds": keywords, "cluster": cluster, "use_t": use_t}
+        return Result(fitted, fit, {**options, **given})
+
+    def update(self, change: str) -> Model:
+        """Return the model with another formula, in which ``.`` stands for the present side."""
+        origin = self._design.origin
+        assert origin is not None
+        text = parser.update(replace(self._request.formula, removed=()), change)
+        request = replace(self._request, formula=expand(text, origin.source))
+        return Model(
+            text, request, origin.source, origin.scope.reopened(), self.estimator, self._controls
+        )
+
+    @property
+    def endog(self) -> Array:
+        """The response in the fitted rows."""
+        return self._shown.response
+
+    @property
+    def exog(self) -> Array:
+        """The design matrix, dummies and all."""
+        return self._shown.with_layout(self._shown.layout).dense()[:, self._first_column :]
+
+    @property
+    def endog_names(self) -> str:
+        """The name of the response."""
+        assert self._request.formula.response is not None
+        return self._request.formula.response.label
+
+    @property
+    def exog_names(self) -> list[str]:
+        """The names of the columns of `exog`."""
+        return self._shown.layout.names[self._first_column :]
+
+    @property
+    def _first_column(self) -> int:
+        """1 if absorbed factors have taken the intercept's place."""
+        return int(bool(self._shown.schema.formula.absorbed) and self._shown.layout.has_intercept)
+
+    def __repr__(self) -> str:
+        return f"<Model {self.formula!r}: call .fit() to estimate it>"

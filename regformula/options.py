@@ -1,0 +1,131 @@
+"""The keywords that every model takes, and how each becomes a variable of the request."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypedDict
+
+import numpy as np
+import pandas as pd
+
+from regformula.data.frame import Frame
+from regformula.data.source import Source
+from regformula.design.request import Request
+from regformula.design.rows import Held
+from regformula.errors import DataError, Error, choose, listing
+from regformula.formula.expressions import Operation
+from regformula.formula.parser import parse_expression
+from regformula.formula.terms import Formula, Variable, column
+
+
+class Options(TypedDict, total=False):
+    """The keywords of every model function. `regformula.model` describes them."""
+
+    weights: Any
+    var_weights: Any
+    freq_weights: Any
+    offset: Any
+    exposure: Any
+    subset: Any
+    missing: str
+    env: Mapping[str, Any] | None
+
+
+def make_request(formula: Formula, source: Source, options: Options) -> tuple[Request, Source]:
+    """Return what to compile, and the source with any arrays among the options as columns."""
+    if not options:
+        return Request(formula), source
+    if unknown := options.keys() - Options.__optional_keys__:
+        known = listing(Options.__annotations__, quote=False)
+        raise TypeError(f"Unexpected keyword argument {listing(unknown)}. Models take {known}.")
+    missing = options.get("missing", "drop")
+    choose("value for missing=", missing, ["drop", "raise"])
+    found: dict[str, Variable] = {}
+    for role in ("weights", "var_weights", "freq_weights", "offset", "exposure", "subset"):
+        if (value := options.get(role)) is not None:
+            value = _as_mask(value, source) if role == "subset" else value
+            found[role], source = _variable(role, value, source)
+    if "weights" in found and "var_weights" in found:
+        raise Error("weights and var_weights are the same thing. Give one of them.")
+    offsets = [found["offset"]] if "offset" in found else []
+    if exposure := found.get("exposure"):
+        label = f"log({exposure.label})"
+        offsets.append(Variable(label, label, Operation("log", (exposure.tree,))))
+    weights = found.get("weights") or found.get("var_weights")
+    request = Request(
+        formula, weights, found.get("freq_weights"), tuple(offsets), subset=found.get("subset")
+    )
+    return replace(request, missing=missing), source
+
+
+def _variable(role: str, value: Any, source: Source) -> tuple[Variable, Source]:
+    """Return a column's name, an expression or an array as a variable."""
+    if isinstance(value, str):
+        return column(value) if value in source else parse_expression(value), source
+    if not isinstance(source, Frame):
+        raise DataError(
+            f"With data that is read in chunks, give {role}= as a column's name or an expression."
+        )
+    name = f"{role}="
+    return replace(column(name), label=role), source.attach(name, value)
+
+
+def _as_mask(subset: Any, source: Source) -> Any:
+    """Return row labels, which statsmodels also takes as a subset, as booleans."""
+    if isinstance(subset, str) or not isinstance(source, Frame):
+        return subset
+    values = subset if isinstance(subset, pd.Series) else pd.Series(np.asarray(subset))
+    if pd.api.types.infer_dtype(values, skipna=True) == "boolean":
+        return subset
+    if not values.is_unique or not values.isin(source.index).all():
+        raise DataError(
+            "subset= takes booleans, an expression, or distinct labels of the data's rows."
+        )
+    return source.index.isin(values)
+
+
+def with_clusters(
+    request: Request, source: Source, table: Any, clusters: Any
+) -> tuple[Request, Source]:
+    """Add one or two clusterings: names, arrays, or the columns of a table."""
+    if isinstance(clusters, pd.DataFrame):
+        ways = [values for _, values in clusters.items()]
+    elif isinstance(clusters, np.ndarray) and clusters.ndim == 2:
+        ways = list(clusters.T)
+    elif isinstance(clusters, str) and clusters not in source:
+        ways = [name.strip() for name in clusters.removeprefix("~").split("+")]
+    else:
+        is_several = (
+            isinstance(clusters, (list, tuple))
+            and len(clusters)
+            and (
+                not np.isscalar(clusters[0])
+                or (isinstance(clusters[0], str) and (len(clusters) <= 2 or clusters[0] in source))
+            )
+        )
+        ways = list(clusters) if is_several else [clusters]
+    if len(ways) > 2:
+        raise Error(f"Errors can be clustered one way or two, not {len(ways)}.")
+    variables = []
+    for i, way in enumerate(ways):
+        role = "cluster" + "2" * i
+        variable, source = _variable(role, _on_all_rows(way, source, table), source)
+        label = (
+            way.name if isinstance(way, pd.Series) and isinstance(way.name, str) else variable.label
+        )
+        variables.append(replace(variable, label=label))
+    return replace(request, clusters=tuple(variables)), source
+
+
+def _on_all_rows(values: Any, source: Source, table: Any) -> Any:
+    """Spread values for the fitted rows alone, as statsmodels requires them, over all rows."""
+    if isinstance(values, str) or not isinstance(table, Held) or not isinstance(source, Frame):
+        return values
+    if len(values) != table.rows.size or len(values) == source.size:
+        return values
+    if isinstance(values, pd.Series) and not values.index.equals(table.index):
+        return values.reindex(source.index)
+    codes = np.ma.masked_all(source.size, dtype=np.intp)
+    codes[table.places] = np.ma.masked_less(pd.factorize(pd.Series(values))[0], 0)
+    return codes

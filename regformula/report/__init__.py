@@ -1,0 +1,1 @@
+"""Numbers to tables, equations and plots."""

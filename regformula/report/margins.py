@@ -1,0 +1,76 @@
+"""Average slopes under the names of statsmodels' marginal effects."""
+
+from __future__ import annotations
+
+import pandas as pd
+
+from regformula.data.values import Array
+from regformula.errors import choose
+from regformula.inference.fit import Fit
+from regformula.inference.grid import Predictors
+from regformula.inference.slopes import slopes
+from regformula.report.formats import Style
+from regformula.report.notes import notes_of
+from regformula.report.report import Report
+from regformula.report.summary import coefficient_table
+
+
+class Margins:
+    """The marginal effect of each variable.
+
+    Attributes
+    ----------
+    margeff, margeff_se, tvalues, pvalues : ndarray
+        The effects, their standard errors, test statistics and p-values.
+    names : list of str
+        What each one is the effect of.
+    """
+
+    def __init__(self, fit: Fit, at: str) -> None:
+        choose("value for at=", at, ["overall", "mean"])
+        data = Predictors(fit.solution.design, "A marginal effect")
+        fixed = (
+            {k: data.mean(k) for k in data.names if not data.is_factor(k)} if at == "mean" else None
+        )
+        table = slopes(fit, None, fixed, None, 0.05).iloc[:, -6:]
+        self._fit, self._at, self.names = fit, at, list(table.index)
+        self.margeff, self.margeff_se, self.tvalues, self.pvalues = table.to_numpy().T[:4]
+
+    def conf_int(self, alpha: float = 0.05) -> Array:
+        """Return the interval of each effect."""
+        return self._fit.columns(self.margeff, self.margeff_se, alpha)[:, 4:]
+
+    def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return the effects as a DataFrame."""
+        letter = "t" if self._fit.use_t else "z"
+        columns = [
+            "dy/dx",
+            "Std. Err.",
+            letter,
+            f"Pr(>|{letter}|)",
+            "Conf. Int. Low",
+            "Cont. Int. Hi.",
+        ]
+        return pd.DataFrame(
+            self._fit.columns(self.margeff, self.margeff_se, alpha), self.names, columns
+        )
+
+    def summary(self, alpha: float = 0.05) -> Report:
+        """Return the effects as a printed table."""
+        style, heads = Style(alpha, None, False, None, {}), ("dy/dx", "std err")
+        table = coefficient_table(
+            self._fit, self.names, self.margeff, self.margeff_se, style, heads, "%.3f"
+        )
+        where = "Averaged over the fitted rows" + (
+            ", with each number at its mean" if self._at == "mean" else ""
+        )
+        note = f"{where}. A factor's effect is the change from its reference level."
+        return Report(
+            f"{self._fit.solution.name} Marginal Effects", [table], [note, *notes_of(self._fit)]
+        )
+
+    def __repr__(self) -> str:
+        return self.summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()

@@ -1,0 +1,340 @@
+"""The Result: labelled statistics of a fit. Each method hands over to a layer below."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from regformula.attributes import Attributes
+from regformula.data.values import Array
+from regformula.errors import Error, choose
+from regformula.estimators.partitioned import focus
+from regformula.inference import (
+    anova,
+    diagnostics,
+    hypotheses,
+    influence,
+    means,
+    prediction,
+    profile,
+    slopes,
+)
+from regformula.inference.fit import Fit
+from regformula.inference.measures import measures
+from regformula.report import summary, validation
+from regformula.report.equation import Equation, equation
+from regformula.report.formats import Style
+from regformula.report.margins import Margins
+from regformula.report.report import Report
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Result(Attributes):
+    """A fitted model, whatever its estimator. It never changes.
+
+    A statistic that a model lacks raises an `AttributeError` that names the nearest one it has.
+
+    Attributes
+    ----------
+    model : Model
+        What was fitted.
+    """
+
+    model: Any
+    _options: dict[str, Any]
+    _date: datetime
+
+    def __init__(self, model: Any, fit: Fit, options: dict[str, Any]) -> None:
+        vars(self).update(model=model, _fit=fit, _options=options, _date=datetime.now())
+
+    # Coefficients
+
+    def conf_int(self, alpha: float = 0.05, method: str = "wald") -> pd.DataFrame:
+        """Return confidence intervals, in the columns 0 and 1.
+
+        Parameters
+        ----------
+        alpha : float
+            0.05 gives 95% intervals.
+        method : {"wald", "profile"}
+            From the standard errors, or from a GLM's profile likelihood.
+        """
+        choose("method", method, ["wald", "profile"])
+        fit = self._fit
+        if method == "profile" and fit.solution.style != "linear":
+            return pd.DataFrame(profile.intervals(fit, alpha), fit.names)
+        return pd.DataFrame(fit.columns(fit.params, fit.bse, alpha)[:, 4:], fit.names)
+
+    def cov_params(self) -> pd.DataFrame:
+        """Return the covariance matrix of the coefficients."""
+        return pd.DataFrame(self._fit.raw_cov, self._fit.names, self._fit.names, copy=True)
+
+    def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return the coefficients with their tests and intervals, under broom's column names."""
+        return self._fit.table(self._fit.params, self._fit.bse, self._fit.names, alpha)
+
+    def odds_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return `tidy` for the exponentiated coefficients of a model with the logit link.
+
+        The tests and the ends of the intervals come from the log-odds.
+        """
+        return hypotheses.odds_ratios(self._fit, alpha)
+
+    def glance(self) -> pd.DataFrame:
+        """Return the measures of fit as one row."""
+        return pd.DataFrame([measures(self._fit)])
+
+    # Rows
+
+    def predict(
+        self, exog: Any = None, which: str = "mean", *, offset: Any = None, exposure: Any = None
+    ) -> pd.Series:
+        """Predict one value for each row, NaN where an input is missing.
+
+        Parameters
+        ----------
+        exog : table or dict, optional
+            The new rows. By default, the fitted ones.
+        which : {"mean", "linear"}
+            The mean, or the linear predictor.
+        offset, exposure : array_like, optional
+            For the new rows, if the fit was given them as arrays.
+        """
+        return prediction.predict(self._fit.solution, exog, which, self._arrays(offset, exposure))
+
+    def get_prediction(
+        self, exog: Any = None, *, weights: Any = None, offset: Any = None, exposure: Any = None
+    ) -> prediction.Prediction:
+        """Return predictions with errors and intervals; see its ``summary_frame()``.
+
+        ``weights`` are the new rows' own, for the interval of an observation; by default 1.
+        `predict` describes the other arguments.
+        """
+        return prediction.Prediction(self._fit, exog, self._arrays(offset, exposure), weights)
+
+    @staticmethod
+    def _arrays(offset: Any, exposure: Any) -> dict[str, Any]:
+        given = {"offset=": offset, "exposure=": exposure}
+        return {name: values for name, values in given.items() if values is not None}
+
+    def get_influence(self) -> influence.Influence:
+        """Return leverages, studentised residuals, Cook's distances, DFFITS and DFBETAS."""
+        return influence.Influence(self._fit)
+
+    def pred_table(self, threshold: float = 0.5) -> Array:
+        """Return the 2-by-2 counts of observed (rows) against predicted (columns) outcomes."""
+        return diagnostics.pred_table(self._fit.solution, threshold)
+
+    # Tests
+
+    def t_test(self, r_matrix: Any) -> hypotheses.TTest:
+        """Test restrictions one at a time.
+
+        Parameters
+        ----------
+        r_matrix : str, list of str, array_like or tuple
+            Such as ``"x1 = x2, C(g)[T.b] = 0"``; a matrix R; or a pair (R, q). A nonlinear
+            restriction, such as ``"b / a = 1"``, is tested by the delta method.
+        """
+        return hypotheses.t_test(self._fit, r_matrix)
+
+    def f_test(self, r_matrix: Any) -> hypotheses.JointTest:
+        """Test restrictions jointly by F. They are written as for `t_test`."""
+        return hypotheses.wald_test(self._fit, r_matrix, use_f=True)
+
+    def wald_test(
+        self, r_matrix: Any, use_f: bool | None = None, scalar: bool = True
+    ) -> hypotheses.JointTest:
+        """Test restrictions jointly: by F if the fit uses t, else by χ², unless ``use_f`` says.
+
+        The statistic is always a scalar; ``scalar`` is accepted for statsmodels' sake.
+        """
+        return hypotheses.wald_test(
+            self._fit, r_matrix, self._fit.use_t if use_f is None else use_f
+        )
+
+    def anova(self, type: int | str = 2) -> pd.DataFrame:
+        """Test each term: by sums of squares, or for a GLM by deviance.
+
+        Parameters
+        ----------
+        type : {1, 2, 3}
+            1 adds the terms in order. 2 tests each after all that do not contain it. 3 tests each
+            after all others, as under sum coding, with covariates at 0.
+        """
+        return anova.anova(self._fit, type)
+
+    def vif(self) -> pd.DataFrame:
+        """Return each term's generalised variance inflation factor, its df, and GVIF^(1/(2 df))."""
+        return influence.vif(self._fit.solution)
+
+    def diagnostics(self, lags: int = 1) -> pd.DataFrame:
+        """Return the checks that suit this model. ``lags`` is the order of Breusch-Godfrey's."""
+        return diagnostics.diagnostics(self._fit.solution, lags)
+
+    # Meaning
+
+    def slopes(
+        self,
+        variable: str | Sequence[str] | None = None,
+        at: Mapping[str, Any] | None = None,
+        by: str | Sequence[str] | None = None,
+        alpha: float = 0.05,
+    ) -> pd.DataFrame:
+        """Return what a unit change does to the mean, averaged over the fitted rows.
+
+        Parameters
+        ----------
+        variable : str or list of str, optional
+            Columns of the data; by default all that the terms use. For a factor, the result is
+            each level's change from the reference.
+        at : dict, optional
+            Columns to set in every row first, each to a value or to each of a list.
+        by : str or list of str, optional
+            Average within the groups of these columns.
+        alpha : float
+            0.05 gives 95% intervals.
+        """
+        return slopes.slopes(self._fit, variable, at, by, alpha)
+
+    def get_margeff(self, at: str = "overall") -> Margins:
+        """Return `slopes` under statsmodels' names: averaged, or ``at="mean"`` of each number."""
+        return Margins(self._fit, at)
+
+    def means(
+        self,
+        factor: str | Sequence[str],
+        at: Mapping[str, Any] | None = None,
+        *,
+        pairwise: bool = False,
+        adjust: str = "tukey",
+        which: str = "mean",
+        alpha: float = 0.05,
+    ) -> pd.DataFrame:
+        """Return adjusted means: other factors count equally, and covariates are at their means.
+
+        Parameters
+        ----------
+        factor : str or list of str
+            The column, or columns, whose levels get a mean each.
+        at : dict, optional
+            Other values for any column.
+        pairwise : bool
+            Return the differences between means instead, on the scale of the linear predictor.
+        adjust : {"tukey", "holm", "bonferroni", "none"}
+            Their correction for multiple comparisons.
+        which : {"mean", "linear"}
+            For a GLM, the scale of the means.
+        alpha : float
+            0.05 gives 95% intervals.
+        """
+        if pairwise:
+            return means.pairwise(self._fit, factor, at, adjust, alpha)
+        return means.means(self._fit, factor, at, which, alpha)
+
+    def partial(self, term: str | Sequence[str]) -> Result:
+        """Return the partitioned fit of one term, or several, with all others as controls."""
+        solution = focus(self._fit.solution, [term] if isinstance(term, str) else term)
+        return Result(self.model, replace(self._fit, solution=solution), self._options)
+
+    def equation(self, digits: int = 4) -> Equation:
+        """Return the fitted equation: a string that a notebook typesets."""
+        return equation(self._fit, digits)
+
+    # Output
+
+    def summary2(
+        self,
+        alpha: float = 0.05,
+        float_format: Any = "%.4f",
+        title: str | None = None,
+        stars: bool = False,
+        labels: Mapping[str, str] | None = None,
+    ) -> Report:
+        """Return the summary in the layout of statsmodels' ``summary2``.
+
+        Parameters
+        ----------
+        alpha : float
+            0.05 gives 95% intervals.
+        float_format : str or callable
+            Such as ``"%.2f"`` or ``"{:.2f}"``. A value that it would show as zero gets an exponent.
+        title : str, optional
+            Replaces the usual one.
+        stars : bool
+            Mark p < 0.1, 0.05 and 0.01.
+        labels : dict, optional
+            Other names for coefficients and the response.
+        """
+        return summary.summary2(
+            self._fit, self._date, Style(alpha, float_format, stars, title, labels or {})
+        )
+
+    def summary(
+        self,
+        alpha: float = 0.05,
+        float_format: Any = None,
+        title: str | None = None,
+        stars: bool = False,
+        labels: Mapping[str, str] | None = None,
+    ) -> Report:
+        """Return the summary in statsmodels' classic layout. The arguments are `summary2`'s."""
+        return summary.classic(
+            self._fit, self._date, Style(alpha, float_format, stars, title, labels or {})
+        )
+
+    def plot(
+        self,
+        kind: str | None = None,
+        variable: str | None = None,
+        *,
+        by: str | None = None,
+        ax: Any = None,
+        alpha: float = 0.05,
+    ) -> Figure:
+        """Draw the fit. This needs the ``plot`` extra.
+
+        Parameters
+        ----------
+        kind : {"fit", "effect", "coefficients", "diagnostics", "partial"}, optional
+            By default, the most useful for this model.
+        variable : str, optional
+            For "fit" and "effect", the column along the horizontal axis.
+        by : str, optional
+            For the same two, a factor whose levels get a line each.
+        ax : matplotlib Axes, optional
+            Where to draw a plot of one panel.
+        alpha : float
+            0.05 gives 95% bands.
+        """
+        from regformula.report.plots import plot
+
+        return plot(self._fit, kind, variable, by, ax, alpha)
+
+    def validate(self) -> validation.Validation:
+        """Fit again with statsmodels, and return the two side by side. ``ok`` says if they agree."""
+        return validation.validate(self._fit, self.model.formula)
+
+    def update(self, formula: str) -> Result:
+        """Fit a changed formula in the same way. ``.`` stands for the present side."""
+        result: Result = self.model.update(formula).fit(**self._options)
+        return result
+
+    def __repr__(self) -> str:
+        return self.summary2().as_text()
+
+    def _repr_html_(self) -> str:
+        return self.summary2().as_html()
+
+
+def fit_of(result: Result) -> Fit:
+    """Return what lies behind a result, for the functions that take several."""
+    if not isinstance(result, Result):
+        raise Error(f"Expected a fitted result, not {type(result).__name__}. Is .fit() missing?")
+    return result._fit
