@@ -21,6 +21,7 @@ from regformula.errors import DataError, Error, listing, require
 T = TypeVar("T")
 
 _PARQUET = (".parquet", ".pq", ".parq")
+_MOST_TITLE_ROWS = 10
 _TEXT = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 # Types come from the whole file: from a sample, a late 1.5 in a column of integers is rounded.
 # Only ISO dates are dates, since 01/02/2024 would be a guess.
@@ -183,8 +184,22 @@ class _Csv:
         config = {"autoinstall_known_extensions": False, "memory_limit": "300MB"}
         self._connection = require("duckdb", "files").connect(config=config)
         self._connection.execute("SET enable_progress_bar = false")
-        self._relation = self._connection.read_csv(glob.escape(path), **_CSV_OPTIONS)
-        self.names = list(self._relation.columns)
+        read = partial(self._connection.read_csv, glob.escape(path), **_CSV_OPTIONS)
+        # DuckDB skips a title by itself, unless a spreadsheet has padded it to the table's width.
+        for skipped in (None, *range(1, _MOST_TITLE_ROWS)):
+            self._relation = read(skiprows=skipped)
+            self.names = list(self._relation.columns)
+            unnamed = [name for name in self.names[1:] if re.fullmatch(r"column\d+", name)]
+            if 2 * len(unnamed) < len(self.names):
+                break
+        else:
+            self._relation = read()
+            self.names = list(self._relation.columns)
+        if len(self.names) == 1 and re.search("[,;\t]", self.names[0]):
+            raise DataError(
+                f"Cannot read {path}: its rows differ in their number of fields. "
+                "Look for a truncated last row, a footer, or a stray separator or quote."
+            )
 
     def parts(self, columns: Sequence[str]) -> list[Callable[[], Iterator[Any]]]:
         """Return the one reader."""

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
@@ -55,44 +54,42 @@ class Shift:
             earlier[group.monomial, group.codings] = group
         return cls(layout, lower, layout.centres[-1] if response and layout.has_intercept else 0.0)  # type: ignore[arg-type]
 
-    def _entries(self, number: Any) -> Iterator[tuple[Group, Group, Any]]:
-        """Yield the binomial coefficients above T's diagonal, in a given type of number."""
+    def _above(self, number: Any) -> tuple[list[int], Array]:
+        """Return the few rows of T - I that are not zero, computed in a given type of number."""
         groups, centres = self.layout.groups, self.layout.centres
+        rows = sorted({r for below in self.lower.values() for g in below for r in g.positions})
+        place = {row: i for i, row in enumerate(rows)}
+        above = np.zeros((len(rows), len(self.layout.names)), dtype=number)
         for i, below in self.lower.items():
             for target in below:
                 left, weight = dict(target.monomial), number(1)
                 for atom, k in groups[i].monomial:
                     j = left.get(atom, 0)
                     weight *= math.comb(k, j) * math.prod([number(-centres[atom])] * (k - j))
-                yield target, groups[i], weight
+                for row, column in zip(target.positions, groups[i].positions, strict=True):
+                    above[place[row], column] = weight
+        return rows, above
 
     @cached_property
-    def _above(self) -> tuple[list[int], Array]:
-        """The few rows of T - I that are not zero."""
-        entries = list(self._entries(float))
-        rows = sorted({row for target, _, _ in entries for row in target.positions})
-        place = {row: i for i, row in enumerate(rows)}
-        above = np.zeros((len(rows), len(self.layout.names)))
-        for target, group, weight in entries:
-            for row, column in zip(target.positions, group.positions, strict=True):
-                above[place[row], column] = weight
-        return rows, above
+    def _rounded(self) -> tuple[list[int], Array]:
+        return self._above(float)
 
     def to_raw(self, shifted: Array, absolute: bool = False) -> Array:
         """Return T times coefficients of Z, or with ``absolute`` a bound on its terms."""
-        rows, above = self._above
+        rows, above = self._rounded
         raw = shifted.copy()
         raw[rows] += (np.abs(above) if absolute else above) @ shifted
         return raw
 
     def to_raw_precisely(self, shifted: Pair) -> Array:
-        """Return `to_raw` of one vector without rounding, since its terms may nearly cancel."""
-        values = [Fraction(a) + Fraction(b) for a, b in zip(shifted.high, shifted.low, strict=True)]
-        raw = list(values)
-        for target, group, weight in self._entries(Fraction):
-            for row, column in zip(target.positions, group.positions, strict=True):
-                raw[row] += weight * values[column]
-        return np.array(raw, dtype=float)
+        """Return `to_raw` of a matrix in extended precision, for terms that nearly cancel."""
+        rows, exact = self._above(Fraction)
+        high, low = exact.astype(float), np.zeros(exact.shape)
+        for entry in zip(*high.nonzero(), strict=True):
+            low[entry] = exact[entry] - Fraction(high[entry])
+        raw = shifted.high.copy()
+        raw[rows] = (Pair(high, low) @ shifted + shifted[rows]).high
+        return np.asarray(raw)
 
     def noise(self, norms: Array) -> Array:
         """Return how far the rounding of its inputs may move each column of Z, given their norms."""
@@ -171,6 +168,16 @@ class Basis:
         shifted = np.zeros((width, *working.shape[1:]))
         shifted[self.kept[plain]] = working[plain]
         return shifted + self.combinations.T @ working[self.replaced]
+
+    def to_raw(self, working: Array) -> Array:
+        """Return T S times coefficients of W."""
+        if self.precise:
+            return np.asarray(self._precise_product @ working)
+        return self.shift.to_raw(self.to_shifted(working))
+
+    @cached_property
+    def _precise_product(self) -> Array:
+        return self.shift.to_raw_precisely(Pair.of(self.to_shifted(np.eye(len(self.kept)))))
 
     def changed(self, keep: Array, change: Array, residuals: Array, precise: bool) -> Basis:
         """Return the basis with the ``change`` columns set to ``residuals``, and only ``keep`` left.

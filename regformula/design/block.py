@@ -102,6 +102,7 @@ class Block:
 
     def sums_by(self, codes: Array, size: int, values: Array | None) -> Array:
         """Return [W target]'v within each of ``size`` groups of rows, one row for each."""
+        codes = codes.astype(np.intp, copy=False)
         sums = summing(codes, size, values) @ self._by_row
         if self._cells:
             sums = np.hstack([sums, *(_tabulate(codes, size, c, values) for c in self._cells)])

@@ -109,6 +109,12 @@ def learn_schema(binding: Binding) -> Schema:
                 "so it has no effect to estimate."
             )
             warn(notes[-1])
+        if twins := seen[item].lookalikes():
+            notes.append(
+                f"{item.label} has the levels {twins[0]!a} and {twins[1]!a}, which are fitted "
+                f"apart. If they are one, clean the column; if not, write C({quote(item.label)})."
+            )
+            warn(notes[-1])
     coder = Coder(
         binding.variables,
         [levels[item] for item in inputs.factors],

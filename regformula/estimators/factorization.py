@@ -80,13 +80,18 @@ class NullSpace:
         bound = self.shift.to_raw(np.abs(vectors), absolute=True) * np.clip(relative, 1e-9, 1e-3)
         return np.where(np.abs(raw) > bound, raw, 0)
 
-    def zeroing(self, shifted: Array) -> Array:
-        """Return equivalent coefficients whose raw form is zero on the aliased columns."""
-        leaked = self.shift.to_raw(shifted)[self.columns]
-        if not leaked.any():
-            return shifted
+    def leak(self, raw: Array) -> Array:
+        """Return the vanishing combination that matches ``raw`` on the aliased columns.
+
+        A shifted power has parts on the lower powers, even on one that is aliased. Taking this
+        away moves them to the columns that it depends on.
+        """
         pivots = self.shift.to_raw(self.vectors)[self.columns]
-        return np.asarray(shifted - self.vectors @ np.linalg.solve(pivots, leaked))
+        return np.asarray(self.vectors @ np.linalg.solve(pivots, raw[self.columns]))
+
+    def zeroed(self, raw: Array) -> Array:
+        """Return equivalent raw coefficients that are zero on the aliased columns."""
+        return raw - self.shift.to_raw(self.leak(raw)) if raw[self.columns].any() else raw
 
 
 @dataclass(frozen=True, eq=False)

@@ -194,7 +194,7 @@ class _Fit:
             return int((block.dot(coef) * separation.sides(link, block.response) <= 0).sum())
 
         if not design.reduce(partial(misplaced, point.coef)):
-            raw = design.basis.shift.to_raw(design.basis.to_shifted(point.coef))
+            raw = design.basis.to_raw(point.coef)
             raise separation.complete(design, raw * (np.ptp(design.response) > 0))
 
     def _limit(

@@ -148,11 +148,9 @@ def _refine(factors: Factorization, coef: Array, precise: bool) -> tuple[Array, 
         ssr = max(ssr - effects @ effects, 0.0)
         if effects @ effects <= 1e-20 * ssr:
             break
-    shifted = (to_shifted @ working)[:, 0]
-    if factors.null:
-        shifted = shifted + (factors.null.zeroing(shifted.high) - shifted.high)
-    shifted = shifted + basis.shift.response * (np.arange(len(shifted.high)) == 0)
-    return working.high[:, 0], basis.shift.to_raw_precisely(shifted), float(ssr)
+    centre = basis.shift.response * np.eye(len(basis.layout.names), 1)
+    params = basis.shift.to_raw_precisely(to_shifted @ working + centre)[:, 0]
+    return working.high[:, 0], factors.null.zeroed(params) if factors.null else params, float(ssr)
 
 
 def _residuals(coef: Array, block: Block) -> tuple[Array, float]:

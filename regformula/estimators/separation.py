@@ -18,7 +18,6 @@ from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.errors import SeparationError, listing
 from regformula.estimators.factorization import Factorization, NullSpace, factorize
-from regformula.estimators.families import Fitted
 from regformula.estimators.links import Link
 from regformula.estimators.newton import Likelihood
 
@@ -69,7 +68,9 @@ class Separation:
 
     def coefficient_signs(self, aliasing: NullSpace | None) -> Array:
         """Return `signs` for the raw coefficients."""
-        vectors = aliasing.zeroing(self.null.vectors) if aliasing else None
+        vectors = self.null.vectors
+        if aliasing:
+            vectors = vectors - aliasing.leak(self.null.shift.to_raw(vectors))
         return self.signs(self.null.raw(vectors))
 
     def limits(self, departures: Array, eta: Array) -> Array:
@@ -96,7 +97,7 @@ def find(
     Only rows fitted to within ``threshold`` are suspects, which keeps the linear programme small.
     """
     design, link = likelihood.design, likelihood.link
-    is_settled = partial(_is_settled, likelihood.fitted(coef), threshold)
+    is_settled = partial(_is_settled, link, design.basis.to_shifted(coef), threshold)
     settled, suspects = design.reduce(lambda b: (n := int(is_settled(b).sum()), b.size - n))
     if not suspects:
         return None
@@ -118,10 +119,11 @@ def find(
     return Separation(null, rays, _strictest(rays)[0], design.table.tally.rows - left), factors
 
 
-def _is_settled(fitted: Callable[[Block], Fitted], threshold: float, block: Block) -> Array:
+def _is_settled(link: Link, shifted: Array, threshold: float, block: Block) -> Array:
+    y, offset = block.response, block.rows.offset
     with np.errstate(all="ignore"):
-        at = fitted(block)
-    return np.asarray((sides(at.link, at.y) == 0) | (np.abs(at.residual) > threshold))
+        mean = link.inverse(block.shifted_dot(shifted) + (0 if offset is None else offset))
+    return np.asarray((sides(link, y) == 0) | (np.abs(y - mean) > threshold))
 
 
 def _is_left(null: NullSpace, direction: Array, block: Block) -> Array:

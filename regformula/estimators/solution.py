@@ -124,9 +124,8 @@ class Solution:
 
     def to_raw(self, working: Array) -> Array:
         """Map coefficients of the working columns, or a matrix of them, to the raw columns."""
-        basis = self.design.basis
-        shifted = basis.to_shifted(working)
-        return basis.shift.to_raw(self.null.zeroing(shifted) if self.null else shifted)
+        raw = self.design.basis.to_raw(working)
+        return self.null.zeroed(raw) if self.null else raw
 
     def raw_covariance(self, working: Array) -> Array:
         """Map a covariance to the raw columns, with NaN where there is no finite estimate."""

@@ -95,7 +95,7 @@ def _wald_statistics(
     else:
         for label, others in left_out.items():
             given = _without(solution, others)[0]
-            rows[label] = fit.wald(*_without(solution, [label]), given, cov)
+            rows[label] = fit.wald(*_without(solution, [label, *others]), given, cov)
     table = pd.DataFrame(rows.values(), list(rows), ["chi2", "df"], dtype=float)
     if solution.separation:
         spans = solution.design.layout.spans

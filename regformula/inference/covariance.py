@@ -173,10 +173,24 @@ def _clustered(fit: Fit, use_correction: bool = True, df_correction: bool = True
     fit = replace(
         fit, cov=_sandwich(solution, meat), df=df, description=f"clustered by {' and '.join(ways)}"
     )
-    if len(labels) == 2 and len(negative := fit.names[fit.raw_cov.diagonal() < 0]):
+    return _repaired(fit) if len(labels) == 2 else fit
+
+
+def _repaired(fit: Fit) -> Fit:
+    """Deal with a two-way covariance, which being a difference can have negative variances."""
+    solution = fit.solution
+    if not solution.absorbed:
+        negative = fit.names[fit.raw_cov.diagonal() < 0]
         flaw = f"The two-way variance of {listing(negative)} is negative, so the error is NaN."
-        return replace(fit, flaws=(flaw,))
-    return fit
+        return replace(fit, flaws=(flaw,)) if len(negative) else fit
+    sizes = np.sqrt(solution.bread.diagonal())
+    if not len(sizes) or np.linalg.eigvalsh(fit.cov / sizes / sizes[:, None])[0] >= 0:
+        return fit
+    to_raw = solution.mapping[solution.design.basis.kept]
+    values, vectors = np.linalg.eigh(to_raw @ fit.cov @ to_raw.T)
+    root = np.linalg.solve(to_raw, vectors * np.sqrt(np.maximum(values, 0)))
+    flaw = "The two-way covariance had negative eigenvalues, which are set to zero, as in fixest."
+    return replace(fit, cov=root @ root.T, flaws=(flaw,))
 
 
 def default_lags(rows: int) -> int:

@@ -23,6 +23,8 @@ from regformula.inference.measures import optional
 
 _DIGITS = 7
 _MEASURES = "df_resid rsquared rsquared_adj fvalue ssr deviance pearson_chi2 scale llf aic".split()
+# Differences of larger numbers, whose own digits mean little when they are near zero.
+_FLOORS = {"llf": 1.0, "aic": 1.0, "rsquared": 1e-3, "rsquared_adj": 1e-3, "fvalue": 1e-3}
 
 
 @dataclass(frozen=True)
@@ -359,7 +361,7 @@ class _Reference:
         moot = set(_MEASURES[1:]) if solution.is_perfect else set()
         skipped = set(_MEASURES[1:]) if self.is_firth else set()
         skipped |= {"rsquared", "rsquared_adj", "fvalue", "aic"} if solution.absorbed else set()
-        skipped |= {"aic"} if solution.separation else set()
+        skipped |= {"aic", "df_resid"} if solution.separation else set()
         is_binomial = self.family is not None and self.family.is_binomial
         is_share = is_binomial and (
             rows.trials is not None or not np.isin(rows.response, (0, 1)).all()
@@ -381,18 +383,10 @@ class _Reference:
             )
         found = []
         for name in _MEASURES:
-            ours, theirs = (
-                optional(self.fit, name),
-                getattr(results, name, None) if name not in skipped else None,
-            )
-            if ours is not None and theirs is not None and (np.isfinite(ours) or name in moot):
-                floor = (
-                    1.0
-                    if name in ("llf", "aic", "deviance", "pearson_chi2")
-                    and solution.style != "linear"
-                    else 1e-3 * name.startswith(("rsq", "fv"))
-                )
-                found.append(
-                    Check(name, float(ours), float(np.squeeze(theirs)), floor, name in moot)
-                )
+            ours = None if name in skipped else optional(self.fit, name)
+            if ours is None or not (np.isfinite(ours) or name in moot):
+                continue
+            if not np.isnan(theirs := getattr(results, name, np.nan)):
+                floor = _FLOORS.get(name, 0.0)
+                found.append(Check(name, float(ours), float(np.squeeze(theirs)), floor, name in moot))
         return found

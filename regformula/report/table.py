@@ -37,7 +37,7 @@ class Table:
     ) -> Table:
         """Return labelled values in two columns, the first of them ``left`` long."""
         left = -(-len(pairs) // 2) if left is None else left
-        cells = [(f"{label}:", value) for label, value in pairs]
+        cells = [(label if label == "Cond. No." else f"{label}:", value) for label, value in pairs]
         height = max(left, len(cells) - left)
         sides = [
             [*side, *[("", "")] * (height - len(side))] for side in (cells[:left], cells[left:])

@@ -38,8 +38,12 @@ class Coding:
         return np.asarray(self.column_of.take(codes) == np.arange(len(self.suffixes))[:, None])
 
 
+def _name(level: Any) -> str:
+    return str(level) if isinstance(level, (str, np.generic)) else repr(level)
+
+
 def _indicators(levels: list[Any]) -> Coding:
-    return Coding([f"[{level}]" for level in levels], np.arange(len(levels)))
+    return Coding([f"[{_name(level)}]" for level in levels], np.arange(len(levels)))
 
 
 def _position(levels: list[Any], wanted: Any) -> int:
@@ -72,7 +76,7 @@ class Treatment:
         column_of = np.arange(-1, len(levels) - 1)
         column_of[:base] += 1
         column_of[base] = -1
-        return Coding([f"[T.{v}]" for v in levels[:base] + levels[base + 1 :]], column_of)
+        return Coding([f"[T.{_name(v)}]" for v in levels[:base] + levels[base + 1 :]], column_of)
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,7 @@ class Sum:
         omit = len(levels) - 1 if self.omit is None else _position(levels, self.omit)
         matrix = np.delete(np.eye(len(levels)), omit, axis=1)
         matrix[omit] = -1
-        suffixes = [f"[S.{level}]" for i, level in enumerate(levels) if i != omit]
+        suffixes = [f"[S.{_name(level)}]" for i, level in enumerate(levels) if i != omit]
         return _with_constant("[mean]", suffixes, matrix, full)
 
 
@@ -98,7 +102,9 @@ class Helmert:
         """Return the columns, which span the constant too if ``full``."""
         level, column = np.ogrid[: len(levels), 1 : len(levels)]
         matrix = np.where(level == column, column, -1.0 * (level < column))
-        return _with_constant("[H.intercept]", [f"[H.{v}]" for v in levels[1:]], matrix, full)
+        return _with_constant(
+            "[H.intercept]", [f"[H.{_name(v)}]" for v in levels[1:]], matrix, full
+        )
 
 
 @dataclass(frozen=True)
@@ -109,7 +115,7 @@ class Diff:
         """Return the columns, which span the constant too if ``full``."""
         level, column = np.ogrid[: len(levels), 1 : len(levels)]
         matrix = column / len(levels) - (level < column)
-        names = [f"[D.{level}]" for level in levels]
+        names = [f"[D.{_name(level)}]" for level in levels]
         return _with_constant(names[0], names[1:] if full else names[:-1], matrix, full)
 
 

@@ -46,7 +46,7 @@ def call(function: Callable[..., Any], is_column: tuple[Any, ...], *args: Any, *
     for key in is_column:
         value = given[key]
         given[key] = value.content if isinstance(value, Handle) else to_pandas(value)
-    result = function(*(given.pop(i) for i in range(len(args))), **given)
+    result = function(*[given[i] for i in range(len(args))], **{key: given[key] for key in kw})
     if not is_column:
         return Handle(result)
     value = _as_column(result, len(columns[0]) if columns else None)

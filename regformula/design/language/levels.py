@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,8 +15,12 @@ from regformula.errors import DataError, listing
 
 _DIGITS = r"[-+]?(?:\d[\d,.' ]*|[.,]\d+)(?:[eE][-+]?\d+)?"
 _NUMBER = re.compile(rf"\s*{_DIGITS}\s*")
-_MEASURE = re.compile(rf"\s*(?:[$€£¥<>]\s*{_DIGITS}|{_DIGITS}\s*[^\d\s+-]{{1,8}}\d?)\s*")
-_DATE = re.compile(r"\d{1,4}[-/]\d\d?[-/]\d{1,4}(?:[ T].*)?")
+_MEASURE = re.compile(rf"\s*(?:[$€£¥<>]\s*{_DIGITS}|{_DIGITS}\s*[^\d\s+.,-][^\d\s]{{0,7}}\d?)\s*")
+_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*\.?"
+_DATE = re.compile(
+    rf"(?:\d{{1,4}}[-/.]\d\d?[-/.]|\d\d?[- ]{_MONTH}[- ]|{_MONTH} \d\d?,? )\d{{1,4}}(?:[ T].*)?"
+)
+_DIGIT = re.compile(r"\d")
 _GAP_MARKS = frozenset(["", "?", ".", "-", "--", "na", "n/a", "#n/a", "nan", "null", "missing"])
 # More distinct numbers than this are measurements rather than labels.
 _FEW = 10
@@ -69,13 +74,24 @@ class SeenLevels:
         first = find_level(levels, like.reference)
         return levels[[first, *(i for i in range(len(levels)) if i != first)]]
 
+    def lookalikes(self) -> list[str]:
+        """Return two labels that differ only in case, spacing or encoding, if there are any."""
+        first: dict[str, str] = {}
+        for text in self.used.tolist() if self.like.kind == "text" else ():
+            if isinstance(text, str):
+                key = unicodedata.normalize("NFKC", text).strip().rstrip(".")
+                # Short codes such as "A" and "a" differ on purpose.
+                if (twin := first.setdefault(key.casefold() if len(key) > 2 else key, text)) != text:
+                    return [twin, text]
+        return []
+
     def check_not_numbers(self, code: str) -> None:
         """Raise if text holds measurements or dates, which dummies would silently misread."""
         if self.like.kind != "text":
             return
         texts = [str(level) for level in self.used[:200]]
         filled = [text for text in texts if text.strip().lower() not in _GAP_MARKS]
-        if not any(character.isdigit() for text in filled for character in text[:2]):
+        if not _DIGIT.search("".join(filled)):
             return
         plain = [text for text in filled if _NUMBER.fullmatch(text)]
         measures = [text for text in filled if _MEASURE.fullmatch(text)]

@@ -60,7 +60,14 @@ class Scope:
         if env is not None:
             return cls(env, trusted=False)
         frame, _ = calling_frame()
-        return cls(ChainMap(frame.f_locals, frame.f_globals), trusted=True)
+        layers = [frame.f_locals]
+        # A comprehension has a frame of its own, which hides the names around it.
+        while frame.f_code.co_name.endswith(("comp>", "<genexpr>")) and frame.f_back:
+            if frame.f_back.f_globals is not frame.f_globals:
+                break
+            frame = frame.f_back
+            layers.append(frame.f_locals)
+        return cls(ChainMap(*layers, frame.f_globals), trusted=True)
 
     def frozen(self) -> Scope:
         """Return a scope that no later change by the caller reaches."""

@@ -1,0 +1,94 @@
+"""Users' own estimators, and statsmodels as a backend."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from support import close
+
+import regformula as rf
+
+
+class Plain:
+    bias = 1.0
+
+    def fit(self, design):
+        x, y = design.dense(), design.response
+        params = np.linalg.solve(design.gram(), design.tdot(y))
+        residuals, df = y - design.dot(params), len(y) - len(params)
+        cov = np.linalg.inv(x.T @ x) * (residuals @ residuals) / df
+        return rf.Estimate(params=params * self.bias, cov=cov, df_resid=df)
+
+
+def test_a_plug_in_gets_everything(panel):
+    formula = "y ~ x * g + np.log(w)"
+    res, theirs = rf.model(formula, panel, estimator=Plain()).fit(), smf.ols(formula, panel).fit()
+    close(res.conf_int().loc[theirs.params.index], theirs.conf_int())
+    close(res.get_prediction(panel[:3]).conf_int(), theirs.get_prediction(panel[:3]).conf_int())
+    close(res.f_test("x, np.log(w)").pvalue, theirs.f_test("x, np.log(w)").pvalue)
+    built_in = rf.ols(formula, panel).fit()
+    for method in ("slopes", "vif"):
+        close(getattr(res, method)(), getattr(built_in, method)(), 1e-8)
+    close(res.anova(3)["F"], built_in.anova(3)["F"][1:-1])
+    assert "Results: Plain" in str(res)
+    assert res.validate().ok
+
+
+def test_what_is_not_declared_is_refused(d):
+    for options in ({"weights": "w"}, {"offset": "t"}, {"freq_weights": "w"}):
+        with pytest.raises(rf.Error, match=next(iter(options))):
+            rf.model("y ~ x", d, Plain(), **options)
+    with pytest.raises(rf.Error, match="HC3"):
+        rf.model("y ~ x", d, Plain()).fit(cov_type="HC3")
+
+
+@pytest.mark.parametrize("formula", ["y ~ x + g", "y ~ poly(x, 2)"])
+def test_validation_catches_a_wrong_estimator(d, formula):
+    wrong = Plain()
+    wrong.bias = 1.0001
+    report = rf.model(formula, d, wrong).fit().validate()
+    assert not report.ok
+    assert "DIFFERS" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("cls", "response", "options"),
+    [
+        (sm.OLS, "y", {}),
+        (sm.Logit, "b", {"disp": 0}),
+        (sm.RLM, "y", {}),
+        (sm.QuantReg, "y", {"q": 0.3}),
+    ],
+)
+def test_statsmodels_backends(panel, cls, response, options):
+    formula = f"{response} ~ g + x + z"
+    ours = rf.model(formula, panel, rf.Statsmodels(cls, **options)).fit()
+    theirs = cls.from_formula(formula, panel).fit(**options)
+    for name in ("params", "bse", "pvalues"):
+        close(getattr(ours, name), getattr(theirs, name), 1e-7)
+    close(ours.predict(panel[1:9]), theirs.predict(panel[1:9]), 1e-7)
+    assert cls.__name__ in str(ours)
+    assert ours.validate().ok
+    scaled = rf.model(
+        formula, panel.assign(x=panel.x * 1e-11, z=panel.z * 1e13), rf.Statsmodels(cls, **options)
+    ).fit()
+    # Quantile regression stops iterating at a change of 1e-6.
+    close(scaled.tvalues, theirs.tvalues, 1e-3 if cls is sm.QuantReg else 1e-6)
+
+
+def test_our_own_fits_import_nothing_heavy():
+    code = (
+        "import sys, regformula as rf; p = rf.datasets.load('penguins');"
+        "str(rf.logit('sex ~ body_mass_g', p).fit()); str(rf.ols('year ~ sex', p).fit());"
+        "print({'statsmodels', 'matplotlib', 'scipy.stats', 'duckdb'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_missing_extra_is_named(d, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    with pytest.raises(ImportError, match=r"regformula\[plot\]"):
+        rf.ols("y ~ x", d).fit().plot()

@@ -1,0 +1,123 @@
+"""Predictions on new rows."""
+
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from support import close
+
+import regformula as rf
+
+
+@pytest.mark.parametrize(
+    "term", ["I(x - x.mean())", "I(x - mean(x))", "I(x - np.average(x))", "I(x - middle(x))"]
+)
+def test_summaries_are_frozen(d, term):
+    def middle(values):
+        return values.sum() / len(values)
+
+    close(rf.ols(f"y ~ {term}", d).fit().predict({"x": [2, 4]}), [2.95710955711, 5.93543123543])
+
+
+@pytest.mark.parametrize("term", ["x.rank()", "x.cumsum()", "x.shift(1)", "demean(x)"])
+def test_what_looks_at_other_rows_is_refused(d, term):
+    def demean(values):
+        return values - values.mean()
+
+    with pytest.raises(rf.DataError, match="other rows"):
+        rf.ols(f"y ~ {term}", d).fit().predict({"x": [2, 4]})
+
+
+def test_a_function_that_changes_is_noticed(d):
+    factor = [2]
+
+    def times(values):
+        return values * factor[0]
+
+    res = rf.ols("y ~ times(x)", d).fit()
+    close(res.predict({"x": [2, 4]}), [2.95710955711, 5.93543123543])
+    factor[0] = 3
+    with pytest.raises(rf.DataError, match="changed"):
+        res.predict(d)
+
+
+def test_offsets_are_kept(d):
+    expected = [7.58148690663, 17.0872730048]
+    close(rf.poisson("k ~ x + offset(log(t))", d).fit().predict(d[-2:]), expected)
+    close(rf.poisson("k ~ x", d, exposure="t").fit().predict(d[-2:]), expected)
+    by_array = rf.poisson("k ~ x", d, exposure=d.t.to_numpy()).fit()
+    close(by_array.predict(d[-2:], exposure=[2, 4]), expected)
+    with pytest.raises(rf.DataError, match="exposure="):
+        by_array.predict(d)
+
+
+def test_levels(d):
+    res = rf.ols("y ~ g", d).fit()
+    with pytest.raises(rf.DataError, match="g.*'zz'.*'a', 'b', 'c'"):
+        res.predict({"g": ["zz"]})
+    close(res.predict({"g": pd.Categorical(["c", "b"], ["c", "b"])}), [9.86666666667, 10.025])
+
+
+def test_one_row_for_each_row(d):
+    res, new = rf.ols("y ~ x", d).fit(), pd.DataFrame({"x": [1, np.nan, 3]}, [7, 7, 8])
+    frame = res.get_prediction(new).summary_frame()
+    for values in (res.predict(new), frame["mean"]):
+        close(values, [1.46794871795, np.nan, 4.44627039627])
+        assert list(values.index) == [7, 7, 8]
+    assert frame.iloc[1].isna().all()
+    assert res.predict(d[:0]).empty
+    for one in ({"x": 1}, d.iloc[0], [{"x": 1}]):
+        close(res.predict(one), [1.46794871795])
+
+
+def test_a_spline_extrapolates_with_a_warning(d):
+    with pytest.warns(rf.RegressionWarning, match="extrapolated"):
+        close(
+            rf.ols("y ~ bs(x, df=4)", d).fit().predict({"x": [6, 13]}),
+            [8.31438370862, 24.3045579806],
+        )
+
+
+def test_an_empty_cell(d):
+    d = d.drop(5)
+    with pytest.warns(rf.RegressionWarning, match="Aliased"):
+        res = rf.ols("y ~ g * h", d).fit()
+    with pytest.warns(rf.RegressionWarning, match="empty cell"):
+        predicted = res.predict({"g": ["c", "c"], "h": ["u", "v"]})
+    close(predicted, [np.nan, d.query("g == 'c'").y.mean()])
+
+
+@pytest.mark.parametrize(
+    ("name", "formula", "options"),
+    [
+        ("ols", "y ~ x * g", {}),
+        ("logit", "b ~ x + g", {}),
+        ("glm", "k ~ x + g", {"family": sm.families.Poisson()}),
+    ],
+)
+def test_intervals_match_statsmodels(panel, name, formula, options):
+    ours, theirs = (
+        getattr(api, name)(formula, panel, **options)
+        .fit()
+        .get_prediction(panel[:5])
+        .summary_frame(alpha=0.1)
+        for api in (rf, smf)
+    )
+    pd.testing.assert_frame_equal(ours, theirs, rtol=1e-6)
+
+
+def test_a_pickle_predicts_in_a_new_process_and_holds_no_unused_column(d, tmp_path):
+    d["secret"] = "do-not-store"
+    res = rf.glm("k ~ np.log(x) + poly(z, 2) + cut(w, 2) + C(g, Sum)", d, family="poisson").fit()
+    res.summary2()
+    stored = pickle.dumps((res, d.drop(columns="secret")))
+    assert b"do-not-store" not in stored
+    (tmp_path / "fit").write_bytes(stored)
+    code = "import pickle, sys; r, d = pickle.load(open(sys.argv[1], 'rb')); r.summary(); print(*r.predict(d))"
+    output = subprocess.check_output([sys.executable, "-c", code, tmp_path / "fit"], text=True)
+    close(output.split(), res.fittedvalues)
