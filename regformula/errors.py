@@ -39,10 +39,7 @@ class RegressionWarning(UserWarning):
 def calling_frame() -> tuple[FrameType, int]:
     """Return the nearest frame outside regformula, and how far up the stack it is."""
     frame, depth = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in (
-        __package__,
-        "functools",
-    ):
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] == __package__:
         frame, depth = frame.f_back, depth + 1
     return frame, depth
 

@@ -54,7 +54,8 @@ class Model:
             request = replace(
                 request, formula=with_controls(request.formula, controls, source), focal=focal
             )
-        request = replace(request, counts=getattr(estimator, "counts", False))
+        if getattr(estimator, "counts", False):
+            request = replace(request, counts=True)
         self._check_supported(request)
         self._design = self._shown = Design.compile(request, source, scope)
         if not self._design.layout.names:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import narwhals.stable.v1 as nw
@@ -154,7 +153,7 @@ class Frame:
             )
         if not self._keep or (shared and self.size > _ALWAYS_COPY):
             return value
-        return replace(value, codes=value.codes.copy()) if type(value) is Factor else value.copy()
+        return value.copy()
 
     def _wrap(self, column: Any) -> tuple[Value, bool]:
         """Return a column's value, and whether its memory is safe to share."""

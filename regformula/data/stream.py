@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
+from regformula.caching import cached
 from regformula.data.frame import Frame
 from regformula.data.progress import progress_bar
 from regformula.data.source import Chunk, merge, merge_all
@@ -53,7 +53,7 @@ class Stream:
             raise DataError(f"This needs the rows of {self.label}, which a pickle does not hold.")
         return self._content
 
-    @cached_property
+    @cached
     def names(self) -> Sequence[str]:
         """The names of all columns."""
         return self._names()

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
@@ -34,7 +34,10 @@ def _controller() -> Any:
 
 
 class _SerialBlas:
-    """Keeps BLAS to one thread while any of our pools runs, then restores its setting."""
+    """Keeps BLAS to one thread while anyone is inside, and then restores its setting.
+
+    After each call, idle BLAS threads spin for a while and would take the cores from ours.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -57,6 +60,11 @@ class _SerialBlas:
 
 
 serial_blas = _SerialBlas()
+
+
+def own_threads(cells: float) -> AbstractContextManager[None]:
+    """Return the context for work on so many numbers. Small work never wakes BLAS's threads."""
+    return serial_blas() if cells > 10_000 else nullcontext()
 
 
 @contextmanager

@@ -51,7 +51,15 @@ class Factor:
         return len(self.codes)
 
     def __getitem__(self, rows: Any) -> Factor:
-        return replace(self, codes=self.codes[rows])
+        return self.with_codes(self.codes[rows])
+
+    def copy(self) -> Factor:
+        """Return a factor that shares no rows with this one."""
+        return self.with_codes(self.codes.copy())
+
+    def with_codes(self, codes: Array) -> Factor:
+        """Return other rows of the same levels."""
+        return Factor(codes, self.levels, self.kind, self.ordered, self.contrast, self.reference)
 
     def spread(self, by_level: Array, missing: Any) -> Array:
         """Return for each row the entry of ``by_level`` that belongs to its level."""
@@ -93,7 +101,7 @@ def from_pandas(series: pd.Series) -> Value:
     """Convert a Series of any dtype, without copying plain numbers."""
     dtype = series.dtype
     if isinstance(dtype, np.dtype) and dtype.kind in "fiub":
-        return from_array(np.asarray(series.values))
+        return from_array(series.values)
     if isinstance(dtype, pd.CategoricalDtype):
         levels = dtype.categories
         labels = levels.to_numpy() if levels.dtype.kind in "fiu" else label_array(levels.tolist())

@@ -15,11 +15,11 @@ import itertools
 import math
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.binding import Monomial
 from regformula.design.extended import Pair
@@ -65,20 +65,21 @@ class Shift:
                 left, weight = dict(target.monomial), number(1)
                 for atom, k in groups[i].monomial:
                     j = left.get(atom, 0)
-                    weight *= math.comb(k, j) * math.prod([number(-centres[atom])] * (k - j))
+                    weight *= math.prod([number(-centres[atom])] * (k - j), start=math.comb(k, j))
                 for row, column in zip(target.positions, groups[i].positions, strict=True):
                     above[place[row], column] = weight
         return rows, above
 
-    @cached_property
-    def _rounded(self) -> tuple[list[int], Array]:
-        return self._above(float)
+    @cached
+    def _rounded(self) -> tuple[Any, Array]:
+        rows, above = self._above(float)
+        return slice(1) if rows == [0] else rows, above
 
     def to_raw(self, shifted: Array, absolute: bool = False) -> Array:
         """Return T times coefficients of Z, or with ``absolute`` a bound on its terms."""
         rows, above = self._rounded
         raw = shifted.copy()
-        raw[rows] += (np.abs(above) if absolute else above) @ shifted
+        raw[rows] += np.dot(np.abs(above) if absolute else above, shifted)
         return raw
 
     def to_raw_precisely(self, shifted: Pair) -> Array:
@@ -175,7 +176,7 @@ class Basis:
             return np.asarray(self._precise_product @ working)
         return self.shift.to_raw(self.to_shifted(working))
 
-    @cached_property
+    @cached
     def _precise_product(self) -> Array:
         return self.shift.to_raw_precisely(Pair.of(self.to_shifted(np.eye(len(self.kept)))))
 
@@ -197,7 +198,7 @@ class Basis:
             precise=precise,
         )
 
-    @cached_property
+    @cached
     def slots(self) -> Slots:
         """Where a block stores each working column."""
         return Slots.of(self)

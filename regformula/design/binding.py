@@ -68,8 +68,8 @@ class Binding:
 
 def multiply(*monomials: Monomial) -> Monomial:
     """Return the product of monomials."""
-    if len(monomials) == 1:
-        return monomials[0]
+    if len(monomials) < 2:
+        return monomials[0] if monomials else ()
     exponents: Counter[int] = Counter()
     for monomial in monomials:
         exponents.update(dict(monomial))

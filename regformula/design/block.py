@@ -1,14 +1,19 @@
-"""A cache-sized run of rows in a working basis, and the products that estimators ask of it."""
+"""A cache-sized run of rows in a working basis, and the products that estimators ask of it.
+
+Products use ``np.dot``: where the result is small, ``@`` keeps other threads waiting.
+"""
 
 from __future__ import annotations
 
 import itertools
-from functools import cached_property, reduce
+import operator
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.basis import Basis
 from regformula.design.extended import Pair
@@ -61,20 +66,20 @@ class Block:
     def total(self, values: Any) -> float:
         """Return the weighted sum of one value for each row."""
         weights = self.rows.weights
-        return float(np.sum(values) if weights is None else weights @ values)
+        return float(np.sum(values) if weights is None else np.dot(weights, values))
 
     def moments(self, weights: Array | None) -> Moments:
         """Return the weighted cross-products."""
         buffer, cells = self._buffer, self._cells
         with np.errstate(over="ignore", invalid="ignore"):
             if weights is None:
-                dense = buffer @ buffer.T
+                dense = np.dot(buffer, buffer.T)
             elif weights.min() >= 0:
                 # A matrix times its own transpose takes half the work.
                 scaled = buffer * np.sqrt(weights)
-                dense = scaled @ scaled.T
+                dense = np.dot(scaled, scaled.T)
             else:
-                dense = (buffer * weights) @ buffer.T
+                dense = np.dot(buffer * weights, buffer.T)
         if not cells:
             return Moments(dense)
         by_row = self._by_row
@@ -94,7 +99,7 @@ class Block:
 
     def tdot(self, values: Array) -> Array:
         """Return W'v."""
-        sums = self._buffer @ values
+        sums = np.dot(self._buffer, values)
         if self._cells:
             grouped = [np.bincount(c.codes, times(values, c.values), c.size) for c in self._cells]
             sums = np.concatenate([sums, *grouped])
@@ -148,13 +153,15 @@ class Block:
             target = target - self.rows.offset
         return target - self.explained[-1] if self.basis.effects else target
 
-    @cached_property
+    @cached
     def explained(self) -> Array:
         """What the absorbed factors explain of Z' and, last, of the response."""
         pairs = zip(self.basis.effects, self.rows.cells, strict=True)
-        return np.asarray(reduce(np.add, (table.take(codes, axis=0) for table, codes in pairs)).T)
+        return np.asarray(
+            reduce(operator.iadd, (table.take(codes, axis=0) for table, codes in pairs)).T
+        )
 
-    @cached_property
+    @cached
     def _buffer(self) -> Array:
         basis, slots, rows = self.basis, self._slots, self.rows
         buffer = np.empty((slots.height, self.size))
@@ -173,7 +180,7 @@ class Block:
             buffer[-1] -= rows.offset
         if basis.effects:
             explained = self.explained
-            buffer[: len(explained) - 1] -= explained[np.argsort(slots.of_shifted)]
+            buffer[: len(explained) - 1] -= explained[_as_slice(np.argsort(slots.of_shifted))]
             buffer[-1] -= explained[-1]
         if changed := len(basis.replaced):
             if basis.precise:
@@ -183,11 +190,11 @@ class Block:
             buffer[-1 - changed : -1] = combined
         return buffer
 
-    @cached_property
+    @cached
     def _by_row(self) -> Array:
         return np.ascontiguousarray(self._buffer.T)
 
-    @cached_property
+    @cached
     def _cells(self) -> list[_Cells]:
         cells = []
         known: dict[Any, Array] = {}
@@ -259,6 +266,11 @@ class Tangent(Block):
                 * super()._monomial(i, rest, np.empty(self.size))
             )
         return out
+
+
+def _as_slice(order: Array) -> Any:
+    """Return an order that changes nothing as a slice, which indexes without a copy."""
+    return slice(len(order)) if (np.diff(order) == 1).all() else order
 
 
 def summing(codes: Array, size: int, weights: Array | None) -> Any:

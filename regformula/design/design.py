@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from regformula.caching import cached
 from regformula.data.frame import Frame
 from regformula.data.source import Chunk, Source
-from regformula.data.threads import map_reduce
+from regformula.data.threads import map_reduce, own_threads
 from regformula.data.values import Array
 from regformula.design.basis import Basis, Shift
 from regformula.design.binding import bind
@@ -132,6 +132,12 @@ class Design:
         """The offset of each row; all 0 if there is none."""
         return self.collect(lambda b: np.zeros(b.size) if b.rows.offset is None else b.rows.offset)
 
+    @property
+    def cells(self) -> float:
+        """The size of the dense matrix; infinite for data that is read in chunks."""
+        rows = self.table.rows.size if isinstance(self.table, Held) else np.inf
+        return rows * len(self.layout.names)
+
     def dense(self) -> Array:
         """Return the matrix X, with a column for each dummy."""
         return self.collect(Block.dense).T
@@ -179,10 +185,11 @@ class Design:
             return map_reduce(lambda start: on_block(rows.part(start, start + size)), starts)
 
         if isinstance(self.table, Held) and self.table.rows.size <= step and where is None:
-            return function(self._only_block)
+            with own_threads(self.cells):
+                return function(self._only_block)
         return self.table.reduce(on_rows)
 
-    @cached_property
+    @cached
     def _only_block(self) -> Block:
         return Block(self.held(""), self.basis)
 

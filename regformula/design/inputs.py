@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from regformula.caching import cached
 from regformula.data.source import Chunk
-from regformula.data.threads import map_reduce
+from regformula.data.threads import map_reduce, own_threads
 from regformula.data.values import Array, Factor, as_factor, as_float, is_missing
 from regformula.design.language.foreign import Handle
 from regformula.design.language.nodes import Node, blaming, evaluate, went_out_of_domain
@@ -104,19 +105,19 @@ class Inputs:
     clusters: Sequence[Input] = ()
     may_drop: bool = True
 
-    @cached_property
+    @cached
     def weightings(self) -> list[Input]:
         """The inputs whose product is each row's weight."""
         return [item for item in (self.weights, self.trials, self.frequencies) if item]
 
-    @cached_property
+    @cached
     def all(self) -> list[Input]:
         """Every input."""
         response = [self.response] if self.response else []
         others = [*self.offsets, *self.absorbed, *self.weightings, *self.clusters]
         return [*response, *self.atoms, *self.factors, *others]
 
-    @cached_property
+    @cached
     def columns(self) -> list[str]:
         """The columns of the data that are read."""
         return list(dict.fromkeys(name for item in self.all for name in item.node.columns))
@@ -134,7 +135,9 @@ class Inputs:
 
     def _screen(self, chunk: Chunk) -> tuple[Array | None, Tally]:
         gaps, faults = find_gaps(self.all, chunk)
-        keep = ~np.logical_or.reduce(list(gaps.values())) if gaps else None
+        if not (gaps or faults or self.weightings):
+            return None, Tally(chunk.size, chunk.size)
+        keep = ~functools.reduce(np.logical_or, gaps.values()) if gaps else None
         missing_in = Counter({name: int(np.count_nonzero(rows)) for name, rows in gaps.items()})
         if gaps and not self.may_drop:
             where = [f"{name} ({count(rows, 'row')})" for name, rows in missing_in.items()]
@@ -210,7 +213,8 @@ def _suspects(inputs: Sequence[Input], chunk: Chunk) -> list[tuple[Input, Any]]:
     # Columns may be interleaved in memory; going by blocks of rows then reads it only once.
     is_interleaved = any(not value.flags.contiguous for _, value in floats)
     step = max(2**19 // len(floats), 2048) if is_interleaved else 2**18
-    totals = map_reduce(squares, [slice(i, i + step) for i in range(0, chunk.size, step)])
+    with own_threads(chunk.size):
+        totals = map_reduce(squares, [slice(i, i + step) for i in range(0, chunk.size, step)])
     for (item, value), total in zip(floats, totals.tolist(), strict=True):
         if not math.isfinite(total):
             suspects.append((item, value))

@@ -104,18 +104,28 @@ class Coder:
 
     def add(self, term: Term) -> None:
         """Append a term's columns."""
+        start = len(self.names)
         parts = [(variable.label, self.variables[variable.label]) for variable in term]
+        if all(isinstance(part, Numeric) and part.suffixes == [""] for _, part in parts):
+            # Most terms are one plain column, with nothing to code or to cross.
+            self._spanned.add((frozenset([label for label, _ in parts]), frozenset()))
+            monomials = [part.monomials[0] for _, part in parts]  # type: ignore[union-attr]
+            self.groups.append(Group(multiply(*monomials), (), [start]))
+            self.names.append(term_label(term))
+        else:
+            self._add_coded(term, parts)
+        if len(self.names) > limits.COLUMNS:
+            raise too_wide(term_label(term), len(self.names))
+        self.spans[term_label(term)] = range(start, len(self.names))
+
+    def _add_coded(self, term: Term, parts: list[tuple[str, Numeric | int]]) -> None:
         factors = [part for _, part in parts if isinstance(part, int)]
         numeric = frozenset([label for label, part in parts if not isinstance(part, int)])
         self._check_size(term, [part for _, part in parts], len(factors))
-        start = len(self.names)
         for piece in self._new_pieces(numeric, factors):
             self._add_piece(
                 [(k, v) for k, v in parts if not isinstance(v, int) or v in piece], piece
             )
-        if len(self.names) > limits.COLUMNS:
-            raise too_wide(term_label(term), len(self.names))
-        self.spans[term_label(term)] = range(start, len(self.names))
 
     def _check_size(self, term: Term, parts: list[Numeric | int], factors: int) -> None:
         sizes = [len(self.levels[p] if isinstance(p, int) else p.suffixes) for p in parts]

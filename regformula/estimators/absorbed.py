@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.design.rows import Held, Rows
@@ -77,8 +77,6 @@ class Absorbed:
     ----------
     used : list of ndarray
         Which cells of each term have rows, once singletons are gone.
-    rows : Rows
-        The fitted rows, with one array of codes for each term.
     constant : int
         1 if the formula has an intercept, which the factors replace.
     size : float
@@ -87,12 +85,19 @@ class Absorbed:
 
     cells: list[Cells]
     used: list[Array]
-    rows: Rows
+    design: Design
     constant: int
     size: float
     notes: tuple[str, ...]
 
-    @cached_property
+    @cached
+    def rows(self) -> Rows:
+        """The response, weights, clusters and cells of the fitted rows."""
+        assert isinstance(self.design.table, Held)
+        rows = replace(self.design.table.rows, atoms=(), codes=(), absorbed=())
+        return rows.part(0, rows.size)
+
+    @cached
     def sizes(self) -> list[int]:
         """The number of levels of each term."""
         return [int(np.count_nonzero(used)) for used in self.used]
@@ -121,7 +126,7 @@ class Absorbed:
             lost |= first[codes[0]] != other[found]
         return replace(rows, cells=codes), lost
 
-    @cached_property
+    @cached
     def components(self) -> list[tuple[Array, Array]]:
         """For the first term with each other one, which connected set each level is in."""
         from scipy.sparse.csgraph import connected_components
@@ -163,60 +168,57 @@ def _is_nested(codes: Array, size: int, clusters: Array) -> bool:
 def absorb(design: Design) -> tuple[Design, Absorbed, Array]:
     """Return the design within the absorbed factors, and each column's level of error."""
     rows, schema, table = design.held("Absorbing factors"), design.schema, design.table
+    assert isinstance(table, Held)
     labels = [item.label for item in schema.inputs.absorbed]
     found = []
     for term in schema.formula.absorbed:
         parts = [labels.index(variable.label) for variable in term]
         levels = [schema.levels[schema.inputs.absorbed[part]] for part in parts]
         found.append(Cells.of(term_label(term), parts, levels, rows))
-    cells = [item for item, _ in found]
+    cells, sizes = [item for item, _ in found], [len(item) for item, _ in found]
     rows = replace(rows, cells=[codes for _, codes in found])
-    kept, used = _without_singletons(rows, [len(item) for item in cells])
-    notes = []
-    assert isinstance(table, Held)
-    places = table.chosen if table.rows.positions is None else table.places
-    if kept is not None:
-        notes.append(f"Dropped {count(rows.size - len(kept), 'singleton row')}, alone in a level.")
-        rows, places = rows.select(kept).part(0, len(kept)), table.places[kept]
-    tally = replace(table.tally, rows=rows.size, observations=Held.of(rows).tally.observations)
-    design = Design(Held(rows, tally, table.labels, places), design.basis, design.origin)
-    effects, norms = project(design, [len(item) for item in cells])
-    constant = int(design.layout.has_intercept)
-    sizes = [
+    # A singleton is fitted exactly by its own effect, so it may as well stay for the projection.
+    effects, norms = project(design.with_rows(rows), sizes)
+    kept, used = _without_singletons(rows, sizes)
+    sized = [
         f"{item.label} ({count(u.sum(), 'level')})" for item, u in zip(cells, used, strict=True)
     ]
-    notes.insert(0, f"Absorbed: {', '.join(sizes)}.")
+    notes = [f"Absorbed: {', '.join(sized)}."]
+    if kept is not None:
+        notes.append(f"Dropped {count(rows.size - len(kept), 'singleton row')}, alone in a level.")
+        rows = rows.select(kept)
+    tally = replace(table.tally, rows=rows.size, observations=Held.of(rows).tally.observations)
+    places = table.chosen if table.rows.positions is None else table.places
+    constant = int(design.layout.has_intercept)
     basis = replace(design.basis, kept=design.basis.kept[constant:], effects=effects)
-    absorbed = Absorbed(cells, used, rows, constant, float(norms[-1]), tuple(notes))
-    return (
-        design.with_basis(basis),
-        absorbed,
-        _LEFT_OVER * norms[:-1] + basis.shift.noise(norms[:-1]),
-    )
+    within = Design(Held(rows, tally, table.labels, places), basis, design.origin)
+    absorbed = Absorbed(cells, used, within, constant, float(norms[-1]), tuple(notes))
+    return within, absorbed, _LEFT_OVER * norms[:-1] + basis.shift.noise(norms[:-1])
 
 
 def _without_singletons(rows: Rows, sizes: Sequence[int]) -> tuple[Array | None, list[Array]]:
     """Drop rows that are alone in a level, again and again, since each drop may make another."""
-    frequencies = rows.frequencies
-    counts = [np.bincount(c, frequencies, size) for c, size in zip(rows.cells, sizes, strict=True)]
-    alive = np.ones(rows.size, dtype=bool)
+
+    def by_level(values: Array | None) -> list[Array]:
+        return [np.bincount(c, values, size) for c, size in zip(rows.cells, sizes, strict=True)]
+
+    counts, alive = by_level(None), np.ones(rows.size, dtype=bool)
     lone = [np.flatnonzero(total == 1) for total in counts]
+    if not any(map(len, lone)):
+        return None, [total > 0 for total in counts]
     # With one row left in a level, the sum of its rows' numbers is that row's number. So each
     # round costs only what it drops, even where a long chain unravels row by row.
-    numbers = np.arange(rows.size, dtype=float)
-    if any(map(len, lone)):
-        counts = [np.bincount(c, minlength=size) for c, size in zip(rows.cells, sizes, strict=True)]
-        owners = [np.bincount(c, numbers, size) for c, size in zip(rows.cells, sizes, strict=True)]
+    owners = by_level(np.arange(rows.size, dtype=float))
     while any(map(len, lone)):
         parts = zip(owners, counts, lone, strict=True)
         drop = np.unique(np.concatenate([o[at[n[at] == 1]] for o, n, at in parts])).astype(np.intp)
-        if frequencies is not None:
-            drop = drop[frequencies[drop] == 1]
+        if rows.frequencies is not None:
+            drop = drop[rows.frequencies[drop] == 1]
         alive[drop] = False
         lone = [codes[drop] for codes in rows.cells]
         for owner, total, at in zip(owners, counts, lone, strict=True):
             np.subtract.at(total, at, 1)
-            np.subtract.at(owner, at, numbers[drop])
+            np.subtract.at(owner, at, drop)
     if not alive.any():
         raise DataError(
             "Every row is alone in a level of an absorbed factor, so nothing is left to fit. "

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy.special import betaln, gammaln, xlogy
 
+from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.block import times
 from regformula.errors import Error, choose
@@ -97,7 +98,7 @@ class Fitted:
         """The derivative of each row's log-likelihood in η, at unit dispersion."""
         return np.asarray(times(self.weights, times(self.residual, self.gain)))
 
-    @cached_property
+    @cached
     def gain(self) -> Array | None:
         """μ'/V, or None where that is 1."""
         if self.family.is_natural(self.link):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from regformula.data.threads import own_threads
 from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.design.design import Design
@@ -68,7 +69,8 @@ class GLM:
         if estimator.firth and (self.family.has_scale or self.family.alpha is not None):
             raise Error('method="firth" is for binomial and Poisson models.')
         iterations = maxiter if maxiter is not None else 1000 if estimator.firth else 200
-        return _Fit(estimator, design, iterations, tol).solution().estimate()
+        with own_threads(design.cells):
+            return _Fit(estimator, design, iterations, tol).solution().estimate()
 
 
 class _Fit:

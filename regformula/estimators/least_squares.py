@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from regformula.data.threads import own_threads
 from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.design.design import Design
@@ -35,7 +36,8 @@ class LeastSquares:
     def fit(self, design: Design, method: str = "pinv") -> Estimate:
         """Estimate the coefficients. statsmodels' names for its methods both mean ours."""
         choose("least-squares method", method, ["pinv", "qr"])
-        return solve(design).estimate()
+        with own_threads(design.cells):
+            return solve(design).estimate()
 
 
 def solve(design: Design) -> Solution:
@@ -109,14 +111,14 @@ def _is_accurate(
     """Estimate, for each coefficient, what rounding in the cross-products has done to it."""
     if not 2 * _EPSILON * size**2 < _TOLERANCE * ssr:
         return False
-    response = solution.to_raw(solution.bread) * np.sqrt(moments.diagonal()[:-1])
-    error = 2 * _EPSILON * size * np.sqrt(np.einsum("ij,ij->i", response, response))
+    response = np.square(solution.to_raw(solution.bread))
+    error = 2 * _EPSILON * size * np.sqrt(np.dot(response, moments.diagonal()[:-1]))
     basis = solution.design.basis
     error += _EPSILON * basis.shift.to_raw(np.abs(basis.to_shifted(solution.coef)), absolute=True)
     doubtful = error > _TOLERANCE * np.abs(params)
     rows = solution.design.table.tally.rows
-    if not doubtful.any() or rows <= 100:
-        return not doubtful.any()
+    if (is_sure := not doubtful.any()) or rows <= 100:
+        return is_sure
     # A coefficient that is merely near zero needs its digits on the scale of the data, not its own.
     assert solution.root is not None
     spread = np.linalg.norm(solution.to_raw(solution.root)[doubtful], axis=1) * np.sqrt(ssr)

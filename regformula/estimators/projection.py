@@ -6,16 +6,19 @@ remains involves only cross-tabulations, and is solved by conjugate gradients.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from regformula.caching import cached
+from regformula.data.threads import spread
 from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.design import Design
+from regformula.design.rows import Rows
 from regformula.errors import ConvergenceError
 
 _TOLERANCE = 1e-12
@@ -27,87 +30,105 @@ _MOST_ENTRIES = 2e8
 
 def project(design: Design, sizes: Sequence[int]) -> tuple[tuple[Array, ...], Array]:
     """Return each factor's coefficients for the columns and the response, and their norms."""
-    rows = design.held("")
-
-    def sums(block: Block) -> tuple[Any, ...]:
-        weights = block.rows.weights
-        by_level = [
-            block.sums_by(*pair, weights) for pair in zip(block.rows.cells, sizes, strict=True)
-        ]
-        return block.moments(weights), *by_level
-
-    moments, *totals = design.reduce(
-        sums, least=min(2 * max(sizes), 2**24 // design.basis.slots.height)
-    )
-    norms = np.sqrt(moments.matrix(design.basis.slots).diagonal())
     first, *others = sorted(range(len(sizes)), key=lambda i: -sizes[i])
-    counts = np.bincount(rows.cells[first], rows.weights, sizes[first])
-    inverse = np.divide(1, counts, out=np.zeros(len(counts)), where=counts > 0)[:, None]
+    jobs = [partial(_sums, design, sizes), partial(_Normal, design.held(""), sizes, first, others)]
+    results: list[Any] = spread(lambda job: job(), jobs)
+    (norms, totals), normal = results
     if not others:
-        return (inverse * totals[0],), norms
-    weights = np.ones(rows.size) if rows.weights is None else rows.weights
-
-    def table(i: int, j: int) -> Any:
-        if i == j:
-            return sparse.diags_array(np.bincount(rows.cells[i], weights, sizes[i]))
-        return sparse.csr_array((weights, (rows.cells[i], rows.cells[j])), (sizes[i], sizes[j]))
-
-    tables = {pair: table(*pair) for pair in itertools.combinations_with_replacement(others, 2)}
-    among = sparse.block_array(
-        [[tables[i, j] if (i, j) in tables else tables[j, i].T for j in others] for i in others],
-        format="csr",
-    )
-    across = sparse.hstack([table(first, j) for j in others], format="csr")
-    right = np.vstack([totals[j] for j in others]) - across.T @ (inverse * totals[first])
-    solved = _solve(among, across, inverse, right, norms)
-    effects = dict(
-        zip(others, np.split(solved, np.cumsum([sizes[j] for j in others])[:-1]), strict=True)
-    )
-    effects[first] = inverse * (totals[first] - across @ solved)
+        return (normal.inverse * totals[0],), norms
+    means = normal.inverse * totals[first]
+    solved = normal.solve(np.vstack([totals[j] for j in others]) - normal.across.T @ means, norms)
+    cuts = np.cumsum([sizes[j] for j in others])[:-1]
+    effects = dict(zip(others, np.split(solved, cuts), strict=True))
+    effects[first] = means - normal.inverse * (normal.across @ solved)
     return tuple(effects[i] for i in range(len(sizes))), norms
 
 
-def _solve(among: Any, across: Any, inverse: Array, right: Array, norms: Array) -> Array:
-    """Solve (among - across' inverse across) x = right, which is singular but consistent."""
-    entries = np.diff(across.indptr).astype(float)
-    work, counts = entries @ entries, among.diagonal()
-    shares = np.repeat(inverse[:, 0], np.diff(across.indptr)) * across.data**2
-    diagonal = counts - np.bincount(across.indices, shares, len(counts))
-    # A level whose rows never leave it is fully explained by the first factor.
-    is_free = diagonal > 1e-12 * counts
-    jacobi = np.divide(1, diagonal, out=np.zeros(len(counts)), where=is_free)[:, None]
+def _sums(design: Design, sizes: Sequence[int]) -> tuple[Array, list[Array]]:
+    """Return the norms of the columns and the response, and their sums in each factor's levels."""
 
-    def explicit() -> Any:
-        return among - across.T @ (sparse.diags_array(inverse[:, 0]) @ across)
+    def sums(block: Block) -> tuple[Any, ...]:
+        weights, factors = block.rows.weights, zip(block.rows.cells, sizes, strict=True)
+        return block.moments(weights), *(block.sums_by(*factor, weights) for factor in factors)
 
-    # Where few rows move between levels, the reduced matrix is far smaller than its factors.
-    matrix = explicit().tocsr() if work < 4 * across.nnz else None
+    slots = design.basis.slots
+    moments, *totals = design.reduce(sums, least=min(max(sizes), 2**24 // slots.height))
+    return np.sqrt(moments.matrix(slots).diagonal()), totals
 
-    def multiply(x: Array) -> Array:
-        product = among @ x - across.T @ (inverse * (across @ x)) if matrix is None else matrix @ x
-        return np.asarray(product)
 
-    solution = np.zeros_like(right)
-    iterations = _FEW_ITERATIONS if len(counts) <= _SMALL else _ITERATIONS
-    if _conjugate_gradients(
-        multiply, lambda r: jacobi * r, right, solution, jacobi, norms, iterations
-    ):
-        return solution
-    if min(work, len(counts) ** 2) < _MOST_ENTRIES:
-        from scipy.sparse.linalg import splu
+class _Normal:
+    """The normal equations of the other factors, once the first is eliminated.
 
-        matrix = explicit().tocsr() if matrix is None else matrix
-        ridge = sparse.diags_array(np.where(is_free, 1e-10 * diagonal + 1e-13 * counts, counts + 1))
-        options = {"permc_spec": "MMD_AT_PLUS_A", "options": {"SymmetricMode": True}}
-        factor = splu((matrix + ridge).tocsc(), diag_pivot_thresh=0, **options)
-        if _conjugate_gradients(
-            multiply, factor.solve, right, solution, jacobi, norms, _ITERATIONS
-        ):
+    Their matrix is ``among - across' inverse across``, which is singular but consistent.
+    """
+
+    def __init__(self, rows: Rows, sizes: Sequence[int], first: int, others: list[int]) -> None:
+        counts = np.bincount(rows.cells[first], rows.weights, sizes[first])
+        self.inverse = np.divide(1, counts, out=np.zeros(len(counts)), where=counts > 0)[:, None]
+        if not others:
+            return
+        weights = np.ones(rows.size) if rows.weights is None else rows.weights
+        codes = [cells.astype(np.int32) for cells in rows.cells]
+
+        @cache
+        def table(i: int, j: int) -> Any:
+            if i == j:
+                return sparse.diags_array(np.bincount(rows.cells[i], weights, sizes[i]))
+            if sizes[i] < sizes[j]:
+                return table(j, i).T
+            return sparse.csr_array((weights, (codes[i], codes[j])), (sizes[i], sizes[j]))
+
+        self.among = sparse.block_array(
+            [[table(i, j) for j in others] for i in others], format="csr"
+        )
+        self.across = sparse.hstack([table(first, j) for j in others], format="csr")
+        entries = np.diff(self.across.indptr)
+        self.work, self.counts = np.square(entries, dtype=float).sum(), self.among.diagonal()
+        shares = np.repeat(self.inverse[:, 0], entries) * self.across.data**2
+        self.diagonal = self.counts - np.bincount(self.across.indices, shares, len(self.counts))
+
+    @cached
+    def matrix(self) -> Any:
+        """The matrix, multiplied out."""
+        eliminated = self.across.T @ (sparse.diags_array(self.inverse[:, 0]) @ self.across)
+        return (self.among - eliminated).tocsr()
+
+    def multiply(self, x: Array) -> Array:
+        """Return the matrix times x."""
+        # Where few rows move between levels, the product is far smaller than its factors.
+        if self.work < 4 * self.across.nnz:
+            return np.asarray(self.matrix @ x)
+        means = self.across @ x
+        means *= self.inverse
+        return np.asarray(self.among @ x - self.across.T @ means)
+
+    def solve(self, right: Array, norms: Array) -> Array:
+        """Solve for each column of ``right``, to a small share of its norm in the data."""
+        size, solution = len(self.counts), np.zeros_like(right)
+        # A level whose rows never leave it is fully explained by the first factor.
+        is_free = self.diagonal > 1e-12 * self.counts
+        jacobi = np.divide(1, self.diagonal, out=np.zeros(size), where=is_free)[:, None]
+
+        def converges(precondition: Callable[[Array], Array], iterations: int, part: slice) -> bool:
+            columns = right[:, part], solution[:, part], jacobi, norms[part]
+            return _conjugate_gradients(self.multiply, precondition, *columns, iterations)
+
+        iterations = _FEW_ITERATIONS if size <= _SMALL else _ITERATIONS
+        halves = [slice(0, None, 2), slice(1, None, 2)]
+        if all(spread(partial(converges, partial(np.multiply, jacobi), iterations), halves)):
             return solution
-    raise ConvergenceError(
-        "The absorbed factors are too weakly connected for their effects to converge. "
-        "Absorb fewer or coarser factors."
-    )
+        if min(self.work, size**2) < _MOST_ENTRIES:
+            from scipy.sparse.linalg import splu
+
+            ridge = np.where(is_free, 1e-10 * self.diagonal + 1e-13 * self.counts, self.counts + 1)
+            matrix = (self.matrix + sparse.diags_array(ridge)).tocsc()
+            factor = splu(matrix, "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True})
+            if converges(factor.solve, _ITERATIONS, slice(None)):
+                return solution
+        raise ConvergenceError(
+            "The absorbed factors are too weakly connected for their effects to converge. "
+            "Absorb fewer or coarser factors."
+        )
 
 
 def _conjugate_gradients(

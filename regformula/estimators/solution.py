@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.design import Design
@@ -103,8 +103,14 @@ class Solution:
 
     def estimate(self) -> Estimate:
         """Return this as the estimate that the protocol asks for."""
-        cov = self.raw_covariance(self.scale * self.bread)
-        return Estimate(self.params, cov, self.df_resid, self.link, self.use_t, solution=self)
+        return Estimate(
+            self.params, self.classical, self.df_resid, self.link, self.use_t, solution=self
+        )
+
+    @cached
+    def classical(self) -> Array:
+        """The model-based covariance of the raw coefficients."""
+        return self.raw_covariance(self.scale * self.bread)
 
     @property
     def rank(self) -> int:
@@ -135,7 +141,7 @@ class Solution:
             cov[~finite], cov[:, ~finite] = np.nan, np.nan
         return cov
 
-    @cached_property
+    @cached
     def mapping(self) -> Array:
         """`to_raw` as a matrix."""
         return self.to_raw(np.eye(len(self.coef)))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import special
 from scipy.linalg import solve_triangular
 
+from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.estimators.families import Fitted
@@ -29,7 +29,7 @@ class Statistics:
         self.nobs = float(solution.design.nobs)
         self.df_resid = float(solution.df_resid)
 
-    @cached_property
+    @cached
     def constant(self) -> Array | None:
         """The combination of working columns that is 1 in every row, if there is one."""
         design = self._design
@@ -88,7 +88,7 @@ class _LikelihoodStatistics(Statistics):
 
         return float(self._design.reduce(total) - deviance / (2 * scale))
 
-    @cached_property
+    @cached
     def llf(self) -> float:
         solution = self._solution
         assert solution.family is not None
@@ -116,7 +116,7 @@ class LinearStatistics(_LikelihoodStatistics):
     def ssr(self) -> float:
         return self.deviance
 
-    @cached_property
+    @cached
     def _explained(self) -> float:
         """The sum of squares of the columns beyond the constant, taken without a subtraction."""
         solution, constant = self._solution, self.constant
@@ -133,7 +133,7 @@ class LinearStatistics(_LikelihoodStatistics):
             effects = rest * (rest @ rest > 1e-29 * (effects @ effects))
         return float(effects @ effects)
 
-    @cached_property
+    @cached
     def ess(self) -> float:
         if not self._solution.absorbed:
             return self._explained
@@ -156,7 +156,7 @@ class LinearStatistics(_LikelihoodStatistics):
     def uncentered_tss(self) -> float:
         return self._sums[2]
 
-    @cached_property
+    @cached
     def _sums(self) -> tuple[float, float, float]:
         def sums(block: Block) -> tuple[float, ...]:
             y = block.response - (0 if block.rows.offset is None else block.rows.offset)
@@ -192,7 +192,7 @@ class LinearStatistics(_LikelihoodStatistics):
     def mse_total(self) -> float:
         return ratio(self.ess + self.ssr, self.df_model + self.df_resid)
 
-    @cached_property
+    @cached
     def condition_number(self) -> float:
         # Both singular values are taken as the largest of a matrix, where they are accurate.
         root = self._solution.to_raw(self._solution.root)[self._design.basis.kept]
@@ -206,12 +206,12 @@ class LinearStatistics(_LikelihoodStatistics):
 class GLMStatistics(_LikelihoodStatistics):
     """Deviances and likelihoods, against the model with a constant and the offset alone."""
 
-    @cached_property
+    @cached
     def pearson_chi2(self) -> float:
         at = self._solution.at
         return float(self._design.reduce(lambda block: (at(block).pearson ** 2).sum()))
 
-    @cached_property
+    @cached
     def null_deviance(self) -> float:
         family, link = self._solution.family, self._solution.link
         assert family is not None
@@ -235,7 +235,7 @@ class GLMStatistics(_LikelihoodStatistics):
         start = likelihood(np.array([level - offset])) or likelihood(np.array([level]))
         return minimise(likelihood, start, self.scale).deviance if start else np.nan
 
-    @cached_property
+    @cached
     def llnull(self) -> float:
         return self._likelihood(self.null_deviance, self.scale)
 

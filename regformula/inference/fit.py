@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import pandas as pd
 from scipy import special
 from scipy.linalg import lapack
 
+from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.errors import Error
 from regformula.estimators.solution import Solution
@@ -41,37 +41,38 @@ class Fit:
     unknown: Array | None = None
     flaws: tuple[str, ...] = ()
 
-    @cached_property
+    @cached
     def statistics(self) -> Statistics:
         """The measures of fit."""
         return statistics_of(self.solution)
 
-    @cached_property
+    @cached
     def shown(self) -> Any:
         """An index for the raw columns that are reported."""
         return slice(None) if self.solution.reported is None else self.solution.reported
 
-    @cached_property
+    @cached
     def names(self) -> pd.Index:
         """Their names."""
         names, reported = self.solution.design.layout.names, self.solution.reported
-        return pd.Index(names if reported is None else [names[i] for i in reported])
+        return pd.Index(names if reported is None else [names[i] for i in reported], _TEXT)
 
     @property
     def params(self) -> Array:
         """Their coefficients."""
         return self.solution.params[self.shown]
 
-    @cached_property
+    @cached
     def raw_cov(self) -> Array:
         """Their covariance."""
-        cov = self.solution.raw_covariance(self.cov)
+        is_classical = self.cov_type == "nonrobust"
+        cov = self.solution.classical if is_classical else self.solution.raw_covariance(self.cov)
         if self.unknown is not None:
             lost = self._is_unknown(self.solution.mapping)
             cov[lost], cov[:, lost] = np.nan, np.nan
         return np.asarray(cov[self.shown][:, self.shown])
 
-    @property
+    @cached
     def bse(self) -> Array:
         """Their standard errors."""
         return _root(self.raw_cov.diagonal())
@@ -143,6 +144,8 @@ class Fit:
         return pd.DataFrame(values, pd.Index(index, name="term", tupleize_cols=False), BROOM)
 
 
+# The dtype that pandas would infer for names, which it finds slowly.
+_TEXT = pd.Index([""]).dtype
 BROOM = ["estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high"]
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from regformula.caching import cached
 from regformula.data.frame import Frame
 from regformula.data.source import Chunk
 from regformula.data.values import (
@@ -40,19 +40,19 @@ class Predictors:
     design: Design
     need: str
 
-    @cached_property
+    @cached
     def _places(self) -> Array:
         self.design.held(self.need)
         assert isinstance(self.design.table, Held)
         return self.design.table.places
 
-    @cached_property
+    @cached
     def _source(self) -> Frame:
         self.design.held(self.need)
         assert self.design.origin is not None and isinstance(self.design.origin.source, Frame)
         return self.design.origin.source
 
-    @cached_property
+    @cached
     def chunk(self) -> Chunk:
         """The columns that a prediction needs."""
         names = self.design.schema.inputs.for_prediction().columns
@@ -65,7 +65,7 @@ class Predictors:
         value = self._source.read(name)
         return value if len(self._places) == len(value) else take(value, self._places)
 
-    @cached_property
+    @cached
     def names(self) -> list[str]:
         """The columns that the terms use, in the order of the formula."""
         terms = self.design.schema.formula.terms

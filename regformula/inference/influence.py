@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
 import numpy as np
 import pandas as pd
 from scipy import special
 from scipy.linalg import solve_triangular
 
+from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.errors import Error
@@ -59,7 +58,7 @@ class Influence:
             self._dffits = deviance * np.sqrt(hat) / (self._without * room)
         self._odds, self._size = hat / room, 2 * np.sqrt(solution.rank / solution.design.nobs)
 
-    @cached_property
+    @cached
     def _cooks(self) -> Array:
         return np.asarray(self.resid_studentized**2 * self._odds / self._solution.rank)
 
@@ -78,7 +77,7 @@ class Influence:
         """`dffits` with the scale of all rows."""
         return self.resid_studentized * np.sqrt(self._odds), self._size
 
-    @cached_property
+    @cached
     def dfbeta(self) -> Array:
         """The change in each coefficient that each row makes."""
         solution = self._solution
@@ -92,7 +91,7 @@ class Influence:
         values[~np.isfinite(self._fit.params)] = np.nan
         return np.asarray(values.T)
 
-    @cached_property
+    @cached
     def dfbetas(self) -> Array:
         """`dfbeta` in standard errors."""
         solution = self._solution

@@ -388,5 +388,7 @@ class _Reference:
                 continue
             if not np.isnan(theirs := getattr(results, name, np.nan)):
                 floor = _FLOORS.get(name, 0.0)
-                found.append(Check(name, float(ours), float(np.squeeze(theirs)), floor, name in moot))
+                found.append(
+                    Check(name, float(ours), float(np.squeeze(theirs)), floor, name in moot)
+                )
         return found

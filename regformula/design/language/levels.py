@@ -20,7 +20,7 @@ _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*\.?"
 _DATE = re.compile(
     rf"(?:\d{{1,4}}[-/.]\d\d?[-/.]|\d\d?[- ]{_MONTH}[- ]|{_MONTH} \d\d?,? )\d{{1,4}}(?:[ T].*)?"
 )
-_DIGIT = re.compile(r"\d")
+_STARTS_AS_NUMBER = re.compile(rf"\W*(?:{_MONTH} )?\d")
 _GAP_MARKS = frozenset(["", "?", ".", "-", "--", "na", "n/a", "#n/a", "nan", "null", "missing"])
 # More distinct numbers than this are measurements rather than labels.
 _FEW = 10
@@ -40,7 +40,7 @@ class SeenLevels:
         # The last slot takes the code -1.
         occurs = np.zeros(len(factor.levels) + 1, dtype=bool)
         occurs[factor.codes] = True
-        return cls(factor.levels[occurs[:-1]], len(factor), replace(factor, codes=np.empty(0)))
+        return cls(factor.levels[occurs[:-1]], len(factor), factor.with_codes(np.empty(0)))
 
     def __add__(self, other: SeenLevels) -> SeenLevels:
         if not len(self.used) or not len(other.used):
@@ -81,7 +81,9 @@ class SeenLevels:
             if isinstance(text, str):
                 key = unicodedata.normalize("NFKC", text).strip().rstrip(".")
                 # Short codes such as "A" and "a" differ on purpose.
-                if (twin := first.setdefault(key.casefold() if len(key) > 2 else key, text)) != text:
+                if (
+                    twin := first.setdefault(key.casefold() if len(key) > 2 else key, text)
+                ) != text:
                     return [twin, text]
         return []
 
@@ -90,9 +92,9 @@ class SeenLevels:
         if self.like.kind != "text":
             return
         texts = [str(level) for level in self.used[:200]]
-        filled = [text for text in texts if text.strip().lower() not in _GAP_MARKS]
-        if not _DIGIT.search("".join(filled)):
+        if not any(map(_STARTS_AS_NUMBER.match, texts)):
             return
+        filled = [text for text in texts if text.strip().lower() not in _GAP_MARKS]
         plain = [text for text in filled if _NUMBER.fullmatch(text)]
         measures = [text for text in filled if _MEASURE.fullmatch(text)]
         dates = [text for text in filled if _DATE.fullmatch(text)]
@@ -145,10 +147,11 @@ def positions_in(levels: Array, factor: Factor) -> Array:
 def recode(factor: Factor, levels: Array) -> Array:
     """Return a factor's rows as positions in ``levels``; -1 if missing or not there."""
     positions = positions_in(levels, factor)
-    if np.array_equal(positions, np.arange(len(positions))):
+    if (positions == np.arange(len(positions))).all():
         return factor.codes
-    narrow = np.min_scalar_type(-len(levels) - 1)
-    return np.append(positions, -1).astype(narrow).take(factor.codes)
+    lookup = np.full(len(positions) + 1, -1, np.min_scalar_type(-len(levels) - 1))
+    lookup[:-1] = positions
+    return lookup.take(factor.codes)
 
 
 def check_known(factor: Factor, codes: Array, levels: Array) -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import cached_property
 from types import TracebackType
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from regformula.caching import cached
 from regformula.data.source import Chunk
 from regformula.data.values import Value
 from regformula.errors import DataError, Error, FormulaError
@@ -78,12 +78,12 @@ class Apply:
         """All arguments."""
         return (*self.args, *self.keywords.values())
 
-    @cached_property
+    @cached
     def columns(self) -> tuple[str, ...]:
         """The columns that this reads."""
         return tuple(dict.fromkeys(name for child in self.children for name in child.columns))
 
-    @cached_property
+    @cached
     def rowwise(self) -> bool:
         """Whether each row's value is known to depend on that row alone."""
         return self.function.kind is Kind.ROW and all(child.rowwise for child in self.children)

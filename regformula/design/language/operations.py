@@ -326,8 +326,7 @@ def keep_gaps(value: Value, missing: Array) -> Value:
     if not missing.any():
         return value
     if isinstance(value, Factor):
-        codes = np.where(missing, -1, value.codes)
-        return Factor(codes, value.levels, value.kind, value.ordered, value.contrast)
+        return value.with_codes(np.where(missing, -1, value.codes))
     if is_temporal(value):
         return value.mask(missing)
     return from_array(np.ma.array(value, mask=np.broadcast_to(missing, value.T.shape).T))

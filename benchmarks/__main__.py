@@ -1,0 +1,18 @@
+"""Run the benchmarks: python benchmarks [fits|methods|streams|accuracy]... [--write]."""
+
+import argparse
+import importlib
+import warnings
+
+SUITES = ["fits", "methods", "streams", "accuracy"]
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("suites", nargs="*", help=f"some of {', '.join(SUITES)}; by default all")
+parser.add_argument("--match", nargs="*", default=[], help="only rows whose title has all these")
+parser.add_argument("--peers", nargs="*", help="only these peers")
+parser.add_argument("--write", action="store_true", help="rewrite the tables in docs/")
+args = parser.parse_args()
+if args.write and (args.match or args.peers):
+    parser.error("--write needs whole suites")
+warnings.simplefilter("ignore")
+for suite in args.suites or SUITES:
+    importlib.import_module(suite).run(args.match, args.peers, args.write)
