@@ -13,6 +13,7 @@ parser.add_argument("--write", action="store_true", help="rewrite the tables in 
 args = parser.parse_args()
 if args.write and (args.match or args.peers):
     parser.error("--write needs whole suites")
-warnings.simplefilter("ignore")
+# The peers warn of rank and convergence, and statsmodels resets the filters when it is imported.
+warnings.showwarning = lambda *args, **kwargs: None
 for suite in args.suites or SUITES:
     importlib.import_module(suite).run(args.match, args.peers, args.write)

@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
+import numpy as np
+
 from regformula.data.frame import Frame
-from regformula.data.lazy import arrow_table, relation_frames
+from regformula.data.lazy import batch_columns, relation_frames
 from regformula.data.source import Chunk
 from regformula.data.stream import CHUNK_ROWS, Piece, Stream
 from regformula.errors import DataError, Error, listing, require
@@ -23,11 +25,9 @@ T = TypeVar("T")
 _PARQUET = (".parquet", ".pq", ".parq")
 _MOST_TITLE_ROWS = 10
 _TEXT = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
-# Types come from the whole file: from a sample, a late 1.5 in a column of integers is rounded.
 # Only ISO dates are dates, since 01/02/2024 would be a guess.
 _CSV_OPTIONS = {
     "header": True,
-    "sample_size": -1,
     "na_values": ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"],
     "auto_type_candidates": ["BIGINT", "DOUBLE", "DATE", "TIMESTAMP", "VARCHAR"],
     "date_format": "%Y-%m-%d",
@@ -149,7 +149,7 @@ class _Parquet:
         """Return readers for runs of row groups, each long enough to be worth a thread."""
         runs, rows = [list[int]()], 0
         for i, size in enumerate(self._groups):
-            if rows >= 4 * CHUNK_ROWS:
+            if rows >= 8 * CHUNK_ROWS:
                 runs, rows = [*runs, []], 0
             runs[-1].append(i)
             rows += size
@@ -161,12 +161,8 @@ class _Parquet:
             for batch in file.iter_batches(
                 CHUNK_ROWS, groups, stored, use_threads=len(self._groups) == 1
             ):
-                table = arrow_table(batch)
-                for key in self._keys.keys() & set(columns):
-                    table = table.append_column(
-                        key, require("pyarrow", "files").repeat(self._keys[key], len(batch))
-                    )
-                yield table
+                keys = {k: np.full(len(batch), v) for k, v in self._keys.items() if k in columns}
+                yield batch_columns(batch) | keys
 
 
 def _folder_value(text: str) -> Any:
@@ -176,7 +172,7 @@ def _folder_value(text: str) -> Any:
 
 
 class _Csv:
-    """A delimited text file, whose dialect and types DuckDB works out."""
+    """A delimited text file, whose dialect and types DuckDB works out from its first rows."""
 
     size = None
 
@@ -186,21 +182,39 @@ class _Csv:
         self._connection.execute("SET enable_progress_bar = false")
         read = partial(self._connection.read_csv, glob.escape(path), **_CSV_OPTIONS)
         # DuckDB skips a title by itself, unless a spreadsheet has padded it to the table's width.
-        for skipped in (None, *range(1, _MOST_TITLE_ROWS)):
-            self._relation = read(skiprows=skipped)
-            self.names = list(self._relation.columns)
-            unnamed = [name for name in self.names[1:] if re.fullmatch(r"column\d+", name)]
-            if 2 * len(unnamed) < len(self.names):
-                break
-        else:
-            self._relation = read()
-            self.names = list(self._relation.columns)
+        skips = (None, *range(1, _MOST_TITLE_ROWS))
+        skipped = next((n for n in skips if _is_header(read(skiprows=n).columns)), None)
+        sniffed = read(skiprows=skipped)
+        self.names = list(sniffed.columns)
         if len(self.names) == 1 and re.search("[,;\t]", self.names[0]):
             raise DataError(
                 f"Cannot read {path}: its rows differ in their number of fields. "
                 "Look for a truncated last row, a footer, or a stray separator or quote."
             )
+        # DuckDB would round a late 1.5 in a column that began with integers, so those stay text.
+        types = dict(zip(self.names, map(str, sniffed.types), strict=True))
+        self._integers = {name for name, kind in types.items() if kind == "BIGINT"}
+        self._relation = read(
+            skiprows=skipped, dtype=types | dict.fromkeys(self._integers, "VARCHAR")
+        )
 
     def parts(self, columns: Sequence[str]) -> list[Callable[[], Iterator[Any]]]:
         """Return the one reader."""
-        return [partial(relation_frames, self._relation, columns)]
+        return [partial(self._frames, columns)]
+
+    def _frames(self, columns: Sequence[str]) -> Iterator[Any]:
+        for frame in relation_frames(self._relation, columns):
+            yield frame | {name: _parsed(frame[name]) for name in self._integers & frame.keys()}
+
+
+def _is_header(names: list[str]) -> bool:
+    unnamed = [name for name in names[1:] if re.fullmatch(r"column\d+", name)]
+    return 2 * len(unnamed) < len(names)
+
+
+def _parsed(text: Any) -> Any:
+    text = require("pyarrow.compute", "files").ascii_trim_whitespace(text)
+    try:
+        return text.cast("int64")
+    except ValueError:
+        return text.cast("float64")

@@ -26,7 +26,7 @@ class Batches(Stream):
         if isinstance(frames, Mapping) or hasattr(frames, "columns"):
             frames = [frames]
         for frame in frames:
-            yield arrow_table(frame) if type(frame).__name__ == "RecordBatch" else frame
+            yield batch_columns(frame) if type(frame).__name__ == "RecordBatch" else frame
 
     def _names(self) -> Sequence[str]:
         first = next(self._frames(), None)
@@ -56,9 +56,15 @@ def _opening(table: Any, names: Sequence[str]) -> tuple[int, ...]:
     return frame.size, *sums
 
 
-def arrow_table(batch: Any) -> Any:
-    """Return a record batch as a table."""
-    return require("pyarrow", "files").Table.from_batches([batch])
+def batch_columns(batch: Any) -> dict[str, Any]:
+    """Return the columns of an Arrow record batch; plain numbers as NumPy views."""
+    arrow = require("pyarrow", "files")
+
+    def converted(column: Any) -> Any:
+        is_plain = arrow.types.is_floating(column.type)
+        return column.to_numpy(zero_copy_only=False) if is_plain else arrow.chunked_array([column])
+
+    return dict(zip(batch.schema.names, map(converted, batch.columns), strict=True))
 
 
 class PolarsQuery(Stream):
@@ -96,11 +102,11 @@ class DuckDBQuery(Stream):
 
 
 def relation_frames(relation: Any, columns: Sequence[str]) -> Iterator[Any]:
-    """Yield some columns of a DuckDB relation as Arrow tables."""
+    """Yield some columns of a DuckDB relation in chunks."""
     require("pyarrow", "files")
     quoted = ", ".join('"' + name.replace('"', '""') + '"' for name in columns)
     with relation.project(quoted).to_arrow_reader(CHUNK_ROWS) as reader:
-        yield from map(arrow_table, reader)
+        yield from map(batch_columns, reader)
 
 
 class DaskFrame(Stream):

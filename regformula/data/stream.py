@@ -16,12 +16,12 @@ from regformula.data.frame import Frame
 from regformula.data.progress import progress_bar
 from regformula.data.source import Chunk, merge, merge_all
 from regformula.data.threads import pool
-from regformula.data.values import Factor, Value, as_float, is_missing, is_temporal
+from regformula.data.values import Array, Factor, Value, as_float, is_missing, is_temporal
 from regformula.errors import DataError
 
 T = TypeVar("T")
 
-CHUNK_ROWS = 2**17
+CHUNK_ROWS = 2**16
 _HEAD_ROWS = 1000
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
@@ -75,10 +75,8 @@ class Stream:
             with closing(piece.frames()) as frames:  # type: ignore[type-var]
                 for frame in frames:
                     chunk = as_chunk(frame, columns, piece.label, self._kinds)
-                    present = {k: np.flatnonzero(~is_missing(chunk.columns[k])) for k in unseen}
-                    if rows := [
-                        at[:: len(at) // _HEAD_ROWS + 1] for at in present.values() if len(at)
-                    ]:
+                    present = {k: _present(chunk.columns[k]) for k in unseen}
+                    if rows := [at for at in present.values() if len(at)]:
                         found.append(chunk.take(np.unique(np.concatenate(rows))))
                     unseen -= {name for name, at in present.items() if len(at)}
                     if found and not unseen:
@@ -136,6 +134,15 @@ class Stream:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_content": None}
+
+
+def _present(value: Value) -> Array:
+    """Return a spread of the rows where a column has a value."""
+    missing = is_missing(value)
+    if not missing.any():
+        return np.arange(0, len(value), len(value) // _HEAD_ROWS + 1)
+    rows = np.flatnonzero(~missing)
+    return rows[:: len(rows) // _HEAD_ROWS + 1]
 
 
 def as_chunk(table: Any, columns: Sequence[str], label: str, kinds: dict[str, str]) -> Chunk:

@@ -22,6 +22,9 @@ from regformula.design.moments import Moments
 from regformula.design.rows import Rows
 
 
+_SLICE = 8192
+
+
 class _Cells(NamedTuple):
     """A grouped range: each row's cell, and its value there (None for 1)."""
 
@@ -70,16 +73,18 @@ class Block:
 
     def moments(self, weights: Array | None) -> Moments:
         """Return the weighted cross-products."""
-        buffer, cells = self._buffer, self._cells
+        buffer, cells, height = self._padded, self._cells, self._slots.height
         with np.errstate(over="ignore", invalid="ignore"):
             if weights is None:
                 dense = np.dot(buffer, buffer.T)
             elif weights.min() >= 0:
-                # A matrix times its own transpose takes half the work.
-                scaled = buffer * np.sqrt(weights)
-                dense = np.dot(scaled, scaled.T)
+                # A matrix times its own transpose takes half the work. Slices keep the copy small.
+                roots, cuts = np.sqrt(weights), range(0, self.size, _SLICE)
+                scaled = (buffer[:, i : i + _SLICE] * roots[i : i + _SLICE] for i in cuts)
+                dense = reduce(operator.add, (np.dot(part, part.T) for part in scaled))
             else:
                 dense = np.dot(buffer * weights, buffer.T)
+        dense = dense[:height, :height]
         if not cells:
             return Moments(dense)
         by_row = self._by_row
@@ -163,8 +168,14 @@ class Block:
 
     @cached
     def _buffer(self) -> Array:
+        return self._padded[: self._slots.height]
+
+    @cached
+    def _padded(self) -> Array:
         basis, slots, rows = self.basis, self._slots, self.rows
-        buffer = np.empty((slots.height, self.size))
+        # BLAS works on four rows at a time, and takes longer over three than over four.
+        padded = np.empty((slots.height + (slots.height % 4 == 3), self.size))
+        buffer, padded[slots.height :] = padded[: slots.height], 0
         for i, group, start in slots.dense:
             if group.codings:
                 out = buffer[start : start + len(group.positions)]
@@ -188,7 +199,7 @@ class Block:
             else:
                 combined = self._dot(slots.of_shifted, basis.combinations.T, buffer[: -1 - changed])
             buffer[-1 - changed : -1] = combined
-        return buffer
+        return padded
 
     @cached
     def _by_row(self) -> Array:

@@ -129,7 +129,7 @@ def factorize(design: Design, floor: Array | None = None) -> Factorization:
     layout, basis = design.layout, design.basis
     norms = np.zeros(len(layout.names))
     norms[basis.kept] = np.sqrt(moments.diagonal()[:-1])
-    if len(basis.kept) < len(norms) or len(basis.replaced):
+    if len(basis.replaced) or (len(basis.kept) < len(norms) and not basis.effects):
         norms = np.sqrt(design.with_basis(basis.only_shifted()).moments().diagonal()[:-1])
     noise = basis.shift.noise(norms) + (0 if floor is None else floor)
     is_dummy = np.zeros(len(norms), dtype=bool)

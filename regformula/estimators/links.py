@@ -70,7 +70,9 @@ def _symmetric(name: str, forward: Curve, cdf: Curve, density: Curve, log_slope:
 def _logistic(eta: Any) -> Any:
     # Several times faster than scipy.special.expit. An overflow gives the right limit, 0.
     with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-eta))
+        values = np.exp(-eta)
+    values += 1
+    return 1 / values
 
 
 def _gumbel(eta: Any) -> Any:

@@ -18,6 +18,7 @@ from regformula.formula.terms import term_key, term_label
 from regformula.inference.covariance import with_covariance
 from regformula.inference.fit import Fit, standardised
 
+Columns = dict[str, Array]
 _TYPES = {1: 1, 2: 2, 3: 3, "I": 1, "II": 2, "III": 3}
 
 
@@ -29,12 +30,14 @@ def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
         recoded = solution.refit(solution.design.schema.sum_coded())
         fit = with_covariance(recoded, **fit.options)
     left_out = _left_out(solution, kind)
+    labels = list(left_out)
     if solution.style == "linear":
-        table = _sums_of_squares(fit, left_out, kind)
+        columns, labels = _sums_of_squares(fit, left_out, kind), [*labels, "Residual"]
     elif has_likelihood_ratio(fit):
-        table = _deviances(fit, left_out, kind)
+        columns = _deviances(fit, left_out, kind)
     else:
-        table = _with_test(fit, _wald_statistics(fit, left_out, kind, fit.cov))
+        columns = _with_test(fit, _wald_statistics(fit, left_out, kind, fit.cov))
+    table = pd.DataFrame(np.column_stack(list(columns.values())), labels, list(columns))
     focal = solution.details.get("focal")
     return table if focal is None else table[table.index.isin([*focal, "Residual"])]
 
@@ -80,53 +83,56 @@ def _without(solution: Solution, labels: list[str]) -> tuple[Array, Array]:
     return rows, targets
 
 
-def _wald_statistics(
-    fit: Fit, left_out: dict[str, list[str]], kind: int, cov: Array
-) -> pd.DataFrame:
-    solution, rows = fit.solution, {}
+def _wald_statistics(fit: Fit, left_out: dict[str, list[str]], kind: int, cov: Array) -> Columns:
+    solution, spans, rows = fit.solution, fit.solution.design.layout.spans, []
     if kind == 1:
         # The working columns are in the order of the terms, so one sweep from the end does all.
         effects = standardised(solution.coef[::-1], cov[::-1, ::-1])[::-1] if len(cov) else cov
         kept = solution.design.basis.kept
         for label in left_out:
-            span = solution.design.layout.spans[label]
-            own = effects[(kept >= span.start) & (kept < span.stop)]
-            rows[label] = (own @ own if len(own) else np.nan, len(own))
+            own = effects[(kept >= spans[label].start) & (kept < spans[label].stop)]
+            rows.append((own @ own if len(own) else np.nan, len(own)))
     else:
         for label, others in left_out.items():
-            given = _without(solution, others)[0]
-            rows[label] = fit.wald(*_without(solution, [label, *others]), given, cov)
-    table = pd.DataFrame(rows.values(), list(rows), ["chi2", "df"], dtype=float)
+            given = _without(solution, others)[0] if others else None
+            rows.append(fit.wald(*_without(solution, [label, *others]), given, cov))
+    chi2, df = np.reshape(rows, (-1, 2)).T.astype(float)
     if solution.separation:
-        spans = solution.design.layout.spans
-        table.loc[[not np.isfinite(solution.params[spans[k]]).all() for k in rows], "chi2"] = np.nan
-    return table[["df", "chi2"]]
+        chi2[[not np.isfinite(solution.params[spans[k]]).all() for k in left_out]] = np.nan
+    return {"df": df, "chi2": chi2}
 
 
-def _with_test(fit: Fit, table: pd.DataFrame) -> pd.DataFrame:
+def _with_test(fit: Fit, columns: Columns) -> Columns:
     """Turn the column chi2 into an F or χ² test."""
-    ranks = table["df"].where(table["df"] > 0)
+    ranks = np.where(columns["df"] > 0, columns["df"], np.nan)
     if not fit.use_t and fit.solution.style != "linear":
-        return table.assign(**{"PR(>Chisq)": special.chdtrc(ranks, table["chi2"])})
-    f = table.pop("chi2") / ranks
-    return table.assign(**{"F": f, "PR(>F)": special.fdtrc(ranks, fit.df, f)})
+        return columns | {"PR(>Chisq)": special.chdtrc(ranks, columns["chi2"])}
+    f = columns.pop("chi2") / ranks
+    return columns | {"F": f, "PR(>F)": special.fdtrc(ranks, fit.df, f)}
 
 
-def _sums_of_squares(fit: Fit, left_out: dict[str, list[str]], kind: int) -> pd.DataFrame:
+def _sums_of_squares(fit: Fit, left_out: dict[str, list[str]], kind: int) -> Columns:
+    """Return the terms' rows and, last, the residual's."""
     solution = fit.solution
-    table = _wald_statistics(fit, left_out, kind, solution.bread)
-    table["sum_sq"] = table["chi2"].fillna(0)
-    if fit.cov_type == "nonrobust":
-        table["chi2"] /= solution.scale or np.nan
-    else:
-        table["chi2"] = _wald_statistics(fit, left_out, kind, fit.cov)["chi2"]
-    table = _with_test(fit, table)
-    table.loc["Residual", ["df", "sum_sq"]] = solution.df_resid, solution.deviance
-    table["mean_sq"] = table["sum_sq"] / table["df"].where(table["df"] > 0)
-    return table[[*(["df", "sum_sq", "mean_sq"] if kind == 1 else ["sum_sq", "df"]), "F", "PR(>F)"]]
+    df, squares = _wald_statistics(fit, left_out, kind, solution.bread).values()
+    tests = {"df": df, "chi2": squares / (solution.scale or np.nan)}
+    if fit.cov_type != "nonrobust":
+        tests = _wald_statistics(fit, left_out, kind, fit.cov)
+    tests = {name: np.append(values, np.nan) for name, values in _with_test(fit, tests).items()}
+    del tests["df"]
+    squares = np.append(np.where(df > 0, squares, 0), solution.deviance)
+    df = np.append(df, solution.df_resid)
+    if kind == 1:
+        return {
+            "df": df,
+            "sum_sq": squares,
+            "mean_sq": squares / np.where(df > 0, df, np.nan),
+            **tests,
+        }
+    return {"sum_sq": squares, "df": df, **tests}
 
 
-def _deviances(fit: Fit, left_out: dict[str, list[str]], kind: int) -> pd.DataFrame:
+def _deviances(fit: Fit, left_out: dict[str, list[str]], kind: int) -> Columns:
     solution, layout = fit.solution, fit.solution.design.layout
     # As in R, a negative binomial's dispersion stays at the full model's.
     fixed = replace(solution.estimator, family=solution.family, estimates_alpha=False)
@@ -140,21 +146,12 @@ def _deviances(fit: Fit, left_out: dict[str, list[str]], kind: int) -> pd.DataFr
         again = full.refit(smaller) if labels else full
         return again.deviance, again.df_resid
 
-    rows = {}
-    for label, others in left_out.items():
-        deviance, df = without(frozenset(others))
-        worse, worse_df = without(frozenset([label, *others]))
-        gain = max(worse - deviance, 0) if worse_df > df else 0.0
-        rows[label] = (worse_df - df, gain, df, deviance, gain / (solution.scale or np.nan))
-    table = pd.DataFrame(
-        rows.values(),
-        list(rows),
-        ["df", "deviance", "df_resid", "resid_deviance", "chi2"],
-        dtype=float,
-    )
-    return _with_test(
-        fit, table if kind == 1 else table.drop(columns=["df_resid", "resid_deviance"])
-    )
+    pairs = [(*without(frozenset(v)), *without(frozenset([k, *v]))) for k, v in left_out.items()]
+    deviance, df, worse, worse_df = np.reshape(pairs, (-1, 4)).T
+    gain = np.where(worse_df > df, np.maximum(worse - deviance, 0), 0)
+    columns = {"df": worse_df - df, "deviance": gain}
+    columns |= {"df_resid": df, "resid_deviance": deviance} if kind == 1 else {}
+    return _with_test(fit, columns | {"chi2": gain / (solution.scale or np.nan)})
 
 
 def _deviance_of_offset(solution: Solution) -> float:

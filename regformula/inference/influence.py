@@ -14,7 +14,7 @@ from regformula.errors import Error
 from regformula.estimators.least_squares import solve
 from regformula.estimators.solution import Solution
 from regformula.inference.fit import Fit
-from regformula.inference.prediction import residuals
+from regformula.inference.prediction import residuals, residuals_of
 
 
 class Influence:
@@ -24,39 +24,58 @@ class Influence:
     ----------
     hat_matrix_diag : ndarray
         The leverages. Where one is 1, the other measures are NaN.
-    resid_studentized_internal, resid_studentized_external : ndarray
-        The residuals over their standard errors, with the row in and out of the scale.
+    resid_studentized_internal : ndarray
+        The residuals over their standard errors. ``resid_studentized`` is the same.
     """
 
     def __init__(self, fit: Fit) -> None:
-        solution = self._solution = fit.solution
+        solution = fit.solution
         if solution.family is None or solution.absorbed:
             raise Error("Influence needs a linear model or a GLM, with no absorbed factors.")
-        self._fit = fit
+        self._fit, self._solution = fit, solution
+        self._scale = scale = solution.scale or np.nan
 
-        def leverage(block: Block) -> Array:
-            return solution.leverage(block, solution.at(block))
+        def rows(block: Block) -> Array:
+            hat = np.minimum(solution.leverage(block, solution.at(block)), 1)
+            room = np.where(hat < 1 - 1e-10, 1 - hat, np.nan)
+            standard = residuals_of(solution, "pearson", block) / np.sqrt(scale * room)
+            return np.array([hat, room, standard])
 
-        self.hat_matrix_diag = hat = np.minimum(solution.design.collect(leverage, wide=True), 1)
-        self._room = room = np.where(hat < 1 - 1e-10, 1 - hat, np.nan)
-        pearson = deviance = residuals(solution, "pearson").to_numpy()
-        if solution.style != "linear":
-            deviance = residuals(solution, "deviance").to_numpy()
-        self._scale = solution.scale or np.nan
+        values = solution.design.collect(rows, wide=True)
+        self.hat_matrix_diag, self._room, self.resid_studentized = values
+        self.resid_studentized_internal = self.resid_studentized
+        self._size = 2 * np.sqrt(solution.rank / solution.design.nobs)
+
+    @cached
+    def _odds(self) -> Array:
+        return np.asarray(self.hat_matrix_diag / self._room)
+
+    @cached
+    def _deviance(self) -> Array:
+        """The deviance residuals, each over the root of 1 - leverage."""
+        kind = "pearson" if self._solution.style == "linear" else "deviance"
+        return np.asarray(residuals(self._solution, kind).to_numpy() / np.sqrt(self._room))
+
+    @cached
+    def _without(self) -> Array:
+        """The root of the scale with each row left out."""
+        solution = self._solution
         with np.errstate(all="ignore"):
-            self._without = np.sqrt(
-                (solution.deviance - deviance**2 / room) / (solution.df_resid - 1)
+            return np.asarray(
+                np.sqrt((solution.deviance - self._deviance**2) / (solution.df_resid - 1))
             )
-            self.resid_studentized_internal = self.resid_studentized = pearson / np.sqrt(
-                self._scale * room
-            )
-            # Williams' approximation, which is exact for a linear model.
-            jackknifed = np.sign(pearson) * np.sqrt(deviance**2 + hat * pearson**2 / room)
-            self.resid_studentized_external = jackknifed / (
-                self._without if solution.family.has_scale else 1
-            )
-            self._dffits = deviance * np.sqrt(hat) / (self._without * room)
-        self._odds, self._size = hat / room, 2 * np.sqrt(solution.rank / solution.design.nobs)
+
+    @property
+    def resid_studentized_external(self) -> Array:
+        """The residuals of each row from the fit without it; for a GLM, Williams' approximation."""
+        hat, pearson = self.hat_matrix_diag, self.resid_studentized
+        size = np.sqrt(self._room * self._deviance**2 + hat * pearson**2 * self._scale)
+        has_scale = self._solution.family is not None and self._solution.family.has_scale
+        return np.asarray(np.sign(pearson) * size / (self._without if has_scale else 1))
+
+    @cached
+    def _dffits(self) -> Array:
+        return np.asarray(self._deviance * np.sqrt(self._odds) / self._without)
 
     @cached
     def _cooks(self) -> Array:

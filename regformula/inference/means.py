@@ -73,13 +73,19 @@ def pairwise(
 
 
 def _tukey(statistics: Array, size: int, fit: Fit, alpha: float) -> tuple[Array, float]:
+    from scipy.optimize import brentq
     from scipy.stats import studentized_range
 
     distribution = studentized_range(size, fit.df if fit.use_t else np.inf)
     p_values = distribution.sf(np.sqrt(2) * np.abs(statistics))
     # The quadrature is only good to about 1e-11; further out, Bonferroni's bound is nearly exact.
     bound = math.comb(size, 2) * fit.p_values(statistics)
-    return np.where(bound < 1e-9, bound, p_values), float(distribution.isf(alpha) / np.sqrt(2))
+    # Each evaluation is slow, and the quantile lies between the plain one and Bonferroni's.
+    low, high = fit.critical(alpha), fit.critical(alpha / math.comb(size, 2))
+    critical = brentq(
+        lambda t: np.log(distribution.sf(np.sqrt(2) * t) / alpha), low, 1.01 * high, rtol=1e-10
+    )
+    return np.where(bound < 1e-9, bound, p_values), float(critical)
 
 
 def reference_values(data: Predictors, at: Mapping[str, Any] | None) -> dict[str, list[Any]]:

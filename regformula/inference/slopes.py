@@ -31,7 +31,16 @@ _STEP = 2.0**-17
 def slopes(
     fit: Fit, variable: Any, at: Mapping[str, Any] | None, by: Any, alpha: float
 ) -> pd.DataFrame:
-    """Return average slopes and contrasts, with errors by the delta method."""
+    """Return average slopes and contrasts as a table."""
+    labels, settings, estimates, errors = averages(fit, variable, at, by)
+    table = fit.table(estimates, errors, labels, alpha)
+    return pd.concat([pd.DataFrame(settings, table.index), table], axis=1) if at or by else table
+
+
+def averages(
+    fit: Fit, variable: Any, at: Mapping[str, Any] | None, by: Any
+) -> tuple[list[str], list[dict[str, Any]], Array, Array]:
+    """Return each effect's name and setting, its average, and the error by the delta method."""
     solution = fit.solution
     data = Predictors(solution.design, "An average slope")
     averager = _Averager.of(solution, data, as_list(by))
@@ -43,10 +52,9 @@ def slopes(
                 settings += [setting | group for group in averager.groups]
                 sums.append(total)
     stacked = np.vstack(sums) if sums else np.empty((0, len(solution.coef) + 1))
-    table = fit.table(stacked[:, -1], fit.delta(stacked[:, :-1]), labels, alpha)
-    if lost := sorted(set(table.index[table["estimate"].isna()])):
+    if lost := sorted({labels[i] for i in np.flatnonzero(np.isnan(stacked[:, -1]))}):
         warn(f"The data does not determine the effect of {', '.join(lost)}, so it is NaN.")
-    return pd.concat([pd.DataFrame(settings, table.index), table], axis=1) if at or by else table
+    return labels, settings, stacked[:, -1], fit.delta(stacked[:, :-1])
 
 
 def _shown(fit: Fit, data: Predictors) -> list[str]:

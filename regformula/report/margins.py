@@ -8,7 +8,7 @@ from regformula.data.values import Array
 from regformula.errors import choose
 from regformula.inference.fit import Fit
 from regformula.inference.grid import Predictors
-from regformula.inference.slopes import slopes
+from regformula.inference.slopes import averages
 from regformula.report.formats import Style
 from regformula.report.notes import notes_of
 from regformula.report.report import Report
@@ -32,9 +32,10 @@ class Margins:
         fixed = (
             {k: data.mean(k) for k in data.names if not data.is_factor(k)} if at == "mean" else None
         )
-        table = slopes(fit, None, fixed, None, 0.05).iloc[:, -6:]
-        self._fit, self._at, self.names = fit, at, list(table.index)
-        self.margeff, self.margeff_se, self.tvalues, self.pvalues = table.to_numpy().T[:4]
+        self._fit, self._at = fit, at
+        self.names, _, self.margeff, self.margeff_se = averages(fit, None, fixed, None)
+        self.tvalues = fit.statistic(self.margeff, self.margeff_se)
+        self.pvalues = fit.p_values(self.tvalues)
 
     def conf_int(self, alpha: float = 0.05) -> Array:
         """Return the interval of each effect."""

@@ -131,7 +131,7 @@ def _response_label(fit: Fit) -> str:
 def _surface(fit: Fit, data: Predictors, names: list[str], ax: Any) -> Any:
     if ax is not None and ax.name != "3d":
         raise Error('A surface needs axes with projection="3d". For a curve, give variable=.')
-    ax = ax or canvas.axes(size=(6.4, 5.4), subplot_kw={"projection": "3d"})
+    ax = ax or canvas.axes(size=(6.4, 5.4), layout="constrained", subplot_kw={"projection": "3d"})
     grid = data.crossing(
         {k: _range(data.chunk.columns[k], 25) for k in names} | _typical(data, {*names})
     )

@@ -32,7 +32,7 @@ def coefficients(fit: Fit, ax: Any, alpha: float) -> Any:
     values[~np.isfinite(values)] = np.nan
     is_odds = fit.solution.link.name == "logit"
     estimate, low, high = (np.exp(values.clip(-600, 600)) if is_odds else values).T
-    ax = ax or canvas.axes(size=(6.4, 1.2 + 0.32 * len(shown)))
+    ax = ax or canvas.axes(size=(6.4, 1.2 + 0.32 * len(shown)), layout="constrained")
     ax.axvline(float(is_odds), **_LINE)
     ax.hlines(range(len(shown)), low, high, linewidth=2)
     ax.plot(estimate, range(len(shown)), "o")
