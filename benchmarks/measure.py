@@ -10,7 +10,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 def timed(call, budget=1.0):
-    """Return a call's median seconds and its value. The first call only warms up, if it is short."""
+    """Return a call's median seconds and its value. A short first call only warms up."""
     seconds = []
     # BLAS threads of the call before keep spinning for a moment.
     time.sleep(0.2)

@@ -70,7 +70,7 @@ def both(call):
 
 
 HAC = {"cov_type": "HAC", "cov_kwds": {"maxlags": 5}}
-# Each is (the model to fit first, our call, their call). A call returns a number to compare, or None.
+# The model to fit first, our call and theirs. A call returns a number to compare, or None.
 METHODS = {
     "bs(x, df=6)": refit("bs(x0, df=6)"),
     "ns(x, 4), beside cr": refit(
@@ -147,7 +147,7 @@ METHODS = {
 
 
 def on_fresh_fits(api, model, call, data):
-    """Return a call's median seconds and value. Both libraries cache, so each call gets a new fit."""
+    """Return a call's median seconds and value. Results cache, so each call gets a new fit."""
     seconds, begun = [], time.perf_counter()
     while len(seconds) < 3 or time.perf_counter() - begun < 0.5:
         result = model and fit(api, model, data)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from measure import duration, publish, ratio, table
+from measure import duration, publish, table
 
 NAMES = [f"x{i}" for i in range(9)]
 CHILD = """
@@ -29,7 +29,8 @@ READS = [
 ]
 FIRST_FIT = """
 import {} as api, pandas as pd
-api.ols("y ~ x + g", pd.DataFrame(dict(y=[1, 3, 2, 5, 4], x=[1, 2, 3, 4, 7], g=list("ababa")))).fit().bse
+data = pd.DataFrame(dict(y=[1, 3, 2, 5, 4], x=[1, 2, 3, 4, 7], g=list("ababa")))
+api.ols("y ~ x + g", data).fit().bse
 """
 
 
@@ -81,7 +82,10 @@ def run(match, only, write):
     )
     pairs = [(first_fit("regformula"), first_fit("statsmodels.formula.api")) for _ in range(8)]
     ours, theirs = map(statistics.median, zip(*pairs[1:], strict=True))
-    start = f"Starting Python, importing and fitting once takes {duration(ours)}: {ratio(theirs / ours)} quicker than statsmodels."
+    start = (
+        f"Starting Python, importing and fitting once takes {duration(ours)}, which is "
+        f"{theirs / ours:.2f}× quicker than with statsmodels."
+    )
     print(text, start, sep="\n")
     if write:
         publish("speed.md", "streams", text)

@@ -243,7 +243,8 @@ def compare(
         As for `Result.summary2`.
     """
     if isinstance(results, Mapping):
-        results, names = list(results.values()), names or list(results)
+        names = names or list(results.keys())
+        results = list(results.values())
     names = [f"({i + 1})" for i in range(len(results))] if names is None else list(map(str, names))
     if not results or len(names) != len(results):
         raise Error("Give one or more results, and as many names.")

@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Sized
 from types import FrameType
-from typing import Any
+from typing import Any, SupportsFloat
 
 
 class Error(ValueError):
@@ -61,9 +61,9 @@ def listing(items: Iterable[Any], most: int = 8, quote: bool = True) -> str:
     return f"{', '.join(shown[:most])} and {rest}"
 
 
-def count(number: float, noun: str) -> str:
+def count(number: SupportsFloat, noun: str) -> str:
     """Return "1 row" or "2 rows"."""
-    return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
+    return f"{float(number):,.0f} {noun}{'' if float(number) == 1 else 's'}"
 
 
 def closest(name: str, candidates: Iterable[str]) -> str:

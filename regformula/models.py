@@ -66,7 +66,7 @@ class Model:
         if request.formula.absorbed and "absorbed" not in supports:
             raise FormulaError(
                 "Absorbing factors with '|' is supported only in linear models fitted by least "
-                f"squares. Add them as terms instead, as in C({request.formula.absorbed[0][0].code})."
+                f"squares. Add them as terms, as in C({request.formula.absorbed[0][0].code})."
             )
         offsets = request.offsets or request.formula.offsets
         used = {"weights": request.weights, "freq_weights": request.frequencies, "offset": offsets}
@@ -164,8 +164,7 @@ class Model:
     @property
     def endog_names(self) -> str:
         """The name of the response."""
-        assert self._request.formula.response is not None
-        return self._request.formula.response.label
+        return self._shown.schema.response
 
     @property
     def exog_names(self) -> list[str]:

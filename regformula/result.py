@@ -315,10 +315,11 @@ class Result(Attributes):
         """
         from regformula.report.plots import plot
 
-        return plot(self._fit, kind, variable, by, ax, alpha)
+        figure: Figure = plot(self._fit, kind, variable, by, ax, alpha)
+        return figure
 
     def validate(self) -> validation.Validation:
-        """Fit again with statsmodels, and return the two side by side. ``ok`` says if they agree."""
+        """Return this fit beside statsmodels' own. Its ``ok`` says whether they agree."""
         return validation.validate(self._fit, self.model.formula)
 
     def update(self, formula: str) -> Result:

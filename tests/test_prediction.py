@@ -118,6 +118,7 @@ def test_a_pickle_predicts_in_a_new_process_and_holds_no_unused_column(d, tmp_pa
     stored = pickle.dumps((res, d.drop(columns="secret")))
     assert b"do-not-store" not in stored
     (tmp_path / "fit").write_bytes(stored)
-    code = "import pickle, sys; r, d = pickle.load(open(sys.argv[1], 'rb')); r.summary(); print(*r.predict(d))"
+    code = "import pickle, sys; r, d = pickle.load(open(sys.argv[1], 'rb')); r.summary();"
+    code += "print(*r.predict(d))"
     output = subprocess.check_output([sys.executable, "-c", code, tmp_path / "fit"], text=True)
     close(output.split(), res.fittedvalues)

@@ -122,7 +122,8 @@ def test_equation(d):
 
 def test_code_for_statsmodels_runs(panel):
     ours, theirs = (api.ols(formula="y ~ g + x + z", data=panel).fit() for api in (rf, smf))
-    names = "HC0_se HC1_se HC2_se HC3_se mse_resid mse_model mse_total centered_tss uncentered_tss condition_number resid_pearson"
+    names = "HC0_se HC1_se HC2_se HC3_se mse_resid mse_model mse_total centered_tss "
+    names += "uncentered_tss condition_number resid_pearson"
     for name in names.split():
         close(getattr(ours, name), getattr(theirs, name), 1e-8)
     close(ours.model.exog, theirs.model.exog)

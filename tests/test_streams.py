@@ -1,6 +1,7 @@
 """Data in chunks gives the answer of data in memory."""
 
 import _thread
+import itertools
 import os
 import pickle
 import threading
@@ -27,7 +28,7 @@ def data(panel):
 
 def chunks(data):
     cuts = [0, 0, 10, 11, 400, 400, 1499, 1500]
-    return lambda: (data[start:stop] for start, stop in zip(cuts, cuts[1:], strict=False))
+    return lambda: (data[start:stop] for start, stop in itertools.pairwise(cuts))
 
 
 def same(ours, expected):

@@ -73,7 +73,7 @@ class Files(Stream):
         return pieces
 
     def reduce(self, columns: Sequence[str], function: Callable[[Chunk], T]) -> T | None:
-        """Make one pass. Sizes and times of change show more cheaply than a checksum if it differs."""
+        """Make one pass. The files' sizes and times stand in for a checksum."""
         self._check_unchanged()
         result: T | None = self._run(columns, function)
         self._check_unchanged()

@@ -84,7 +84,7 @@ class Frame:
             return list(self._columns)
         return list(map(str, self._data if isinstance(self._data, dict) else self._data.columns))
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         if name in self._columns:
             return True
         if isinstance(self._data, pd.DataFrame):
@@ -118,7 +118,7 @@ class Frame:
         frame.size = self.size
         return frame
 
-    def _key(self, name: str) -> Any:
+    def _key(self, name: object) -> Any:
         labels = self._data.columns
         if name in labels:
             return name

@@ -46,7 +46,7 @@ class Source(Protocol):
     def names(self) -> Sequence[str]:
         """The names of all columns."""
 
-    def __contains__(self, name: str) -> bool: ...
+    def __contains__(self, name: object) -> bool: ...
 
     def head(self, columns: Sequence[str]) -> Chunk:
         """Return rows that show each column's type: all of them, if they are in memory."""

@@ -17,7 +17,7 @@ from regformula.data.progress import progress_bar
 from regformula.data.source import Chunk, merge, merge_all
 from regformula.data.threads import pool
 from regformula.data.values import Array, Factor, Value, as_float, is_missing, is_temporal
-from regformula.errors import DataError
+from regformula.errors import DataError, listing
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ class Stream:
         """The names of all columns."""
         return self._names()
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self.names
 
     def _names(self) -> Sequence[str]:
@@ -81,9 +81,7 @@ class Stream:
                     unseen -= {name for name, at in present.items() if len(at)}
                     if found and not unseen:
                         return self._typed(found)
-        raise DataError(
-            f"No rows are left to fit: {self.label} has no value of {min(unseen, default='any column')}."
-        )
+        raise DataError(f"No rows are left to fit: {self.label} has no value of {listing(unseen)}.")
 
     def _typed(self, found: list[Chunk]) -> Chunk:
         head = Chunk.stack(found)
@@ -100,7 +98,7 @@ class Stream:
         digest = digest[0], digest[1] % 2**64
         if self._digests.setdefault(tuple(columns), digest) != digest:
             raise self.changed()
-        return result  # type: ignore[no-any-return]
+        return result
 
     def changed(self) -> DataError:
         """Return the error for data that differs from one pass to the next."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -94,5 +95,5 @@ def map_reduce(function: Callable[[Any], Any], items: Sequence[Any]) -> Any:
         return function(items[0])
     lanes = min(_LANES, len(items))
     cuts = [len(items) * lane // lanes for lane in range(lanes + 1)]
-    groups = [items[start:stop] for start, stop in zip(cuts, cuts[1:], strict=False)]
+    groups = [items[start:stop] for start, stop in itertools.pairwise(cuts)]
     return merge_all(spread(lambda group: merge_all(map(function, group)), groups))

@@ -214,6 +214,13 @@ def as_factor(value: Value) -> Factor:
     return Factor(codes, levels, "plain")
 
 
+def quotient(numerator: Any, denominator: Array, otherwise: float) -> Array:
+    """Divide, with ``otherwise`` where the denominator is zero."""
+    result = np.full(denominator.shape, otherwise)
+    np.divide(numerator, denominator, out=result, where=denominator != 0)
+    return result
+
+
 def is_missing(value: Value) -> Array:
     """Return which rows of a value are missing."""
     if isinstance(value, Factor):

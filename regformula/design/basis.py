@@ -93,7 +93,7 @@ class Shift:
         return np.asarray(raw)
 
     def noise(self, norms: Array) -> Array:
-        """Return how far the rounding of its inputs may move each column of Z, given their norms."""
+        """Return how far rounded inputs may move each column of Z, given their norms."""
         layout = self.layout
         sizes, noise = norms.tolist(), norms * _ROUNDING
         for i, group in enumerate(layout.groups):
@@ -168,7 +168,8 @@ class Basis:
         plain = np.delete(np.arange(len(self.kept)), self.replaced)
         shifted = np.zeros((width, *working.shape[1:]))
         shifted[self.kept[plain]] = working[plain]
-        return shifted + self.combinations.T @ working[self.replaced]
+        shifted += self.combinations.T @ working[self.replaced]
+        return shifted
 
     def to_raw(self, working: Array) -> Array:
         """Return T S times coefficients of W."""
@@ -181,7 +182,7 @@ class Basis:
         return self.shift.to_raw_precisely(Pair.of(self.to_shifted(np.eye(len(self.kept)))))
 
     def changed(self, keep: Array, change: Array, residuals: Array, precise: bool) -> Basis:
-        """Return the basis with the ``change`` columns set to ``residuals``, and only ``keep`` left.
+        """Return the ``keep`` columns, with the ``change`` ones set to ``residuals``.
 
         The first two are masks over working columns; ``residuals`` are combinations of them.
         """

@@ -124,7 +124,7 @@ class _Filtered:
     def names(self) -> Sequence[str]:
         return self.source.names
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self.source
 
     def positions(self, chunk: Chunk) -> Array:
@@ -185,9 +185,9 @@ class _Binder:
             offsets=[self._input(v) for v in (*formula.offsets, *request.offsets)],
             absorbed=[self._input(variable, is_factor=True) for variable in absorbed],
             response=response,
-            weights=request.weights and self._input(request.weights),
+            weights=self._input(request.weights) if request.weights else None,
             trials=trials,
-            frequencies=request.frequencies and self._input(request.frequencies),
+            frequencies=self._input(request.frequencies) if request.frequencies else None,
             clusters=[self._input(variable, is_factor=True) for variable in request.clusters],
             may_drop=request.missing == "drop",
         )

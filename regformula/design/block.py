@@ -21,7 +21,6 @@ from regformula.design.layout import Group
 from regformula.design.moments import Moments
 from regformula.design.rows import Rows
 
-
 _SLICE = 8192
 
 
@@ -58,8 +57,7 @@ class Block:
     @property
     def response(self) -> Array:
         """The response."""
-        assert self.rows.response is not None
-        return self.rows.response
+        return np.asarray(self.rows.response)
 
     @property
     def target(self) -> Array:

@@ -86,7 +86,7 @@ class Design:
         names = ["Intercept"] * intercept + list(columns)
         groups = [Group((), (), [0])] * intercept
         groups += [Group(((i, 1),), (), [i + intercept]) for i in range(len(columns))]
-        centres = [typical(values) for values in (*columns.values(), like.response)]  # type: ignore[arg-type]
+        centres = [typical(values) for values in (*columns.values(), like.response)]
         spans = {name: range(i, i + 1) for i, name in enumerate(names)}
         rows = replace(like, atoms=list(columns.values()), codes=())
         return cls(Held.of(rows), Basis.of(Shift(Layout(names, groups, spans, centres))))

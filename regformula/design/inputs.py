@@ -33,7 +33,7 @@ class Input:
 
     def read(self, chunk: Chunk) -> Any:
         """Return the column: a Factor, or an array that may be narrower than float64."""
-        value = chunk.memo.get(self)
+        value: Any = chunk.memo.get(self)
         if value is None:
             with blaming(self.label):
                 value = as_column(evaluate(self.node, chunk), chunk.size)
@@ -41,7 +41,7 @@ class Input:
                     value = as_factor(value)
                 elif type(value) is not np.ndarray:
                     value = as_float(value)
-                if not self.is_factor and value.ndim != 1:
+                if isinstance(value, np.ndarray) and value.ndim != 1:
                     raise DataError("a single column is needed here")
             chunk.memo[self] = value
         return value

@@ -79,7 +79,7 @@ class Layout:
 
 
 def typical(values: Array, positions: Array | None = None) -> float:
-    """Return the median of a few rows. Being one of the values, it subtracts exactly from its like."""
+    """Return the median of a few rows. Unlike a mean, it leaves whole numbers whole."""
     size = len(values if positions is None else positions)
     rows = slice(None, None, size // 16 | 1)
     few = sorted(values[rows if positions is None else positions[rows]].tolist())

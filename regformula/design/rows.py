@@ -26,7 +26,7 @@ class Rows:
     size: int
     atoms: Sequence[Array]
     codes: Sequence[Array] = ()
-    response: Array | None = None
+    response: Any = None
     weights: Array | None = None
     trials: Array | None = None
     frequencies: Array | None = None

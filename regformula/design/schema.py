@@ -48,6 +48,12 @@ class Schema:
     times: frozenset[str]
     notes: tuple[str, ...]
 
+    @property
+    def response(self) -> str:
+        """The label of the response."""
+        assert self.formula.response is not None
+        return self.formula.response.label
+
     def sum_coded(self) -> Layout:
         """Return the layout in which every factor's effects sum to zero."""
         levels = [self.levels[item] for item in self.inputs.factors]

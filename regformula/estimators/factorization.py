@@ -142,11 +142,13 @@ def factorize(design: Design, floor: Array | None = None) -> Factorization:
         basis, gram = design.basis, moments[:-1, :-1]
         limit = np.where(is_dummy[basis.kept], _AMPLIFICATION_OF_DUMMIES, _AMPLIFICATION)
         root = inverse_root(gram)
-        if root is not None and not columns and not len(basis.replaced):
-            if (gram.diagonal() @ root**2 < limit).all() and (
-                noise[basis.kept] @ np.abs(root) < 1
-            ).all():
-                return Factorization(design, moments, root, None)
+        if (
+            root is not None
+            and not (columns or len(basis.replaced))
+            and (gram.diagonal() @ root**2 < limit).all()
+            and (noise[basis.kept] @ np.abs(root) < 1).all()
+        ):
+            return Factorization(design, moments, root, None)
         sweep = _sweep(design, gram, noise, is_dummy)
         columns += basis.kept[sweep.aliased].tolist()
         vectors += list(sweep.shifted[:, sweep.aliased].T)
@@ -171,7 +173,7 @@ def factorize(design: Design, floor: Array | None = None) -> Factorization:
 
 def _checked(design: Design, moments: Array) -> Array:
     squares = moments.diagonal()
-    if not (1e-280 < squares.min() and squares.max() < 1e280):
+    if not (squares.min() > 1e-280 and squares.max() < 1e280):
         for name, size in zip([*design.names, "The response"], squares.tolist(), strict=True):
             if np.isnan(size):
                 raise DataError(f"{name} overflows floating point. Change its units.")

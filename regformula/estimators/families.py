@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import betaln, gammaln, xlogy
 
 from regformula.caching import cached
-from regformula.data.values import Array
+from regformula.data.values import Array, quotient
 from regformula.design.block import times
 from regformula.errors import Error, choose
 from regformula.estimators.links import Link, link_of
@@ -91,7 +91,8 @@ class Fitted:
     @property
     def pearson(self) -> Array:
         """The Pearson residuals."""
-        return self.residual * np.sqrt(np.abs(self.over_variance(times(self.weights, 1.0))))
+        precision = np.abs(self.over_variance(times(self.weights, 1.0)))
+        return np.asarray(self.residual * np.sqrt(precision))
 
     @property
     def score(self) -> Array:
@@ -119,7 +120,7 @@ class Fitted:
     def over_variance(self, values: Any) -> Array:
         """Divide by V(μ). A row whose mean has reached the boundary counts for nothing."""
         variance = times(self.variance, 1.0) + np.zeros(len(self.y))
-        return np.divide(values, variance, out=np.zeros(len(self.y)), where=variance != 0)
+        return quotient(values, variance, 0.0)
 
 
 def _log_ratio(observed: Array, expected: Array) -> Array:
@@ -132,7 +133,7 @@ def _binomial_deviance(at: Fitted) -> Array:
     failures = 1 - at.y
     if not at.y @ failures:
         return np.asarray(-2 * np.log(at.y * at.mean + failures * at.rest))
-    return 2 * (_log_ratio(at.y, at.mean) + _log_ratio(failures, at.rest))
+    return np.asarray(2 * (_log_ratio(at.y, at.mean) + _log_ratio(failures, at.rest)))
 
 
 def _binomial_saturated(y: Array, weights: Any, trials: Any, _: float) -> Array:

@@ -171,7 +171,8 @@ class _Fit:
             if steps >= self.maxiter:
                 raise ConvergenceError(
                     f"The fit did not converge in {count(self.maxiter, 'iteration')}. "
-                    f"Raise maxiter, or simplify the model.{self._boundary_advice(likelihood, point)}"
+                    "Raise maxiter, or simplify the model."
+                    + self._boundary_advice(likelihood, point)
                 )
             previous = decrement
         if may_separate and (found := self._limit(likelihood, point, 0.1)):
@@ -278,13 +279,12 @@ def _check_response(design: Design, family: Family) -> tuple[float, float]:
     weight, total, ends = design.reduce(sums)
     (low, high), least, most = family.support, min(ends), max(ends)
     if least < low or most > high or (family.is_open and least == low):
-        response = design.schema.inputs.response
-        assert response is not None
+        response = design.schema.response
         need = "above 0" if family.is_open else "0 or more"
         if family.is_binomial:
-            need = f'from 0 to 1. Name the event, as in "{response.label} == {most:g} ~ ..."'
+            need = f'from 0 to 1. Name the event, as in "{response} == {most:g} ~ ..."'
         raise DataError(
-            f"The response {response.label} ranges from {least:g} to {most:g}, "
+            f"The response {response} ranges from {least:g} to {most:g}, "
             f"but in a {family.name} model it must be {need}."
         )
     return weight, total / weight

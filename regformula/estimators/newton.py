@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from regformula.data.values import Array
+from regformula.data.values import Array, quotient
 from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.errors import ConvergenceError
@@ -52,7 +52,7 @@ Objective = Callable[[Array], Point | None]
 
 @dataclass(frozen=True, eq=False)
 class Likelihood:
-    """A GLM's deviance as a function of the working coefficients, with or without Firth's penalty."""
+    """A GLM's deviance as a function of the working coefficients, perhaps with Firth's penalty."""
 
     design: Design
     family: Family
@@ -116,7 +116,7 @@ def _firth_terms(block: Block, at: Fitted, root: Array) -> tuple[Array, Array]:
     whitened, information = block.dot(root), at.information()
     leverage = information * np.einsum("ij,ij->j", whitened, whitened)
     slope = at.link.slope(at.eta)
-    bend = np.divide(at.link.curvature(at.eta), slope, out=np.zeros(block.size), where=slope != 0)
+    bend = quotient(at.link.curvature(at.eta), slope, 0.0)
     drift = bend - times(at.gain, at.family.variance_slope(at.mean)) / 2
     share = leverage if at.weights is None else leverage / at.weights
     return at.score + leverage * drift, information * (1 + share)

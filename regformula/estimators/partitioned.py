@@ -38,7 +38,7 @@ def focus(solution: Solution, labels: Sequence[str]) -> Solution:
     """Return a linear solution that reports only the given terms or columns."""
     if solution.style != "linear":
         raise Error("Partialling out needs a linear model fitted by least squares.")
-    layout, columns = solution.design.layout, []
+    layout, columns = solution.design.layout, list[int]()
     for label in labels:
         if label not in layout.spans and label not in layout.names:
             raise FormulaError(f"The model has no term {label!r}. {closest(label, layout.spans)}")
@@ -53,7 +53,7 @@ def focus(solution: Solution, labels: Sequence[str]) -> Solution:
 
 
 def _directions(solution: Solution) -> tuple[list[int], Array, Array]:
-    """Return the focal columns that have estimates, and the QR factors of their covariance's root."""
+    """Return the estimable focal columns, and the QR factors of their covariance's root."""
     assert solution.root is not None and solution.reported is not None
     columns = [i for i in solution.reported if np.isfinite(solution.params[i])]
     basis, triangle = np.linalg.qr((solution.mapping[columns] @ solution.root).T)
@@ -72,6 +72,7 @@ def residualized(solution: Solution) -> pd.DataFrame:
     """Return the response and the focal columns, less their regressions on the controls."""
     columns, basis, triangle = _directions(solution)
     # The residual of the focal columns on the rest is X V[:, focal] V[focal, focal]⁻¹.
+    assert solution.root is not None
     weights = solution.root @ np.linalg.solve(triangle, basis.T).T
     params, at = solution.params[columns], solution.at
 
@@ -80,8 +81,8 @@ def residualized(solution: Solution) -> pd.DataFrame:
         return np.vstack([at(block).residual + params @ focal, focal])
 
     design = solution.design
-    assert design.schema.inputs.response is not None and solution.reported is not None
-    response, names = design.schema.inputs.response.label, design.layout.names
+    assert solution.reported is not None
+    response, names = design.schema.response, design.layout.names
     frame = pd.DataFrame(
         design.collect(rows).T, design.index, [response, *(names[i] for i in columns)]
     )

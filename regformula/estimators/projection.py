@@ -15,7 +15,7 @@ from scipy import sparse
 
 from regformula.caching import cached
 from regformula.data.threads import spread
-from regformula.data.values import Array
+from regformula.data.values import Array, quotient
 from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.design.rows import Rows
@@ -64,7 +64,7 @@ class _Normal:
 
     def __init__(self, rows: Rows, sizes: Sequence[int], first: int, others: list[int]) -> None:
         counts = np.bincount(rows.cells[first], rows.weights, sizes[first])
-        self.inverse = np.divide(1, counts, out=np.zeros(len(counts)), where=counts > 0)[:, None]
+        self.inverse = quotient(1, counts, 0.0)[:, None]
         if not others:
             return
         weights = np.ones(rows.size) if rows.weights is None else rows.weights
@@ -107,7 +107,7 @@ class _Normal:
         size, solution = len(self.counts), np.zeros_like(right)
         # A level whose rows never leave it is fully explained by the first factor.
         is_free = self.diagonal > 1e-12 * self.counts
-        jacobi = np.divide(1, self.diagonal, out=np.zeros(size), where=is_free)[:, None]
+        jacobi = quotient(1, self.diagonal * is_free, 0.0)[:, None]
 
         def converges(precondition: Callable[[Array], Array], iterations: int, part: slice) -> bool:
             columns = right[:, part], solution[:, part], jacobi, norms[part]

@@ -24,7 +24,7 @@ from regformula.estimators.newton import Likelihood
 
 def sides(link: Link, y: Array) -> Array:
     """Return -1 or +1 for a response that the mean reaches only at η = ∓∞, else 0."""
-    return (y == link.limits[1]).astype(float) - (y == link.limits[0])
+    return np.asarray((y == link.limits[1]).astype(float) - (y == link.limits[0]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +129,7 @@ def _is_settled(link: Link, shifted: Array, threshold: float, block: Block) -> A
 def _is_left(null: NullSpace, direction: Array, block: Block) -> Array:
     vectors = null.departures(block).T
     moving = vectors.any(axis=1)
-    is_left = ~moving
+    is_left = np.array(~moving)
     is_left[moving] = np.abs(_unit(null, vectors[moving]) @ direction) < 0.5
     return is_left
 
@@ -177,12 +177,11 @@ def _strictest(rays: Array) -> tuple[Array, Array]:
 
 def complete(design: Design, direction: Array) -> SeparationError:
     """Return the error for a model in which a raw ``direction`` separates every row."""
-    layout, response = design.layout, design.schema.inputs.response
-    assert response is not None
+    layout, response = design.layout, design.schema.response
     terms = [label for label, span in layout.spans.items() if direction[span].any()]
     terms = [label for label in terms if label != "Intercept"]
     cause = f"by {listing(terms, quote=False)}" if terms else "because it never varies"
     return SeparationError(
-        f"Complete separation: {response.label} is predicted perfectly {cause}, so no finite "
+        f"Complete separation: {response} is predicted perfectly {cause}, so no finite "
         'estimate exists. Use fit(method="firth"), or remove those terms.'
     )

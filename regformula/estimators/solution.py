@@ -136,7 +136,8 @@ class Solution:
     def raw_covariance(self, working: Array) -> Array:
         """Map a covariance to the raw columns, with NaN where there is no finite estimate."""
         cov = self.to_raw(self.to_raw(working).T)
-        cov = (cov + cov.T) / 2
+        cov += cov.T
+        cov /= 2
         if not (finite := np.isfinite(self.params)).all():
             cov[~finite], cov[:, ~finite] = np.nan, np.nan
         return cov

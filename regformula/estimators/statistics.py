@@ -36,7 +36,7 @@ class Statistics:
         if self._solution.absorbed or not len(design.basis.kept):
             return None
         if design.layout.has_intercept:
-            return np.eye(1, len(design.basis.kept))[0]
+            return np.eye(1, len(design.basis.kept)).ravel()
         sums = design.reduce(
             lambda block: block.tdot(times(block.rows.weights, np.ones(block.size)))
         )
@@ -195,6 +195,7 @@ class LinearStatistics(_LikelihoodStatistics):
     @cached
     def condition_number(self) -> float:
         # Both singular values are taken as the largest of a matrix, where they are accurate.
+        assert self._solution.root is not None
         root = self._solution.to_raw(self._solution.root)[self._design.basis.kept]
         if not len(root):
             return np.nan

@@ -96,7 +96,7 @@ def _wald_statistics(fit: Fit, left_out: dict[str, list[str]], kind: int, cov: A
         for label, others in left_out.items():
             given = _without(solution, others)[0] if others else None
             rows.append(fit.wald(*_without(solution, [label, *others]), given, cov))
-    chi2, df = np.reshape(rows, (-1, 2)).T.astype(float)
+    chi2, df = np.array(rows, dtype=float).reshape(-1, 2).T
     if solution.separation:
         chi2[[not np.isfinite(solution.params[spans[k]]).all() for k in left_out]] = np.nan
     return {"df": df, "chi2": chi2}

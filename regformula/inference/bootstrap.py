@@ -43,7 +43,7 @@ def bootstrap(
     failed = reps - len(draws)
     if failed > _MOST_FAILURES * reps or len(draws) < 2:
         raise ConvergenceError(
-            f"{failed:,} of {reps:,} bootstrap samples had no estimate, as happens with rare levels "
+            f"{failed:,} of {reps:,} bootstrap samples had no estimate, as with rare levels "
             "or separation. Merge the rare levels, or use a sandwich covariance."
         )
     basis = solution.design.basis

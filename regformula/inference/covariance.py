@@ -61,9 +61,8 @@ def with_covariance(
         raise Error(
             'Sandwich errors are not defined for Firth\'s method. Use cov_type="bootstrap".'
         )
-    robust = {"cluster": _clustered, "HAC": _newey_west}.get(cov_type, _heteroskedastic)(
-        fit, **keywords
-    )
+    sandwiches: dict[str, Callable[..., Fit]] = {"cluster": _clustered, "HAC": _newey_west}
+    robust = sandwiches.get(cov_type, _heteroskedastic)(fit, **keywords)
     # With no residual variation the scores are rounding error, and the classical answer stands.
     return replace(robust, cov=fit.cov, unknown=None, flaws=()) if solution.is_perfect else robust
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -106,7 +105,7 @@ def _regress(columns: Sequence[Array], rows: Rows, intercept: bool) -> Solution:
 
 
 def _lagrange(columns: Sequence[Array], rows: Rows) -> Test:
-    """Return n R² of an auxiliary regression, which is Koenker's form of Breusch and Pagan's test."""
+    """Return n R² of an auxiliary regression: Koenker's form of Breusch and Pagan's test."""
     statistics = LinearStatistics(_regress([c for c in columns if np.ptp(c)], rows, intercept=True))
     statistic, df = statistics.nobs * statistics.rsquared, statistics.df_model
     return (statistic, df, special.chdtrc(df, statistic)) if df else _UNDEFINED
@@ -149,7 +148,7 @@ def _binary(solution: Solution, rows: Rows) -> dict[str, tuple[Test, str]]:
     # Rows with equal predictors tie, though the order of a sum may part them in the last digit.
     distinct, place = np.unique(np.round(p, 13), return_inverse=True)
     events, others = np.bincount(place, events), np.bincount(place, others)
-    auc = ratio(events @ (np.cumsum(others) - others / 2), events.sum() * others.sum())
+    auc = ratio(float(events @ (np.cumsum(others) - others / 2)), events.sum() * others.sum())
     return {
         "AUC": ((auc, np.nan, np.nan), "Chance that an event ranks above a non-event"),
         "Brier score": ((brier, np.nan, np.nan), "Mean squared error of the probabilities"),
@@ -176,7 +175,7 @@ def _hosmer_lemeshow(p: Array, events: Array, sizes: Array) -> Test:
     return (statistic, df, special.chdtrc(df, statistic)) if df > 0 else _UNDEFINED
 
 
-def pred_table(solution: Solution, threshold: float) -> Any:
+def pred_table(solution: Solution, threshold: float) -> Array:
     """Return the counts of observed (rows) against predicted (columns) outcomes."""
     rows = solution.design.held("A table of predictions")
     if not (solution.family.is_binomial if solution.family else solution.link.limits == (0, 1)):

@@ -11,7 +11,7 @@ from scipy import special
 from scipy.linalg import lapack
 
 from regformula.caching import cached
-from regformula.data.values import Array
+from regformula.data.values import Array, quotient
 from regformula.errors import Error
 from regformula.estimators.solution import Solution
 from regformula.estimators.statistics import Statistics, statistics_of
@@ -60,7 +60,7 @@ class Fit:
     @property
     def params(self) -> Array:
         """Their coefficients."""
-        return self.solution.params[self.shown]
+        return np.asarray(self.solution.params[self.shown])
 
     @cached
     def raw_cov(self) -> Array:
@@ -110,7 +110,7 @@ class Fit:
 
     def statistic(self, estimates: Array, errors: Array) -> Array:
         """Return t or z values; NaN where the error is zero."""
-        return np.divide(estimates, errors, out=np.full(len(errors), np.nan), where=errors > 0)
+        return quotient(estimates, errors, np.nan)
 
     def p_values(self, statistics: Array) -> Array:
         """Return two-sided p-values, from the lower tail so that tiny ones keep their digits."""

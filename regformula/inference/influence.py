@@ -150,10 +150,10 @@ def vif(solution: Solution) -> pd.DataFrame:
             continue
         own = (kept >= span.start) & (kept < span.stop)
         volume = sum(
-            np.log(np.abs(np.linalg.qr(m, mode="r").diagonal())).sum()
+            np.log(np.abs(np.linalg.qr(m).R.diagonal())).sum()
             for m in (factor[own].T, inverse[:, own])
         )
-        gvif = np.inf if is_tied[span].any() else np.exp(2 * volume)
+        gvif = np.inf if np.take(is_tied, span).any() else np.exp(2 * volume)
         gvif = np.nan if np.isinf(solution.params[span]).any() else gvif
         rows[label] = (gvif, len(span), gvif ** (0.5 / len(span)))
     return pd.DataFrame(rows.values(), pd.Index(rows, name="term"), ["gvif", "df", "gvif_adjusted"])

@@ -10,8 +10,9 @@ from regformula.inference.fit import Fit
 from regformula.inference.hypotheses import overall_f
 
 _USUAL = (
-    "nobs df_model df_resid rsquared rsquared_adj rsquared_within partial_rsquared prsquared fvalue "
-    "f_pvalue llr llr_pvalue llf llnull aic bic scale ssr deviance null_deviance pearson_chi2"
+    "nobs df_model df_resid rsquared rsquared_adj rsquared_within partial_rsquared prsquared "
+    "fvalue f_pvalue llr llr_pvalue llf llnull aic bic scale ssr deviance null_deviance "
+    "pearson_chi2"
 ).split()
 
 

@@ -112,8 +112,7 @@ def _wald(small: Solution, fit: Fit) -> float:
         sizes[0] != sizes[1]
         or small.separation
         or big.separation
-        or big.design.offset.any()
-        and not np.array_equal(small.design.offset, big.design.offset)
+        or (big.design.offset.any() and not np.array_equal(small.design.offset, big.design.offset))
     ):
         raise Error("With this covariance, the models may differ only in their ordinary terms.")
     rows, gram = big.design.held(""), big.design.gram()

@@ -110,7 +110,7 @@ def _warn_of_unknown(solution: Solution, unknown: Array) -> None:
     if unknown.any():
         names = np.array(solution.design.layout.names)[~np.isfinite(solution.params)].tolist()
         warn(
-            f"{count(unknown.sum(), 'row')} get NaN: the fitted rows say nothing about them, as with "
+            f"{count(unknown.sum(), 'row')} get NaN: the fit says nothing about them, as with "
             f"an empty cell. They depend on {listing(names, 4, quote=False)}."
         )
 

@@ -319,10 +319,8 @@ class _Reference:
             )
         found, size = [], np.abs(fit.params[np.isfinite(fit.params)]).max(initial=0)
         for i, name in enumerate(fit.names):
-            if (
-                solution.family
-                and not np.isfinite(fit.params[i])
-                or (solution.null and np.isnan(fit.params[i]))
+            if (solution.family and not np.isfinite(fit.params[i])) or (
+                solution.null and np.isnan(fit.params[i])
             ):
                 continue
             found.append(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.estimators.solution import Solution
 from regformula.inference.prediction import residuals_of
@@ -43,11 +44,11 @@ class Shape:
             return cls(n, math.nan, math.nan, math.nan)
         unit = math.sqrt(solution.scale)
 
-        def sums(block: Block) -> tuple[np.ndarray, _Run]:
+        def sums(block: Block) -> tuple[Array, _Run]:
             r = residuals_of(solution, "pearson", block) / unit
             squares, counted, steps = r * r, times(block.rows.frequencies, r), r[1:] - r[:-1]
             powers = [counted.sum(), counted @ r, counted @ squares, (counted * r) @ squares]
-            return np.array(powers), _Run(steps @ steps, r[0], r[-1])
+            return np.array(powers), _Run(float(steps @ steps), r[0], r[-1])
 
         powers, run = solution.design.reduce(sums)
         m1, m2, m3, m4 = (powers / n).tolist()

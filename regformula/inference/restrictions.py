@@ -49,9 +49,7 @@ def read(hypothesis: Any, names: Sequence[str], params: Array) -> Restrictions:
     reader = _from_text if isinstance(hypothesis, str) else _from_matrix
     found = reader(hypothesis, names, known)
     if len(lost := np.flatnonzero(found.gradients.any(axis=0) & ~np.isfinite(params))):
-        raise Error(
-            f"{listing(names[i] for i in lost)} has no finite estimate, so cannot be tested."
-        )
+        raise Error(f"{listing(names[i] for i in lost.tolist())} has no finite estimate to test.")
     if not found.gradients.any(axis=1).all():
         raise Error("Each restriction must involve a coefficient.")
     return found

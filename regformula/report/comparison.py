@@ -13,6 +13,7 @@ from regformula.report.notes import notes_of
 from regformula.report.report import Report
 from regformula.report.table import Table
 
+_NO_COMPARISON = "so R-squared, AIC and BIC do not compare."
 _MEASURES = {
     "nobs": ("N", "%d"),
     "rsquared": ("R-squared", "%.4f"),
@@ -32,9 +33,7 @@ def comparison(fits: Sequence[Fit], names: Sequence[str], style: Style) -> Repor
         estimates, errors = zip(*(column.get(term, ("", "")) for column in columns), strict=True)
         rows += [[style.label(term), *estimates], ["", *errors]]
     start = len(rows)
-    responses = [
-        style.label(str(fit.solution.design.schema.formula.response.label)) for fit in fits
-    ]  # type: ignore[union-attr]
+    responses = [style.label(fit.solution.design.schema.response) for fit in fits]
     rows += [["Dependent Variable", *responses], ["Model", *(fit.solution.name for fit in fits)]]
     for key, (label, pattern) in _MEASURES.items():
         values = [optional(fit, key) for fit in fits]
@@ -44,11 +43,9 @@ def comparison(fits: Sequence[Fit], names: Sequence[str], style: Style) -> Repor
     notes = ["Standard errors are in parentheses." + f" {STARS_NOTE}" * style.stars]
     if not all(same_rows(fits[0].solution, fit.solution) for fit in fits[1:]):
         sizes = listing([f"{fit.solution.design.nobs:.10g}" for fit in fits], 20, quote=False)
-        notes.append(
-            f"The models use different rows (N = {sizes}), so R-squared, AIC and BIC do not compare."
-        )
+        notes.append(f"The models use different rows (N = {sizes}), {_NO_COMPARISON}")
     elif len(set(responses)) > 1:
-        notes.append("The responses differ, so R-squared, AIC and BIC do not compare.")
+        notes.append(f"The responses differ, {_NO_COMPARISON}")
     return Report(style.title or "", [table], notes + _shared_notes(fits, names))
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 
 from regformula.inference.fit import Fit
-from regformula.report.notes import event_of
+from regformula.report.notes import mean_label
 from regformula.report.render import printable
 
 # Inside \text, renderers differ on escapes, so special characters step out into mathematics.
@@ -60,9 +60,7 @@ def _sides(
     fit: Fit, digits: int, word: Callable[[str], str], times: str, number: Callable[[str], str]
 ) -> tuple[str, list[str]]:
     solution = fit.solution
-    schema, event = solution.design.schema, event_of(fit)
-    assert schema.formula.response is not None
-    left = f"P({event})" if event and not schema.inputs.trials else schema.formula.response.label
+    schema, left = solution.design.schema, mean_label(fit)
     if solution.link.name != "identity":
         left = f"{solution.link.name}({left if left.startswith('P(') else f'E[{left}]'})"
     terms = [

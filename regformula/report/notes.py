@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from regformula.formula.expressions import Call
 from regformula.inference.fit import Fit
 
 
@@ -34,16 +33,19 @@ def covariance_note(fit: Fit) -> str:
     return f"Standard errors are {fit.description or default}; tests use {tests}."
 
 
+def mean_label(fit: Fit) -> str:
+    """Return what the fitted values are of: the response, or an event's probability."""
+    schema, event = fit.solution.design.schema, event_of(fit)
+    return f"P({event})" if event and not schema.inputs.trials else schema.response
+
+
 def event_of(fit: Fit) -> str | None:
     """Return which outcome the model counts as 1, if the response is an outcome."""
     schema, family = fit.solution.design.schema, fit.solution.family
-    response = schema.formula.response
-    if schema.event or family is None or not family.is_binomial or response is None:
+    if schema.event or family is None or not family.is_binomial:
         return schema.event
-    if schema.inputs.trials:
-        return (
-            f"the first count in {response.label}"
-            if isinstance(response.tree, Call)
-            else f"the first of {response.label}"
-        )
-    return f"{response.label} = 1"
+    return (
+        f"the first count in {schema.response}"
+        if schema.inputs.trials
+        else f"{schema.response} = 1"
+    )

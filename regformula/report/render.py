@@ -33,8 +33,8 @@ _MARKDOWN = str.maketrans(
 # Colours are inherited, so that the table reads in a light theme and in a dark one.
 _CSS = (
     ".regformula{display:inline-block;max-width:100%;overflow-x:auto;font-variant-numeric:tabular-nums}"
-    "div.regformula table{border-collapse:collapse;width:100%;margin:0;table-layout:auto;color:inherit;"
-    "font-size:inherit;border:0;border-top:1px solid #888}"
+    "div.regformula table{border-collapse:collapse;width:100%;margin:0;table-layout:auto;"
+    "color:inherit;font-size:inherit;border:0;border-top:1px solid #888}"
     "div.regformula table tr{background:none}"
     "div.regformula table td,div.regformula table th{padding:.15em .6em;border:0;white-space:pre;"
     "max-width:none;text-align:right}"

@@ -47,10 +47,12 @@ _SUMMARY2 = {
     "aic bic llf llnull llr_pvalue scale",
     "glm": "model family link response date nobs df_model df_resid method aic bic llf llnull "
     "deviance pearson_chi2 scale",
-    "custom": f"model response date nobs df_model df_resid {_R2} prsquared aic bic llf deviance scale",
+    "custom": f"model response date nobs df_model df_resid {_R2} prsquared aic bic llf "
+    "deviance scale",
 }
 _CLASSIC = {
-    "linear": f"response model method date time nobs df_resid df_model cov | {_R2} fvalue f_pvalue llf aic bic",
+    "linear": f"response model method date time nobs df_resid df_model cov | {_R2} fvalue "
+    "f_pvalue llf aic bic",
     "discrete": "response model method date time converged cov | nobs df_resid df_model prsquared "
     "llf llnull llr_pvalue",
     "glm": "response model family link method date time iterations cov | nobs df_resid df_model "
@@ -103,15 +105,13 @@ def _model_pairs(
     fit: Fit, keys: str, date: datetime, style: Style, is_classic: bool
 ) -> list[tuple[str, str]]:
     solution = fit.solution
-    response = solution.design.schema.formula.response
-    assert response is not None
     is_firth = getattr(solution.estimator, "firth", False)
     method = "Least Squares" if solution.style == "linear" else "Firth" if is_firth else "MLE"
     words = {
         "model": ("Model", solution.name),
         "response": (
             "Dep. Variable" if is_classic else "Dependent Variable",
-            style.label(response.label),
+            style.label(solution.design.schema.response),
         ),
         "date": ("Date", date.strftime("%a, %d %b %Y" if is_classic else "%Y-%m-%d %H:%M")),
         "time": ("Time", date.strftime("%H:%M:%S")),

@@ -96,5 +96,6 @@ class Member:
     is_called: bool
 
     def __call__(self, owner: Any, /, *args: Any, **keywords: Any) -> Any:
+        """Return the attribute, or its result."""
         member = operator.attrgetter(self.path)(owner)
         return member(*args, **keywords) if self.is_called else member

@@ -62,7 +62,7 @@ def numbers(value: Any) -> Any:
 
 def whole_number(value: Any, what: str, low: int, high: int) -> int:
     """Return a constant argument as an integer in a range, or raise."""
-    if not isinstance(value, (int, float, np.number)) or not low <= value <= high or value % 1:
+    if not isinstance(value, (int, float, np.integer)) or not low <= value <= high or value % 1:
         raise FormulaError(f"{what} must be a whole number from {low} to the limit of {high:,}")
     return int(value)
 
@@ -236,7 +236,7 @@ def log(x: Any, base: Any = None) -> Value:
     """Return the logarithm, to R's optional base."""
     if base is None:
         return np.log(numbers(x))
-    exact = {2: np.log2, 10: np.log10}.get(base) if np.isscalar(base) else None
+    exact = {2: np.log2, 10: np.log10}.get(base) if isinstance(base, int) else None
     return exact(numbers(x)) if exact else np.log(numbers(x)) / np.log(numbers(base))
 
 

@@ -13,7 +13,7 @@ from regformula.errors import Error, listing
 from regformula.inference.fit import Fit
 from regformula.inference.grid import Predictors
 from regformula.inference.prediction import Prediction, predict
-from regformula.report.notes import event_of
+from regformula.report.notes import mean_label
 from regformula.report.plots import canvas
 from regformula.report.plots.canvas import literal
 
@@ -89,7 +89,7 @@ def draw(
         # Set afterwards, since a legend would leave out a label that starts with an underscore.
         for text, level in zip(legend.get_texts(), levels, strict=True):
             text.set_text(literal(level))
-    ax.set(xlabel=literal(along), ylabel=_response_label(fit))
+    ax.set(xlabel=literal(along), ylabel=literal(mean_label(fit)))
     if held:
         settings = [
             f"{k} = {v:.4g}" if isinstance(v, float) else f"{k} = {v}" for k, (v,) in held.items()
@@ -120,14 +120,6 @@ def _range(value: Any, size: int) -> list[Any]:
     return list(np.linspace(np.nanmin(x), np.nanmax(x), size).tolist())
 
 
-def _response_label(fit: Fit) -> str:
-    schema, event = fit.solution.design.schema, event_of(fit)
-    assert schema.formula.response is not None
-    return literal(
-        f"P({event})" if event and not schema.inputs.trials else schema.formula.response.label
-    )
-
-
 def _surface(fit: Fit, data: Predictors, names: list[str], ax: Any) -> Any:
     if ax is not None and ax.name != "3d":
         raise Error('A surface needs axes with projection="3d". For a curve, give variable=.')
@@ -143,7 +135,7 @@ def _surface(fit: Fit, data: Predictors, names: list[str], ax: Any) -> Any:
     ax.scatter(
         *points, fit.solution.design.response[rows], color="0.2", **canvas.dots(data.chunk.size)
     )
-    ax.set(xlabel=literal(names[0]), ylabel=literal(names[1]), zlabel=_response_label(fit))
+    ax.set(xlabel=literal(names[0]), ylabel=literal(names[1]), zlabel=literal(mean_label(fit)))
     ax.set_box_aspect(None, zoom=0.88)
     canvas.say_if_sampled(ax, data.chunk.size)
     return ax.figure

@@ -138,14 +138,12 @@ def diagnostics(fit: Fit, ax: Any) -> Any:
         panel.set(xlabel=xlabel, ylabel=ylabel)
         panel.set_title(title, loc="left")
         canvas.say_if_sampled(panel, len(x))
-        for i in marked:
-            panel.annotate(
-                literal(fitted.index[i]),
-                (x[i], y[i]),
-                (4, 2),
-                textcoords="offset points",
-                fontsize=8,
-            )
+        # Extreme rows are often neighbours, so each label gets its own side.
+        for i, side in zip(
+            marked, [(-5, 0, "right"), (3, 4, "left"), (3, -9, "left")], strict=False
+        ):
+            place = {"xytext": side[:2], "textcoords": "offset points", "ha": side[2]}
+            panel.annotate(literal(fitted.index[i]), (x[i], y[i]), fontsize=8, **place)
         if x is eta:
             _smooth(panel, x[rows], y[rows])
     grid[0].axhline(0, **_LINE)

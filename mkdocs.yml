@@ -1,0 +1,60 @@
+site_name: regformula
+site_description: Regression with R-style formulas
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+  palette:
+    - scheme: default
+      primary: blue grey
+      media: "(prefers-color-scheme: light)"
+      toggle: {icon: material/weather-night, name: Dark theme}
+    - scheme: slate
+      primary: blue grey
+      media: "(prefers-color-scheme: dark)"
+      toggle: {icon: material/weather-sunny, name: Light theme}
+nav:
+  - Tutorial: index.md
+  - Reference:
+      - Formulas: grammar.md
+      - Models: models.md
+      - Inference: inference.md
+      - Tables and plots: output.md
+      - Large data: large-data.md
+      - From statsmodels: statsmodels.md
+      - API: api.md
+  - Gallery:
+      - Penguins: gallery/penguins.ipynb
+      - Line, plane and cubic: gallery/shapes.ipynb
+      - A unit change: gallery/unit-change.ipynb
+      - Birth weight: gallery/births.ipynb
+      - ISLR: gallery/islr.ipynb
+      - Wooldridge: gallery/wooldridge.ipynb
+  - Evidence:
+      - Accuracy: accuracy.md
+      - Speed: speed.md
+  - How it works: internals.md
+markdown_extensions:
+  - tables
+  - pymdownx.superfences
+  - toc: {permalink: true}
+plugins:
+  - search
+  - mkdocs-jupyter:
+      execute: true
+      allow_errors: false
+      include: ["*.ipynb"]
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: numpy
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            heading_level: 3
+            members_order: source
+            inherited_members: true
+            filters: ["!^_"]

@@ -1,0 +1,106 @@
+"""The notebooks' figures, and every example in the manual."""
+
+import json
+import re
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from support import close
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(sources):
+    names = {}
+    for source in sources:
+        exec(source, names)
+    plt.close("all")
+    return names
+
+
+def notebook(name):
+    cells = json.loads((ROOT / "docs" / "gallery" / f"{name}.ipynb").read_text("utf-8"))["cells"]
+    return run("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+
+
+def same(ours, theirs):
+    close(
+        [ours.params, ours.bse],
+        [theirs.params[ours.params.index], theirs.bse[ours.params.index]],
+        1e-7,
+    )
+
+
+def test_penguins():
+    n = notebook("penguins")
+    close([*n["adjusted"].params, *n["adjusted"].bse], [0.3129779715, 0.1540514971])
+    close(n["by_hand"].bse.iloc[1], 0.1528835387)
+
+
+def test_shapes():
+    n = notebook("shapes")
+    same(n["line"], smf.ols("line ~ x", n["data"]).fit())
+    same(n["plane"], smf.ols("plane ~ x + y", n["data"]).fit())
+    expected = np.polyfit(n["data"].x, n["data"].curve, 3)
+    close([*n["cubic"].params, n["moved"].params.iloc[3]], [*expected[::-1], expected[0]])
+
+
+def test_unit_change():
+    n = notebook("unit-change")
+    formula = "y ~ G * (x1 + x2) + I(x1 * x2) + I(x1**2) + I(x2**2)"
+    theirs = smf.ols(formula, n["data"].rename(columns={"C": "G"})).fit()
+    close(n["tilted"].fittedvalues, theirs.fittedvalues)
+
+
+def test_births():
+    n = notebook("births")
+    births = n["births"].dropna(subset="weeks")
+    same(n["curved"], smf.ols("weight ~ weeks + mage + gender + habit + I(mage**2)", births).fit())
+    same(n["early"], smf.logit("I(1 * (weeks < 37)) ~ mage + visits + habit", births).fit(disp=0))
+
+
+def test_islr():
+    n = notebook("islr")
+    same(n["quadratic"], smf.ols("medv ~ lstat + I(lstat**2)", n["boston"]).fit())
+    close(n["quintic"].ssr, smf.ols("medv ~ bs(lstat, df=5, degree=5)", n["boston"]).fit().ssr)
+    same(n["sales"], smf.ols(n["sales"].update(". ~ .").model.formula, n["seats"]).fit())
+    early = n["market"].query("Year < 2005")
+    theirs = smf.logit("I(1 * (Direction == 'Up')) ~ Lag1 + Lag2", early).fit(disp=0)
+    same(n["lags"], theirs)
+    assert n["hits"].loc[True].sum() == (theirs.predict(n["later"]) > 0.5).sum()
+    close(n["spline"].params, smf.ols("wage ~ bs(age, knots=[25, 40, 60])", n["wage"]).fit().params)
+    means = n["credit"].groupby("Gender").Balance.mean()
+    close(n["gender"].params, [means["Male"], means["Female"] - means["Male"]])
+
+
+def test_wooldridge():
+    n = notebook("wooldridge")
+    same(n["wage"], smf.ols("np.log(wage) ~ educ + exper + tenure", n["wage1"]).fit())
+    houses = n["houses"].model
+    close(n["robust"].bse, sm.OLS(houses.endog, houses.exog).fit().HC0_se)
+    for name in ("logit", "probit"):
+        same(n[name], getattr(smf, name)(n["formula"].replace("^", "**"), n["mroz"]).fit(disp=0))
+
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda p: p.name
+)
+def test_examples_run_and_print_what_the_page_shows(page, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text("utf-8")
+    run(re.findall(r"```python\n(.*?)```", text, re.S))
+
+    def undated(output):
+        return re.sub(r"\d{4}-\d\d-\d\d \d\d:\d\d", "", output).strip()
+
+    printed = undated(capsys.readouterr().out)
+    shown = re.findall(r"```text\n(.*?)```", text, re.S)
+    assert shown
+    assert [output for output in shown if undated(output) not in printed] == []
