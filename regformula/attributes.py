@@ -26,6 +26,19 @@ _NEAREST = [
 ]
 
 
+# statsmodels' names for what has another name here.
+_RENAMED = {
+    **dict.fromkeys(["compare_f_test", "compare_lr_test"], "rf.anova(smaller, larger)"),
+    **dict.fromkeys([f"cov_HC{i}" for i in range(4)], "model.fit(cov_type=...).cov_params()"),
+    "get_robustcov_results": "model.fit(cov_type=...)",
+    "outlier_test": "get_influence()",
+    "wald_test_terms": "anova()",
+    "pseudo_rsquared": "prsquared",
+    "resid_dev": "resid_deviance",
+    "bic_llf": "bic",
+}
+
+
 def _measure(name: str, doc: str) -> Any:
     return property(lambda self: measure(self._fit, name), doc=doc)
 
@@ -37,6 +50,7 @@ class Attributes:
 
     nobs: float = _measure("nobs", "The number of rows fitted, or the sum of frequency weights.")
     df_model: float = _measure("df_model", "The rank of the design, less the constant.")
+    k_constant: int = _measure("k_constant", "1 if the model spans a constant, else 0.")
     df_resid: float = _measure("df_resid", "The residual degrees of freedom.")
     rsquared: float = _measure("rsquared", "R²; uncentred if the model spans no constant.")
     rsquared_adj: float = _measure("rsquared_adj", "R² adjusted for the degrees of freedom.")
@@ -126,6 +140,11 @@ class Attributes:
     resid_response = resid
 
     @property
+    def wresid(self) -> pd.Series:
+        """The residuals of a linear model, times the roots of their weights."""
+        return prediction.residuals(self._with_family(), "pearson")
+
+    @property
     def resid_pearson(self) -> pd.Series:
         """The residuals over their standard deviations; in a GLM, at unit dispersion."""
         solution = self._with_family()
@@ -165,6 +184,8 @@ class Attributes:
             return self._labelled(with_covariance(solution, name[:3]).bse)
         if name in solution.details:
             return measure(self._fit, name)
+        if name in _RENAMED:
+            raise AttributeError(f"A result has no {name}. Use {_RENAMED[name]}.")
         if not hasattr(type(self), name):
             public = [known for known in dir(type(self)) if not known.startswith("_")]
             raise AttributeError(f"A result has no attribute {name!r}. {closest(name, public)}")

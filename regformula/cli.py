@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import regformula as rf
-from regformula.data.files import Files
+from regformula.data.files import Files, Loaded
 
 # Files up to this size are loaded whole, so that every formula works on them.
 _SMALL_BYTES = 50 * 2**20
@@ -73,7 +73,7 @@ def _data(name: str) -> Any:
     ):
         return rf.datasets.load(name)
     files = Files(name)
-    return files.load() if files.bytes <= _SMALL_BYTES else files
+    return Loaded(files) if files.bytes <= _SMALL_BYTES else files
 
 
 def _run(args: argparse.Namespace) -> str:

@@ -133,6 +133,7 @@ class Model:
                 f"The estimator {solution.name} does not declare {cov_type!r} in its `supports`. "
                 'Use cov_type="bootstrap", which works for any estimator.'
             )
+        solution = solution if solution.family else replace(solution, options=options)
         fit = with_covariance(solution, cov_type, use_t, **keywords)
         for flaw in (*solution.flaws, *fit.flaws):
             warn(flaw)
@@ -160,6 +161,11 @@ class Model:
     def exog(self) -> Array:
         """The design matrix, dummies and all."""
         return self._shown.with_layout(self._shown.layout).dense()[:, self._first_column :]
+
+    @property
+    def nobs(self) -> float:
+        """The number of rows to fit."""
+        return float(self._shown.nobs)
 
     @property
     def endog_names(self) -> str:

@@ -40,7 +40,8 @@ def make_request(formula: Formula, source: Source, options: Options) -> tuple[Re
         known = listing(Options.__annotations__, quote=False)
         raise TypeError(f"Unexpected keyword argument {listing(unknown)}. Models take {known}.")
     missing = options.get("missing", "drop")
-    choose("value for missing=", missing, ["drop", "raise"])
+    # statsmodels' "none" promises that nothing is missing, and so is checked like "raise".
+    choose("value for missing=", missing, ["drop", "raise", "none"])
     found: dict[str, Variable] = {}
     for role in ("weights", "var_weights", "freq_weights", "offset", "exposure", "subset"):
         if (value := options.get(role)) is not None:
@@ -67,6 +68,8 @@ def _variable(role: str, value: Any, source: Source) -> tuple[Variable, Source]:
         raise DataError(
             f"With data that is read in chunks, give {role}= as a column's name or an expression."
         )
+    if np.isscalar(value) and source.size < 0:
+        source.head(source.names[:1])
     name = f"{role}="
     return replace(column(name), label=role), source.attach(name, value)
 
@@ -75,14 +78,24 @@ def _as_mask(subset: Any, source: Source) -> Any:
     """Return row labels, which statsmodels also takes as a subset, as booleans."""
     if isinstance(subset, str) or not isinstance(source, Frame):
         return subset
-    values = subset if isinstance(subset, pd.Series) else pd.Series(np.asarray(subset))
-    if pd.api.types.infer_dtype(values, skipna=True) == "boolean":
-        return subset
-    if not values.is_unique or not values.isin(source.index).all():
-        raise DataError(
-            "subset= takes booleans, an expression, or distinct labels of the data's rows."
+    if isinstance(subset, slice):
+        subset = source.index[source.index.slice_indexer(subset.start, subset.stop, subset.step)]
+    if isinstance(subset, (pd.Series, pd.DataFrame)):
+        values = subset.squeeze(axis=1) if subset.ndim > 1 else subset
+    elif hasattr(subset, "__len__"):
+        values = pd.Series(
+            list(subset)
+            if isinstance(subset, (set, list, tuple, pd.MultiIndex))
+            else np.asarray(subset).squeeze()
         )
-    return source.index.isin(values)
+    else:
+        values = None
+    if isinstance(values, pd.Series):
+        if pd.api.types.infer_dtype(values, skipna=True) == "boolean":
+            return subset
+        if values.is_unique and values.isin(list(source.index)).all():
+            return source.index.isin(values)
+    raise DataError("subset= takes booleans, an expression, or distinct labels of the data's rows.")
 
 
 def with_clusters(

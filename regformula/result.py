@@ -203,8 +203,9 @@ class Result(Attributes):
         """
         return slopes.slopes(self._fit, variable, at, by, alpha)
 
-    def get_margeff(self, at: str = "overall") -> Margins:
+    def get_margeff(self, at: str = "overall", method: str = "dydx") -> Margins:
         """Return `slopes` under statsmodels' names: averaged, or ``at="mean"`` of each number."""
+        choose("method", method, ["dydx"])
         return Margins(self._fit, at)
 
     def means(

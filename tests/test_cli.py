@@ -23,7 +23,7 @@ def test_the_penguins(capsys):
     formula = "bill_length_mm ~ bill_depth_mm + flipper_length_mm + body_mass_g + sex + species"
     for form, mark in (
         ("text", "====="),
-        ("html", "<table>"),
+        ("html", "<table"),
         ("latex", r"\toprule"),
         ("markdown", "| :--"),
     ):
@@ -68,6 +68,7 @@ SAME = {
     "semicolons": lambda text: text.replace(",", ";").encode(),
     "tabs": lambda text: text.replace(",", "\t").encode(),
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "spaces": lambda text: text.replace(",,", ",NA,").replace(",", ", ").encode(),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "NA": lambda text: text.replace(",,", ",NA,").encode(),
     "blank lines": lambda text: text.replace("\n", "\n\n", 4).encode() + b"\n\n",
@@ -115,3 +116,15 @@ def test_a_late_fraction_is_not_rounded(capsys, tmp_path):
     (tmp_path / "d.csv").write_text("y,x\n" + "0,1\n" * 49_999 + "0.4,1\n")
     _, output = run(capsys, "y ~ 1", tmp_path / "d.csv", "--format", "json")
     close(estimates(output)["Intercept"], 0.4 / 50_000)
+
+
+def test_types_that_show_late(capsys, tmp_path):
+    rows = [f"{i % 7},,False,{i},2024-01-01T10:00:00" for i in range(25_000)]
+    rows += [f'{2 * (i % 4)},{i % 4},True,"A, {i}",2024-01-02T10:00:00' for i in range(12)] + [
+        "5,1,False,1,"
+    ]
+    (tmp_path / "d.csv").write_text("y,t,keep,id,at\n" + "\n".join(rows))
+    _, output = run(
+        capsys, "y ~ t", tmp_path / "d.csv", "--subset", "keep & at.dt.day == 2", "--format", "json"
+    )
+    assert estimates(output) == pytest.approx({"Intercept": 0, "t": 2})

@@ -78,7 +78,15 @@ def test_a_gap_is_not_false(d, term):
 
 
 @pytest.mark.parametrize(
-    "term", ["z.fillna(0)", "ifelse(is.na(z), 0, z)", "np.nan_to_num(z)", "fill(z)"]
+    "term",
+    [
+        "z.fillna(0)",
+        "ifelse(is.na(z), 0, z)",
+        "np.nan_to_num(z)",
+        "z.replace({np.nan: 0})",
+        "z.pipe(fill)",
+        "fill(z)",
+    ],
 )
 def test_a_filled_gap_keeps_its_row(d, term):
     def fill(values):
@@ -249,3 +257,49 @@ def test_datasets():
 def test_levels_that_look_alike_are_pointed_out(d, twin):
     with pytest.warns(rf.RegressionWarning, match="fitted apart"):
         rf.ols("y ~ v", d.assign(v=["café", twin, "tea"] * 4))
+
+
+def test_labels_reach_tables_and_the_users_functions(d):
+    def weighted(values):
+        return values * d.w
+
+    shuffled = d.sort_values("z")
+    close(
+        rf.wls("y ~ x", shuffled, weights=d[["w"]]).fit().params, [-0.829401336424, 1.67467612164]
+    )
+    close(rf.ols("y ~ weighted(x)", shuffled).fit().params, smf.ols("y ~ x:w", d).fit().params)
+
+
+def test_a_late_column_must_still_line_up(d):
+    res = rf.ols("y ~ x", d).fit()
+    d["new"] = d.k
+    close(res.update(". ~ . + new").params, smf.ols("y ~ x + k", d).fit().params)
+    d.sort_values("z", inplace=True, ignore_index=True)
+    for call in (lambda: res.update(". ~ . + t"), lambda: res.model.fit(cluster="cl")):
+        with pytest.raises(rf.DataError, match="has changed"):
+            call()
+
+
+def test_comparisons_are_exact(d):
+    d = d.assign(id=10**17 + d.cl, q=(d.t / 10).astype("float32"))
+    assert rf.ols("y ~ x", d, subset="id == 100000000000000001").fit().nobs == 3
+    close(rf.design_matrix("I(q > 0.2)", d).iloc[:, 1], d.t > 2)
+
+
+def test_level_order_and_time_zone_survive_arrow_and_prediction(d, tmp_path):
+    d["o"] = pd.Categorical(d.g, list("cba"), ordered=True)
+    d["at"] = pd.date_range("2024-01-01 10:00", periods=12, freq="h", tz="US/Eastern")
+    d.to_parquet(tmp_path / "d.parquet")
+    theirs = smf.ols("y ~ I(g == 'a') + I(x + 9)", d).fit()
+    new = {"o": list(d.g), "at": d["at"].dt.tz_convert("Asia/Tokyo")}
+    for source in (d, pa.Table.from_pandas(d), tmp_path / "d.parquet"):
+        res = rf.ols("y ~ I(o > 'b') + at.dt.hour", source).fit()
+        close(res.params, theirs.params)
+        close(res.predict(new), theirs.fittedvalues)
+    with pytest.raises(rf.DataError, match="held dates"):
+        res.predict({"o": ["a"], "at": [3.0]})
+
+
+@pytest.mark.parametrize("subset", [slice(2, 7), range(2, 8), {2, 3, 4, 5, 6, 7}, "x > 2 & x < 9"])
+def test_kinds_of_subset(d, subset):
+    assert list(rf.ols("y ~ x", d, subset=subset).fit().resid.index) == [2, 3, 4, 5, 6, 7]

@@ -286,3 +286,37 @@ def test_missing_statistics_name_the_nearest(d):
         rf.logit("b ~ x", d).fit().rsquared  # noqa: B018
     with pytest.raises(AttributeError, match="no aic.*deviance"):
         rf.glm("k ~ x", d, "quasipoisson").fit().aic  # noqa: B018
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda t: rf.logit(
+            "cbind(s, f) ~ g", t.assign(s=[2000, 9, 2500, 9, 0], f=[3000, 9, 2500, 9, 1])
+        ),
+        lambda t: rf.poisson("k ~ g", t, freq_weights=[1e4] * 4 + [1]),
+        lambda t: rf.glm("k * 1e13 ~ g", t, "quasipoisson"),
+        lambda t: rf.glm("k ~ g", t.iloc[[0, 3, 4, 4]], "quasipoisson"),
+    ],
+)
+def test_separation_whatever_the_weights_and_units(make):
+    data = pd.DataFrame({"g": list("aabbc"), "k": [1, 2, 0, 3, 0]})
+    with pytest.warns(rf.RegressionWarning):
+        assert make(data).fit().params["g[T.c]"] == -np.inf
+
+
+def test_no_finite_optimum_gives_no_numbers():
+    data = {"g": list("aaabbbccc"), "k": [3, 5, 9, 2, 8, 4, 0, 0, 0]}
+    with pytest.raises(rf.ConvergenceError):
+        rf.glm("k ~ g", data, "gaussian", "log").fit()
+    with pytest.raises(rf.SeparationError):
+        rf.model("k ~ g", data, rf.Statsmodels(sm.GLM, family=sm.families.Poisson())).fit()
+
+
+def test_the_dispersion_is_the_higher_of_two_peaks():
+    data = pd.DataFrame(
+        {"x": [0.3, 2.7, -1, -1.6, 1, 1, -0.5, -0.1], "k": [3, 94, 0, 0, 1, 14, 0, 4]}
+    )
+    theirs = smf.negativebinomial("k ~ x", data).fit([0.5, 1.4, 0.4], method="newton", disp=0)
+    res = rf.glm("k ~ x", data, "negative_binomial").fit()
+    close([*res.params, res.alpha, res.llf], [*theirs.params, theirs.llf], 1e-7)

@@ -259,6 +259,9 @@ def test_update(d, change, formula):
         ("y ~ (x - 1)^2", "I((x - 1)**2)"),
         ("y ~ x + z > 3", "I(x > 3)"),
         ("y ~ y + x", "both sides"),
+        ("y ~ x > 8 | z < 2", "I(a | b)"),
+        ("y ~ x**2**3", "tower"),
+        ("y ~ poly(x, 2, raw=b)", "must be a constant"),
         ("x + z", "no response"),
         ("y ~ I(g == 1)", "never equals"),
         ("y ~ np.log(x, z)", "1 argument"),
@@ -275,3 +278,40 @@ def test_the_callers_vectors_are_not_data(d, formula):
     age = list(range(1, 13))  # noqa: F841
     with pytest.raises(rf.FormulaError, match="age"):
         rf.ols(formula, d.assign(ages=1))
+
+
+@pytest.mark.parametrize(
+    ("term", "same"),
+    [
+        ("as.numeric(as.character(factor(k)))", "k"),
+        ("as.integer(factor(t * 10))", "t"),
+        ("I(ordered(z) > 3)", "I(z > 3)"),
+        ("I(factor(t) == '2')", "I(t == 2)"),
+        ("cut(x, quantile(x), include.lowest=TRUE)", "pd.qcut(x, 4)"),
+        ("cut(x, seq(from=0, to=12, length=3))", "I(x > 6)"),
+        ("splines::bs(x, 4)", "bs(x, df=4)"),
+        ("poly(cbind(x, z), deg=2)", "poly(x, z, degree=2)"),
+        ("poly(x, 2)^2", "poly(x, 2)"),
+        ("(x**2)**2", "I(x**4)"),
+        ("z + x %% 2 - 1", "0 + z + I(x % 2)"),
+        ("0 + ordered(t)", "0 + C(t)"),
+        ("C(g, levels=d.g.unique()[::-1])", "C(g, levels=['c', 'b', 'a'])"),
+        ("x.apply(np.log)", "log(x)"),
+        ("np.select([x > 8, x > 4], [2.0, 1.0], 0)", "I((x > 8) + (x > 4))"),
+        ("x + z + Q('z') + C(g, Treatment('b')) - `z` - C(g, Treatment(\"b\"))", "x"),
+        ("I(x" + " + z - x" * 100 + ")", "I(100 * z - 99 * x)"),
+    ],
+    ids=lambda term: term[:40],
+)
+def test_other_spellings(d, term, same):
+    close(rf.design_matrix(term, d), rf.design_matrix(same, d), 1e-12)
+
+
+def test_a_column_named_like_an_expression(d):
+    matrix = rf.design_matrix("0 + log(x) + `log(x)`", d.assign(**{"log(x)": d.z}))
+    close(matrix, np.column_stack([np.log(d.x), d.z]))
+
+
+def test_update_keeps_a_lone_term(d):
+    res = rf.ols("y ~ x", d).fit()
+    assert [res.update(f).model.formula for f in ("~ .^2", "+ z")] == ["y ~ x", "y ~ x + z"]

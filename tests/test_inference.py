@@ -340,3 +340,29 @@ def test_glm_diagnostics(panel):
         [counts.pearson_chi2 / counts.df_resid],
         1e-7,
     )
+
+
+def test_a_robust_comparison_with_an_offset(d):
+    small, big = (rf.ols(f, d).fit(cov_type="HC1") for f in ("y ~ z + offset(x)", "y ~ z + x"))
+    close(
+        rf.anova(small, big)["F"][1],
+        smf.ols("y ~ z + x", d).fit(cov_type="HC1").f_test("(x = 1)").fvalue,
+    )
+    close(big.f_test("(x = 1), (z = 0)").fvalue, big.f_test("x = 1, z").fvalue)
+
+
+def test_slopes_at_zero_beside_large_values(d):
+    d["v"] = np.where(d.b, 0, d.y * 1e6)
+    for term, derivative in (("log(v + 1)", 1 / (1 + d.v)), ("asinh(v)", (1 + d.v**2) ** -0.5)):
+        res = rf.ols(f"y ~ {term}", d).fit()
+        close(res.slopes()["estimate"], [res.params.iloc[1] * derivative.mean()], 1e-8)
+
+
+def test_steps_and_separated_levels_leave_other_effects_alone(d, panel):
+    res = rf.ols("y ~ x + I(w > 1)", d).fit()
+    close(res.slopes(), res.tidy()[1:])
+    panel.loc[panel.g == "c", "b"] = 0
+    with pytest.warns(rf.RegressionWarning, match="Separation"):
+        res = rf.logit("b ~ g + C(f)", panel).fit()
+    assert list(res.slopes()["std_error"].isna()) == [False, True, False, False]
+    close(res.means("f", pairwise=True)["std_error"][:2], res.bse[3:])

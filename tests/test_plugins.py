@@ -60,7 +60,7 @@ def test_validation_catches_a_wrong_estimator(d, formula):
         (sm.OLS, "y", {}),
         (sm.Logit, "b", {"disp": 0}),
         (sm.RLM, "y", {}),
-        (sm.QuantReg, "y", {"q": 0.3}),
+        (sm.QuantReg, "y", {"q": 0.3, "p_tol": 1e-11, "max_iter": 20000}),
     ],
 )
 def test_statsmodels_backends(panel, cls, response, options):
@@ -92,3 +92,18 @@ def test_a_missing_extra_is_named(d, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match=r"regformula\[plot\]"):
         rf.ols("y ~ x", d).fit().plot()
+
+
+def test_refits_keep_the_options_of_the_fit(panel):
+    res = rf.model("y ~ x + g", panel, rf.Statsmodels(sm.OLS)).fit(cov_type="HC3")
+    close(res.anova(3)["F"], rf.ols("y ~ x + g", panel).fit(cov_type="HC3").anova(3)["F"][1:-1])
+    with pytest.raises(TypeError, match="covtype"):
+        res.model.fit(covtype="HC3")
+
+
+def test_quantile_regression_in_small_units(panel):
+    fits = [
+        rf.model(f, panel, rf.Statsmodels(sm.QuantReg)).fit(q=0.9) for f in ("y ~ x", "y / 1e6 ~ x")
+    ]
+    close(fits[1].params * 1e6, fits[0].params, 1e-3)
+    assert fits[1].validate().ok

@@ -153,6 +153,8 @@ VALIDATED = {
             cov_type="bootstrap", cov_kwds={"reps": 9}
         ),
         lambda t: rf.polynomial("y ~ year", t, 4).fit(),
+        lambda t: rf.ols("y ~ 1 | firm", t).fit(),
+        lambda t: rf.ols("big ~ x", t.assign(big=t.y + 1e10)).fit(cluster="state"),
         lambda t: rf.ols("y ~ x + z + I(x + z)", t).fit(),
         lambda t: rf.ols("y ~ x", t, weights="f - 1").fit(),
         lambda t: rf.ols("I(2 * x) ~ x^1 + log(w)", t).fit(),

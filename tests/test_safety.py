@@ -49,6 +49,10 @@ def test_refused_before_anything_runs(d, term):
         "I(x + local)",
         "I(x + np.ones(12))",
         "g.str.repeat(9)",
+        "g.shift(0).mul(9).str.len()",
+        "x.rank().astype('S9')",
+        "x.shift(1:99)",
+        "I(x + pd.Timestamp('2020', tz='UTC'))",
     ],
 )
 def test_an_empty_env_reaches_only_listed_functions(d, term, tmp_path):
@@ -97,6 +101,7 @@ LETTERS = "+".join("abcdefghijklmnopqrstuvwxyz")
         f"I(x{'/2' * 500})",
         "x + " * 30000 + "x",
         "poly(x, 1e9)",
+        "poly(x, z, k, degree=28, raw=TRUE)",
         "bs(x, df=1e9)",
         "cut(x, 1e9)",
         "factor(x, levels=1:1e9)",

@@ -192,3 +192,16 @@ def test_a_cluster_survives_the_loss_of_a_worker(data, tmp_path):
         (tmp_path / "armed").touch()
         same(model.fit(cov_type="HC1"), MODELS["logit"](data).fit(cov_type="HC1"))
     assert not (tmp_path / "armed").exists()
+
+
+def test_a_writers_leftovers_are_not_data(data, tmp_path):
+    (tmp_path / "_temporary").mkdir()
+    (tmp_path / "_SUCCESS").touch()
+    for folder in (tmp_path, tmp_path / "_temporary"):
+        data.to_parquet(folder / "a.parquet")
+    assert [rf.ols("y ~ x", path).fit().nobs for path in (tmp_path, tmp_path / "*")] == [1500] * 2
+
+
+def test_frames_keep_their_labels(data):
+    res = rf.ols("y ~ x", chunks(data[::-1])).fit()
+    close(res.fittedvalues + res.resid - data.y, np.zeros(1500), atol=1e-12)

@@ -19,6 +19,8 @@ from regformula.data.values import (
     is_temporal,
     label_array,
     logical,
+    take,
+    to_pandas,
 )
 from regformula.errors import DataError, count, listing
 
@@ -43,7 +45,7 @@ class Frame:
     in_memory = True
 
     def __init__(self, data: Any, keep: bool = True) -> None:
-        self._keep = keep
+        self._keep, self._is_sealed = keep, False
         self._columns: dict[str, Value] = {}
         self._guards: list[Any] = []
         self._data: Any
@@ -60,8 +62,9 @@ class Frame:
             self._data = nw.from_native(data, eager_only=True, pass_through=True)
             if not isinstance(self._data, nw.DataFrame):
                 raise DataError(
-                    f"data= is of type {type(data).__name__}. Pass a pandas, Polars, PyArrow or "
-                    "Dask table, a dict of arrays, a path, or a function that yields frames."
+                    f"The data is of type {type(data).__name__}. Pass a pandas, Polars or PyArrow "
+                    "table, or a dict of arrays. A fit also takes a path, a query, a Dask table, "
+                    "or a function that yields frames."
                 )
             self.size = len(self._data)
 
@@ -70,6 +73,7 @@ class Frame:
         """Return a frame of columns that are already converted."""
         frame = cls({})
         frame._data, frame._columns, frame.size = None, dict(chunk.columns), chunk.size
+        frame._index = chunk.labels
         return frame
 
     @property
@@ -99,7 +103,7 @@ class Frame:
         values = {name: self.read(name) for name in columns}
         if self.size < 0:
             self.size = max((np.size(column) for column in self._data.values()), default=0)
-        return Chunk(values, self.size)
+        return Chunk(values, self.size, self._index)
 
     def reduce(self, columns: Sequence[str], function: Callable[[Chunk], T]) -> T:
         """Apply ``function`` to the one chunk."""
@@ -108,15 +112,40 @@ class Frame:
     def read(self, name: str) -> Value:
         """Return one column."""
         if name not in self._columns:
+            self._check_same_rows(name)
             self._columns[name] = self._convert(self._fetch(name), f"Column {name!r}")
         return self._columns[name]
 
     def attach(self, name: str, values: Any) -> Frame:
         """Return a frame with one more column. A Series is matched by label."""
+        self._check_same_rows(name)
+        values = np.full(self.size, values) if np.isscalar(values) and self.size >= 0 else values
         frame = copy.copy(self)
         frame._columns = {**self._columns, name: self._convert(values, name)}
         frame.size = self.size
         return frame
+
+    def seal(self) -> None:
+        """Note that the user has the data back, and may change it before more is read."""
+        self._is_sealed = True
+
+    def _check_same_rows(self, name: str) -> None:
+        """Raise if a late column may no longer line up with those read before."""
+        if not self._is_sealed or not isinstance(self._data, (pd.DataFrame, dict)):
+            return
+        live, some = Frame(self._data, keep=False), slice(None, None, self.size // 1000 + 1)
+        known = [other for other in self._columns if other in live]
+        known.sort(key=lambda other: isinstance(self._columns[other], Factor))
+
+        def sample(frame: Frame, other: str) -> pd.DataFrame:
+            return pd.DataFrame(to_pandas(take(frame.read(other), some))).astype(object)
+
+        is_relabelled = isinstance(self._data, pd.DataFrame) and not live.index.equals(self.index)
+        if is_relabelled or not all(sample(live, k).equals(sample(self, k)) for k in known[:3]):
+            raise DataError(
+                f"The data has changed since the model was made, so {name!r} may not line up "
+                "with its rows. Make the model again."
+            )
 
     def _key(self, name: object) -> Any:
         labels = self._data.columns
@@ -129,11 +158,6 @@ class Frame:
     def _fetch(self, name: str) -> Any:
         if not isinstance(self._data, pd.DataFrame):
             return self._data[name]
-        if self._data.index is not self._index and not self._data.index.equals(self._index):
-            raise DataError(
-                f"The frame's rows have changed since the model was made, so {name!r} cannot be "
-                "added to it. Make the model again."
-            )
         column = self._data[self._key(name)]
         if column.ndim > 1:
             raise DataError(f"The data has {column.shape[1]} columns named {name!r}. Rename them.")
@@ -142,8 +166,8 @@ class Frame:
     def _convert(self, column: Any, what: str) -> Value:
         try:
             value, shared = self._wrap(column)
-        except DataError as error:
-            raise DataError(f"{what} cannot be used: {error}.") from None
+        except (ValueError, TypeError, OverflowError) as error:
+            raise DataError(f"{what} cannot be used: {str(error).rstrip('.')}.") from None
         if self.size < 0:
             self.size = len(value)
         if len(value) != self.size:
@@ -162,6 +186,10 @@ class Frame:
             # pandas copies on write only while another Series refers to the data.
             self._guards.append(column)
             return from_pandas(column), _COPY_ON_WRITE and isinstance(column.dtype, _PLAIN)
+        if isinstance(column, pd.DataFrame):
+            if column.shape[1] == 1:
+                return self._wrap(column.iloc[:, 0])
+            return self._align(column).to_numpy(float, na_value=np.nan), False
         if isinstance(column, (pd.Index, pd.api.extensions.ExtensionArray)):
             return from_pandas(pd.Series(column)), False
         if not isinstance(column, (np.ndarray, list, tuple, range)):
@@ -175,7 +203,7 @@ class Frame:
             raise DataError(f"it has {array.ndim} dimensions")
         return from_array(array[:, 0] if array.shape[1:] == (1,) else array), False
 
-    def _align(self, series: pd.Series) -> pd.Series:
+    def _align(self, series: Any) -> Any:
         if self._index is None:
             if isinstance(self._data, dict):
                 self._index = series.index
@@ -213,11 +241,14 @@ def _from_narwhals(series: Any) -> Value:
     if dtype.is_float():
         return from_array(series.to_numpy())
     if dtype.is_integer():
+        series = series.cast(nw.Int64) if dtype == nw.Int128 else series
         if not series.null_count():
             return from_array(series.to_numpy())
         return np.ma.array(series.fill_null(0).to_numpy(), mask=series.is_null().to_numpy())
     if not series.implementation.is_polars():
-        return from_pandas(series.to_pandas())
+        # Arrow's own conversion keeps time zones and the order of a dictionary.
+        is_arrow = series.implementation.is_pyarrow()
+        return from_pandas((series.to_native() if is_arrow else series).to_pandas())
     if dtype == nw.Boolean:
         return logical(series.fill_null(False).to_numpy(), series.is_null().to_numpy())
     if dtype in (nw.String, nw.Categorical, nw.Enum):

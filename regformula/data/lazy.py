@@ -8,11 +8,13 @@ from typing import Any
 
 from regformula.data.frame import Frame
 from regformula.data.source import Chunk, merge_all
-from regformula.data.stream import CHUNK_ROWS, Piece, Stream, as_chunk, checksum
+from regformula.data.stream import CHUNK_ROWS, Piece, Stream, as_chunk, checksum, guarded, reading
 from regformula.errors import DataError, require
 
 # How many partial results one task on a cluster adds up.
 _FAN_IN = 8
+# A query engine may add up a group's values in another order each time.
+_SUMMED_IN_ANY_ORDER = 28
 
 
 class Batches(Stream):
@@ -70,11 +72,14 @@ def batch_columns(batch: Any) -> dict[str, Any]:
 class PolarsQuery(Stream):
     """A Polars LazyFrame."""
 
+    unsteady_bits = _SUMMED_IN_ANY_ORDER
+
     def __init__(self, query: Any) -> None:
         super().__init__("the LazyFrame", query)
 
     def _names(self) -> Sequence[str]:
-        return list(self.content.collect_schema().names())
+        with reading(self.label):
+            return list(self.content.collect_schema().names())
 
     def _pieces(self, columns: Sequence[str]) -> list[Piece]:
         # By position, since Polars would read some names as patterns.
@@ -85,11 +90,13 @@ class PolarsQuery(Stream):
         def frames() -> Iterator[Any]:
             yield from query.collect_batches(chunk_size=CHUNK_ROWS, lazy=True)
 
-        return [Piece(self.label, frames)]
+        return [guarded(self.label, frames)]
 
 
 class DuckDBQuery(Stream):
     """A DuckDB relation."""
+
+    unsteady_bits = _SUMMED_IN_ANY_ORDER
 
     def __init__(self, relation: Any) -> None:
         super().__init__("the DuckDB relation", relation)
@@ -98,7 +105,7 @@ class DuckDBQuery(Stream):
         return list(self.content.columns)
 
     def _pieces(self, columns: Sequence[str]) -> list[Piece]:
-        return [Piece(self.label, partial(relation_frames, self.content, columns))]
+        return [guarded(self.label, partial(relation_frames, self.content, columns))]
 
 
 def relation_frames(relation: Any, columns: Sequence[str]) -> Iterator[Any]:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+import pandas as pd
+
 from regformula.data.values import Value, concatenate, take
 
 T = TypeVar("T")
@@ -13,15 +15,17 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class Chunk:
-    """Some rows of the columns in use, with a memo of what has been computed from them."""
+    """Some rows of the columns in use, their labels if any, and a memo of what they gave."""
 
     columns: Mapping[str, Value]
     size: int
+    labels: pd.Index | None = None
     memo: dict[Any, Any] = field(default_factory=dict)
 
     def take(self, rows: Any) -> Chunk:
         """Return the rows at the given positions."""
-        return Chunk({name: take(value, rows) for name, value in self.columns.items()}, len(rows))
+        columns = {name: take(value, rows) for name, value in self.columns.items()}
+        return Chunk(columns, len(rows), None if self.labels is None else self.labels[rows])
 
     @classmethod
     def stack(cls, chunks: Sequence[Chunk]) -> Chunk:

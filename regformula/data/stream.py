@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from regformula.data.progress import progress_bar
 from regformula.data.source import Chunk, merge, merge_all
 from regformula.data.threads import pool
 from regformula.data.values import Array, Factor, Value, as_float, is_missing, is_temporal
-from regformula.errors import DataError, listing
+from regformula.errors import DataError, Error, listing
 
 T = TypeVar("T")
 
@@ -40,6 +40,8 @@ class Stream:
     in_memory = False
     # The number of rows, where that is known beforehand.
     size: int | None = None
+    # How many low bits of a float may differ between passes although nothing has changed.
+    unsteady_bits = 0
 
     def __init__(self, label: str, content: Any) -> None:
         self.label, self._content = label, content
@@ -90,9 +92,10 @@ class Stream:
 
     def reduce(self, columns: Sequence[str], function: Callable[[Chunk], T]) -> T | None:
         """Make one pass, and raise if the data is not what it was on the last."""
+        unsteady = self.unsteady_bits
 
         def task(chunk: Chunk) -> tuple[T, tuple[int, int]]:
-            return function(chunk), (chunk.size, checksum(chunk))
+            return function(chunk), (chunk.size, checksum(chunk, unsteady))
 
         result, digest = self._run(columns, task) or (None, (0, 0))
         digest = digest[0], digest[1] % 2**64
@@ -166,14 +169,39 @@ def _kind(value: Value) -> str:
     return "times" if is_temporal(value) else "numbers"
 
 
-def checksum(chunk: Chunk) -> int:
+def checksum(chunk: Chunk, unsteady_bits: int = 0) -> int:
     """Return a sum over rows of a hash of each, which no split or order of the rows changes."""
     hashes = np.zeros(chunk.size, dtype=np.uint64)
     for value in chunk.columns.values():
         if isinstance(value, Factor):
             hashes += value.spread(pd.util.hash_array(value.levels, categorize=False), np.uint64(0))
         else:
-            hashes += as_float(value).view(np.uint64)
+            hashes += as_float(value).view(np.uint64) >> np.uint64(unsteady_bits)
         hashes ^= hashes >> np.uint64(32)
         hashes *= _MIX
     return int(hashes.sum())
+
+
+@contextmanager
+def reading(label: str) -> Iterator[None]:
+    """Turn a reader's own failure into an error that names what was being read."""
+    try:
+        yield
+    except (Error, ImportError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error.__cause__, KeyboardInterrupt):
+            raise error.__cause__ from None
+        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+        cause = " ".join(line for line in lines[:3] if not line.startswith("Original Line"))
+        raise DataError(f"Cannot read {label}: {cause[:400]}") from error
+
+
+def guarded(label: str, frames: Callable[[], Iterator[Any]]) -> Piece:
+    """Return a piece whose failures are worded by `reading`."""
+
+    def read() -> Iterator[Any]:
+        with reading(label):
+            yield from frames()
+
+    return Piece(label, read)

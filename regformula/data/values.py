@@ -33,16 +33,17 @@ class Factor:
 
     Attributes
     ----------
-    kind : {"text", "plain", "category", "logical"}
+    kind : {"text", "strings", "plain", "category", "logical"}
         Only a category's levels are in a meaningful order; others are sorted when learned.
-        Text is checked for numbers in disguise, and plain labels are not.
+        Text comes from the data, and is checked for numbers in disguise. Strings are text that a
+        formula computed, and plain labels anything else.
     contrast, reference
         What the formula asked for, if anything.
     """
 
     codes: Array
     levels: Array
-    kind: Literal["text", "plain", "category", "logical"]
+    kind: Literal["text", "strings", "plain", "category", "logical"]
     ordered: bool = False
     contrast: Any = None
     reference: Any = None
@@ -108,6 +109,8 @@ def from_pandas(series: pd.Series) -> Value:
         return Factor(series.array.codes, labels, "category", bool(dtype.ordered))
     if isinstance(dtype, pd.StringDtype):
         return _factorize(series, "text")
+    if isinstance(dtype, pd.PeriodDtype):
+        return from_pandas(series.dt.to_timestamp())
     if isinstance(dtype, pd.SparseDtype):
         return from_pandas(series.sparse.to_dense())
     if dtype.kind in "iub":
@@ -136,14 +139,15 @@ def _from_objects(series: pd.Series) -> Value:
         return _factorize(series, "text")
     if inferred.startswith("mixed") and series.hasnans:
         inferred = pd.api.types.infer_dtype(series.dropna())
-    if inferred == "integer" and series.abs().max(skipna=True) < 2**63:
-        return from_pandas(series.astype("Int64"))
+    if inferred == "integer" and series.dropna().abs().max() < 2**63:
+        return from_pandas(series.where(series.notna(), None).astype("Int64"))
     if inferred in _NUMERIC_OBJECTS:
         return series.to_numpy(object, na_value=np.nan).astype(float)
     if inferred == "boolean":
         return from_pandas(series.astype("boolean"))
     if inferred in ("date", "datetime", "datetime64"):
-        return from_pandas(pd.to_datetime(series))
+        zones = {getattr(time, "tzinfo", None) for time in series.dropna()}
+        return from_pandas(pd.to_datetime(series, utc=len(zones) > 1))
     if inferred in ("timedelta", "timedelta64"):
         return from_pandas(pd.to_timedelta(series))
     try:

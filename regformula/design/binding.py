@@ -204,9 +204,10 @@ class _Binder:
         return Input(variable.label, self._learned(variable)[0], is_factor)
 
     def _without_factor_powers(self, term: Term) -> Term:
-        """As in R, a factor crossed with itself is that factor."""
+        """As in R, a factor or a basis crossed with itself is itself."""
         bases = [
-            v.base if v.base and isinstance(self._learned(v.base)[1], Factor) else v for v in term
+            v.base if v.base and getattr(self._learned(v.base)[1], "ndim", 2) > 1 else v
+            for v in term
         ]
         return tuple(dict.fromkeys(bases))
 

@@ -73,7 +73,8 @@ class Design:
         head = None
         if isinstance(source, Frame):
             table = Held(*schema.evaluate(binding.head), source.index, binding.chosen)
-            head = Chunk(binding.head.columns, binding.head.size)
+            head = replace(binding.head, memo={})
+            source.seal()
         else:
             table = Streamed(binding.source, schema.inputs.columns, schema.evaluate)
         foreign = {i: i.read(binding.head) for i in schema.inputs.all if not i.node.rowwise}

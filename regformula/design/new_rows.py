@@ -14,16 +14,17 @@ from regformula.data.values import (
     Array,
     Factor,
     Value,
+    as_factor,
     as_float,
-    from_pandas,
+    concatenate,
     is_missing,
     is_temporal,
-    to_pandas,
 )
 from regformula.design.design import Design
 from regformula.design.inputs import Input, find_gaps
 from regformula.design.language.levels import check_known, recode
 from regformula.design.language.nodes import Apply, blaming, evaluate, walk
+from regformula.design.language.operations import as_date
 from regformula.design.rows import Rows
 from regformula.errors import DataError, closest, count, warn
 
@@ -35,26 +36,20 @@ def read_new(design: Design, data: Any, arrays: Mapping[str, Any]) -> tuple[Chun
     """
     if isinstance(data, Chunk):
         return data, pd.RangeIndex(data.size)
-    schema = design.schema
-    frame = Frame(as_table(data), keep=False)
+    schema, frame = design.schema, Frame(as_table(data), keep=False)
     columns = schema.inputs.for_prediction().columns
     if unused := [name for name in arrays if name not in columns]:
-        raise DataError(
-            f"The fit had no array as {unused[0]}, so any offset comes from the new rows' columns."
-        )
+        raise DataError(f"The fit had no array as {unused[0]}, so the new rows take none.")
     for name in columns:
-        if name in arrays:
-            frame.head([column for column in columns if column in frame])
-            frame = frame.attach(
-                name,
-                np.full(frame.size, arrays[name]) if np.isscalar(arrays[name]) else arrays[name],
-            )
-        elif name not in frame:
+        if name not in arrays and name not in frame:
             if name.endswith("="):
                 raise DataError(f"The fit was given {name} as an array, so predict() needs it too.")
             raise DataError(f"The new data has no column {name!r}. {closest(name, frame.names)}")
+    frame.head([name for name in columns if name not in arrays])
+    for name, values in arrays.items():
+        frame = frame.attach(name, values)
     chunk = frame.head(columns)
-    values = {k: _like_fitted(k, v, k in schema.times) for k, v in chunk.columns.items()}
+    values = {k: _like_fitted(k, v, schema.forms.get(k)) for k, v in chunk.columns.items()}
     return Chunk(values, chunk.size), frame.index
 
 
@@ -72,13 +67,31 @@ def as_table(data: Any) -> Any:
     return data
 
 
-def _like_fitted(name: str, value: Value, was_time: bool) -> Value:
-    if is_temporal(value) == was_time or is_missing(value).all():
+def _like_fitted(name: str, value: Value, form: Value) -> Value:
+    """Return a new column in the level order or the time zone that it had in the fit."""
+    if isinstance(form, Factor):
+        return concatenate([form, as_factor(value)])
+    if form is None and not is_temporal(value):
         return value
-    if was_time and isinstance(value, Factor):
+    if (
+        is_temporal(form)
+        and form.dtype.kind == "M"
+        and (isinstance(value, Factor) or is_missing(value).all())
+    ):
         with blaming(name):
-            return from_pandas(pd.to_datetime(to_pandas(value), format="ISO8601"))
-    raise DataError(f"{name} {'held' if was_time else 'did not hold'} dates or times in the fit.")
+            value = as_date(as_factor(value))
+    if _describe(value) != _describe(form):
+        raise DataError(f"{name} held {_describe(form)} in the fit, but here {_describe(value)}.")
+    if not is_temporal(value) or value.dtype.kind == "m":
+        return value
+    with blaming(name):
+        return (value.dt.tz_convert if value.dt.tz else value.dt.tz_localize)(form.dt.tz)
+
+
+def _describe(value: Value) -> str:
+    if is_temporal(value):
+        return "dates" if value.dtype.kind == "M" else "durations"
+    return count(value.shape[1], "column") if getattr(value, "ndim", 1) > 1 else "numbers or labels"
 
 
 def rows_of(design: Design, chunk: Chunk, quiet: bool = False) -> Rows:

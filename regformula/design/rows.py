@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import pandas as pd
 
+from regformula.caching import cached
 from regformula.data.source import Chunk, Source
 from regformula.data.values import Array
 from regformula.design.inputs import Tally
@@ -125,21 +126,21 @@ class Streamed:
         assert self._tally is not None
         return self._tally
 
-    @property
+    @cached
     def index(self) -> pd.Index:
-        """The rows' positions in the source, or in its subset."""
-        tally, evaluate = self.tally, self.evaluate
-        if not tally.missing and not tally.weightless:
-            return pd.RangeIndex(tally.rows)
+        """The frames' labels if they are distinct, or else positions in the source or subset."""
+        evaluate = self.evaluate
 
-        def kept(chunk: Chunk) -> list[Array]:
+        def kept(chunk: Chunk) -> tuple[list[Array], list[pd.Index | None]]:
             positions, mask = evaluate(chunk)[0].positions, np.zeros(chunk.size, dtype=bool)
             mask[... if positions is None else positions] = True
-            return [mask]
+            return [mask], [chunk.labels]
 
-        return pd.Index(
-            np.flatnonzero(np.concatenate(self.source.reduce(self.columns, kept) or []))
-        )
+        masks, labels = self.source.reduce(self.columns, kept) or ([], [])
+        mask = np.concatenate(masks)
+        index = None if labels[0] is None else labels[0].append(labels[1:])
+        index = index if index is not None and index.is_unique else pd.RangeIndex(len(mask))
+        return index if mask.all() else index[mask]
 
     def reduce(self, function: Callable[[Rows], Any]) -> Any:
         """Make a pass. Only ``evaluate`` and ``function`` travel to where the rows are."""

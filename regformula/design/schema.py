@@ -12,7 +12,7 @@ import numpy as np
 
 from regformula import limits
 from regformula.data.source import Chunk
-from regformula.data.values import Array, Factor, as_float, is_temporal
+from regformula.data.values import Array, Factor, Value, as_float, is_temporal, take
 from regformula.design.binding import Binding, Numeric
 from regformula.design.inputs import Input, Inputs, Tally
 from regformula.design.language.contrasts import Sum, Treatment
@@ -23,6 +23,8 @@ from regformula.design.rows import Rows
 from regformula.errors import DataError, listing, warn
 from regformula.formula.terms import Formula
 from regformula.formula.tokens import quote
+
+_NO_ROWS = np.empty(0, dtype=int)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +37,8 @@ class Schema:
         For each factor among the inputs, its levels in the fitted rows.
     event : str, optional
         Which outcome counts as 1, if the response is labels or booleans.
-    times : frozenset of str
-        The columns that held dates or durations.
+    forms : mapping
+        No rows of each column that is not plain numbers, to tell its type and level order.
     """
 
     formula: Formula
@@ -45,7 +47,7 @@ class Schema:
     levels: Mapping[Input, Array]
     layout: Layout
     event: str | None
-    times: frozenset[str]
+    forms: Mapping[str, Value]
     notes: tuple[str, ...]
 
     @property
@@ -128,6 +130,11 @@ def learn_schema(binding: Binding) -> Schema:
     )
     for term in binding.formula.terms:
         coder.add(term)
+    if binding.source.in_memory and len(coder.names) > max(2 * head.size, limits.SURPLUS):
+        raise DataError(
+            f"The design has {len(coder.names):,} columns for {head.size:,} rows, and the limit is "
+            f"{limits.SURPLUS:,} or twice the rows. Use fewer terms."
+        )
     narrow = {k for k, v in head.columns.items() if getattr(v, "dtype", None) == np.float32}
     coarse = [
         i for i, item in enumerate(inputs.atoms) if narrow and narrow & set(item.node.columns)
@@ -139,9 +146,15 @@ def learn_schema(binding: Binding) -> Schema:
         levels,
         coder.layout(_centres(binding), frozenset(coarse)),
         _event(inputs.response, head, levels),
-        frozenset([name for name, value in head.columns.items() if is_temporal(value)]),
+        {k: take(v, _NO_ROWS) for k, v in head.columns.items() if _has_form(v)},
         tuple(notes),
     )
+
+
+def _has_form(value: Value) -> bool:
+    if isinstance(value, Factor):
+        return value.kind == "category"
+    return is_temporal(value) or value.ndim > 1
 
 
 def _seen_levels(binding: Binding) -> dict[Input, SeenLevels]:

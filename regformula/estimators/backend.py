@@ -10,9 +10,11 @@ import numpy as np
 
 from regformula.data.values import Array
 from regformula.design.design import Design
-from regformula.errors import ConvergenceError, Error
+from regformula.errors import ConvergenceError, DataError, Error, SeparationError, listing
 from regformula.estimators.estimate import Estimate
 from regformula.estimators.factorization import factorize
+from regformula.estimators.families import family_of
+from regformula.estimators.glm import GLM
 from regformula.estimators.links import LINKS, Link
 from regformula.estimators.solution import Solution
 
@@ -21,6 +23,8 @@ _STATISTICS = (
     "deviance null_deviance pearson_chi2 prsquared"
 ).split()
 _ARGUMENTS = {"weights": ("var_weights", "weights"), "offset": ("offset",)}
+# What the classes take through **kwargs.
+_SHARED = frozenset(["cov_type", "cov_kwds", "use_t", "tol", "gtol", "atol", "rtol"])
 _SANDWICHES = ("HC0", "HC1", "HC2", "HC3")
 
 
@@ -55,53 +59,63 @@ class Statsmodels:
 
     def fit(self, design: Design, **options: Any) -> Estimate:
         """Estimate the coefficients, without the aliased columns."""
+        if unknown := options.keys() - inspect.signature(self.cls.fit).parameters.keys() - _SHARED:
+            raise TypeError(f"{self.cls.__name__}.fit() has no argument {listing(unknown)}.")
         factors = factorize(design.shifted())
-        working, exog = factors.design, design.dense()[:, factors.design.basis.kept]
+        working, kept = factors.design, factors.design.basis.kept
+        if not len(kept):
+            raise DataError("Every column is zero, so there is nothing to estimate.")
+        zeros = np.zeros(len(design.names))
         draft = Solution(
-            working,
-            np.zeros(exog.shape[1]),
-            factors.root,
-            np.zeros(len(design.names)),
-            0,
-            "",
-            "custom",
-            null=factors.null,
+            working, zeros[kept], factors.root, zeros, 0, "", "custom", null=factors.null
         )
         # statsmodels gets the raw columns, so that its numbers are the usual ones, unless their
         # units or collinearity would cost it digits.
-        to_working = np.linalg.inv(draft.mapping[working.basis.kept])
-        if np.linalg.cond(exog.T @ exog) > 1e13:
+        exog, to_working = design.dense()[:, kept], np.linalg.inv(draft.mapping[kept])
+        unit = self.unit(design.response)
+        if unit != 1 or np.linalg.cond(exog.T @ exog) > 1e13:
             to_working = factors.root * np.sqrt(len(exog))
             exog = working.dot(to_working)
-        results = self.results(design, exog, **options)
+        results = self.results(design, design.response / unit, exog, **options)
         self._check_converged(results, {**self.fit_options, **options})
-        width = exog.shape[1]
         if np.ndim(results.params) != 1:
             raise Error(f"{self.cls.__name__} has several equations, which is not supported.")
-        coef = to_working @ results.params[:width]
-        solution = replace(
-            draft,
-            coef=coef,
-            bread=to_working @ np.asarray(results.cov_params())[:width, :width] @ to_working.T,
-            params=draft.to_raw(coef),
-            df_resid=results.df_resid,
-            name=self.cls.__name__,
-            use_t=bool(results.use_t),
-            link=self._link(results, exog @ results.params[:width] + design.offset),
-            estimator=self,
-            details=_statistics(results),
+        params, cov = results.params[: len(kept)], results.cov_params()[: len(kept), : len(kept)]
+        link = self._link(results, exog @ params + design.offset)
+        _check_finite_optimum(design, link, np.asarray(results.predict()))
+        to_working = to_working * unit
+        return (
+            replace(
+                draft,
+                coef=to_working @ params,
+                bread=to_working @ cov @ to_working.T,
+                params=draft.to_raw(to_working @ params),
+                df_resid=results.df_resid,
+                name=self.cls.__name__,
+                use_t=bool(results.use_t),
+                link=link,
+                estimator=self,
+                details=_statistics(results),
+            )
+            .with_aliases()
+            .estimate()
         )
-        return solution.with_aliases().estimate()
 
-    def results(self, design: Design, exog: Array, **options: Any) -> Any:
-        """Return statsmodels' own results for a design's response on some columns."""
+    def unit(self, response: Array) -> float:
+        """Return what to divide the response by: QuantReg's tolerances are absolute."""
+        spread = float(np.std(response))
+        return spread if self.cls.__name__ == "QuantReg" and 0 < spread < 0.1 else 1.0
+
+    def results(self, design: Design, endog: Array, exog: Array, /, **options: Any) -> Any:
+        """Return statsmodels' own results on some arrays, with a design's weights and offset."""
         inputs = design.schema.inputs
         given = {"weights": inputs.weights, "offset": inputs.offsets}
-        arrays = {
-            name: getattr(design, role) for role, name in self.arguments.items() if given[role]
-        }
-        model = self.cls(design.response, exog, **arrays, **self.model_options)
-        return model.fit(**{**self.fit_options, **options})
+        arrays = {k: getattr(design, role) for role, k in self.arguments.items() if given[role]}
+        try:
+            model = self.cls(endog, exog, **arrays, **self.model_options)
+            return model.fit(**{**self.fit_options, **options})
+        except (ValueError, np.linalg.LinAlgError) as error:
+            raise DataError(f"statsmodels' {self.cls.__name__} failed: {error}") from error
 
     def _check_converged(self, results: Any, options: dict[str, Any]) -> None:
         report = getattr(results, "mle_retvals", None) or {}
@@ -130,6 +144,18 @@ class Statsmodels:
         raise Error(
             f"{self.cls.__name__} does not predict by a known link, so it is not supported."
         )
+
+
+def _check_finite_optimum(design: Design, link: Link, means: Array) -> None:
+    """Raise if rows separate, which statsmodels may report as convergence."""
+    if np.isnan(link.limits[0]) or design.response.min() < 0:
+        return
+    is_binomial = link.limits[1] == 1
+    room = np.minimum(means, 1 - means) if is_binomial else means / means.mean()
+    if room.min() < 1e-6:
+        ours = GLM(*family_of("binomial" if is_binomial else "poisson", link)).fit(design).solution
+        if ours and ours.separation:
+            raise SeparationError(f"{ours.flaws[0]} Use rf.glm to get them.")
 
 
 def _statistics(results: Any) -> dict[str, Any]:

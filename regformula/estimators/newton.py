@@ -11,7 +11,6 @@ import numpy as np
 from regformula.data.values import Array, quotient
 from regformula.design.block import Block, times
 from regformula.design.design import Design
-from regformula.errors import ConvergenceError
 from regformula.estimators.factorization import inverse_root
 from regformula.estimators.families import Family, Fitted
 from regformula.estimators.links import Link
@@ -147,11 +146,9 @@ def has_converged(point: Point, unit: float, tolerance: float) -> bool:
     return bool(point.decrement <= tolerance * unit + noise)
 
 
-def minimise(objective: Objective, point: Point, unit: float, iterations: int = 200) -> Point:
-    """Return the optimum of an objective that is known to have one."""
-    for _, last in zip(range(iterations), descend(objective, point, lambda _: unit), strict=False):
-        if has_converged(last, unit, 1e-20):
+def minimise(objective: Objective, point: Point, unit: float) -> Point | None:
+    """Return an optimum whose deviance is exact to rounding, or None if there is none in reach."""
+    for _, last in zip(range(500), descend(objective, point, lambda _: unit), strict=False):
+        if has_converged(last, unit, 1e-14):
             return last
-    if last.decrement < 1e-14 * unit:
-        return last
-    raise ConvergenceError("A constrained fit did not converge. Use the Wald method instead.")
+    return last if last.decrement < 1e-10 * unit else None

@@ -14,19 +14,38 @@ from regformula.errors import ConvergenceError
 from regformula.estimators.families import Fitted, negative_binomial
 from regformula.estimators.newton import Likelihood, Point
 
+_SMALL_SAMPLE = 500
 Maximiser = Callable[[Likelihood, Point], tuple[Likelihood, Point]]
 
 
 def estimate_alpha(
     likelihood: Likelihood, point: Point, maximise: Maximiser
 ) -> tuple[Likelihood, Point]:
-    """Return the joint maximum, from the Poisson fit. That is the answer if α would be negative."""
+    """Return the joint maximum, given the Poisson fit, which is the answer if α = 0 is best."""
     excess, squares = likelihood.design.reduce(partial(_excess, likelihood.fitted(point.coef)))
-    if excess <= 0:
+    if excess > 0:
+        return _climb(likelihood, point, maximise, excess / squares, floor=0.0)
+    # The likelihood falls from α = 0, but in a small sample it may rise again further out.
+    if likelihood.design.table.tally.rows > _SMALL_SAMPLE:
         return likelihood, point
-    log_alpha, previous = np.log(excess / squares), np.inf
+    other = _climb(likelihood, point, maximise, 1.0, floor=1e-3)
+    return max([(likelihood, point), other], key=_log_likelihood)
+
+
+def _log_likelihood(fit: tuple[Likelihood, Point]) -> float:
+    likelihood, point = fit
+    saturated = likelihood.family.saturated
+    assert saturated is not None
+    perfect = likelihood.design.reduce(lambda b: b.total(saturated(b.response, 1.0, None, 1.0)))
+    return float(perfect - point.deviance / 2)
+
+
+def _climb(
+    likelihood: Likelihood, point: Point, maximise: Maximiser, alpha: float, floor: float
+) -> tuple[Likelihood, Point]:
+    """Take Newton steps in log α, until they end or α falls below ``floor``."""
+    previous = np.inf
     for _ in range(200):
-        alpha = float(np.exp(log_alpha))
         likelihood = replace(likelihood, family=negative_binomial(alpha))
         start = likelihood(point.coef + point.step)
         if start is None:
@@ -34,11 +53,12 @@ def estimate_alpha(
         likelihood, point = maximise(likelihood, start)
         fitted = likelihood.fitted(point.coef + point.step)
         slope, curvature = likelihood.design.reduce(partial(_derivatives, fitted, 1 / alpha))
-        step = np.clip(-slope / curvature, -1, 1) if curvature < 0 else np.sign(slope)
+        step = np.clip(-slope / curvature, -1, 1) if curvature < 0 else np.sign(slope) / 2
         # For a tiny α the steps stall on rounding error, long after they have ceased to matter.
-        if abs(step) < 1e-11 or previous <= abs(step) < 1e-4 * np.sqrt(1 / abs(curvature)):
+        has_stalled = previous <= abs(step) < 1e-4 * np.sqrt(1 / abs(curvature))
+        if abs(step) < 1e-11 or has_stalled or alpha < floor:
             return likelihood, point
-        log_alpha, previous = log_alpha + step, abs(step)
+        alpha, previous = float(alpha * np.exp(step)), abs(step)
     raise ConvergenceError("The dispersion did not converge. Give it with alpha=.")
 
 

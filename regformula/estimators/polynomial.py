@@ -96,7 +96,7 @@ def expand(design: Design, degree: int) -> Formula:
     terms: list[Term] = [()] if () in formula.terms else []
     for total in range(1, degree + 1):
         for chosen in itertools.combinations_with_replacement(variables, total):
-            terms.append(tuple(replace(power(v, k), base=None) for v, k in Counter(chosen).items()))
+            terms.append(tuple(_raised(v, k) for v, k in Counter(chosen).items()))
     keys = set(map(term_key, terms))
     return replace(formula, terms=(*terms, *(t for t in formula.terms if term_key(t) not in keys)))
 
@@ -119,3 +119,8 @@ def _criteria(solution: Solution) -> dict[str, float]:
         "bic": statistics.bic,
         "loocv": errors / weight,
     }
+
+
+def _raised(variable: Variable, exponent: int) -> Variable:
+    raised = power(variable, exponent)
+    return replace(raised, code=raised.label if exponent > 1 else raised.code, base=None)

@@ -45,6 +45,8 @@ class Solution:
         The raw columns to show, if not all.
     flaws : tuple of str
         Notes that also deserve a warning.
+    options : mapping
+        What a plug-in's ``fit`` was given, for `refit`.
     """
 
     design: Design
@@ -70,6 +72,7 @@ class Solution:
     details: Mapping[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     flaws: tuple[str, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, estimate: Estimate, design: Design, estimator: Any) -> Solution:
@@ -126,7 +129,8 @@ class Solution:
         """Fit again with the same estimator, on other columns or other rows."""
         design = self.design.with_layout(layout or self.design.layout)
         design = design if rows is None else design.with_rows(rows)
-        return Solution.of(self.estimator.fit(design), design, self.estimator)
+        again = Solution.of(self.estimator.fit(design, **self.options), design, self.estimator)
+        return replace(again, options=self.options)
 
     def to_raw(self, working: Array) -> Array:
         """Map coefficients of the working columns, or a matrix of them, to the raw columns."""

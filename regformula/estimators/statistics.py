@@ -234,7 +234,8 @@ class GLMStatistics(_LikelihoodStatistics):
         offset = self._design.reduce(lambda block: block.total(block.rows.offset)) / weight
         likelihood = Likelihood(self._design.constant(), family, link)
         start = likelihood(np.array([level - offset])) or likelihood(np.array([level]))
-        return minimise(likelihood, start, self.scale).deviance if start else np.nan
+        best = start and minimise(likelihood, start, self.scale)
+        return best.deviance if best else np.nan
 
     @cached
     def llnull(self) -> float:

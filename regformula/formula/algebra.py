@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from formulaic.parser import types as formulaic
@@ -11,6 +11,7 @@ from formulaic.parser.algos import tokens_to_ast
 
 from regformula import limits
 from regformula.errors import FormulaError
+from regformula.formula.expressions import Expression, Name
 from regformula.formula.terms import Term, Variable, power, term_key
 from regformula.formula.tokens import Token
 
@@ -38,6 +39,11 @@ class Sum:
     intercept: bool | None = None
     # Set while the sum is a lone operand, whose power is then arithmetic.
     single: Variable | None = None
+
+    @classmethod
+    def of(cls, variable: Variable) -> Sum:
+        """Return a lone operand."""
+        return cls({term_key((variable,)): (variable,)}, single=variable)
 
     def add(self, terms: Iterable[Term]) -> Sum:
         """Append the terms that are new."""
@@ -79,6 +85,8 @@ class Expansion:
     def __init__(self) -> None:
         self.removed: list[Variable] = []
         self._products = 0
+        self._by_tree: dict[Expression, Variable] = {}
+        self._labels: set[str] = set()
 
     def of(self, tokens: Sequence[formulaic.Token]) -> Sum:
         """Return the terms of a well-formed run of operands and operators."""
@@ -90,7 +98,7 @@ class Expansion:
         while isinstance(node, formulaic.ASTNode):
             spine.append(node)
             node = next(iter(node.args))
-        total = node.value
+        total = self._known(node.value)
         for step in reversed(spine):
             operator, right = step.operator.symbol, list(step.args)[-1]
             if operator == "negate":
@@ -101,6 +109,21 @@ class Expansion:
                 total = self._combine(operator, total, self._expand(right))
         assert isinstance(total, Sum)
         return total
+
+    def _known(self, operand: Sum) -> Sum:
+        """Give each expression one label, however it is spelt, and each label one expression."""
+        variables = []
+        for (variable,) in operand.terms.values():
+            if variable.tree not in self._by_tree:
+                label = variable.label
+                while label in self._labels:
+                    label = f"`{label}`" if isinstance(variable.tree, Name) else f"({label})"
+                self._labels.add(label)
+                self._by_tree[variable.tree] = replace(variable, label=label)
+            variables.append(self._by_tree[variable.tree])
+        if operand.single:
+            return Sum.of(variables[0])
+        return Sum(intercept=operand.intercept).add((variable,) for variable in variables)
 
     def _combine(self, operator: str, left: Sum, right: Sum) -> Sum:
         if operator == "-":
@@ -132,7 +155,7 @@ class Expansion:
 
     def _raise(self, base: Sum, exponent: float, origin: Token) -> Sum:
         if base.single is not None:
-            return Sum().add([(power(base.single, exponent),)])
+            return self._known(Sum.of(power(base.single, exponent)))
         if exponent < 1 or exponent % 1 or (len(base.terms) < 2 and base.intercept is not None):
             raise origin.error(
                 "A power of several terms gives their interactions, and must be a whole number. "

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from regformula import limits
@@ -27,7 +27,7 @@ class Name:
     """A name, dots included: only the data can tell ``Sepal.Length`` from ``x.mean``."""
 
     text: str
-    quoted: bool = False
+    quoted: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,8 +150,13 @@ class _Reader:
             self.position += 1 + negated
             args = [left, self.expression(_SIGN if symbol == "**" else strength)]
             # A long sum stays one level deep.
-            while symbol in ("+", "-", "*", "&", "|") and self.accept(spelling):
-                args.append(self.expression(strength))
+            while symbol in ("+", "-", "*", "&", "|"):
+                if self.accept(spelling):
+                    args.append(self.expression(strength))
+                elif symbol == "+" and self.accept("-"):
+                    args.append(Operation("negate", (self.expression(strength),)))
+                else:
+                    break
             left = Operation(symbol, tuple(args))
             if negated:
                 left = Operation("!", (left,))
@@ -258,7 +263,8 @@ def literal(token: Token) -> Literal:
     text = token.text
     try:
         if token.kind == "string":
-            return Literal(ast.literal_eval(text) if "\\" in text else text[1:-1], text)
+            value = ast.literal_eval(text) if "\\" in text else text[1:-1]
+            return Literal(value, repr(value))
         digits = text.rstrip("L").replace("_", "")
         return Literal(
             int(digits) if digits.isdigit() and len(digits) < 19 else float(digits), text

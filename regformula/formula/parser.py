@@ -16,7 +16,8 @@ from regformula.formula.terms import Formula, Term, Variable, column, in_order
 from regformula.formula.tokens import CLOSERS, OPENERS, Token, outermost, spell, tokenize, too_deep
 
 # These mean nothing between terms, so what holds one is arithmetic, as in x + (z > 3).
-_ARITHMETIC = frozenset(["<", "<=", ">", ">=", "==", "!=", "&", "%%", "%/%", "%", "//"])
+_CONDITIONS = frozenset(["<", "<=", ">", ">=", "==", "!=", "&"])
+_ARITHMETIC = _CONDITIONS | {"%%", "%/%", "%", "//"}
 DOT = Variable(".", ".", Name("."))
 
 
@@ -63,19 +64,21 @@ def parse_expression(text: str) -> Variable:
 
 def update(old: Formula, change: str) -> str:
     """Return the text of ``change`` with each ``.`` replaced by that side of ``old``."""
-    sides = _sides(change)
+    sides = _sides(f". ~ . {change}" if change.lstrip().startswith(("+", "-")) else change)
     response = old.response.code if old.response else ""
     if len(sides[0]) > 1 and old.response and isinstance(old.response.tree, Operation):
         response = f"({response})"
-    fills = [response, f"({old.right})", old.after_bar or "0"]
+    # Written twice, a lone term is still a sum, so that .^2 does not square it.
+    right = old.right if len(old.terms) > 2 else f"{old.right} + {old.right}"
+    fills = [response, f"({right})", old.after_bar or "0"]
     left, right, after_bar = (
         " ".join(fill if token.text == "." else token.text for token in side) or fill
         for side, fill in zip(sides, fills, strict=True)
     )
     new = parse(f"{left} ~ {right} | {after_bar}")
-    known = {variable.label for term in (*old.terms, *new.terms) for variable in term}
+    known = {variable.tree for term in (*old.terms, *new.terms) for variable in term}
     # What was never there stays in the text, so that the data can tell if it is misspelt.
-    strangers = [v for v in new.removed if v.label not in known and v not in old.offsets]
+    strangers = [v for v in new.removed if v.tree not in known and v not in old.offsets]
     return str(replace(new, removed=tuple(strangers)))
 
 
@@ -97,13 +100,15 @@ def _sides(text: str) -> tuple[list[Token], list[Token], list[Token]]:
         raise tokens[min(end, len(tokens) - 1)].error(
             "A term is missing here. For an intercept alone, write 1."
         )
+    if bars and any(token.text in _CONDITIONS for _, token in outermost(tokens[start:])):
+        raise tokens[end].error("This '|' would absorb what follows. For 'or', use I(a | b).")
     return tokens[: max(start - 1, 0)], tokens[start:end], tokens[end + 1 :]
 
 
 def _pieces(tokens: Sequence[Token], dot: tuple[str, ...] | None) -> list[Piece]:
     """Group tokens into operands and operators, and check that the two alternate."""
     outer = {token.text for _, token in outermost(tokens)}
-    if outer & _ARITHMETIC and not outer & {"+", ":", "*"}:
+    if outer & _CONDITIONS and not outer & {"+", ":", "*"}:
         return [_operand(tokens, dot)]
     pieces: list[Piece] = []
     position, signs, wants_operand = 0, 0, True
@@ -154,6 +159,8 @@ def _exponent(tokens: Sequence[Token], start: int) -> tuple[float, int]:
     end = _operand_end(tokens, start + (tokens[start].text == "-" and start + 1 < len(tokens)))
     inner = [token for token in tokens[start:end] if token.text not in ("(", ")")]
     if inner and inner[-1].kind == "number" and [t.text for t in inner[:-1]] in ([], ["-"]):
+        if end < len(tokens) and tokens[end].text == "**":
+            raise tokens[end].error("Put a tower of powers in I().")
         return literal(inner[-1]).value * (-1 if len(inner) == 2 else 1), end
     raise tokens[start].error("A power here must be a number. For others use I(), as in I(x**k).")
 
@@ -189,6 +196,8 @@ def _operand_end(tokens: Sequence[Token], start: int) -> int:
             end = _bracket_end(tokens, end)
         elif _is_attribute(tokens[end]):
             end += 1
+        elif tokens[end].text in ("%%", "%/%") and end + 1 < len(tokens):
+            end += 2 if tokens[end + 1].kind != "symbol" else 1
         else:
             break
     return end
@@ -213,9 +222,7 @@ def _operand(tokens: Sequence[Token], dot: tuple[str, ...] | None) -> Operand:
         variable = replace(variable, label=variable.label[1:-1])
     elif first.text != "!" and any(t.text in _ARITHMETIC for _, t in outermost(tokens)):
         variable = replace(variable, code=f"({variable.code})")
-    total = Sum().add([(variable,)])
-    total.single = variable
-    return Operand(total, first)
+    return Operand(Sum.of(variable), first)
 
 
 def _variable(tokens: Sequence[Token]) -> Variable:

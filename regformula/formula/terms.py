@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from regformula.formula.expressions import Expression, Literal, Name, Operation
+from regformula.formula.expressions import Call, Expression, Literal, Name, Operation
 from regformula.formula.tokens import quote
 
 
@@ -45,9 +45,10 @@ def power(variable: Variable, exponent: float) -> Variable:
     """Return ``I(variable ** exponent)``."""
     if exponent == 1:
         return variable
-    code = f"I({variable.code} ** {exponent})"
-    tree = Operation("**", (variable.tree, Literal(exponent, str(exponent))))
-    return Variable(code, code, tree, base=variable)
+    label = f"I({variable.code} ** {exponent})"
+    tree = Call(Name("I"), (Operation("**", (variable.tree, Literal(exponent, str(exponent)))),))
+    code = label if variable.base else f"{variable.code}**{exponent}"
+    return Variable(label, code, tree, base=variable)
 
 
 def term_label(term: Term) -> str:

@@ -178,12 +178,13 @@ def _clustered(fit: Fit, use_correction: bool = True, df_correction: bool = True
 def _repaired(fit: Fit) -> Fit:
     """Deal with a two-way covariance, which being a difference can have negative variances."""
     solution = fit.solution
-    if not solution.absorbed:
+    sizes = np.sqrt(solution.bread.diagonal())
+    spectrum = np.linalg.eigvalsh(fit.cov / sizes / sizes[:, None])
+    if not solution.absorbed or not (spectrum > 0).any():
         negative = fit.names[fit.raw_cov.diagonal() < 0]
         flaw = f"The two-way variance of {listing(negative)} is negative, so the error is NaN."
         return replace(fit, flaws=(flaw,)) if len(negative) else fit
-    sizes = np.sqrt(solution.bread.diagonal())
-    if not len(sizes) or np.linalg.eigvalsh(fit.cov / sizes / sizes[:, None])[0] >= 0:
+    if spectrum[0] >= 0:
         return fit
     to_raw = solution.mapping[solution.design.basis.kept]
     values, vectors = np.linalg.eigh(to_raw @ fit.cov @ to_raw.T)

@@ -45,7 +45,7 @@ def diagnostics(solution: Solution, lags: int) -> pd.DataFrame:
             tests["Dispersion"] = (ratio(chi2, df), df, np.nan), "Pearson chi2 / df"
         else:
             test = ratio(chi2, df), df, special.chdtrc(df, chi2)
-            tests["Overdispersion"] = test, "Pearson chi2 / df: is the variance above the family's?"
+            tests["Overdispersion"] = test, "Is Pearson chi2 / df above 1?"
     if not tests:
         raise Error(f"No diagnostics are defined for {solution.name}.")
     columns = ["statistic", "df", "p_value", "description"]
@@ -85,13 +85,13 @@ def _linear(solution: Solution, rows: Rows, lags: int) -> dict[str, tuple[Test, 
             if rows.frequencies is None:
                 serial = _breusch_godfrey(columns, pearson, rows, lags)
     return {
-        "Breusch-Pagan": (spread, "Does the variance change with the predictors?"),
-        "White": (white, "Does the variance change with their squares and products?"),
-        "RESET": (reset, "Do the fitted values' square and cube add to the fit?"),
-        "Breusch-Godfrey": (serial, "Are the residuals correlated with earlier rows'?"),
+        "Breusch-Pagan": (spread, "Does the variance follow the predictors?"),
+        "White": (white, "Does it follow their squares and products?"),
+        "RESET": (reset, "Is there curvature left in the residuals?"),
+        "Breusch-Godfrey": (serial, "Do residuals follow those before them?"),
         "Durbin-Watson": (
             (shape.durbin_watson, np.nan, np.nan),
-            "Near 2 if neighbouring residuals are unrelated",
+            "Near 2 if neighbours are unrelated",
         ),
         "Jarque-Bera": (
             (shape.jarque_bera[0], 2, shape.jarque_bera[1]),

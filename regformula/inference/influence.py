@@ -61,9 +61,8 @@ class Influence:
         """The root of the scale with each row left out."""
         solution = self._solution
         with np.errstate(all="ignore"):
-            return np.asarray(
-                np.sqrt((solution.deviance - self._deviance**2) / (solution.df_resid - 1))
-            )
+            scale = (solution.deviance - self._deviance**2) / (solution.df_resid - 1)
+        return np.asarray(np.sqrt(np.where(scale > 0, scale, np.nan)))
 
     @property
     def resid_studentized_external(self) -> Array:
@@ -79,7 +78,7 @@ class Influence:
 
     @cached
     def _cooks(self) -> Array:
-        return np.asarray(self.resid_studentized**2 * self._odds / self._solution.rank)
+        return np.asarray(self.resid_studentized**2 * self._odds / (self._solution.rank or np.nan))
 
     @property
     def cooks_distance(self) -> tuple[Array, Array]:

@@ -25,7 +25,9 @@ def means(
 ) -> pd.DataFrame:
     """Return the mean at each level: other factors count equally, covariates are at their means."""
     choose("value for which=", which, ["mean", "linear"])
-    labels, eta, gradients = _linear_means(fit, as_list(factor), at)
+    labels, rows = _reference_rows(fit, as_list(factor), at)
+    eta, gradients = _evaluate(fit, rows)
+    eta += fit.solution.design.basis.shift.response
     table = fit.table(eta, fit.delta(gradients), labels, alpha)
     if which == "mean" and fit.solution.link.name != "identity":
         ends = mean_of(fit.solution, table[["conf_low", "conf_high"]].to_numpy())
@@ -42,25 +44,22 @@ def pairwise(
 ) -> pd.DataFrame:
     """Return the difference of each pair of means, on the scale of the linear predictor."""
     choose("adjustment", adjust, ["tukey", "holm", "bonferroni", "none"])
-    labels, eta, gradients = _linear_means(fit, as_list(factor), at)
+    labels, rows = _reference_rows(fit, as_list(factor), at)
     if not 2 <= len(labels) <= 200:
         raise DataError(
             f"Pairwise comparisons take from 2 to 200 means, and there are {len(labels):,}."
         )
     first, second = np.triu_indices(len(labels), 1)
     names = [f"{a} - {b}" for a, b in itertools.combinations(labels, 2)]
-    with np.errstate(invalid="ignore"):
-        table = fit.table(
-            eta[first] - eta[second], fit.delta(gradients[first] - gradients[second]), names, alpha
-        )
+    changes, gradients = _evaluate(fit, rows[first] - rows[second])
+    table = fit.table(changes, fit.delta(gradients), names, alpha)
     p_values = table["p_value"].to_numpy()
     tests = int(np.isfinite(p_values).sum())
     if adjust == "none" or tests < 2:
         return table
     if adjust == "tukey":
-        p_values, critical = _tukey(
-            table["statistic"].to_numpy(), int(np.isfinite(eta).sum()), fit, alpha
-        )
+        size = len({*first[np.isfinite(p_values)], *second[np.isfinite(p_values)]})
+        p_values, critical = _tukey(table["statistic"].to_numpy(), size, fit, alpha)
     else:
         # Holm's method has no intervals of its own, so they are Bonferroni's, as in emmeans.
         order, critical = np.argsort(p_values), fit.critical(alpha / tests)
@@ -103,9 +102,10 @@ def reference_values(data: Predictors, at: Mapping[str, Any] | None) -> dict[str
     return {name: values(name) for name in data.chunk.columns} | data.options(at)
 
 
-def _linear_means(
+def _reference_rows(
     fit: Fit, names: list[str], at: Mapping[str, Any] | None
-) -> tuple[list[str], Array, Array]:
+) -> tuple[list[str], Array]:
+    """Return each mean's label, and its row of the shifted columns with the offset last."""
     solution = fit.solution
     if solution.absorbed:
         raise Error("Adjusted means need the errors of the absorbed effects. Use slopes(), or C().")
@@ -141,7 +141,7 @@ def _linear_means(
     labels = [
         ":".join(map(str, cell.values())) for cell in combinations({k: values[k] for k in names})
     ]
-    return labels, *_evaluate(fit, total[:-1].T, total[-1])
+    return labels, total.T
 
 
 def _with_offset(block: Block) -> Array:
@@ -160,11 +160,12 @@ def _linked(data: Predictors, names: list[str]) -> list[list[str]]:
     return [sorted(group) for group in groups]
 
 
-def _evaluate(fit: Fit, shifted: Array, offset: Array) -> tuple[Array, Array]:
-    """Return the linear predictor and gradient of rows that are given in the shifted columns."""
+def _evaluate(fit: Fit, rows: Array) -> tuple[Array, Array]:
+    """Return the linear predictor and gradient of reference rows, or of their differences."""
+    shifted, offset = rows[:, :-1], rows[:, -1]
     solution, basis = fit.solution, fit.solution.design.basis
     gradients = shifted @ basis.to_shifted(np.eye(len(solution.coef)))
-    eta = gradients @ solution.coef + basis.shift.response + offset
+    eta = gradients @ solution.coef + offset
     if solution.separation:
         eta = solution.separation.limits(
             solution.separation.null.cleaned((shifted @ solution.separation.null.vectors).T), eta

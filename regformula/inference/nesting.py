@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -71,11 +72,7 @@ def check_nested(small: Solution, big: Solution) -> None:
     for role in ("response", "weights"):
         if not np.allclose(getattr(small.design, role), getattr(big.design, role), 1e-13, 0):
             raise DataError(f"The models differ in their {role}, so they are not nested.")
-    kinds = [
-        (s.family and s.family.name, s.link.name, s.family is None and s.name, _given_alpha(s))
-        for s in (small, big)
-    ]
-    if kinds[0] != kinds[1]:
+    if _kind(small) != _kind(big):
         raise Error("The models differ in family, link or estimator, so they are not nested.")
     # A random mix of the smaller model's columns lies in the larger model only if they all do.
     random, design = np.random.default_rng(0), small.design
@@ -99,27 +96,29 @@ def check_nested(small: Solution, big: Solution) -> None:
         )
 
 
-def _given_alpha(solution: Solution) -> float | None:
-    is_estimated = getattr(solution.estimator, "estimates_alpha", False)
-    return None if is_estimated or solution.family is None else solution.family.alpha
+def _kind(solution: Solution) -> tuple[Any, ...]:
+    """Return all that two nested models must share besides their rows."""
+    family, estimator = solution.family, solution.estimator
+    if family is None:
+        settings = {k: v for k, v in solution.options.items() if k != "cov_type"}
+        return solution.name, solution.link.name, getattr(estimator, "fit_options", {}) | settings
+    alpha = None if getattr(estimator, "estimates_alpha", False) else family.alpha
+    return family.name, solution.link.name, alpha, getattr(estimator, "firth", False)
 
 
 def _wald(small: Solution, fit: Fit) -> float:
     """Return the Wald statistic, under the larger model's covariance, that the smaller holds."""
     big = fit.solution
     sizes = [solution.absorbed and solution.absorbed.sizes for solution in (small, big)]
-    if (
-        sizes[0] != sizes[1]
-        or small.separation
-        or big.separation
-        or (big.design.offset.any() and not np.array_equal(small.design.offset, big.design.offset))
-    ):
-        raise Error("With this covariance, the models may differ only in their ordinary terms.")
+    if sizes[0] != sizes[1] or small.separation or big.separation:
+        raise Error("With this covariance, the models must absorb the same and not be separated.")
     rows, gram = big.design.held(""), big.design.gram()
-    block = Block(rows, big.design.basis)
-    cross = np.array([block.tdot(times(rows.weights, column)) for column in small.design.dense().T])
-    scale = np.sqrt(gram.diagonal())
+    block, scale = Block(rows, big.design.basis), np.sqrt(gram.diagonal())
+    # The smaller model's columns, and last its own offset, in the larger model's.
+    columns = [*small.design.dense().T, small.design.offset - big.design.offset]
+    cross = np.array([block.tdot(times(rows.weights, column)) for column in columns])
     inside = np.linalg.solve(gram / scale / scale[:, None], (cross / scale).T).T
-    rows_left = null_space(inside / np.linalg.norm(inside, axis=1, keepdims=True), 1e-10).T * scale
+    free = inside[:-1] / np.linalg.norm(inside[:-1], axis=1, keepdims=True)
+    restrictions = (null_space(free, 1e-10).T if len(free) else np.eye(len(scale))) * scale
     centre = big.design.basis.shift.response * (big.design.basis.kept == 0)
-    return fit.wald(rows_left, -rows_left @ centre)[0]
+    return fit.wald(restrictions, restrictions @ (inside[-1] / scale - centre))[0]

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from regformula.data.frame import Frame
 from regformula.data.source import Chunk
-from regformula.data.values import Array
+from regformula.data.values import Array, as_float
 from regformula.design.block import Block
 from regformula.design.design import Design
-from regformula.design.new_rows import read_new, rows_of
-from regformula.errors import Error, choose, count, listing, warn
+from regformula.design.new_rows import as_table, read_new, rows_of
+from regformula.errors import DataError, Error, choose, count, listing, warn
 from regformula.estimators.solution import Solution
 from regformula.inference.fit import Fit
 
@@ -160,7 +161,10 @@ class Prediction:
         if weights is None and data is None and solution.design.schema.inputs.weights:
             repeats = solution.design.held("A weighted interval").frequencies
             weights = solution.design.weights / (1 if repeats is None else repeats)
-        self._fit, self._weights = fit, 1.0 if weights is None else np.asarray(weights, dtype=float)
+        self._fit, self._weights = (
+            fit,
+            1.0 if weights is None else _new_weights(weights, data, self._index),
+        )
         self.predicted_mean = self.predicted = mean_of(solution, self._eta)
         with np.errstate(all="ignore"):
             self.se_mean = self.se = np.abs(solution.link.slope(self._eta)) * self._error
@@ -194,3 +198,19 @@ class Prediction:
             values.append(self.conf_int(obs=True, alpha=alpha))
             columns += ["obs_ci_lower", "obs_ci_upper"]
         return pd.DataFrame(np.column_stack(values), self._index, columns)
+
+
+def _new_weights(weights: Any, data: Any, index: pd.Index) -> Array:
+    """Return the weights of new rows, given as a column's name, a number, an array or a Series."""
+    if isinstance(weights, str):
+        frame = Frame(as_table({} if data is None else data), keep=False)
+        if weights not in frame:
+            raise DataError(f"The new data has no column {weights!r} to take the weights from.")
+        values = as_float(frame.read(weights))
+    else:
+        values = as_float(
+            Frame(pd.DataFrame(index=index)).attach("weights", weights).read("weights")
+        )
+    if (values <= 0).any():
+        raise DataError("The weights of new rows must be above zero.")
+    return values

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from regformula.data.values import Array
-from regformula.errors import ConvergenceError, Error
+from regformula.errors import Error, listing, warn
 from regformula.estimators.factorization import inverse_root
 from regformula.estimators.newton import Likelihood, Point, minimise
 from regformula.inference.fit import Fit, check_alpha
@@ -31,6 +31,12 @@ def intervals(fit: Fit, alpha: float) -> Array:
     for j in np.flatnonzero(np.isfinite(solution.params)) if distance > 0 else ():
         profile = _Profile.of(likelihood, best, solution.mapping[j], solution.scale)
         ends[j] = [solution.params[j] + profile.reach(side * distance) for side in (-1, 1)]
+    if lost := [
+        n
+        for n, pair, b in zip(fit.names, ends, solution.params, strict=True)
+        if np.isfinite(b) and np.isnan(pair).any()
+    ]:
+        warn(f"The profile of {listing(lost)} leaves the model's valid range, so an end is NaN.")
     return ends
 
 
@@ -54,25 +60,27 @@ class _Profile:
 
     def reach(self, distance: float) -> float:
         """Solve for the move at which the signed root of the deviance's rise is ``distance``."""
-        inner, outer, move = 0.0, np.inf * distance, distance
+        inner, outer, last, move = 0.0, np.inf * distance, 0.0, distance
         others = np.zeros(self.free.shape[1])
-        for _ in range(100):
+        for _ in range(200):
             found = self._at(move, others)
-            guess = np.nan
             if found is None:
-                outer = move
-            else:
-                others, rise, slope = found
-                height = np.copysign(np.sqrt(max(rise, 1e-300)), distance)
-                inner, outer = (move, outer) if abs(height) < abs(distance) else (inner, move)
-                guess = move + (distance - height) * 2 * height / slope
-                if abs(guess - move) < 1e-6 * abs(move):
-                    return float(guess * self.error)
+                # The other coefficients are too far from valid ones, so go there in shorter steps.
+                if abs(move - last) < 1e-7 * abs(distance):
+                    break
+                move = (last + move) / 2
+                continue
+            last, (others, rise, slope) = move, found
+            height = np.copysign(np.sqrt(max(rise, 1e-300)), distance)
+            inner, outer = (move, outer) if abs(height) < abs(distance) else (inner, move)
+            guess = move + (distance - height) * 2 * height / (slope or np.nan)
+            if abs(guess - move) < 1e-6 * abs(move):
+                return float(guess * self.error)
+            if abs(move) > 1e6:
+                return float(outer)
             is_inside = abs(inner) < guess * np.sign(distance) < min(abs(outer), 4 * abs(move))
             move = guess if is_inside else (inner + outer) / 2 if np.isfinite(outer) else 2 * move
-        if np.isinf(outer):
-            return float(outer)
-        raise ConvergenceError("A profile interval did not converge. Use the Wald method instead.")
+        return np.nan
 
     def _at(self, move: float, others: Array) -> tuple[Array, float, float] | None:
         """Return the best other coefficients, the deviance's rise, and its slope in the move."""
@@ -95,4 +103,6 @@ class _Profile:
         if start is None:
             return None
         point = minimise(objective, start, self.scale)
+        if point is None:
+            return None
         return point.coef, point.deviance - self.best.deviance, slopes[point.coef.tobytes()]

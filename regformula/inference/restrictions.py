@@ -62,10 +62,12 @@ def _from_matrix(hypothesis: Any, names: Sequence[str], params: Array) -> Restri
         matrix = matrix.to_frame().T if matrix.ndim == 1 else matrix
         if set(matrix.columns) <= set(names):
             matrix = matrix.reindex(columns=names, fill_value=0)
-    matrix, targets = (
-        np.atleast_2d(np.asarray(matrix, dtype=float)),
-        np.ravel(targets).astype(float),
-    )
+    try:
+        matrix, targets = np.atleast_2d(np.asarray(matrix, float)), np.ravel(targets).astype(float)
+    except (TypeError, ValueError):
+        raise Error(
+            "Give restrictions as strings, a matrix of numbers, or a pair (R, q)."
+        ) from None
     if matrix.shape[1:] != (len(names),) or len(targets) not in (1, len(matrix)):
         raise Error(
             f"A restriction matrix needs one column for each of {listing(names)}, and one target "
@@ -90,6 +92,7 @@ def _from_text(text: str, names: Sequence[str], params: Array) -> Restrictions:
 
     labels, rows = [], []
     for clause in masked.split(","):
+        clause = re.sub(r"^\s*\((.*=.*)\)\s*$", _unbracketed, clause)
         sides = re.split("==?", clause)
         for left, right in itertools.pairwise(sides if len(sides) > 1 else [*sides, "0"]):
             labels.append(f"{unmask(left)} = {unmask(right)}")
@@ -112,6 +115,12 @@ def _from_text(text: str, names: Sequence[str], params: Array) -> Restrictions:
     gradients = np.array([gap.gradient + np.zeros(len(names)) for gap in gaps])
     is_linear = all(gap.degree <= 1 for gap in gaps)
     return Restrictions(labels, np.array(effects), np.array(targets) + 0.0, gradients, is_linear)
+
+
+def _unbracketed(match: re.Match[str]) -> str:
+    """Open "(x = 0)", but leave "(a + b) = (c + d)"."""
+    left = match[1].split("=")[0]
+    return match[1] if left.count("(") == left.count(")") else match[0]
 
 
 def _pattern(name: str) -> str:

@@ -10,22 +10,17 @@ import numpy as np
 import pandas as pd
 
 from regformula.data.source import Chunk
-from regformula.data.values import Array, as_factor, as_float, is_temporal
+from regformula.data.values import Array, as_factor
 from regformula.design.block import Block, Tangent, times
-from regformula.design.design import Design
-from regformula.design.inputs import Input
 from regformula.design.language.levels import SeenLevels, recode
-from regformula.design.language.nodes import Column
-from regformula.design.new_rows import read_input, rows_of
+from regformula.design.new_rows import rows_of
 from regformula.design.rows import Rows
 from regformula.errors import DataError, warn
 from regformula.estimators.solution import Solution
 from regformula.inference.fit import Fit
 from regformula.inference.grid import Predictors, as_list, combinations
 from regformula.inference.prediction import estimable_predictor, mean_of
-
-# About the cube root of the machine precision, where a central difference is most accurate.
-_STEP = 2.0**-17
+from regformula.inference.tangents import with_tangents
 
 
 def slopes(
@@ -48,6 +43,8 @@ def averages(
     for name in [data.find(name) for name in as_list(variable)] or _shown(fit, data):
         for setting in combinations(data.options(at)):
             for label, total in averager.effects(name, setting):
+                if label in labels and not at:
+                    continue
                 labels += [label] * len(total)
                 settings += [setting | group for group in averager.groups]
                 sums.append(total)
@@ -96,19 +93,39 @@ class _Averager:
 
     def effects(self, name: str, setting: dict[str, Any]) -> Iterator[tuple[str, Array]]:
         """Yield each effect of a column: for each group, its gradient and then its value."""
-        data = self.data
-        if not data.is_factor(name):
-            chunk = data.setting(setting)
-            rows = self._rows(chunk) if setting else data.design.held("")
-            yield name, self._average(_with_tangents(rows, data, chunk, name), self._derivative)
+        data, schema = self.data, self.data.design.schema
+        if data.is_factor(name):
+            levels = data.levels(name, reference_first=True)
+            versions = (self._rows(data.setting(setting | {name: level})) for level in levels)
+            yield from self._contrasts(name, levels, versions)
             return
-        levels = data.levels(name, reference_first=True)
-        means = (
-            self._average(self._rows(data.setting(setting | {name: v})), self._mean) for v in levels
-        )
+        chunk = data.setting(setting)
+        rows = self._rows(chunk) if setting else data.design.held("")
+        if any(name in i.node.columns for i in (*schema.inputs.atoms, *schema.inputs.offsets)):
+            yield name, self._average(with_tangents(rows, data, chunk, name), self._derivative)
+            return
+        # A number that enters only through steps has no slope, but the steps have effects.
+        for i, item in enumerate(schema.inputs.factors):
+            if name in item.node.columns:
+                levels = schema.levels[item].tolist()
+                codes = (
+                    [*rows.codes[:i], np.full(rows.size, k), *rows.codes[i + 1 :]]
+                    for k in range(len(levels))
+                )
+                yield from self._contrasts(
+                    item.label, levels, (replace(rows, codes=c) for c in codes)
+                )
+
+    def _contrasts(
+        self, name: str, levels: list[Any], versions: Iterator[Rows]
+    ) -> Iterator[tuple[str, Array]]:
+        means = (self._average(rows, self._mean) for rows in versions)
         reference = next(means)
         for level, mean in zip(levels[1:], means, strict=True):
-            yield f"{name}[T.{level}]", mean - reference
+            change = mean - reference
+            # A change that moves rows to or from a limit has no standard error.
+            change[np.abs(change[:, -1]) > 1e-12, :-2] = np.nan
+            yield f"{name}[T.{level}]", change[:, :-1]
 
     def _rows(self, chunk: Chunk) -> Rows:
         rows = rows_of(self.solution.design, chunk, quiet=True)
@@ -130,10 +147,14 @@ class _Averager:
         return sums
 
     def _mean(self, block: Block) -> Array:
+        """Return the sums for the mean and, last, the share of rows that are at a limit."""
         eta = self._predictor(block)
-        # A mean at its limit has no standard error.
-        slope = self.solution.link.slope(np.where(np.isfinite(eta), eta, np.nan))
-        return self._sums(block, slope, mean_of(self.solution, eta))
+        at_limit = np.isinf(eta)
+        slope = np.where(at_limit, 0, self.solution.link.slope(np.where(at_limit, 1, eta)))
+        limited = np.bincount(
+            block.rows.clusters[0], at_limit * block.rows.weights, len(self.groups)
+        )
+        return np.column_stack([self._sums(block, slope, mean_of(self.solution, eta)), limited])
 
     def _predictor(self, block: Block) -> Array:
         if self.data.design.basis.effects:
@@ -156,85 +177,3 @@ class _Averager:
         eta = np.where(at_limit, 1, eta)
         slope, bend = (np.where(at_limit, 0, f(eta)) for f in (link.slope, link.curvature))
         return self._sums(tangent, slope, slope * change) + self._sums(block, bend * change, 0.0)
-
-
-def _with_tangents(rows: Rows, data: Predictors, chunk: Chunk, name: str) -> Rows:
-    """Return the rows with the derivative of each atom, and last of the offset, in one column."""
-    inputs = data.design.schema.inputs
-    if not any(name in item.node.columns for item in (*inputs.atoms, *inputs.offsets)):
-        raise DataError(
-            f"{name} enters the model only through steps, so it has no slope. Use means()."
-        )
-    zero = np.broadcast_to(0.0, chunk.size)
-    differences = _Differences(
-        data.design, chunk, name, float(np.nanstd(as_float(data.chunk.columns[name])))
-    )
-
-    def tangent(item: Input) -> Array:
-        if name not in item.node.columns:
-            return zero
-        return (
-            np.broadcast_to(1.0, chunk.size)
-            if isinstance(item.node, Column)
-            else differences.of(item)
-        )
-
-    offset = sum(map(tangent, inputs.offsets), zero) if inputs.offsets else zero
-    return replace(rows, tangents=[*map(tangent, inputs.atoms), offset])
-
-
-class _Differences:
-    """Numerical derivatives of transformed columns. Products and powers of them are exact."""
-
-    def __init__(self, design: Design, chunk: Chunk, name: str, spread: float) -> None:
-        self.design, self.chunk, self.name, self.spread = design, chunk, name, spread or 1.0
-        self.x = as_float(chunk.columns[name])
-        self._moved: dict[tuple[bool, int], Chunk] = {}
-
-    def of(self, item: Input) -> Array:
-        with np.errstate(all="ignore"):
-            slope, _ = self._central(item, relative=False)
-            # Near zero, the likes of log(x) need a step that shrinks with x.
-            if not is_temporal(self.chunk.columns[self.name]):
-                fine, doubt = self._central(item, relative=True)
-                slope = np.where(
-                    (np.abs(self.x) < self.spread)
-                    & np.isfinite(fine)
-                    & ~(np.abs(fine - slope) <= doubt),
-                    fine,
-                    slope,
-                )
-        slope[np.isnan(self.x)] = 0
-        if not np.isfinite(slope).all():
-            raise DataError(f"{item.label} has no derivative in {self.name} at some rows.")
-        return slope
-
-    def _central(self, item: Input, relative: bool) -> tuple[Array, Array]:
-        below, above = (self._move(relative, side) for side in (-1, 1))
-        low, middle, high = (
-            as_float(read_input(item, self.design, c)) for c in (below, self.chunk, above)
-        )
-        left, right = (as_float(c.columns[self.name]) for c in (below, above))
-        rises = middle - low, high - middle
-        slope = (high - low) / (right - left)
-        # At a jump, the slope is that of the side that does not cross it.
-        jumps = np.abs(rises[0] - rises[1]) > 1e-2 * np.maximum(np.std(middle), np.abs(middle))
-        smaller = np.where(np.abs(rises[0]) < np.abs(rises[1]), *rises)
-        slope = np.where(jumps, 2 * smaller / (right - left), slope)
-        return slope, 2.0**-48 * (np.abs(middle) + np.std(middle) + 1e-300) / (right - left)
-
-    def _move(self, relative: bool, side: int) -> Chunk:
-        if (relative, side) not in self._moved:
-            value = self.chunk.columns[self.name]
-            step = _STEP * (
-                np.abs(self.x) if relative else np.maximum(self.spread, 1e-8 * np.abs(self.x))
-            )
-            moved = (
-                value + pd.to_timedelta(side * step, "D")
-                if is_temporal(value)
-                else self.x + side * step
-            )
-            self._moved[relative, side] = Chunk(
-                {**self.chunk.columns, self.name: moved}, self.chunk.size
-            )
-        return self._moved[relative, side]

@@ -119,7 +119,11 @@ def html(title: str, tables: Sequence[Table], notes: Sequence[str]) -> str:
     lines += [f'<div class="title">{escape(title)}</div>'] if title else []
     for table in tables:
         rows = enumerate(_cells(table), start=-(table.header is not None))
-        lines += ["<table>", *(row_of(cells, table, n) for n, cells in rows), "</table>"]
+        lines += [
+            '<table class="block">',
+            *(row_of(cells, table, n) for n, cells in rows),
+            "</table>",
+        ]
     lines.append(
         f'<div class="notes">{"".join(f"<div>{escape(note)}</div>" for note in notes)}</div></div>'
     )

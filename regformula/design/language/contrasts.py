@@ -166,7 +166,19 @@ class Custom:
         return Coding(list(getattr(source, "column_suffixes", default)), matrix=matrix)
 
 
-Contrast = Treatment | Sum | Helmert | Diff | Poly | Custom
+@dataclass(frozen=True)
+class AsInR:
+    """A contrast under R's name. Where patsy adds a constant to it, R uses indicators instead."""
+
+    contrast: Sum | Helmert | Poly
+
+    def code(self, levels: list[Any], full: bool) -> Coding:
+        """Return the columns, which span the constant too if ``full``."""
+        return _indicators(levels) if full else self.contrast.code(levels, full)
+
+
+Contrast = Treatment | Sum | Helmert | Diff | Poly | Custom | AsInR
+R_POLY = AsInR(Poly())
 
 
 def contr_treatment(n: Any = None, base: int = 1) -> Treatment:

@@ -29,17 +29,20 @@ from regformula.design.language.sample import Sample
 from regformula.errors import DataError, FormulaError
 
 # R lets C(g, sum) stand for C(g, contr.sum).
-_SHORT_NAMES: dict[str, contrasts.Contrast] = {"sum": contrasts.Sum(), "poly": contrasts.Poly()}
+_SHORT_NAMES: dict[str, contrasts.Contrast] = {
+    "sum": contrasts.AsInR(contrasts.Sum()),
+    "poly": contrasts.R_POLY,
+}
 
 
 def _labelled(value: Value) -> Factor:
     """Return a value as a factor that the user has declared to be one."""
     factor = as_factor(value)
-    return replace(factor, kind="plain") if factor.kind == "text" else factor
+    return replace(factor, kind="plain") if factor.kind in ("text", "strings") else factor
 
 
 def _with_levels(factor: Factor, levels: Any) -> Factor:
-    declared = label_array(combine(list(levels) if isinstance(levels, pd.Index) else levels))
+    declared = label_array(combine(levels))
     if len(set(declared)) < len(declared):
         raise FormulaError("levels= repeats a level")
     codes = recode(factor, declared)
@@ -53,6 +56,8 @@ def _with_levels(factor: Factor, levels: Any) -> Factor:
 def categorical(data: Value, contrast: Any = None, levels: Any = None, base: Any = None) -> Factor:
     """Return patsy's ``C()``."""
     result = _labelled(data)
+    if isinstance(levels, int):
+        raise FormulaError("C() cannot keep only some of a contrast's columns. Give it a matrix")
     if levels is not None:
         declared = _with_levels(result, levels)
         check_known(result, declared.codes, declared.levels)
@@ -72,7 +77,7 @@ def categorical(data: Value, contrast: Any = None, levels: Any = None, base: Any
 
 def factor(x: Sample, levels: Any = None, labels: Any = None, ordered: bool = False) -> Node:
     """Return R's ``factor()``: a value outside ``levels`` is missing."""
-    if labels is not None and levels is None:
+    if levels is None and (ordered or labels is not None):
         levels = x.levels()
     return x.apply(_factor, levels, labels, ordered)
 
@@ -86,7 +91,7 @@ def _factor(levels: Any, labels: Any, ordered: bool, value: Value) -> Factor:
         result = replace(result, levels=label_array(whole))
     if labels is not None:
         result = _renamed(result, combine(labels))
-    return replace(result, ordered=True, contrast=contrasts.Poly()) if ordered else result
+    return replace(result, ordered=True, contrast=contrasts.R_POLY) if ordered else result
 
 
 def _renamed(source: Factor, labels: list[Any]) -> Factor:
@@ -101,7 +106,12 @@ def relevel(x: Sample, ref: Any) -> Node:
     if not isinstance(ref, (str, bool)):
         levels = x.levels()
         ref = levels[whole_number(ref, "a numeric ref, being a position,", 1, len(levels)) - 1]
-    return x.apply(_relevel, ref)
+    return x.apply(
+        _relevel,
+        {"TRUE": True, "FALSE": False}.get(ref, ref)
+        if isinstance(x.levels()[0], (bool, np.bool_))
+        else ref,
+    )
 
 
 def _relevel(reference: Any, value: Value) -> Factor:
@@ -115,9 +125,18 @@ def as_numeric(x: Sample) -> Node:
         return x.apply(as_float)
     levels = first.levels if first.kind == "category" and x.source.in_memory else x.levels()
     read = pd.to_numeric(pd.Series(levels), errors="coerce").to_numpy(float)
-    if first.kind == "text" and not np.isnan(read).all():
+    if first.kind in ("text", "strings") and not np.isnan(read).all():
         return x.apply(_read_numbers)
     return x.apply(_level_numbers, levels)
+
+
+def as_integer(x: Sample) -> Node:
+    """Return R's ``as.integer()``."""
+    return replace(x, node=as_numeric(x)).apply(_truncated)
+
+
+def _truncated(value: Value) -> Array:
+    return np.asarray(np.trunc(as_float(value)))
 
 
 def _read_numbers(value: Value) -> Array:
@@ -199,7 +218,7 @@ def _cut(edges: Array, options: dict[str, Any], ordered: bool, value: Value) -> 
     codes[(codes >= len(edges) - 1) | np.isnan(x)] = -1
     if options["labels"] is False:
         return np.where(codes < 0, np.nan, codes + 1.0)
-    contrast = contrasts.Poly() if ordered else None
+    contrast = contrasts.R_POLY if ordered else None
     bins = Factor(codes, np.arange(len(edges) - 1), "category", ordered, contrast)
     return _renamed(bins, combine(options["labels"]))
 

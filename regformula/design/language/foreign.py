@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from regformula.data.values import Factor, Value, from_array, from_pandas, is_missing, to_pandas
+from regformula.design.language.nodes import Function
 from regformula.design.language.operations import keep_gaps
 
 # pandas methods and NumPy functions that deal with gaps themselves, or move values between rows.
@@ -19,73 +20,25 @@ _OWN_GAPS = frozenset(
     "fillna ffill bfill interpolate combine_first where mask replace shift diff pct_change "
     "transform nan_to_num roll isna isnull notna notnull duplicated".split()
 )
+_RUN_USERS_CODE = frozenset(["apply", "map", "pipe"])
+_FINISHED = (pd.Series, pd.DataFrame, pd.Index, pd.Timestamp, pd.Timedelta)
 
 
 @dataclass(frozen=True)
 class Handle:
-    """A foreign result that is not a column, such as a ``groupby`` or a summary."""
+    """A foreign result that is not a column, such as a ``groupby`` or a summary.
+
+    ``columns`` are those that it holds, if it is a list of them.
+    """
 
     content: Any
+    columns: tuple[Value, ...] = ()
 
     @property
     def is_constant(self) -> bool:
         """Whether this is a finished value, not a step on the way to a column."""
-        content = self.content
-        return isinstance(
-            content, (pd.Series, pd.DataFrame, pd.Index, pd.Timestamp, pd.Timedelta)
-        ) or (not type(content).__module__.startswith("pandas"))
-
-
-def call(function: Callable[..., Any], is_column: tuple[Any, ...], *args: Any, **kw: Any) -> Any:
-    """Call a foreign function on copies of the columns, as pandas Series.
-
-    ``is_column`` has the positions and keywords of the arguments that are not constants.
-    """
-    given: dict[Any, Any] = {**dict(enumerate(args)), **kw}
-    columns = [given[key] for key in is_column if not isinstance(given[key], Handle)]
-    for key in is_column:
-        value = given[key]
-        given[key] = value.content if isinstance(value, Handle) else to_pandas(value)
-    result = function(*[given[i] for i in range(len(args))], **{key: given[key] for key in kw})
-    if not is_column:
-        return Handle(result)
-    value = _as_column(result, len(columns[0]) if columns else None)
-    if isinstance(value, Handle) or not columns or _name(function) in _OWN_GAPS:
-        return value
-    # Code that compares or counts gives False or 0 for a gap. Only floats can show that it was
-    # filled on purpose, and only in the user's own function.
-    is_users = not isinstance(function, Member) and not _is_numpy(function)
-    if is_users and not isinstance(value, Factor) and value.dtype.kind == "f":
-        return value
-    return keep_gaps(value, reduce(operator.or_, map(is_missing, columns)))
-
-
-def _is_numpy(function: Any) -> bool:
-    return str(getattr(function, "__module__", "")).startswith("numpy")
-
-
-def _name(function: Any) -> str:
-    return str(function.path if isinstance(function, Member) else getattr(function, "__name__", ""))
-
-
-def _as_column(result: Any, size: int | None) -> Value:
-    if isinstance(result, (pd.Series, pd.DataFrame)):
-        # Our Series are labelled 0, 1, ... with no name; anything else is a summary.
-        index = result.index
-        if index.dtype.kind != "i" or index.name is not None or size not in (None, len(index)):
-            return Handle(result)
-        if not index.equals(pd.RangeIndex(len(index))):
-            result = result.sort_index()
-            if not result.index.equals(pd.RangeIndex(len(index))):
-                return Handle(result)
-        return from_pandas(result) if result.ndim == 1 else from_array(result.to_numpy(float))
-    if isinstance(result, (np.ndarray, list, pd.Index, pd.api.extensions.ExtensionArray)):
-        if np.ndim(result) == 1 and len(result) == size:
-            return from_pandas(pd.Series(result))
-        if np.ndim(result) == 2 and len(result) == size:
-            matrix = np.asarray(result, dtype=float)
-            return matrix[:, 0] if matrix.shape[1] == 1 else matrix
-    return Handle(result)
+        is_pandas = type(self.content).__module__.startswith("pandas")
+        return not self.columns and (not is_pandas or isinstance(self.content, _FINISHED))
 
 
 @dataclass(frozen=True)
@@ -99,3 +52,81 @@ class Member:
         """Return the attribute, or its result."""
         member = operator.attrgetter(self.path)(owner)
         return member(*args, **keywords) if self.is_called else member
+
+
+def as_list(*items: Any) -> list[Any]:
+    """Return a list that holds columns, as ``np.select`` takes."""
+    return list(items)
+
+
+def call(
+    function: Callable[..., Any],
+    is_column: tuple[Any, ...],
+    labels: pd.Index,
+    /,
+    *args: Any,
+    **kw: Any,
+) -> Any:
+    """Call a foreign function on copies of the columns, as Series with the rows' labels.
+
+    ``is_column`` has the positions and keywords of the arguments that are not constants.
+    """
+    given: dict[Any, Any] = {**dict(enumerate(args)), **kw}
+    columns: list[Value] = []
+    for key, value in given.items():
+        if isinstance(value, Handle):
+            given[key] = value.content
+            columns += value.columns
+        elif key in is_column:
+            copy = to_pandas(value)
+            given[key] = copy.set_axis(labels) if isinstance(copy, pd.Series) else copy
+            columns.append(value)
+        elif isinstance(value, Function):
+            given[key] = value.native or value.name
+    result = function(*[given[i] for i in range(len(args))], **{key: given[key] for key in kw})
+    if not is_column or function is as_list:
+        return Handle(result, tuple(columns))
+    value = _as_column(result, labels)
+    if (
+        isinstance(value, Handle)
+        or not columns
+        or "na" in kw
+        or _fills_gaps(function, columns, value)
+    ):
+        return value
+    return keep_gaps(value, reduce(operator.or_, map(is_missing, columns)))
+
+
+def _fills_gaps(function: Any, columns: list[Value], value: Value) -> bool:
+    """Return whether a value where an input is missing was put there on purpose."""
+    name = function.path if isinstance(function, Member) else getattr(function, "__name__", "")
+    if name in _OWN_GAPS:
+        return True
+    is_numpy = str(getattr(function, "__module__", "")).startswith("numpy")
+    if is_numpy or (isinstance(function, Member) and name not in _RUN_USERS_CODE):
+        return False
+    # The user's code may fill a gap, but code that compares or counts just gives False or 0.
+    if isinstance(value, Factor):
+        return value.kind != "logical" and all(isinstance(column, Factor) for column in columns)
+    return bool(value.dtype.kind == "f" and not np.isin(value, (0, 1)).all())
+
+
+def _as_column(result: Any, labels: pd.Index) -> Value:
+    if isinstance(result, (pd.Series, pd.DataFrame)):
+        index = result.index
+        if not index.equals(labels):
+            # Other labels than the rows' mean a summary, such as the means of groups.
+            is_aligned = (
+                index.names == labels.names and index.is_unique and labels.isin(index).all()
+            )
+            if not is_aligned:
+                return Handle(result)
+            result = result.reindex(labels)
+        return from_pandas(result) if result.ndim == 1 else from_array(result.to_numpy(float))
+    if isinstance(result, (np.ndarray, list, pd.Index, pd.api.extensions.ExtensionArray)):
+        if np.ndim(result) == 1 and len(result) == len(labels):
+            return from_pandas(pd.Series(result))
+        if np.ndim(result) == 2 and len(result) == len(labels):
+            matrix = np.asarray(result, dtype=float)
+            return matrix[:, 0] if matrix.shape[1] == 1 else matrix
+    return Handle(result)

@@ -58,6 +58,8 @@ class Learner:
                 return child.value
             return Sample(child, self.source, self.head)
 
+        if named := [k for k, child in node.keywords.items() if child.columns and k != "x"]:
+            raise FormulaError(f"{named[0]}= must be a constant, but here it reads a column")
         keywords = {name: given(child) for name, child in node.keywords.items()}
         result = node.function.call(*map(given, node.args), **keywords)
         return result if isinstance(result, (Apply, Column)) else Constant(result)

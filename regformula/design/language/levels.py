@@ -100,7 +100,7 @@ class SeenLevels:
         dates = [text for text in filled if _DATE.fullmatch(text)]
         is_many = len(filled) > _FEW or len(filled) > max(4, self.rows / 2)
         is_fraction = any("." in text or "," in text for text in plain)
-        has_gap_mark = len(filled) < len(texts) and len(plain) > 4
+        has_gap_mark = len(filled) < len(texts) and len(plain) == len(filled) > 1
         if len(dates) >= 0.8 * len(filled) and is_many:
             what, way_out, odd = "dates", "pd.to_datetime", []
         elif (len(plain) >= 0.7 * len(filled) and (is_fraction or has_gap_mark)) or (

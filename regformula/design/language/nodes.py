@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 
 from regformula.caching import cached
 from regformula.data.source import Chunk
@@ -31,6 +32,8 @@ class Function:
     name: str
     call: Callable[..., Any] = field(compare=False)
     kind: Kind = Kind.ROW
+    # What foreign code gets in its place, as in x.apply(np.log).
+    native: Any = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +112,9 @@ def evaluate(node: Node, chunk: Chunk) -> Value:
     if node not in chunk.memo:
         args = [evaluate(arg, chunk) for arg in node.args]
         keywords = {name: evaluate(value, chunk) for name, value in node.keywords.items()}
+
+        if node.function.kind is Kind.WHOLE:
+            args.insert(0, pd.RangeIndex(chunk.size) if chunk.labels is None else chunk.labels)
 
         def remember(*_: Any) -> None:
             chunk.memo[node, "invalid"] = True

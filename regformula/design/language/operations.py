@@ -19,6 +19,7 @@ from regformula.data.values import (
     Value,
     as_factor,
     as_float,
+    concatenate,
     from_array,
     from_pandas,
     is_missing,
@@ -27,6 +28,7 @@ from regformula.data.values import (
     logical,
     to_pandas,
 )
+from regformula.design.language.levels import plain_text
 from regformula.errors import DataError, FormulaError, listing
 
 _TIMES = (pd.Series, datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
@@ -67,10 +69,24 @@ def whole_number(value: Any, what: str, low: int, high: int) -> int:
     return int(value)
 
 
-def _as_time(value: Any) -> Any:
-    if isinstance(value, (str, datetime.date)):
-        return pd.Timestamp(value)
-    return value if isinstance(value, _TIMES) else numbers(value)
+def _as_time(value: Any, beside: Any = None) -> Any:
+    if not isinstance(value, (str, datetime.date)):
+        return value if isinstance(value, _TIMES) else numbers(value)
+    time, zone = pd.Timestamp(value), getattr(getattr(beside, "dtype", None), "tz", None)
+    return time.tz_localize(zone) if time.tz is None else time
+
+
+def as_date(value: Any) -> Any:
+    """Return text, or a column of it, as times. A column must be in ISO format."""
+    if isinstance(value, (Factor, pd.Series)):
+        return from_pandas(pd.to_datetime(to_pandas(value), format="ISO8601"))
+    return pd.Timestamp(value)
+
+
+def _comparable(value: Any, beside: Any) -> Any:
+    """Return a side of a comparison. Widening would merge large IDs, and part float32 from 0.2."""
+    is_exact = [isinstance(v, (int, float)) or type(v) is np.ndarray for v in (value, beside)]
+    return value if all(is_exact) else numbers(value)
 
 
 def arithmetic(symbol: str, *operands: Any) -> Value:
@@ -78,7 +94,7 @@ def arithmetic(symbol: str, *operands: Any) -> Value:
     if symbol == "+" and len(operands) == 1:
         return numbers(operands[0])
     if symbol in ("+", "-", "/") and any(isinstance(item, _TIMES) for item in operands):
-        times = [_as_time(item) for item in operands]
+        times = [_as_time(item, operands[0]) for item in operands]
         # Beside a plain number, a time counts as days.
         if all(isinstance(item, _TIMES) for item in times):
             result = reduce(_ARITHMETIC[symbol], times)
@@ -124,9 +140,9 @@ def compare(symbol: str, left: Any, right: Any) -> Value:
     if np.ndim(missing) and missing.all():
         return _truth(missing, missing)
     if is_temporal(left) or is_temporal(right):
-        return _truth(test(_as_time(left), _as_time(right)), missing)
+        return _truth(test(_as_time(left, right), _as_time(right, left)), missing)
     if not (_is_labels(left) or _is_labels(right)):
-        return _truth(test(numbers(left), numbers(right)), missing)
+        return _truth(test(_comparable(left, right), _comparable(right, left)), missing)
     if isinstance(left, Factor) and np.isscalar(right):
         return _truth(left.spread(_compare_levels(test, left, right), False), missing)
     if isinstance(right, Factor) and np.isscalar(left):
@@ -142,6 +158,8 @@ def compare(symbol: str, left: Any, right: Any) -> Value:
 
 def _compare_levels(test: Callable[[Any, Any], Any], factor: Factor, label: Any) -> Array:
     levels = factor.levels.tolist()
+    if factor.kind != "text" and label in (texts := list(map(plain_text, levels))):
+        label = levels[texts.index(label)]
     if factor.ordered and label in levels:
         return np.asarray(test(np.arange(len(levels)), levels.index(label)))
     _check_comparable(levels, [label])
@@ -196,7 +214,7 @@ def ifelse(test: Any, yes: Any, no: Any) -> Value:
         chosen = np.where(condition != 0, *(np.asarray(_labels(v), object) for v in (yes, no)))
         chosen[missing] = None
         codes, levels = pd.factorize(chosen)
-        return Factor(codes, levels, "plain")
+        return Factor(codes, levels, "strings")
     result = np.where(missing, np.nan, np.where(condition != 0, numbers(yes), numbers(no)))
     if all(isinstance(value, (bool, Factor)) for value in (yes, no)):
         return _truth(result == 1, np.isnan(result))
@@ -270,6 +288,10 @@ def between(x: Any, left: Any, right: Any, inclusive: str = "both") -> Value:
 
 def fillna(x: Any, value: Any) -> Value:
     """Fill the gaps of a column."""
+    if isinstance(x, Factor) and x.kind == "category" and np.isscalar(value):
+        filler = Factor(np.zeros(1, dtype=int), label_array([value]), "category")
+        both = concatenate([x, filler])
+        return both.with_codes(np.where(x.codes < 0, both.codes[-1], both.codes[:-1]))
     return ifelse(is_na(x), value, x)
 
 
@@ -279,10 +301,11 @@ def astype(x: Any, dtype: Any) -> Value:
     if name in ("category", "str", "string", "object"):
         factor = as_factor(x)
         if name.startswith("str"):
-            return Factor(factor.codes, label_array([str(v) for v in factor.levels]), "plain")
+            return Factor(factor.codes, label_array([str(v) for v in factor.levels]), "strings")
         return factor if factor.kind != "text" else Factor(factor.codes, factor.levels, "plain")
     if not name.startswith(("int", "float", "bool")):
         raise FormulaError(f"astype({dtype!r}) is not supported. Convert the column in the data")
+    x = float(x) if isinstance(x, str) else x
     values = x.spread(x.levels.astype(float), np.nan) if _is_labels(x) else numbers(x)
     if name.startswith("bool"):
         return _truth(values != 0, np.isnan(values))
@@ -291,12 +314,16 @@ def astype(x: Any, dtype: Any) -> Value:
 
 def combine(*items: Any) -> list[Any]:
     """Return R's ``c()``."""
-    nested = (list, tuple, range, np.ndarray)
-    return [v for item in items for v in (item if isinstance(item, nested) else [item])]
+    nested = pd.api.types.is_list_like
+    return [v for item in items for v in (item if nested(item) else [item])]
 
 
-def sequence(start: Any, to: Any, by: Any = None, length_out: Any = None) -> list[Any]:
+def sequence(start: Any = 1, to: Any = 1, by: Any = None, **options: Any) -> list[Any]:
     """Return R's ``seq()``, or ``start:to``."""
+    start, length_out = options.pop("from", start), options.pop("length", None)
+    length_out = options.pop("length_out", length_out)
+    if options:
+        raise FormulaError(f"seq() has no argument {listing(options)}")
     if length_out is not None:
         size = whole_number(length_out, "length.out", 1, limits.SEQUENCE)
         return list(np.linspace(start, to, size).tolist())
@@ -314,6 +341,8 @@ def stack(*columns: Any) -> Array:
 def on_series(path: str, value: Any, *args: Any, **keywords: Any) -> Value:
     """Get or call a row-by-row attribute of a Series, such as ``dt.year`` or ``str.lower``."""
     missing = is_missing(value)
+    if path == "replace" or "na" in keywords or (path == "map" and pd.isna(list(args[0])).any()):
+        return from_pandas(operator.attrgetter(path)(to_pandas(value))(*args, **keywords))
     if missing.all():
         return np.full(len(value), np.nan)
     result = operator.attrgetter(path)(to_pandas(value)[~missing])

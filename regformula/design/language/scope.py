@@ -35,6 +35,7 @@ _STANDARD = frozenset(
     "math cmath builtins statistics numpy scipy pandas sklearn patsy formulaic statsmodels "
     "sympy pylab matplotlib".split()
 )
+_NOT_COPIED = (ModuleType, pd.DataFrame)
 _ABSENT = object()
 
 
@@ -71,7 +72,9 @@ class Scope:
 
     def frozen(self) -> Scope:
         """Return a scope that no later change by the caller reaches."""
-        return Scope(self.kept if self.trusted else {**self.names, **self.kept}, self.trusted)
+        scope = Scope(self.kept if self.trusted else {**self.names, **self.kept}, self.trusted)
+        scope.kept = self.kept
+        return scope
 
     def reopened(self) -> Scope:
         """Return this scope with the present caller's names behind it."""
@@ -88,13 +91,13 @@ class Scope:
         """Return what a name refers to, as it is now."""
         if name not in self.kept:
             value = self.peek(name)
-            is_code = isinstance(value, ModuleType) or callable(value)
-            self.kept[name] = value if is_code else copy.deepcopy(value)
+            is_copied = not (isinstance(value, _NOT_COPIED) or callable(value))
+            self.kept[name] = copy.deepcopy(value) if is_copied else value
         return self.kept[name]
 
     def __getstate__(self) -> dict[str, Any]:
-        names = {k: v for k, v in self.names.items() if not isinstance(v, ModuleType)}
-        return {"names": names, "trusted": self.trusted, "kept": {}}
+        names = {k: v for k, v in self.kept.items() if not isinstance(v, _NOT_COPIED)}
+        return {"names": names, "trusted": self.trusted, "kept": names}
 
 
 def column_in(name: Name, columns: Container[str]) -> tuple[str, str] | None:
@@ -162,6 +165,10 @@ class Resolver:
             case Operation("index", args):
                 nodes = [self.resolve(arg) for arg in args]
                 return _foreign(foreign.Member("__getitem__", True), "[]", nodes, {})
+            case Operation("list", args) if self.scope.trusted and any(
+                self.resolve(arg).columns for arg in args
+            ):
+                return _foreign(foreign.as_list, "list", list(map(self.resolve, args)), {})
             case Operation(symbol, args):
                 return self._apply(vocabulary.OPERATORS[symbol], args, {})
             case Call(function, args, keywords):
@@ -209,12 +216,16 @@ class Resolver:
     ) -> Node:
         _check_public(path)
         known = vocabulary.METHODS.get(path)
+        if isinstance(owner, Apply) and owner.function.name == "astype" and path.startswith("cat."):
+            owner = _foreign(foreign.Member("astype", True), ".astype", owner.args, owner.keywords)
         if args and len(args) == 1 and not keywords and _is_dict(self.resolve(args[0])):
             known = vocabulary.LOOKUPS.get(path, known)
         # Past a foreign call the owner may be a groupby or the like, whose methods are its own.
-        if known and owner.columns and not _ends_in_foreign(owner):
+        if known and (not self.scope.trusted or (owner.columns and not _ends_in_foreign(owner))):
             return self._apply(known, args or (), keywords, owner)
-        if not self.scope.trusted and not (known or path in vocabulary.WHOLE_METHODS):
+        given = [*(args or ()), *keywords.values()]
+        is_plain = all(isinstance(arg, (Literal, Name)) or _is_negated(arg) for arg in given)
+        if not self.scope.trusted and not (path in vocabulary.WHOLE_METHODS and is_plain):
             raise FormulaError(
                 f".{path} is not among the methods allowed with env=. Compute it in the data"
             )
@@ -283,3 +294,11 @@ def _ends_in_foreign(node: Node) -> bool:
 
 def _foreign(function: Any, name: str, args: Sequence[Node], keywords: Mapping[str, Node]) -> Node:
     return Apply(Function(name, partial(foreign.call, function), Kind.WHOLE), tuple(args), keywords)
+
+
+def _is_negated(tree: Expression) -> bool:
+    return (
+        isinstance(tree, Operation)
+        and tree.symbol == "negate"
+        and isinstance(tree.args[0], Literal)
+    )

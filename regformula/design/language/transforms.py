@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -33,24 +34,49 @@ _SUMMARIES: dict[str, Callable[[Spread, float], float]] = {
 }
 
 
-def summary(name: str, x: Any, *, ddof: float = 1, na_rm: bool = True, skipna: bool = True) -> Any:
-    """Return the mean or the like of a column, or of a vector of constants."""
+def summary(name: str, x: Any, *, ddof: float = 1, **skipping: Any) -> Any:
+    """Return the mean or the like of a column, or of a vector of constants. Gaps are skipped."""
+    if unknown := skipping.keys() - {"na_rm", "skipna", "axis"}:
+        raise FormulaError(f"{name}() has no argument {min(unknown)!r}")
     spread = x.spread() if isinstance(x, Sample) else Spread.of(present(np.ravel(x)))
     if spread is None:
         raise DataError("every value is missing")
     value = _SUMMARIES[name](spread, ddof)
-    if isinstance(x, Sample) and x.is_temporal and name in ("mean", "min", "max"):
-        first, days = x.first, pd.Timedelta(days=value).round("us")
-        if first.dtype.kind == "m":
-            return days
-        return pd.Timestamp(0, tz="UTC" if first.dt.tz else None) + days
-    return value
+    return _in_units_of(x, value) if name in ("mean", "min", "max") else value
 
 
-def quantile(x: Any, q: Any = 0.5, *, probs: Any = None, na_rm: bool = True, of: int = 1) -> Any:
+def _in_units_of(x: Any, value: Any) -> Any:
+    """Return a number of days as a time, if that is what the column holds."""
+    if not isinstance(x, Sample) or not x.is_temporal or np.ndim(value):
+        return value
+    days = pd.Timedelta(days=value).round("us")
+    if x.first.dtype.kind == "m":
+        return days
+    return pd.Timestamp(0, tz="UTC" if x.first.dt.tz else None) + days
+
+
+def extent(*args: Any) -> list[Any]:
+    """Return R's ``range`` of a column, or Python's of whole numbers."""
+    if len(args) == 1 and isinstance(args[0], Sample):
+        return [summary("min", args[0]), summary("max", args[0])]
+    numbers = range(*args)
+    whole_number(len(numbers), "a sequence's length", 0, limits.SEQUENCE)
+    return list(numbers)
+
+
+def quantile(
+    x: Any,
+    q: Any = None,
+    *,
+    probs: Any = None,
+    na_rm: bool = True,
+    q_default: Any = 0.5,
+    of: int = 1,
+) -> Any:
     """Return quantiles by linear interpolation, the default of R, NumPy and pandas."""
     values = x.whole("A median or quantile") if isinstance(x, Sample) else present(np.ravel(x))
-    return np.quantile(values, np.divide(q if probs is None else probs, of))
+    wanted = next(given for given in (probs, q, q_default) if given is not None)
+    return _in_units_of(x, np.quantile(values, np.divide(wanted, of)))
 
 
 def _rescale(centre: float, divisor: float, value: Value) -> Array:
@@ -84,8 +110,11 @@ def scale(x: Sample, center: Any = True, scale: Any = True) -> Node:
     return _rescaled(x, centre, 1 if scale is False else scale)
 
 
-def poly(*args: Any, degree: Any = None, raw: bool = False) -> Node:
+def poly(*args: Any, degree: Any = None, raw: bool = False, deg: Any = None) -> Node:
     """Return R's ``poly()`` of one variable or several: orthonormal, or raw powers."""
+    degree = deg if degree is None else degree
+    if args and isinstance(args[0], Sample) and getattr(args[0].node, "function", None) == STACK:
+        args = (*(replace(args[0], node=node) for node in args[0].node.args), *args[1:])  # type: ignore[union-attr]
     variables = [arg for arg in args if isinstance(arg, Sample)]
     rest = args[len(variables) :]
     if not variables or len(rest) + (degree is not None) > 1:

@@ -24,7 +24,7 @@ def ufunc(function: np.ufunc) -> Function:
     """Return a NumPy or SciPy ufunc as a function of formulas."""
     if function in (np.power, np.float_power):
         return transforms.POWER
-    return Function(function.__name__, partial(ops.elementwise, function))
+    return Function(function.__name__, partial(ops.elementwise, function), native=function)
 
 
 def _identity(x: Any) -> Any:
@@ -89,7 +89,7 @@ _PANDAS = _table(Kind.LEARN, {"cut": factors.pandas_cut, "qcut": factors.pandas_
     {
         **dict.fromkeys(["isna", "isnull"], ops.is_na),
         **dict.fromkeys(["notna", "notnull"], ops.not_na),
-        "Timestamp": pd.Timestamp,
+        **dict.fromkeys(["Timestamp", "to_datetime"], ops.as_date),
         "Timedelta": pd.Timedelta,
     },
 )
@@ -99,10 +99,11 @@ _CONTRASTS: dict[str, Callable[..., Any]] = {
     "contr.treatment": contrasts.contr_treatment,
     "treatment": contrasts.contr_treatment,
     "contr.SAS": partial(contrasts.sized, contrasts.Treatment(position=-1)),
-    "contr.sum": partial(contrasts.sized, contrasts.Sum()),
-    "contr.helmert": partial(contrasts.sized, contrasts.Helmert()),
-    "helmert": contrasts.Helmert,
-    "contr.poly": partial(contrasts.sized, contrasts.Poly()),
+    "contr.sum": partial(contrasts.sized, contrasts.AsInR(contrasts.Sum())),
+    **dict.fromkeys(
+        ["contr.helmert", "helmert"], partial(contrasts.sized, contrasts.AsInR(contrasts.Helmert()))
+    ),
+    "contr.poly": partial(contrasts.sized, contrasts.R_POLY),
 }
 
 NAMES: dict[str, Any] = {
@@ -123,10 +124,9 @@ NAMES: dict[str, Any] = {
             "is.na": ops.is_na,
             "pmax": partial(ops.parallel, True),
             "pmin": partial(ops.parallel, False),
-            "as.integer": partial(ops.astype, dtype=int),
             "as.logical": partial(ops.astype, dtype=bool),
             "as.character": partial(ops.astype, dtype=str),
-            "as.Date": pd.Timestamp,
+            "as.Date": ops.as_date,
             **{kind.__name__: partial(ops.astype, dtype=kind) for kind in (int, float, bool, str)},
         },
     ),
@@ -148,6 +148,10 @@ NAMES: dict[str, Any] = {
             "ordered": partial(factors.factor, ordered=True),
             "as.ordered": partial(factors.factor, ordered=True),
             "as.numeric": factors.as_numeric,
+            "as.integer": factors.as_integer,
+            "range": transforms.extent,
+            "quantile": partial(transforms.quantile, q_default=(0, 0.25, 0.5, 0.75, 1)),
+            **dict.fromkeys(["len", "length"], partial(transforms.summary, "count")),
             "relevel": factors.relevel,
             "interaction": factors.interaction,
             "cut": factors.cut,

@@ -42,4 +42,7 @@ def _most_useful(fit: Fit) -> str:
     few_levels = all(
         len(data.levels(k)) <= curves.MOST_LINES for k in data.names if data.is_factor(k)
     )
-    return "fit" if is_whole and few_levels and not solution.absorbed else "coefficients"
+    is_predictable = not solution.absorbed and all(
+        i.node.rowwise for i in solution.design.schema.inputs.all
+    )
+    return "fit" if is_whole and few_levels and is_predictable else "coefficients"

@@ -9,7 +9,7 @@ import pandas as pd
 
 from regformula.data.values import Array, as_factor, as_float, is_temporal, label_array, take
 from regformula.design.language.levels import recode
-from regformula.errors import Error, listing
+from regformula.errors import Error, listing, require
 from regformula.inference.fit import Fit
 from regformula.inference.grid import Predictors
 from regformula.inference.prediction import Prediction, predict
@@ -84,6 +84,9 @@ def draw(
             handles += ax.plot(values, mean, color=colour, linewidth=2)
     if points:
         ax.set_xticks(range(len(points)), [literal(point) for point in points])
+    elif is_temporal(column := data.chunk.columns[along]) and column.dtype.kind == "M":
+        dates = require("matplotlib.dates", "plot")
+        ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(ax.xaxis.get_major_locator()))
     if by:
         legend = ax.legend(handles, ["level"] * len(levels), title=literal(by), frameon=False)
         # Set afterwards, since a legend would leave out a label that starts with an underscore.

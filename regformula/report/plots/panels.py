@@ -22,6 +22,8 @@ _LINE = {"color": "0.5", "linewidth": 0.8, "linestyle": "--"}
 
 def coefficients(fit: Fit, ax: Any, alpha: float) -> Any:
     """Draw each coefficient with its interval; for a logit, as odds ratios."""
+    if not len(fit.names):
+        raise Error("The model has no coefficient to draw.")
     shown = [i for i, name in enumerate(fit.names) if name != "Intercept"] or [0]
     total, shown = len(shown), shown[:_MOST_TERMS]
     values = fit.columns(fit.params, fit.bse, alpha)[shown][:, [0, 4, 5]]
@@ -90,11 +92,13 @@ def diagnostics(fit: Fit, ax: Any) -> Any:
     eta, standard, hat = fitted.to_numpy(), influence.resid_studentized, influence.hat_matrix_diag
     raw, normal = residuals(solution, "pearson").to_numpy(), standard
     is_linear = solution.style == "linear"
+    standard = np.where(np.isfinite(eta), standard, np.nan)
     if not is_linear:
         with np.errstate(all="ignore"):
             normal = residuals(solution, "deviance").to_numpy() / np.sqrt(
                 solution.scale * (1 - hat)
             )
+    normal = np.where(np.isfinite(eta), normal, np.nan)
     extreme, influential = (
         _largest(np.abs(standard)),
         _largest(standard**2 * hat / np.maximum(1 - hat, 1e-10)),
