@@ -96,7 +96,8 @@ def test_a_missing_extra_is_named(d, monkeypatch):
 
 def test_refits_keep_the_options_of_the_fit(panel):
     res = rf.model("y ~ x + g", panel, rf.Statsmodels(sm.OLS)).fit(cov_type="HC3")
-    close(res.anova(3)["F"], rf.ols("y ~ x + g", panel).fit(cov_type="HC3").anova(3)["F"][1:-1])
+    expected = rf.ols("y ~ x + g", panel).fit(cov_type="HC3").anova(3)[1:-1]
+    close(res.anova(3)["chi2"], expected["F"] * expected["df"])
     with pytest.raises(TypeError, match="covtype"):
         res.model.fit(covtype="HC3")
 

@@ -57,7 +57,7 @@ def test_refused_before_anything_runs(d, term):
 )
 def test_an_empty_env_reaches_only_listed_functions(d, term, tmp_path):
     local = 1  # noqa: F841
-    with pytest.raises(rf.FormulaError):
+    with pytest.raises(rf.Error):
         rf.ols(f"y ~ {term.format(tmp_path / 'out')}", d, env={})
     assert not list(tmp_path.iterdir())
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -28,8 +29,10 @@ def estimate_alpha(
     # The likelihood falls from α = 0, but in a small sample it may rise again further out.
     if likelihood.design.table.tally.rows > _SMALL_SAMPLE:
         return likelihood, point
-    other = _climb(likelihood, point, maximise, 1.0, floor=1e-3)
-    return max([(likelihood, point), other], key=_log_likelihood)
+    peaks = [(likelihood, point)]
+    with suppress(ConvergenceError):
+        peaks.append(_climb(likelihood, point, maximise, 1.0, floor=1e-3))
+    return max(peaks, key=_log_likelihood)
 
 
 def _log_likelihood(fit: tuple[Likelihood, Point]) -> float:

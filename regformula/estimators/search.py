@@ -175,7 +175,7 @@ class Search:
 
         if not design.reduce(misplaced):
             is_varied = self._family.support[0] < self._mean < self._family.support[1]
-            raise separation.complete(design, design.basis.to_raw(coef) * is_varied)
+            raise separation.complete(design, design.basis.to_shifted(coef) * is_varied)
 
     def _limit(self, coef: Array, threshold: float) -> tuple[Likelihood, Point] | None:
         """Return the optimum without the separated rows, if that leaves out more than so far."""

@@ -111,7 +111,7 @@ def find(
     is_left = partial(_is_left, null, direction)
     left = design.reduce(lambda block: int(is_left(block).sum()))
     if not left:
-        raise complete(design, design.basis.shift.to_raw(null.vectors @ (direction * _scale(null))))
+        raise complete(design, null.vectors @ (direction * _scale(null)))
     null, factors = _undetermined(design, is_left, left)
     if null is None or factors is None:
         return None
@@ -176,12 +176,16 @@ def _strictest(rays: Array) -> tuple[Array, Array]:
 
 
 def complete(design: Design, direction: Array) -> SeparationError:
-    """Return the error for a model in which a raw ``direction`` separates every row."""
-    layout, response = design.layout, design.schema.response
-    terms = [label for label, span in layout.spans.items() if direction[span].any()]
-    terms = [label for label in terms if label != "Intercept"]
+    """Return the error for a model whose shifted columns separate every row along ``direction``."""
+    shares = np.abs(direction) * np.sqrt(
+        design.with_basis(design.basis.only_shifted()).gram().diagonal()
+    )
+    spans = {k: span for k, span in design.layout.spans.items() if k != "Intercept" and span}
+    parts = {label: np.linalg.norm(shares[span]) for label, span in spans.items()}
+    # Any term can lend the direction a little, so only the main ones are named.
+    terms = [label for label, part in parts.items() if part > 0.1 * max(parts.values())]
     cause = f"by {listing(terms, quote=False)}" if terms else "because it never varies"
     return SeparationError(
-        f"Complete separation: {response} is predicted perfectly {cause}, so no finite "
-        'estimate exists. Use fit(method="firth"), or remove those terms.'
+        f"Complete separation: {design.schema.response} is predicted perfectly {cause}, so no "
+        'finite estimate exists. Use fit(method="firth"), or remove those terms.'
     )

@@ -246,16 +246,19 @@ class _Reader:
         raise opener.error('Q() takes one name in quotes, as in Q("unit price").')
 
     def subscript(self) -> Expression:
-        start = self.position
-        if self.next.text == ":" or self.tokens[start + 1].text == ":":
-            low = _NONE if self.next.text == ":" else self.atom()
-            self.expect(":")
-            high = _NONE if self.next.text == "]" else self.expression(_RANGE)
-            index: Expression = Operation("slice", (low, high))
-        else:
+        ahead = [token.text for token in self.tokens[self.position : self.position + 3]]
+        if ":" not in ahead[: 2 + (ahead[0] == "-")]:
             index = self.expression()
+        else:
+            parts = [self.slice_part()]
+            while len(parts) < 3 and self.accept(":"):
+                parts.append(self.slice_part())
+            index = Operation("slice", tuple(parts))
         self.expect("]")
         return index
+
+    def slice_part(self) -> Expression:
+        return _NONE if self.next.text in (":", "]") else self.expression(_RANGE)
 
 
 def literal(token: Token) -> Literal:

@@ -31,6 +31,7 @@ class Check:
     theirs: float
     floor: float = 0.0
     is_departure: bool = False
+    needed: int = _DIGITS
 
     @property
     def digits(self) -> float:
@@ -45,7 +46,9 @@ class Check:
     @property
     def verdict(self) -> str:
         """Whether it agrees, departs on purpose, or differs."""
-        return "ok" if self.digits >= _DIGITS else "departure" if self.is_departure else "DIFFERS"
+        return (
+            "ok" if self.digits >= self.needed else "departure" if self.is_departure else "DIFFERS"
+        )
 
 
 def checks(fit: Fit, formula: str) -> tuple[list[Check], list[str]]:
@@ -57,7 +60,10 @@ def checks(fit: Fit, formula: str) -> tuple[list[Check], list[str]]:
         if isinstance(found, str):
             how = f"statsmodels was run on our design matrix, standardised: {found}"
             found = _on_standardised_matrix(twin)
-    return found, [f"{how}. Agreement means {_DIGITS} digits or more.", *dict.fromkeys(twin.notes)]
+    # Quantile regression stops iterating at a change of 1e-6, and so differs even from itself.
+    needed = 4 if fit.solution.name == "QuantReg" else _DIGITS
+    notes = [f"{how}. Agreement means {needed} digits or more.", *dict.fromkeys(twin.notes)]
+    return [replace(check, needed=needed) for check in found], notes
 
 
 def _through_formula(twin: Twin, formula: str) -> list[Check] | str:

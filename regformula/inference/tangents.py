@@ -51,8 +51,10 @@ class _Differences:
             is_open = is_known.copy()
             for level in range(1, _LEVELS):
                 finer, doubt = self._central(item, level)
-                is_open &= ~(np.abs(finer - slope) <= doubt) & np.isfinite(doubt)
+                is_open &= np.isfinite(doubt)
+                has_settled = np.abs(finer - slope) <= doubt
                 slope = np.where(is_open, finer, slope)
+                is_open &= ~has_settled
                 if not is_open.any():
                     break
         if not np.isfinite(slope[is_known]).all():
@@ -71,7 +73,7 @@ class _Differences:
         jumps = np.abs(rises[0] - rises[1]) > 1e-2 * size
         slope = np.where(jumps, 2 * np.where(np.less(*np.abs(rises)), *rises) / width, slope)
         x = as_float(self.chunk.columns[self.name])
-        return slope, 2.0**-48 * (size + np.abs(np.nan_to_num(slope) * x)) / width
+        return slope, 2.0**-48 * (np.nan_to_num(size) + np.abs(np.nan_to_num(slope) * x)) / width
 
     def _move(self, level: int, side: int) -> Chunk:
         if (level, side) not in self._moved:

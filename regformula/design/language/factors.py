@@ -106,12 +106,9 @@ def relevel(x: Sample, ref: Any) -> Node:
     if not isinstance(ref, (str, bool)):
         levels = x.levels()
         ref = levels[whole_number(ref, "a numeric ref, being a position,", 1, len(levels)) - 1]
-    return x.apply(
-        _relevel,
-        {"TRUE": True, "FALSE": False}.get(ref, ref)
-        if isinstance(x.levels()[0], (bool, np.bool_))
-        else ref,
-    )
+    elif ref in ("TRUE", "FALSE") and isinstance(x.levels()[0], (bool, np.bool_)):
+        ref = ref == "TRUE"
+    return x.apply(_relevel, ref)
 
 
 def _relevel(reference: Any, value: Value) -> Factor:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from regformula import limits
 from regformula.data.source import Chunk, Source
 from regformula.data.values import Array, Value, as_factor, as_float, is_temporal
 from regformula.design.language.levels import SeenLevels
@@ -98,6 +99,11 @@ class Sample:
     def levels(self) -> Array:
         """Return the distinct labels, in the order that a factor would have them."""
         seen: SeenLevels = self.reduce(lambda value: SeenLevels.of(as_factor(value)))
+        if len(seen.used) > 10 * limits.SEQUENCE:
+            raise DataError(
+                f"it has {len(seen.used):,} levels, and the limit is {10 * limits.SEQUENCE:,}. "
+                "If this is an identifier, leave it out"
+            )
         return seen.in_order()
 
     def apply(self, function: Callable[..., Any], *learned: Any, **details: Any) -> Apply:
