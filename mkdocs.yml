@@ -43,6 +43,7 @@ plugins:
   - mkdocs-jupyter:
       execute: true
       allow_errors: false
+      cache: false
       include: ["*.ipynb"]
   - mkdocstrings:
       handlers:
