@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import sys
 import warnings
 
 SUITES = ["fits", "methods", "streams", "accuracy"]
@@ -15,5 +16,7 @@ if args.write and (args.match or args.peers):
     parser.error("--write needs whole suites")
 # The peers warn of rank and convergence, and statsmodels resets the filters when it is imported.
 warnings.showwarning = lambda *args, **kwargs: None
+# patsy recurses for each term of a formula.
+sys.setrecursionlimit(10_000)
 for suite in args.suites or SUITES:
     importlib.import_module(suite).run(args.match, args.peers, args.write)

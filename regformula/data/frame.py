@@ -12,6 +12,7 @@ import pandas as pd
 
 from regformula.data.source import Chunk
 from regformula.data.values import (
+    Array,
     Factor,
     Value,
     from_array,
@@ -158,7 +159,10 @@ class Frame:
     def _fetch(self, name: str) -> Any:
         if not isinstance(self._data, pd.DataFrame):
             return self._data[name]
-        column = self._data[self._key(name)]
+        key = self._key(name)
+        if self.size <= _ALWAYS_COPY and (numbers := _bare_numbers(self._data, key)) is not None:
+            return numbers
+        column = self._data[key]
         if column.ndim > 1:
             raise DataError(f"The data has {column.shape[1]} columns named {name!r}. Rename them.")
         return column
@@ -181,6 +185,8 @@ class Frame:
 
     def _wrap(self, column: Any) -> tuple[Value, bool]:
         """Return a column's value, and whether its memory is safe to share."""
+        if type(column) is np.ndarray and column.ndim == 1:
+            return from_array(column), False
         if isinstance(column, pd.Series):
             column = self._align(column)
             # pandas copies on write only while another Series refers to the data.
@@ -234,6 +240,16 @@ class Frame:
 
 
 _PLAIN = (np.dtype, pd.CategoricalDtype)
+
+
+def _bare_numbers(data: pd.DataFrame, key: Any) -> Array | None:
+    """Return a column of plain numbers without making a Series, a sixth of a small fit's time."""
+    position = data.columns.get_loc(key)
+    # pandas has no public way to do this, so it is used only where it is offered.
+    if type(position) is not int or not hasattr(data, "_get_column_array"):
+        return None
+    array = data._get_column_array(position)
+    return array if type(array) is np.ndarray and array.dtype.kind in "fiu" else None
 
 
 def _from_narwhals(series: Any) -> Value:

@@ -21,7 +21,7 @@ from regformula.design.layout import Group
 from regformula.design.moments import Moments
 from regformula.design.rows import Rows
 
-_SLICE = 8192
+_SLICE = 4096
 
 
 class _Cells(NamedTuple):

@@ -104,19 +104,21 @@ class Coder:
 
     def add(self, term: Term) -> None:
         """Append a term's columns."""
-        start = len(self.names)
-        parts = [(variable.label, self.variables[variable.label]) for variable in term]
-        if all(isinstance(part, Numeric) and part.suffixes == [""] for _, part in parts):
+        start, label = len(self.names), term_label(term)
+        parts = {variable.label: self.variables[variable.label] for variable in term}
+        plain = [
+            p.monomials[0] for p in parts.values() if type(p) is Numeric and p.suffixes == [""]
+        ]
+        if len(plain) == len(parts):
             # Most terms are one plain column, with nothing to code or to cross.
-            self._spanned.add((frozenset([label for label, _ in parts]), frozenset()))
-            monomials = [part.monomials[0] for _, part in parts]  # type: ignore[union-attr]
-            self.groups.append(Group(multiply(*monomials), (), [start]))
-            self.names.append(term_label(term))
+            self._spanned.add((frozenset(parts), frozenset()))
+            self.groups.append(Group(multiply(*plain), (), [start]))
+            self.names.append(label)
         else:
-            self._add_coded(term, parts)
+            self._add_coded(term, list(parts.items()))
         if len(self.names) > limits.COLUMNS:
-            raise too_wide(term_label(term), len(self.names))
-        self.spans[term_label(term)] = range(start, len(self.names))
+            raise too_wide(label, len(self.names))
+        self.spans[label] = range(start, len(self.names))
 
     def _add_coded(self, term: Term, parts: list[tuple[str, Numeric | int]]) -> None:
         factors = [part for _, part in parts if isinstance(part, int)]

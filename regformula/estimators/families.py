@@ -71,11 +71,11 @@ class Fitted:
         self, family: Family, link: Link, y: Array, eta: Array, weights: Array | None = None
     ) -> None:
         self.family, self.link, self.y, self.eta, self.weights = family, link, y, eta, weights
-        self.mean = link.inverse(eta)
         if family.is_binomial:
-            self.rest = link.complement(eta)
+            self.mean, self.rest = link.tails(eta)
             self.residual = y * self.rest - (1 - y) * self.mean
         else:
+            self.mean = link.inverse(eta)
             self.residual = y - self.mean
 
     @property
@@ -131,7 +131,7 @@ def _log_ratio(observed: Array, expected: Array) -> Array:
 
 def _binomial_deviance(at: Fitted) -> Array:
     failures = 1 - at.y
-    if not at.y @ failures:
+    if not np.dot(at.y, failures):
         return np.asarray(-2 * np.log(at.y * at.mean + failures * at.rest))
     return np.asarray(2 * (_log_ratio(at.y, at.mean) + _log_ratio(failures, at.rest)))
 

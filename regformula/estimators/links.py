@@ -24,8 +24,8 @@ class Link:
         η of μ, and μ of η.
     slope, curvature : callable
         The first and second derivatives of μ in η.
-    complement : callable
-        1 - μ of η, which a subtraction would round to zero.
+    tails : callable
+        μ and 1 - μ of η. A subtraction would round the second to zero.
     limits : tuple of float
         μ as η goes to -∞ and to +∞, or NaN where no response can lie there.
     """
@@ -36,7 +36,7 @@ class Link:
     inverse: Curve
     slope: Curve
     curvature: Curve
-    complement: Curve
+    tails: Curve
     limits: tuple[float, float] = (0, 1)
     needs_positive: bool = False
 
@@ -53,7 +53,7 @@ def _power(name: str, title: str, k: float) -> Link:
         inverse=lambda eta: eta if k == 1 else eta**k,
         slope=lambda eta: k * eta ** (k - 1),
         curvature=lambda eta: k * (k - 1) * eta ** (0 if k == 1 else k - 2),
-        complement=lambda eta: 1 - eta**k,
+        tails=lambda eta: (eta**k, 1 - eta**k),
         limits=(np.nan, np.nan),
         needs_positive=abs(k) != 1,
     )
@@ -63,16 +63,21 @@ def _symmetric(name: str, forward: Curve, cdf: Curve, density: Curve, log_slope:
     """Return the link of a symmetric distribution, given the slope of its log density."""
     title = "Cauchy" if name == "cauchit" else name.title()
     return Link(
-        name, title, forward, cdf, density, lambda x: density(x) * log_slope(x), lambda x: cdf(-x)
+        name,
+        title,
+        forward,
+        inverse=cdf,
+        slope=density,
+        curvature=lambda x: density(x) * log_slope(x),
+        tails=lambda x: (cdf(x), cdf(-x)),
     )
 
 
-def _logistic(eta: Any) -> Any:
+def _logistic(eta: Any) -> tuple[Any, Any]:
     # Several times faster than scipy.special.expit. An overflow gives the right limit, 0.
-    with np.errstate(over="ignore"):
-        values = np.exp(-eta)
-    values += 1
-    return 1 / values
+    with np.errstate(over="ignore", divide="ignore"):
+        odds = np.exp(eta)
+        return 1 / (1 + 1 / odds), 1 / (1 + odds)
 
 
 def _gumbel(eta: Any) -> Any:
@@ -85,13 +90,24 @@ _ALL = [
     _power("inverse", "InversePower", -1.0),
     _power("inverse_squared", "InverseSquared", -0.5),
     _power("sqrt", "Sqrt", 2.0),
-    Link("log", "Log", np.log, np.exp, np.exp, np.exp, lambda x: -np.expm1(x), (0, np.nan)),
-    _symmetric(
+    Link(
+        "log",
+        "Log",
+        forward=np.log,
+        inverse=np.exp,
+        slope=np.exp,
+        curvature=np.exp,
+        tails=lambda x: (np.exp(x), -np.expm1(x)),
+        limits=(0, np.nan),
+    ),
+    Link(
         "logit",
-        special.logit,
-        _logistic,
-        density=lambda x: _logistic(x) * _logistic(-x),
-        log_slope=lambda x: -np.tanh(x / 2),
+        "Logit",
+        forward=special.logit,
+        inverse=lambda x: _logistic(x)[0],
+        slope=lambda x: np.multiply(*_logistic(x)),
+        curvature=lambda x: np.multiply(*_logistic(x)) * -np.tanh(x / 2),
+        tails=_logistic,
     ),
     _symmetric(
         "probit",
@@ -114,7 +130,7 @@ _ALL = [
         inverse=lambda x: -np.expm1(-np.exp(x)),
         slope=_gumbel,
         curvature=lambda x: -_gumbel(x) * np.expm1(np.minimum(x, 700)),
-        complement=lambda x: np.exp(-np.exp(x)),
+        tails=lambda x: (-np.expm1(-np.exp(x)), np.exp(-np.exp(x))),
     ),
     Link(
         "loglog",
@@ -123,7 +139,7 @@ _ALL = [
         inverse=lambda x: np.exp(-np.exp(-x)),
         slope=lambda x: _gumbel(-x),
         curvature=lambda x: _gumbel(-x) * np.expm1(np.minimum(-x, 700)),
-        complement=lambda x: -np.expm1(-np.exp(-x)),
+        tails=lambda x: (np.exp(-np.exp(-x)), -np.expm1(-np.exp(-x))),
     ),
 ]
 LINKS = {link.name: link for link in _ALL}

@@ -69,9 +69,10 @@ class Search:
     def _warm_start(self, likelihood: Likelihood) -> tuple[Factorization, Array] | None:
         """Fit a sample of the rows. If it has full rank, so have they all."""
         design, table, rows = likelihood.design, likelihood.design.table, self._rows
-        wanted = max(rows // 25, 200 * len(design.names))
-        if not isinstance(table, Held) or likelihood.firth or rows < max(4 * wanted, _WARM_START):
+        width = len(design.names)
+        if not isinstance(table, Held) or likelihood.firth or rows < max(800 * width, _WARM_START):
             return None
+        wanted = max(rows // 25, min(400 * width, rows // 4))
         chosen = table.rows.select(np.arange(0, rows, rows // wanted | 1))
         factors = factorize(design.with_rows(chosen.part(0, chosen.size)))
         if factors.null or len(factors.design.basis.replaced):
@@ -82,7 +83,8 @@ class Search:
         except Error:
             return None
         for _, point in zip(range(12), descend(sampled, start, self._unit), strict=False):
-            if point.decrement < 0.1 * self._unit(point):
+            # What this step leaves is then less than the sample's own error.
+            if point.decrement < wanted**0.5 * self._unit(point):
                 return replace(factors, design=design), point.coef + point.step
         return None
 
