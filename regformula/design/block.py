@@ -267,13 +267,10 @@ class Tangent(Block):
     def _monomial(self, i: int, group: Group, out: Array) -> Array:
         out.fill(0)
         for atom, exponent in group.monomial:
-            lowered = ((a, k - (a == atom)) for a, k in group.monomial)
-            rest = group._replace(monomial=tuple(pair for pair in lowered if pair[1]))
-            out += (
-                exponent
-                * self.rows.tangents[atom]
-                * super()._monomial(i, rest, np.empty(self.size))
-            )
+            if (tangent := self.rows.tangents.get(atom)) is not None:
+                lowered = ((a, k - (a == atom)) for a, k in group.monomial)
+                rest = group._replace(monomial=tuple(pair for pair in lowered if pair[1]))
+                out += exponent * tangent * super()._monomial(i, rest, np.empty(self.size))
         return out
 
 

@@ -21,7 +21,8 @@ class Rows:
 
     If ``positions`` is set, only those entries of each array count. Gaps are then skipped one
     block at a time, and the data is never copied whole. ``absorbed`` has the codes of the absorbed
-    variables, and ``cells`` those of their terms. ``tangents`` are the atoms' derivatives.
+    variables, and ``cells`` those of their terms. ``tangents`` has the derivatives that are not
+    zero: of atoms by their number, and of the offset under -1.
     """
 
     size: int
@@ -35,7 +36,7 @@ class Rows:
     clusters: Sequence[Array] = ()
     absorbed: Sequence[Array] = ()
     cells: Sequence[Array] = ()
-    tangents: Sequence[Array] = ()
+    tangents: dict[int, Array] = field(default_factory=dict)
     positions: Array | None = None
 
     def part(self, start: int, stop: int) -> Rows:
@@ -47,6 +48,8 @@ class Rows:
         def cut(item: Any) -> Any:
             if isinstance(item, np.ndarray):
                 return item[rows]
+            if isinstance(item, dict):
+                return {key: array[rows] for key, array in item.items()}
             return item and [array[rows] for array in item]
 
         arrays = {k: cut(v) for k, v in vars(self).items() if k not in ("size", "positions")}

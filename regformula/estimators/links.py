@@ -80,6 +80,11 @@ def _logistic(eta: Any) -> tuple[Any, Any]:
         return 1 / (1 + 1 / odds), 1 / (1 + odds)
 
 
+def _logistic_curvature(eta: Any) -> Any:
+    mean, rest = _logistic(eta)
+    return mean * rest * (rest - mean)
+
+
 def _gumbel(eta: Any) -> Any:
     eta = np.minimum(eta, 700)
     return np.exp(eta - np.exp(eta))
@@ -106,7 +111,7 @@ _ALL = [
         forward=special.logit,
         inverse=lambda x: _logistic(x)[0],
         slope=lambda x: np.multiply(*_logistic(x)),
-        curvature=lambda x: np.multiply(*_logistic(x)) * -np.tanh(x / 2),
+        curvature=_logistic_curvature,
         tails=_logistic,
     ),
     _symmetric(

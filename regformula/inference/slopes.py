@@ -164,7 +164,7 @@ class _Averager:
     def _derivative(self, block: Block) -> Array:
         solution, link = self.solution, self.solution.link
         tangent = Tangent(block.rows, replace(block.basis, precise=False))
-        change = tangent.dot(solution.coef) + block.rows.tangents[-1]
+        change = tangent.dot(solution.coef) + block.rows.tangents.get(-1, 0.0)
         eta = self._predictor(block)
         for null in (solution.null, solution.separation and solution.separation.null):
             if null:

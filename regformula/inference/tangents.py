@@ -22,18 +22,17 @@ _SHRINK, _LEVELS = 8, 26
 
 
 def with_tangents(rows: Rows, data: Predictors, chunk: Chunk, name: str) -> Rows:
-    """Return the rows with the derivative of each atom, and last of the offset."""
-    inputs, zero = data.design.schema.inputs, np.broadcast_to(0.0, chunk.size)
-    differences = _Differences(data, chunk, name)
+    """Return the rows with the derivatives of the atoms and the offset that use a column."""
+    inputs, differences = data.design.schema.inputs, _Differences(data, chunk, name)
 
     def tangent(item: Input) -> Array:
-        if name not in item.node.columns:
-            return zero
         is_itself = isinstance(item.node, Column)
         return np.broadcast_to(1.0, chunk.size) if is_itself else differences.of(item)
 
-    offset = sum(map(tangent, inputs.offsets), zero) if inputs.offsets else zero
-    return replace(rows, tangents=[*map(tangent, inputs.atoms), offset])
+    found = {i: tangent(item) for i, item in enumerate(inputs.atoms) if name in item.node.columns}
+    if offsets := [tangent(item) for item in inputs.offsets if name in item.node.columns]:
+        found[-1] = np.sum(offsets, axis=0)
+    return replace(rows, tangents=found)
 
 
 class _Differences:

@@ -57,7 +57,7 @@ def say_if_sampled(ax: Any, size: int) -> None:
     """Note in a corner that only some of the rows are drawn."""
     if size > MOST_POINTS:
         ax.set_title(
-            f"{MOST_POINTS:,} of {size:,} rows drawn", loc="right", fontsize=7, color="grey"
+            f"{MOST_POINTS:,} of {size:,} rows drawn", loc="right", y=1, fontsize=7, color="grey"
         )
 
 

@@ -140,7 +140,8 @@ def diagnostics(fit: Fit, ax: Any) -> Any:
     for panel, (title, xlabel, ylabel, x, y, marked) in zip(grid, panels, strict=True):
         panel.scatter(x[rows], y[rows], **canvas.dots(len(x)))
         panel.set(xlabel=xlabel, ylabel=ylabel)
-        panel.set_title(title, loc="left")
+        # A fixed height spares matplotlib a trial layout of each panel.
+        panel.set_title(title, loc="left", y=1)
         canvas.say_if_sampled(panel, len(x))
         # Extreme rows are often neighbours, so each label gets its own side.
         for i, side in zip(
