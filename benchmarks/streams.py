@@ -14,9 +14,12 @@ import pyarrow.parquet as pq
 from measure import duration, publish, table
 
 NAMES = [f"x{i}" for i in range(9)]
+ROWS_IN_FILE = 10_000_000
 CHILD = """
-import resource, sys, time, pyarrow.parquet as pq, regformula as rf
+import pathlib, sys, time, pyarrow.parquet as pq, regformula as rf
 path, seconds = sys.argv[1], []
+def files():
+    return (pq.ParquetFile(name, pre_buffer=False) for name in pathlib.Path(path).iterdir())
 for _ in range(3):
     start = time.perf_counter()
     {}
@@ -25,9 +28,10 @@ print(sorted(seconds)[1], open("/proc/self/status").read().split("VmHWM:")[1].sp
 """
 FIT = f"assert abs(rf.ols('y ~ {' + '.join(NAMES)}', path).fit().params['x1'] - 1) < 0.01"
 READS = [
-    "for batch in pq.ParquetFile(path, pre_buffer=False).iter_batches(2**17): pass",
-    "f = pq.ParquetFile(path); [f.read_row_group(i) and None for i in range(f.num_row_groups)]",
+    "sum(len(batch) for f in files() for batch in f.iter_batches(2**17))",
+    "sum(len(f.read_row_group(i)) for f in files() for i in range(f.num_row_groups))",
 ]
+LOAD = "sum(len(pq.read_table(name)) for name in pathlib.Path(path).iterdir())"
 FIRST_FIT = """
 import {} as api, pandas as pd
 data = pd.DataFrame(dict(y=[1, 3, 2, 5, 4], x=[1, 2, 3, 4, 7], g=list("ababa")))
@@ -35,15 +39,18 @@ api.ols("y ~ x + g", data).fit().bse
 """
 
 
-def write_file(path, rows):
-    random, size = np.random.default_rng(0), 1_000_000
+def write_files(folder, rows):
+    """Fill a folder with links to one file, which spares the disk and the page cache."""
+    path, random, size = Path(folder, "0.parquet"), np.random.default_rng(0), 1_000_000
     schema = pa.schema([(name, pa.float64()) for name in [*NAMES, "y"]])
     with pq.ParquetWriter(path, schema) as writer:
-        for _ in range(rows // size):
+        for _ in range(ROWS_IN_FILE // size):
             x = random.normal(size=(9, size))
             writer.write_table(
                 pa.table([*x, x.sum(axis=0) + random.normal(size=size)], schema=schema)
             )
+    for i in range(1, rows // ROWS_IN_FILE):
+        Path(folder, f"{i}.parquet").hardlink_to(path)
 
 
 def child(statement, path):
@@ -65,10 +72,10 @@ def run(match, only, write):
     for size in (10_000_000, 100_000_000):
         if all(word in f"{size:,} rows" for word in match):
             with tempfile.TemporaryDirectory() as folder:
-                write_file(path := Path(folder, "data.parquet"), size)
-                reading = min(child(statement, path)[0] for statement in READS)
-                loading = child("pq.read_table(path)", path)[0]
-                seconds, memory = child(FIT, path)
+                write_files(folder, size)
+                reading = min(child(statement, folder)[0] for statement in READS)
+                loading = child(LOAD, folder)[0]
+                seconds, memory = child(FIT, folder)
             rows.append(
                 [
                     f"{size:,}",
