@@ -14,9 +14,9 @@ def timed(call, budget=1.0):
     seconds = []
     # BLAS threads of the call before keep spinning for a moment.
     time.sleep(0.2)
-    while len(seconds) < 2000 and (
-        sum(seconds) < budget or (len(seconds) < 4 and sum(seconds) < 4)
-    ):
+    # A peer's first call may spend seconds on imports, so even a slow one is repeated.
+    least = {0: 15, 1: 15, 2: 4, 3: 4}
+    while len(seconds) < 2000 and sum(seconds) < max(budget, least.get(len(seconds), 0)):
         start = time.perf_counter()
         value = call()
         seconds.append(time.perf_counter() - start)
