@@ -20,7 +20,8 @@ class ParquetFile:
 
     def __init__(self, path: str, folders: Sequence[str]) -> None:
         reader = require("pyarrow.parquet", "files").ParquetFile
-        self._open = partial(reader, path, pre_buffer=False, buffer_size=2**20)
+        # A buffer keeps memory flat in long row groups; a small one spares pages a second copy.
+        self._open = partial(reader, path, pre_buffer=False, buffer_size=2**14)
         with self._open() as file:
             index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
             stored = [name for name in file.schema_arrow.names if name not in index]
