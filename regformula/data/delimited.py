@@ -33,21 +33,24 @@ class DelimitedFile:
 
     def __init__(self, path: str) -> None:
         config = {"autoinstall_known_extensions": False, "memory_limit": "300MB"}
-        self._connection = require("duckdb", "files").connect(config=config)
+        duckdb = require("duckdb", "files")
+        self._connection = duckdb.connect(config=config)
         self._connection.execute("SET enable_progress_bar = false")
         read = partial(self._connection.read_csv, glob.escape(path), **_OPTIONS)
         # DuckDB skips a title by itself, unless a spreadsheet has padded it to the table's width.
         skips = (None, *range(1, _MOST_TITLE_ROWS))
-        skipped = next((n for n in skips if _is_header(read(skiprows=n).columns)), None)
+        try:
+            skipped = next((n for n in skips if _is_header(read(skiprows=n).columns)), None)
+        except duckdb.InvalidInputException as error:
+            if "sniffing" in str(error):
+                raise _uneven(path) from error
+            raise
         sniffed = read(skiprows=skipped)
         self.names = list(sniffed.columns)
         if any(";" in name or "\t" in name for name in self.names) or (
             len(self.names) == 1 and "," in self.names[0]
         ):
-            raise DataError(
-                f"Cannot read {path}: its rows differ in their number of fields. Look for a "
-                "truncated last row, a footer, decimal commas, or a stray separator or quote."
-            )
+            raise _uneven(path)
         types = ["DOUBLE" if str(kind) == "DOUBLE" else "VARCHAR" for kind in sniffed.types]
         self._relation = read(skiprows=skipped, dtype=types)
         self._casts: dict[str, tuple[str, ...]] = {}
@@ -75,6 +78,14 @@ class DelimitedFile:
                 )
                 return column
         raise AssertionError("text can always stay text")
+
+
+def _uneven(path: str) -> DataError:
+    return DataError(
+        f"Cannot read {path}: its lines do not split into one table. Look for a truncated last "
+        "row, a footer, a line of only spaces, mixed line ends (CRLF and LF), decimal commas, or "
+        "a stray separator or quote."
+    )
 
 
 def _is_header(names: list[str]) -> bool:
