@@ -86,6 +86,7 @@ REFUSED = {
     ),
     "latin-1": (lambda text: text.replace(",a", ",é").encode("latin-1"), "encod"),
     "truncated": (lambda text: text[:-8].encode(), "d.csv"),
+    "empty": (lambda text: b"", "0 bytes"),
     "line of spaces": (lambda text: text.replace("\n", "\n  \n", 4).encode(), "only spaces"),
     "mixed line ends": (lambda text: text.replace("\n", "\r\n", 4).encode(), "line ends"),
 }

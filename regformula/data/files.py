@@ -36,6 +36,8 @@ class Files(Stream):
         if len({path.lower().endswith(_PARQUET) for path in self._stamps}) > 1:
             raise DataError(f'{self.label} has Parquet files and others. Use a glob: "*.parquet".')
         self.bytes = sum(size for size, _ in self._stamps.values())
+        if not self.bytes:
+            raise DataError(f"{self.label} is empty (0 bytes). Save or copy it again.")
 
     def _below(self, path: str) -> tuple[str, ...]:
         """Return the parts of a file's path that the user did not spell out."""
