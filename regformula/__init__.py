@@ -26,8 +26,8 @@ from regformula.errors import (
 )
 from regformula.estimators.backend import Statsmodels
 from regformula.estimators.estimate import Estimate, Estimator
-from regformula.models import Model
-from regformula.result import Result
+from regformula.interface.model import Model
+from regformula.interface.result import Result
 
 __version__ = "0.1.0"
 

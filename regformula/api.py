@@ -9,23 +9,23 @@ import pandas as pd
 
 from regformula.data.opening import open_source
 from regformula.design.design import Design
-from regformula.design.language.scope import Scope
 from regformula.design.request import expand
 from regformula.errors import Error, FormulaError, warn
 from regformula.estimators.estimate import Estimator
-from regformula.estimators.families import family_of
 from regformula.estimators.glm import GLM
 from regformula.estimators.least_squares import LeastSquares
 from regformula.estimators.partitioned import Partitioned
 from regformula.estimators.polynomial import Polynomial
+from regformula.expressions.scope import Scope
 from regformula.formula.tokens import quote
 from regformula.inference.nesting import compare_nested
-from regformula.models import Model
-from regformula.options import Options, make_request
+from regformula.interface.model import Model
+from regformula.interface.options import Options, make_request
+from regformula.interface.result import Result, fit_of
+from regformula.numerics.families import family_of
 from regformula.report.comparison import comparison
 from regformula.report.formats import Style
 from regformula.report.report import Report
-from regformula.result import Result, fit_of
 
 
 def _model(

@@ -81,7 +81,7 @@ def pool() -> Iterator[ThreadPoolExecutor]:
             executor.shutdown(cancel_futures=True)
 
 
-def spread(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+def in_parallel(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     """Return ``function`` of each item, using every core."""
     if len(items) < 2 or getattr(_local, "pooled", False):
         return [function(item) for item in items]
@@ -96,4 +96,4 @@ def map_reduce(function: Callable[[Any], Any], items: Sequence[Any]) -> Any:
     lanes = min(_LANES, len(items))
     cuts = [len(items) * lane // lanes for lane in range(lanes + 1)]
     groups = [items[start:stop] for start, stop in itertools.pairwise(cuts)]
-    return merge_all(spread(lambda group: merge_all(map(function, group)), groups))
+    return merge_all(in_parallel(lambda group: merge_all(map(function, group)), groups))

@@ -22,7 +22,7 @@ import numpy as np
 from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.binding import Monomial
-from regformula.design.extended import Pair
+from regformula.design.extended import DoubleDouble
 from regformula.design.layout import Group, Layout
 
 # How far a column may be off, relative to its size, from the rounding of its inputs. The first
@@ -82,14 +82,14 @@ class Shift:
         raw[rows] += np.dot(np.abs(above) if absolute else above, shifted)
         return raw
 
-    def to_raw_precisely(self, shifted: Pair) -> Array:
+    def to_raw_precisely(self, shifted: DoubleDouble) -> Array:
         """Return `to_raw` of a matrix in extended precision, for terms that nearly cancel."""
         rows, exact = self._above(Fraction)
         high, low = exact.astype(float), np.zeros(exact.shape)
         for entry in zip(*high.nonzero(), strict=True):
             low[entry] = exact[entry] - Fraction(high[entry])
         raw = shifted.high.copy()
-        raw[rows] = (Pair(high, low) @ shifted + shifted[rows]).high
+        raw[rows] = (DoubleDouble(high, low) @ shifted + shifted[rows]).high
         return np.asarray(raw)
 
     def noise(self, norms: Array) -> Array:
@@ -179,7 +179,7 @@ class Basis:
 
     @cached
     def _precise_product(self) -> Array:
-        return self.shift.to_raw_precisely(Pair.of(self.to_shifted(np.eye(len(self.kept)))))
+        return self.shift.to_raw_precisely(DoubleDouble.of(self.to_shifted(np.eye(len(self.kept)))))
 
     def changed(self, keep: Array, change: Array, residuals: Array, precise: bool) -> Basis:
         """Return the ``keep`` columns, with the ``change`` ones set to ``residuals``.

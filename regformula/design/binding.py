@@ -14,8 +14,10 @@ from regformula.data.frame import Frame
 from regformula.data.source import Chunk, Source
 from regformula.data.values import Array, Factor, as_float, is_temporal
 from regformula.design.inputs import Input, Inputs, as_column
-from regformula.design.language.learning import Learner
-from regformula.design.language.nodes import (
+from regformula.design.request import Request
+from regformula.errors import DataError, FormulaError, count
+from regformula.expressions.learning import Learner
+from regformula.expressions.nodes import (
     Apply,
     Constant,
     Function,
@@ -23,10 +25,8 @@ from regformula.design.language.nodes import (
     blaming,
     evaluate,
 )
-from regformula.design.language.scope import Resolver, Scope
-from regformula.design.language.transforms import POWER, PRODUCT, STACK
-from regformula.design.request import Request
-from regformula.errors import DataError, FormulaError, count
+from regformula.expressions.scope import Resolver, Scope
+from regformula.expressions.transforms import POWER, PRODUCT, STACK
 from regformula.formula.terms import Formula, Term, Variable, in_order
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from scipy import sparse
 from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.basis import Basis
-from regformula.design.extended import Pair
+from regformula.design.extended import DoubleDouble
 from regformula.design.layout import Group
 from regformula.design.moments import Moments
 from regformula.design.rows import Rows
@@ -126,32 +126,37 @@ class Block:
                 full[span][codes, np.arange(self.size)] = 1 if values is None else values
         return np.asarray(full[self._slots.of_working])
 
-    def shifted_precisely(self) -> Pair:
+    def shifted_precisely(self) -> DoubleDouble:
         """Return Z' in extended precision."""
         shift = self.basis.shift
         high, low = np.zeros((2, len(shift.layout.names), self.size))
-        known: dict[tuple[int, int, bool], Pair] = {}
+        known: dict[tuple[int, int, bool], DoubleDouble] = {}
 
-        def power(atom: int, k: int, is_shifted: bool) -> Pair:
+        def power(atom: int, k: int, is_shifted: bool) -> DoubleDouble:
             if (key := (atom, k, is_shifted)) not in known:
                 if k > 1:
                     known[key] = power(atom, k - 1, is_shifted) * power(atom, 1, is_shifted)
                 else:
                     known[key] = (
-                        Pair.of(self.rows.atoms[atom]) - is_shifted * shift.layout.centres[atom]
+                        DoubleDouble.of(self.rows.atoms[atom])
+                        - is_shifted * shift.layout.centres[atom]
                     )
             return known[key]
 
         for i, group in enumerate(shift.layout.groups):
             parts = [power(atom, k, i in shift.lower) for atom, k in group.monomial]
-            parts += [Pair.of(self._coded(group))] if group.codings or not parts else []
-            product = reduce(Pair.__mul__, parts)
+            parts += [DoubleDouble.of(self._coded(group))] if group.codings or not parts else []
+            product = reduce(DoubleDouble.__mul__, parts)
             high[group.positions], low[group.positions] = product.high, product.low
-        return Pair(high, low) - self.explained[:-1] if self.basis.effects else Pair(high, low)
+        return (
+            DoubleDouble(high, low) - self.explained[:-1]
+            if self.basis.effects
+            else DoubleDouble(high, low)
+        )
 
-    def target_precisely(self) -> Pair:
+    def target_precisely(self) -> DoubleDouble:
         """Return `target` in extended precision."""
-        target = Pair.of(self.response) - self.basis.shift.response
+        target = DoubleDouble.of(self.response) - self.basis.shift.response
         if self.rows.offset is not None:
             target = target - self.rows.offset
         return target - self.explained[-1] if self.basis.effects else target
@@ -193,7 +198,7 @@ class Block:
             buffer[-1] -= explained[-1]
         if changed := len(basis.replaced):
             if basis.precise:
-                combined = (Pair.of(basis.combinations) @ self.shifted_precisely()).high
+                combined = (DoubleDouble.of(basis.combinations) @ self.shifted_precisely()).high
             else:
                 combined = self._dot(slots.of_shifted, basis.combinations.T, buffer[: -1 - changed])
             buffer[-1 - changed : -1] = combined

@@ -18,12 +18,12 @@ from regformula.design.basis import Basis, Shift
 from regformula.design.binding import bind
 from regformula.design.block import Block, times
 from regformula.design.inputs import Input
-from regformula.design.language.scope import Scope
 from regformula.design.layout import Group, Layout, typical
 from regformula.design.request import Request
-from regformula.design.rows import Held, Rows, Streamed, Table
+from regformula.design.rows import InMemory, Rows, Streamed, Table
 from regformula.design.schema import Schema, learn_schema
 from regformula.errors import DataError
+from regformula.expressions.scope import Scope
 from regformula.formula.terms import Formula
 
 # A block's buffer holds about this many numbers, which keeps it in the processor's cache.
@@ -72,7 +72,7 @@ class Design:
         table: Table
         head = None
         if isinstance(source, Frame):
-            table = Held(*schema.evaluate(binding.head), source.index, binding.chosen)
+            table = InMemory(*schema.evaluate(binding.head), source.index, binding.chosen)
             head = replace(binding.head, memo={})
             source.seal()
         else:
@@ -90,7 +90,7 @@ class Design:
         centres = [typical(values) for values in (*columns.values(), like.response)]
         spans = {name: range(i, i + 1) for i, name in enumerate(names)}
         rows = replace(like, atoms=list(columns.values()), codes=())
-        return cls(Held.of(rows), Basis.of(Shift(Layout(names, groups, spans, centres))))
+        return cls(InMemory.of(rows), Basis.of(Shift(Layout(names, groups, spans, centres))))
 
     @property
     def schema(self) -> Schema:
@@ -134,9 +134,9 @@ class Design:
         return self.collect(lambda b: np.zeros(b.size) if b.rows.offset is None else b.rows.offset)
 
     @property
-    def cells(self) -> float:
+    def entries(self) -> float:
         """The size of the dense matrix; infinite for data that is read in chunks."""
-        rows = self.table.rows.size if isinstance(self.table, Held) else np.inf
+        rows = self.table.rows.size if isinstance(self.table, InMemory) else np.inf
         return rows * len(self.layout.names)
 
     def dense(self) -> Array:
@@ -185,8 +185,8 @@ class Design:
             starts = range(0, rows.size, size)
             return map_reduce(lambda start: on_block(rows.part(start, start + size)), starts)
 
-        if isinstance(self.table, Held) and self.table.rows.size <= step and where is None:
-            with own_threads(self.cells):
+        if isinstance(self.table, InMemory) and self.table.rows.size <= step and where is None:
+            with own_threads(self.entries):
                 return function(self._only_block)
         return self.table.reduce(on_rows)
 
@@ -200,7 +200,7 @@ class Design:
 
     def held(self, need: str) -> Rows:
         """Return all rows at once, or raise if they come in chunks."""
-        if not isinstance(self.table, Held):
+        if not isinstance(self.table, InMemory):
             raise DataError(
                 f"{need} needs all rows at once, but the data is read in chunks. "
                 "Load it into memory, for example with pd.read_parquet."
@@ -230,7 +230,7 @@ class Design:
 
     def with_rows(self, rows: Rows) -> Design:
         """Return the same columns on other rows."""
-        return Design(Held.of(rows), self.basis, self.origin)
+        return Design(InMemory.of(rows), self.basis, self.origin)
 
     def with_formula(self, formula: Formula) -> Design:
         """Compile another formula on the same data and options."""

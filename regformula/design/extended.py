@@ -9,50 +9,50 @@ import numpy as np
 
 
 @dataclass(frozen=True, eq=False)
-class Pair:
+class DoubleDouble:
     """The unevaluated sum ``high + low``."""
 
     high: Any
     low: Any
 
     @classmethod
-    def of(cls, value: Any) -> Pair:
+    def of(cls, value: Any) -> DoubleDouble:
         """Return a pair, or a float array as one."""
-        if isinstance(value, Pair):
+        if isinstance(value, DoubleDouble):
             return value
         high = np.asarray(value, dtype=float)
         return cls(high, np.zeros_like(high))
 
     @property
-    def T(self) -> Pair:
+    def T(self) -> DoubleDouble:
         """The transpose."""
-        return Pair(self.high.T, self.low.T)
+        return DoubleDouble(self.high.T, self.low.T)
 
-    def __getitem__(self, index: Any) -> Pair:
-        return Pair(self.high[index], self.low[index])
+    def __getitem__(self, index: Any) -> DoubleDouble:
+        return DoubleDouble(self.high[index], self.low[index])
 
-    def __neg__(self) -> Pair:
-        return Pair(-self.high, -self.low)
+    def __neg__(self) -> DoubleDouble:
+        return DoubleDouble(-self.high, -self.low)
 
-    def __add__(self, other: Any) -> Pair:
-        other = Pair.of(other)
+    def __add__(self, other: Any) -> DoubleDouble:
+        other = DoubleDouble.of(other)
         total = _two_sum(self.high, other.high)
         return _two_sum(total.high, total.low + (self.low + other.low))
 
-    def __sub__(self, other: Any) -> Pair:
-        return self + -Pair.of(other)
+    def __sub__(self, other: Any) -> DoubleDouble:
+        return self + -DoubleDouble.of(other)
 
-    def __mul__(self, other: Any) -> Pair:
-        other = Pair.of(other)
+    def __mul__(self, other: Any) -> DoubleDouble:
+        other = DoubleDouble.of(other)
         # Halves of 26 bits multiply without rounding (Dekker).
         (a, b), (c, d) = _halves(self.high), _halves(other.high)
         product = self.high * other.high
         error = ((a * c - product) + a * d + b * c) + b * d
         return _two_sum(product, error + (self.high * other.low + self.low * other.high))
 
-    def __matmul__(self, other: Any) -> Pair:
+    def __matmul__(self, other: Any) -> DoubleDouble:
         """Multiply matrices by cutting them into slices so short that BLAS sums them exactly."""
-        other = Pair.of(other)
+        other = DoubleDouble.of(other)
         bits = (52 - self.high.shape[1].bit_length()) // 2
         # Moving each inner index's magnitude to the left makes small terms count as small.
         balance = _power_of_two(np.abs(other.high).max(axis=1, initial=0))
@@ -63,10 +63,10 @@ class Pair:
         return _two_sum(a1 @ b1, a1 @ b2) + _two_sum(a2 @ b1, a1 @ b3 + a2 @ (b2 + b3) + a3 @ right)
 
 
-def _two_sum(a: Any, b: Any) -> Pair:
+def _two_sum(a: Any, b: Any) -> DoubleDouble:
     total = a + b
     part = total - a
-    return Pair(total, (a - (total - part)) + (b - part))
+    return DoubleDouble(total, (a - (total - part)) + (b - part))
 
 
 def _halves(value: Any) -> tuple[Any, Any]:

@@ -15,9 +15,9 @@ from regformula.caching import cached
 from regformula.data.source import Chunk
 from regformula.data.threads import map_reduce, own_threads
 from regformula.data.values import Array, Factor, as_factor, as_float, is_missing
-from regformula.design.language.foreign import Handle
-from regformula.design.language.nodes import Node, blaming, evaluate, went_out_of_domain
 from regformula.errors import DataError, FormulaError, count, listing
+from regformula.expressions.foreign import Handle
+from regformula.expressions.nodes import Node, blaming, evaluate, went_out_of_domain
 
 # Beyond these magnitudes, sums of squares or variances leave the range of float64.
 _LARGEST, _SMALLEST = 1e140, 1e-140

@@ -13,9 +13,9 @@ import numpy as np
 from regformula import limits
 from regformula.data.values import Array
 from regformula.design.binding import Monomial, Numeric, multiply
-from regformula.design.language.contrasts import Coding, Contrast
-from regformula.design.language.nodes import blaming
 from regformula.errors import DataError, FormulaError
+from regformula.expressions.contrasts import Coding, Contrast
+from regformula.expressions.nodes import blaming
 from regformula.formula.terms import Term, term_label
 
 # From this many columns, indicators are summed by group instead of being written out.

@@ -22,11 +22,11 @@ from regformula.data.values import (
 )
 from regformula.design.design import Design
 from regformula.design.inputs import Input, find_gaps
-from regformula.design.language.levels import check_known, recode
-from regformula.design.language.nodes import Apply, blaming, evaluate, walk
-from regformula.design.language.operations import as_date
 from regformula.design.rows import Rows
 from regformula.errors import DataError, closest, count, warn
+from regformula.expressions.levels import check_known, recode
+from regformula.expressions.nodes import Apply, blaming, evaluate, walk
+from regformula.expressions.operations import as_date
 
 
 def read_new(design: Design, data: Any, arrays: Mapping[str, Any]) -> tuple[Chunk, pd.Index]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from regformula.data.source import Source
-from regformula.design.language.scope import column_in
 from regformula.errors import FormulaError
+from regformula.expressions.scope import column_in
 from regformula.formula.expressions import names
 from regformula.formula.parser import DOT, parse
 from regformula.formula.terms import Formula, Term, Variable, in_order, term_key, term_label

@@ -77,7 +77,7 @@ class Table(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class InMemory:
     """Rows in memory. ``labels`` is the data's index, and ``chosen`` its subset."""
 
     rows: Rows
@@ -86,7 +86,7 @@ class Held:
     chosen: Array | None = None
 
     @classmethod
-    def of(cls, rows: Rows) -> Held:
+    def of(cls, rows: Rows) -> InMemory:
         """Return a table of rows that come from no frame."""
         total: float = rows.size
         if rows.frequencies is not None:

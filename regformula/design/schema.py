@@ -15,12 +15,12 @@ from regformula.data.source import Chunk
 from regformula.data.values import Array, Factor, Value, as_float, is_temporal, take
 from regformula.design.binding import Binding, Numeric
 from regformula.design.inputs import Input, Inputs, Tally
-from regformula.design.language.contrasts import Sum, Treatment
-from regformula.design.language.levels import SeenLevels, recode
-from regformula.design.language.nodes import Column, blaming, evaluate
 from regformula.design.layout import Coder, Layout, too_wide, typical
 from regformula.design.rows import Rows
 from regformula.errors import DataError, listing, warn
+from regformula.expressions.contrasts import Sum, Treatment
+from regformula.expressions.levels import SeenLevels, recode
+from regformula.expressions.nodes import Column, blaming, evaluate
 from regformula.formula.terms import Formula
 from regformula.formula.tokens import quote
 

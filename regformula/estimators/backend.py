@@ -12,11 +12,11 @@ from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.errors import ConvergenceError, DataError, Error, SeparationError, listing
 from regformula.estimators.estimate import Estimate
-from regformula.estimators.factorization import factorize
-from regformula.estimators.families import family_of
 from regformula.estimators.glm import GLM
-from regformula.estimators.links import LINKS, Link
 from regformula.estimators.solution import Solution
+from regformula.numerics.factorization import factorize
+from regformula.numerics.families import family_of
+from regformula.numerics.links import LINKS, Link
 
 _STATISTICS = (
     "rsquared rsquared_adj fvalue f_pvalue ssr ess scale llf llnull llr llr_pvalue aic bic "

@@ -12,13 +12,13 @@ from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.errors import ConvergenceError, Error, choose, count, listing
 from regformula.estimators.estimate import Estimate
-from regformula.estimators.families import Family, family_of
 from regformula.estimators.least_squares import BUILT_IN, perfect_fit
-from regformula.estimators.links import Link
-from regformula.estimators.newton import Likelihood, Point
-from regformula.estimators.overdispersion import estimate_alpha
-from regformula.estimators.search import Search
 from regformula.estimators.solution import Solution
+from regformula.numerics.families import Family, family_of
+from regformula.numerics.links import Link
+from regformula.numerics.newton import Likelihood, Point
+from regformula.numerics.overdispersion import estimate_alpha
+from regformula.numerics.search import Search
 
 # statsmodels' optimisers all aim at the same maximum, so their names all mean ours.
 _METHODS = ["newton", "irls", "bfgs", "lbfgs", "nm", "powell", "cg", "ncg", "firth"]
@@ -69,7 +69,7 @@ class GLM:
         if glm.firth and (glm.family.has_scale or glm.family.alpha is not None):
             raise Error('method="firth" is for binomial and Poisson models.')
         iterations = maxiter if maxiter is not None else 1000 if glm.firth else 200
-        with own_threads(design.cells):
+        with own_threads(design.entries):
             return _solve(glm, design, iterations, tol).estimate()
 
 

@@ -11,13 +11,13 @@ from regformula.data.threads import own_threads
 from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.design.design import Design
-from regformula.design.extended import Pair
+from regformula.design.extended import DoubleDouble
 from regformula.errors import choose
-from regformula.estimators.absorbed import absorb
 from regformula.estimators.estimate import Estimate
-from regformula.estimators.factorization import Factorization, factorize
-from regformula.estimators.families import GAUSSIAN
 from regformula.estimators.solution import Solution
+from regformula.numerics.absorbed import absorb
+from regformula.numerics.factorization import Factorization, factorize
+from regformula.numerics.families import GAUSSIAN
 
 _EPSILON = 2.0**-52
 _TOLERANCE = 5e-13
@@ -36,7 +36,7 @@ class LeastSquares:
     def fit(self, design: Design, method: str = "pinv") -> Estimate:
         """Estimate the coefficients. statsmodels' names for its methods both mean ours."""
         choose("least-squares method", method, ["pinv", "qr"])
-        with own_threads(design.cells):
+        with own_threads(design.entries):
             return solve(design).estimate()
 
 
@@ -136,8 +136,8 @@ def _refine(factors: Factorization, coef: Array, precise: bool) -> tuple[Array, 
     In extended precision this converges to the exact solution for the data as given.
     """
     design, root, basis = factors.design, factors.root, factors.design.basis
-    to_shifted = Pair.of(basis.to_shifted(np.eye(len(coef))))
-    working = Pair.of(coef[:, None])
+    to_shifted = DoubleDouble.of(basis.to_shifted(np.eye(len(coef))))
+    working = DoubleDouble.of(coef[:, None])
     for _ in range(4 if precise else 1):
         if precise:
             task = partial(_precise_residuals, (to_shifted @ working).T)
@@ -160,7 +160,7 @@ def _residuals(coef: Array, block: Block) -> tuple[Array, float]:
     return block.tdot(times(block.rows.weights, residuals)), block.total(residuals**2)
 
 
-def _precise_residuals(shifted: Pair, block: Block) -> tuple[Pair, float]:
+def _precise_residuals(shifted: DoubleDouble, block: Block) -> tuple[DoubleDouble, float]:
     columns, weights = block.shifted_precisely(), block.rows.weights
     residuals = block.target_precisely() - (shifted @ columns)[0]
     weighted = residuals if weights is None else residuals * weights

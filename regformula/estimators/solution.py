@@ -16,13 +16,13 @@ from regformula.design.layout import Layout
 from regformula.design.rows import Rows
 from regformula.errors import Error, listing
 from regformula.estimators.estimate import Estimate
-from regformula.estimators.factorization import NullSpace
-from regformula.estimators.families import Family, Fitted
-from regformula.estimators.links import IDENTITY, Link, link_of
+from regformula.numerics.factorization import NullSpace
+from regformula.numerics.families import Family, FamilyRows
+from regformula.numerics.links import IDENTITY, Link, link_of
 
 if TYPE_CHECKING:
-    from regformula.estimators.absorbed import Absorbed
-    from regformula.estimators.separation import Separation
+    from regformula.numerics.absorbed import Absorbed
+    from regformula.numerics.separation import Separation
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,20 +162,20 @@ class Solution:
             return self.separation.limits(self.separation.null.departures(block), eta)
         return eta
 
-    def at(self, block: Block) -> Fitted:
+    def at(self, block: Block) -> FamilyRows:
         """Return the residuals, scores and information of a block of the fitted rows."""
         assert self.family is not None
         weights = block.rows.weights
         if self.style == "linear":
-            return Fitted(self.family, IDENTITY, block.target, block.dot(self.coef), weights)
+            return FamilyRows(self.family, IDENTITY, block.target, block.dot(self.coef), weights)
         # At this η the mean has reached its limit, and unlike infinity it makes no NaN.
         eta = self.predictor(block)
         if self.separation:
             eta = np.nan_to_num(eta, posinf=1e150, neginf=-1e150)
         with np.errstate(over="ignore"):
-            return Fitted(self.family, self.link, block.response, eta, weights)
+            return FamilyRows(self.family, self.link, block.response, eta, weights)
 
-    def leverage(self, block: Block, at: Fitted) -> Array:
+    def leverage(self, block: Block, at: FamilyRows) -> Array:
         """Return the diagonal of the hat matrix; with frequency weights, of one repeat of a row."""
         assert self.root is not None
         whitened = block.dot(self.root)

@@ -11,9 +11,9 @@ from scipy.linalg import solve_triangular
 from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.block import Block, times
-from regformula.estimators.families import Fitted
-from regformula.estimators.newton import Likelihood, minimise
 from regformula.estimators.solution import Solution
+from regformula.numerics.families import FamilyRows
+from regformula.numerics.newton import Likelihood, minimise
 
 
 def ratio(numerator: float, denominator: float) -> float:
@@ -226,7 +226,7 @@ class GLMStatistics(_LikelihoodStatistics):
             eta = np.full(block.size, level)
             with np.errstate(all="ignore"):
                 return float(
-                    Fitted(family, link, block.response, eta, block.rows.weights).deviance.sum()
+                    FamilyRows(family, link, block.response, eta, block.rows.weights).deviance.sum()
                 )
 
         if not self._design.schema.inputs.offsets:

@@ -12,11 +12,11 @@ from scipy.linalg import null_space
 
 from regformula.data.values import Array
 from regformula.errors import choose
-from regformula.estimators.families import Fitted
 from regformula.estimators.solution import Solution
 from regformula.formula.terms import term_key, term_label
 from regformula.inference.covariance import with_covariance
 from regformula.inference.fit import Fit, standardised
+from regformula.numerics.families import FamilyRows
 
 Columns = dict[str, Array]
 _TYPES = {1: 1, 2: 2, 3: 3, "I": 1, "II": 2, "III": 3}
@@ -158,5 +158,7 @@ def _deviance_of_offset(solution: Solution) -> float:
     design = solution.design
     assert solution.family is not None
     with np.errstate(all="ignore"):
-        at = Fitted(solution.family, solution.link, design.response, design.offset, design.weights)
+        at = FamilyRows(
+            solution.family, solution.link, design.response, design.offset, design.weights
+        )
         return float(at.deviance.sum())

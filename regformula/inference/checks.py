@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from regformula.data.values import Array
-from regformula.estimators.factorization import factorize
-from regformula.estimators.families import GAUSSIAN, POISSON
 from regformula.inference.fit import Fit
 from regformula.inference.measures import optional
 from regformula.inference.twin import Twin
+from regformula.numerics.factorization import factorize
+from regformula.numerics.families import GAUSSIAN, POISSON
 
 _DIGITS = 7
 _MEASURES = "df_resid rsquared rsquared_adj fvalue ssr deviance pearson_chi2 scale llf aic".split()

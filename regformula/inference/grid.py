@@ -27,10 +27,10 @@ from regformula.data.values import (
 )
 from regformula.design.design import Design
 from regformula.design.inputs import Input
-from regformula.design.language.levels import SeenLevels, recode
-from regformula.design.language.nodes import blaming
-from regformula.design.rows import Held
+from regformula.design.rows import InMemory
 from regformula.errors import DataError, FormulaError, closest
+from regformula.expressions.levels import SeenLevels, recode
+from regformula.expressions.nodes import blaming
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Predictors:
     @cached
     def _places(self) -> Array:
         self.design.held(self.need)
-        assert isinstance(self.design.table, Held)
+        assert isinstance(self.design.table, InMemory)
         return self.design.table.places
 
     @cached

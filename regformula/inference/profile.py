@@ -9,9 +9,9 @@ from scipy import special
 
 from regformula.data.values import Array
 from regformula.errors import Error, listing, warn
-from regformula.estimators.factorization import inverse_root
-from regformula.estimators.newton import Likelihood, Point, minimise
 from regformula.inference.fit import Fit, check_alpha
+from regformula.numerics.factorization import inverse_root
+from regformula.numerics.newton import Likelihood, Point, minimise
 
 
 def intervals(fit: Fit, alpha: float) -> Array:

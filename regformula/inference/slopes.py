@@ -12,11 +12,11 @@ import pandas as pd
 from regformula.data.source import Chunk
 from regformula.data.values import Array, as_factor
 from regformula.design.block import Block, Tangent, times
-from regformula.design.language.levels import SeenLevels, recode
 from regformula.design.new_rows import rows_of
 from regformula.design.rows import Rows
 from regformula.errors import DataError, warn
 from regformula.estimators.solution import Solution
+from regformula.expressions.levels import SeenLevels, recode
 from regformula.inference.fit import Fit
 from regformula.inference.grid import Predictors, as_list, combinations
 from regformula.inference.prediction import estimable_predictor, mean_of

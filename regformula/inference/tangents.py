@@ -10,10 +10,10 @@ import pandas as pd
 from regformula.data.source import Chunk
 from regformula.data.values import Array, as_float, is_temporal
 from regformula.design.inputs import Input
-from regformula.design.language.nodes import Column
 from regformula.design.new_rows import read_input
 from regformula.design.rows import Rows
 from regformula.errors import DataError
+from regformula.expressions.nodes import Column
 from regformula.inference.grid import Predictors
 
 # About the cube root of the machine precision, where a central difference is most accurate.

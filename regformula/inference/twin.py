@@ -12,9 +12,9 @@ from regformula.data.values import Array, to_pandas
 from regformula.design.block import times
 from regformula.errors import Error
 from regformula.estimators.backend import Statsmodels
-from regformula.estimators.families import BINOMIAL, GAUSSIAN, POISSON
 from regformula.inference.covariance import default_lags, with_covariance
 from regformula.inference.fit import Fit
+from regformula.numerics.families import BINOMIAL, GAUSSIAN, POISSON
 
 
 class Twin:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from regformula.design.rows import Held
+from regformula.design.rows import InMemory
 from regformula.errors import Error, choose
 from regformula.inference.fit import Fit, check_alpha
 from regformula.inference.grid import Predictors
@@ -31,7 +31,7 @@ def plot(
 
 def _most_useful(fit: Fit) -> str:
     solution = fit.solution
-    if not isinstance(solution.design.table, Held):
+    if not isinstance(solution.design.table, InMemory):
         return "coefficients"
     if "focal" in solution.details:
         return "partial" if len(fit.names) == 1 else "coefficients"

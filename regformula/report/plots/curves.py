@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from regformula.data.values import Array, as_factor, as_float, is_temporal, label_array, take
-from regformula.design.language.levels import recode
 from regformula.errors import Error, listing, require
+from regformula.expressions.levels import recode
 from regformula.inference.fit import Fit
 from regformula.inference.grid import Predictors
 from regformula.inference.prediction import Prediction, predict

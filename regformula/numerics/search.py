@@ -10,13 +10,13 @@ import numpy as np
 from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.design.design import Design
-from regformula.design.rows import Held
+from regformula.design.rows import InMemory
 from regformula.errors import ConvergenceError, DataError, Error, count
-from regformula.estimators import separation
-from regformula.estimators.factorization import Factorization, factorize
-from regformula.estimators.families import Family
-from regformula.estimators.newton import Likelihood, Point, descend, has_converged
-from regformula.estimators.separation import Separation
+from regformula.numerics import separation
+from regformula.numerics.factorization import Factorization, factorize
+from regformula.numerics.families import Family
+from regformula.numerics.newton import Likelihood, Point, descend, has_converged
+from regformula.numerics.separation import Separation
 
 # From this many rows, a sample of them gives the starting values.
 _WARM_START = 4000
@@ -70,7 +70,11 @@ class Search:
         """Fit a sample of the rows. If it has full rank, so have they all."""
         design, table, rows = likelihood.design, likelihood.design.table, self._rows
         width = len(design.names)
-        if not isinstance(table, Held) or likelihood.firth or rows < max(800 * width, _WARM_START):
+        if (
+            not isinstance(table, InMemory)
+            or likelihood.firth
+            or rows < max(800 * width, _WARM_START)
+        ):
             return None
         wanted = max(rows // 25, min(400 * width, rows // 4))
         chosen = table.rows.select(np.arange(0, rows, rows // wanted | 1))

@@ -15,7 +15,7 @@ from regformula.caching import cached
 from regformula.data.values import Array, quotient
 from regformula.design.block import times
 from regformula.errors import Error, choose
-from regformula.estimators.links import Link, link_of
+from regformula.numerics.links import Link, link_of
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Family:
     links : tuple of str
         The links that it takes, the default first.
     variance, deviance : callable
-        V(μ) and the unit deviance, of a `Fitted`.
+        V(μ) and the unit deviance, of a `FamilyRows`.
     variance_slope : callable
         V'(μ).
     saturated : callable or None
@@ -42,9 +42,9 @@ class Family:
     name: str
     title: str
     links: tuple[str, ...]
-    variance: Callable[[Fitted], Any]
+    variance: Callable[[FamilyRows], Any]
     variance_slope: Callable[[Array], Any]
-    deviance: Callable[[Fitted], Array]
+    deviance: Callable[[FamilyRows], Array]
     saturated: Callable[[Array, Any, Any, float], Array] | None
     support: tuple[float, float] = (0, np.inf)
     is_open: bool = False
@@ -64,7 +64,7 @@ class Family:
         return _rebuild, (self.name, self.alpha)
 
 
-class Fitted:
+class FamilyRows:
     """A family at given values of the linear predictor: the pieces of its score and information."""
 
     def __init__(
@@ -129,7 +129,7 @@ def _log_ratio(observed: Array, expected: Array) -> Array:
     return np.asarray(observed * np.log((observed + absent) / np.where(absent, 1, expected)))
 
 
-def _binomial_deviance(at: Fitted) -> Array:
+def _binomial_deviance(at: FamilyRows) -> Array:
     failures = 1 - at.y
     if not np.dot(at.y, failures):
         return np.asarray(-2 * np.log(at.y * at.mean + failures * at.rest))
@@ -144,7 +144,7 @@ def _binomial_saturated(y: Array, weights: Any, trials: Any, _: float) -> Array:
     return np.asarray(weights * (ways / m + xlogy(y, y) + xlogy(1 - y, 1 - y)))
 
 
-def _gamma_deviance(at: Fitted) -> Array:
+def _gamma_deviance(at: FamilyRows) -> Array:
     return np.asarray(2 * (at.residual / at.mean - np.log(at.y / at.mean)))
 
 
@@ -153,7 +153,7 @@ def _gamma_saturated(y: Array, weights: Any, _: Any, scale: float) -> Array:
     return np.asarray(shape * (np.log(shape) - 1) - gammaln(shape) - np.log(y))
 
 
-def _negative_binomial_deviance(alpha: float, at: Fitted) -> Array:
+def _negative_binomial_deviance(alpha: float, at: FamilyRows) -> Array:
     change = np.log1p(alpha * at.residual / (1 + alpha * at.mean))
     return np.asarray(2 * (_log_ratio(at.y, at.mean) - (at.y + 1 / alpha) * change))
 

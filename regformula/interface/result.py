@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from regformula.attributes import Attributes
 from regformula.data.values import Array
 from regformula.errors import Error, choose
 from regformula.estimators.partitioned import focus
@@ -25,6 +24,7 @@ from regformula.inference import (
 )
 from regformula.inference.fit import Fit
 from regformula.inference.measures import measures
+from regformula.interface.attributes import Attributes
 from regformula.report import summary, validation
 from regformula.report.equation import Equation, equation
 from regformula.report.formats import Style

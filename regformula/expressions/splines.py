@@ -9,10 +9,10 @@ from formulaic.transforms import cyclic_cubic_spline, natural_cubic_spline
 
 from regformula import limits
 from regformula.data.values import Array, Value, as_float
-from regformula.design.language.nodes import Node
-from regformula.design.language.operations import whole_number
-from regformula.design.language.sample import Sample
 from regformula.errors import DataError, FormulaError
+from regformula.expressions.nodes import Node
+from regformula.expressions.operations import whole_number
+from regformula.expressions.sample import Sample
 
 _MOST_KNOTS = 500
 

@@ -7,7 +7,7 @@ import statsmodels.formula.api as smf
 from support import R, close
 
 import regformula as rf
-from regformula.estimators import projection
+from regformula.numerics import projection
 
 
 @pytest.mark.filterwarnings("ignore:The two-way")

@@ -11,9 +11,9 @@ import numpy as np
 from regformula.data.values import Array, quotient
 from regformula.design.block import Block, times
 from regformula.design.design import Design
-from regformula.estimators.factorization import inverse_root
-from regformula.estimators.families import Family, Fitted
-from regformula.estimators.links import Link
+from regformula.numerics.factorization import inverse_root
+from regformula.numerics.families import Family, FamilyRows
+from regformula.numerics.links import Link
 
 _HALVINGS = 50
 
@@ -58,15 +58,15 @@ class Likelihood:
     link: Link
     firth: bool = False
 
-    def fitted(self, coef: Array) -> Callable[[Block], Fitted]:
+    def fitted(self, coef: Array) -> Callable[[Block], FamilyRows]:
         """Return the function that evaluates the family on a block."""
         family, link = self.family, self.link
 
-        def at(block: Block) -> Fitted:
+        def at(block: Block) -> FamilyRows:
             eta, rows = block.dot(coef), block.rows
             if rows.offset is not None:
                 eta += rows.offset
-            return Fitted(family, link, block.response, eta, rows.weights)
+            return FamilyRows(family, link, block.response, eta, rows.weights)
 
         return at
 
@@ -110,7 +110,7 @@ class Likelihood:
         return replace(point, deviance=point.deviance + 2 * np.log(plain.root.diagonal()).sum())
 
 
-def _firth_terms(block: Block, at: Fitted, root: Array) -> tuple[Array, Array]:
+def _firth_terms(block: Block, at: FamilyRows, root: Array) -> tuple[Array, Array]:
     """Return the score with Jeffreys' prior, and the information of logistf's augmented data."""
     whitened, information = block.dot(root), at.information()
     leverage = information * np.einsum("ij,ij->j", whitened, whitened)

@@ -12,10 +12,10 @@ from scipy import sparse
 from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.design import Design
-from regformula.design.rows import Held, Rows
+from regformula.design.rows import InMemory, Rows
 from regformula.errors import DataError, count
-from regformula.estimators.projection import project
 from regformula.formula.terms import term_label
+from regformula.numerics.projection import project
 
 # The share of a column that the projection's own error may leave behind.
 _LEFT_OVER = 1e-8
@@ -93,7 +93,7 @@ class Absorbed:
     @cached
     def rows(self) -> Rows:
         """The response, weights, clusters and cells of the fitted rows."""
-        assert isinstance(self.design.table, Held)
+        assert isinstance(self.design.table, InMemory)
         rows = replace(self.design.table.rows, atoms=(), codes=(), absorbed=())
         return rows.part(0, rows.size)
 
@@ -168,7 +168,7 @@ def _is_nested(codes: Array, size: int, clusters: Array) -> bool:
 def absorb(design: Design) -> tuple[Design, Absorbed, Array]:
     """Return the design within the absorbed factors, and each column's level of error."""
     rows, schema, table = design.held("Absorbing factors"), design.schema, design.table
-    assert isinstance(table, Held)
+    assert isinstance(table, InMemory)
     labels = [item.label for item in schema.inputs.absorbed]
     found = []
     for term in schema.formula.absorbed:
@@ -187,11 +187,11 @@ def absorb(design: Design) -> tuple[Design, Absorbed, Array]:
     if kept is not None:
         notes.append(f"Dropped {count(rows.size - len(kept), 'singleton row')}, alone in a level.")
         rows = rows.select(kept)
-    tally = replace(table.tally, rows=rows.size, observations=Held.of(rows).tally.observations)
+    tally = replace(table.tally, rows=rows.size, observations=InMemory.of(rows).tally.observations)
     places = table.chosen if table.rows.positions is None else table.places
     constant = int(design.layout.has_intercept)
     basis = replace(design.basis, kept=design.basis.kept[constant:], effects=effects)
-    within = Design(Held(rows, tally, table.labels, places), basis, design.origin)
+    within = Design(InMemory(rows, tally, table.labels, places), basis, design.origin)
     absorbed = Absorbed(cells, used, within, constant, float(norms[-1]), tuple(notes))
     return within, absorbed, _LEFT_OVER * norms[:-1] + basis.shift.noise(norms[:-1])
 

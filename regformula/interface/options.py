@@ -12,7 +12,7 @@ import pandas as pd
 from regformula.data.frame import Frame
 from regformula.data.source import Source
 from regformula.design.request import Request
-from regformula.design.rows import Held
+from regformula.design.rows import InMemory
 from regformula.errors import DataError, Error, choose, listing
 from regformula.formula.expressions import Operation
 from regformula.formula.parser import parse_expression
@@ -133,7 +133,7 @@ def with_clusters(
 
 def _on_all_rows(values: Any, source: Source, table: Any) -> Any:
     """Spread values for the fitted rows alone, as statsmodels requires them, over all rows."""
-    if isinstance(values, str) or not isinstance(table, Held) or not isinstance(source, Frame):
+    if isinstance(values, str) or not isinstance(table, InMemory) or not isinstance(source, Frame):
         return values
     if len(values) != table.rows.size or len(values) == source.size:
         return values

@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from regformula.data.source import Chunk, Source
-from regformula.design.language.foreign import Handle
-from regformula.design.language.nodes import Apply, Column, Constant, Function, Kind, Node, evaluate
-from regformula.design.language.sample import Sample
 from regformula.errors import DataError, FormulaError
+from regformula.expressions.foreign import Handle
+from regformula.expressions.nodes import Apply, Column, Constant, Function, Kind, Node, evaluate
+from regformula.expressions.sample import Sample
 
 # Row-by-row functions whose later arguments are a set of constants, not one value for each row.
 _TAKE_VECTORS = frozenset(["C", "in", "isin", "map", "replace", "str.startswith", "str.endswith"])

@@ -28,8 +28,8 @@ from regformula.data.values import (
     logical,
     to_pandas,
 )
-from regformula.design.language.levels import plain_text
 from regformula.errors import DataError, FormulaError, listing
+from regformula.expressions.levels import plain_text
 
 _TIMES = (pd.Series, datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {

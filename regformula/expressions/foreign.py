@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from regformula.data.values import Factor, Value, from_array, from_pandas, is_missing, to_pandas
-from regformula.design.language.nodes import Function
-from regformula.design.language.operations import keep_gaps
+from regformula.expressions.nodes import Function
+from regformula.expressions.operations import keep_gaps
 
 # pandas methods and NumPy functions that deal with gaps themselves, or move values between rows.
 _OWN_GAPS = frozenset(

@@ -10,15 +10,16 @@ from typing import Any
 from regformula.data.source import Source
 from regformula.data.values import Array
 from regformula.design.design import Design
-from regformula.design.language.scope import Scope
-from regformula.design.request import Request, expand, with_controls
-from regformula.errors import Error, FormulaError, warn
+from regformula.design.request import Request, expand
+from regformula.errors import Error, warn
 from regformula.estimators.estimate import Estimator
 from regformula.estimators.solution import Solution
+from regformula.expressions.scope import Scope
 from regformula.formula import parser
 from regformula.inference.covariance import choose_type, with_covariance
-from regformula.options import with_clusters
-from regformula.result import Result
+from regformula.interface.compiling import compile_for
+from regformula.interface.options import with_clusters
+from regformula.interface.result import Result
 
 
 class Model:
@@ -41,41 +42,11 @@ class Model:
         estimator: Estimator,
         controls: str | None = None,
     ) -> None:
-        if not callable(getattr(estimator, "fit", None)) or isinstance(estimator, type):
-            raise TypeError("estimator= must be an object with a fit(design) method, not a class.")
         self.formula, self.estimator, self._controls = formula, estimator, controls
         self._request = request
-        if request.formula.response is None:
-            raise FormulaError(
-                f'The formula has no response. Write it as "y ~ {formula.lstrip(" ~")[:60]}".'
-            )
-        if controls is not None:
-            focal = tuple(term for term in request.formula.terms if term)
-            request = replace(
-                request, formula=with_controls(request.formula, controls, source), focal=focal
-            )
-        if getattr(estimator, "counts", False):
-            request = replace(request, counts=True)
-        self._check_supported(request)
-        self._design = self._shown = Design.compile(request, source, scope)
-        if not self._design.layout.names:
-            raise FormulaError("The model has no columns. Add a term, or keep the intercept.")
-
-    def _check_supported(self, request: Request) -> None:
-        supports, name = getattr(self.estimator, "supports", ()), type(self.estimator).__name__
-        if request.formula.absorbed and "absorbed" not in supports:
-            raise FormulaError(
-                "Absorbing factors with '|' is supported only in linear models fitted by least "
-                f"squares. Add them as terms, as in C({request.formula.absorbed[0][0].code})."
-            )
-        offsets = request.offsets or request.formula.offsets
-        used = {"weights": request.weights, "freq_weights": request.frequencies, "offset": offsets}
-        for option, value in used.items():
-            if value and option not in supports:
-                raise Error(
-                    f"The estimator {name} does not declare {option!r} in its `supports`, so would "
-                    "ignore it. Leave it out, or use an estimator that handles it."
-                )
+        self._design = self._shown = compile_for(
+            estimator, formula, request, source, scope, controls
+        )
 
     def fit(
         self,

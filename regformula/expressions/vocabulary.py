@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from regformula.design.language import contrasts, factors, splines, transforms
-from regformula.design.language import operations as ops
-from regformula.design.language.nodes import Function, Kind
+from regformula.expressions import contrasts, factors, splines, transforms
+from regformula.expressions import operations as ops
+from regformula.expressions.nodes import Function, Kind
 
 
 def _table(kind: Kind, calls: Mapping[str, Callable[..., Any]]) -> dict[str, Function]:

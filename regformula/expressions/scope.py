@@ -15,9 +15,9 @@ import numpy as np
 import pandas as pd
 
 from regformula.data.source import Source
-from regformula.design.language import foreign, vocabulary
-from regformula.design.language.nodes import Apply, Column, Constant, Function, Kind, Node
 from regformula.errors import FormulaError, calling_frame, closest
+from regformula.expressions import foreign, vocabulary
+from regformula.expressions.nodes import Apply, Column, Constant, Function, Kind, Node
 from regformula.formula.expressions import (
     Attribute,
     Call,

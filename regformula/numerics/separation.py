@@ -17,9 +17,9 @@ from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.errors import SeparationError, listing
-from regformula.estimators.factorization import Factorization, NullSpace, factorize
-from regformula.estimators.links import Link
-from regformula.estimators.newton import Likelihood
+from regformula.numerics.factorization import Factorization, NullSpace, factorize
+from regformula.numerics.links import Link
+from regformula.numerics.newton import Likelihood
 
 
 def sides(link: Link, y: Array) -> Array:

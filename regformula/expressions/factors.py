@@ -21,12 +21,12 @@ from regformula.data.values import (
     from_pandas,
     label_array,
 )
-from regformula.design.language import contrasts
-from regformula.design.language.levels import check_known, plain_text, positions_in, recode
-from regformula.design.language.nodes import Apply, Function, Node
-from regformula.design.language.operations import combine, whole_number
-from regformula.design.language.sample import Sample
 from regformula.errors import DataError, FormulaError
+from regformula.expressions import contrasts
+from regformula.expressions.levels import check_known, plain_text, positions_in, recode
+from regformula.expressions.nodes import Apply, Function, Node
+from regformula.expressions.operations import combine, whole_number
+from regformula.expressions.sample import Sample
 
 # R lets C(g, sum) stand for C(g, contr.sum).
 _SHORT_NAMES: dict[str, contrasts.Contrast] = {

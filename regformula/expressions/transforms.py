@@ -14,10 +14,10 @@ import pandas as pd
 
 from regformula import limits
 from regformula.data.values import Array, Value, as_float
-from regformula.design.language.nodes import Apply, Constant, Function, Node
-from regformula.design.language.operations import OPERATORS, stack, whole_number
-from regformula.design.language.sample import Sample, Spread, present
 from regformula.errors import DataError, FormulaError
+from regformula.expressions.nodes import Apply, Constant, Function, Node
+from regformula.expressions.operations import OPERATORS, stack, whole_number
+from regformula.expressions.sample import Sample, Spread, present
 
 POWER = Function("**", OPERATORS["**"])
 PRODUCT = Function("*", OPERATORS["*"])

@@ -12,8 +12,8 @@ from scipy.special import digamma, polygamma
 
 from regformula.design.block import Block
 from regformula.errors import ConvergenceError
-from regformula.estimators.families import Fitted, negative_binomial
-from regformula.estimators.newton import Likelihood, Point
+from regformula.numerics.families import FamilyRows, negative_binomial
+from regformula.numerics.newton import Likelihood, Point
 
 _SMALL_SAMPLE = 500
 Maximiser = Callable[[Likelihood, Point], tuple[Likelihood, Point]]
@@ -65,13 +65,13 @@ def _climb(
     raise ConvergenceError("The dispersion did not converge. Give it with alpha=.")
 
 
-def _excess(fitted: Callable[[Block], Fitted], block: Block) -> tuple[float, float]:
+def _excess(fitted: Callable[[Block], FamilyRows], block: Block) -> tuple[float, float]:
     at = fitted(block)
     return block.total(at.residual**2 - at.y), block.total(at.mean**2)
 
 
 def _derivatives(
-    fitted: Callable[[Block], Fitted], theta: float, block: Block
+    fitted: Callable[[Block], FamilyRows], theta: float, block: Block
 ) -> tuple[float, float]:
     """Return the log-likelihood's first two derivatives in log α, where θ = 1/α."""
     at = fitted(block)

@@ -12,9 +12,9 @@ import numpy as np
 from regformula import limits
 from regformula.data.source import Chunk, Source
 from regformula.data.values import Array, Value, as_factor, as_float, is_temporal
-from regformula.design.language.levels import SeenLevels
-from regformula.design.language.nodes import Apply, Function, Node, evaluate
 from regformula.errors import DataError
+from regformula.expressions.levels import SeenLevels
+from regformula.expressions.nodes import Apply, Function, Node, evaluate
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from regformula.caching import cached
-from regformula.data.threads import spread
+from regformula.data.threads import in_parallel
 from regformula.data.values import Array, quotient
 from regformula.design.block import Block
 from regformula.design.design import Design
@@ -32,7 +32,7 @@ def project(design: Design, sizes: Sequence[int]) -> tuple[tuple[Array, ...], Ar
     """Return each factor's coefficients for the columns and the response, and their norms."""
     first, *others = sorted(range(len(sizes)), key=lambda i: -sizes[i])
     jobs = [partial(_sums, design, sizes), partial(_Normal, design.held(""), sizes, first, others)]
-    results: list[Any] = spread(lambda job: job(), jobs)
+    results: list[Any] = in_parallel(lambda job: job(), jobs)
     (norms, totals), normal = results
     if not others:
         return (normal.inverse * totals[0],), norms
@@ -115,7 +115,7 @@ class _Normal:
 
         iterations = _FEW_ITERATIONS if size <= _SMALL else _ITERATIONS
         halves = [slice(0, None, 2), slice(1, None, 2)]
-        if all(spread(partial(converges, partial(np.multiply, jacobi), iterations), halves)):
+        if all(in_parallel(partial(converges, partial(np.multiply, jacobi), iterations), halves)):
             return solution
         if min(self.work, size**2) < _MOST_ENTRIES:
             from scipy.sparse.linalg import splu

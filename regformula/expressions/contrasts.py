@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from regformula.data.values import Array
-from regformula.design.language.levels import find_level
 from regformula.errors import DataError, FormulaError
+from regformula.expressions.levels import find_level
 
 
 @dataclass(frozen=True, eq=False)

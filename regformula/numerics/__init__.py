@@ -1,0 +1,1 @@
+"""Numerical methods that the models share. They know designs, but no results."""
