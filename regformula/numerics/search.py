@@ -185,9 +185,9 @@ class Search:
 
     def _limit(self, coef: Array, threshold: float) -> tuple[Likelihood, Point] | None:
         """Return the optimum without the separated rows, if that leaves out more than so far."""
-        found = (
-            separation.find(self._whole, coef, max(threshold, 1e-3)) if self._may_separate else None
-        )
+        if not self._may_separate:
+            return None
+        found = separation.find(self._whole.design, self._link, coef, max(threshold, 1e-3))
         if found is None or (self.separation and found[0].rows <= self.separation.rows):
             return None
         self.separation, factors = found
