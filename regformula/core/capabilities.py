@@ -1,0 +1,183 @@
+"""What an estimate can do beyond its parameters and covariance.
+
+Each capability is small and optional, and holds no rows: its methods are handed the `Fit`, which
+has them. Inference asks for a capability, never for a kind of model. The list is open, and the
+tables, plots and the check against statsmodels define their own.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from regformula.data.values import Array
+from regformula.design.basis import Basis
+from regformula.design.block import Block
+from regformula.design.design import Design
+from regformula.numerics.newton import Objective
+
+if TYPE_CHECKING:
+    from regformula.core.fit import Fit
+
+
+class Capability:
+    """The base of all that may stand in an estimate's ``capabilities``."""
+
+
+@dataclass(frozen=True)
+class Lacks(Capability):
+    """Why a model lacks a capability, and what to use instead. It becomes the error's text."""
+
+    kind: type[Capability]
+    reason: str
+
+
+class Scores(Capability, ABC):
+    """Each row's term in the estimating equations. Gives robust and clustered errors.
+
+    Row i's score is its columns times a weight, s_i x_i, and with several linear predictors the
+    s_ki x_ki joined. The covariance is then B (Σ score score') B', where B is the `bread`
+    (Zeileis 2006, "Object-oriented computation of sandwich estimators").
+    """
+
+    @abstractmethod
+    def weights(self, fit: Fit, block: Block) -> Array:
+        """Return the s_i at unit dispersion: for least squares, weight times residual.
+
+        There is a row of them for each linear predictor. A row of data counts with its weight,
+        which includes its frequency.
+        """
+
+    def bread(self, fit: Fit) -> Array:
+        """Return what turns a sum of scores into a change of the coefficients."""
+        return fit.working.bread
+
+    def columns(self, fit: Fit) -> tuple[Design, Sequence[Basis]]:
+        """Return the rows, and the columns that each row of `weights` multiplies."""
+        return fit.design, fit.working.bases
+
+
+class Leverage(Capability, ABC):
+    """Each row's information about its linear predictor. With `Scores`, gives HC2 and influence.
+
+    The leverage of row i is w_i x_i' B x_i, where B is the inverse of Σ w_i x_i x_i'.
+    """
+
+    @abstractmethod
+    def information(self, fit: Fit, block: Block) -> Array | None:
+        """Return the w_i, or None if all are 1. For least squares they are the weights."""
+
+
+class Deviance(Capability):
+    """A criterion whose differences, over the scale, are χ². Gives likelihood-ratio tests.
+
+    As it stands, it reads the statistic ``deviance``, or else -2 ``llf``.
+
+    Attributes
+    ----------
+    is_quadratic : bool
+        Whether it is a sum of squares, so that a Wald test gives its rise without a refit.
+    """
+
+    is_quadratic: bool = False
+
+    def of(self, fit: Fit) -> float:
+        """Return the deviance of a fit."""
+        deviance = fit.statistic("deviance")
+        return float(-2 * fit.statistic("llf") if deviance is None else deviance)
+
+    def on_columns(self, fit: Fit, design: Design) -> tuple[float, float]:
+        """Return the deviance and the residual degrees of freedom with fewer columns."""
+        smaller = fit.refit(design)
+        return self.of(smaller), smaller.df_resid
+
+    def gain(self, smaller: Fit, larger: Fit) -> float:
+        """Return by how much one fit improves on another that is nested in it."""
+        return max(self.of(smaller) - self.of(larger), 0.0)
+
+
+class Profile(Capability, ABC):
+    """The criterion that the fit minimised. Gives profile intervals."""
+
+    @abstractmethod
+    def objective(self, fit: Fit) -> Objective:
+        """Return the deviance and its derivatives, as a function of the working coefficients."""
+
+
+class DegreesOfFreedom(Capability, ABC):
+    """Degrees of freedom that differ from one test to the next, as Satterthwaite's do."""
+
+    @abstractmethod
+    def each(self, fit: Fit, gradients: Array) -> Array:
+        """Return those of t, for the quantities with these gradients in the working columns."""
+
+    @abstractmethod
+    def joint(self, fit: Fit, gradients: Array) -> float:
+        """Return those of the denominator of F, for independent restrictions."""
+
+
+@dataclass(frozen=True)
+class Residuals(Capability):
+    """Residuals by kind, each a function of the fit with one value for each row.
+
+    A kind ``"name"`` becomes ``result.resid_name``. ``"response"`` replaces the response less the
+    predicted mean. ``"whitened"`` is that over its standard deviation at unit dispersion, which
+    influence and diagnostics use; ``"deviance"`` they use too, if it is there.
+    """
+
+    kinds: Mapping[str, Callable[[Fit], Array]]
+
+
+class NewObservations(Capability):
+    """Symmetric errors around the mean. Gives the interval of a new observation."""
+
+    def variance(self, fit: Fit, weights: Array | float) -> Array | float:
+        """Return the variance of observations that have these weights."""
+        return fit.scale / weights
+
+
+@dataclass(frozen=True)
+class Comparable(Capability):
+    """What two fits must share for one to be nested in the other, such as family and link.
+
+    Without it, they must come from equal estimators with equal options.
+    """
+
+    key: Hashable
+
+
+@dataclass(frozen=True)
+class OwnCovariance(Capability):
+    """What to call the estimate's own covariance, and its tests' degrees of freedom."""
+
+    name: str
+    description: str
+    df: float | None = None
+
+
+@dataclass(frozen=True)
+class Focus(Capability):
+    """The terms or columns of interest. The others are controls, which tables leave out."""
+
+    labels: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Conventions(Capability):
+    """What statsmodels' names mean in this model.
+
+    Attributes
+    ----------
+    fittedvalues : str
+        Which of the estimate's predictors ``fittedvalues`` is.
+    prediction_columns : tuple of str
+        The headings of a prediction, its error and the two ends of its interval.
+    event : str, optional
+        The outcome whose probability the mean is, such as "y = 1".
+    """
+
+    fittedvalues: str = "mean"
+    prediction_columns: tuple[str, ...] = ("mean", "mean_se", "mean_ci_lower", "mean_ci_upper")
+    event: str | None = None

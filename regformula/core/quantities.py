@@ -1,0 +1,72 @@
+"""Estimated quantities with their standard errors, and the tests and intervals that follow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from regformula.data.values import Array, quotient
+from regformula.errors import Error
+
+BROOM = ["estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high"]
+
+
+@dataclass(frozen=True, eq=False)
+class Quantities:
+    """Coefficients, predictions, slopes or any other estimates.
+
+    Attributes
+    ----------
+    values, errors : ndarray
+    df : float or ndarray
+        The degrees of freedom of t, for all or for each.
+    use_t : bool
+        Whether to use t rather than the normal distribution.
+    """
+
+    values: Array
+    errors: Array
+    df: float | Array
+    use_t: bool
+
+    @property
+    def statistics(self) -> Array:
+        """The t or z values; NaN where the error is zero."""
+        return quotient(self.values, self.errors, np.nan)
+
+    @property
+    def p_values(self) -> Array:
+        """The two-sided p-values, from the lower tail so that tiny ones keep their digits."""
+        low = -np.abs(self.statistics)
+        return np.asarray(2 * (special.stdtr(self.df, low) if self.use_t else special.ndtr(low)))
+
+    def critical(self, alpha: float) -> Array:
+        """Return the half-width of a two-sided interval, in standard errors."""
+        check_alpha(alpha)
+        tail = alpha / 2
+        return np.asarray(-special.stdtrit(self.df, tail) if self.use_t else -special.ndtri(tail))
+
+    def intervals(self, alpha: float) -> Array:
+        """Return the lower and upper ends, with a row for each quantity."""
+        width = self.critical(alpha) * self.errors
+        return np.array([self.values - width, self.values + width]).T
+
+    def columns(self, alpha: float) -> Array:
+        """Return the values, errors, statistics, p-values and ends, as the columns of `BROOM`."""
+        tests = [self.values, self.errors, self.statistics, self.p_values]
+        return np.array([*tests, *self.intervals(alpha).T]).T
+
+    def table(self, labels: Iterable[str], alpha: float) -> pd.DataFrame:
+        """Return `columns` under broom's names."""
+        index = pd.Index(labels, name="term", tupleize_cols=False)
+        return pd.DataFrame(self.columns(alpha), index, BROOM)
+
+
+def check_alpha(alpha: float) -> None:
+    """Raise unless ``alpha`` is a significance level."""
+    if not 0 < alpha < 1:
+        raise Error(f"alpha must be between 0 and 1, as 0.05 for a 95% interval, not {alpha}.")

@@ -1,0 +1,248 @@
+"""An estimate in working columns, where predictions and tests stay accurate.
+
+A model has one or more linear predictors η_k = W_k θ_k. The working columns W_k span the same
+space as the formula's raw columns, but are well conditioned and have full rank (see
+`regformula.design.basis`). All inference is done on θ, and only the answers are mapped to the
+parameters that users see.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from regformula.caching import cached
+from regformula.data.values import Array
+from regformula.design.basis import Basis, Shift
+from regformula.design.block import Block
+from regformula.design.layout import Group, Layout
+from regformula.design.stack import Stack, spans_of
+from regformula.numerics.absorbed import Absorbed
+from regformula.numerics.factorization import NullSpace
+from regformula.numerics.separation import Separation
+
+# The one column of every further parameter.
+CONSTANT = Basis.of(
+    Shift(Layout(["Intercept"], [Group((), (), [0])], {"Intercept": range(1)}, [0.0]))
+)
+
+
+@dataclass(frozen=True, eq=False)
+class LinearPredictor:
+    """A named run of coefficients on the columns of one part of the formula.
+
+    Parameters
+    ----------
+    basis : Basis
+        Its working columns, as in ``design.basis``.
+    name : str
+        What tells its coefficients from those of other predictors, such as an outcome.
+    part : str, optional
+        The further part of the formula that it reads, if not the main one.
+    has_offset : bool
+        Whether the offset is added to it.
+    null : NullSpace, optional
+        The combinations of its columns that vanish in the fitted rows.
+    separation : Separation, optional
+        The directions in which its coefficients are infinite.
+    absorbed : Absorbed, optional
+        The factors whose effects it includes.
+    """
+
+    basis: Basis
+    name: str = ""
+    part: str | None = None
+    has_offset: bool = True
+    null: NullSpace | None = None
+    separation: Separation | None = None
+    absorbed: Absorbed | None = None
+
+    @classmethod
+    def constant(cls, name: str) -> LinearPredictor:
+        """Return a further parameter, such as a threshold or a log variance."""
+        return cls(CONSTANT, name, has_offset=False)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether this is a further parameter, the same in every row."""
+        return not self.has_offset and self.basis.layout.names == ["Intercept"]
+
+    @property
+    def names(self) -> list[str]:
+        """The names of its raw coefficients."""
+        columns = self.basis.layout.names
+        if not self.name:
+            return columns
+        return [self.name] if self.is_constant else [f"{self.name}:{name}" for name in columns]
+
+    @property
+    def rank(self) -> int:
+        """How many of its coefficients are not aliased, absorbed levels included."""
+        aliased = len(self.null.columns) if self.null else 0
+        absorbed = self.absorbed.rank - self.absorbed.constant if self.absorbed else 0
+        return len(self.basis.layout.names) - aliased + absorbed
+
+    def values(self, block: Block, coef: Array) -> Array:
+        """Return η in a block of its own columns. It is infinite in separated rows."""
+        eta = block.dot(coef) + self.basis.shift.response
+        if self.has_offset and block.rows.offset is not None:
+            eta += block.rows.offset
+        if self.absorbed:
+            eta += block.explained[-1]
+        if self.separation:
+            return self.separation.limits(self.separation.null.departures(block), eta)
+        return eta
+
+    def to_raw(self, working: Array) -> Array:
+        """Map a change of its working coefficients, or a matrix of them, to the raw columns."""
+        raw = self.basis.to_raw(working)
+        return self.null.zeroed(raw) if self.null else raw
+
+    def params(self, coef: Array) -> Array:
+        """Return its raw coefficients: NaN if aliased or absorbed, infinite if separated."""
+        raw = self.to_raw(coef)
+        raw[:1] += self.basis.shift.response
+        return self.marked(raw)
+
+    def marked(self, raw: Array) -> Array:
+        """Return raw coefficients with NaN or an infinity for those that have no estimate."""
+        raw = raw.copy()
+        if self.separation:
+            signs = self.separation.coefficient_signs(self.null)
+            raw[signs != 0] = signs[signs != 0] * np.inf
+        if self.null:
+            raw[self.null.columns] = np.nan
+        if self.absorbed:
+            raw[: self.absorbed.constant] = np.nan
+        return raw
+
+
+@dataclass(frozen=True, eq=False)
+class Working:
+    """The coefficients θ of the working columns, and their relation to the parameters.
+
+    Make one with `Working.of`.
+
+    Attributes
+    ----------
+    predictors : tuple of LinearPredictor
+    coef : ndarray
+        θ: the predictors' coefficients, joined.
+    bread : ndarray
+        The covariance of θ at unit dispersion: for a likelihood, the inverse information.
+    params : ndarray
+        The parameters that are reported.
+    scale : float
+        The dispersion. The model's own covariance of θ is ``scale * bread``.
+    root : ndarray, optional
+        The upper triangle U with U U' = ``bread``, if the estimator has it to full accuracy.
+    jacobian : ndarray, optional
+        The derivatives of ``params`` (rows) in the raw coefficients (columns), if they are not
+        the same thing: as where alpha is reported and log alpha estimated.
+    """
+
+    predictors: tuple[LinearPredictor, ...]
+    coef: Array
+    bread: Array
+    params: Array
+    scale: float = 1.0
+    root: Array | None = None
+    jacobian: Array | None = None
+
+    @classmethod
+    def of(
+        cls,
+        predictors: Sequence[LinearPredictor],
+        coef: Array,
+        bread: Array,
+        scale: float = 1.0,
+        root: Array | None = None,
+    ) -> Working:
+        """Return the estimate whose parameters are the predictors' raw coefficients."""
+        spans = spans_of([predictor.basis for predictor in predictors])
+        params = [p.params(coef[span]) for p, span in zip(predictors, spans, strict=True)]
+        return cls(tuple(predictors), coef, bread, np.concatenate(params), scale, root)
+
+    def reported_as(self, params: Array, jacobian: Array) -> Working:
+        """Return the same estimate under other parameters, given their `jacobian`."""
+        return replace(self, params=params, jacobian=jacobian)
+
+    @property
+    def main(self) -> LinearPredictor:
+        """The first predictor, which in most models is the only one."""
+        return self.predictors[0]
+
+    @cached
+    def bases(self) -> list[Basis]:
+        """Each predictor's working columns."""
+        return [predictor.basis for predictor in self.predictors]
+
+    @cached
+    def spans(self) -> list[slice]:
+        """Where each predictor's coefficients are in θ."""
+        return spans_of(self.bases)
+
+    @property
+    def rank(self) -> int:
+        """The number of coefficients that are not aliased, absorbed levels included."""
+        return sum(predictor.rank for predictor in self.predictors)
+
+    def linear(self, stack: Stack) -> Array:
+        """Return the linear predictors of some rows, with a row for each predictor."""
+        parts = zip(self.predictors, stack.blocks, self.spans, strict=True)
+        values = [predictor.values(block, self.coef[span]) for predictor, block, span in parts]
+        return values[0][None] if len(values) == 1 else np.array(values)
+
+    def to_params(self, change: Array) -> Array:
+        """Map a change of θ, or a matrix with one in each column, to the parameters."""
+        parts = zip(self.predictors, self.spans, strict=True)
+        blocks = [predictor.to_raw(change[span]) for predictor, span in parts]
+        raw = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+        return raw if self.jacobian is None else self.jacobian @ raw
+
+    @cached
+    def gradients(self) -> Array:
+        """`to_params` as a matrix: the gradient of each parameter in θ, one in each row."""
+        return self.to_params(np.eye(len(self.coef)))
+
+    @property
+    def origin(self) -> Array:
+        """The constant in ``params = origin + gradients @ coef``."""
+        if self.jacobian is not None:
+            return np.nan_to_num(self.params - self.gradients @ self.coef, posinf=0, neginf=0)
+        # The subtraction above would lose the digits that shifting the response has saved.
+        origin = np.zeros(len(self.params))
+        origin[:1] = self.main.basis.shift.response
+        return origin
+
+    def covariance_of_params(self, cov: Array) -> Array:
+        """Map a covariance of θ to the parameters, with NaN where there is no finite estimate."""
+        mapped = self.to_params(self.to_params(cov).T)
+        mapped += mapped.T
+        mapped /= 2
+        lost = ~np.isfinite(self.params)
+        if lost.any():
+            mapped[lost], mapped[:, lost] = np.nan, np.nan
+        return mapped
+
+    @cached
+    def cov(self) -> Array:
+        """The model's own covariance of the parameters."""
+        return self.covariance_of_params(self.scale * self.bread)
+
+    @cached
+    def triangle(self) -> Array:
+        """The upper triangle U with U U' = ``bread``."""
+        if self.root is not None:
+            return self.root
+        return np.linalg.cholesky(self.bread[::-1, ::-1])[::-1, ::-1]
+
+    def following(self, params: Array, cov: Array) -> Working:
+        """Return the working form of other parameters and covariance, as a wrapper may set."""
+        known = np.isfinite(self.params) & np.isfinite(params)
+        to_working = np.linalg.pinv(self.gradients[known], rcond=0)
+        coef = self.coef + to_working @ (params - self.params)[known]
+        bread = to_working @ cov[np.ix_(known, known)] @ to_working.T / (self.scale or 1.0)
+        return replace(self, coef=coef, bread=bread, params=params, root=None)
