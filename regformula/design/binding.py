@@ -12,10 +12,14 @@ import numpy as np
 from regformula import limits
 from regformula.data.frame import Frame
 from regformula.data.source import Chunk, Source
-from regformula.data.values import Array, Factor, as_float, is_temporal
-from regformula.design.inputs import Input, Inputs, as_column
+from regformula.data.values import Array, Factor, Value, as_float, is_temporal
+from regformula.design.crossing import Crossing
+from regformula.design.inputs import Input, Inputs, as_column, columns_of
+from regformula.design.needs import unsupported
 from regformula.design.request import Request
-from regformula.errors import DataError, FormulaError, count
+from regformula.design.response import Response, bind_response, response_variables
+from regformula.design.rows import offset_name
+from regformula.errors import DataError, FormulaError
 from regformula.expressions.learning import Learner
 from regformula.expressions.nodes import (
     Apply,
@@ -26,8 +30,8 @@ from regformula.expressions.nodes import (
     evaluate,
 )
 from regformula.expressions.scope import Resolver, Scope
-from regformula.expressions.transforms import POWER, PRODUCT, STACK
-from regformula.formula.terms import Formula, Term, Variable, in_order
+from regformula.expressions.transforms import POWER, PRODUCT
+from regformula.formula.terms import Formula, Term, Variable, in_order, term_label
 
 T = TypeVar("T")
 # A product of powers of atoms, as sorted (atom, exponent) pairs. Keeping this structure is what
@@ -55,6 +59,10 @@ class Binding:
         The rows that were looked at: all of the subset, if it is in memory.
     chosen : ndarray, optional
         In memory, the positions of the subset's rows.
+    parts : dict
+        The further parts, by name.
+    crossings : dict
+        For each input that crosses several variables, how to read its levels.
     """
 
     formula: Formula
@@ -64,6 +72,9 @@ class Binding:
     head: Chunk
     chosen: Array | None
     notes: list[str]
+    response: Response
+    parts: dict[str, Formula]
+    crossings: dict[Input, Crossing]
 
 
 def multiply(*monomials: Monomial) -> Monomial:
@@ -80,22 +91,33 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
     """Bind every variable of a request. All are checked before any is evaluated."""
     formula = request.formula
     resolver = Resolver(source, scope)
-    options = [request.weights, request.frequencies, *request.offsets, *request.clusters]
-    in_terms = [variable for term in (*formula.terms, *formula.absorbed) for variable in term]
-    bases = [variable.base for variable in in_terms if variable.base]
+    if formula.bars or formula.brackets or formula.grouped:
+        raise unsupported(formula)
+    formulas = [formula, *request.parts.values()]
+    in_terms = [variable for part in formulas for variable in part.variables]
+    groups = (*formula.absorbed, *request.clusters, *request.groups.values())
+    variables = [
+        *response_variables(formula.response, request.response),
+        *in_terms,
+        *(variable.base for variable in in_terms),
+        *(variable for term in groups for variable in term),
+        *(offset for part in formulas for offset in part.offsets),
+        *(request.weights, request.frequencies, *request.offsets, *request.columns.values()),
+    ]
     nodes: dict[Variable, Node] = {}
-    for variable in (formula.response, *in_terms, *bases, *formula.offsets, *options):
+    for variable in variables:
         if variable and variable not in nodes:
             with blaming(variable.label):
                 nodes[variable] = resolver.variable(variable.tree)
-    for variable in formula.removed:
-        with blaming(variable.label):
-            resolver.variable(variable.tree)
+    for part in formulas:
+        for variable in part.removed:
+            with blaming(variable.label):
+                resolver.variable(variable.tree)
     columns = list(dict.fromkeys(name for node in nodes.values() for name in node.columns))
     chosen = None
     if request.subset:
         source, chosen = _subset(request.subset, resolver, columns)
-    return _Binder(request, source, source.head(columns), nodes).binding(chosen)
+    return _Binder(request, source, source.head(columns), nodes).binding(chosen, resolver.source)
 
 
 def _subset(
@@ -160,38 +182,106 @@ class _Binder:
         self.variables: dict[str, Numeric | int] = {}
         self.atoms: dict[Node, tuple[int, Input]] = {}
         self.factors: list[Input] = []
+        self.crossings: dict[Input, Crossing] = {}
         self.notes: list[str] = []
 
-    def binding(self, chosen: Array | None) -> Binding:
-        request, formula = self.request, self.request.formula
-        if formula.response and any(formula.response in term for term in formula.terms):
-            raise FormulaError(
-                f"{formula.response.label} is on both sides of the formula. Remove it on the right."
-            )
-        if any(variable.base for term in formula.terms for variable in term):
-            formula = replace(
-                formula, terms=in_order(map(self._without_factor_powers, formula.terms))
-            )
-        for term in formula.terms:
-            for variable in term:
-                if variable.label not in self.variables:
-                    with blaming(variable.label):
-                        self.variables[variable.label] = self._predictor(variable)
-        response, trials = self._response(formula.response) if formula.response else (None, None)
+    def binding(self, chosen: Array | None, whole: Source) -> Binding:
+        """Bind everything. ``whole`` is the data before any subset."""
+        request = self.request
+        formula = self._bind_terms(request.formula)
+        parts = {name: self._bind_terms(part) for name, part in request.parts.items()}
+        response = bind_response(formula.response, request.response, self._learned, whole)
+        numbers = {name: self._input(variable) for name, variable in request.columns.items()}
+        numbers |= response.columns
+        groups = {name: self._group(term) for name, term in request.groups.items()}
+        read_for = {name: [item] for name, item in (groups | numbers).items()}
+        for name, part in parts.items():
+            read_for[name] = self._inputs_of(part)
+            if part.offsets:
+                numbers[offset_name(name)] = self._total(part.offsets)
+                read_for[name].append(numbers[offset_name(name)])
         absorbed = dict.fromkeys(variable for term in formula.absorbed for variable in term)
         inputs = Inputs(
             atoms=[item for _, item in self.atoms.values()],
             factors=self.factors,
             offsets=[self._input(v) for v in (*formula.offsets, *request.offsets)],
             absorbed=[self._input(variable, is_factor=True) for variable in absorbed],
-            response=response,
+            response=response.values,
             weights=self._input(request.weights) if request.weights else None,
-            trials=trials,
+            trials=response.trials,
             frequencies=self._input(request.frequencies) if request.frequencies else None,
-            clusters=[self._input(variable, is_factor=True) for variable in request.clusters],
+            clusters=[self._group(term) for term in request.clusters],
             may_drop=request.missing == "drop",
+            groups=groups,
+            numbers=numbers,
+            on_request=self._on_request(formula, read_for) if read_for else {},
         )
-        return Binding(formula, self.variables, inputs, self.source, self.head, chosen, self.notes)
+        return Binding(
+            formula,
+            self.variables,
+            inputs,
+            self.source,
+            self.head,
+            chosen,
+            self.notes,
+            response,
+            parts,
+            self.crossings,
+        )
+
+    def _bind_terms(self, formula: Formula) -> Formula:
+        """Bind the variables of a formula or of a part, and return it as it will be laid out."""
+        response, variables = self.request.formula.response, formula.variables
+        if response and response in variables:
+            raise FormulaError(
+                f"{response.label} is on both sides of the formula. Remove it on the right."
+            )
+        if any(variable.base for variable in variables):
+            terms = in_order(map(self._without_factor_powers, formula.terms))
+            formula = replace(formula, terms=terms)
+            variables = formula.variables
+        for variable in variables:
+            if variable.label not in self.variables:
+                with blaming(variable.label):
+                    self.variables[variable.label] = self._predictor(variable)
+        return formula
+
+    def _inputs_of(self, formula: Formula) -> list[Input]:
+        """Return the atoms and factors that a formula's columns are built from."""
+        atoms, found = [item for _, item in self.atoms.values()], []
+        for variable in formula.variables:
+            bound = self.variables[variable.label]
+            if isinstance(bound, int):
+                found.append(self.factors[bound])
+            else:
+                found += [atoms[atom] for monomial in bound.monomials for atom, _ in monomial]
+        return found
+
+    def _on_request(
+        self, formula: Formula, read_for: dict[str, list[Input]]
+    ) -> dict[str, list[Input]]:
+        always = set(self._inputs_of(formula))
+        for name in self.request.predicts_with:
+            always.update(read_for[name])
+        return {
+            name: [item for item in items if item not in always] for name, items in read_for.items()
+        }
+
+    def _group(self, term: Term) -> Input:
+        """Return the factor whose levels are the combinations of a term's variables."""
+        factors = [self._input(variable, is_factor=True) for variable in term]
+        if len(factors) == 1:
+            return factors[0]
+        crossing = Crossing.of(factors, self.source, self.head)
+        node = Apply(Function("cross", crossing.keys), tuple(item.node for item in factors))
+        crossed = Input(term_label(term), node, is_factor=True)
+        self.crossings[crossed] = crossing
+        return crossed
+
+    def _total(self, offsets: Sequence[Variable]) -> Input:
+        nodes = tuple(self._learned(offset)[0] for offset in offsets)
+        label = " + ".join(offset.label for offset in offsets)
+        return Input(label, Apply(Function("total", _add_up), nodes))
 
     def _learned(self, variable: Variable) -> tuple[Node, Any]:
         with blaming(variable.label):
@@ -221,7 +311,7 @@ class _Binder:
             self.notes.append(f"{variable.label} is in days{origin}, so its slope is per day.")
         if value.ndim == 1:
             return Numeric([""], [self._monomial(variable.label, node)])
-        parts = _columns_of(node, value)
+        parts = columns_of(node, value)
         suffixes = getattr(node, "suffixes", ()) or [f"[{i}]" for i in range(len(parts))]
         return Numeric(suffixes, [self._monomial(variable.label, part) for part in parts])
 
@@ -239,48 +329,6 @@ class _Binder:
             self.atoms[node] = (len(self.atoms), Input(label, node))
         return ((self.atoms[node][0], 1),)
 
-    def _response(self, variable: Variable) -> tuple[Input, Input | None]:
-        node, value = self._learned(variable)
-        label, parts = variable.label, []
-        if isinstance(value, Factor):
-            return Input(label, node, is_factor=value.kind != "logical"), None
-        if value.ndim == 2:
-            parts = _columns_of(node, value)
-        elif self.request.counts and isinstance(node, Apply) and node.function.name == "+":
-            parts = list(node.args) if all(arg.columns for arg in node.args) else []
-        if not parts:
-            return Input(label, node), None
-        if not self.request.counts or len(parts) != 2:
-            raise FormulaError(
-                f"The response {label} has {count(len(parts), 'column')}. Fit one response at a "
-                "time; only a binomial model takes two, as cbind(successes, failures)."
-            )
-        share, trials = (Apply(Function(f.__name__, f), tuple(parts)) for f in (_share, _trials))
-        return Input(label, share), Input(label, trials)
 
-
-def _columns_of(node: Node, value: Array) -> list[Node]:
-    if isinstance(node, Apply) and node.function == STACK and len(node.args) == value.shape[1]:
-        return list(node.args)
-    if value.shape[1] > limits.COLUMNS:
-        raise FormulaError(f"it has more than the limit of {limits.COLUMNS:,} columns")
-    return [Apply(_COLUMN, (node, Constant(i))) for i in range(value.shape[1])]
-
-
-def _column(matrix: Array, i: int) -> Array:
-    return matrix[:, i]
-
-
-_COLUMN = Function("column", _column)
-
-
-def _trials(successes: Any, failures: Any) -> Array:
-    successes, failures = as_float(successes), as_float(failures)
-    if negative := np.count_nonzero((successes < 0) | (failures < 0)):
-        raise DataError(f"the response has a negative count in {count(negative, 'row')}")
-    return np.asarray(successes + failures)
-
-
-def _share(successes: Any, failures: Any) -> Array:
-    trials = _trials(successes, failures)
-    return np.asarray(as_float(successes) / np.where(trials == 0, 1, trials))
+def _add_up(*values: Value) -> Array:
+    return np.asarray(np.sum([as_float(value) for value in values], axis=0))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from regformula.design.layout import Group, Layout, typical
 from regformula.design.request import Request
 from regformula.design.rows import InMemory, Rows, Streamed, Table
 from regformula.design.schema import Schema, learn_schema
-from regformula.errors import DataError
+from regformula.errors import DataError, choose
 from regformula.expressions.scope import Scope
 from regformula.formula.terms import Formula
 
@@ -56,13 +56,20 @@ class Design:
 
     An estimator asks it for products (`gram`, `dot`, `tdot`), for the whole matrix (`dense`),
     or maps a function over its blocks (`reduce`). It reads ``response``, ``weights``,
-    ``offset``, ``names`` and ``nobs``.
+    ``offset``, ``names`` and ``nobs``. If its `Needs` name them, it also reads `part`, `group`
+    and `column`.
+
+    Attributes
+    ----------
+    parts : mapping
+        The layout of each further part, by name.
     """
 
     table: Table
     basis: Basis
     origin: Origin | None = None
     where: Callable[[Block], Array] | None = None
+    parts: Mapping[str, Layout] = field(default_factory=dict)
 
     @classmethod
     def compile(cls, request: Request, source: Source, scope: Scope) -> Design:
@@ -79,7 +86,7 @@ class Design:
             table = Streamed(binding.source, schema.inputs.columns, schema.evaluate)
         foreign = {i: i.read(binding.head) for i in schema.inputs.all if not i.node.rowwise}
         origin = Origin(request, source, scope.frozen(), schema, head, foreign)
-        return cls(table, Basis.of(Shift(schema.layout)), origin)
+        return cls(table, Basis.of(Shift(schema.layout)), origin, parts=schema.layouts)
 
     @classmethod
     def of_arrays(cls, columns: Mapping[str, Array], like: Rows, intercept: bool) -> Design:
@@ -138,6 +145,23 @@ class Design:
         """The size of the dense matrix; infinite for data that is read in chunks."""
         rows = self.table.rows.size if isinstance(self.table, InMemory) else np.inf
         return rows * len(self.layout.names)
+
+    def part(self, name: str) -> Design:
+        """Return the columns of a further part, on the same rows.
+
+        The response and ``offset`` stay those of the main formula. The part's own offset is
+        ``block.rows.offset_of(name)``.
+        """
+        choose("part", name, self.parts)
+        return self.with_layout(self.parts[name])
+
+    def group(self, name: str) -> Array:
+        """Return each row's code in a named group. ``schema.groups[name]`` has their labels."""
+        return self.collect(lambda block: block.rows.groups[name])
+
+    def column(self, name: str) -> Array:
+        """Return a named row column."""
+        return self.collect(lambda block: block.rows.columns[name])
 
     def dense(self) -> Array:
         """Return the matrix X, with a column for each dummy."""
@@ -222,15 +246,19 @@ class Design:
 
     def with_basis(self, basis: Basis) -> Design:
         """Return the same rows in other working columns."""
-        return Design(self.table, basis, self.origin, self.where)
+        return Design(self.table, basis, self.origin, self.where, self.parts)
+
+    def with_part(self, name: str, layout: Layout) -> Design:
+        """Return the same rows with other raw columns in a further part."""
+        return replace(self, parts={**self.parts, name: layout})
 
     def restricted(self, where: Callable[[Block], Array] | None) -> Design:
         """Return the design whose passes see only the rows that ``where`` marks in each block."""
-        return Design(self.table, self.basis, self.origin, where)
+        return Design(self.table, self.basis, self.origin, where, self.parts)
 
     def with_rows(self, rows: Rows) -> Design:
         """Return the same columns on other rows."""
-        return Design(InMemory.of(rows), self.basis, self.origin)
+        return Design(InMemory.of(rows), self.basis, self.origin, None, self.parts)
 
     def with_formula(self, formula: Formula) -> Design:
         """Compile another formula on the same data and options."""

@@ -5,19 +5,29 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from regformula import limits
 from regformula.caching import cached
 from regformula.data.source import Chunk
 from regformula.data.threads import map_reduce, own_threads
 from regformula.data.values import Array, Factor, as_factor, as_float, is_missing
 from regformula.errors import DataError, FormulaError, count, listing
 from regformula.expressions.foreign import Handle
-from regformula.expressions.nodes import Node, blaming, evaluate, went_out_of_domain
+from regformula.expressions.nodes import (
+    Apply,
+    Constant,
+    Function,
+    Node,
+    blaming,
+    evaluate,
+    went_out_of_domain,
+)
+from regformula.expressions.transforms import STACK
 
 # Beyond these magnitudes, sums of squares or variances leave the range of float64.
 _LARGEST, _SMALLEST = 1e140, 1e-140
@@ -52,6 +62,22 @@ def as_column(value: Any, size: int) -> Any:
     if isinstance(value, Handle) or not hasattr(value, "__len__") or len(value) != size:
         raise FormulaError("it does not give one value for each row")
     return value
+
+
+def columns_of(node: Node, value: Array) -> list[Node]:
+    """Return a node for each column of a node whose value is a matrix."""
+    if isinstance(node, Apply) and node.function == STACK and len(node.args) == value.shape[1]:
+        return list(node.args)
+    if value.shape[1] > limits.COLUMNS:
+        raise FormulaError(f"it has more than the limit of {limits.COLUMNS:,} columns")
+    return [Apply(_COLUMN, (node, Constant(i))) for i in range(value.shape[1])]
+
+
+def _column(matrix: Array, i: int) -> Array:
+    return matrix[:, i]
+
+
+_COLUMN = Function("column", _column)
 
 
 @dataclass(frozen=True)
@@ -92,7 +118,20 @@ class Tally:
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
-    """Every input of a model, by role. One mask covers them all."""
+    """Every input of a model, by role. One mask covers them all.
+
+    Attributes
+    ----------
+    atoms, factors : sequence of Input
+        What the columns of the design and of its further parts are built from.
+    groups, numbers : mapping
+        The groups and the further row columns that the model needs, by name.
+    on_request : mapping
+        For each part, group or row column that a prediction can do without, the inputs that are
+        read only for its sake.
+    skipped : frozenset of Input
+        The atoms and factors that are not read. They keep their places in the numbering.
+    """
 
     atoms: Sequence[Input]
     factors: Sequence[Input]
@@ -104,6 +143,10 @@ class Inputs:
     frequencies: Input | None = None
     clusters: Sequence[Input] = ()
     may_drop: bool = True
+    groups: Mapping[str, Input] = field(default_factory=dict)
+    numbers: Mapping[str, Input] = field(default_factory=dict)
+    on_request: Mapping[str, Sequence[Input]] = field(default_factory=dict)
+    skipped: frozenset[Input] = frozenset()
 
     @cached
     def weightings(self) -> list[Input]:
@@ -112,19 +155,31 @@ class Inputs:
 
     @cached
     def all(self) -> list[Input]:
-        """Every input."""
+        """Every input that is read."""
         response = [self.response] if self.response else []
+        in_terms = [item for item in (*self.atoms, *self.factors) if item not in self.skipped]
         others = [*self.offsets, *self.absorbed, *self.weightings, *self.clusters]
-        return [*response, *self.atoms, *self.factors, *others]
+        return [*response, *in_terms, *others, *self.groups.values(), *self.numbers.values()]
 
     @cached
     def columns(self) -> list[str]:
         """The columns of the data that are read."""
         return list(dict.fromkeys(name for item in self.all for name in item.node.columns))
 
-    def for_prediction(self) -> Inputs:
-        """Return the inputs that new rows must supply."""
-        return Inputs(self.atoms, self.factors, self.offsets, self.absorbed)
+    def for_prediction(self, also: Collection[str] = ()) -> Inputs:
+        """Return the inputs that new rows must supply, and those of the names in ``also``."""
+        skipped = {item for items in self.on_request.values() for item in items}
+        for name in also:
+            skipped.difference_update(self.on_request.get(name, ()))
+        return Inputs(
+            self.atoms,
+            self.factors,
+            self.offsets,
+            self.absorbed,
+            groups={name: item for name, item in self.groups.items() if item not in skipped},
+            numbers={name: item for name, item in self.numbers.items() if item not in skipped},
+            skipped=frozenset(skipped),
+        )
 
     def screen(self, chunk: Chunk) -> tuple[Array | None, Tally]:
         """Return the positions of the usable rows (None for all), or raise for bad ones."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,15 +29,18 @@ from regformula.expressions.nodes import Apply, blaming, evaluate, walk
 from regformula.expressions.operations import as_date
 
 
-def read_new(design: Design, data: Any, arrays: Mapping[str, Any]) -> tuple[Chunk, pd.Index]:
+def read_new(
+    design: Design, data: Any, arrays: Mapping[str, Any], also: Collection[str] = ()
+) -> tuple[Chunk, pd.Index]:
     """Return the columns that predictions need, and the rows' labels.
 
     ``arrays`` supplies the columns that were given to the fit as arrays, such as an offset.
+    ``also`` names parts, groups and row columns to read although a prediction can do without.
     """
     if isinstance(data, Chunk):
         return data, pd.RangeIndex(data.size)
     schema, frame = design.schema, Frame(as_table(data), keep=False)
-    columns = schema.inputs.for_prediction().columns
+    columns = schema.inputs.for_prediction(also).columns
     if unused := [name for name in arrays if name not in columns]:
         raise DataError(f"The fit had no array as {unused[0]}, so the new rows take none.")
     for name in columns:
@@ -94,15 +97,18 @@ def _describe(value: Value) -> str:
     return count(value.shape[1], "column") if getattr(value, "ndim", 1) > 1 else "numbers or labels"
 
 
-def rows_of(design: Design, chunk: Chunk, quiet: bool = False) -> Rows:
-    """Return a chunk's rows. ``positions`` leaves out those that cannot be predicted."""
+def rows_of(design: Design, chunk: Chunk, quiet: bool = False, also: Collection[str] = ()) -> Rows:
+    """Return a chunk's rows. ``positions`` leaves out those that cannot be predicted.
+
+    ``also`` is as in `read_new`. A group that the fit did not see has the code -1.
+    """
     schema = design.schema
-    inputs = schema.inputs.for_prediction()
+    inputs = schema.inputs.for_prediction(also)
     for item in inputs.all:
         read_input(item, design, chunk)
     gaps, faults = find_gaps(inputs.all, chunk)
     for item in inputs.all:
-        if item.is_factor:
+        if item.is_factor and item not in inputs.groups.values():
             value, levels = item.read(chunk), schema.levels[item]
             with blaming(item.label):
                 check_known(value, recode(value, levels), levels)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from regformula.data.source import Source
+from regformula.design.needs import ResponseKind
 from regformula.errors import FormulaError
 from regformula.expressions.scope import column_in
 from regformula.formula.expressions import names
@@ -14,12 +16,12 @@ from regformula.formula.terms import Formula, Term, Variable, in_order, term_key
 
 @dataclass(frozen=True)
 class Request:
-    """A formula with its weights, offsets, clusters and subset.
+    """A formula with its weights, offsets, clusters and subset, and what its model needs.
 
     Attributes
     ----------
-    counts : bool
-        Whether a response of two columns means successes and failures.
+    response, parts, groups, columns, predicts_with
+        As in `Needs`, but with all text parsed.
     focal : tuple of Term
         In a partitioned model, the terms that are not controls.
     """
@@ -28,15 +30,19 @@ class Request:
     weights: Variable | None = None
     frequencies: Variable | None = None
     offsets: tuple[Variable, ...] = ()
-    clusters: tuple[Variable, ...] = ()
+    clusters: tuple[Term, ...] = ()
     subset: Variable | None = None
     missing: str = "drop"
-    counts: bool = False
+    response: ResponseKind = "numbers"
+    parts: Mapping[str, Formula] = field(default_factory=dict)
+    groups: Mapping[str, Term] = field(default_factory=dict)
+    columns: Mapping[str, Variable] = field(default_factory=dict)
+    predicts_with: tuple[str, ...] = ()
     focal: tuple[Term, ...] = ()
 
 
 def expand(text: str, source: Source, beside: Formula | None = None) -> Formula:
-    """Parse a formula, with ``.`` for every column that is not the response or absorbed."""
+    """Parse a formula, with ``.`` for every column that has no other role in it or ``beside``."""
     if not isinstance(text, str):
         raise TypeError(
             f'The formula comes first, as a string such as "y ~ x", not {type(text).__name__}.'
@@ -44,14 +50,24 @@ def expand(text: str, source: Source, beside: Formula | None = None) -> Formula:
     formula = parse(text)
     if "." not in text or not any(DOT in term for term in formula.terms):
         return formula
-    taken = [variable for term in formula.absorbed for variable in term]
-    taken += [formula.response] if formula.response else []
+    taken = _in_other_roles(formula)
     if beside:
-        taken += [beside.response] if beside.response else []
-        taken += [variable for term in (*beside.terms, *beside.absorbed) for variable in term]
+        taken += [*_in_other_roles(beside), *beside.variables]
+    return parse(text, other_columns(taken, source))
+
+
+def other_columns(taken: list[Variable], source: Source) -> tuple[str, ...]:
+    """Return the columns that none of the variables reads."""
     found = (column_in(name, source) for variable in taken for name in names(variable.tree))
     used = {match[0] for match in found if match}
-    return parse(text, tuple(name for name in source.names if name not in used))
+    return tuple(name for name in source.names if name not in used)
+
+
+def _in_other_roles(formula: Formula) -> list[Variable]:
+    taken = [formula.response] if formula.response else []
+    for part in (*formula.bars, *formula.brackets):
+        taken += [variable for term in (*part.left, *part.terms) for variable in term]
+    return taken + [variable for grouped in formula.grouped for variable in grouped.group]
 
 
 def with_controls(focal: Formula, text: str, source: Source) -> Formula:
@@ -63,10 +79,16 @@ def with_controls(focal: Formula, text: str, source: Source) -> Formula:
     if both := [term_label(term) for term in focal.terms if term_key(term) in keys]:
         raise FormulaError(f"{both[0]} is both a focal term and a control. Remove one of them.")
     has_intercept = () in focal.terms and () in controls.terms
+    if len(focal.bars) == len(controls.bars) == 1:
+        terms = in_order(focal.bars[0].terms + controls.bars[0].terms)
+        focal = replace(focal, bars=(replace(focal.bars[0], terms=terms),))
+        controls = replace(controls, bars=())
     return replace(
         focal,
         terms=in_order(term for term in (*controls.terms, *focal.terms) if term or has_intercept),
         offsets=focal.offsets + controls.offsets,
-        absorbed=in_order(focal.absorbed + controls.absorbed),
+        bars=focal.bars + controls.bars,
+        brackets=focal.brackets + controls.brackets,
+        grouped=focal.grouped + controls.grouped,
         removed=focal.removed + controls.removed,
     )

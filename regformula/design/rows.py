@@ -15,6 +15,11 @@ from regformula.data.values import Array
 from regformula.design.inputs import Tally
 
 
+def offset_name(part: str) -> str:
+    """Return the name of the row column that holds a part's offset."""
+    return f"{part} offset"
+
+
 @dataclass(frozen=True, eq=False)
 class Rows:
     """The evaluated inputs of some rows.
@@ -22,7 +27,8 @@ class Rows:
     If ``positions`` is set, only those entries of each array count. Gaps are then skipped one
     block at a time, and the data is never copied whole. ``absorbed`` has the codes of the absorbed
     variables, and ``cells`` those of their terms. ``tangents`` has the derivatives that are not
-    zero: of atoms by their number, and of the offset under -1.
+    zero: of atoms by their number, and of the offset under -1. ``groups`` has the codes, and
+    ``columns`` the numbers, that the model's `Needs` names.
     """
 
     size: int
@@ -38,6 +44,12 @@ class Rows:
     cells: Sequence[Array] = ()
     tangents: dict[int, Array] = field(default_factory=dict)
     positions: Array | None = None
+    groups: dict[str, Array] = field(default_factory=dict)
+    columns: dict[str, Array] = field(default_factory=dict)
+
+    def offset_of(self, part: str) -> Array | None:
+        """Return the offset of a further part, if it has one."""
+        return self.columns.get(offset_name(part))
 
     def part(self, start: int, stop: int) -> Rows:
         """Return a run of the rows, with no ``positions``."""

@@ -7,20 +7,25 @@ import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from regformula import limits
+from regformula.caching import cached
 from regformula.data.source import Chunk
 from regformula.data.values import Array, Factor, Value, as_float, is_temporal, take
 from regformula.design.binding import Binding, Numeric
+from regformula.design.crossing import Crossing
 from regformula.design.inputs import Input, Inputs, Tally
 from regformula.design.layout import Coder, Layout, too_wide, typical
+from regformula.design.response import Censoring, check_labels
 from regformula.design.rows import Rows
 from regformula.errors import DataError, listing, warn
 from regformula.expressions.contrasts import Sum, Treatment
 from regformula.expressions.levels import SeenLevels, recode
-from regformula.expressions.nodes import Column, blaming, evaluate
+from regformula.expressions.nodes import blaming
 from regformula.formula.terms import Formula
 from regformula.formula.tokens import quote
 
@@ -39,6 +44,10 @@ class Schema:
         Which outcome counts as 1, if the response is labels or booleans.
     forms : mapping
         No rows of each column that is not plain numbers, to tell its type and level order.
+    parts : mapping
+        The formula of each further part, and in ``layouts`` its columns.
+    censoring : {"right", "left", "counting"}, optional
+        How a censored response is censored.
     """
 
     formula: Formula
@@ -49,6 +58,27 @@ class Schema:
     event: str | None
     forms: Mapping[str, Value]
     notes: tuple[str, ...]
+    parts: Mapping[str, Formula]
+    layouts: Mapping[str, Layout]
+    crossings: Mapping[Input, Crossing]
+    censoring: Censoring | None
+
+    @property
+    def outcomes(self) -> list[Any]:
+        """The labels that the response's codes 0, 1, ... stand for. Empty if it is numbers."""
+        response = self.inputs.response
+        return list(self.levels[response].tolist()) if response and response.is_factor else []
+
+    @cached
+    def groups(self) -> dict[str, pd.Index]:
+        """For each of the model's groups, the labels that its codes 0, 1, ... stand for."""
+        return {name: self.labels(item) for name, item in self.inputs.groups.items()}
+
+    def labels(self, factor: Input) -> pd.Index:
+        """Return a factor's levels. Those of crossed variables are a MultiIndex."""
+        if factor in self.crossings:
+            return self.crossings[factor].labels(self.levels[factor])
+        return pd.Index(self.levels[factor], name=factor.label, tupleize_cols=False)
 
     @property
     def response(self) -> str:
@@ -56,11 +86,11 @@ class Schema:
         assert self.formula.response is not None
         return self.formula.response.label
 
-    def sum_coded(self) -> Layout:
-        """Return the layout in which every factor's effects sum to zero."""
+    def sum_coded(self, part: str | None = None) -> Layout:
+        """Return the layout, or a part's, in which every factor's effects sum to zero."""
         levels = [self.levels[item] for item in self.inputs.factors]
         coder = Coder(self.variables, levels, [Sum()] * len(levels))
-        for term in self.formula.terms:
+        for term in (self.formula if part is None else self.parts[part]).terms:
             coder.add(term)
         return coder.layout(self.layout.centres, self.layout.coarse)
 
@@ -73,7 +103,12 @@ class Schema:
         """Return the given inputs of a chunk as numbers and codes."""
 
         def codes(item: Input) -> Array:
+            if item in inputs.skipped:
+                return np.zeros(chunk.size, dtype=np.int8)
             return recode(item.read(chunk), self.levels[item])
+
+        def atom(item: Input) -> Array:
+            return np.full(chunk.size, np.nan) if item in inputs.skipped else item.read(chunk)
 
         def floats(item: Input | None) -> Array | None:
             if item is None:
@@ -84,7 +119,7 @@ class Schema:
         offsets = [floats(item) for item in inputs.offsets]
         return Rows(
             size=chunk.size if positions is None else len(positions),
-            atoms=[item.read(chunk) for item in inputs.atoms],
+            atoms=[atom(item) for item in inputs.atoms],
             codes=[codes(item) for item in inputs.factors],
             response=floats(inputs.response),
             weights=reduce(operator.mul, weights) if weights else None,
@@ -94,6 +129,8 @@ class Schema:
             clusters=[codes(item) for item in inputs.clusters],
             absorbed=[codes(item) for item in inputs.absorbed],
             positions=positions,
+            groups={name: codes(item) for name, item in inputs.groups.items()},
+            columns={name: as_float(item.read(chunk)) for name, item in inputs.numbers.items()},
         )
 
 
@@ -123,31 +160,46 @@ def learn_schema(binding: Binding) -> Schema:
                 f"apart. If they are one, clean the column; if not, write C({quote(item.label)})."
             )
             warn(notes[-1])
-    coder = Coder(
-        binding.variables,
-        [levels[item] for item in inputs.factors],
-        [seen[item].like.contrast or Treatment() for item in inputs.factors],
-    )
-    for term in binding.formula.terms:
-        coder.add(term)
-    if binding.source.in_memory and len(coder.names) > max(2 * head.size, limits.SURPLUS):
-        raise DataError(
-            f"The design has {len(coder.names):,} columns for {head.size:,} rows, and the limit is "
-            f"{limits.SURPLUS:,} or twice the rows. Use fewer terms."
-        )
     narrow = {k for k, v in head.columns.items() if getattr(v, "dtype", None) == np.float32}
     coarse = [
         i for i, item in enumerate(inputs.atoms) if narrow and narrow & set(item.node.columns)
     ]
+    centres = _centres(binding)
+
+    def lay_out(formula: Formula) -> Layout:
+        coder = Coder(
+            binding.variables,
+            [levels[item] for item in inputs.factors],
+            [seen[item].like.contrast or Treatment() for item in inputs.factors],
+        )
+        for term in formula.terms:
+            coder.add(term)
+        if binding.source.in_memory and len(coder.names) > max(2 * head.size, limits.SURPLUS):
+            raise DataError(
+                f"The design has {len(coder.names):,} columns for {head.size:,} rows, and the "
+                f"limit is {limits.SURPLUS:,} or twice the rows. Use fewer terms."
+            )
+        return coder.layout(centres, frozenset(coarse))
+
+    response = binding.response
+    event = response.event
+    if response.values and response.values.is_factor:
+        event = check_labels(
+            response.kind, response.values, seen[response.values], levels[response.values]
+        )
     return Schema(
-        binding.formula,
-        binding.variables,
-        inputs,
-        levels,
-        coder.layout(_centres(binding), frozenset(coarse)),
-        _event(inputs.response, head, levels),
-        {k: take(v, _NO_ROWS) for k, v in head.columns.items() if _has_form(v)},
-        tuple(notes),
+        formula=binding.formula,
+        variables=binding.variables,
+        inputs=inputs,
+        levels=levels,
+        layout=lay_out(binding.formula),
+        event=event,
+        forms={k: take(v, _NO_ROWS) for k, v in head.columns.items() if _has_form(v)},
+        notes=(*notes, *response.notes),
+        parts=binding.parts,
+        layouts={name: lay_out(part) for name, part in binding.parts.items()},
+        crossings=binding.crossings,
+        censoring=response.censoring,
     )
 
 
@@ -186,20 +238,3 @@ def _centres(binding: Binding) -> list[float]:
     else:
         centres.append(typical(response.read(head), positions))
     return [centre if math.isfinite(centre) else 0.0 for centre in centres]
-
-
-def _event(response: Input | None, head: Chunk, levels: Mapping[Input, Array]) -> str | None:
-    if response is None:
-        return None
-    if not response.is_factor:
-        if not isinstance(evaluate(response.node, head), Factor):
-            return None
-        return response.label + (" = True" if isinstance(response.node, Column) else "")
-    labels = levels[response].tolist()
-    if len(labels) != 2:
-        raise DataError(
-            f"The response {response.label} has {len(labels):,} level(s) ({listing(labels)}), but "
-            "must be numbers or two labels. To model one level against the rest, write "
-            f'"{quote(response.label)} == {labels[-1]!r} ~ ...".'
-        )
-    return f"{response.label} = {labels[1]}"

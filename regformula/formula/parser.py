@@ -5,20 +5,31 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from formulaic.parser.types import Token as Piece
 
 from regformula import limits
 from regformula.errors import FormulaError
 from regformula.formula.algebra import INFIX, Expansion, Operand, Sum, symbol
-from regformula.formula.expressions import Call, Name, Operation, literal, read
-from regformula.formula.terms import Formula, Term, Variable, column, in_order
-from regformula.formula.tokens import CLOSERS, OPENERS, Token, outermost, spell, tokenize, too_deep
+from regformula.formula.expressions import Call, Literal, Name, Operation, literal, read
+from regformula.formula.terms import Formula, Grouped, Term, Variable, column, in_order
+from regformula.formula.tokens import (
+    CLOSERS,
+    OPENERS,
+    Token,
+    outermost,
+    spell,
+    split,
+    tokenize,
+    too_deep,
+)
 
 # These mean nothing between terms, so what holds one is arithmetic, as in x + (z > 3).
 _CONDITIONS = frozenset(["<", "<=", ">", ">=", "==", "!=", "&"])
 _ARITHMETIC = _CONDITIONS | {"%%", "%/%", "%", "//"}
 DOT = Variable(".", ".", Name("."))
+_MISSING = "A term is missing here. For an intercept alone, write 1."
 
 
 @lru_cache(maxsize=256)
@@ -32,25 +43,15 @@ def parse(text: str, dot: tuple[str, ...] | None = None) -> Formula:
     dot : tuple of str, optional
         The columns that ``.`` stands for. If None, ``.`` is kept as the variable `DOT`.
     """
-    left, right, after_bar = _sides(text)
+    main, *bars = sections(text)
     expansion = Expansion()
-    total = expansion.of(_pieces(right, dot))
-    terms: list[Term] = [] if total.intercept is False else [()]
-    offsets = []
-    for term in total.terms.values():
-        if not any(map(_is_offset, term)):
-            terms.append(term)
-        elif len(term) == 1:
-            offsets.append(term[0])
-        else:
-            raise FormulaError("An offset() cannot be part of an interaction. Add it with '+'.")
-    absorbed: tuple[Term, ...] = ()
-    if after_bar:
-        # fixest writes an interaction of absorbed factors as firm^year.
-        after_bar = [t._replace(text=":") if t.text == "**" else t for t in after_bar]
-        absorbed = tuple(Expansion().of(_pieces(after_bar, ())).terms.values())
-    response = _variable(left) if left else None
-    return Formula(response, in_order(terms), tuple(offsets), absorbed, tuple(expansion.removed))
+    formula = _part(main.right, expansion, dot)
+    return replace(
+        formula,
+        response=_variable(main.left) if main.left else None,
+        terms=in_order(formula.terms),
+        bars=tuple(_further_part(bar, expansion) for bar in bars),
+    )
 
 
 @lru_cache(maxsize=256)
@@ -63,46 +64,262 @@ def parse_expression(text: str) -> Variable:
 
 
 def update(old: Formula, change: str) -> str:
-    """Return the text of ``change`` with each ``.`` replaced by that side of ``old``."""
-    sides = _sides(f". ~ . {change}" if change.lstrip().startswith(("+", "-")) else change)
-    response = old.response.code if old.response else ""
-    if len(sides[0]) > 1 and old.response and isinstance(old.response.tree, Operation):
-        response = f"({response})"
+    """Return the text of ``change`` with each ``.`` replaced by that side of that part of ``old``.
+
+    The parts that ``change`` does not reach stay as they are, and ``| 0`` removes one.
+    """
+    changes = sections(f". ~ . {change}" if change.lstrip().startswith(("+", "-")) else change)
+    olds = [old, *old.bars]
+    texts = []
+    for i, section in enumerate(changes):
+        before = olds[i] if i < len(olds) else Formula(None, ((),))
+        texts.append(_updated(before, section, is_main=i == 0))
+    new = parse(" | ".join(texts))
+    known = {v.tree for part in (*olds, new, *new.bars) for v in (*part.variables, *part.offsets)}
+
+    def with_strangers(part: Formula) -> Formula:
+        # What was never there stays in the text, so that the data can tell if it is misspelt.
+        return replace(part, removed=tuple(v for v in part.removed if v.tree not in known))
+
+    bars = [with_strangers(bar) for bar in new.bars if bar.right != "0"]
+    return str(replace(with_strangers(new), bars=(*bars, *olds[len(changes) :])))
+
+
+def _updated(old: Formula, change: Section, is_main: bool) -> str:
+    def filled(tokens: list[Token], fill: str) -> str:
+        words = ["||" if token.is_double_bar else token.text for token in tokens]
+        return " ".join(fill if word == "." else word for word in words)
+
+    left = old.left_side
+    if len(change.left) > 1 and old.response and isinstance(old.response.tree, Operation):
+        left = f"({left})"
     # Written twice, a lone term is still a sum, so that .^2 does not square it.
-    right = old.right if len(old.terms) > 2 else f"{old.right} + {old.right}"
-    fills = [response, f"({right})", old.after_bar or "0"]
-    left, right, after_bar = (
-        " ".join(fill if token.text == "." else token.text for token in side) or fill
-        for side, fill in zip(sides, fills, strict=True)
-    )
-    new = parse(f"{left} ~ {right} | {after_bar}")
-    known = {variable.tree for term in (*old.terms, *new.terms) for variable in term}
-    # What was never there stays in the text, so that the data can tell if it is misspelt.
-    strangers = [v for v in new.removed if v.tree not in known and v not in old.offsets]
-    return str(replace(new, removed=tuple(strangers)))
+    right = filled(change.right, f"({old.right} + {old.right})")
+    if change.left:
+        return f"{filled(change.left, left)} ~ {right}"
+    if is_main or (left and any(token.text == "." for token in change.right)):
+        return f"{left} ~ {right}"
+    return right
 
 
-def _sides(text: str) -> tuple[list[Token], list[Token], list[Token]]:
+@lru_cache(maxsize=256)
+def parse_groups(text: str) -> tuple[Term, ...]:
+    """Parse one or more ways to group rows, such as ``firm + state^year``.
+
+    ``a^b``, ``a:b`` and ``a*b`` all mean the combinations of ``a`` and ``b``.
+    """
+    tokens = tokenize(text.lstrip(" ~"))
+    if not tokens:
+        raise FormulaError("An empty string names no column.")
+    for position, token in outermost(tokens):
+        if token.text == "*":
+            tokens[position] = token._replace(text=":")
+        elif token.text in ("-", "/"):
+            raise token.error(
+                "Groups are joined with '+' and crossed with '^'. Put arithmetic in I()."
+            )
+    return _groups(tokens)
+
+
+def as_groups(part: Formula) -> tuple[Term, ...]:
+    """Return the terms of a part that names groups, as what follows the bar in ``y ~ x | g``."""
+    if part.offsets or part.grouped or part.brackets or part.left:
+        raise FormulaError(
+            f"{str(part).lstrip('~ ')} does not name groups. Give columns, as in firm + state^year."
+        )
+    for variable in part.variables:
+        if variable == DOT or variable.base:
+            raise FormulaError(
+                f"{variable.code} does not name groups. Give columns, as in firm + state^year."
+            )
+    return tuple(term for term in part.terms if term)
+
+
+def arguments(call: Variable) -> tuple[list[Variable], dict[str, Variable]]:
+    """Return the positional and the keyword arguments of a call such as ``Surv(t, event=d)``."""
+    positional, keywords = [], {}
+    for tokens in split(tokenize(call.code)[2:-1], ","):
+        if len(tokens) > 2 and tokens[1].text == "=":
+            keywords[tokens[0].text] = _variable(tokens[2:])
+        elif tokens:
+            positional.append(_variable(tokens))
+    return positional, keywords
+
+
+def is_call(variable: Variable, function: str) -> bool:
+    """Return whether a variable is a call of the named function."""
+    return isinstance(variable.tree, Call) and variable.tree.function == Name(function)
+
+
+def take_special(formula: Formula, function: str) -> tuple[Formula, tuple[Term, ...]]:
+    """Take terms such as ``strata(a, b)`` out of a formula.
+
+    Returns
+    -------
+    Formula
+        What is left.
+    tuple of Term
+        The arguments of each call, as one crossed term.
+    """
+    kept, taken = [], []
+    for term in formula.terms:
+        if not any(is_call(variable, function) for variable in term):
+            kept.append(term)
+            continue
+        if len(term) > 1:
+            raise FormulaError(
+                f"{function}() cannot be part of an interaction. Add it with '+', and use C() "
+                "in the interaction."
+            )
+        positional, keywords = arguments(term[0])
+        if keywords or not positional:
+            raise FormulaError(f"{function}() takes columns alone, as in {function}(g).")
+        taken.append(tuple(positional))
+    return replace(formula, terms=tuple(kept)), tuple(taken)
+
+
+class Section(NamedTuple):
+    """The tokens between two bars, on each side of their ``~``. ``left`` may be empty."""
+
+    left: list[Token]
+    right: list[Token]
+
+
+def sections(text: str) -> list[Section]:
+    """Split a formula at its bars, and each section at its ``~``."""
     tokens = tokenize(text)
     if not tokens:
         raise FormulaError('The formula is empty. Write one such as "y ~ x".')
     tildes = [i for i, token in outermost(tokens) if token.text == "~"]
-    if len(tildes) > 1:
-        raise tokens[tildes[1]].error(
-            "A formula has one '~'. Instrumental variables are not supported."
-        )
     start = tildes[0] + 1 if tildes else 0
-    bars = [i for i, token in outermost(tokens) if token.text == "|" and i >= start]
-    if len(bars) > 1:
-        raise tokens[bars[1]].error("A formula has one '|'. Join absorbed factors with '+'.")
-    end = bars[0] if bars else len(tokens)
-    if start == end or end == len(tokens) - 1:
-        raise tokens[min(end, len(tokens) - 1)].error(
-            "A term is missing here. For an intercept alone, write 1."
-        )
-    if bars and any(token.text in _CONDITIONS for _, token in outermost(tokens[start:])):
-        raise tokens[end].error("This '|' would absorb what follows. For 'or', use I(a | b).")
-    return tokens[: max(start - 1, 0)], tokens[start:end], tokens[end + 1 :]
+    right = tokens[start:]
+    first, *others = split(right, "|")
+    outer = [token for _, token in outermost(right)]
+    bars = [token for token in outer if token.text == "|"]
+    for run, beside in zip([first, *others], [*bars, tokens[-1]], strict=True):
+        if not run:
+            raise beside.error(_MISSING)
+    if bars and any(token.text in _CONDITIONS for token in outer):
+        raise bars[0].error("This '|' would absorb what follows. For 'or', use I(a | b).")
+    for _, token in outermost(first):
+        if token.text == "~":
+            raise token.error(
+                "A formula has one '~' before its first '|'. For instruments, write "
+                'rf.iv("y ~ x | endogenous ~ z").'
+            )
+    return [Section(tokens[: max(start - 1, 0)], first), *map(_section, others)]
+
+
+def _section(tokens: list[Token]) -> Section:
+    is_wrapped = tokens[0].text == "(" and _bracket_end(tokens, 0) == len(tokens)
+    if is_wrapped and len(split(tokens[1:-1], "~")) > 1:
+        tokens = tokens[1:-1]
+    sides = split(tokens, "~")
+    if len(sides) == 1:
+        return Section([], tokens)
+    if len(sides) > 2 or not all(sides):
+        tildes = [token for _, token in outermost(tokens) if token.text == "~"]
+        raise tildes[-1].error("This part needs one '~', with terms on both sides of it.")
+    return Section(*sides)
+
+
+def _part(tokens: Sequence[Token], expansion: Expansion, dot: tuple[str, ...] | None) -> Formula:
+    """Expand a right side, and set apart the terms that give no columns."""
+    earlier = len(expansion.removed)
+    total = expansion.of(_pieces(tokens, dot))
+    terms: list[Term] = [] if total.intercept is False else [()]
+    offsets, brackets, grouped = [], [], []
+    for term in total.terms.values():
+        special = [v for v in term if is_call(v, "offset") or _is_enclosed(v)]
+        if not special:
+            terms.append(term)
+        elif len(term) > 1:
+            what = special[0].code if _is_enclosed(special[0]) else "An offset()"
+            raise FormulaError(f"{what} cannot be part of an interaction. Add it with '+'.")
+        else:
+            match term[0].tree:
+                case Literal(Grouped() as enclosed, _):
+                    grouped.append(enclosed)
+                case Literal(Formula() as bracket, _):
+                    brackets.append(bracket)
+                case _:
+                    offsets.append(term[0])
+    return Formula(
+        None,
+        tuple(terms),
+        tuple(offsets),
+        removed=tuple(v for v in expansion.removed[earlier:] if not _is_enclosed(v)),
+        brackets=tuple(brackets),
+        grouped=tuple(grouped),
+    )
+
+
+def _further_part(section: Section, expansion: Expansion) -> Formula:
+    """Expand what follows a bar, or stands in square brackets."""
+    tokens = _with_carets_crossing(section.right)
+    part = replace(_part(tokens, expansion, None), has_caret=tokens != section.right)
+    if not section.left:
+        return part
+    left = _part(section.left, expansion, None)
+    if left.offsets or left.grouped or left.brackets or not left.variables:
+        raise section.left[0].error("The left side of this part takes plain terms.")
+    return replace(part, left=tuple(term for term in left.terms if term))
+
+
+def _with_carets_crossing(tokens: Sequence[Token]) -> list[Token]:
+    """Turn fixest's ``firm^year`` into ``firm:year``. A power such as ``z^2`` stays one."""
+    crossed = list(tokens)
+    in_call = [False]
+    for position, token in enumerate(tokens[:-1]):
+        if token.text in OPENERS:
+            in_call.append(in_call[-1] or (position > 0 and tokens[position - 1].ends_operand))
+        elif token.text in CLOSERS:
+            in_call.pop()
+        elif token.text == "**" and not in_call[-1]:
+            following = (t for t in tokens[position + 1 :] if t.text not in ("(", "-"))
+            if next(following, token).kind != "number":
+                crossed[position] = token._replace(text=":")
+    return crossed
+
+
+def _groups(tokens: list[Token]) -> tuple[Term, ...]:
+    groups = as_groups(_further_part(Section([], tokens), Expansion()))
+    if not groups:
+        raise tokens[0].error("This names no groups. Give a column.")
+    return groups
+
+
+def _enclosed(tokens: Sequence[Token]) -> Operand:
+    """Return ``(x | g)`` or ``[x ~ z]`` as an operand, so that '+' and '-' apply to it."""
+    opener, inner = tokens[0], list(tokens[1:-1])
+    sides = split(inner, "|" if opener.text == "(" else "~")
+    if len(sides) != 2 or not all(sides):
+        form = "(effects | group)" if opener.text == "(" else "[endogenous ~ instruments]"
+        raise opener.error(f"A term in these brackets has the form {form}.")
+    if opener.text == "[":
+        bracket = _further_part(Section(*sides), Expansion())
+        return Operand(Sum().add([(_standing_for(bracket, f"[{bracket}]"),)]), opener)
+    effects = _part(sides[0], Expansion(), None)
+    if effects.offsets or effects.grouped or effects.brackets or DOT in effects.variables:
+        raise opener.error("The effects before this '|' must be plain terms.")
+    effects = replace(effects, terms=in_order(effects.terms))
+    correlated = not inner[len(sides[0])].is_double_bar
+    terms = [Grouped(effects, group, correlated) for group in _groups(sides[1])]
+    return Operand(Sum().add((_standing_for(term, str(term)),) for term in terms), opener)
+
+
+def _standing_for(enclosed: Grouped | Formula, code: str) -> Variable:
+    return Variable(code, code, Literal(enclosed, code))
+
+
+def _is_enclosed(variable: Variable) -> bool:
+    return isinstance(variable.tree, Literal)
+
+
+def _opens_enclosed(tokens: Sequence[Token], start: int) -> bool:
+    if tokens[start].text != "(" or _is_arithmetic(tokens, start):
+        return tokens[start].text == "["
+    return len(split(tokens[start + 1 : _bracket_end(tokens, start) - 1], "|")) > 1
 
 
 def _pieces(tokens: Sequence[Token], dot: tuple[str, ...] | None) -> list[Piece]:
@@ -129,6 +346,10 @@ def _pieces(tokens: Sequence[Token], dot: tuple[str, ...] | None) -> list[Piece]
             if (signs := signs + 1) > limits.NESTING:
                 raise too_deep(token)
             pieces += [symbol("negate")] if token.text == "-" else []
+        elif _opens_enclosed(tokens, position):
+            end = _bracket_end(tokens, position)
+            pieces.append(_enclosed(tokens[position:end]))
+            wants_operand = False
         elif token.text == "(" and not _is_arithmetic(tokens, position):
             pieces.append(symbol("("))
         else:
@@ -142,11 +363,6 @@ def _pieces(tokens: Sequence[Token], dot: tuple[str, ...] | None) -> list[Piece]
 
 
 def _not_an_operator(token: Token) -> str:
-    if token.text == "|":
-        return (
-            "Mixed models, such as (1 | g), are not supported. For fixed effects write "
-            '"y ~ x | g", and for clustered errors use fit(cluster="g").'
-        )
     if token.text in _ARITHMETIC:
         return f"{token.text!r} is arithmetic. Put the expression in I(), as in I(x > 3)."
     return (
@@ -234,7 +450,3 @@ def _variable(tokens: Sequence[Token]) -> Variable:
         )
     code = spell(tokens)
     return Variable(code, code, read(tokens))
-
-
-def _is_offset(variable: Variable) -> bool:
-    return isinstance(variable.tree, Call) and variable.tree.function == Name("offset")

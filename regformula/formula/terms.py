@@ -71,20 +71,33 @@ def in_order(terms: Iterable[Term]) -> tuple[Term, ...]:
 
 @dataclass(frozen=True, slots=True)
 class Formula:
-    """A formula with its operators expanded.
+    """A formula with its operators expanded, or one part of a formula.
+
+    The parts have no meaning yet. A bar may introduce absorbed factors, instruments or a second
+    equation, and it is the model that says which (see `Needs`).
 
     Attributes
     ----------
     response : Variable or None
-        The left side.
+        The left side of the whole formula.
     terms : tuple of Term
-        In column order. The intercept is the empty term.
+        The intercept is the empty term. They are in column order, but as written after a bar.
     offsets : tuple of Variable
-        The arguments of ``offset()``.
+        The ``offset()`` terms.
     absorbed : tuple of Term
-        The factors after ``|``.
+        The factors after ``|``, once a model has read them as absorbed.
     removed : tuple of Variable
         What follows a minus, kept so that a misspelt name there is noticed.
+    bars : tuple of Formula
+        What follows each bar: ``f`` and ``educ ~ z`` in ``y ~ x | f | educ ~ z``.
+    brackets : tuple of Formula
+        The terms such as ``[educ ~ z]``.
+    grouped : tuple of Grouped
+        The terms such as ``(1 + x | g)``.
+    left : tuple of Term
+        The left side of a part: ``educ`` in ``educ ~ z``.
+    has_caret : bool
+        Whether a part crosses variables as ``a^b``, which only groups may.
     """
 
     response: Variable | None
@@ -92,25 +105,65 @@ class Formula:
     offsets: tuple[Variable, ...] = ()
     absorbed: tuple[Term, ...] = ()
     removed: tuple[Variable, ...] = ()
+    bars: tuple[Formula, ...] = ()
+    brackets: tuple[Formula, ...] = ()
+    grouped: tuple[Grouped, ...] = ()
+    left: tuple[Term, ...] = ()
+    has_caret: bool = field(default=False, compare=False)
+
+    @property
+    def variables(self) -> list[Variable]:
+        """The variables of the terms, each once."""
+        return list(dict.fromkeys([variable for term in self.terms for variable in term]))
 
     @property
     def right(self) -> str:
-        """The terms and offsets as text."""
-        parts = [_code(term) for term in self.terms if term]
+        """The right side as text, up to the first bar."""
+        parts = [term_code(term) for term in self.terms if term]
         parts += [offset.code for offset in self.offsets]
+        parts += [f"[{bracket}]" for bracket in self.brackets]
+        parts += [str(grouped) for grouped in self.grouped]
         return " + ".join(parts if () in self.terms else ["0", *parts]) or "1"
 
     @property
-    def after_bar(self) -> str:
-        """The absorbed factors as text."""
-        return " + ".join(map(_code, self.absorbed))
+    def left_side(self) -> str:
+        """The left side as text."""
+        return self.response.code if self.response else " + ".join(map(term_code, self.left))
 
     def __str__(self) -> str:
-        left = f"{self.response.code} " if self.response else ""
-        present = {variable for term in self.terms for variable in term}
+        present = set(self.variables)
         removed = "".join(f" - {v.code}" for v in dict.fromkeys(self.removed) if v not in present)
-        return f"{left}~ {self.right}{removed}" + (f" | {self.after_bar}" if self.absorbed else "")
+        parts = [f"{self.left_side} ~ {self.right}{removed}".lstrip()]
+        if self.absorbed:
+            parts.append(" + ".join(map(term_code, self.absorbed)))
+        parts += [str(bar).removeprefix("~ ") for bar in self.bars]
+        return " | ".join(parts)
 
 
-def _code(term: Term) -> str:
+@dataclass(frozen=True, slots=True)
+class Grouped:
+    """A term such as ``(1 + x | g)``: effects that vary from group to group.
+
+    Attributes
+    ----------
+    effects : Formula
+        What precedes the bar.
+    group : Term
+        The variables whose combinations are the groups. ``(1 | a/b)`` is two grouped terms, with
+        the groups ``a`` and ``a:b``.
+    correlated : bool
+        False for ``(x || g)``.
+    """
+
+    effects: Formula
+    group: Term
+    correlated: bool = True
+
+    def __str__(self) -> str:
+        bar = "|" if self.correlated else "||"
+        return f"({self.effects.right} {bar} {term_code(self.group)})"
+
+
+def term_code(term: Term) -> str:
+    """Return a term as it must be typed."""
     return ":".join(variable.code for variable in term)

@@ -15,7 +15,7 @@ _NAME = rf"\.?{_LETTER}(?:{_LETTER}|[0-9.])*"
 _TOKEN = re.compile(
     rf"""\s*(?:
       (?P<number>(?:[0-9][0-9_]*\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?L?)
-    | (?:(?:base|stats|splines)::)?(?P<name>{_NAME})
+    | (?:(?:base|stats|splines|survival)::)?(?P<name>{_NAME})
     | (?P<quoted>`[^`]+`)
     | (?P<string>"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')
     | (?P<symbol>\*\*|//|%in%|%/%|%%|[<>=!]=|&&|\|\||[-+*/^%:~|&!<>=,.()\[\]{{}}])
@@ -42,6 +42,11 @@ class Token(NamedTuple):
         line = re.sub(r"\s", " ", self.source[left : self.start + 60])
         marker = " " * (self.start - left) + "^" * min(max(len(self.text), 1), 60)
         return FormulaError(f"{message}\n    {line}\n    {marker}")
+
+    @property
+    def is_double_bar(self) -> bool:
+        """Whether this was typed as ``||``, which elsewhere means the same as ``|``."""
+        return self.text == "|" and self.source.startswith("||", self.start)
 
     @property
     def ends_operand(self) -> bool:
@@ -99,6 +104,16 @@ def outermost(tokens: Sequence[Token]) -> Iterator[tuple[int, Token]]:
         if depth == 0:
             yield position, token
         depth += token.text in OPENERS
+
+
+def split(tokens: Sequence[Token], separator: str) -> list[list[Token]]:
+    """Return the runs of tokens between the separators that are inside no bracket."""
+    runs, start = [], 0
+    for position, token in outermost(tokens):
+        if token.text == separator:
+            runs.append(list(tokens[start:position]))
+            start = position + 1
+    return [*runs, list(tokens[start:])]
 
 
 def spell(tokens: Sequence[Token]) -> str:

@@ -6,9 +6,13 @@ from dataclasses import replace
 
 from regformula.data.source import Source
 from regformula.design.design import Design
-from regformula.design.request import Request, with_controls
+from regformula.design.needs import Needs, unsupported
+from regformula.design.request import Request, other_columns, with_controls
 from regformula.errors import Error, FormulaError
 from regformula.expressions.scope import Scope
+from regformula.formula.parser import DOT, parse
+from regformula.formula.terms import Formula, Variable, in_order
+from regformula.interface.options import as_groups, as_variable
 
 
 def compile_for(
@@ -31,8 +35,7 @@ def compile_for(
         request = replace(
             request, formula=with_controls(request.formula, controls, source), focal=focal
         )
-    if getattr(estimator, "counts", False):
-        request = replace(request, counts=True)
+    request, source = _with_needs(request, _needs_of(estimator, request.formula), source)
     _check_supported(estimator, request)
     design = Design.compile(request, source, scope)
     if not design.layout.names:
@@ -40,13 +43,69 @@ def compile_for(
     return design
 
 
+def _needs_of(estimator: object, formula: Formula) -> Needs:
+    """Ask the estimator. What it leaves in the main formula is read in the usual way."""
+    declare = getattr(estimator, "needs", None)
+    if declare is None:
+        needs = Needs(formula, "trials" if getattr(estimator, "counts", False) else "numbers")
+    else:
+        needs = declare(formula)
+    if not isinstance(needs, Needs):
+        raise TypeError(f"needs() must return an rf.Needs, not {type(needs).__name__}.")
+    if "absorbed" in getattr(estimator, "supports", ()):
+        return needs.absorbing()
+    return needs
+
+
+def _with_needs(request: Request, needs: Needs, source: Source) -> tuple[Request, Source]:
+    """Add the needs to a request, with text parsed and arrays attached to the source."""
+    main = needs.formula
+    parts = {name: _as_part(part, main, source) for name, part in needs.parts.items()}
+    groups, columns = {}, {}
+    for name, group in needs.groups.items():
+        if isinstance(group, tuple) and group and isinstance(group[0], Variable):
+            groups[name] = group
+            continue
+        found, source = as_groups(name, group, source)
+        if len(found) > 1:
+            raise FormulaError(f"{name} takes one grouping, not {group!r}. Cross them as a^b.")
+        groups[name] = found[0]
+    for name, value in needs.columns.items():
+        if isinstance(value, Variable):
+            columns[name] = value
+        else:
+            columns[name], source = as_variable(name, value, source)
+    request = replace(
+        request,
+        formula=replace(main, absorbed=needs.absorbed) if needs.absorbed else main,
+        clusters=request.clusters or needs.clusters,
+        response=needs.response,
+        parts=parts,
+        groups=groups,
+        columns=columns,
+        predicts_with=tuple(needs.predicts_with),
+    )
+    return request, source
+
+
+def _as_part(part: Formula | str, main: Formula, source: Source) -> Formula:
+    if isinstance(part, str):
+        part = parse(part)
+    if part.has_caret:
+        raise FormulaError(
+            "'^' between two variables crosses groups. For an interaction write a:b, "
+            "and for a power I(a**b)."
+        )
+    if DOT in part.variables:
+        columns = other_columns([main.response] if main.response else [], source)
+        part = parse(str(part), columns)
+    if part.bars or part.brackets or part.grouped:
+        raise unsupported(part)
+    return replace(part, response=None, left=(), terms=in_order(part.terms))
+
+
 def _check_supported(estimator: object, request: Request) -> None:
     supports, name = getattr(estimator, "supports", ()), type(estimator).__name__
-    if request.formula.absorbed and "absorbed" not in supports:
-        raise FormulaError(
-            "Absorbing factors with '|' is supported only in linear models fitted by least "
-            f"squares. Add them as terms, as in C({request.formula.absorbed[0][0].code})."
-        )
     offsets = request.offsets or request.formula.offsets
     used = {"weights": request.weights, "freq_weights": request.frequencies, "offset": offsets}
     for option, value in used.items():

@@ -15,8 +15,8 @@ from regformula.design.request import Request
 from regformula.design.rows import InMemory
 from regformula.errors import DataError, Error, choose, listing
 from regformula.formula.expressions import Operation
-from regformula.formula.parser import parse_expression
-from regformula.formula.terms import Formula, Variable, column
+from regformula.formula.parser import parse_expression, parse_groups
+from regformula.formula.terms import Formula, Term, Variable, column
 
 
 class Options(TypedDict, total=False):
@@ -46,7 +46,7 @@ def make_request(formula: Formula, source: Source, options: Options) -> tuple[Re
     for role in ("weights", "var_weights", "freq_weights", "offset", "exposure", "subset"):
         if (value := options.get(role)) is not None:
             value = _as_mask(value, source) if role == "subset" else value
-            found[role], source = _variable(role, value, source)
+            found[role], source = as_variable(role, value, source)
     if "weights" in found and "var_weights" in found:
         raise Error("weights and var_weights are the same thing. Give one of them.")
     offsets = [found["offset"]] if "offset" in found else []
@@ -60,7 +60,7 @@ def make_request(formula: Formula, source: Source, options: Options) -> tuple[Re
     return replace(request, missing=missing), source
 
 
-def _variable(role: str, value: Any, source: Source) -> tuple[Variable, Source]:
+def as_variable(role: str, value: Any, source: Source) -> tuple[Variable, Source]:
     """Return a column's name, an expression or an array as a variable."""
     if isinstance(value, str):
         return column(value) if value in source else parse_expression(value), source
@@ -72,6 +72,16 @@ def _variable(role: str, value: Any, source: Source) -> tuple[Variable, Source]:
         source.head(source.names[:1])
     name = f"{role}="
     return replace(column(name), label=role), source.attach(name, value)
+
+
+def as_groups(role: str, value: Any, source: Source) -> tuple[tuple[Term, ...], Source]:
+    """Return a column's name, text such as ``firm + state^year`` or an array as groups."""
+    if isinstance(value, str) and value not in source:
+        return parse_groups(value), source
+    variable, source = as_variable(role, value, source)
+    if isinstance(value, pd.Series) and isinstance(value.name, str):
+        variable = replace(variable, label=value.name)
+    return ((variable,),), source
 
 
 def _as_mask(subset: Any, source: Source) -> Any:
@@ -106,8 +116,6 @@ def with_clusters(
         ways = [values for _, values in clusters.items()]
     elif isinstance(clusters, np.ndarray) and clusters.ndim == 2:
         ways = list(clusters.T)
-    elif isinstance(clusters, str) and clusters not in source:
-        ways = [name.strip() for name in clusters.removeprefix("~").split("+")]
     else:
         is_several = (
             isinstance(clusters, (list, tuple))
@@ -118,17 +126,13 @@ def with_clusters(
             )
         )
         ways = list(clusters) if is_several else [clusters]
-    if len(ways) > 2:
-        raise Error(f"Errors can be clustered one way or two, not {len(ways)}.")
-    variables = []
-    for i, way in enumerate(ways):
-        role = "cluster" + "2" * i
-        variable, source = _variable(role, _on_all_rows(way, source, table), source)
-        label = (
-            way.name if isinstance(way, pd.Series) and isinstance(way.name, str) else variable.label
-        )
-        variables.append(replace(variable, label=label))
-    return replace(request, clusters=tuple(variables)), source
+    terms: list[Term] = []
+    for i, way in enumerate(ways[:3]):
+        found, source = as_groups("cluster" + "2" * i, _on_all_rows(way, source, table), source)
+        terms += found
+    if len(terms) > 2:
+        raise Error(f"Errors can be clustered one way or two, not {max(len(terms), len(ways))}.")
+    return replace(request, clusters=tuple(terms)), source
 
 
 def _on_all_rows(values: Any, source: Source, table: Any) -> Any:
