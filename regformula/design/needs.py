@@ -97,8 +97,10 @@ _KINDS = get_args(ResponseKind)
 
 def _check_not_instruments(formula: Formula, absorbed: tuple[Term, ...]) -> None:
     """Refuse AER's ``y ~ educ + exper | z + exper``, which repeats its exogenous terms."""
-    keys = {term_key(term) for term in formula.terms}
-    if repeated := [term for term in absorbed if term_key(term) in keys]:
+    keys = {term_key(term) for term in formula.terms if term}
+    repeated = [term for term in absorbed if term_key(term) in keys]
+    # Instruments would leave an endogenous term on the left and an excluded one on the right.
+    if 0 < len(repeated) < min(len(keys), len(absorbed)):
         raise FormulaError(
             f"{term_label(repeated[0])} is on both sides of '|'. If instruments follow the bar, "
             "use rf.iv. If absorbed factors do, remove it on the left."

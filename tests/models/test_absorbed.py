@@ -86,7 +86,7 @@ def test_no_convergence_raises(monkeypatch):
 
 
 def test_where_absorbing_is_not_supported(panel):
-    with pytest.raises(rf.FormulaError, match=r"only in linear.*C\(firm\)"):
+    with pytest.raises(rf.FormulaError, match=r"not supported here.*C\(firm\)"):
         rf.logit("b ~ x | firm", panel)
     with pytest.raises(rf.Error, match="HC3 is not available"):
         rf.ols("y ~ x | firm", panel).fit(cov_type="HC3")
