@@ -1,4 +1,18 @@
-"""Exponential families, each one a record of its variance, deviance and likelihood."""
+"""Exponential families, each one a record of its variance, deviance and likelihood.
+
+A response y of weight w has mean μ(η) and variance φ V(μ) / w, where φ is the dispersion. With
+the unit deviance d(y, μ) = 2 ∫ (y - t) / V(t) dt from μ to y, its log-likelihood is
+
+    ℓ = ℓ(saturated) - w d(y, μ) / 2φ.
+
+At φ = 1, its derivatives in η are
+
+    score                   w (y - μ) G,    with the gain G = μ' / V,
+    expected information    w G μ',
+    observed information    w (G μ' - (y - μ) G').
+
+See McCullagh and Nelder (1989), "Generalized Linear Models", chapter 2.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +29,11 @@ from regformula.caching import cached
 from regformula.data.values import Array, quotient
 from regformula.design.block import times
 from regformula.errors import Error, choose
-from regformula.numerics.links import Link, link_of
+from regformula.numerics import tweedie
+from regformula.numerics.links import Curve, Link, link_of
+
+# A family object is checked by its variances at these means, which every family allows.
+_PROBES, _SAME_VARIANCE = np.array([0.2, 0.7]), 1e-10
 
 
 @dataclass(frozen=True)
@@ -25,9 +43,9 @@ class Family:
     Attributes
     ----------
     links : tuple of str
-        The links that it takes, the default first.
+        The links that it takes, the default first. Any but the binomial also takes every power.
     variance, deviance : callable
-        V(μ) and the unit deviance, of a `FamilyRows`.
+        V(μ), with None for 1, and the unit deviance, of a `FamilyRows`.
     variance_slope : callable
         V'(μ).
     saturated : callable or None
@@ -37,19 +55,25 @@ class Family:
         The range of the response; ``is_open`` excludes its lower end.
     has_scale : bool
         Whether the dispersion is estimated, rather than 1.
+    natural_link : str, optional
+        The link whose gain is 1.
+    alpha, var_power : float, optional
+        The α of the negative binomial's V = μ + αμ², and the p of Tweedie's V = μ^p.
     """
 
     name: str
     title: str
     links: tuple[str, ...]
-    variance: Callable[[FamilyRows], Any]
-    variance_slope: Callable[[Array], Any]
+    variance: Callable[[FamilyRows], Array | None]
+    variance_slope: Curve
     deviance: Callable[[FamilyRows], Array]
     saturated: Callable[[Array, Any, Any, float], Array] | None
     support: tuple[float, float] = (0, np.inf)
     is_open: bool = False
     has_scale: bool = False
+    natural_link: str | None = None
     alpha: float | None = None
+    var_power: float | None = None
 
     @property
     def is_binomial(self) -> bool:
@@ -58,10 +82,17 @@ class Family:
 
     def is_natural(self, link: Link) -> bool:
         """Return whether dμ/dη equals V(μ), which shortens the score to y - μ."""
-        return self.alpha is None and link.name == self.links[0] and not self.is_open
+        return link.name == self.natural_link
+
+    def with_scale(self) -> Family:
+        """Return the family with an estimated dispersion: for counts, their quasi-family."""
+        if self.has_scale:
+            return self
+        name, title = f"quasi{self.name}", f"Quasi{self.title}"
+        return replace(self, name=name, title=title, saturated=None, has_scale=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (self.name, self.alpha)
+        return _named, (self.name, self.alpha, self.var_power)
 
 
 class FamilyRows:
@@ -91,7 +122,7 @@ class FamilyRows:
     @property
     def pearson(self) -> Array:
         """The Pearson residuals."""
-        precision = np.abs(self.over_variance(times(self.weights, 1.0)))
+        precision = np.abs(self.over_variance(1.0 if self.weights is None else self.weights))
         return np.asarray(self.residual * np.sqrt(precision))
 
     @property
@@ -113,35 +144,42 @@ class FamilyRows:
         information = self.gain * self.link.slope(self.eta)
         if not observed:
             return times(self.weights, np.abs(information))
-        bend = self.over_variance(self.link.curvature(self.eta))
-        bend -= self.gain**2 * self.family.variance_slope(self.mean)
-        return times(self.weights, information - self.residual * bend)
+        gain_slope = self.over_variance(self.link.curvature(self.eta))
+        gain_slope -= self.gain * (self.gain * self.family.variance_slope(self.mean))
+        return times(self.weights, information - self.residual * gain_slope)
 
     def over_variance(self, values: Any) -> Array:
         """Divide by V(μ). A row whose mean has reached the boundary counts for nothing."""
-        variance = times(self.variance, 1.0) + np.zeros(len(self.y))
-        return quotient(values, variance, 0.0)
+        variance = self.variance
+        return quotient(values, np.ones(len(self.y)) if variance is None else variance, 0.0)
 
 
 def _log_ratio(observed: Array, expected: Array) -> Array:
     """Return y log(y / μ), which is 0 at y = 0 even if μ has strayed out of range."""
-    absent = observed == 0
-    return np.asarray(observed * np.log((observed + absent) / np.where(absent, 1, expected)))
+    # Adding 1 above and below at those rows is several times faster than np.where or xlogy.
+    padding = (observed == 0).astype(float)
+    return np.asarray(
+        observed * np.log((observed + padding) / (expected * (1 - padding) + padding))
+    )
 
 
 def _binomial_deviance(at: FamilyRows) -> Array:
     failures = 1 - at.y
-    if not np.dot(at.y, failures):
+    is_binary = not np.dot(at.y, failures)
+    if is_binary:
         return np.asarray(-2 * np.log(at.y * at.mean + failures * at.rest))
     return np.asarray(2 * (_log_ratio(at.y, at.mean) + _log_ratio(failures, at.rest)))
 
 
 def _binomial_saturated(y: Array, weights: Any, trials: Any, _: float) -> Array:
-    # As in R, the weights are the trials unless the response gave them.
+    is_mixed = (y > 0) & (y < 1)
+    if not is_mixed.any():
+        return np.zeros(len(y))
+    # As in R, the weights are the trials unless the response gave them. As in statsmodels, the
+    # binomial coefficient extends to fractions of a success by the gamma function.
     m = weights if trials is None else trials
-    ways = -np.log1p(m) - betaln(m * y + 1, m * (1 - y) + 1)
-    ways = np.where((y == 0) | (y == 1) | (m == 1), 0, ways)
-    return np.asarray(weights * (ways / m + xlogy(y, y) + xlogy(1 - y, 1 - y)))
+    log_ways = np.where(is_mixed, -np.log1p(m) - betaln(m * y + 1, m * (1 - y) + 1), 0)
+    return np.asarray(weights * (log_ways / m + xlogy(y, y) + xlogy(1 - y, 1 - y)))
 
 
 def _gamma_deviance(at: FamilyRows) -> Array:
@@ -159,9 +197,9 @@ def _negative_binomial_deviance(alpha: float, at: FamilyRows) -> Array:
 
 
 def _negative_binomial_saturated(alpha: float, y: Array, weights: Any, *_: Any) -> Array:
-    ways = -np.log(y + 1 / alpha) - betaln(y + 1, 1 / alpha)
+    log_ways = -np.log(y + 1 / alpha) - betaln(y + 1, 1 / alpha)
     return np.asarray(
-        weights * (ways + xlogy(y, alpha * y) - (y + 1 / alpha) * np.log1p(alpha * y))
+        weights * (log_ways + xlogy(y, alpha * y) - (y + 1 / alpha) * np.log1p(alpha * y))
     )
 
 
@@ -174,6 +212,7 @@ def negative_binomial(alpha: float) -> Family:
         return family
     return replace(
         family,
+        natural_link=None,
         variance=lambda at: at.mean * (1 + alpha * at.mean),
         variance_slope=lambda mu: 1 + 2 * alpha * mu,
         deviance=partial(_negative_binomial_deviance, alpha),
@@ -181,16 +220,41 @@ def negative_binomial(alpha: float) -> Family:
     )
 
 
+def _tweedie(power: float) -> Family:
+    """Return the family with variance φμ^p. Its likelihood is known at 0, in (1, 2], and at 3."""
+    if not 0 <= power < np.inf:
+        raise Error(f"var_power must be zero or more, not {power}.")
+
+    def saturated(y: Array, weights: Any, _: Any, scale: float) -> Array:
+        return tweedie.saturated(power, y, np.broadcast_to(scale / weights, y.shape))
+
+    classical = {0.0: GAUSSIAN, 1.0: POISSON.with_scale(), 2.0: _GAMMA, 3.0: _INVERSE_GAUSSIAN}
+    general = Family(
+        "tweedie",
+        "Tweedie",
+        links=(),
+        variance=lambda at: at.mean**power,
+        variance_slope=lambda mu: power * mu ** (power - 1),
+        deviance=lambda at: tweedie.deviance(power, at.y, at.mean),
+        saturated=saturated if 1 < power < 2 else None,
+        is_open=power > 2,
+        has_scale=True,
+    )
+    family = classical.get(power, general)
+    return replace(family, name="tweedie", title="Tweedie", links=("log",), var_power=power)
+
+
 GAUSSIAN = Family(
     "gaussian",
     "Gaussian",
-    links=("identity", "log", "inverse", "sqrt"),
+    links=("identity", "log"),
     variance=lambda at: None,
     variance_slope=lambda mu: 0,
     deviance=lambda at: at.residual**2,
     saturated=lambda y, w, _, scale: np.log(w / (2 * np.pi * scale)) / 2,
     support=(-np.inf, np.inf),
     has_scale=True,
+    natural_link="identity",
 )
 BINOMIAL = Family(
     "binomial",
@@ -201,20 +265,22 @@ BINOMIAL = Family(
     deviance=_binomial_deviance,
     saturated=_binomial_saturated,
     support=(0, 1),
+    natural_link="logit",
 )
 POISSON = Family(
     "poisson",
     "Poisson",
-    links=("log", "identity", "sqrt"),
+    links=("log",),
     variance=lambda at: at.mean,
     variance_slope=lambda mu: 1,
     deviance=lambda at: 2 * (_log_ratio(at.y, at.mean) - at.residual),
     saturated=lambda y, w, *_: w * (xlogy(y, y) - y - gammaln(y + 1)),
+    natural_link="log",
 )
 _GAMMA = Family(
     "gamma",
     "Gamma",
-    links=("inverse", "log", "identity", "sqrt"),
+    links=("inverse", "log"),
     variance=lambda at: at.mean**2,
     variance_slope=lambda mu: 2 * mu,
     deviance=_gamma_deviance,
@@ -225,7 +291,7 @@ _GAMMA = Family(
 _INVERSE_GAUSSIAN = Family(
     "inverse_gaussian",
     "InverseGaussian",
-    links=("inverse_squared", "inverse", "log", "identity"),
+    links=("inverse_squared", "log"),
     variance=lambda at: at.mean**3,
     variance_slope=lambda mu: 3 * mu**2,
     deviance=lambda at: np.where(at.mean > 0, (at.residual / at.mean) ** 2 / at.y, np.inf),
@@ -234,36 +300,73 @@ _INVERSE_GAUSSIAN = Family(
     has_scale=True,
 )
 
-
-def _quasi(family: Family) -> Family:
-    name, title = f"quasi{family.name}", f"Quasi{family.title}"
-    return replace(family, name=name, title=title, saturated=None, has_scale=True)
-
-
-_ALL = [GAUSSIAN, BINOMIAL, POISSON, _GAMMA, _INVERSE_GAUSSIAN, negative_binomial(0)]
-_FAMILIES = {family.name: family for family in (*_ALL, _quasi(BINOMIAL), _quasi(POISSON))}
-_SPELLINGS = {name.replace("_", ""): name for name in _FAMILIES} | {
+_FIXED = {
+    family.name: family for family in (GAUSSIAN, BINOMIAL, POISSON, _GAMMA, _INVERSE_GAUSSIAN)
+}
+_NAMES = [*_FIXED, "negative_binomial", "tweedie", "quasibinomial", "quasipoisson"]
+_SPELLINGS = {name.replace("_", ""): name for name in _NAMES} | {
     "normal": "gaussian",
-    **dict.fromkeys(["negbin", "nb"], "negative_binomial"),
+    "negbin": "negative_binomial",
+    "nb": "negative_binomial",
 }
 
 
-def _rebuild(name: str, alpha: float | None) -> Family:
-    return _FAMILIES[name] if alpha is None else negative_binomial(alpha)
+def _named(name: str, alpha: float | None, var_power: float | None) -> Family:
+    if name.startswith("quasi"):
+        return _named(name.removeprefix("quasi"), alpha, var_power).with_scale()
+    if name == "negative_binomial":
+        return negative_binomial(alpha or 0)
+    if name != "tweedie":
+        return _FIXED[name]
+    if var_power is None:
+        raise Error("The Tweedie family needs its variance's power, such as var_power=1.5.")
+    return _tweedie(float(var_power))
 
 
-def family_of(family: Any, link: Any = None, alpha: float | None = None) -> tuple[Family, Link]:
+def family_of(
+    family: object, link: object = None, alpha: float | None = None, var_power: float | None = None
+) -> tuple[Family, Link]:
     """Return a family and its link, from their names or from statsmodels' objects."""
     if not isinstance(family, str):
-        family = family() if isinstance(family, type) else family
-        link = getattr(family, "link", None) if link is None else link
-        alpha = getattr(family, "alpha", None) if alpha is None else alpha
-        family = type(family).__name__
+        return _of_object(family() if isinstance(family, type) else family, link, alpha, var_power)
     name = _SPELLINGS.get(re.sub("[^a-z]", "", family.lower()), family)
-    choose("family", name, _FAMILIES)
+    choose("family", name, _NAMES)
     if alpha is not None and name != "negative_binomial":
         raise Error(f"alpha= belongs to the negative binomial family, not to {name}.")
-    found = _rebuild(name, alpha)
-    link = link_of(found.links[0] if link is None else link)
-    choose(f"link for the {name} family:", link.name, found.links)
-    return found, link
+    if var_power is not None and name != "tweedie":
+        raise Error(f"var_power= belongs to the Tweedie family, not to {name}.")
+    found = _named(name, alpha, var_power)
+    chosen = link_of(found.links[0] if link is None else link)
+    if found.is_binomial:
+        choose(f"link for the {name} family:", chosen.name, found.links)
+    elif chosen.power is None and chosen.name not in found.links:
+        raise Error(
+            f"The {name} family takes the log link or a power, such as 'identity', 'sqrt', "
+            f"'inverse' or 'power(0.25)', not {chosen.name!r}."
+        )
+    return found, chosen
+
+
+def _of_object(
+    given: object, link: object, alpha: float | None, var_power: float | None
+) -> tuple[Family, Link]:
+    """Return `family_of` a statsmodels family. The other arguments replace its own settings."""
+    title = type(given).__name__
+    own_alpha, own_power = getattr(given, "alpha", None), getattr(given, "var_power", None)
+    if getattr(given, "eql", False):
+        raise Error(
+            "Tweedie(eql=True) is not supported. Leave eql out: the estimates are the same."
+        )
+    own = family_of(title, "log", own_alpha, own_power)[0]
+    at = FamilyRows(own, link_of("identity"), _PROBES, _PROBES)
+    variance = getattr(given, "variance", None)
+    if not callable(variance) or not np.allclose(
+        at.over_variance(variance(_PROBES)), 1, rtol=_SAME_VARIANCE, atol=0
+    ):
+        raise Error(f"This {title} family has a variance of its own, which is not supported.")
+    return family_of(
+        title,
+        getattr(given, "link", None) if link is None else link,
+        own_alpha if alpha is None else alpha,
+        own_power if var_power is None else var_power,
+    )

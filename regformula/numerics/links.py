@@ -1,7 +1,14 @@
-"""Link functions, accurate in both tails."""
+"""Link functions, accurate in both tails.
+
+A link g ties the mean μ to the linear predictor η by g(μ) = η. Fitting needs its inverse μ(η) and
+that function's first two derivatives. For a probability it also needs 1 - μ, which each link
+computes directly, since a subtraction would round it to zero (McCullagh and Nelder 1989,
+"Generalized Linear Models", sections 2.2 and 4.3).
+"""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +16,16 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from regformula.errors import choose
+from regformula.errors import Error, choose, listing
 
+# A function of a number, or of an array of them.
 Curve = Callable[[Any], Any]
+
+# exp overflows a little above this.
+_LARGEST_EXPONENT = 700.0
+# A link object is recognised by its means at these values of η, where every link is defined, to
+# the accuracy that any implementation has there.
+_PROBES, _SAME_MEAN = np.array([0.2, 0.7, 1.6]), 1e-10
 
 
 @dataclass(frozen=True)
@@ -20,14 +34,20 @@ class Link:
 
     Attributes
     ----------
+    name, title : str
+        What `link_of` takes, and the name of statsmodels' class.
     forward, inverse : callable
         η of μ, and μ of η.
     slope, curvature : callable
         The first and second derivatives of μ in η.
     tails : callable
-        μ and 1 - μ of η. A subtraction would round the second to zero.
+        μ and 1 - μ of η.
     limits : tuple of float
         μ as η goes to -∞ and to +∞, or NaN where no response can lie there.
+    needs_positive : bool
+        Whether only η > 0 gives a mean.
+    power : float, optional
+        The λ of a link η = μ^λ.
     """
 
     name: str
@@ -39,37 +59,41 @@ class Link:
     tails: Curve
     limits: tuple[float, float] = (0, 1)
     needs_positive: bool = False
+    power: float | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[str], Link], tuple[str]]:
         return link_of, (self.name,)
 
 
-def _power(name: str, title: str, k: float) -> Link:
-    """Return the link whose mean is η to the power k."""
+def _power(name: str, title: str, power: float) -> Link:
+    """Return the link η = μ^power, whose mean is η^k."""
+    k = 1 / power
     return Link(
         name,
         title,
-        forward=lambda mu: np.power(mu, 1 / k),
+        forward=lambda mu: np.power(mu, power),
         inverse=lambda eta: eta if k == 1 else eta**k,
         slope=lambda eta: k * eta ** (k - 1),
         curvature=lambda eta: k * (k - 1) * eta ** (0 if k == 1 else k - 2),
         tails=lambda eta: (eta**k, 1 - eta**k),
         limits=(np.nan, np.nan),
         needs_positive=abs(k) != 1,
+        power=power,
     )
 
 
-def _symmetric(name: str, forward: Curve, cdf: Curve, density: Curve, log_slope: Curve) -> Link:
+def _symmetric(
+    name: str, title: str, quantile: Curve, cdf: Curve, density: Curve, log_slope: Curve
+) -> Link:
     """Return the link of a symmetric distribution, given the slope of its log density."""
-    title = "Cauchy" if name == "cauchit" else name.title()
     return Link(
         name,
         title,
-        forward,
+        forward=quantile,
         inverse=cdf,
         slope=density,
-        curvature=lambda x: density(x) * log_slope(x),
-        tails=lambda x: (cdf(x), cdf(-x)),
+        curvature=lambda eta: density(eta) * log_slope(eta),
+        tails=lambda eta: (cdf(eta), cdf(-eta)),
     )
 
 
@@ -85,16 +109,30 @@ def _logistic_curvature(eta: Any) -> Any:
     return mean * rest * (rest - mean)
 
 
-def _gumbel(eta: Any) -> Any:
-    eta = np.minimum(eta, 700)
-    return np.exp(eta - np.exp(eta))
+def _hazard(eta: Any) -> Any:
+    """Return the cumulative hazard exp(η) of the complementary log-log link, kept finite."""
+    return np.exp(np.minimum(eta, _LARGEST_EXPONENT))
+
+
+def _gumbel_tails(eta: Any) -> tuple[Any, Any]:
+    hazard = _hazard(eta)
+    return -np.expm1(-hazard), np.exp(-hazard)
+
+
+def _gumbel_density(eta: Any) -> Any:
+    hazard = _hazard(eta)
+    return hazard * np.exp(-hazard)
+
+
+def _gumbel_curvature(eta: Any) -> Any:
+    return _gumbel_density(eta) * (1 - _hazard(eta))
 
 
 _ALL = [
     _power("identity", "Identity", 1.0),
     _power("inverse", "InversePower", -1.0),
-    _power("inverse_squared", "InverseSquared", -0.5),
-    _power("sqrt", "Sqrt", 2.0),
+    _power("inverse_squared", "InverseSquared", -2.0),
+    _power("sqrt", "Sqrt", 0.5),
     Link(
         "log",
         "Log",
@@ -102,49 +140,52 @@ _ALL = [
         inverse=np.exp,
         slope=np.exp,
         curvature=np.exp,
-        tails=lambda x: (np.exp(x), -np.expm1(x)),
+        tails=lambda eta: (np.exp(eta), -np.expm1(eta)),
         limits=(0, np.nan),
     ),
     Link(
         "logit",
         "Logit",
         forward=special.logit,
-        inverse=lambda x: _logistic(x)[0],
-        slope=lambda x: np.multiply(*_logistic(x)),
+        inverse=lambda eta: _logistic(eta)[0],
+        slope=lambda eta: np.multiply(*_logistic(eta)),
         curvature=_logistic_curvature,
         tails=_logistic,
     ),
     _symmetric(
         "probit",
-        special.ndtri,
-        special.ndtr,
-        density=lambda x: np.exp(-x * x / 2) / np.sqrt(2 * np.pi),
+        "Probit",
+        quantile=special.ndtri,
+        cdf=special.ndtr,
+        density=lambda eta: np.exp(-eta * eta / 2) / np.sqrt(2 * np.pi),
         log_slope=np.negative,
     ),
     _symmetric(
         "cauchit",
-        lambda mu: np.tan(np.pi * (mu - 0.5)),
-        lambda x: np.arctan2(1, -x) / np.pi,
-        density=lambda x: 1 / (np.pi * (1 + x * x)),
-        log_slope=lambda x: -2 * x / (1 + x * x),
+        "Cauchy",
+        quantile=lambda mu: np.tan(np.pi * (mu - 0.5)),
+        cdf=lambda eta: np.arctan2(1, -eta) / np.pi,
+        density=lambda eta: 1 / (np.pi * (1 + eta * eta)),
+        log_slope=lambda eta: -2 * eta / (1 + eta * eta),
     ),
     Link(
         "cloglog",
         "CLogLog",
         forward=lambda mu: np.log(-np.log1p(-mu)),
-        inverse=lambda x: -np.expm1(-np.exp(x)),
-        slope=_gumbel,
-        curvature=lambda x: -_gumbel(x) * np.expm1(np.minimum(x, 700)),
-        tails=lambda x: (-np.expm1(-np.exp(x)), np.exp(-np.exp(x))),
+        inverse=lambda eta: _gumbel_tails(eta)[0],
+        slope=_gumbel_density,
+        curvature=_gumbel_curvature,
+        tails=_gumbel_tails,
     ),
+    # The mirror image of the last: μ(η) here is 1 - μ(-η) there.
     Link(
         "loglog",
         "LogLog",
         forward=lambda mu: -np.log(-np.log(mu)),
-        inverse=lambda x: np.exp(-np.exp(-x)),
-        slope=lambda x: _gumbel(-x),
-        curvature=lambda x: _gumbel(-x) * np.expm1(np.minimum(-x, 700)),
-        tails=lambda x: (np.exp(-np.exp(-x)), -np.expm1(-np.exp(-x))),
+        inverse=lambda eta: _gumbel_tails(-eta)[1],
+        slope=lambda eta: _gumbel_density(-eta),
+        curvature=lambda eta: -_gumbel_curvature(-eta),
+        tails=lambda eta: _gumbel_tails(-eta)[::-1],
     ),
 ]
 LINKS = {link.name: link for link in _ALL}
@@ -154,16 +195,49 @@ _SPELLINGS = {
     "inverse_power": "inverse",
     "1/mu^2": "inverse_squared",
 }
-_POWERS = {1: "identity", -1: "inverse", -2: "inverse_squared", 0.5: "sqrt"}
+_POWER_NAME = re.compile(r"power\((-?\d*\.?\d+(?:e[-+]?\d+)?)\)")
 
 
-def link_of(link: Any) -> Link:
-    """Return the link for a name or for one of statsmodels' link objects."""
+def link_of(link: object) -> Link:
+    """Return the link for a name such as "log" or "power(0.25)", or for a statsmodels link."""
     if isinstance(link, Link):
         return link
     if not isinstance(link, str):
-        link = link() if isinstance(link, type) else link
-        link = _POWERS.get(getattr(link, "power", 0), type(link).__name__)
+        return _recognised(link() if isinstance(link, type) else link)
+    if found := _POWER_NAME.fullmatch(link.lower()):
+        return _power_link(float(found[1]))
     name = _SPELLINGS.get(link.lower(), link.lower())
     choose("link", name, LINKS)
     return LINKS[name]
+
+
+def _power_link(power: float) -> Link:
+    """Return the link η = μ^power. As in R, the power 0 stands for its limit, the logarithm."""
+    if not np.isfinite(power):
+        raise Error(f"The power of a link must be a finite number, not {power}.")
+    if power == 0:
+        return LINKS["log"]
+    for link in _ALL:
+        if link.power == power:
+            return link
+    return _power(f"power({power!r})", "Power", power)
+
+
+def _recognised(given: object) -> Link:
+    """Return the link that has the same means as an object.
+
+    Its class does not tell: ``Probit(dbn=t(3))`` is no probit, and a subclass may be anything.
+    """
+    inverse, power = getattr(given, "inverse", None), getattr(given, "power", None)
+    if not callable(inverse):
+        raise Error(f"A link is a name or a statsmodels link, not {type(given).__name__}.")
+    candidates = _ALL if power is None else [_power_link(float(power))]
+    with np.errstate(all="ignore"):
+        means = inverse(_PROBES) if power != 0 else np.exp(_PROBES)
+    for link in candidates:
+        if np.allclose(means, link.inverse(_PROBES), rtol=_SAME_MEAN, atol=0):
+            return link
+    raise Error(
+        f"This {type(given).__name__} link, with its parameters, is none of those supported: "
+        f"{listing([*LINKS, 'power(λ)'], 20)}. Choose one of them."
+    )
