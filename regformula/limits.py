@@ -10,4 +10,11 @@ SURPLUS = 500
 PRODUCTS = 200_000
 # The longest vector that a formula may generate, as in 1:1000 or cut(x, 1000).
 SEQUENCE = 10_000
+# The levels of a factor that a formula builds, as in interaction(a, b).
+LEVELS = 100_000
+# Characters in a text that a formula holds or builds, since a method may copy it to every row.
+TEXT = 1_000
+# What all the intermediate values of a formula may cost: a constant 1, and a column COLUMN_COST.
+VALUES = 1_000_000
+COLUMN_COST = 50
 DEGREE = 30

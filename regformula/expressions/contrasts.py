@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from formulaic.transforms.contrasts import DiffContrasts, HelmertContrasts, SumContrasts
 
 from regformula.data.values import Array
 from regformula.errors import DataError, FormulaError
 from regformula.expressions.levels import find_level
+
+# R's limit for contr.poly.
+_MOST_POLYNOMIAL_LEVELS = 95
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,11 +28,14 @@ class Coding:
         For indicators, each level's column; -1 for the reference level.
     matrix : ndarray, optional
         Otherwise, one row for each level.
+    has_own_names : bool
+        Whether the suffixes are whole names, which the variable's label does not start.
     """
 
     suffixes: list[str]
     column_of: Array | None = None
     matrix: Array | None = None
+    has_own_names: bool = False
 
     def rows(self, codes: Array) -> Array:
         """Return the coded values, with one row for each column."""
@@ -51,6 +58,10 @@ def _position(levels: list[Any], wanted: Any) -> int:
     if isinstance(wanted, int) and wanted not in levels and -len(levels) <= wanted < len(levels):
         return wanted % len(levels)
     return find_level(np.array(levels, dtype=object), wanted)
+
+
+def _matrix(contrast: SumContrasts | HelmertContrasts | DiffContrasts, levels: list[Any]) -> Array:
+    return np.asarray(contrast.get_coding_matrix(list(range(len(levels)))), dtype=float)
 
 
 def _with_constant(name: str, suffixes: list[str], matrix: Array, full: bool) -> Coding:
@@ -88,8 +99,9 @@ class Sum:
     def code(self, levels: list[Any], full: bool) -> Coding:
         """Return the columns, which span the constant too if ``full``."""
         omit = len(levels) - 1 if self.omit is None else _position(levels, self.omit)
-        matrix = np.delete(np.eye(len(levels)), omit, axis=1)
-        matrix[omit] = -1
+        # The library omits the last level.
+        matrix = _matrix(SumContrasts(), levels)
+        matrix = np.insert(matrix[:-1], omit, matrix[-1], axis=0)
         suffixes = [f"[S.{_name(level)}]" for i, level in enumerate(levels) if i != omit]
         return _with_constant("[mean]", suffixes, matrix, full)
 
@@ -100,11 +112,8 @@ class Helmert:
 
     def code(self, levels: list[Any], full: bool) -> Coding:
         """Return the columns, which span the constant too if ``full``."""
-        level, column = np.ogrid[: len(levels), 1 : len(levels)]
-        matrix = np.where(level == column, column, -1.0 * (level < column))
-        return _with_constant(
-            "[H.intercept]", [f"[H.{_name(v)}]" for v in levels[1:]], matrix, full
-        )
+        suffixes = [f"[H.{_name(level)}]" for level in levels[1:]]
+        return _with_constant("[H.intercept]", suffixes, _matrix(HelmertContrasts(), levels), full)
 
 
 @dataclass(frozen=True)
@@ -113,8 +122,7 @@ class Diff:
 
     def code(self, levels: list[Any], full: bool) -> Coding:
         """Return the columns, which span the constant too if ``full``."""
-        level, column = np.ogrid[: len(levels), 1 : len(levels)]
-        matrix = column / len(levels) - (level < column)
+        matrix = _matrix(DiffContrasts(), levels)
         names = [f"[D.{_name(level)}]" for level in levels]
         return _with_constant(names[0], names[1:] if full else names[:-1], matrix, full)
 
@@ -128,12 +136,13 @@ class Poly:
     def code(self, levels: list[Any], full: bool) -> Coding:
         """Return the columns, which span the constant too if ``full``."""
         size = len(levels)
-        if size > 95:
+        if size > _MOST_POLYNOMIAL_LEVELS:
             raise DataError(f"{size:,} levels are too many for polynomial contrasts")
         scores = np.arange(size) if self.scores is None else np.asarray(self.scores, dtype=float)
         if len(set(scores.tolist())) != size or len(scores) != size:
             raise DataError(f"Poly needs one distinct score for each of the {size} levels")
-        # Orthogonalising each new power twice stays accurate where a Vandermonde matrix does not.
+        # Orthogonalising each new power twice stays accurate. A library's three-term recurrence
+        # has lost half of its digits by 40 levels.
         basis = np.full((size, size), size**-0.5)
         for degree in range(1, size):
             column, lower = (scores - scores.mean()) * basis[:, degree - 1], basis[:, :degree]

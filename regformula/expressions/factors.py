@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,14 @@ from regformula.data.values import (
 from regformula.errors import DataError, FormulaError
 from regformula.expressions import contrasts
 from regformula.expressions.levels import check_known, plain_text, positions_in, recode
-from regformula.expressions.nodes import Apply, Function, Node
+from regformula.expressions.nodes import Apply, Constant, Function, Node
 from regformula.expressions.operations import combine, whole_number
 from regformula.expressions.sample import Sample
 
+# Seventeen digits tell any two float64 apart.
+_MOST_DIGITS = 17
+# In all the labels of an interaction.
+_MOST_CHARACTERS = 100 * limits.LEVELS
 # R lets C(g, sum) stand for C(g, contr.sum).
 _SHORT_NAMES: dict[str, contrasts.Contrast] = {
     "sum": contrasts.AsInR(contrasts.Sum()),
@@ -82,7 +86,7 @@ def factor(x: Sample, levels: Any = None, labels: Any = None, ordered: bool = Fa
     return x.apply(_factor, levels, labels, ordered)
 
 
-def _factor(levels: Any, labels: Any, ordered: bool, value: Value) -> Factor:
+def _factor(value: Value, levels: Any, labels: Any, ordered: bool) -> Factor:
     result = _labelled(value)
     if levels is not None:
         result = _with_levels(result, levels)
@@ -111,7 +115,7 @@ def relevel(x: Sample, ref: Any) -> Node:
     return x.apply(_relevel, ref)
 
 
-def _relevel(reference: Any, value: Value) -> Factor:
+def _relevel(value: Value, reference: Any) -> Factor:
     return replace(_labelled(value), reference=reference)
 
 
@@ -150,22 +154,31 @@ def _known_codes(levels: Array, value: Value) -> Array:
     return codes
 
 
-def _level_numbers(levels: Array, value: Value) -> Array:
+def _level_numbers(value: Value, levels: Array) -> Array:
     codes = _known_codes(levels, value)
     return np.where(codes < 0, np.nan, codes + 1.0)
 
 
 def interaction(*parts: Sample, drop: bool = True, sep: str = ".") -> Node:
     """Return R's ``interaction()``: one factor of the combinations, the first varying fastest."""
+    return cross(parts, lambda cell: str(sep).join(map(plain_text, cell)), str(sep))
+
+
+def cross(parts: Sequence[Sample], label: Callable[[tuple[Any, ...]], Any], sep: str = "") -> Node:
+    """Return the factor of the combinations of levels, the first varying fastest."""
     levels = [part.levels() for part in parts]
-    if math.prod(map(len, levels)) > 10 * limits.SEQUENCE:
-        raise DataError(f"it has more than the limit of {10 * limits.SEQUENCE:,} combinations")
-    cells = itertools.product(*[[plain_text(v) for v in part] for part in reversed(levels)])
-    labels = label_array([str(sep)[:10].join(reversed(cell)) for cell in cells])
+    size = math.prod(map(len, levels))
+    if size > limits.LEVELS:
+        raise DataError(f"it has more than the limit of {limits.LEVELS:,} combinations")
+    longest = sum(len(max(map(str, part), key=len, default="")) + len(sep) for part in levels)
+    if longest > limits.TEXT or longest * size > _MOST_CHARACTERS:
+        raise DataError("its labels would pass the limit of their length. Shorten the levels")
+    cells = itertools.product(*[part.tolist() for part in reversed(levels)])
+    labels = label_array([label(cell[::-1]) for cell in cells])
     if len(set(labels)) < len(labels):
         raise DataError("two combinations get the same label. Choose another sep=")
-    function = Function("interaction", partial(_interaction, levels, labels))
-    return Apply(function, tuple(part.node for part in parts))
+    arguments = (Constant(levels), Constant(labels), *(part.node for part in parts))
+    return Apply(Function("interaction", _interaction), arguments)
 
 
 def _interaction(levels: list[Array], labels: Array, *values: Value) -> Factor:
@@ -188,54 +201,69 @@ def cut(
         spread = x.spread()
         size = whole_number(breaks, "the number of intervals", 2, limits.SEQUENCE)
         edges = np.linspace(spread.low, spread.high, size + 1)
+        # As in R, the ends move out by a thousandth of the range, to take in the extremes.
         edges[[0, -1]] += np.array([-1, 1]) * (spread.high - spread.low) / 1000
     else:
         edges = np.sort(np.asarray(breaks, dtype=float))
     if len(edges) < 2 or not (edges[1:] > edges[:-1]).all():
         raise DataError("the breaks must be two or more distinct numbers")
     if labels is None:
-        for digits in range(whole_number(dig_lab, "dig.lab", 1, 17), 18):
-            ends = [f"{edge:.{digits}g}".replace("inf", "Inf") for edge in edges]
-            if len(set(ends)) == len(ends):
-                break
-        pattern = "({},{}]" if right else "[{},{})"
-        labels = [pattern.format(*pair) for pair in itertools.pairwise(ends)]
-        if include_lowest:
-            end = 0 if right else -1
-            labels[end] = f"[{labels[end][1:-1]}]"
-    options = {"labels": labels, "right": bool(right), "include_lowest": bool(include_lowest)}
-    return x.apply(_cut, edges, options, bool(ordered_result))
+        digits = whole_number(dig_lab, "dig.lab", 1, _MOST_DIGITS)
+        labels = _interval_labels(edges, digits, right, include_lowest)
+    return x.apply(_cut_into, edges, labels, right, include_lowest, bool(ordered_result))
 
 
-def _cut(edges: Array, options: dict[str, Any], ordered: bool, value: Value) -> Value:
-    x, right = as_float(value), options["right"]
+def _interval_labels(edges: Array, fewest: int, right: bool, include_lowest: bool) -> list[str]:
+    """Return labels such as "(0,2.5]", with as many digits as tell the edges apart."""
+    for digits in range(fewest, _MOST_DIGITS + 1):
+        ends = [f"{edge:.{digits}g}".replace("inf", "Inf") for edge in edges]
+        if len(set(ends)) == len(ends):
+            break
+    pattern = "({},{}]" if right else "[{},{})"
+    labels = [pattern.format(*pair) for pair in itertools.pairwise(ends)]
+    if include_lowest:
+        closed = 0 if right else -1
+        labels[closed] = f"[{labels[closed][1:-1]}]"
+    return labels
+
+
+def _cut_into(
+    value: Value, edges: Array, labels: Any, right: bool, include_lowest: bool, ordered: bool
+) -> Value:
+    x = as_float(value)
     codes = np.searchsorted(edges, x, side="left" if right else "right") - 1
-    if options["include_lowest"]:
+    if include_lowest:
         codes[x == edges[0 if right else -1]] = 0 if right else len(edges) - 2
     codes[(codes >= len(edges) - 1) | np.isnan(x)] = -1
-    if options["labels"] is False:
+    if labels is False:
         return np.where(codes < 0, np.nan, codes + 1.0)
     contrast = contrasts.R_POLY if ordered else None
     bins = Factor(codes, np.arange(len(edges) - 1), "category", ordered, contrast)
-    return _renamed(bins, combine(options["labels"]))
+    return _renamed(bins, combine(labels))
 
 
 def pandas_cut(
     x: Sample, bins: Any, right: bool = True, labels: Any = None, **options: Any
 ) -> Node:
     """Return ``pd.cut`` with its edges frozen."""
+    _check_precision(options)
     if np.isscalar(bins):
         size, spread = whole_number(bins, "bins", 1, limits.SEQUENCE), x.spread()
         bins = pd.cut([spread.low, spread.high], size, right=right, retbins=True)[1]
-    return x.apply(_pandas_cut, {"bins": bins, "right": right, "labels": labels, **options})
+    return x.apply(_pandas_bins, {"bins": bins, "right": right, "labels": labels, **options})
 
 
 def pandas_qcut(x: Sample, q: Any, labels: Any = None, **options: Any) -> Node:
     """Return ``pd.qcut`` with its edges frozen."""
+    _check_precision(options)
     q = whole_number(q, "q", 1, limits.SEQUENCE) if np.isscalar(q) else q
     bins = pd.qcut(x.whole("A quantile"), q, retbins=True, **options)[1]
     return pandas_cut(x, bins, labels=labels, include_lowest=True, **options)
 
 
-def _pandas_cut(options: dict[str, Any], value: Value) -> Value:
+def _check_precision(options: dict[str, Any]) -> None:
+    whole_number(options.get("precision", 0), "precision", -_MOST_DIGITS, _MOST_DIGITS)
+
+
+def _pandas_bins(value: Value, options: dict[str, Any]) -> Value:
     return from_pandas(pd.cut(pd.Series(as_float(value)), **options))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from regformula.data.values import Factor, Value, from_array, from_pandas, is_missing, to_pandas
+from regformula.errors import FormulaError
 from regformula.expressions.nodes import Function
 from regformula.expressions.operations import keep_gaps
 
@@ -54,6 +55,9 @@ class Member:
         return member(*args, **keywords) if self.is_called else member
 
 
+INDEX = Member("__getitem__", is_called=True)
+
+
 def as_list(*items: Any) -> list[Any]:
     """Return a list that holds columns, as ``np.select`` takes."""
     return list(items)
@@ -61,7 +65,7 @@ def as_list(*items: Any) -> list[Any]:
 
 def call(
     function: Callable[..., Any],
-    is_column: tuple[Any, ...],
+    column_keys: tuple[int | str, ...],
     labels: pd.Index,
     /,
     *args: Any,
@@ -69,7 +73,7 @@ def call(
 ) -> Any:
     """Call a foreign function on copies of the columns, as Series with the rows' labels.
 
-    ``is_column`` has the positions and keywords of the arguments that are not constants.
+    ``column_keys`` has the positions and keywords of the arguments that are not constants.
     """
     given: dict[Any, Any] = {**dict(enumerate(args)), **kw}
     columns: list[Value] = []
@@ -77,22 +81,24 @@ def call(
         if isinstance(value, Handle):
             given[key] = value.content
             columns += value.columns
-        elif key in is_column:
+        elif key in column_keys:
             copy = to_pandas(value)
             given[key] = copy.set_axis(labels) if isinstance(copy, pd.Series) else copy
             columns.append(value)
         elif isinstance(value, Function):
             given[key] = value.native or value.name
+    if function == INDEX:
+        _check_index(given[0], given[1], column_keys)
     result = function(*[given[i] for i in range(len(args))], **{key: given[key] for key in kw})
-    if not is_column or function is as_list:
+    if not column_keys or function is as_list:
         return Handle(result, tuple(columns))
+    if _is_reordered(result, labels):
+        result = result.reindex(labels)
+        _check_not_only_moved(function, result, given.values())
     value = _as_column(result, labels)
-    if (
-        isinstance(value, Handle)
-        or not columns
-        or "na" in kw
-        or _fills_gaps(function, columns, value)
-    ):
+    if isinstance(value, Handle) or not columns:
+        return value
+    if "na" in kw or _fills_gaps(function, columns, value):
         return value
     return keep_gaps(value, reduce(operator.or_, map(is_missing, columns)))
 
@@ -111,17 +117,42 @@ def _fills_gaps(function: Any, columns: list[Value], value: Value) -> bool:
     return bool(value.dtype.kind == "f" and not np.isin(value, (0, 1)).all())
 
 
+def _check_index(owner: Any, index: Any, column_keys: tuple[int | str, ...]) -> None:
+    """Raise for ``x[p]``, whose rows R counts from 1, NumPy from 0 and pandas by their labels."""
+    if 1 not in column_keys or pd.api.types.is_bool_dtype(index):
+        return
+    if 0 in column_keys:
+        raise FormulaError(
+            "a column cannot be indexed by another. Store the picked values in the data; "
+            "for a slope in each group, as in fixest's id[x], write C(id):x"
+        )
+    if isinstance(owner, pd.Series):
+        raise FormulaError("a Series cannot be indexed by a column. Write column.map(series)")
+
+
+def _is_reordered(result: Any, labels: pd.Index) -> bool:
+    """Return whether a result has the rows' labels, but in another order."""
+    if not isinstance(result, (pd.Series, pd.DataFrame)) or result.index.equals(labels):
+        return False
+    index = result.index
+    return bool(index.names == labels.names and index.is_unique and labels.isin(index).all())
+
+
+def _check_not_only_moved(function: Any, realigned: pd.Series, arguments: Iterable[Any]) -> None:
+    """Raise if putting the rows back in order undid all that a call did, as for ``x[::-1]``."""
+    columns = [given for given in arguments if isinstance(given, pd.Series)]
+    if function == INDEX or any(map(realigned.equals, columns)):
+        raise FormulaError(
+            "it only moves values between rows, and their labels would move them back. "
+            "Store the moved values as a column of the data"
+        )
+
+
 def _as_column(result: Any, labels: pd.Index) -> Value:
     if isinstance(result, (pd.Series, pd.DataFrame)):
-        index = result.index
-        if not index.equals(labels):
-            # Other labels than the rows' mean a summary, such as the means of groups.
-            is_aligned = (
-                index.names == labels.names and index.is_unique and labels.isin(index).all()
-            )
-            if not is_aligned:
-                return Handle(result)
-            result = result.reindex(labels)
+        # Other labels than the rows' mean a summary, such as the means of groups.
+        if not result.index.equals(labels):
+            return Handle(result)
         return from_pandas(result) if result.ndim == 1 else from_array(result.to_numpy(float))
     if isinstance(result, (np.ndarray, list, pd.Index, pd.api.extensions.ExtensionArray)):
         if np.ndim(result) == 1 and len(result) == len(labels):

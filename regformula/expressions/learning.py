@@ -1,4 +1,7 @@
-"""Freeze what an expression learns from the data, so that it means the same on any rows."""
+"""Freeze what an expression learns from the data, so that it means the same on any rows.
+
+``scale(x) * mean(z)`` becomes ``rescale(x, 3.1, 0.8) * 12.5``.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +14,18 @@ import pandas as pd
 
 from regformula.data.source import Chunk, Source
 from regformula.errors import DataError, FormulaError
+from regformula.expressions import indicators
+from regformula.expressions.budget import Budget
 from regformula.expressions.foreign import Handle
 from regformula.expressions.nodes import Apply, Column, Constant, Function, Kind, Node, evaluate
 from regformula.expressions.sample import Sample
+from regformula.expressions.vocabulary import WHOLE_METHODS
 
 # Row-by-row functions whose later arguments are a set of constants, not one value for each row.
 _TAKE_VECTORS = frozenset(["C", "in", "isin", "map", "replace", "str.startswith", "str.endswith"])
+_COLLECTIONS = frozenset(["list", "dict", "c", "slice", "seq", ":"])
+# The keywords by which a transform may be given its column.
+_COLUMN_KEYWORDS = frozenset(["x", "factor_var", "var"])
 
 
 class Learner:
@@ -25,31 +34,45 @@ class Learner:
     def __init__(self, source: Source, head: Chunk) -> None:
         self.source, self.head = source, head
         self._learned: dict[Node, Node] = {}
+        self._budget = Budget()
+        self._paid_for: set[Node] = set()
 
     def learn(self, node: Node) -> Node:
         """Return the frozen form of a node."""
+        if isinstance(node, Constant):
+            self._budget.allow_for(node.value)
         if not isinstance(node, Apply):
             return node
         if node not in self._learned:
+            args = tuple(self.learn(arg) for arg in node.args)
             keywords = {name: self.learn(value) for name, value in node.keywords.items()}
-            below = replace(node, args=tuple(map(self.learn, node.args)), keywords=keywords)
-            self._learned[node] = _STEPS[node.function.kind](self, below)
+            call = replace(node, args=args, keywords=keywords)
+            if any(map(indicators.split, call.children)):
+                raise FormulaError("i() must stand as a term, not inside another expression")
+            match node.function.kind:
+                case Kind.ROW:
+                    self._learned[node] = self._row(call)
+                case Kind.LEARN:
+                    self._learned[node] = self._transform(call)
+                case Kind.WHOLE:
+                    self._learned[node] = self._foreign(call)
         return self._learned[node]
 
     def _row(self, node: Apply) -> Node:
         if not node.columns:
-            return Constant(evaluate(node, Chunk({}, 0)))
-        if node.function.name in ("list", "dict", "c", "slice", "seq", ":"):
+            return Constant(self._compute(node))
+        if node.function.name in _COLLECTIONS:
             raise FormulaError("a list, c() or a range can hold only constants, not columns")
-        for i, child in enumerate(node.children):
-            is_free = i and node.function.name in _TAKE_VECTORS
-            if isinstance(child, Constant) and not is_free and _is_vector(child.value):
+        for position, child in enumerate(node.children):
+            if position > 0 and node.function.name in _TAKE_VECTORS:
+                if child.columns:
+                    raise FormulaError(f"the options of {node.function.name} must be constants")
+            elif isinstance(child, Constant) and _is_vector(child.value):
                 raise FormulaError(
                     f"a vector of {len(child.value):,} values from outside the data is not "
                     "matched to the rows. Add it to the data as a column"
                 )
-            if is_free and child.columns:
-                raise FormulaError(f"the options of {node.function.name} must be constants")
+        self._compute(node)
         return node
 
     def _transform(self, node: Apply) -> Node:
@@ -58,31 +81,59 @@ class Learner:
                 return child.value
             return Sample(child, self.source, self.head)
 
-        if named := [k for k, child in node.keywords.items() if child.columns and k != "x"]:
-            raise FormulaError(f"{named[0]}= must be a constant, but here it reads a column")
+        for name, child in node.keywords.items():
+            if child.columns and name not in _COLUMN_KEYWORDS:
+                raise FormulaError(f"{name}= must be a constant, but here it reads a column")
         keywords = {name: given(child) for name, child in node.keywords.items()}
         result = node.function.call(*map(given, node.args), **keywords)
-        return result if isinstance(result, (Apply, Column)) else Constant(result)
+        if isinstance(result, Column):
+            return result
+        if isinstance(result, Apply):
+            result = replace(result, tree=node.tree)
+            self._pay_for_transform(result)
+            return result
+        self._budget.spend_constant(result)
+        return Constant(result)
 
     def _foreign(self, node: Apply) -> Node:
-        keyed: dict[Any, Node] = {**dict(enumerate(node.args)), **node.keywords}
-        is_column = tuple(key for key, child in keyed.items() if child.columns)
+        keyed: dict[int | str, Node] = dict([*enumerate(node.args), *node.keywords.items()])
+        column_keys = tuple(key for key, child in keyed.items() if child.columns)
         name = node.function.name
-        node = replace(
-            node, function=Function(name, partial(node.function.call, is_column), Kind.WHOLE)
-        )
+        function = Function(name, partial(node.function.call, column_keys), Kind.WHOLE)
+        node = replace(node, function=function)
         if node.columns and not self.source.in_memory:
             raise DataError(
                 f"{name}() may look at other rows, so it cannot be computed chunk by chunk. "
                 "Store it as a column, or load the data into memory"
             )
-        value = evaluate(node, self.head)
+        value = self._compute(node)
         if isinstance(value, Handle) and (value.is_constant or not node.columns):
+            if name == "[]":
+                self._budget.spend_constant(value.content)
+            elif name.lstrip(".") not in WHOLE_METHODS:
+                self._budget.allow_for(value.content)
             return Constant(value.content)
         return node
 
+    def _compute(self, node: Apply) -> Any:
+        """Return a node's value on the first rows, if the budget allows it."""
+        self._budget.check_call(node, [evaluate(child, self.head) for child in node.children])
+        value = evaluate(node, self.head)
+        if node.columns:
+            self._budget.spend_columns(value)
+        else:
+            self._budget.spend_constant(value)
+        self._paid_for.add(node)
+        return value
 
-_STEPS = {Kind.ROW: Learner._row, Kind.LEARN: Learner._transform, Kind.WHOLE: Learner._foreign}
+    def _pay_for_transform(self, node: Node) -> None:
+        """Compute the nodes that a transform made, from the bottom up."""
+        if isinstance(node, Constant):
+            self._budget.spend_constant(node.value)
+        elif isinstance(node, Apply) and node not in self._paid_for:
+            for child in node.children:
+                self._pay_for_transform(child)
+            self._compute(node)
 
 
 def _is_vector(value: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import unicodedata
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,18 +11,10 @@ import pandas as pd
 
 from regformula.data.values import Array, Factor, label_array
 from regformula.errors import DataError, listing
+from regformula.expressions.disguises import check_are_labels
 
-_DIGITS = r"[-+]?(?:\d[\d,.' ]*|[.,]\d+)(?:[eE][-+]?\d+)?"
-_NUMBER = re.compile(rf"\s*{_DIGITS}\s*")
-_MEASURE = re.compile(rf"\s*(?:[$€£¥<>]\s*{_DIGITS}|{_DIGITS}\s*[^\d\s+.,-][^\d\s]{{0,7}}\d?)\s*")
-_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*\.?"
-_DATE = re.compile(
-    rf"(?:\d{{1,4}}[-/.]\d\d?[-/.]|\d\d?[- ]{_MONTH}[- ]|{_MONTH} \d\d?,? )\d{{1,4}}(?:[ T].*)?"
-)
-_STARTS_AS_NUMBER = re.compile(rf"\W*(?:{_MONTH} )?\d")
-_GAP_MARKS = frozenset(["", "?", ".", "-", "--", "na", "n/a", "#n/a", "nan", "null", "missing"])
-# More distinct numbers than this are measurements rather than labels.
-_FEW = 10
+# Below this many levels, a dict finds them sooner than a pandas Index is built.
+_FEW_LEVELS = 200
 
 
 @dataclass(frozen=True)
@@ -81,51 +72,24 @@ class SeenLevels:
             if isinstance(text, str):
                 key = unicodedata.normalize("NFKC", text).strip().rstrip(".")
                 # Short codes such as "A" and "a" differ on purpose.
-                if (
-                    twin := first.setdefault(key.casefold() if len(key) > 2 else key, text)
-                ) != text:
+                twin = first.setdefault(key.casefold() if len(key) > 2 else key, text)
+                if twin != text:
                     return [twin, text]
         return []
 
     def check_not_numbers(self, code: str) -> None:
         """Raise if text holds measurements or dates, which dummies would silently misread."""
-        if self.like.kind != "text":
-            return
-        texts = [str(level) for level in self.used[:200]]
-        if not any(map(_STARTS_AS_NUMBER.match, texts)):
-            return
-        filled = [text for text in texts if text.strip().lower() not in _GAP_MARKS]
-        plain = [text for text in filled if _NUMBER.fullmatch(text)]
-        measures = [text for text in filled if _MEASURE.fullmatch(text)]
-        dates = [text for text in filled if _DATE.fullmatch(text)]
-        is_many = len(filled) > _FEW or len(filled) > max(4, self.rows / 2)
-        is_fraction = any("." in text or "," in text for text in plain)
-        has_gap_mark = len(filled) < len(texts) and len(plain) == len(filled) > 1
-        if len(dates) >= 0.8 * len(filled) and is_many:
-            what, way_out, odd = "dates", "pd.to_datetime", []
-        elif (len(plain) >= 0.7 * len(filled) and (is_fraction or has_gap_mark)) or (
-            is_many and len(plain) + len(measures) >= 0.7 * len(filled)
-        ):
-            what, way_out = "numbers", "pd.to_numeric"
-            odd = [str(v) for v in self.used[:5000] if not _NUMBER.fullmatch(str(v))][:2]
-            if measures:
-                way_out += ", after removing the units"
-            elif any("," in text for text in plain):
-                way_out += ", minding the decimal commas or thousands separators"
-        else:
-            return
-        raise DataError(
-            f"it holds {what} stored as text, such as {listing(dict.fromkeys(texts[:3] + odd))}. "
-            f"Convert it with {way_out}, or write C({code}) if these are labels"
-        )
+        if self.like.kind == "text":
+            check_are_labels(self.used, self.rows, code)
 
 
 def find_level(levels: Array, wanted: Any) -> int:
     """Return the position of a level. As in R, "4" also finds the number 4."""
     known = levels.tolist()
-    for candidates, target in ((known, wanted), (list(map(plain_text, known)), plain_text(wanted))):
-        if target in candidates:
-            return int(candidates.index(target))
+    if wanted in known:
+        return int(known.index(wanted))
+    if plain_text(wanted) in (texts := [plain_text(level) for level in known]):
+        return texts.index(plain_text(wanted))
     raise DataError(f"{wanted!r} is not among the levels in the fitted rows: {listing(known)}")
 
 
@@ -136,7 +100,7 @@ def plain_text(level: Any) -> str:
 
 def positions_in(levels: Array, factor: Factor) -> Array:
     """Return, for each of a factor's own levels, its position in ``levels`` or -1."""
-    if len(levels) + len(factor.levels) < 200:
+    if len(levels) + len(factor.levels) < _FEW_LEVELS:
         position = {level: i for i, level in enumerate(levels.tolist())}
         return np.array([position.get(v, -1) for v in factor.levels.tolist()], dtype=np.intp)
     if levels.dtype == factor.levels.dtype != object and np.array_equal(levels, factor.levels):

@@ -1,4 +1,7 @@
-"""Expressions whose names are resolved, and how to evaluate them on a chunk."""
+"""Expressions whose names are resolved, and how to evaluate them on a chunk.
+
+``log(x + 1)`` is ``Apply(log, (Apply(+, (Column("x"), Constant(1))),))``.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ from regformula.caching import cached
 from regformula.data.source import Chunk
 from regformula.data.values import Value
 from regformula.errors import DataError, Error, FormulaError
+from regformula.formula.expressions import Expression
 
 
 class Kind(Enum):
@@ -68,6 +72,8 @@ class Apply:
         For a result with several columns, what ends each one's name.
     bounds : tuple of float, optional
         The range of the first argument outside which the result is an extrapolation.
+    tree : Expression, optional
+        How the formula wrote it, if it did.
     """
 
     function: Function
@@ -75,6 +81,7 @@ class Apply:
     keywords: Mapping[str, Node] = field(default_factory=dict)
     suffixes: tuple[str, ...] = ()
     bounds: tuple[float, float] | None = None
+    tree: Expression | None = None
 
     @property
     def children(self) -> tuple[Node, ...]:

@@ -31,8 +31,10 @@ from regformula.data.values import (
 from regformula.errors import DataError, FormulaError, listing
 from regformula.expressions.levels import plain_text
 
-_TIMES = (pd.Series, datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
-_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
+TIMES = (pd.Series, datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
+# As in R, the end of seq(0, 0.3, 0.1) counts although 0.3 / 0.1 rounds to just under 3.
+_SEQUENCE_FUZZ = 1e-10
+ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -53,7 +55,9 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 
 def numbers(value: Any) -> Any:
     """Return a column or a constant as float64."""
-    if isinstance(value, (np.ndarray, Factor, pd.Series)):
+    if isinstance(value, pd.Series):
+        return as_float(from_pandas(value))
+    if isinstance(value, (np.ndarray, Factor)):
         return as_float(value)
     if isinstance(value, (Number, np.bool_)):
         return np.float64(value)  # type: ignore[arg-type]
@@ -70,8 +74,9 @@ def whole_number(value: Any, what: str, low: int, high: int) -> int:
 
 
 def _as_time(value: Any, beside: Any = None) -> Any:
+    """Return text or a date as a time, in the zone of the column beside it if it names none."""
     if not isinstance(value, (str, datetime.date)):
-        return value if isinstance(value, _TIMES) else numbers(value)
+        return value if isinstance(value, TIMES) else numbers(value)
     time, zone = pd.Timestamp(value), getattr(getattr(beside, "dtype", None), "tz", None)
     return time.tz_localize(zone) if time.tz is None else time
 
@@ -93,16 +98,16 @@ def arithmetic(symbol: str, *operands: Any) -> Value:
     """Apply an arithmetic operator from left to right, in float64 so that nothing wraps round."""
     if symbol == "+" and len(operands) == 1:
         return numbers(operands[0])
-    if symbol in ("+", "-", "/") and any(isinstance(item, _TIMES) for item in operands):
+    if symbol in ("+", "-", "/") and any(isinstance(item, TIMES) for item in operands):
         times = [_as_time(item, operands[0]) for item in operands]
         # Beside a plain number, a time counts as days.
-        if all(isinstance(item, _TIMES) for item in times):
-            result = reduce(_ARITHMETIC[symbol], times)
+        if all(isinstance(item, TIMES) for item in times):
+            result = reduce(ARITHMETIC[symbol], times)
             return from_pandas(result) if isinstance(result, pd.Series) else result
     values = [numbers(item) for item in operands]
     if any(np.ndim(value) == 2 for value in values):
         values = [value[:, None] if np.ndim(value) == 1 else value for value in values]
-    result = reduce(_ARITHMETIC[symbol], values)
+    result = reduce(ARITHMETIC[symbol], values)
     if symbol == "**" and len(values) == 2 and any(np.ndim(value) for value in values):
         # IEEE has NaN**0 = 1**NaN = 1, which would fill a gap.
         result = np.where(np.isnan(values[0]) | np.isnan(values[1]), np.nan, result)
@@ -116,6 +121,7 @@ def negate(value: Any) -> Value:
 
 
 def _truth(truth: Any, missing: Any) -> Value:
+    """Return a logical column, or a logical constant, with gaps where it is missing."""
     if np.ndim(truth) == 0:
         return np.nan if missing else bool(truth)
     if np.ndim(truth) > 1:
@@ -157,6 +163,7 @@ def compare(symbol: str, left: Any, right: Any) -> Value:
 
 
 def _compare_levels(test: Callable[[Any, Any], Any], factor: Factor, label: Any) -> Array:
+    """Compare each level of a factor with one label: by position if the factor is ordered."""
     levels = factor.levels.tolist()
     if factor.kind != "text" and label in (texts := list(map(plain_text, levels))):
         label = levels[texts.index(label)]
@@ -314,8 +321,10 @@ def astype(x: Any, dtype: Any) -> Value:
 
 def combine(*items: Any) -> list[Any]:
     """Return R's ``c()``."""
-    nested = pd.api.types.is_list_like
-    return [v for item in items for v in (item if nested(item) else [item])]
+    combined: list[Any] = []
+    for item in items:
+        combined.extend(item if pd.api.types.is_list_like(item) else [item])
+    return combined
 
 
 def sequence(start: Any = 1, to: Any = 1, by: Any = None, **options: Any) -> list[Any]:
@@ -329,7 +338,8 @@ def sequence(start: Any = 1, to: Any = 1, by: Any = None, **options: Any) -> lis
         return list(np.linspace(start, to, size).tolist())
     step = (1 if to >= start else -1) if by is None else by
     size = whole_number((to - start) / step // 1 + 1, "a sequence's length", 1, limits.SEQUENCE)
-    size += abs((to - start) / step - size) < 1e-10
+    if abs((to - start) / step - size) < _SEQUENCE_FUZZ:
+        size += 1
     return [start + step * i for i in range(size)]
 
 
@@ -338,10 +348,16 @@ def stack(*columns: Any) -> Array:
     return np.column_stack([numbers(column) for column in columns])
 
 
+def column_of(matrix: Array, position: int) -> Array:
+    """Return one column of a matrix."""
+    return matrix[:, position]
+
+
 def on_series(path: str, value: Any, *args: Any, **keywords: Any) -> Value:
     """Get or call a row-by-row attribute of a Series, such as ``dt.year`` or ``str.lower``."""
     missing = is_missing(value)
-    if path == "replace" or "na" in keywords or (path == "map" and pd.isna(list(args[0])).any()):
+    maps_gaps = path == "map" and pd.isna(list(args[0])).any()
+    if path == "replace" or "na" in keywords or maps_gaps:
         return from_pandas(operator.attrgetter(path)(to_pandas(value))(*args, **keywords))
     if missing.all():
         return np.full(len(value), np.nan)
@@ -370,7 +386,7 @@ def _as_dict(*items: Any) -> dict[Any, Any]:
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
-    **{symbol: partial(arithmetic, symbol) for symbol in _ARITHMETIC},
+    **{symbol: partial(arithmetic, symbol) for symbol in ARITHMETIC},
     **{symbol: partial(compare, symbol) for symbol in _COMPARISONS},
     "&": partial(connect, False),
     "|": partial(connect, True),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from regformula.data.source import Chunk, Source
 from regformula.data.values import Array, Value, as_factor, as_float, is_temporal
 from regformula.errors import DataError
 from regformula.expressions.levels import SeenLevels
-from regformula.expressions.nodes import Apply, Function, Node, evaluate
+from regformula.expressions.nodes import Apply, Constant, Function, Node, evaluate
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Spread:
             return None
         mean = values.mean()
         deviations = values - mean
+        # The second term corrects for the rounding of the mean (Chan, Golub and LeVeque, 1983).
         squares = deviations @ deviations - deviations.sum() ** 2 / len(values)
         return cls(len(values), mean, squares, values.min(), values.max())
 
@@ -99,18 +99,17 @@ class Sample:
     def levels(self) -> Array:
         """Return the distinct labels, in the order that a factor would have them."""
         seen: SeenLevels = self.reduce(lambda value: SeenLevels.of(as_factor(value)))
-        if len(seen.used) > 10 * limits.SEQUENCE:
+        if len(seen.used) > limits.LEVELS:
             raise DataError(
-                f"it has {len(seen.used):,} levels, and the limit is {10 * limits.SEQUENCE:,}. "
+                f"it has {len(seen.used):,} levels, and the limit is {limits.LEVELS:,}. "
                 "If this is an identifier, leave it out"
             )
         return seen.in_order()
 
-    def apply(self, function: Callable[..., Any], *learned: Any, **details: Any) -> Apply:
-        """Return the node for ``function(*learned, value)``."""
-        return Apply(
-            Function(function.__name__, partial(function, *learned)), (self.node,), **details
-        )
+    def apply(self, function: Callable[..., Any], *learned: Any) -> Apply:
+        """Return the node for ``function(value, *learned)``."""
+        named = Function(function.__name__.lstrip("_"), function)
+        return Apply(named, (self.node, *map(Constant, learned)))
 
 
 def present(value: Value) -> Array:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import builtins
 import copy
+import difflib
 import operator
+import unicodedata
 from collections import ChainMap
 from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -14,6 +17,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from regformula import limits
 from regformula.data.source import Source
 from regformula.errors import FormulaError, calling_frame, closest
 from regformula.expressions import foreign, vocabulary
@@ -37,6 +41,8 @@ _STANDARD = frozenset(
 )
 _NOT_COPIED = (ModuleType, pd.DataFrame)
 _ABSENT = object()
+# The share of letters that a suggestion has in common with a name: "lgo" finds "log" at 2/3.
+_NEAR_SPELLING = 0.66
 
 
 class Scope:
@@ -86,6 +92,17 @@ class Scope:
         if name in self.kept:
             return self.kept[name]
         return self.names.get(name, _DEFAULTS.get(name, _ABSENT))
+
+    def split(self, text: str) -> tuple[str, str]:
+        """Split a dotted name into the caller's name and a path of attributes.
+
+        As in R, a name in ``env=`` may itself hold dots, as ``my.knots`` does.
+        """
+        for root, path in _splits(text):
+            if self.peek(root) is not _ABSENT:
+                return root, path
+        root, _, path = text.partition(".")
+        return root, path
 
     def get(self, name: str) -> Any:
         """Return what a name refers to, as it is now."""
@@ -146,15 +163,23 @@ class Resolver:
     def resolve(self, tree: Expression) -> Node:
         """Return the node of any expression."""
         if tree not in self._nodes:
-            self._nodes[tree] = self._resolve(tree)
+            node = self._resolve(tree)
+            if isinstance(node, Apply) and node.tree is None:
+                node = replace(node, tree=tree)
+            self._nodes[tree] = node
         return self._nodes[tree]
 
     def _resolve(self, tree: Expression) -> Node:
         match tree:
+            case Literal(str(text), _) if len(text) > limits.TEXT:
+                raise FormulaError(f"a text is longer than the limit of {limits.TEXT:,} characters")
+            case Literal(str(text), _):
+                # The data's labels are composed in the same way.
+                return Constant(unicodedata.normalize("NFC", text))
             case Literal(value, _):
                 return Constant(value)
             case Name():
-                if found := column_in(tree, self.source):
+                if found := self._column_in(tree):
                     node = self.column(found[0])
                     return self._member(node, found[1], None, {}) if found[1] else node
                 if tree.quoted:
@@ -164,7 +189,7 @@ class Resolver:
                 return self._member(self.resolve(owner), path, None, {})
             case Operation("index", args):
                 nodes = [self.resolve(arg) for arg in args]
-                return _foreign(foreign.Member("__getitem__", True), "[]", nodes, {})
+                return _foreign(foreign.INDEX, "[]", nodes, {})
             case Operation("list", args) if self.scope.trusted and any(
                 self.resolve(arg).columns for arg in args
             ):
@@ -174,6 +199,13 @@ class Resolver:
             case Call(function, args, keywords):
                 return self._call(function, args, dict(keywords))
 
+    def _column_in(self, name: Name) -> tuple[str, str] | None:
+        """Return the column that starts a name, unless the caller has the whole dotted name."""
+        found = column_in(name, self.source)
+        if found and found[1] and self.scope.peek(name.text) is not _ABSENT:
+            return None
+        return found
+
     def _call(
         self, callee: Expression, args: Sequence[Expression], keywords: dict[str, Expression]
     ) -> Node:
@@ -181,7 +213,7 @@ class Resolver:
             return self._member(self.resolve(callee.owner), callee.path, args, keywords)
         if not isinstance(callee, Name) or callee.quoted:
             raise FormulaError("only a function or a method can be called. Is a '*' missing?")
-        found = column_in(callee, self.source)
+        found = self._column_in(callee)
         if found and found[1] and callee.text not in vocabulary.NAMES:
             return self._member(self.column(found[0]), found[1], args, keywords)
         function = self._outside(callee.text, is_called=True)
@@ -199,13 +231,21 @@ class Resolver:
         keywords: Mapping[str, Expression],
         owner: Node | None = None,
     ) -> Node:
-        nodes = ([owner] if owner else []) + [self.resolve(arg) for arg in args]
+        resolve = self._factor_if_prefixed if function is vocabulary.NAMES["i"] else self.resolve
+        nodes = ([owner] if owner else []) + [resolve(arg) for arg in args]
         named = {key.replace(".", "_"): self.resolve(value) for key, value in keywords.items()}
         if function is vocabulary.IDENTITY and len(nodes) == 1 and not named:
             return nodes[0]
         if function is vocabulary.SQUARE:
             function, nodes = vocabulary.OPERATORS["**"], [*nodes, Constant(2)]
         return Apply(function, tuple(nodes), named)
+
+    def _factor_if_prefixed(self, tree: Expression) -> Node:
+        """Resolve an argument of ``i()``, where ``i.g`` means the column ``g`` as a factor."""
+        if isinstance(tree, Name) and tree.text.startswith("i.") and tree.text not in self.source:
+            name = Name(tree.text.removeprefix("i."))
+            return Apply(vocabulary.NAMES["C"], (self.resolve(name),), tree=name)
+        return self.resolve(tree)
 
     def _member(
         self,
@@ -216,6 +256,7 @@ class Resolver:
     ) -> Node:
         _check_public(path)
         known = vocabulary.METHODS.get(path)
+        # Only pandas' own astype("category") has the .cat accessor that follows.
         if isinstance(owner, Apply) and owner.function.name == "astype" and path.startswith("cat."):
             owner = _foreign(foreign.Member("astype", True), ".astype", owner.args, owner.keywords)
         if args and len(args) == 1 and not keywords and _is_dict(self.resolve(args[0])):
@@ -235,7 +276,7 @@ class Resolver:
 
     def _outside(self, text: str, is_called: bool) -> Any:
         """Return what a name that is no column refers to: the caller's, or else ours."""
-        root, _, path = text.partition(".")
+        root, path = self.scope.split(text)
         theirs, ours = self.scope.peek(root), vocabulary.NAMES.get(text, _ABSENT)
         if isinstance(theirs, ModuleType) and theirs in _LIBRARIES:
             ours = vocabulary.NAMES.get(f"{_LIBRARIES[theirs]}.{path}", _ABSENT)
@@ -257,15 +298,17 @@ class Resolver:
 
     def _unknown(self, name: str) -> FormulaError:
         text = f"the data has no column {name!r}. {closest(name, self.source.names)}"
-        if self.scope.peek(name.split(".")[0]) is not _ABSENT:
+        if self.scope.peek(self.scope.split(name)[0]) is not _ABSENT:
             text += f" Your own {name!r} is not matched to the rows; add it to the data."
         return FormulaError(text.strip())
 
     def _unknown_function(self, name: str) -> FormulaError:
-        if name in ("s", "te", "lo", "Error", "strata"):
-            return FormulaError(f"{name}() is not supported. For a smooth term use bs() or ns()")
+        if name in vocabulary.UNSUPPORTED:
+            return FormulaError(f"{name}() is not supported. {vocabulary.UNSUPPORTED[name]}")
         functions = [key for key, value in vocabulary.NAMES.items() if isinstance(value, Function)]
-        return FormulaError(f"{name}() is unknown, or not allowed. {closest(name, functions)}")
+        near = difflib.get_close_matches(name[:100], functions, n=1, cutoff=_NEAR_SPELLING)
+        advice = f"Did you mean {near[0]!r}?" if near else "Your own function can be given in env=."
+        return FormulaError(f"{name}() is unknown, or not allowed. {advice}")
 
 
 def _check_public(path: str) -> None:

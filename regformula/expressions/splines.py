@@ -1,11 +1,25 @@
-"""Spline bases: R's and patsy's bs, R's ns, and patsy's cr and cc."""
+"""Spline bases: R's and patsy's ``bs``, R's ``ns``, and patsy's ``cr`` and ``cc``.
+
+Each basis is B(x) C, where B(x) is the row of B-splines on some knots and C is a matrix that is
+learned once. The bases differ in C, and in how they continue past the boundary knots:
+
+========  ==================================================================  ==============
+``bs``    C is the identity, less its first column                            the end pieces
+``ns``    C spans the splines with no curvature at either end                 straight lines
+``cr``    column j is the natural spline that is 1 at knot j and 0 at others  straight lines
+``cc``    the same for periodic splines                                       periodically
+========  ==================================================================  ==============
+
+References: Hastie, "Generalized additive models", in Statistical Models in S (1992), for ``bs``
+and ``ns``; Wood, Generalized Additive Models (2017), section 5.3, for ``cr`` and ``cc``.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
-from formulaic.transforms import cyclic_cubic_spline, natural_cubic_spline
 
 from regformula import limits
 from regformula.data.values import Array, Value, as_float
@@ -17,36 +31,56 @@ from regformula.expressions.sample import Sample
 _MOST_KNOTS = 500
 
 
-def _knots(x: Sample, count: Any, knots: Any, bounds: tuple[Any, Any], degree: int) -> Array:
-    """Return the full knot sequence, with interior knots at quantiles unless they are given."""
-    low, high = bounds
-    if low is None or high is None:
-        spread = x.spread()
-        low, high = (spread.low if low is None else low), (spread.high if high is None else high)
-    if not low < high:
-        raise DataError("a spline needs a variable that varies")
-    if knots is None and count:
-        values = x.whole("Placing knots at quantiles with df=")
-        values = values[(values >= low) & (values <= high)]
-        knots = np.quantile(values, np.linspace(0, 1, count + 2)[1:-1])
-    inner = np.sort(np.ravel([] if knots is None else knots).astype(float))
-    if len(inner) > _MOST_KNOTS or not ((inner >= low) & (inner <= high)).all():
-        raise DataError(f"give at most {_MOST_KNOTS} knots, all from {low:g} to {high:g}")
-    # As in R, a quantile that ties with a boundary moves in by an eighth of the gap.
-    apart = np.concatenate([[low], inner[(inner > low) & (inner < high)], [high]])
-    inner[inner == low] = low + (apart[1] - low) / 8
-    inner[inner == high] = high - (high - apart[-2]) / 8
-    return np.concatenate([[low] * (degree + 1), inner, [high] * (degree + 1)])
+@dataclass(frozen=True, eq=False)
+class Spline:
+    """The basis B(x) C, from its full sequence of knots and the coefficients C."""
+
+    knots: Array
+    coefficients: Array
+    degree: int = 3
+    beyond: Literal["polynomial", "linear", "periodic"] = "polynomial"
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The boundary knots."""
+        return self.knots[self.degree], self.knots[-self.degree - 1]
+
+    def values(self, x: Array) -> Array:
+        """Return the basis, with a row for each x."""
+        if self.beyond != "linear":
+            return self.pieces(x)
+        inside = np.clip(x, *self.bounds)
+        result = self.pieces(inside)
+        if (outside := np.abs(x - inside) > 0).any():
+            result[outside] += self.pieces(inside[outside], order=1) * (x - inside)[outside, None]
+        return result
+
+    def slopes(self, x: Array) -> Array:
+        """Return the derivative of the basis. At a corner it is the mean of the two sides."""
+        if self.beyond == "linear":
+            x = np.clip(x, *self.bounds)
+        just_below = np.nextafter(x, -np.inf)
+        return np.asarray((self.pieces(x, order=1) + self.pieces(just_below, order=1)) / 2)
+
+    def pieces(self, x: Array, order: int = 0) -> Array:
+        """Return the piecewise polynomials, or their derivative of some order."""
+        from scipy.interpolate import BSpline  # slow to import
+
+        extrapolate = "periodic" if self.beyond == "periodic" else True
+        pieces = BSpline.construct_fast(
+            self.knots, np.ascontiguousarray(self.coefficients), self.degree, extrapolate
+        )
+        return np.asarray(pieces(x, nu=order))
+
+    def constrained(self, constraints: Array) -> Spline:
+        """Return a basis of the combinations b of these columns for which constraints @ b = 0."""
+        rotation = np.linalg.qr(constraints.T, mode="complete")[0]
+        return replace(self, coefficients=self.coefficients @ rotation[:, len(constraints) :])
 
 
-def _interior(df: Any, fewest: int) -> int:
-    return 0 if df is None else whole_number(df, "df", max(fewest, 1), _MOST_KNOTS) - fewest
-
-
-def _spline(knots: Array, coefficients: Array, degree: int) -> Any:
-    from scipy.interpolate import BSpline  # slow to import
-
-    return BSpline(knots, coefficients, degree)
+def spline(value: Value, basis: Spline) -> Array:
+    """Return a learned basis at some rows, with each column contiguous."""
+    return np.asfortranarray(basis.values(as_float(value)))
 
 
 def bs(
@@ -63,15 +97,11 @@ def bs(
 ) -> Node:
     """Return a B-spline basis. Past the boundary knots its end polynomials continue."""
     degree = whole_number(degree, "the degree", 0, limits.DEGREE)
-    full = bool(intercept or include_intercept)
-    low, high = (lower_bound, upper_bound) if Boundary_knots is None else Boundary_knots
-    sequence = _knots(x, _interior(df, degree + full), knots, (low, high), degree)
-    basis = np.eye(len(sequence) - degree - 1)[:, not full :]
-    return x.apply(_bs, sequence, basis, degree, bounds=(sequence[0], sequence[-1]))
-
-
-def _bs(knots: Array, basis: Array, degree: int, value: Value) -> Array:
-    return np.asfortranarray(_spline(knots, basis, degree)(as_float(value)))
+    bounds = (lower_bound, upper_bound) if Boundary_knots is None else Boundary_knots
+    has_intercept = bool(intercept or include_intercept)
+    count = _interior_count(df, degree + 1 if has_intercept else degree)
+    basis = _b_splines(_knot_sequence(x, count, knots, bounds, degree), degree, has_intercept)
+    return replace(x.apply(spline, basis), bounds=basis.bounds)
 
 
 def ns(
@@ -82,25 +112,57 @@ def ns(
     Boundary_knots: Any = None,
 ) -> Node:
     """Return R's natural cubic spline basis, which is linear past the boundary knots."""
-    low, high = (None, None) if Boundary_knots is None else Boundary_knots
-    sequence = _knots(x, _interior(df, 1 + bool(intercept)), knots, (low, high), 3)
-    basis = np.eye(len(sequence) - 4)[:, not intercept :]
-    curvature = _spline(sequence, basis, 3)(sequence[[0, -1]], nu=2)
-    straight_ends = np.linalg.qr(curvature.T, mode="complete")[0][:, 2:]
-    return x.apply(_ns, sequence, basis @ straight_ends)
+    bounds = (None, None) if Boundary_knots is None else Boundary_knots
+    count = _interior_count(df, 2 if intercept else 1)
+    basis = _b_splines(_knot_sequence(x, count, knots, bounds, 3), 3, intercept)
+    end_curvatures = basis.pieces(np.array(basis.bounds), order=2)
+    return x.apply(spline, replace(basis.constrained(end_curvatures), beyond="linear"))
 
 
-def _ns(knots: Array, basis: Array, value: Value) -> Array:
-    x, spline = as_float(value), _spline(knots, basis, 3)
-    inside = np.clip(x, knots[0], knots[-1])
-    result = spline(inside)
-    if (outside := np.abs(x - inside) > 0).any():
-        result[outside] += spline(inside[outside], nu=1) * (x - inside)[outside, None]
-    return np.asfortranarray(result)
+def _b_splines(knots: Array, degree: int, has_intercept: bool) -> Spline:
+    identity = np.eye(len(knots) - degree - 1)
+    return Spline(knots, identity if has_intercept else identity[:, 1:], degree)
+
+
+def _interior_count(df: Any, fewest: int) -> int:
+    """Return how many interior knots give ``df`` columns, where none give ``fewest``."""
+    return 0 if df is None else whole_number(df, "df", max(fewest, 1), _MOST_KNOTS) - fewest
+
+
+def _boundary_knots(x: Sample, low: Any, high: Any) -> tuple[float, float]:
+    if low is None or high is None:
+        spread = x.spread()
+        low = spread.low if low is None else low
+        high = spread.high if high is None else high
+    if not low < high:
+        raise DataError("a spline needs a variable that varies")
+    return low, high
+
+
+def _given_knots(knots: Any, low: float, high: float) -> Array:
+    inner = np.sort(np.ravel([] if knots is None else knots).astype(float))
+    if len(inner) > _MOST_KNOTS or not ((inner >= low) & (inner <= high)).all():
+        raise DataError(f"give at most {_MOST_KNOTS} knots, all from {low:g} to {high:g}")
+    return inner
+
+
+def _knot_sequence(x: Sample, count: int, knots: Any, bounds: Any, degree: int) -> Array:
+    """Return the full knot sequence, with interior knots at quantiles unless they are given."""
+    low, high = _boundary_knots(x, *bounds)
+    if knots is None and count:
+        values = x.whole("Placing knots at quantiles with df=")
+        values = values[(values >= low) & (values <= high)]
+        knots = np.quantile(values, np.linspace(0, 1, count + 2)[1:-1])
+    inner = _given_knots(knots, low, high)
+    # As in R, a quantile that ties with a boundary moves in by an eighth of the gap.
+    apart = np.concatenate([[low], inner[(inner > low) & (inner < high)], [high]])
+    inner[inner == low] = low + (apart[1] - low) / 8
+    inner[inner == high] = high - (high - apart[-2]) / 8
+    return np.concatenate([[low] * (degree + 1), inner, [high] * (degree + 1)])
 
 
 def cubic(
-    cyclic: bool,
+    is_cyclic: bool,
     x: Sample,
     df: Any = None,
     knots: Any = None,
@@ -108,29 +170,51 @@ def cubic(
     upper_bound: Any = None,
     constraints: Any = None,
 ) -> Node:
-    """Return patsy's ``cr`` or ``cc``, from formulaic's implementation."""
+    """Return patsy's ``cr``, or its ``cc`` if cyclic. Each coefficient is the value at a knot."""
+    if isinstance(constraints, str) and constraints != "center":
+        raise FormulaError('constraints= takes "center" or a matrix')
+    if df is None and knots is None:
+        raise FormulaError("give df= or knots=")
+    low, high = _boundary_knots(x, lower_bound, upper_bound)
+    inner = np.unique(_given_knots(knots, low, high))
     if df is not None:
-        df = whole_number(df, "df", 1, _MOST_KNOTS)
-    elif knots is None or np.size(knots) > _MOST_KNOTS:
-        raise FormulaError(f"give df=, or at most {_MOST_KNOTS} knots")
-    if df is not None or isinstance(constraints, str):
-        values = x.whole("Placing knots with df=, or centring a spline,")
-    else:
-        spread = x.spread()
-        values = np.array([spread.low, spread.high])
-    state: dict[str, Any] = {}
-    _CUBIC[cyclic](values, df, knots, lower_bound, upper_bound, constraints, _state=state)
-    return x.apply(_cubic, cyclic, state)
+        # Each constraint takes one column away, and a cycle's last knot is its first.
+        lost = 0 if constraints is None else len(np.atleast_2d(constraints))
+        count = _interior_count(df, (1 if is_cyclic else 2) - lost)
+        if knots is None:
+            inner = _quantiles_of_distinct(x, count, low, high)
+        elif len(inner) != count:
+            raise FormulaError(f"df={df} needs {count} knots, but {len(inner)} are given")
+    basis = _cardinal_splines(np.concatenate([[low], inner, [high]]), is_cyclic)
+    if isinstance(constraints, str):
+        constraints = basis.values(x.whole("Centring a spline")).mean(axis=0)
+    if constraints is not None:
+        constraints = np.atleast_2d(np.asarray(constraints, dtype=float))
+        if constraints.shape[1] != basis.coefficients.shape[1]:
+            raise FormulaError(f"constraints= needs {basis.coefficients.shape[1]} columns")
+        basis = basis.constrained(constraints)
+    return x.apply(spline, basis)
 
 
-_CUBIC = {False: natural_cubic_spline, True: cyclic_cubic_spline}
+def _quantiles_of_distinct(x: Sample, count: int, low: float, high: float) -> Array:
+    values = np.unique(x.whole("Placing knots with df="))
+    values = values[(values >= low) & (values <= high)]
+    if not len(values):
+        raise DataError(f"no value lies from {low:g} to {high:g}")
+    ranks = np.linspace(0, len(values) - 1, count + 2)[1:-1]
+    return np.asarray(np.interp(ranks, np.arange(len(values)), values))
 
 
-def _cubic(cyclic: bool, state: dict[str, Any], value: Value) -> Array:
-    x = as_float(value)
-    known = np.isfinite(x)
-    # One extra point keeps a chunk with no usable row from being empty.
-    columns = _CUBIC[cyclic](np.append(x[known], state["knots"][0]), _state=dict(state))
-    result = np.full((len(x), len(columns)), np.nan, order="F")
-    result[known] = np.column_stack(list(columns.values()))[:-1]
-    return result
+def _cardinal_splines(knots: Array, is_cyclic: bool) -> Spline:
+    """Return the cubic splines that are 1 at one knot and 0 at the others."""
+    from scipy.interpolate import make_interp_spline  # slow to import
+
+    if not (np.diff(knots) > 0).all():
+        raise DataError("the knots must differ from each other and from the bounds")
+    heights = np.eye(len(knots))
+    if is_cyclic:
+        heights[-1] = heights[0]
+        found = make_interp_spline(knots, heights[:, :-1], bc_type="periodic")
+        return Spline(found.t, found.c, beyond="periodic")
+    found = make_interp_spline(knots, heights, bc_type="natural")
+    return Spline(found.t, found.c, beyond="linear")

@@ -1,4 +1,12 @@
-"""Summaries of a column, and the numeric transforms that learn them: scaling and polynomials."""
+"""Summaries of a column, and the numeric transforms that learn them: scaling and polynomials.
+
+``poly(x, d)`` is p₁ … p_d, the polynomials that are orthonormal over the sample. With u = x − mean,
+
+    p₀ = 1 / c₀,    cₖ pₖ = (u − aₖ) pₖ₋₁ − cₖ₋₁ pₖ₋₂,
+
+where the shift aₖ = Σ u pₖ₋₁² and the norm cₖ makes Σ pₖ² = 1. Each degree takes one pass over the
+rows (Kennedy and Gentle, Statistical Computing, 1980, pp. 343–344, as in R).
+"""
 
 from __future__ import annotations
 
@@ -16,12 +24,16 @@ from regformula import limits
 from regformula.data.values import Array, Value, as_float
 from regformula.errors import DataError, FormulaError
 from regformula.expressions.nodes import Apply, Constant, Function, Node
-from regformula.expressions.operations import OPERATORS, stack, whole_number
+from regformula.expressions.operations import OPERATORS, column_of, stack, whole_number
 from regformula.expressions.sample import Sample, Spread, present
 
 POWER = Function("**", OPERATORS["**"])
 PRODUCT = Function("*", OPERATORS["*"])
 STACK = Function("cbind", stack)
+COLUMN = Function("column", column_of)
+
+# A norm this small beside the range of x is rounding error: the polynomials have run out.
+_NO_NORM = 1e-9
 
 _SUMMARIES: dict[str, Callable[[Spread, float], float]] = {
     "mean": lambda s, _: s.mean,
@@ -79,7 +91,7 @@ def quantile(
     return _in_units_of(x, np.quantile(values, np.divide(wanted, of)))
 
 
-def _rescale(centre: float, divisor: float, value: Value) -> Array:
+def _rescale(value: Value, centre: float, divisor: float) -> Array:
     return (as_float(value) - centre) / divisor
 
 
@@ -113,26 +125,20 @@ def scale(x: Sample, center: Any = True, scale: Any = True) -> Node:
 def poly(*args: Any, degree: Any = None, raw: bool = False, deg: Any = None) -> Node:
     """Return R's ``poly()`` of one variable or several: orthonormal, or raw powers."""
     degree = deg if degree is None else degree
-    if args and isinstance(args[0], Sample) and getattr(args[0].node, "function", None) == STACK:
-        args = (*(replace(args[0], node=node) for node in args[0].node.args), *args[1:])  # type: ignore[union-attr]
+    match args:
+        case (Sample(node=Apply(function, parts)) as matrix, *others) if function == STACK:
+            args = (*(replace(matrix, node=part) for part in parts), *others)
     variables = [arg for arg in args if isinstance(arg, Sample)]
     rest = args[len(variables) :]
     if not variables or len(rest) + (degree is not None) > 1:
         raise FormulaError("write poly(x, 2), poly(x, 2, raw=TRUE) or poly(x, z, degree=2)")
-    degree = whole_number(
-        next(iter(rest), 1 if degree is None else degree), "the degree", 1, limits.DEGREE
-    )
+    if degree is None:
+        degree = rest[0] if rest else 1
+    degree = whole_number(degree, "the degree", 1, limits.DEGREE)
     if math.comb(degree + len(variables), degree) > limits.COLUMNS:
         raise FormulaError(f"it has more than the limit of {limits.COLUMNS:,} columns")
-    bases = [_powers(x, degree) if raw else _orthonormal(x, degree) for x in variables]
-    exponents = sorted(
-        (
-            tuple(chosen.count(i) for i in range(len(variables)))
-            for total in range(1, degree + 1)
-            for chosen in itertools.combinations_with_replacement(range(len(variables)), total)
-        ),
-        key=lambda powers: powers[::-1],
-    )
+    bases = [_powers(x, degree) if raw else _learn_orthonormal(x, degree) for x in variables]
+    exponents = _exponents(len(variables), degree)
     columns = []
     for powers in exponents:
         parts = tuple(basis[k - 1] for basis, k in zip(bases, powers, strict=True) if k)
@@ -145,39 +151,55 @@ def _powers(x: Sample, degree: int) -> list[Node]:
     return [Apply(POWER, (x.node, Constant(k))) for k in range(1, degree + 1)]
 
 
-def _orthonormal(x: Sample, degree: int) -> list[Node]:
-    """Learn the three-term recurrence of the polynomials that are orthonormal on the sample."""
+def _exponents(variables: int, degree: int) -> list[tuple[int, ...]]:
+    """Return the powers of each product up to a total degree, the first varying fastest."""
+    exponents = []
+    for total in range(1, degree + 1):
+        for chosen in itertools.combinations_with_replacement(range(variables), total):
+            exponents.append(tuple(chosen.count(i) for i in range(variables)))
+    return sorted(exponents, key=lambda powers: powers[::-1])
+
+
+def _learn_orthonormal(x: Sample, degree: int) -> list[Node]:
+    """Learn the shift and the norm of each step of the recurrence."""
     spread = x.spread()
     centre, steps = spread.mean, [(0.0, math.sqrt(spread.count))]
     shift = 0.0
     for k in range(degree):
         squares, moment = x.reduce(partial(_next_norm, centre, [*steps, (shift, 1.0)]))
-        if not math.sqrt(squares) > 1e-9 * (spread.high - spread.low):
+        if not math.sqrt(squares) > _NO_NORM * (spread.high - spread.low):
             raise DataError(f"degree {degree} needs more than the {k + 1} distinct value(s) it has")
         steps.append((shift, math.sqrt(squares)))
         shift = moment / squares
-    matrix = x.apply(_recurrence, centre, steps)
-    return [Apply(Function("column", _row_of), (matrix, Constant(k))) for k in range(degree)]
-
-
-def _recurrence(centre: float, steps: list[tuple[float, float]], value: Value) -> list[Array]:
-    x = as_float(value) - centre
-    previous: Any = 0.0
-    current: Any = 1 / steps[0][1]
-    columns = []
-    for (_, last_norm), (shift, norm) in itertools.pairwise(steps):
-        previous, current = current, ((x - shift) * current - last_norm * previous) / norm
-        columns.append(current)
-    return columns
+    matrix = x.apply(_orthonormal, centre, steps)
+    return [Apply(COLUMN, (matrix, Constant(k))) for k in range(degree)]
 
 
 def _next_norm(
     centre: float, steps: list[tuple[float, float]], value: Value
 ) -> tuple[float, float]:
+    """Return Σ p² and Σ u p² of the last polynomial, before it is normalised."""
     x = present(value)
-    squared = _recurrence(centre, steps, x)[-1] ** 2
+    squared = _orthonormal(x, centre, steps)[:, -1] ** 2
     return float(squared.sum()), float(squared @ (x - centre))
 
 
-def _row_of(columns: list[Array], k: int) -> Array:
-    return columns[k]
+def _orthonormal(value: Value, centre: float, steps: list[tuple[float, float]]) -> Array:
+    u = as_float(value) - centre
+    columns = np.empty((len(u), len(steps) - 1), order="F")
+    previous: Array | float = 0.0
+    current: Array | float = 1 / steps[0][1]
+    for k, ((_, last_norm), (shift, norm)) in enumerate(itertools.pairwise(steps)):
+        columns[:, k] = ((u - shift) * current - last_norm * previous) / norm
+        previous, current = current, columns[:, k]
+    return columns
+
+
+def orthonormal_slopes(value: Value, centre: float, steps: list[tuple[float, float]]) -> Array:
+    """Return the polynomials' derivatives, by cₖ pₖ′ = pₖ₋₁ + (u − aₖ) pₖ₋₁′ − cₖ₋₁ pₖ₋₂′."""
+    u = as_float(value) - centre
+    lower = [1 / steps[0][1], *_orthonormal(value, centre, steps).T]
+    slopes = [np.zeros(len(u)), np.zeros(len(u))]
+    for k, ((_, last_norm), (shift, norm)) in enumerate(itertools.pairwise(steps)):
+        slopes.append((lower[k] + (u - shift) * slopes[-1] - last_norm * slopes[-2]) / norm)
+    return np.column_stack(slopes[2:])

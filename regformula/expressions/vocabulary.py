@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from regformula.expressions import contrasts, factors, splines, transforms
+from regformula.expressions import contrasts, factors, indicators, splines, transforms
 from regformula.expressions import operations as ops
 from regformula.expressions.nodes import Function, Kind
 
@@ -155,6 +155,7 @@ NAMES: dict[str, Any] = {
             "relevel": factors.relevel,
             "interaction": factors.interaction,
             "cut": factors.cut,
+            "i": indicators.indicators,
         },
     ),
     "I": IDENTITY,
@@ -172,6 +173,20 @@ NAMES: dict[str, Any] = {
     **dict.fromkeys(["NA", "NaN"], math.nan),
     "Inf": math.inf,
     "pi": math.pi,
+}
+
+# Functions of other packages that are refused by name, with the nearest thing that works.
+UNSUPPORTED = {
+    **dict.fromkeys(
+        ["s", "te", "ti", "lo", "rcs", "pspline"], "For a smooth term use bs() or ns()"
+    ),
+    **dict.fromkeys(
+        ["sw", "sw0", "csw", "csw0", "mvsw"],
+        "Fit each model with update(), and set them side by side with rf.compare",
+    ),
+    "sunab": "For cohort-by-period effects write i(period, i.cohort), with ref= and ref2=",
+    "Error": 'For repeated measures use rf.mixedlm, as in "y ~ x + (1 | subject)"',
+    "strata": "It belongs in rf.coxph. Elsewhere, absorb the factor after |",
 }
 
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
