@@ -6,7 +6,10 @@ Estimators work in two steps away from the raw columns X:
 2. W = Z S replaces the few columns that are still nearly collinear by their residuals on the
    earlier ones, and leaves out those that are aliased.
 
-T is triangular, so "the first k columns" means the same model in all three.
+T is triangular, so "the first k columns" means the same model in all three. Its entries come from
+the binomial theorem, (x - c)^k = Σ_j C(k, j) (-c)^(k-j) x^j, with c a typical value of x. Step 2 is
+Gram-Schmidt orthogonalisation, done only where it is needed (see `numerics.factorization`).
+Coefficients go the other way: those of X are T S times those of W.
 """
 
 from __future__ import annotations
@@ -15,7 +18,6 @@ import itertools
 import math
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +25,8 @@ from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.binding import Monomial
 from regformula.design.extended import DoubleDouble
-from regformula.design.layout import Group, Layout
+from regformula.design.layout import Codings, Group, Layout
+from regformula.design.slots import Slots
 
 # How far a column may be off, relative to its size, from the rounding of its inputs. The first
 # covers numbers that were written out with 15 digits.
@@ -32,7 +35,16 @@ _ROUNDING, _COARSE_ROUNDING = 16 * 2.0**-52, 2 * 2.0**-23
 
 @dataclass(frozen=True, eq=False)
 class Shift:
-    """Step 1. ``lower`` has, for each shifted group, the groups that its expansion falls on."""
+    """Step 1: which columns are built on shifted atoms.
+
+    Attributes
+    ----------
+    lower : dict
+        By the position of each shifted group in the layout, the groups that its expansion falls
+        on. For ``x:z`` these are the intercept, ``z`` and ``x``.
+    response : float
+        What is subtracted from the response.
+    """
 
     layout: Layout
     lower: dict[int, list[Group]] = field(default_factory=dict)
@@ -40,38 +52,47 @@ class Shift:
 
     @classmethod
     def of(cls, layout: Layout, response: bool) -> Shift:
-        """Shift each group whose lower-order terms all come before it."""
-        earlier: dict[Any, Group] = {}
+        """Shift each group whose lower-order terms all come before it.
+
+        Otherwise the shift would change the model: (x - c)² spans x² only beside 1 and x.
+        """
+        earlier: dict[tuple[Monomial, Codings], Group] = {}
         lower = {}
         for i, group in enumerate(layout.groups):
             if group.monomial:
+                # Counting first avoids listing the 2^k divisors of a long product.
                 if math.prod([k + 1 for _, k in group.monomial]) > len(earlier) + 1:
                     continue
-                found = [earlier.get((m, group.codings)) for m in _divisors(group.monomial)]
-                if None in found:
+                keys = [(divisor, group.codings) for divisor in _divisors(group.monomial)]
+                found = [earlier[key] for key in keys if key in earlier]
+                if len(found) < len(keys):
                     continue
                 lower[i] = found
             earlier[group.monomial, group.codings] = group
-        return cls(layout, lower, layout.centres[-1] if response and layout.has_intercept else 0.0)  # type: ignore[arg-type]
+        return cls(layout, lower, layout.centres[-1] if response and layout.has_intercept else 0.0)
 
-    def _above(self, number: Any) -> tuple[list[int], Array]:
-        """Return the few rows of T - I that are not zero, computed in a given type of number."""
+    def _above(self, number: type[float] | type[Fraction]) -> tuple[list[int], Array]:
+        """Return the few rows of T - I that are not zero: their positions, and their entries."""
         groups, centres = self.layout.groups, self.layout.centres
         rows = sorted({r for below in self.lower.values() for g in below for r in g.positions})
         place = {row: i for i, row in enumerate(rows)}
         above = np.zeros((len(rows), len(self.layout.names)), dtype=number)
         for i, below in self.lower.items():
             for target in below:
-                left, weight = dict(target.monomial), number(1)
+                powers, weight = dict(target.monomial), number(1)
                 for atom, k in groups[i].monomial:
-                    j = left.get(atom, 0)
-                    weight *= math.prod([number(-centres[atom])] * (k - j), start=math.comb(k, j))
+                    j = powers.get(atom, 0)
+                    weight *= math.comb(k, j)
+                    # A float's ** raises on overflow, where * gives an infinity that is reported.
+                    for _ in range(k - j):
+                        weight *= number(-centres[atom])
                 for row, column in zip(target.positions, groups[i].positions, strict=True):
                     above[place[row], column] = weight
         return rows, above
 
     @cached
-    def _rounded(self) -> tuple[Any, Array]:
+    def _rounded(self) -> tuple[slice | list[int], Array]:
+        """`_above` in floats. Usually only the intercept's row is there, and a slice is faster."""
         rows, above = self._above(float)
         return slice(1) if rows == [0] else rows, above
 
@@ -113,6 +134,7 @@ class Shift:
 
 
 def _divisors(monomial: Monomial) -> list[Monomial]:
+    """Return the other monomials that divide this one: for x²z, those are 1, z, x, xz and x²."""
     if len(monomial) == 1 and monomial[0][1] == 1:
         return [()]
     choices = itertools.product(*([(atom, j) for j in range(k + 1)] for atom, k in monomial))
@@ -121,14 +143,16 @@ def _divisors(monomial: Monomial) -> list[Monomial]:
 
 @dataclass(frozen=True, eq=False)
 class Basis:
-    """Both steps.
+    """The working columns W = X T S of a design.
 
     Attributes
     ----------
+    shift : Shift
+        Step 1.
     kept : ndarray
         The raw column that each working column stands for.
     replaced : ndarray
-        Which working columns are combinations.
+        Which working columns are combinations of the columns of Z, and not one of them.
     combinations : ndarray
         Their weights on the columns of Z, one row each.
     precise : bool
@@ -202,48 +226,4 @@ class Basis:
     @cached
     def slots(self) -> Slots:
         """Where a block stores each working column."""
-        return Slots.of(self)
-
-
-@dataclass(frozen=True, eq=False)
-class Slots:
-    """A block's storage: dense rows, then combinations, the response, and each grouped range.
-
-    A grouped range has one extra slot, where rows at a reference level land and are ignored.
-    """
-
-    dense: list[tuple[int, Group, int]]
-    grouped: list[tuple[int, Group, slice]]
-    height: int
-    size: int
-    of_shifted: Array
-    of_working: Array
-
-    def arrange(self, by_slot: Array, axis: int) -> Array:
-        """Return the entries of the working columns and then the response, along an axis."""
-        order = [*self.of_working.tolist(), self.height - 1]
-        return by_slot if order == list(range(self.size)) else by_slot.take(order, axis)
-
-    @classmethod
-    def of(cls, basis: Basis) -> Slots:
-        """Assign the slots."""
-        groups = list(enumerate(basis.layout.groups))
-        where = [0] * len(basis.layout.names)
-        dense, grouped, size = [], [], 0
-        for i, group in groups:
-            if basis.effects or not group.is_grouped:
-                dense.append((i, group, size))
-                for column in group.positions:
-                    where[column], size = size, size + 1
-        combinations = size
-        height = size = size + len(basis.replaced) + 1
-        for i, group in groups if len(dense) < len(groups) else ():
-            if group.is_grouped:
-                grouped.append((i, group, slice(size, size + len(group.positions) + 1)))
-                for column in group.positions:
-                    where[column], size = size, size + 1
-                size += 1
-        of_shifted = np.array(where, dtype=np.intp)
-        of_working = of_shifted[basis.kept]
-        of_working[basis.replaced] = np.arange(combinations, height - 1)
-        return cls(dense, grouped, height, size, of_shifted, of_working)
+        return Slots.of(self.layout, self.kept, self.replaced, all_dense=bool(self.effects))

@@ -1,11 +1,17 @@
 """A cache-sized run of rows in a working basis, and the products that estimators ask of it.
 
+W is the matrix of working columns and Z that of shifted columns (see `regformula.design.basis`).
+A block stores them transposed, so that each column is contiguous, and in two ways:
+
+- Dense columns are written out, as the rows of one buffer whose last row is the response.
+- A wide run of indicators, such as ``C(firm)`` or ``C(firm):x``, has one entry in each row. Only
+  that entry's column and value are kept, and products with it are sums by column.
+
 Products use ``np.dot``: where the result is small, ``@`` keeps other threads waiting.
 """
 
 from __future__ import annotations
 
-import itertools
 import operator
 from functools import reduce
 from typing import Any, NamedTuple
@@ -17,15 +23,16 @@ from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.basis import Basis
 from regformula.design.extended import DoubleDouble
-from regformula.design.layout import Group
+from regformula.design.layout import Codings, Group
 from regformula.design.moments import Moments
 from regformula.design.rows import Rows
 
+# Rows that are weighted at a time, which keeps the weighted copy in the cache.
 _SLICE = 4096
 
 
-class _Cells(NamedTuple):
-    """A grouped range: each row's cell, and its value there (None for 1)."""
+class _Indicators(NamedTuple):
+    """A run of indicators: its slots, each row's column in it, and the value there (None for 1)."""
 
     span: slice
     codes: Array
@@ -71,26 +78,30 @@ class Block:
 
     def moments(self, weights: Array | None) -> Moments:
         """Return the weighted cross-products."""
-        buffer, cells, height = self._padded, self._cells, self._slots.height
+        dense = self._dense_products(weights)
+        runs = self._indicators
+        if not runs:
+            return Moments(dense)
+        mixed, tables = [], []
+        for i, run in enumerate(runs):
+            weighted = times(weights, run.values)
+            mixed.append(summing(run.codes, run.size, weighted) @ self._by_row)
+            tables += [_tabulate(run.codes, run.size, other, weighted) for other in runs[i:]]
+        return Moments(dense, tuple(mixed), tuple(tables))
+
+    def _dense_products(self, weights: Array | None) -> Array:
+        buffer, height = self._padded, self._slots.height
         with np.errstate(over="ignore", invalid="ignore"):
             if weights is None:
-                dense = np.dot(buffer, buffer.T)
+                products = np.dot(buffer, buffer.T)
             elif weights.min() >= 0:
-                # A matrix times its own transpose takes half the work. Slices keep the copy small.
+                # A matrix times its own transpose takes half the work.
                 roots, cuts = np.sqrt(weights), range(0, self.size, _SLICE)
                 scaled = (buffer[:, i : i + _SLICE] * roots[i : i + _SLICE] for i in cuts)
-                dense = reduce(operator.add, (np.dot(part, part.T) for part in scaled))
+                products = reduce(operator.add, (np.dot(part, part.T) for part in scaled))
             else:
-                dense = np.dot(buffer * weights, buffer.T)
-        dense = dense[:height, :height]
-        if not cells:
-            return Moments(dense)
-        by_row = self._by_row
-        weighted = [times(weights, part.values) for part in cells]
-        mixed = [summing(c.codes, c.size, w) @ by_row for c, w in zip(cells, weighted, strict=True)]
-        pairs = itertools.combinations_with_replacement(range(len(cells)), 2)
-        tables = [_tabulate(cells[i].codes, cells[i].size, cells[j], weighted[i]) for i, j in pairs]
-        return Moments(dense, tuple(mixed), tuple(tables))
+                products = np.dot(buffer * weights, buffer.T)
+        return np.asarray(products[:height, :height])
 
     def dot(self, coefficients: Array) -> Array:
         """Return W b; for a matrix, one row for each of its columns."""
@@ -103,8 +114,10 @@ class Block:
     def tdot(self, values: Array) -> Array:
         """Return W'v."""
         sums = np.dot(self._buffer, values)
-        if self._cells:
-            grouped = [np.bincount(c.codes, times(values, c.values), c.size) for c in self._cells]
+        if self._indicators:
+            grouped = [
+                np.bincount(c.codes, times(values, c.values), c.size) for c in self._indicators
+            ]
             sums = np.concatenate([sums, *grouped])
         return np.asarray(sums[self._slots.of_working])
 
@@ -112,17 +125,17 @@ class Block:
         """Return [W target]'v within each of ``size`` groups of rows, one row for each."""
         codes = codes.astype(np.intp, copy=False)
         sums = summing(codes, size, values) @ self._by_row
-        if self._cells:
-            sums = np.hstack([sums, *(_tabulate(codes, size, c, values) for c in self._cells)])
+        if self._indicators:
+            sums = np.hstack([sums, *(_tabulate(codes, size, c, values) for c in self._indicators)])
         return np.asarray(self._slots.arrange(sums, axis=1))
 
     def dense(self) -> Array:
         """Return W', dummies and all."""
         full = self._buffer
-        if self._cells:
+        if self._indicators:
             full = np.zeros((self._slots.size, self.size))
             full[: len(self._buffer)] = self._buffer
-            for span, codes, values in self._cells:
+            for span, codes, values in self._indicators:
                 full[span][codes, np.arange(self.size)] = 1 if values is None else values
         return np.asarray(full[self._slots.of_working])
 
@@ -175,11 +188,24 @@ class Block:
 
     @cached
     def _padded(self) -> Array:
-        basis, slots, rows = self.basis, self._slots, self.rows
-        # BLAS works on four rows at a time, and takes longer over three than over four.
-        padded = np.empty((slots.height + (slots.height % 4 == 3), self.size))
-        buffer, padded[slots.height :] = padded[: slots.height], 0
-        for i, group, start in slots.dense:
+        """The buffer, and a row of zeros if that makes its height a multiple of four.
+
+        BLAS works on four rows at a time, and takes longer over three than over four.
+        """
+        height = self._slots.height
+        padded = np.empty((height + 1 if height % 4 == 3 else height, self.size))
+        padded[height:] = 0
+        buffer = padded[:height]
+        self._write_shifted(buffer)
+        if self.basis.effects:
+            self._subtract_absorbed(buffer)
+        if len(self.basis.replaced):
+            self._write_combinations(buffer)
+        return padded
+
+    def _write_shifted(self, buffer: Array) -> None:
+        """Write the dense columns of Z, and last the response less its centre and offset."""
+        for i, group, start in self._slots.dense:
             if group.codings:
                 out = buffer[start : start + len(group.positions)]
                 out[:] = self._coded(group)
@@ -187,78 +213,85 @@ class Block:
                     out *= self._monomial(i, group, np.empty(self.size))
             else:
                 self._monomial(i, group, buffer[start])
-        np.subtract(
-            0.0 if rows.response is None else rows.response, basis.shift.response, buffer[-1]
-        )
-        if rows.offset is not None:
-            buffer[-1] -= rows.offset
-        if basis.effects:
-            explained = self.explained
-            buffer[: len(explained) - 1] -= explained[_as_slice(np.argsort(slots.of_shifted))]
-            buffer[-1] -= explained[-1]
-        if changed := len(basis.replaced):
-            if basis.precise:
-                combined = (DoubleDouble.of(basis.combinations) @ self.shifted_precisely()).high
-            else:
-                combined = self._dot(slots.of_shifted, basis.combinations.T, buffer[: -1 - changed])
-            buffer[-1 - changed : -1] = combined
-        return padded
+        response = 0.0 if self.rows.response is None else self.rows.response
+        np.subtract(response, self.basis.shift.response, out=buffer[-1])
+        if self.rows.offset is not None:
+            buffer[-1] -= self.rows.offset
+
+    def _subtract_absorbed(self, buffer: Array) -> None:
+        explained = self.explained
+        column_in_slot = _as_slice(np.argsort(self._slots.of_shifted))
+        buffer[: len(explained) - 1] -= explained[column_in_slot]
+        buffer[-1] -= explained[-1]
+
+    def _write_combinations(self, buffer: Array) -> None:
+        """Write the columns of W that are not columns of Z, just before the response."""
+        basis, start = self.basis, -1 - len(self.basis.replaced)
+        if basis.precise:
+            combined = (DoubleDouble.of(basis.combinations) @ self.shifted_precisely()).high
+        else:
+            combined = self._dot(self._slots.of_shifted, basis.combinations.T, buffer[:start])
+        buffer[start:-1] = combined
 
     @cached
     def _by_row(self) -> Array:
         return np.ascontiguousarray(self._buffer.T)
 
     @cached
-    def _cells(self) -> list[_Cells]:
-        cells = []
-        known: dict[Any, Array] = {}
+    def _indicators(self) -> list[_Indicators]:
+        runs = []
+        # C(g) and C(g):x share their codes, which also tells that their product is diagonal.
+        known: dict[Codings, Array] = {}
         for i, group, span in self._slots.grouped:
             if group.codings not in known:
-                known[group.codings] = self._cell_codes(group)
+                known[group.codings] = group.column_in_rows(self.rows.codes)
             values = self._monomial(i, group, np.empty(self.size)) if self._varies(group) else None
-            cells.append(_Cells(span, known[group.codings], values))
-        return cells
+            runs.append(_Indicators(span, known[group.codings], values))
+        return runs
 
     def _varies(self, group: Group) -> bool:
+        """Return whether a group's entries are anything but the codings' own."""
         return bool(group.monomial)
 
     def _monomial(self, i: int, group: Group, out: Array) -> Array:
-        shift = self.basis.shift
+        """Write the monomial of the layout's group ``i`` into ``out``, shifted if it is to be."""
         if not group.monomial:
             out.fill(1)
-        for n, (atom, exponent) in enumerate(group.monomial):
+            return out
+        shift = self.basis.shift
+
+        def shifted(atom: int, into: Array | None = None) -> Array:
             centre = shift.layout.centres[atom] if i in shift.lower else 0.0
-            base = np.subtract(self.rows.atoms[atom], centre, None if n else out, dtype=float)
-            if n or exponent > 1:
-                base = base if n else base.copy()
-                with np.errstate(over="ignore", invalid="ignore"):
-                    for _ in range(exponent - (not n)):
-                        out *= base
+            return np.subtract(self.rows.atoms[atom], centre, out=into, dtype=float)
+
+        (first, exponent), *others = group.monomial
+        shifted(first, into=out)
+        if exponent > 1:
+            others.insert(0, (first, exponent - 1))
+        for atom, exponent in others:
+            base = shifted(atom)
+            with np.errstate(over="ignore", invalid="ignore"):
+                for _ in range(exponent):
+                    out *= base
         return out
 
     def _coded(self, group: Group) -> Array:
+        """Return the product of a group's codings, with a row for each of its columns."""
+        if group.occurring is not None:
+            columns = np.arange(len(group.positions))[:, None]
+            return np.asarray(group.column_in_rows(self.rows.codes) == columns)
         product = None
         for factor, coding in group.codings:
             rows = coding.rows(self.rows.codes[factor])
             product = rows if product is None else (rows[:, None] * product).reshape(-1, self.size)
         return np.ones(self.size) if product is None else product
 
-    def _cell_codes(self, group: Group) -> Array:
-        width, stride, cells = len(group.positions), 1, None
-        for factor, coding in group.codings:
-            assert coding.column_of is not None
-            lookup = np.where(coding.column_of < 0, width, coding.column_of * stride)
-            part = lookup.take(self.rows.codes[factor])
-            cells = part if cells is None else np.minimum(cells + part, width)
-            stride *= len(coding.suffixes)
-        assert cells is not None
-        return cells
-
     def _dot(self, where: Array, coefficients: Array, dense: Array) -> Array:
+        """Multiply by coefficients whose columns are in the slots ``where``."""
         by_slot = np.zeros((self._slots.size, *coefficients.shape[1:]))
         by_slot[where] = coefficients
         result = by_slot[: len(dense)].T @ dense
-        for span, codes, values in self._cells:
+        for span, codes, values in self._indicators:
             result += times(by_slot[span].take(codes, axis=0).T, values)
         return np.asarray(result)
 
@@ -273,8 +306,8 @@ class Tangent(Block):
         out.fill(0)
         for atom, exponent in group.monomial:
             if (tangent := self.rows.tangents.get(atom)) is not None:
-                lowered = ((a, k - (a == atom)) for a, k in group.monomial)
-                rest = group._replace(monomial=tuple(pair for pair in lowered if pair[1]))
+                powers = dict(group.monomial) | {atom: exponent - 1}
+                rest = group._replace(monomial=tuple((a, k) for a, k in powers.items() if k))
                 out += exponent * tangent * super()._monomial(i, rest, np.empty(self.size))
         return out
 
@@ -291,9 +324,10 @@ def summing(codes: Array, size: int, weights: Array | None) -> Any:
     return sparse.csc_array((data, codes.astype(np.intp, copy=False), starts), (size, len(codes)))
 
 
-def _tabulate(codes: Array, size: int, other: _Cells, weights: Array | None) -> Array:
+def _tabulate(codes: Array, size: int, other: _Indicators, weights: Array | None) -> Array:
+    """Return the weighted table of codes against a run; only its diagonal if they are the same."""
     weights = times(weights, other.values)
     if codes is other.codes:
         return np.bincount(codes, weights, size)
-    cells = codes * other.size + other.codes
-    return np.bincount(cells, weights, size * other.size).reshape(size, other.size)
+    pairs = codes * other.size + other.codes
+    return np.bincount(pairs, weights, size * other.size).reshape(size, other.size)

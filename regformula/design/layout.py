@@ -1,40 +1,87 @@
-"""The columns of a design: which product of contrasts and atoms each one is, and its name."""
+"""The columns of a design: which product of contrasts and atoms each one is, and its name.
+
+An atom is one numeric input, such as ``x`` or ``log(z)``, and a monomial is a product of powers of
+atoms. A coding turns a factor into columns. Every column of a design is one monomial times one
+column from each of some codings: ``g[T.b]:I(x ** 2)`` is x² times the indicator of level b.
+"""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from regformula import limits
 from regformula.data.values import Array
-from regformula.design.binding import Monomial, Numeric, multiply
-from regformula.errors import DataError, FormulaError
-from regformula.expressions.contrasts import Coding, Contrast
-from regformula.expressions.nodes import blaming
-from regformula.formula.terms import Term, term_label
+from regformula.design.binding import Monomial
+from regformula.errors import DataError
+from regformula.expressions.contrasts import Coding
 
 # From this many columns, indicators are summed by group instead of being written out.
 _GROUPED_FROM = 8
 
+Codings: TypeAlias = tuple[tuple[int, Coding], ...]
+
 
 class Group(NamedTuple):
-    """Adjacent or interleaved columns: one monomial times every cell of some coded factors."""
+    """The columns that share a monomial and differ only in the levels of some factors.
+
+    Attributes
+    ----------
+    codings : tuple of (int, Coding)
+        The number of each factor, and how it is coded here.
+    positions : sequence of int
+        The design's column for each combination of the codings' columns, first factor fastest.
+    occurring : ndarray, optional
+        If only the combinations that occur in the fitted rows have a column: their numbers in
+        that order, ascending.
+    """
 
     monomial: Monomial
-    codings: tuple[tuple[int, Coding], ...]
+    codings: Codings
     positions: Sequence[int]
+    occurring: Array | None = None
 
     @property
     def is_grouped(self) -> bool:
-        """Whether each row has one entry here, so that only its cell needs to be stored."""
-        return len(self.positions) >= _GROUPED_FROM and all(
-            coding.matrix is None for _, coding in self.codings
-        )
+        """Whether these are many indicators, so that a row's one column is all to store."""
+        return len(self.positions) >= _GROUPED_FROM and are_indicators(self.codings)
+
+    def column_in_rows(self, codes: Sequence[Array]) -> Array:
+        """Return which of these indicators is 1 in each row, or their number if none is."""
+        combination = combination_of(self.codings, codes)
+        if self.occurring is None:
+            return combination
+        known = np.append(self.occurring, width_of(self.codings))
+        column = np.searchsorted(known, combination)
+        if (known[column] != combination).any():
+            raise DataError(
+                "This needs a combination of levels that occurs in no fitted row, and the model "
+                "has no estimate for it."
+            )
+        return column
+
+
+def are_indicators(codings: Codings) -> bool:
+    """Return whether each row has at most one entry, a 1, in the product of some codings."""
+    return all(coding.matrix is None for _, coding in codings)
+
+
+def width_of(codings: Codings) -> int:
+    """Return the number of columns in the product of some codings."""
+    return math.prod(len(coding.suffixes) for _, coding in codings)
+
+
+def combination_of(codings: Codings, codes: Sequence[Array]) -> Array:
+    """Return each row's combination of indicators, or `width_of` if it is at a reference level."""
+    width, stride, parts = width_of(codings), 1, []
+    for factor, coding in codings:
+        column_of = np.asarray(coding.column_of)
+        parts.append(np.where(column_of < 0, width, column_of * stride).take(codes[factor]))
+        stride *= len(coding.suffixes)
+    return np.asarray(parts[0] if len(parts) == 1 else np.minimum(sum(parts), width))
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +96,9 @@ class Layout:
         A typical value of each atom, and last of the response.
     coarse : frozenset of int
         The atoms that come from float32 columns.
+    references : frozenset of int
+        The columns of levels that the formula names as references. They exist where a factor
+        gets a column for every level, and are the first to give way if one must be aliased.
     """
 
     names: list[str]
@@ -56,6 +106,7 @@ class Layout:
     spans: dict[str, range]
     centres: list[float]
     coarse: frozenset[int] = frozenset()
+    references: frozenset[int] = frozenset()
 
     @property
     def has_intercept(self) -> bool:
@@ -75,7 +126,9 @@ class Layout:
             for group in self.groups
             if group.positions[0] in new
         ]
-        return replace(self, names=[self.names[i] for i in old], groups=groups, spans=spans)
+        references = frozenset(new[column] for column in self.references if column in new)
+        names = [self.names[i] for i in old]
+        return replace(self, names=names, groups=groups, spans=spans, references=references)
 
 
 def typical(values: Array, positions: Array | None = None) -> float:
@@ -84,130 +137,3 @@ def typical(values: Array, positions: Array | None = None) -> float:
     rows = slice(None, None, size // 16 | 1)
     few = sorted(values[rows if positions is None else positions[rows]].tolist())
     return float(few[len(few) // 2]) if few else 0.0
-
-
-class Coder:
-    """Lays out terms as columns, leaving out redundant dummies by patsy's rule."""
-
-    def __init__(
-        self,
-        variables: Mapping[str, Numeric | int],
-        levels: Sequence[Array],
-        contrasts: Sequence[Contrast],
-    ) -> None:
-        self.variables, self.levels, self.contrasts = variables, levels, contrasts
-        self.names: list[str] = []
-        self.groups: list[Group] = []
-        self.spans: dict[str, range] = {}
-        self._spanned: set[tuple[frozenset[str], frozenset[int]]] = set()
-        self._codings: dict[tuple[int, bool], Coding] = {}
-
-    def add(self, term: Term) -> None:
-        """Append a term's columns."""
-        start, label = len(self.names), term_label(term)
-        parts = {variable.label: self.variables[variable.label] for variable in term}
-        plain = [
-            p.monomials[0] for p in parts.values() if type(p) is Numeric and p.suffixes == [""]
-        ]
-        if len(plain) == len(parts):
-            # Most terms are one plain column, with nothing to code or to cross.
-            self._spanned.add((frozenset(parts), frozenset()))
-            self.groups.append(Group(multiply(*plain), (), [start]))
-            self.names.append(label)
-        else:
-            self._add_coded(term, list(parts.items()))
-        if len(self.names) > limits.COLUMNS:
-            raise too_wide(label, len(self.names))
-        self.spans[label] = range(start, len(self.names))
-
-    def _add_coded(self, term: Term, parts: list[tuple[str, Numeric | int]]) -> None:
-        factors = [part for _, part in parts if isinstance(part, int)]
-        numeric = frozenset([label for label, part in parts if not isinstance(part, int)])
-        self._check_size(term, [part for _, part in parts], len(factors))
-        for piece in self._new_pieces(numeric, factors):
-            self._add_piece(
-                [(k, v) for k, v in parts if not isinstance(v, int) or v in piece], piece
-            )
-
-    def _check_size(self, term: Term, parts: list[Numeric | int], factors: int) -> None:
-        sizes = [len(self.levels[p] if isinstance(p, int) else p.suffixes) for p in parts]
-        if math.prod(sizes) > limits.COLUMNS or 2**factors > limits.COLUMNS:
-            raise too_wide(term_label(term), max(math.prod(sizes), 2**factors))
-
-    def _new_pieces(self, numeric: frozenset[str], factors: list[int]) -> list[dict[int, bool]]:
-        """Return how to code a term's factors: for each piece, which get a column for every level.
-
-        A term spans one piece for each subset of its factors, all with contrasts. Pieces that an
-        earlier term spans are left out. Two that differ by one factor then join, with that factor
-        in full, which is what gives ``0 + g`` a column for each level.
-        """
-        pieces: dict[frozenset[int], dict[int, bool]] = {}
-        for size in range(len(factors) + 1):
-            for subset in itertools.combinations(factors, size):
-                if (numeric, key := frozenset(subset)) not in self._spanned:
-                    self._spanned.add((numeric, key))
-                    pieces[key] = dict.fromkeys(subset, False)
-        while len(pieces) > 1 and _join_two(pieces, factors):
-            pass
-        return list(pieces.values())
-
-    def _coding(self, label: str, factor: int, full: bool) -> Coding:
-        if (factor, full) not in self._codings:
-            with blaming(label):
-                levels = self.levels[factor].tolist()
-                self._codings[factor, full] = self.contrasts[factor].code(levels, full)
-        return self._codings[factor, full]
-
-    def _add_piece(self, parts: list[tuple[str, Numeric | int]], full: dict[int, bool]) -> None:
-        start = len(self.names)
-        coded = [self._coding(k, v, full[v]) if isinstance(v, int) else v for k, v in parts]
-        labels = [[k + s for s in c.suffixes] for (k, _), c in zip(parts, coded, strict=True)]
-        # As in patsy, the leftmost variable varies fastest.
-        self.names += [
-            ":".join(row[::-1]) or "Intercept" for row in itertools.product(*labels[::-1])
-        ]
-        span = range(start, len(self.names))
-        if not span:
-            return
-        codings = tuple(
-            (v, c) for (_, v), c in zip(parts, coded, strict=True) if isinstance(c, Coding)
-        )
-        numerics = {axis: c.monomials for axis, c in enumerate(coded) if isinstance(c, Numeric)}
-        for choice in itertools.product(*(range(len(m)) for m in reversed(numerics.values()))):
-            chosen = dict(zip(reversed(numerics), choice, strict=True))
-            positions: Sequence[int] = span
-            if any(len(monomials) > 1 for monomials in numerics.values()):
-                grid = np.reshape(span, [len(c.suffixes) for c in coded], order="F")
-                index = tuple(chosen.get(axis, slice(None)) for axis in range(len(coded)))
-                positions = np.ravel(grid[index], order="F").tolist()
-            monomial = (
-                multiply(*[numerics[axis][i] for axis, i in chosen.items()]) if chosen else ()
-            )
-            self.groups.append(Group(monomial, codings, positions))  # type: ignore[arg-type]
-
-    def layout(self, centres: list[float], coarse: frozenset[int]) -> Layout:
-        """Return the finished layout."""
-        if len(set(self.names)) < len(self.names):
-            twice = next(name for name in self.names if self.names.count(name) > 1)
-            raise FormulaError(f"Two columns would be named {twice!r}. Rename a column or a level.")
-        return Layout(self.names, self.groups, self.spans, centres, coarse)
-
-
-def _join_two(pieces: dict[frozenset[int], dict[int, bool]], factors: list[int]) -> bool:
-    for key, short in pieces.items():
-        for factor in factors:
-            long = None if factor in key else pieces.get(key | {factor})
-            if long is not None and not long[factor] and short.items() <= long.items():
-                long[factor] = True
-                del pieces[key]
-                return True
-    return False
-
-
-def too_wide(label: str, columns: int) -> DataError:
-    """Return the error for a design past the limit."""
-    return DataError(
-        f"With {label[:200]} the design has at least {min(columns, 10**12):,} columns, and the "
-        f"limit is {limits.COLUMNS:,}. If this is an identifier, leave it out, or absorb it as in "
-        '"y ~ x | id".'
-    )

@@ -9,7 +9,7 @@ import numpy as np
 
 from regformula.data.source import merge
 from regformula.data.values import Array
-from regformula.design.basis import Slots
+from regformula.design.slots import Slots
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,9 +21,9 @@ class Moments:
     dense : ndarray
         Among the dense columns.
     mixed : tuple of ndarray
-        Of each grouped range with the dense columns.
+        Of each run of indicators with the dense columns.
     tables : tuple of ndarray
-        Of each pair of grouped ranges: a cross-tabulation, or a diagonal where they share cells.
+        Of each pair of runs: a cross-tabulation, or a diagonal where they share their codes.
     """
 
     dense: Array

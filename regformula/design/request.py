@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from regformula.data.source import Source
@@ -41,8 +41,13 @@ class Request:
     focal: tuple[Term, ...] = ()
 
 
-def expand(text: str, source: Source, beside: Formula | None = None) -> Formula:
-    """Parse a formula, with ``.`` for every column that has no other role in it or ``beside``."""
+def expand(
+    text: str, source: Source, beside: Formula | None = None, sharing: Sequence[object] = ()
+) -> Formula:
+    """Parse a formula, with ``.`` for every column that has no other role in it or ``beside``.
+
+    The parts in ``sharing`` keep no column from ``.``.
+    """
     if not isinstance(text, str):
         raise TypeError(
             f'The formula comes first, as a string such as "y ~ x", not {type(text).__name__}.'
@@ -50,7 +55,8 @@ def expand(text: str, source: Source, beside: Formula | None = None) -> Formula:
     formula = parse(text)
     if "." not in text or not any(DOT in term for term in formula.terms):
         return formula
-    taken = _in_other_roles(formula)
+    bars = tuple(bar for bar in formula.bars if bar not in sharing)
+    taken = _in_other_roles(replace(formula, bars=bars))
     if beside:
         taken += [*_in_other_roles(beside), *beside.variables]
     return parse(text, other_columns(taken, source))

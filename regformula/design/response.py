@@ -19,8 +19,8 @@ from regformula.errors import DataError, FormulaError, count, listing
 from regformula.expressions.levels import SeenLevels
 from regformula.expressions.nodes import Apply, Column, Function, Node, blaming, evaluate
 from regformula.formula import expressions
-from regformula.formula.parser import arguments, is_call
-from regformula.formula.terms import Variable
+from regformula.formula.parser import arguments
+from regformula.formula.terms import Variable, is_call
 from regformula.formula.tokens import quote
 
 Censoring: TypeAlias = Literal["right", "left", "counting"]

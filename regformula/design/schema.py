@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,14 @@ from regformula.caching import cached
 from regformula.data.source import Chunk
 from regformula.data.values import Array, Factor, Value, as_float, is_temporal, take
 from regformula.design.binding import Binding, Numeric
+from regformula.design.coder import Coder, TooWide, too_wide
 from regformula.design.crossing import Crossing
 from regformula.design.inputs import Input, Inputs, Tally
-from regformula.design.layout import Coder, Layout, too_wide, typical
+from regformula.design.layout import Codings, Layout, combination_of, typical, width_of
 from regformula.design.response import Censoring, check_labels
 from regformula.design.rows import Rows
-from regformula.errors import DataError, listing, warn
-from regformula.expressions.contrasts import Sum, Treatment
+from regformula.errors import listing, warn
+from regformula.expressions.contrasts import Contrast, Sum, Treatment
 from regformula.expressions.levels import SeenLevels, recode
 from regformula.expressions.nodes import blaming
 from regformula.formula.terms import Formula
@@ -43,7 +44,8 @@ class Schema:
     event : str, optional
         Which outcome counts as 1, if the response is labels or booleans.
     forms : mapping
-        No rows of each column that is not plain numbers, to tell its type and level order.
+        An empty slice of each fitted column that is categories, times or a matrix. New rows are
+        given the same level order, time zone or width.
     parts : mapping
         The formula of each further part, and in ``layouts`` its columns.
     censoring : {"right", "left", "counting"}, optional
@@ -90,9 +92,8 @@ class Schema:
         """Return the layout, or a part's, in which every factor's effects sum to zero."""
         levels = [self.levels[item] for item in self.inputs.factors]
         coder = Coder(self.variables, levels, [Sum()] * len(levels))
-        for term in (self.formula if part is None else self.parts[part]).terms:
-            coder.add(term)
-        return coder.layout(self.layout.centres, self.layout.coarse)
+        formula = self.formula if part is None else self.parts[part]
+        return coder.layout(formula.terms, self.layout.centres, self.layout.coarse)
 
     def evaluate(self, chunk: Chunk) -> tuple[Rows, Tally]:
         """Return the usable rows of a chunk of the fitted data."""
@@ -138,49 +139,35 @@ def learn_schema(binding: Binding) -> Schema:
     """Find the levels in the fitted rows, and lay out the columns."""
     inputs, head = binding.inputs, binding.head
     seen = _seen_levels(binding)
-    levels, notes = {}, list(binding.notes)
-    for item, found in seen.items():
-        with blaming(item.label):
-            if item in inputs.factors or item is inputs.response:
-                found.check_not_numbers(quote(item.label))
-        if item in inputs.factors and len(found.used) > limits.COLUMNS:
-            raise too_wide(item.label, len(found.used))
-        with blaming(item.label):
-            levels[item] = found.in_order()
-    for item in inputs.factors:
-        if len(levels[item]) == 1:
-            notes.append(
-                f"{item.label} is {listing(levels[item].tolist())} in every fitted row, "
-                "so it has no effect to estimate."
-            )
-            warn(notes[-1])
-        if twins := seen[item].lookalikes():
-            notes.append(
-                f"{item.label} has the levels {twins[0]!a} and {twins[1]!a}, which are fitted "
-                f"apart. If they are one, clean the column; if not, write C({quote(item.label)})."
-            )
-            warn(notes[-1])
+    levels = {item: _in_order(item, found, inputs) for item, found in seen.items()}
+    doubts = [note for item in inputs.factors for note in _doubts(item, seen[item])]
+    for note in doubts:
+        warn(note)
+    notes = [*binding.notes, *doubts]
     narrow = {k for k, v in head.columns.items() if getattr(v, "dtype", None) == np.float32}
-    coarse = [
+    coarse = frozenset(
         i for i, item in enumerate(inputs.atoms) if narrow and narrow & set(item.node.columns)
-    ]
+    )
     centres = _centres(binding)
+    coder = Coder(
+        binding.variables,
+        [levels[item] for item in inputs.factors],
+        [_contrast(seen[item].like, levels[item]) for item in inputs.factors],
+        head.size if binding.source.in_memory else None,
+    )
 
     def lay_out(formula: Formula) -> Layout:
-        coder = Coder(
-            binding.variables,
-            [levels[item] for item in inputs.factors],
-            [seen[item].like.contrast or Treatment() for item in inputs.factors],
-        )
-        for term in formula.terms:
-            coder.add(term)
-        if binding.source.in_memory and len(coder.names) > max(2 * head.size, limits.SURPLUS):
-            raise DataError(
-                f"The design has {len(coder.names):,} columns for {head.size:,} rows, and the "
-                f"limit is {limits.SURPLUS:,} or twice the rows. Use fewer terms."
-            )
-        return coder.layout(centres, frozenset(coarse))
+        try:
+            return coder.layout(formula.terms, centres, coarse)
+        except TooWide:
+            # Nested factors, as in school / pupil, leave most combinations of their levels empty.
+            sparing = replace(coder, occurring=partial(_occurring, binding, levels))
+            layout = sparing.layout(formula.terms, centres, coarse)
+            notes.append("Combinations of levels that occur in no fitted row have no column.")
+            return layout
 
+    layout = lay_out(binding.formula)
+    layouts = {name: lay_out(part) for name, part in binding.parts.items()}
     response = binding.response
     event = response.event
     if response.values and response.values.is_factor:
@@ -192,15 +179,65 @@ def learn_schema(binding: Binding) -> Schema:
         variables=binding.variables,
         inputs=inputs,
         levels=levels,
-        layout=lay_out(binding.formula),
+        layout=layout,
         event=event,
         forms={k: take(v, _NO_ROWS) for k, v in head.columns.items() if _has_form(v)},
         notes=(*notes, *response.notes),
         parts=binding.parts,
-        layouts={name: lay_out(part) for name, part in binding.parts.items()},
+        layouts=layouts,
         crossings=binding.crossings,
         censoring=response.censoring,
     )
+
+
+def _in_order(item: Input, found: SeenLevels, inputs: Inputs) -> Array:
+    """Return a factor's levels, after checking that they can be labels."""
+    with blaming(item.label):
+        if item in inputs.factors or item is inputs.response:
+            found.check_not_numbers(quote(item.label))
+    if item in inputs.factors and len(found.used) > limits.COLUMNS:
+        raise too_wide(item.label, len(found.used))
+    with blaming(item.label):
+        return found.in_order()
+
+
+def _doubts(item: Input, found: SeenLevels) -> list[str]:
+    """Return a warning for each sign that a factor is not what the user thinks."""
+    doubts = []
+    if len(found.used) == 1:
+        doubts.append(
+            f"{item.label} is {listing(found.used.tolist())} in every fitted row, "
+            "so it has no effect to estimate."
+        )
+    if twins := found.lookalikes():
+        doubts.append(
+            f"{item.label} has the levels {twins[0]!a} and {twins[1]!a}, which are fitted "
+            f"apart. If they are one, clean the column; if not, write C({quote(item.label)})."
+        )
+    return doubts
+
+
+def _contrast(factor: Factor, levels: Array) -> Contrast:
+    # relevel() has already put its reference first.
+    named = None if factor.reference is None else levels[:1].tolist()[0]
+    return factor.contrast or Treatment(named)
+
+
+def _occurring(binding: Binding, levels: Mapping[Input, Array], codings: Codings) -> Array:
+    """Return which combinations of some indicators occur in the fitted rows. This is a pass."""
+    inputs = binding.inputs
+
+    def look(chunk: Chunk) -> list[Array]:
+        positions = inputs.screen(chunk)[0]
+        codes = [recode(item.read(chunk), levels[item]) for item in inputs.factors]
+        found = combination_of(codings, codes)
+        return [pd.unique(found if positions is None else found[positions])]
+
+    if binding.source.in_memory:
+        found = look(binding.head)
+    else:
+        found = binding.source.reduce(inputs.columns, look) or []
+    return np.setdiff1d(np.concatenate(found), [width_of(codings)])
 
 
 def _has_form(value: Value) -> bool:

@@ -12,7 +12,7 @@ from formulaic.parser.algos import tokens_to_ast
 from regformula import limits
 from regformula.errors import FormulaError
 from regformula.formula.expressions import Expression, Name
-from regformula.formula.terms import Term, Variable, power, term_key
+from regformula.formula.terms import Term, Variable, is_call, is_enclosed, power, term_key
 from regformula.formula.tokens import Token
 
 INFIX = {"+": 100, "-": 100, "*": 200, "/": 200, "%in%": 250, ":": 300, "**": 400}
@@ -33,12 +33,25 @@ _OPERATORS = _Operators()
 
 @dataclass
 class Sum:
-    """An ordered set of terms. ``intercept`` is None until the formula says 0 or 1."""
+    """An ordered set of terms.
+
+    Attributes
+    ----------
+    intercept : bool or None
+        None until the formula says 0 or 1.
+    single : Variable or None
+        Set while the sum is a lone operand, whose power is then arithmetic.
+    has_dot : bool
+        Whether ``.`` is among the terms, so that the writer cannot know all of them.
+    idle : Variable or None
+        Something that was subtracted although it was not there, as in ``x - mean(x)``.
+    """
 
     terms: dict[frozenset[str], Term] = field(default_factory=dict)
     intercept: bool | None = None
-    # Set while the sum is a lone operand, whose power is then arithmetic.
     single: Variable | None = None
+    has_dot: bool = False
+    idle: Variable | None = None
 
     @classmethod
     def of(cls, variable: Variable) -> Sum:
@@ -123,11 +136,15 @@ class Expansion:
             variables.append(self._by_tree[variable.tree])
         if operand.single:
             return Sum.of(variables[0])
-        return Sum(intercept=operand.intercept).add((variable,) for variable in variables)
+        known = Sum(intercept=operand.intercept, has_dot=operand.has_dot)
+        return known.add((variable,) for variable in variables)
 
     def _combine(self, operator: str, left: Sum, right: Sum) -> Sum:
         if operator == "-":
             return self._subtract(left, right)
+        if operator != "+":
+            _check_not_arithmetic(left)
+            _check_not_arithmetic(right)
         intercept = left.intercept if right.intercept is None else right.intercept
         ours, theirs = left.terms.values(), right.terms.values()
         if operator == "+":
@@ -142,11 +159,16 @@ class Expansion:
             total = Sum().add([*theirs] if left.intercept else [])
             total.add([*ours] if right.intercept else []).add(self._cross(ours, theirs))
         total.intercept = intercept
+        total.has_dot = left.has_dot or right.has_dot
+        total.idle = left.idle or right.idle
         return total
 
     def _subtract(self, left: Sum, right: Sum) -> Sum:
         for key, term in right.terms.items():
-            left.terms.pop(key, None)
+            if left.terms.pop(key, None) is None:
+                _check_harmless(term)
+                if len(term) == 1 and not left.has_dot:
+                    left.idle = term[0]
             self.removed.extend(term)
         if right.intercept is not None:
             left.intercept = not right.intercept
@@ -156,7 +178,9 @@ class Expansion:
     def _raise(self, base: Sum, exponent: float, origin: Token) -> Sum:
         if base.single is not None:
             return self._known(Sum.of(power(base.single, exponent)))
-        if exponent < 1 or exponent % 1 or (len(base.terms) < 2 and base.intercept is not None):
+        _check_not_arithmetic(base)
+        is_shifted_variable = len(base.terms) < 2 and base.intercept is not None
+        if exponent < 1 or exponent % 1 or is_shifted_variable:
             raise origin.error(
                 "A power of several terms gives their interactions, and must be a whole number. "
                 "For arithmetic use I(), as in I((x - 1)**2)."
@@ -176,6 +200,27 @@ class Expansion:
                 if self._products > limits.PRODUCTS:
                     raise _too_many()
                 yield first + tuple([v for v in second if v.label not in labels])
+
+
+def _check_not_arithmetic(operand: Sum) -> None:
+    """Refuse ``(x - mean(x))^2`` and ``(x - m):z``, which R would read as ``x`` and ``x:z``."""
+    if operand.idle:
+        raise FormulaError(
+            f"'- {operand.idle.code}' would remove a term that is not there, and so do nothing. "
+            "For arithmetic use I(), as in I((x - mean(x))**2)."
+        )
+
+
+def _check_harmless(absent: Term) -> None:
+    """Refuse to subtract an offset or a bracketed term that is not there."""
+    for variable in absent:
+        if is_call(variable, "offset"):
+            raise FormulaError(
+                f"'- {variable.code}' would remove an offset that is not there. To subtract one, "
+                "put the minus inside, as in + offset(-z)."
+            )
+        if is_enclosed(variable):
+            raise FormulaError(f"{variable.code} cannot be removed: it is not in the formula.")
 
 
 def _merged(terms: Iterable[Term]) -> Term:

@@ -12,8 +12,17 @@ from formulaic.parser.types import Token as Piece
 from regformula import limits
 from regformula.errors import FormulaError
 from regformula.formula.algebra import INFIX, Expansion, Operand, Sum, symbol
-from regformula.formula.expressions import Call, Literal, Name, Operation, literal, read
-from regformula.formula.terms import Formula, Grouped, Term, Variable, column, in_order
+from regformula.formula.expressions import Literal, Name, Operation, literal, read
+from regformula.formula.terms import (
+    Formula,
+    Grouped,
+    Term,
+    Variable,
+    column,
+    in_order,
+    is_call,
+    is_enclosed,
+)
 from regformula.formula.tokens import (
     CLOSERS,
     OPENERS,
@@ -146,11 +155,6 @@ def arguments(call: Variable) -> tuple[list[Variable], dict[str, Variable]]:
     return positional, keywords
 
 
-def is_call(variable: Variable, function: str) -> bool:
-    """Return whether a variable is a call of the named function."""
-    return isinstance(variable.tree, Call) and variable.tree.function == Name(function)
-
-
 def take_special(formula: Formula, function: str) -> tuple[Formula, tuple[Term, ...]]:
     """Take terms such as ``strata(a, b)`` out of a formula.
 
@@ -230,11 +234,11 @@ def _part(tokens: Sequence[Token], expansion: Expansion, dot: tuple[str, ...] | 
     terms: list[Term] = [] if total.intercept is False else [()]
     offsets, brackets, grouped = [], [], []
     for term in total.terms.values():
-        special = [v for v in term if is_call(v, "offset") or _is_enclosed(v)]
+        special = [v for v in term if is_call(v, "offset") or is_enclosed(v)]
         if not special:
             terms.append(term)
         elif len(term) > 1:
-            what = special[0].code if _is_enclosed(special[0]) else "An offset()"
+            what = special[0].code if is_enclosed(special[0]) else "An offset()"
             raise FormulaError(f"{what} cannot be part of an interaction. Add it with '+'.")
         else:
             match term[0].tree:
@@ -248,7 +252,7 @@ def _part(tokens: Sequence[Token], expansion: Expansion, dot: tuple[str, ...] | 
         None,
         tuple(terms),
         tuple(offsets),
-        removed=tuple(v for v in expansion.removed[earlier:] if not _is_enclosed(v)),
+        removed=tuple(v for v in expansion.removed[earlier:] if not is_enclosed(v)),
         brackets=tuple(brackets),
         grouped=tuple(grouped),
     )
@@ -310,10 +314,6 @@ def _enclosed(tokens: Sequence[Token]) -> Operand:
 
 def _standing_for(enclosed: Grouped | Formula, code: str) -> Variable:
     return Variable(code, code, Literal(enclosed, code))
-
-
-def _is_enclosed(variable: Variable) -> bool:
-    return isinstance(variable.tree, Literal)
 
 
 def _opens_enclosed(tokens: Sequence[Token], start: int) -> bool:
@@ -423,7 +423,7 @@ def _operand(tokens: Sequence[Token], dot: tuple[str, ...] | None) -> Operand:
     first = tokens[0]
     if len(tokens) == 1 and first.text == ".":
         variables = [DOT] if dot is None else map(column, dot)
-        return Operand(Sum().add((variable,) for variable in variables), first)
+        return Operand(Sum(has_dot=True).add((variable,) for variable in variables), first)
     if len(tokens) == 1 and first.kind == "number":
         if (value := literal(first).value) not in (0, 1):
             raise first.error(

@@ -51,6 +51,16 @@ def power(variable: Variable, exponent: float) -> Variable:
     return Variable(label, code, tree, base=variable)
 
 
+def is_call(variable: Variable, function: str) -> bool:
+    """Return whether a variable is a call of the named function."""
+    return isinstance(variable.tree, Call) and variable.tree.function == Name(function)
+
+
+def is_enclosed(variable: Variable) -> bool:
+    """Return whether a variable stands in for ``(x | g)`` or ``[x ~ z]`` while terms expand."""
+    return isinstance(variable.tree, Literal)
+
+
 def term_label(term: Term) -> str:
     """Return a term's name in tables."""
     return ":".join([variable.label for variable in term]) or "Intercept"

@@ -7,7 +7,7 @@ from dataclasses import replace
 from regformula.data.source import Source
 from regformula.design.design import Design
 from regformula.design.needs import Needs, unsupported
-from regformula.design.request import Request, other_columns, with_controls
+from regformula.design.request import Request, expand, other_columns, with_controls
 from regformula.errors import Error, FormulaError
 from regformula.expressions.scope import Scope
 from regformula.formula.parser import DOT, parse
@@ -35,7 +35,11 @@ def compile_for(
         request = replace(
             request, formula=with_controls(request.formula, controls, source), focal=focal
         )
-    request, source = _with_needs(request, _needs_of(estimator, request.formula), source)
+    needs = _needs_of(estimator, request.formula)
+    if equations := [needs.parts[name] for name in needs.predicts_with if name in needs.parts]:
+        # What a second equation uses is still among "all other columns" of the first.
+        needs = _needs_of(estimator, expand(formula, source, sharing=equations))
+    request, source = _with_needs(request, needs, source)
     _check_supported(estimator, request)
     design = Design.compile(request, source, scope)
     if not design.layout.names:
