@@ -185,16 +185,24 @@ class Design:
         total = self.reduce(lambda block: block.moments(block.rows.weights))
         return np.asarray(total.matrix(self.basis.slots))
 
-    def reduce(self, function: Callable[[Block], Any], wide: bool = False, least: int = 0) -> Any:
+    def reduce(
+        self,
+        function: Callable[[Block], Any],
+        wide: bool = False,
+        least: int = 0,
+        most: int = 2**15,
+    ) -> Any:
         """Apply a function to each block, and add up the results in row order.
 
         Tuples add item by item and lists join. Set ``wide`` if the function writes out dummies,
-        and ``least`` if it needs blocks of so many rows to be efficient.
+        ``least`` if it needs blocks of so many rows to be efficient, and ``most`` if it holds so
+        much for each row that blocks must be smaller.
         """
         basis, where = self.basis, self.where
         height = basis.slots.size if wide or basis.precise else basis.slots.height
         # Results as large as the cross-products must not outweigh the rows that they sum.
-        step = max(min(_BLOCK // height, 2**15), min(4 * height, _BLOCK * 8 // height), 256, least)
+        fitting = min(_BLOCK // height, most, 2**15)
+        step = max(fitting, min(4 * height, _BLOCK * 8 // height), 256, least)
 
         def on_block(rows: Rows) -> Any:
             block = Block(rows, basis)

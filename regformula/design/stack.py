@@ -11,13 +11,17 @@ threshold or a log variance, is a predictor whose one column is the constant.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 
 from regformula.data.values import Array
 from regformula.design.basis import Basis
 from regformula.design.block import Block
+
+# How many products of two columns are held at once.
+_PAIR_PRODUCTS = 2**19
 
 
 def spans_of(bases: Sequence[Basis]) -> list[slice]:
@@ -47,11 +51,17 @@ class Stack:
                 shared[basis] = Block(block.rows, basis)
         self.blocks = [shared[basis] for basis in bases]
         self.spans = spans_of(bases)
+        self._users: dict[Block, list[int]] = {}
+        for k, own in enumerate(self.blocks):
+            self._users.setdefault(own, []).append(k)
+        self._columns: dict[Block, Array] = {}
 
     def dot(self, coef: Array) -> Array:
         """Return W_k θ_k, with a row for each predictor."""
-        pairs = zip(self.blocks, self.spans, strict=True)
-        return np.array([block.dot(coef[span]) for block, span in pairs])
+        values = np.empty((len(self.blocks), self.blocks[0].size))
+        for block, users in self._users.items():
+            values[users] = block.dot(np.array([coef[self.spans[k]] for k in users]).T)
+        return values
 
     def tdot(self, weights: Array) -> Array:
         """Return the W_k' s_k, joined, given a row of weights s_k for each predictor."""
@@ -76,14 +86,59 @@ class Stack:
         """
         size = self.spans[-1].stop
         matrix = np.zeros((size, size))
-        for (first, second), row in weights.items():
-            product = _product(self.blocks[first], self.blocks[second], row)
-            matrix[self.spans[first], self.spans[second]] = product
-            matrix[self.spans[second], self.spans[first]] = product.T
+        by_blocks: dict[tuple[Block, Block], list[tuple[int, int]]] = {}
+        for pair in weights:
+            by_blocks.setdefault((self.blocks[pair[0]], self.blocks[pair[1]]), []).append(pair)
+        for blocks, pairs in by_blocks.items():
+            products = self._products(*blocks, [weights[pair] for pair in pairs])
+            for (first, second), product in zip(pairs, products, strict=True):
+                matrix[self.spans[first], self.spans[second]] = product
+                matrix[self.spans[second], self.spans[first]] = product.T
         return matrix
 
+    def _products(self, first: Block, second: Block, weights: list[Array]) -> Iterable[Array]:
+        """Return W_first' diag(h) W_second for each h, in the way that takes least work."""
+        if _is_constant(second):
+            return [first.tdot(row)[:, None] for row in weights]
+        if _is_constant(first):
+            return [second.tdot(row)[None] for row in weights]
+        if first is not second:
+            left, right = self._dense(first), self._dense(second)
+            return [np.dot(left * row, right.T) for row in weights]
+        slots = first.basis.slots
+        if slots.grouped or 2 * len(weights) < len(first.basis.kept):
+            return [first.moments(row).matrix(slots)[:-1, :-1] for row in weights]
+        return _all_products(self._dense(first), np.array(weights))
 
-def _product(first: Block, second: Block, weights: Array) -> Array:
-    if first is second:
-        return first.moments(weights).matrix(first.basis.slots)[:-1, :-1]
-    return np.asarray(np.dot(first.dense() * weights, second.dense().T))
+    def _dense(self, block: Block) -> Array:
+        if block not in self._columns:
+            self._columns[block] = block.dense()
+        return self._columns[block]
+
+
+def _is_constant(block: Block) -> bool:
+    return len(block.basis.kept) == 1 and block.basis.layout.names == ["Intercept"]
+
+
+def _all_products(columns: Array, weights: Array) -> Array:
+    """Return W' diag(h) W for many h, from one matrix product with all pairs of columns."""
+    width, size = columns.shape
+    first, second = _pairs(width)
+    sums = np.zeros((len(weights), len(first)))
+    step = max(_PAIR_PRODUCTS // max(len(first), 1), 64)
+    buffer = np.empty((len(first), min(step, size)))
+    for start in range(0, size, step):
+        part = columns[:, start : start + step]
+        products, filled = buffer[:, : part.shape[1]], 0
+        for i in range(width):
+            np.multiply(part[i], part[i:], out=products[filled : filled + width - i])
+            filled += width - i
+        sums += weights[:, start : start + step] @ products.T
+    matrices = np.empty((len(weights), width, width))
+    matrices[:, first, second] = matrices[:, second, first] = sums
+    return matrices
+
+
+@cache
+def _pairs(width: int) -> tuple[Array, ...]:
+    return np.triu_indices(width)

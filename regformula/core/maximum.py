@@ -1,0 +1,252 @@
+"""Maximum likelihood for any model whose log-likelihood is a sum over rows.
+
+A model gives each row's log-likelihood as a function of some linear predictors. `maximize` adds
+weights, offsets, aliasing, chunks and separation, and `Maximum.estimate` all that robust errors,
+likelihood-ratio tests and profile intervals need.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from regformula.core.capabilities import Deviance, Profile, Scores
+from regformula.core.derived import constant
+from regformula.core.estimate import Estimate
+from regformula.core.fit import Fit
+from regformula.core.working import LinearPredictor, Working
+from regformula.data.threads import own_threads
+from regformula.data.values import Array
+from regformula.design.block import Block, times
+from regformula.design.design import Design
+from regformula.errors import Error, listing
+from regformula.numerics.ascent import safe_root
+from regformula.numerics.likelihood import Equation, Likelihood, Search, Start
+from regformula.numerics.newton import Objective, Point
+from regformula.numerics.recession import separations
+from regformula.numerics.row_likelihood import RowLikelihood
+from regformula.numerics.separation import at_limits
+
+MAXITER = 200
+# A sum below this share of its terms is rounding error in the flat directions.
+_CANCELLED = 1e-7
+
+
+def maximize(
+    likelihood: RowLikelihood,
+    design: Design,
+    equations: Sequence[Equation] = (Equation(),),
+    starts: Sequence[Start] = (),
+    maxiter: int | None = None,
+) -> Maximum:
+    """Maximise a log-likelihood that is a weighted sum over the rows of a design.
+
+    Parameters
+    ----------
+    likelihood : RowLikelihood
+        The log-likelihood of a row, given its linear predictors.
+    design : Design
+        What the estimator's ``fit`` was handed.
+    equations : sequence of Equation
+        The linear predictors, in the order of the lines of ``eta``. By default there is one.
+    starts : sequence of mappings, optional
+        Each gives starting values of the linear predictors by name, as numbers or as functions
+        of the response; 0 for those that it leaves out. The highest peak is returned. By
+        default the search starts from the fit with no terms.
+    maxiter : int, default 200
+        The most steps from each start.
+
+    Returns
+    -------
+    Maximum
+        Its method ``estimate`` gives what ``fit`` must return.
+
+    Raises
+    ------
+    SeparationError
+        If every row can be predicted perfectly.
+    ConvergenceError
+        If no start leads to a peak or to a limit.
+    """
+    if not isinstance(likelihood, RowLikelihood):
+        raise Error(f"maximize takes an instance of rf.RowLikelihood, not {likelihood!r}.")
+    names = [equation.name for equation in equations]
+    if len(set(names)) < len(names) or not names:
+        raise Error(f"The equations need distinct names, not [{listing(names)}].")
+    with own_threads(design.entries):
+        search = Search(likelihood, design, equations, MAXITER if maxiter is None else maxiter)
+        summit = search.run(starts)
+        parts = zip(equations, search.factors, separations(summit), strict=True)
+    predictors = [
+        LinearPredictor(f.design.basis, e.name, e.part, e.has_offset, f.null, separation)
+        for e, f, separation in parts
+    ]
+    root = summit.root
+    working = Working.of(predictors, summit.coef, root @ root.T)
+    flat = summit.coordinates.axes @ summit.peak.flat
+    derivatives = RowDerivatives(search.likelihood, tuple(starts), root if flat.size else None)
+    return Maximum(working, derivatives, summit.loglik, design.nobs, summit.peak.iterations)
+
+
+@dataclass(frozen=True, eq=False)
+class RowDerivatives(Scores, Profile):
+    """The capabilities that follow from the derivatives of each row's log-likelihood.
+
+    Attributes
+    ----------
+    free : ndarray, optional
+        Under separation, the directions in which the likelihood is not flat.
+    """
+
+    likelihood: Likelihood
+    starts: Sequence[Start]
+    free: Array | None
+
+    def weights(self, fit: Fit, block: Block) -> Array:
+        """Return each row's weighted score in each linear predictor."""
+        score = self.likelihood.derivatives(fit.stack(block), fit.working.coef).score
+        return np.asarray(times(block.rows.weights, np.asarray(score)))
+
+    def objective(self, fit: Fit) -> Objective:
+        """Return -2ℓ and its derivatives, as a function of the working coefficients."""
+        free = fit.working.triangle if self.free is None else self.free
+
+        def at(coef: Array) -> Point | None:
+            sums = self.likelihood.sums(fit.design, coef)
+            if sums is None:
+                return None
+            root = free @ safe_root(sums.score @ free, free.T @ sums.information @ free, np.inf)
+            return Point(coef, -2 * sums.loglik, sums.score, sums.information, root)
+
+        return at
+
+    def llnull(self, fit: Fit) -> float:
+        """Return the log-likelihood with an intercept and the offset in each linear predictor."""
+        equations = [replace(equation, is_constant=True) for equation in self.likelihood.equations]
+        with own_threads(fit.design.entries):
+            search = Search(self.likelihood.of_rows, fit.design, equations, MAXITER)
+            return search.run(self.starts).loglik
+
+
+@dataclass(frozen=True, eq=False)
+class Maximum:
+    """The maximum of a likelihood, or its limit if some estimates are infinite.
+
+    Attributes
+    ----------
+    working : Working
+        The linear predictors, and as ``params`` their coefficients.
+    llf : float
+        The log-likelihood.
+    """
+
+    working: Working
+    derivatives: RowDerivatives
+    llf: float
+    nobs: float
+    iterations: int
+
+    def combined(self, matrix: Array) -> Maximum:
+        """Return the same maximum with ``matrix @ coefficients`` as its parameters."""
+        working = self.working
+        params = matrix @ working.to_params(working.coef)
+        separations = [p.separation for p in working.predictors if p.separation]
+        if separations:
+            width = separations[0].null.vectors.shape[1]
+            vectors = np.vstack([_raw_directions(p, width) for p in working.predictors])
+            moves = matrix @ vectors
+            moves[np.abs(moves) < _CANCELLED * (np.abs(matrix) @ np.abs(vectors))] = 0
+            params = at_limits(params, separations[0].signs(moves))
+        params[matrix[:, _aliased(working)].any(axis=1)] = np.nan
+        return replace(self, working=working.reported_as(params, matrix))
+
+    def estimate(self, **fields: Any) -> Estimate:
+        """Return the estimate. ``fields`` are arguments of `Estimate`, such as ``link``.
+
+        Any ``statistics``, ``capabilities`` and ``warnings`` join those of the likelihood.
+        """
+        working = self._exponentiated()
+        names = fields.get("names") or [name for p in working.predictors for name in p.names]
+        statistics = {
+            "llf": self.llf,
+            "llnull": self.derivatives.llnull,
+            "df_model": _df_model,
+            "iterations": self.iterations,
+            "converged": True,
+        }
+        return Estimate.of(
+            working,
+            fields.pop("df_resid", self.nobs - working.rank),
+            [*fields.pop("warnings", ()), *self._warnings(working, names)],
+            use_t=fields.pop("use_t", False),
+            statistics=statistics | fields.pop("statistics", {}),
+            capabilities=[*fields.pop("capabilities", ()), self.derivatives, Deviance()],
+            **fields,
+        )
+
+    def _exponentiated(self) -> Working:
+        """Return the estimate with the positive parameters themselves, not their logarithms."""
+        working, equations = self.working, self.derivatives.likelihood.equations
+        widths = [len(predictor.names) for predictor in working.predictors]
+        is_logarithm = np.repeat([equation.is_logarithm for equation in equations], widths)
+        if not is_logarithm.any():
+            return working
+        params = working.params.copy()
+        jacobian = np.eye(len(params)) if working.jacobian is None else working.jacobian.copy()
+        for i in np.flatnonzero(jacobian[:, is_logarithm].any(axis=1)):
+            is_finite, params[i] = np.isfinite(params[i]), np.exp(params[i])
+            jacobian[i] *= params[i] if is_finite else np.nan
+        return working.reported_as(params, jacobian)
+
+    def _warnings(self, working: Working, names: Sequence[str]) -> list[str]:
+        if not any(predictor.separation for predictor in working.predictors):
+            return []
+        is_lost = ~np.isfinite(self.working.params)
+        if self.working.jacobian is None:
+            is_lost[_aliased(working)] = False
+        else:
+            is_lost[self.working.jacobian[:, _aliased(working)].any(axis=1)] = False
+        warnings = [
+            f"{names[i]} is 0, the edge of its range, so it has no standard error."
+            for i in np.flatnonzero(is_lost & (working.params == 0)).tolist()
+        ]
+        if lost := [names[i] for i in np.flatnonzero(is_lost & (working.params != 0)).tolist()]:
+            warnings.append(
+                "Separation: the likelihood peaks only at infinity, so there is no finite "
+                f"estimate for {listing(lost, quote=False)} (NaN if even the sign is open). "
+                "The other estimates are their limits."
+            )
+        return warnings
+
+
+def _aliased(working: Working) -> list[int]:
+    """Return the positions of the aliased columns among all raw coefficients."""
+    positions, start = [], 0
+    for predictor in working.predictors:
+        if predictor.null:
+            positions += (start + predictor.null.columns).tolist()
+        start += len(predictor.names)
+    return positions
+
+
+def _raw_directions(predictor: LinearPredictor, width: int) -> Array:
+    """Return how each of the flat directions moves a predictor's raw coefficients."""
+    if predictor.separation is None:
+        return np.zeros((len(predictor.names), width))
+    null = predictor.separation.null
+    vectors = null.vectors
+    if predictor.null:
+        vectors = vectors - predictor.null.leak(null.shift.to_raw(vectors))
+    return null.raw(vectors)
+
+
+def _df_model(fit: Fit) -> float:
+    """Return how many more coefficients the model has than one constant in each predictor."""
+    total = 0
+    for predictor in fit.working.predictors:
+        on_its_columns = replace(fit, design=fit.design.with_basis(predictor.basis))
+        total += predictor.rank if constant(on_its_columns) is None else predictor.rank - 1
+    return float(total)
