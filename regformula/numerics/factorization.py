@@ -8,7 +8,8 @@ the rounding of the column's inputs, which is what decides whether it is aliased
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import lapack
@@ -80,6 +81,24 @@ class NullSpace:
         bound = self.shift.to_raw(np.abs(vectors), absolute=True) * np.clip(relative, 1e-9, 1e-3)
         return np.where(np.abs(raw) > bound, raw, 0)
 
+    def preferring(self, wanted: Collection[int]) -> NullSpace:
+        """Return the same space, with wanted columns aliased in place of others of their terms."""
+        columns, vectors, noise = self.columns.copy(), self.vectors.copy(), self.noise.copy()
+        for column in sorted(set(wanted) - set(columns.tolist())):
+            term = next(span for span in self.shift.layout.spans.values() if column in span)
+            involved = replace(self, vectors=vectors, noise=noise).raw()[column] != 0
+            involved &= np.isin(columns, term) & ~np.isin(columns, list(wanted))
+            if not involved.any():
+                continue
+            # One step of Gauss-Jordan elimination leaves the column in this combination alone.
+            k = np.flatnonzero(involved)[-1]
+            pivot, error = vectors[:, k] / vectors[column, k], noise[k] / abs(vectors[column, k])
+            noise += np.abs(vectors[column]) * error
+            vectors -= np.outer(pivot, vectors[column])
+            columns[k], vectors[:, k], noise[k] = column, pivot, error
+        order = np.argsort(columns)
+        return replace(self, columns=columns[order], vectors=vectors[:, order], noise=noise[order])
+
     def leak(self, raw: Array) -> Array:
         """Return the vanishing combination that matches ``raw`` on the aliased columns.
 
@@ -120,12 +139,28 @@ def inverse_root(gram: Array) -> Array | None:
     return None if failed else np.asarray(lapack.dtrtri(factor, overwrite_c=True)[0])
 
 
-def factorize(design: Design, floor: Array | None = None) -> Factorization:
+def factorize(
+    design: Design, floor: Array | None = None, moments: Array | None = None
+) -> Factorization:
     """Return the design in a basis that normal equations can solve accurately.
 
     ``floor`` is, for each column, a norm below which what is left of it is no information.
+    ``moments`` are the design's, if they are known.
+
+    Of collinear columns the last is aliased, unless one of its term is a named reference level.
     """
-    moments = _checked(design, design.moments())
+    factors = _in_order(design, floor, design.moments() if moments is None else moments)
+    basis, null = design.basis, factors.null
+    if null is None or not design.layout.references or len(basis.replaced):
+        return factors
+    null = null.preferring(design.layout.references)
+    without = design.with_basis(replace(basis, kept=np.setdiff1d(basis.kept, null.columns)))
+    others = _in_order(without, floor, without.moments())
+    return factors if others.null else replace(others, null=null)
+
+
+def _in_order(design: Design, floor: Array | None, moments: Array) -> Factorization:
+    moments = _checked(design, moments)
     layout, basis = design.layout, design.basis
     norms = np.zeros(len(layout.names))
     norms[basis.kept] = np.sqrt(moments.diagonal()[:-1])

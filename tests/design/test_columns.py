@@ -58,3 +58,17 @@ def test_nested_factors_fit_the_means_of_their_pairs(panel, in_chunks):
     assert_allclose(result.predict(panel), means, atol=1e-10)
     with pytest.raises(rf.DataError, match="occurs in no fitted row"):
         result.predict({"id": 0, "pair": 100})
+
+
+@pytest.mark.parametrize("period", ["C(t, Treatment(2))", "relevel(factor(t), '2')"])
+@pytest.mark.parametrize("formula", ["y ~ {}:tr | id + t", "y ~ C(id) + C(t) + {}:tr"])
+def test_a_named_reference_gives_way_first(panel, period, formula):
+    with pytest.warns(rf.RegressionWarning, match=r"\[2\]:tr (=|is a combination)"):
+        result = rf.ols(formula.format(period), panel).fit()
+    others = [0, 1, 3, 4, 5]
+    by_hand = " + ".join(f"I(tr * (t == {t}))" for t in others)
+    expected = rf.ols(f"y ~ {by_hand} | id + t", panel).fit()
+    table = result.tidy().iloc[-6:]
+    assert_allclose(table.estimate.dropna(), expected.params)
+    assert_allclose(table.std_error.dropna(), expected.bse)
+    assert_allclose(result.predict(panel), expected.fittedvalues)
