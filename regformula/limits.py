@@ -18,3 +18,7 @@ TEXT = 1_000
 VALUES = 1_000_000
 COLUMN_COST = 50
 DEGREE = 30
+# Rows times columns for the models that write out their design, which then takes 2 GB.
+DENSE_ENTRIES = 250_000_000
+# Rows times times in one table of survival curves.
+CURVE_POINTS = 20_000_000
