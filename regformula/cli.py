@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import glob
 import json
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TextIO
 
 import regformula as rf
-from regformula.data.files import Files, Loaded
 
-# Files up to this size are loaded whole, so that every formula works on them.
-_SMALL_BYTES = 50 * 2**20
 _MODELS = ["ols", "wls", "partitioned", "polynomial", "logit", "probit", "poisson", "glm"]
 _EXAMPLES = """examples:
   regformula "body_mass_g ~ flipper_length_mm + species" penguins
@@ -39,7 +35,10 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("formula", metavar="FORMULA", help='such as "y ~ x + C(g)"')
     add(
-        "data", metavar="DATA", help="a CSV or Parquet file, a folder, a glob, or a data set's name"
+        "data",
+        metavar="DATA",
+        help="a text, Excel, Parquet, Feather, Stata, SPSS or JSON Lines file, a folder or a glob "
+        "of them, or a data set's name",
     )
     add("--model", choices=_MODELS, help="default: ols, or the model that other options imply")
     add("--family", help="a GLM's family, such as binomial, poisson or gamma")
@@ -66,14 +65,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _data(name: str) -> Any:
-    if (
-        not os.path.exists(name)
-        and not glob.has_magic(name)
-        and (name == "penguins" or "::" in name)
-    ):
-        return rf.datasets.load(name)
-    files = Files(name)
-    return Loaded(files) if files.bytes <= _SMALL_BYTES else files
+    """Return the data set of a name, or else the name itself, as a path."""
+    is_data_set = name == "penguins" or "::" in name
+    return rf.datasets.load(name) if is_data_set and not os.path.exists(name) else name
 
 
 def _run(args: argparse.Namespace) -> str:
@@ -112,6 +106,13 @@ def _unbounded(constant: str) -> str | None:
     return None if constant == "NaN" else constant
 
 
+def _write(text: str, stream: TextIO | None, escapes: str = "backslashreplace") -> None:
+    """Print text, with an escape for each character that the stream's encoding lacks."""
+    if stream is not None:
+        encoding = stream.encoding or "utf-8"
+        print(text.encode(encoding, escapes).decode(encoding), file=stream)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     args = _parser().parse_args(argv)
@@ -119,14 +120,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             # The summary's notes say the same.
             warnings.simplefilter("ignore", rf.RegressionWarning)
-            print(_run(args))
+            escapes = "xmlcharrefreplace" if args.format == "html" else "backslashreplace"
+            _write(_run(args), sys.stdout, escapes)
     except (rf.Error, ImportError) as error:
         message, *pointer = str(error).splitlines()
         if len(pointer) == 2:
             message += f" At: {pointer[0][pointer[1].index('^') :] or 'the end'}"
-        print(f"regformula: error: {message}", file=sys.stderr)
+        _write(f"regformula: error: {message}", sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("regformula: interrupted", file=sys.stderr)
+        _write("regformula: interrupted", sys.stderr)
         return 130
     return 0

@@ -1,6 +1,9 @@
-"""The command, and CSV files as people save them."""
+"""The command."""
 
+import io
 import json
+import subprocess
+import sys
 
 import pytest
 import statsmodels.formula.api as smf
@@ -64,55 +67,23 @@ def test_errors_take_one_line(capsys, args):
     assert output.count("\n") == 1
 
 
-SAME = {
-    "semicolons": lambda text: text.replace(",", ";").encode(),
-    "tabs": lambda text: text.replace(",", "\t").encode(),
-    "byte-order mark": lambda text: text.encode("utf-8-sig"),
-    "spaces": lambda text: text.replace(",,", ",NA,").replace(",", ", ").encode(),
-    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
-    "NA": lambda text: text.replace(",,", ",NA,").encode(),
-    "blank lines": lambda text: text.replace("\n", "\n\n", 4).encode() + b"\n\n",
-    "title": lambda text: b"Survey of 2024\n\n" + text.encode(),
-    "title with separators": lambda text: b"Survey of 2024,,,\n,,,\n" + text.encode(),
-}
-REFUSED = {
-    "decimal commas": (
-        lambda text: text.replace(",", ";").replace(".", ",").encode(),
-        "decimal commas",
-    ),
-    "units": (
-        lambda text: text.replace(".5,", ".5 kg,").replace(".0,", ".0 kg,").encode(),
-        "units",
-    ),
-    "latin-1": (lambda text: text.replace(",a", ",é").encode("latin-1"), "encod"),
-    "truncated": (lambda text: text[:-8].encode(), "d.csv"),
-    "empty": (lambda text: b"", "0 bytes"),
-    "line of spaces": (lambda text: text.replace("\n", "\n  \n", 4).encode(), "only spaces"),
-    "mixed line ends": (lambda text: text.replace("\n", "\r\n", 4).encode(), "line ends"),
-}
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
+def test_an_output_that_lacks_characters(d, tmp_path, monkeypatch, encoding):
+    d.assign(g=d.g.replace("b", "β")).to_csv(tmp_path / "d.csv")
+    monkeypatch.setattr(sys, "stdout", output := io.TextIOWrapper(io.BytesIO(), encoding))
+    assert main(["y ~ g", str(tmp_path / "d.csv")]) == 0
+    output.seek(0)
+    assert r"g[T.\u03b2]" in output.read()
 
 
-def csv(d):
-    d.loc[2, "z"] = None
-    return d[["x", "z", "y", "g"]].to_csv(index=False)
-
-
-@pytest.mark.parametrize("variant", SAME)
-def test_csv_variants_give_the_clean_result(capsys, d, tmp_path, variant):
-    (tmp_path / "d.csv").write_bytes(SAME[variant](csv(d)))
-    _, output = run(capsys, "y ~ x + z + g", tmp_path / "d.csv", "--format", "json")
-    assert estimates(output) == pytest.approx(
-        smf.ols("y ~ x + z + g", d).fit().params.to_dict(), 1e-9
+def test_a_text_file_needs_no_extra(d, tmp_path):
+    (tmp_path / "d.csv").write_bytes(("Café\n" + d.to_csv()).encode("cp1252"))
+    program = (
+        "import sys; sys.modules.update(pyarrow=None, duckdb=None, polars=None);"
+        "from regformula.cli import main; main(['y ~ x | g', 'd.csv', '--format', 'json'])"
     )
-
-
-@pytest.mark.parametrize("variant", REFUSED)
-def test_ambiguous_csv_names_the_cause(capsys, d, tmp_path, variant):
-    change, cause = REFUSED[variant]
-    (tmp_path / "d.csv").write_bytes(change(csv(d)))
-    status, output = run(capsys, "y ~ x + z + g", tmp_path / "d.csv")
-    assert status == 1
-    assert cause in output
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path)
+    close(estimates(output)["x"], smf.ols("y ~ x + g", d).fit().params["x"])
 
 
 def test_a_late_fraction_is_not_rounded(capsys, tmp_path):

@@ -2,38 +2,33 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self, TypeVar
 
 import narwhals.stable.v1 as nw
 import numpy as np
 import pandas as pd
 
-from regformula.data.source import Chunk
-from regformula.data.values import (
-    Array,
-    Factor,
-    Value,
-    from_array,
-    from_pandas,
-    is_temporal,
-    label_array,
-    logical,
-    take,
-    to_pandas,
-)
-from regformula.errors import DataError, count, listing
+from regformula.data.arrow import from_arrow, from_series, is_polars_categorical
+from regformula.data.source import Chunk, Source
+from regformula.data.threads import in_parallel
+from regformula.data.values import Factor, Value, from_array, from_pandas, is_same
+from regformula.errors import DataError, count, listing, require
 
 T = TypeVar("T")
 
-_COPY_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
-# Below this a copy costs nothing, and also guards against writes that bypass the frame.
-_ALWAYS_COPY = 10_000
+# From this many rows, copying the columns is worth a pool of threads.
+_PARALLEL_ROWS = 200_000
+# The size of a dict of arrays before any of them is read.
+_UNKNOWN = -1
 
 
 class Frame:
-    """A table whose columns are read on first use and are safe from later edits to it.
+    """A table whose columns are converted on first use.
+
+    A column is copied when it is read. Sharing is not safe with any library, since the NumPy
+    array under a table can be edited without the table's knowledge.
 
     Parameters
     ----------
@@ -46,36 +41,34 @@ class Frame:
     in_memory = True
 
     def __init__(self, data: Any, keep: bool = True) -> None:
-        self._keep, self._is_sealed = keep, False
+        self._keep = keep
+        self._is_sealed = False
         self._columns: dict[str, Value] = {}
-        self._guards: list[Any] = []
-        self._data: Any
         self._index: pd.Index | None = None
+        self._table: Any
         if isinstance(data, pd.DataFrame):
-            self._data, self._index = data, data.index
-            self.size = len(data.index)
+            self._table, self._index = data, data.index.copy()
+            self.size = len(self._index)
         elif isinstance(data, Mapping):
-            self._data = {str(name): values for name, values in data.items()}
-            self.size = -1
+            self._table = {str(name): values for name, values in data.items()}
+            self.size = _UNKNOWN
         elif isinstance(data, np.ndarray) and data.dtype.names:
-            self._data, self.size = {name: data[name] for name in data.dtype.names}, len(data)
+            self._table = {name: data[name] for name in data.dtype.names}
+            self.size = len(data)
         else:
-            self._data = nw.from_native(data, eager_only=True, pass_through=True)
-            if not isinstance(self._data, nw.DataFrame):
-                raise DataError(
-                    f"The data is of type {type(data).__name__}. Pass a pandas, Polars or PyArrow "
-                    "table, or a dict of arrays. A fit also takes a path, a query, a Dask table, "
-                    "or a function that yields frames."
-                )
-            self.size = len(self._data)
+            self._table = _other_table(data)
+            self.size = len(self._table)
+        self._keys = _keys_by_name(self._table)
 
     @classmethod
     def of(cls, chunk: Chunk) -> Frame:
         """Return a frame of columns that are already converted."""
-        frame = cls({})
-        frame._data, frame._columns, frame.size = None, dict(chunk.columns), chunk.size
-        frame._index = chunk.labels
+        frame = Frame({})
+        frame._hold(chunk)
         return frame
+
+    def _hold(self, chunk: Chunk) -> None:
+        self._columns, self.size, self._index = dict(chunk.columns), chunk.size, chunk.labels
 
     @property
     def index(self) -> pd.Index:
@@ -85,26 +78,26 @@ class Frame:
     @property
     def names(self) -> list[str]:
         """The names of all columns."""
-        if self._data is None:
-            return list(self._columns)
-        return list(map(str, self._data if isinstance(self._data, dict) else self._data.columns))
+        return list(self._current_keys() or self._columns)
 
     def __contains__(self, name: object) -> bool:
-        if name in self._columns:
-            return True
-        if isinstance(self._data, pd.DataFrame):
-            return self._key(name) is not None
-        if isinstance(self._data, nw.DataFrame):
-            self._known: set[str] = getattr(self, "_known", None) or set(self._data.columns)
-            return name in self._known
-        return self._data is not None and name in self._data
+        return name in self._columns or name in self._current_keys()
+
+    def _current_keys(self) -> dict[str, Any]:
+        # Once the user has the table back, it may gain columns.
+        return _keys_by_name(self._table) if self._is_sealed else self._keys
+
+    def load(self, columns: Sequence[str], labels: Sequence[str] = ()) -> Source:
+        """Return the frame itself."""
+        return self
 
     def head(self, columns: Sequence[str]) -> Chunk:
         """Return all rows of the given columns."""
-        values = {name: self.read(name) for name in columns}
-        if self.size < 0:
-            self.size = max((np.size(column) for column in self._data.values()), default=0)
-        return Chunk(values, self.size, self._index)
+        if unread := [name for name in columns if name not in self._columns]:
+            self._columns.update(self._read_new(unread))
+        if self.size == _UNKNOWN:
+            self.size = max((np.size(column) for column in self._table.values()), default=0)
+        return Chunk({name: self._columns[name] for name in columns}, self.size, self._index)
 
     def reduce(self, columns: Sequence[str], function: Callable[[Chunk], T]) -> T:
         """Apply ``function`` to the one chunk."""
@@ -112,109 +105,118 @@ class Frame:
 
     def read(self, name: str) -> Value:
         """Return one column."""
-        if name not in self._columns:
-            self._check_same_rows(name)
-            self._columns[name] = self._convert(self._fetch(name), f"Column {name!r}")
-        return self._columns[name]
+        return self.head([name]).columns[name]
 
-    def attach(self, name: str, values: Any) -> Frame:
+    def attach(self, name: str, values: Any) -> Self:
         """Return a frame with one more column. A Series is matched by label."""
         self._check_same_rows(name)
-        values = np.full(self.size, values) if np.isscalar(values) and self.size >= 0 else values
-        frame = copy.copy(self)
-        frame._columns = {**self._columns, name: self._convert(values, name)}
-        frame.size = self.size
+        if np.isscalar(values) and self.size != _UNKNOWN:
+            values = np.full(self.size, values)
+        with naming(name):
+            value = self._convert(values)
+        self._check_length(value, name)
+        return self._with({name: value.copy() if self._keep else value})
+
+    def _with(self, columns: Mapping[str, Value]) -> Self:
+        """Return a frame with further columns, and leave this one as it is."""
+        frame = object.__new__(type(self))
+        vars(frame).update(vars(self), _columns={**self._columns, **columns})
         return frame
 
     def seal(self) -> None:
         """Note that the user has the data back, and may change it before more is read."""
         self._is_sealed = True
 
-    def _check_same_rows(self, name: str) -> None:
-        """Raise if a late column may no longer line up with those read before."""
-        if not self._is_sealed or not isinstance(self._data, (pd.DataFrame, dict)):
-            return
-        live, some = Frame(self._data, keep=False), slice(None, None, self.size // 1000 + 1)
-        known = [other for other in self._columns if other in live]
-        known.sort(key=lambda other: isinstance(self._columns[other], Factor))
+    def _read_new(self, names: Sequence[str]) -> dict[str, Value]:
+        self._check_same_rows(names[0])
+        keys = self._current_keys()
+        values = [self._value_of(name, keys) for name in names]
+        if self._keep and self.size >= _PARALLEL_ROWS:
+            values = in_parallel(lambda value: value.copy(), values)
+        elif self._keep:
+            values = [value.copy() for value in values]
+        return dict(zip(names, values, strict=True))
 
-        def sample(frame: Frame, other: str) -> pd.DataFrame:
-            return pd.DataFrame(to_pandas(take(frame.read(other), some))).astype(object)
+    def _value_of(self, name: str, keys: Mapping[str, Any]) -> Value:
+        """Return a column of the user's table as it is now, perhaps sharing its memory."""
+        table = self._table
+        if isinstance(table, pd.DataFrame):
+            column = table[keys[name]]
+            if column.ndim > 1:
+                raise _repeated(name, column.shape[1])
+            # Plain numbers need no conversion, and are most of a small fit's columns.
+            numbers = column.values
+            if type(numbers) is np.ndarray and numbers.dtype.kind in "fiu":
+                return numbers
+            with naming(f"Column {name!r}"):
+                return from_pandas(column)
+        with naming(f"Column {name!r}"):
+            if isinstance(table, nw.DataFrame) and table.implementation.is_pyarrow():
+                native = table.to_native()
+                value = from_arrow(native[name], not is_polars_categorical(native.field(name)))
+            else:
+                value = self._convert(table[name])
+        self._check_length(value, f"Column {name!r}")
+        return value
 
-        is_relabelled = isinstance(self._data, pd.DataFrame) and not live.index.equals(self.index)
-        if is_relabelled or not all(sample(live, k).equals(sample(self, k)) for k in known[:3]):
-            raise DataError(
-                f"The data has changed since the model was made, so {name!r} may not line up "
-                "with its rows. Make the model again."
-            )
-
-    def _key(self, name: object) -> Any:
-        labels = self._data.columns
-        if name in labels:
-            return name
-        if labels.inferred_type == "string":
-            return None
-        return next((label for label in labels if str(label) == name), None)
-
-    def _fetch(self, name: str) -> Any:
-        if not isinstance(self._data, pd.DataFrame):
-            return self._data[name]
-        key = self._key(name)
-        if self.size <= _ALWAYS_COPY and (numbers := _bare_numbers(self._data, key)) is not None:
-            return numbers
-        column = self._data[key]
-        if column.ndim > 1:
-            raise DataError(f"The data has {column.shape[1]} columns named {name!r}. Rename them.")
-        return column
-
-    def _convert(self, column: Any, what: str) -> Value:
-        try:
-            value, shared = self._wrap(column)
-        except (ValueError, TypeError, OverflowError) as error:
-            raise DataError(f"{what} cannot be used: {str(error).rstrip('.')}.") from None
-        if self.size < 0:
+    def _check_length(self, value: Value, what: str) -> None:
+        if self.size == _UNKNOWN:
             self.size = len(value)
         if len(value) != self.size:
             raise DataError(
                 f"{what} has {count(len(value), 'value')}, but the data has "
                 f"{count(self.size, 'row')}."
             )
-        if not self._keep or (shared and self.size > _ALWAYS_COPY):
-            return value
-        return value.copy()
 
-    def _wrap(self, column: Any) -> tuple[Value, bool]:
-        """Return a column's value, and whether its memory is safe to share."""
-        if type(column) is np.ndarray and column.ndim == 1:
-            return from_array(column), False
+    def _check_same_rows(self, late: str) -> None:
+        """Raise if a late column may no longer line up with those that were read before."""
+        if not self._is_sealed:
+            return
+        is_relabelled = isinstance(self._table, pd.DataFrame) and not self._table.index.equals(
+            self.index
+        )
+        if is_relabelled or self._has_moved_rows():
+            raise DataError(
+                f"The data has changed since the model was made, so {late!r} may not line up "
+                "with its rows. Make the model again."
+            )
+
+    def _has_moved_rows(self) -> bool:
+        keys = self._current_keys()
+        known = {name: value for name, value in self._columns.items() if name in keys}
+        # Text is slow to convert again, and a few measurements show any change of order.
+        numbers = [name for name, value in known.items() if not isinstance(value, Factor)]
+        witnesses = numbers[:3] if len(numbers) > 1 else list(known)[:3]
+        return not all(is_same(self._value_of(name, keys), known[name]) for name in witnesses)
+
+    def _convert(self, column: Any) -> Value:
+        """Convert anything that a user may give as a column."""
         if isinstance(column, pd.Series):
-            column = self._align(column)
-            # pandas copies on write only while another Series refers to the data.
-            self._guards.append(column)
-            return from_pandas(column), _COPY_ON_WRITE and isinstance(column.dtype, _PLAIN)
+            return from_pandas(self._align(column))
         if isinstance(column, pd.DataFrame):
             if column.shape[1] == 1:
-                return self._wrap(column.iloc[:, 0])
-            return self._align(column).to_numpy(float, na_value=np.nan), False
+                return self._convert(column.iloc[:, 0])
+            return self._align(column).to_numpy(float, na_value=np.nan)
         if isinstance(column, (pd.Index, pd.api.extensions.ExtensionArray)):
-            return from_pandas(pd.Series(column)), False
-        if not isinstance(column, (np.ndarray, list, tuple, range)):
+            return from_pandas(pd.Series(column))
+        if isinstance(column, (list, tuple)):
+            return from_pandas(pd.Series(column, dtype=None if column else float))
+        if not isinstance(column, (np.ndarray, range)):
             column = nw.from_native(column, series_only=True, pass_through=True)
             if isinstance(column, nw.Series):
-                return _from_narwhals(column), True
-        if isinstance(column, (list, tuple)):
-            return from_pandas(pd.Series(column, dtype=None if column else float)), False
+                return from_series(column)
         array = np.atleast_1d(column)
         if array.ndim > 2:
             raise DataError(f"it has {array.ndim} dimensions")
-        return from_array(array[:, 0] if array.shape[1:] == (1,) else array), False
+        return from_array(array[:, 0] if array.shape[1:] == (1,) else array)
 
     def _align(self, series: Any) -> Any:
+        """Return a Series in the order of the rows. In a dict, the first one sets that order."""
         if self._index is None:
-            if isinstance(self._data, dict):
-                self._index = series.index
+            if isinstance(self._table, dict):
+                self._index = series.index.copy()
             return series
-        if series.index is self._index or series.index.equals(self._index):
+        if series.index.equals(self._index):
             return series
         if not series.index.is_unique:
             raise DataError(
@@ -229,54 +231,59 @@ class Frame:
             )
         return series.iloc[positions]
 
-    def __copy__(self) -> Frame:
-        twin = object.__new__(Frame)
-        twin.__dict__.update(self.__dict__)
-        return twin
+    def __deepcopy__(self, memo: object) -> Self:
+        # The columns never change, so a copy of a model can share them, and reach the others.
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickle holds only the columns that were used.
-        return {**self.__dict__, "_data": None, "_guards": [], "_known": set()}
+        return {**vars(self), "_table": {}, "_keys": {}}
 
 
-_PLAIN = (np.dtype, pd.CategoricalDtype)
+def _other_table(data: Any) -> nw.DataFrame[Any]:
+    """Return a Polars or Arrow table behind Narwhals' common interface."""
+    if type(data).__module__.startswith("pyarrow") and hasattr(data, "column_names"):
+        check_distinct(data.column_names, data.column_names)
+        data = require("pyarrow", "files").table(data)
+    table = nw.from_native(data, eager_only=True, pass_through=True)
+    if not isinstance(table, nw.DataFrame):
+        raise DataError(
+            f"The data is of type {type(data).__name__}. Pass a pandas, Polars or PyArrow "
+            "table, or a dict of arrays. A fit also takes a path, a query, a Dask table, "
+            "or a function that yields frames."
+        )
+    return table
 
 
-def _bare_numbers(data: pd.DataFrame, key: Any) -> Array | None:
-    """Return a column of plain numbers without making a Series, a sixth of a small fit's time."""
-    position = data.columns.get_loc(key)
-    # pandas has no public way to do this, so it is used only where it is offered.
-    if type(position) is not int or not hasattr(data, "_get_column_array"):
-        return None
-    array = data._get_column_array(position)
-    return array if type(array) is np.ndarray and array.dtype.kind in "fiu" else None
+def _keys_by_name(table: Any) -> dict[str, Any]:
+    """Return each column's key in its table, by its name in a formula: 2024 for "2024"."""
+    if isinstance(table, dict):
+        return {name: name for name in table}
+    keys = table.columns
+    if isinstance(keys, pd.MultiIndex):
+        raise DataError(
+            f"The data's columns have {keys.nlevels} levels of names, such as {keys[0]}. Give each "
+            'one name, as with data.columns = ["_".join(map(str, c)) for c in data.columns].'
+        )
+    return {str(key): key for key in (keys.tolist() if isinstance(keys, pd.Index) else keys)}
 
 
-def _from_narwhals(series: Any) -> Value:
-    dtype = series.dtype
-    if dtype.is_float():
-        return from_array(series.to_numpy())
-    if dtype.is_integer():
-        series = series.cast(nw.Int64) if dtype == nw.Int128 else series
-        if not series.null_count():
-            return from_array(series.to_numpy())
-        return np.ma.array(series.fill_null(0).to_numpy(), mask=series.is_null().to_numpy())
-    if not series.implementation.is_polars():
-        # Arrow's own conversion keeps time zones and the order of a dictionary.
-        is_arrow = series.implementation.is_pyarrow()
-        return from_pandas((series.to_native() if is_arrow else series).to_pandas())
-    if dtype == nw.Boolean:
-        return logical(series.fill_null(False).to_numpy(), series.is_null().to_numpy())
-    if dtype in (nw.String, nw.Categorical, nw.Enum):
-        native, declared = series.to_native(), dtype == nw.Enum
-        if not declared:
-            polars = nw.get_native_namespace(series)
-            native = native.cast(polars.Enum(native.drop_nulls().unique().cast(str).sort()))
-        codes = native.to_physical().cast(int).fill_null(-1).to_numpy()
-        levels = label_array(native.dtype.categories.to_list())
-        kind = "category" if declared else "text" if dtype == nw.String else "plain"
-        return Factor(codes, levels, kind, ordered=declared)  # type: ignore[arg-type]
-    value = from_array(series.to_numpy())
-    if zone := is_temporal(value) and getattr(dtype, "time_zone", None):
-        return value.dt.tz_localize("UTC").dt.tz_convert(zone)
-    return value
+def check_distinct(used: Sequence[str], names: Sequence[str]) -> None:
+    """Raise if a name that is used belongs to several columns."""
+    if len(set(names)) < len(names):
+        for name in used:
+            if names.count(name) > 1:
+                raise _repeated(name, names.count(name))
+
+
+def _repeated(name: str, times: int) -> DataError:
+    return DataError(f"The data has {times} columns named {name!r}. Rename them.")
+
+
+@contextmanager
+def naming(what: str) -> Iterator[None]:
+    """Turn a failure to convert a column into an error that names it."""
+    try:
+        yield
+    except (ValueError, TypeError, OverflowError) as error:
+        raise DataError(f"{what} cannot be used: {str(error).rstrip('.')}.") from None

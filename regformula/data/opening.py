@@ -7,21 +7,26 @@ from typing import Any
 
 import pandas as pd
 
-from regformula.data.files import Files
+from regformula.data.batches import Batches, DaskFrame
+from regformula.data.files.opening import open_files
 from regformula.data.frame import Frame
-from regformula.data.lazy import Batches, DaskFrame, DuckDBQuery, PolarsQuery
+from regformula.data.queries import DuckDBQuery, PolarsQuery
+from regformula.data.reader import Reader
 from regformula.data.source import Source
 from regformula.data.stream import Stream
 
 
-def open_source(data: Any) -> Source:
-    """Return the source for ``data=``. No optional library is imported to recognise its types."""
+def open_source(data: Any, formula: object = "") -> Source:
+    """Return the source for ``data=``. No optional library is imported to recognise its types.
+
+    In a text file or a spreadsheet, the header is found by the names in ``formula``.
+    """
     if isinstance(data, pd.DataFrame):
         return Frame(data)
-    if isinstance(data, (Frame, Stream)):
+    if isinstance(data, (Frame, Stream, Reader)):
         return data
     if isinstance(data, (str, os.PathLike)):
-        return Files(data)
+        return open_files(data, str(formula))
     library, kind = type(data).__module__.split(".")[0], type(data).__name__
     if (library, kind) == ("polars", "LazyFrame"):
         return PolarsQuery(data)

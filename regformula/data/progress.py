@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 # Jobs that end sooner, in seconds, show nothing.
@@ -13,4 +14,6 @@ def progress_bar(title: str, unit: str, total: int | None, is_wanted: bool = Tru
     from tqdm import tqdm
 
     options = {"unit": f" {unit}", "unit_scale": unit == "rows", "delay": _DELAY, "leave": False}
-    return tqdm(desc=title, total=total, disable=not is_wanted, **options)
+    # A program with no console, such as pythonw, has no stderr.
+    is_shown = is_wanted and sys.stderr is not None
+    return tqdm(desc=title, total=total, disable=not is_shown, **options)

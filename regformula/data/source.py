@@ -8,24 +8,37 @@ from typing import Any, Protocol, TypeVar
 
 import pandas as pd
 
-from regformula.data.values import Value, concatenate, take
+from regformula.data.values import Array, Value, concatenate, take
 
 T = TypeVar("T")
 
 
 @dataclass(eq=False)
 class Chunk:
-    """Some rows of the columns in use, their labels if any, and a memo of what they gave."""
+    """Some rows of the columns in use.
+
+    Attributes
+    ----------
+    labels : Index, optional
+        The rows' labels, if they came from pandas.
+    hashes : ndarray, optional
+        A hash of each row's values, from a source whose order may differ between passes.
+    memo : dict
+        What has been computed from these rows, so that nothing is computed twice.
+    """
 
     columns: Mapping[str, Value]
     size: int
     labels: pd.Index | None = None
     memo: dict[Any, Any] = field(default_factory=dict)
+    hashes: Array | None = None
 
     def take(self, rows: Any) -> Chunk:
         """Return the rows at the given positions."""
         columns = {name: take(value, rows) for name, value in self.columns.items()}
-        return Chunk(columns, len(rows), None if self.labels is None else self.labels[rows])
+        labels = None if self.labels is None else self.labels[rows]
+        hashes = None if self.hashes is None else self.hashes[rows]
+        return Chunk(columns, len(rows), labels, hashes=hashes)
 
     @classmethod
     def stack(cls, chunks: Sequence[Chunk]) -> Chunk:
@@ -40,7 +53,7 @@ class Chunk:
 
 
 class Source(Protocol):
-    """Rows that can be read any number of times, in the same order."""
+    """Rows that can be passed over any number of times."""
 
     @property
     def in_memory(self) -> bool:
@@ -51,6 +64,20 @@ class Source(Protocol):
         """The names of all columns."""
 
     def __contains__(self, name: object) -> bool: ...
+
+    def load(self, columns: Sequence[str], labels: Sequence[str] = ()) -> Source:
+        """Return the source from which a model takes its rows.
+
+        A file or a query is read here, once. Any other source returns itself.
+
+        Parameters
+        ----------
+        columns
+            The columns whose values are used.
+        labels
+            The columns that only tell rows apart, as clusters do. From a text file these keep
+            their text. A column may be in both lists.
+        """
 
     def head(self, columns: Sequence[str]) -> Chunk:
         """Return rows that show each column's type: all of them, if they are in memory."""

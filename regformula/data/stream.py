@@ -1,125 +1,87 @@
-"""Data that is read in chunks, again on each pass."""
+"""Data that is too large to hold, and is passed over in chunks."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
-import pandas as pd
 
-from regformula.caching import cached
-from regformula.data.frame import Frame
 from regformula.data.progress import progress_bar
-from regformula.data.source import Chunk, merge, merge_all
+from regformula.data.source import Chunk, Source, merge, merge_all
 from regformula.data.threads import pool
-from regformula.data.values import Array, Factor, Value, as_float, is_missing, is_temporal
+from regformula.data.values import Array, Value, gaps_like, is_missing, kind_of, take
 from regformula.errors import DataError, Error, listing
 
 T = TypeVar("T")
+Chunks: TypeAlias = Generator[Chunk, None, None]
+# A part of the data that a thread can read by itself.
+Piece: TypeAlias = Callable[[], Chunks]
 
 CHUNK_ROWS = 2**16
 _HEAD_ROWS = 1000
-_MIX = np.uint64(0x9E3779B97F4A7C15)
-
-
-@dataclass(frozen=True)
-class Piece:
-    """A part of the data that can be read by itself. ``label`` names it in errors."""
-
-    label: str
-    frames: Callable[[], Iterator[Any]]
 
 
 class Stream:
-    """The passes over a source in pieces. A subclass says what the columns and pieces are."""
+    """The passes over a source in pieces. A subclass says what the pieces are.
+
+    Parameters
+    ----------
+    label : str
+        What messages call the source.
+    names : list of str
+        The names of all columns.
+    """
 
     in_memory = False
     # The number of rows, where that is known beforehand.
     size: int | None = None
-    # How many low bits of a float may differ between passes although nothing has changed.
-    unsteady_bits = 0
 
-    def __init__(self, label: str, content: Any) -> None:
-        self.label, self._content = label, content
-        self._kinds: dict[str, str] = {}
-        self._digests: dict[tuple[str, ...], tuple[int, int]] = {}
-
-    @property
-    def content(self) -> Any:
-        """What the rows come from."""
-        if self._content is None:
-            raise DataError(f"This needs the rows of {self.label}, which a pickle does not hold.")
-        return self._content
-
-    @cached
-    def names(self) -> Sequence[str]:
-        """The names of all columns."""
-        return self._names()
+    def __init__(self, label: str, names: Sequence[str]) -> None:
+        self.label, self.names = label, names
+        self._types = ColumnTypes()
 
     def __contains__(self, name: object) -> bool:
         return name in self.names
 
-    def _names(self) -> Sequence[str]:
-        raise NotImplementedError
-
     def _pieces(self, columns: Sequence[str]) -> list[Piece]:
         raise NotImplementedError
+
+    def load(self, columns: Sequence[str], labels: Sequence[str] = ()) -> Source:
+        """Return the stream itself."""
+        return self
 
     def head(self, columns: Sequence[str]) -> Chunk:
         """Return a few rows in which each column has a value, if it has one anywhere."""
         found: list[Chunk] = []
         unseen = set(columns)
         for piece in self._pieces(columns):
-            with closing(piece.frames()) as frames:  # type: ignore[type-var]
-                for frame in frames:
-                    chunk = as_chunk(frame, columns, piece.label, self._kinds)
-                    present = {k: _present(chunk.columns[k]) for k in unseen}
-                    if rows := [at for at in present.values() if len(at)]:
-                        found.append(chunk.take(np.unique(np.concatenate(rows))))
-                    unseen -= {name for name, at in present.items() if len(at)}
+            with closing(piece()) as chunks:
+                for chunk in chunks:
+                    present = {name: _rows_with_values(chunk.columns[name]) for name in unseen}
+                    present = {name: rows for name, rows in present.items() if len(rows)}
+                    if present:
+                        found.append(chunk.take(np.unique(np.concatenate([*present.values()]))))
+                    unseen -= present.keys()
                     if found and not unseen:
-                        return self._typed(found)
+                        return Chunk.stack([self._types.conform(c, self.label) for c in found])
         raise DataError(f"No rows are left to fit: {self.label} has no value of {listing(unseen)}.")
 
-    def _typed(self, found: list[Chunk]) -> Chunk:
-        head = Chunk.stack(found)
-        self._kinds |= {name: _kind(value) for name, value in head.columns.items()}
-        return head
-
     def reduce(self, columns: Sequence[str], function: Callable[[Chunk], T]) -> T | None:
-        """Make one pass, and raise if the data is not what it was on the last."""
-        unsteady = self.unsteady_bits
-
-        def task(chunk: Chunk) -> tuple[T, tuple[int, int]]:
-            return function(chunk), (chunk.size, checksum(chunk, unsteady))
-
-        result, digest = self._run(columns, task) or (None, (0, 0))
-        digest = digest[0], digest[1] % 2**64
-        if self._digests.setdefault(tuple(columns), digest) != digest:
-            raise self.changed()
-        return result
-
-    def changed(self) -> DataError:
-        """Return the error for data that differs from one pass to the next."""
-        return DataError(
-            f"The data in {self.label} has changed since it was first read. Fit again."
-        )
-
-    def _run(self, columns: Sequence[str], task: Callable[[Chunk], Any]) -> Any:
+        """Make one pass, with a thread for each of several pieces."""
         pieces, stop, lock = self._pieces(columns), threading.Event(), threading.Lock()
 
-        def read(piece: Piece) -> Any:
+        def read(piece: Piece) -> T | None:
             total = None
-            with closing(piece.frames()) as frames:  # type: ignore[type-var]
-                for frame in frames:
+            with closing(piece()) as chunks:
+                for chunk in chunks:
                     if stop.is_set():
                         break
-                    chunk = as_chunk(frame, columns, piece.label, self._kinds)
-                    total = merge(total, task(chunk) if chunk.size else None)
+                    if chunk.size:
+                        total = merge(total, function(chunk))
                     with lock:
                         bar.update(chunk.size)
             return total
@@ -129,62 +91,69 @@ class Stream:
                 return read(pieces[0])
             with pool() as executor:
                 try:
-                    return merge_all(executor.map(read, pieces))
+                    total: T | None = merge_all(executor.map(read, pieces))
+                    return total
                 finally:
                     stop.set()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_content": None}
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Unpickled, (self.label, self.names)
 
 
-def _present(value: Value) -> Array:
+class _Unpickled(Stream):
+    """What a pickle keeps of a stream: none of its rows."""
+
+    def _pieces(self, columns: Sequence[str]) -> list[Piece]:
+        raise not_pickled(self.label)
+
+
+@dataclass
+class ColumnTypes:
+    """What each column holds, as the first chunk with a value in it showed."""
+
+    # For each column, a value of its type with no rows.
+    empty: dict[str, Value] = field(default_factory=dict)
+
+    def conform(self, chunk: Chunk, label: str) -> Chunk:
+        """Return a chunk whose wholly missing columns have the known type. Raise for a clash."""
+        columns = dict(chunk.columns)
+        for name, value in chunk.columns.items():
+            known = self.empty.get(name)
+            if known is None:
+                if not is_missing(value).all():
+                    self.empty[name] = take(value, np.empty(0, dtype=int))
+            elif kind_of(value) != kind_of(known):
+                if not is_missing(value).all():
+                    raise DataError(
+                        f"In {label}, {name!r} holds {kind_of(value)}, but in earlier rows "
+                        f"{kind_of(known)}. Give it one type."
+                    )
+                columns[name] = gaps_like(known, chunk.size)
+        return Chunk(columns, chunk.size, chunk.labels)
+
+
+def _rows_with_values(value: Value) -> Array:
     """Return a spread of the rows where a column has a value."""
-    missing = is_missing(value)
-    if not missing.any():
-        return np.arange(0, len(value), len(value) // _HEAD_ROWS + 1)
-    rows = np.flatnonzero(~missing)
+    rows = np.flatnonzero(~is_missing(value))
     return rows[:: len(rows) // _HEAD_ROWS + 1]
 
 
-def as_chunk(table: Any, columns: Sequence[str], label: str, kinds: dict[str, str]) -> Chunk:
-    """Convert one frame, and check that it has the columns and types of those before it."""
-    frame = Frame(table, keep=False)
-    if frame.size == 0:
-        return Chunk({name: np.empty(0) for name in columns}, 0)
-    for name in columns:
-        if name not in frame:
-            raise DataError(f"{label} has no column {name!r}, though earlier rows do.")
-    chunk = frame.head(columns)
-    for name, value in chunk.columns.items():
-        if kinds.get(name, kind := _kind(value)) != kind and not is_missing(value).all():
-            raise DataError(
-                f"In {label}, {name!r} holds {kind}, but in earlier rows {kinds[name]}."
-            )
-    return chunk
+def changed(label: str) -> DataError:
+    """Return the error for data that differs from one reading to the next."""
+    return DataError(f"The data in {label} has changed since it was first read. Fit again.")
 
 
-def _kind(value: Value) -> str:
-    if isinstance(value, Factor):
-        return "booleans" if value.kind == "logical" else "labels"
-    return "times" if is_temporal(value) else "numbers"
-
-
-def checksum(chunk: Chunk, unsteady_bits: int = 0) -> int:
-    """Return a sum over rows of a hash of each, which no split or order of the rows changes."""
-    hashes = np.zeros(chunk.size, dtype=np.uint64)
-    for value in chunk.columns.values():
-        if isinstance(value, Factor):
-            hashes += value.spread(pd.util.hash_array(value.levels, categorize=False), np.uint64(0))
-        else:
-            hashes += as_float(value).view(np.uint64) >> np.uint64(unsteady_bits)
-        hashes ^= hashes >> np.uint64(32)
-        hashes *= _MIX
-    return int(hashes.sum())
+def not_pickled(label: str) -> DataError:
+    """Return the error for rows that were left behind by pickling."""
+    return DataError(f"This needs the rows of {label}, which a pickle does not hold.")
 
 
 @contextmanager
 def reading(label: str) -> Iterator[None]:
-    """Turn a reader's own failure into an error that names what was being read."""
+    """Turn a library's own failure into an error that names what was being read."""
     try:
         yield
     except (Error, ImportError, MemoryError):
@@ -193,15 +162,4 @@ def reading(label: str) -> Iterator[None]:
         if isinstance(error.__cause__, KeyboardInterrupt):
             raise error.__cause__ from None
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-        cause = " ".join(line for line in lines[:3] if not line.startswith("Original Line"))
-        raise DataError(f"Cannot read {label}: {cause[:400]}") from error
-
-
-def guarded(label: str, frames: Callable[[], Iterator[Any]]) -> Piece:
-    """Return a piece whose failures are worded by `reading`."""
-
-    def read() -> Iterator[Any]:
-        with reading(label):
-            yield from frames()
-
-    return Piece(label, read)
+        raise DataError(f"Cannot read {label}: {' '.join(lines[:3])[:400]}") from error

@@ -19,19 +19,35 @@ T = TypeVar("T")
 
 # The items are always grouped into the same lanes, so sums round the same way on any machine.
 _LANES = 8
+# BLAS itself uses one thread for work on fewer numbers than this.
+_SMALL_WORK = 10_000
+# Tells a thread of a pool that it is one, so that it opens no pool of its own.
 _local = threading.local()
 
 
 def cores() -> int:
-    """Return how many cores this process may use."""
+    """Return how many threads may work at once.
+
+    Whoever limits NumPy's threads, by OMP_NUM_THREADS or threadpoolctl, means ours as well.
+    """
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+        limits = [len(os.sched_getaffinity(0))]
+    else:
+        limits = [os.cpu_count() or 1]
+    # The variable may list a number for each level of nesting, as in "4,2".
+    outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if outermost.isdecimal() and int(outermost) > 0:
+        limits.append(int(outermost))
+    return min(*limits, *serial_blas.users_limits(), _LANES)
 
 
 @cache
 def _controller() -> Any:
     return ThreadpoolController().select(user_api="blas")
+
+
+def _blas_threads() -> list[int]:
+    return [library.num_threads for library in _controller().lib_controllers if library.num_threads]
 
 
 class _SerialBlas:
@@ -44,11 +60,18 @@ class _SerialBlas:
         self._lock = threading.Lock()
         self._users = 0
         self._limit: Any = None
+        self._before: list[int] = []
+
+    def users_limits(self) -> list[int]:
+        """Return the number of threads that each BLAS library is allowed, apart from our limit."""
+        with self._lock:
+            return self._before if self._users else _blas_threads()
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
         with self._lock:
             if not self._users:
+                self._before = _blas_threads()
                 self._limit = _controller().limit(limits=1)
             self._users += 1
         try:
@@ -63,9 +86,9 @@ class _SerialBlas:
 serial_blas = _SerialBlas()
 
 
-def own_threads(cells: float) -> AbstractContextManager[None]:
+def own_threads(entries: float) -> AbstractContextManager[None]:
     """Return the context for work on so many numbers. Small work never wakes BLAS's threads."""
-    return serial_blas() if cells > 10_000 else nullcontext()
+    return serial_blas() if entries > _SMALL_WORK else nullcontext()
 
 
 @contextmanager
@@ -73,7 +96,7 @@ def pool() -> Iterator[ThreadPoolExecutor]:
     """Open a pool of threads that drops its waiting work on an error or Ctrl-C."""
     with serial_blas():
         executor = ThreadPoolExecutor(
-            min(cores(), _LANES), initializer=setattr, initargs=(_local, "pooled", True)
+            cores(), initializer=setattr, initargs=(_local, "pooled", True)
         )
         try:
             yield executor
@@ -85,6 +108,9 @@ def in_parallel(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     """Return ``function`` of each item, using every core."""
     if len(items) < 2 or getattr(_local, "pooled", False):
         return [function(item) for item in items]
+    if cores() == 1:
+        with serial_blas():
+            return [function(item) for item in items]
     with pool() as executor:
         return list(executor.map(function, items))
 

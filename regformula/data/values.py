@@ -10,6 +10,7 @@ A value is one of:
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
@@ -18,7 +19,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from regformula.errors import DataError, listing
+from regformula.errors import DataError, listing, require
 
 Array: TypeAlias = NDArray[Any]
 Value: TypeAlias = Any
@@ -61,6 +62,11 @@ class Factor:
     def with_codes(self, codes: Array) -> Factor:
         """Return other rows of the same levels."""
         return Factor(codes, self.levels, self.kind, self.ordered, self.contrast, self.reference)
+
+    def renamed(self, names: Sequence[Any]) -> Factor:
+        """Return the factor with a new name for each level. Equal names merge; None is missing."""
+        codes, levels = pd.factorize(label_array(names))
+        return replace(self, codes=self.spread(codes, -1), levels=levels)
 
     def spread(self, by_level: Array, missing: Any) -> Array:
         """Return for each row the entry of ``by_level`` that belongs to its level."""
@@ -106,7 +112,7 @@ def from_pandas(series: pd.Series) -> Value:
     if isinstance(dtype, pd.CategoricalDtype):
         levels = dtype.categories
         labels = levels.to_numpy() if levels.dtype.kind in "fiu" else label_array(levels.tolist())
-        return Factor(series.array.codes, labels, "category", bool(dtype.ordered))
+        return composed(Factor(series.array.codes, labels, "category", bool(dtype.ordered)))
     if isinstance(dtype, pd.StringDtype):
         return _factorize(series, "text")
     if isinstance(dtype, pd.PeriodDtype):
@@ -119,17 +125,15 @@ def from_pandas(series: pd.Series) -> Value:
         return from_array(np.ma.array(filled, mask=missing) if missing.any() else filled)
     if dtype.kind == "f":
         return series.to_numpy(dtype.numpy_dtype, na_value=np.nan)
-    if dtype.kind in "mM":
-        if isinstance(dtype, pd.ArrowDtype):
-            convert = pd.to_datetime if dtype.kind == "M" else pd.to_timedelta
-            series = convert(series.array.__arrow_array__().to_pandas())
-        return series.reset_index(drop=True)
-    if dtype.kind == "c":
-        raise DataError("it holds complex numbers. Use their real part or modulus")
     if isinstance(dtype, pd.ArrowDtype):
         if dtype.kind == "U":
             return _factorize(series, "text")
-        return from_pandas(series.array.__arrow_array__().to_pandas())
+        arrow = require("pyarrow", "files")
+        return from_pandas(arrow.array(series).to_pandas(date_as_object=False))
+    if dtype.kind in "mM":
+        return series.reset_index(drop=True)
+    if dtype.kind == "c":
+        raise DataError("it holds complex numbers. Use their real part or modulus")
     return _from_objects(series)
 
 
@@ -158,7 +162,17 @@ def _from_objects(series: pd.Series) -> Value:
 
 def _factorize(series: pd.Series, kind: Literal["text", "plain"]) -> Factor:
     codes, levels = series.array.factorize()
-    return Factor(codes, np.asarray(levels, dtype=object), kind)
+    return composed(Factor(codes, np.asarray(levels, dtype=object), kind))
+
+
+def composed(factor: Factor) -> Factor:
+    """Return a factor in which "é" is one level, be it stored as one character or as two."""
+    levels = factor.levels.tolist() if factor.levels.dtype == object else []
+    if all(not isinstance(level, str) or level.isascii() for level in levels):
+        return factor
+    return factor.renamed(
+        [unicodedata.normalize("NFC", v) if isinstance(v, str) else v for v in levels]
+    )
 
 
 def to_pandas(value: Value) -> Any:
@@ -242,15 +256,54 @@ def take(value: Value, rows: Any) -> Value:
 
 
 def concatenate(parts: Sequence[Value]) -> Value:
-    """Stack values of one column."""
+    """Stack values of one column. Levels come in the order of the first part that has them."""
     if all(type(part) is np.ndarray for part in parts):
         return np.concatenate(parts)
+    if all(isinstance(part, np.ndarray) for part in parts):
+        return from_array(np.ma.concatenate(parts))
     if all(isinstance(part, Factor) for part in parts):
-        codes, levels = pd.factorize(np.concatenate([part.levels for part in parts]))
-        starts = np.cumsum([0, *(len(part.levels) for part in parts)])
-        rows = [
-            p.spread(codes[a:b], -1) for p, a, b in zip(parts, starts, starts[1:], strict=False)
-        ]
-        return replace(parts[0], codes=np.concatenate(rows), levels=levels)
-    series = [to_pandas(part) for part in parts]
-    return from_pandas(pd.concat([s.astype(object) for s in series], ignore_index=True))
+        positions, levels = pd.factorize(np.concatenate([part.levels for part in parts]))
+        codes, start = [], 0
+        for part in parts:
+            stop = start + len(part.levels)
+            codes.append(part.spread(positions[start:stop], -1))
+            start = stop
+        return replace(parts[0], codes=np.concatenate(codes), levels=levels)
+    if all(is_temporal(part) and part.dtype == parts[0].dtype for part in parts):
+        return pd.concat(parts, ignore_index=True)
+    series = [to_pandas(part).astype(object) for part in parts]
+    return from_pandas(pd.concat(series, ignore_index=True))
+
+
+def gaps_like(value: Value, size: int) -> Value:
+    """Return so many missing entries, of the same type as a value."""
+    if isinstance(value, Factor):
+        return value.with_codes(np.full(size, -1, dtype=np.int8))
+    if is_temporal(value):
+        return pd.Series(pd.NaT, index=range(size), dtype=value.dtype)
+    if value.dtype.kind == "f":
+        return np.full((size, *value.shape[1:]), np.nan, dtype=value.dtype)
+    return np.ma.array(np.zeros(size, dtype=value.dtype), mask=True)
+
+
+def kind_of(value: Value) -> str:
+    """Say what a value holds. All parts of a column must hold the same."""
+    if isinstance(value, Factor):
+        return "booleans" if value.kind == "logical" else "labels"
+    if not is_temporal(value):
+        return "numbers"
+    if value.dtype.kind == "m":
+        return "durations"
+    return "dates" if value.dt.tz is None else "dates with a time zone"
+
+
+def is_same(first: Value, second: Value) -> bool:
+    """Return whether two values are equal in every row, gaps included."""
+    if len(first) != len(second) or kind_of(first) != kind_of(second):
+        return False
+    if isinstance(first, Factor):
+        codes = concatenate([first, second]).codes
+        return np.array_equal(codes[: len(first)], codes[len(first) :])
+    first, second = as_float(first), as_float(second)
+    # The comparison that allows for NaN is several times slower.
+    return np.array_equal(first, second) or np.array_equal(first, second, equal_nan=True)

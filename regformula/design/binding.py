@@ -19,6 +19,7 @@ from regformula.design.needs import unsupported
 from regformula.design.request import Request
 from regformula.design.response import Response, bind_response, response_variables
 from regformula.design.rows import offset_name
+from regformula.design.uses import columns_by_use
 from regformula.errors import DataError, FormulaError
 from regformula.expressions.learning import Learner
 from regformula.expressions.nodes import (
@@ -55,6 +56,8 @@ class Binding:
     ----------
     variables : dict
         By label, a `Numeric`, or the position of a factor in ``inputs.factors``.
+    source, whole : Source
+        The rows of the subset, and all rows. A file or a query has been read by now.
     head : Chunk
         The rows that were looked at: all of the subset, if it is in memory.
     chosen : ndarray, optional
@@ -69,6 +72,7 @@ class Binding:
     variables: dict[str, Numeric | int]
     inputs: Inputs
     source: Source
+    whole: Source
     head: Chunk
     chosen: Array | None
     notes: list[str]
@@ -96,16 +100,16 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
     formulas = [formula, *request.parts.values()]
     in_terms = [variable for part in formulas for variable in part.variables]
     groups = (*formula.absorbed, *request.clusters, *request.groups.values())
-    variables = [
+    in_groups = [variable for term in groups for variable in term]
+    for_values = [
         *response_variables(formula.response, request.response),
         *in_terms,
         *(variable.base for variable in in_terms),
-        *(variable for term in groups for variable in term),
         *(offset for part in formulas for offset in part.offsets),
         *(request.weights, request.frequencies, *request.offsets, *request.columns.values()),
     ]
     nodes: dict[Variable, Node] = {}
-    for variable in variables:
+    for variable in (*for_values, *in_groups):
         if variable and variable not in nodes:
             with blaming(variable.label):
                 nodes[variable] = resolver.variable(variable.tree)
@@ -114,18 +118,22 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
             with blaming(variable.label):
                 resolver.variable(variable.tree)
     columns = list(dict.fromkeys(name for node in nodes.values() for name in node.columns))
-    chosen = None
+    used = [nodes[variable] for variable in for_values if variable]
     if request.subset:
-        source, chosen = _subset(request.subset, resolver, columns)
-    return _Binder(request, source, source.head(columns), nodes).binding(chosen, resolver.source)
+        with blaming(f"subset={request.subset.label}"):
+            condition = resolver.variable(request.subset.tree)
+        used.append(condition)
+    whole = source.load(*columns_by_use(used, [nodes[variable] for variable in in_groups]))
+    source, chosen = whole, None
+    if request.subset:
+        source, chosen = _subset(request.subset.label, condition, whole, columns)
+    return _Binder(request, source, source.head(columns), nodes).binding(chosen, whole)
 
 
 def _subset(
-    subset: Variable, resolver: Resolver, columns: list[str]
+    label: str, node: Node, source: Source, columns: list[str]
 ) -> tuple[Source, Array | None]:
-    source = resolver.source
-    with blaming(f"subset={subset.label}"):
-        node = resolver.variable(subset.tree)
+    with blaming(f"subset={label}"):
         head = source.head(node.columns)
         filtered = _Filtered(source, Learner(source, head).learn(node))
         chosen = filtered.positions(head)
@@ -148,6 +156,9 @@ class _Filtered:
 
     def __contains__(self, name: object) -> bool:
         return name in self.source
+
+    def load(self, columns: Sequence[str], labels: Sequence[str] = ()) -> Source:
+        return self
 
     def positions(self, chunk: Chunk) -> Array:
         value = evaluate(self.condition, chunk)
@@ -221,6 +232,7 @@ class _Binder:
             self.variables,
             inputs,
             self.source,
+            whole,
             self.head,
             chosen,
             self.notes,

@@ -75,7 +75,7 @@ class Design:
     def compile(cls, request: Request, source: Source, scope: Scope) -> Design:
         """Learn a schema from the data, and return the design that it gives."""
         binding = bind(request, source, scope)
-        schema = learn_schema(binding)
+        source, schema = binding.whole, learn_schema(binding)
         table: Table
         head = None
         if isinstance(source, Frame):
@@ -198,11 +198,22 @@ class Design:
         ``least`` if it needs blocks of so many rows to be efficient, and ``most`` if it holds so
         much for each row that blocks must be smaller.
         """
-        basis, where = self.basis, self.where
-        height = basis.slots.size if wide or basis.precise else basis.slots.height
+        step, table = max(self._block_rows(wide, most), least), self.table
+        if isinstance(table, InMemory) and table.rows.size <= step and self.where is None:
+            with own_threads(self.entries):
+                return function(self._only_block)
+        return table.reduce(self._in_blocks(function, step))
+
+    def _block_rows(self, wide: bool, most: int = 2**15) -> int:
+        slots = self.basis.slots
+        height = slots.size if wide or self.basis.precise else slots.height
         # Results as large as the cross-products must not outweigh the rows that they sum.
         fitting = min(_BLOCK // height, most, 2**15)
-        step = max(fitting, min(4 * height, _BLOCK * 8 // height), 256, least)
+        return max(fitting, min(4 * height, _BLOCK * 8 // height), 256)
+
+    def _in_blocks(self, function: Callable[[Block], Any], step: int) -> Callable[[Rows], Any]:
+        """Return the function of rows that adds up a function of their blocks."""
+        basis, where = self.basis, self.where
 
         def on_block(rows: Rows) -> Any:
             block = Block(rows, basis)
@@ -217,10 +228,7 @@ class Design:
             starts = range(0, rows.size, size)
             return map_reduce(lambda start: on_block(rows.part(start, start + size)), starts)
 
-        if isinstance(self.table, InMemory) and self.table.rows.size <= step and where is None:
-            with own_threads(self.entries):
-                return function(self._only_block)
-        return self.table.reduce(on_rows)
+        return on_rows
 
     @cached
     def _only_block(self) -> Block:
@@ -228,7 +236,13 @@ class Design:
 
     def collect(self, function: Callable[[Block], Array], wide: bool = False) -> Array:
         """Join a function of each block whose last axis runs over its rows."""
-        return np.concatenate(self.reduce(lambda block: [function(block)], wide), axis=-1)
+
+        def listed(block: Block) -> list[Array]:
+            return [function(block)]
+
+        if isinstance(self.table, Streamed) and self.where is None:
+            return self.table.collect(self._in_blocks(listed, self._block_rows(wide)))
+        return np.concatenate(self.reduce(listed, wide), axis=-1)
 
     def held(self, need: str) -> Rows:
         """Return all rows at once, or raise if they come in chunks."""

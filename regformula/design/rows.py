@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -9,10 +10,11 @@ from typing import Any, Protocol
 import numpy as np
 import pandas as pd
 
-from regformula.caching import cached
 from regformula.data.source import Chunk, Source
 from regformula.data.values import Array
 from regformula.design.inputs import Tally
+
+_first_pass_lock = threading.Lock()
 
 
 def offset_name(part: str) -> str:
@@ -117,7 +119,8 @@ class InMemory:
         if self.labels is None:
             return pd.RangeIndex(self.rows.size)
         is_whole = self.chosen is None and self.rows.positions is None
-        return self.labels if is_whole else self.labels[self.places]
+        # A copy shares the labels but not their name, which the user may change.
+        return self.labels.copy() if is_whole else self.labels[self.places]
 
     def reduce(self, function: Callable[[Rows], Any]) -> Any:
         """Apply a function to the rows."""
@@ -132,6 +135,8 @@ class Streamed:
     columns: Sequence[str]
     evaluate: Callable[[Chunk], tuple[Rows, Tally]]
     _tally: Tally | None = field(default=None, init=False)
+    _index: pd.Index | None = field(default=None, init=False)
+    _hashes: Array = field(default_factory=lambda: np.empty(0), init=False)
 
     @property
     def tally(self) -> Tally:
@@ -141,21 +146,47 @@ class Streamed:
         assert self._tally is not None
         return self._tally
 
-    @cached
+    @property
     def index(self) -> pd.Index:
         """The frames' labels if they are distinct, or else positions in the source or subset."""
-        evaluate = self.evaluate
+        index = self._index
+        if index is None:
+            index = self._pass_with_labels(lambda rows: [])[1]
+        return index.copy()
 
-        def kept(chunk: Chunk) -> tuple[list[Array], list[pd.Index | None]]:
-            positions, mask = evaluate(chunk)[0].positions, np.zeros(chunk.size, dtype=bool)
-            mask[... if positions is None else positions] = True
-            return [mask], [chunk.labels]
+    def collect(self, function: Callable[[Rows], list[Array]]) -> Array:
+        """Join arrays whose last axis runs over the rows, in the order of `index`."""
+        parts, _, order = self._pass_with_labels(function)
+        return np.concatenate(parts, axis=-1)[..., order]
 
-        masks, labels = self.source.reduce(self.columns, kept) or ([], [])
-        mask = np.concatenate(masks)
-        index = None if labels[0] is None else labels[0].append(labels[1:])
-        index = index if index is not None and index.is_unique else pd.RangeIndex(len(mask))
-        return index if mask.all() else index[mask]
+    def _pass_with_labels(
+        self, function: Callable[[Rows], list[Array]]
+    ) -> tuple[list[Array], pd.Index, Array | slice]:
+        """Return a function's arrays, the index, and where its rows were in this pass.
+
+        After a shuffle, Dask hands out the rows in another order each time. So the first pass
+        takes each row's label together with its hash, and later ones find it again by that.
+        """
+        evaluate, is_first = self.evaluate, self._index is None
+
+        def task(chunk: Chunk) -> tuple[list[Any], ...]:
+            rows, is_kept = evaluate(chunk)[0], np.zeros(chunk.size, dtype=bool)
+            is_kept[... if rows.positions is None else rows.positions] = True
+            hashes = [] if chunk.hashes is None else [chunk.hashes[is_kept]]
+            labels = [chunk.labels] if is_first else []
+            return function(rows) if rows.size else [], hashes, [is_kept], labels
+
+        parts, hashes, masks, labels = self.source.reduce(self.columns, task) or ([], [], [], [])
+        found = np.concatenate(hashes) if hashes else np.empty(0)
+        with _first_pass_lock:
+            if self._index is None:
+                self._hashes, self._index = found, _index_of(labels, np.concatenate(masks))
+        if np.array_equal(found, self._hashes):
+            return parts, self._index, slice(None)
+        # Rows with equal hashes have equal values, so they can stand in for each other.
+        order = np.empty(len(found), dtype=np.intp)
+        order[np.argsort(self._hashes)] = np.argsort(found)
+        return parts, self._index, order
 
     def reduce(self, function: Callable[[Rows], Any]) -> Any:
         """Make a pass. Only ``evaluate`` and ``function`` travel to where the rows are."""
@@ -169,3 +200,10 @@ class Streamed:
         tally.check_not_empty()
         self._tally = tally
         return result
+
+
+def _index_of(labels: list[pd.Index | None], is_kept: Array) -> pd.Index:
+    index = None if labels[0] is None else labels[0].append(labels[1:])
+    if index is None or not index.is_unique:
+        index = pd.RangeIndex(len(is_kept))
+    return index if is_kept.all() else index[is_kept]

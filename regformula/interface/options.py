@@ -45,6 +45,7 @@ def make_request(formula: Formula, source: Source, options: Options) -> tuple[Re
     found: dict[str, Variable] = {}
     for role in ("weights", "var_weights", "freq_weights", "offset", "exposure", "subset"):
         if (value := options.get(role)) is not None:
+            source = source if isinstance(value, str) else _with_rows(source)
             value = _as_mask(value, source) if role == "subset" else value
             found[role], source = as_variable(role, value, source)
     if "weights" in found and "var_weights" in found:
@@ -64,6 +65,7 @@ def as_variable(role: str, value: Any, source: Source) -> tuple[Variable, Source
     """Return a column's name, an expression or an array as a variable."""
     if isinstance(value, str):
         return column(value) if value in source else parse_expression(value), source
+    source = _with_rows(source)
     if not isinstance(source, Frame):
         raise DataError(
             f"With data that is read in chunks, give {role}= as a column's name or an expression."
@@ -72,6 +74,11 @@ def as_variable(role: str, value: Any, source: Source) -> tuple[Variable, Source
         source.head(source.names[:1])
     name = f"{role}="
     return replace(column(name), label=role), source.attach(name, value)
+
+
+def _with_rows(source: Source) -> Source:
+    """Return a file or a query as a frame if it fits in one, since an array needs rows to match."""
+    return source.load([])
 
 
 def as_groups(role: str, value: Any, source: Source) -> tuple[tuple[Term, ...], Source]:

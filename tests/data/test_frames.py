@@ -253,10 +253,17 @@ def test_datasets():
         rf.datasets.load("ISLR::auto")
 
 
-@pytest.mark.parametrize("twin", ["café ", "Café", "cafe\u0301"])
+@pytest.mark.parametrize("twin", ["café ", "Café"])
 def test_levels_that_look_alike_are_pointed_out(d, twin):
     with pytest.warns(rf.RegressionWarning, match="fitted apart"):
         rf.ols("y ~ v", d.assign(v=["café", twin, "tea"] * 4))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_label_is_one_level_however_its_accent_is_stored(d, kind):
+    spelt_twice = KINDS[kind](d.assign(g=["café", "cafe\u0301", "tea"] * 4))
+    theirs = smf.ols("y ~ g", d.assign(g=["café", "café", "tea"] * 4)).fit()
+    close(rf.ols("y ~ g", spelt_twice).fit().params, theirs.params)
 
 
 def test_labels_reach_tables_and_the_users_functions(d):

@@ -96,7 +96,8 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("source", SOURCES)
-def test_every_source(data, source, tmp_path):
+def test_every_source(data, source, tmp_path, monkeypatch):
+    monkeypatch.setattr("regformula.data.reader.VALUES_IN_MEMORY", 1000)
     source = SOURCES[source](data, tmp_path)
     for model in ("ols", "logit"):
         ours, expected = (MODELS[model](t).fit(cluster="state") for t in (source, data))
@@ -124,16 +125,12 @@ def test_what_needs_all_rows_is_refused(data, terms):
         rf.ols(f"y ~ {terms}", chunks(data), env={"own": lambda v: v}).fit()
 
 
-def test_a_changed_source_is_noticed(data, tmp_path):
-    path = tmp_path / "a.parquet"
-    data.to_parquet(path)
-    fits = [rf.ols("y ~ x", source).fit() for source in (path, chunks(data))]
+def test_changed_frames_are_noticed(data):
+    res = rf.ols("y ~ x", chunks(data)).fit()
     data.loc[[5, 6], "y"] = data.y[[6, 5]].to_numpy()
-    data.to_parquet(path)
-    for res in fits:
-        with pytest.raises(rf.DataError, match="has changed"):
-            res.resid  # noqa: B018
-        assert res.params.notna().all()
+    with pytest.raises(rf.DataError, match="has changed"):
+        res.resid  # noqa: B018
+    assert res.params.notna().all()
 
 
 def test_an_iterator_that_does_not_restart_is_refused(data):

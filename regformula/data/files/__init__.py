@@ -1,0 +1,1 @@
+"""Files: which ones a path means, and a reader for each format."""

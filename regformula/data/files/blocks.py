@@ -1,0 +1,165 @@
+"""Parse a block of a text file's lines, so that each is a row, a blank or an error."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from regformula.caching import cached
+from regformula.data.files.cells import MISSING, as_numbers, interpreted, tidied
+from regformula.data.files.checks import LineChecks
+from regformula.data.files.header import SPACES, Record, records
+from regformula.data.source import Chunk
+from regformula.data.values import Array, Factor, Value, from_array, is_missing
+
+# pandas ignores cells past the last column that it is asked for. So it is asked for a few columns
+# more than the header has, and those must be empty.
+_SPARE_COLUMNS = 2
+# pandas reads 17 digits of a number, counting the zeros after the point. Below this size that
+# could cost accuracy, so its exact but slower parser is used.
+_TINY = 1e-4
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to parse the blocks of one file.
+
+    Attributes
+    ----------
+    positions : mapping
+        For each column in use, its position in a row.
+    as_text : collection of str
+        The columns to leave as text, whatever they look like.
+    """
+
+    checks: LineChecks
+    positions: Mapping[str, int]
+    as_text: Collection[str]
+    decimal: str
+
+
+@dataclass(frozen=True)
+class Block:
+    """Whole lines of a file, and the number of the first."""
+
+    text: str
+    first_line: int
+    line_count: int
+    plan: Plan
+
+    @cached
+    def lines(self) -> list[str]:
+        """The lines, with their ends."""
+        return io.StringIO(self.text).readlines()
+
+    @cached
+    def rows(self) -> list[Record]:
+        """The cells of each row. They are slow to get, so only a suspect block is asked."""
+        return records(self.lines, self.plan.checks.layout.separator, self.first_line)
+
+    def some_rows(self, start: int, stop: int) -> list[Record]:
+        """Return rows by their positions, cheaply if each row is one line."""
+        if "rows" in vars(self):
+            return self.rows[start:stop]
+        lines = self.lines[start:stop]
+        return records(lines, self.plan.checks.layout.separator, self.first_line + start)
+
+    def parse(self) -> tuple[Chunk, Array]:
+        """Return the rows that are not blank, and their positions among all rows."""
+        table = self._read_csv()
+        columns = {name: self._value(name, table[i]) for name, i in self.plan.positions.items()}
+        if any(_is_tiny(value) for value in columns.values()):
+            table = self._read_csv(float_precision="round_trip")
+            columns = {name: self._value(name, table[i]) for name, i in self.plan.positions.items()}
+        if self._is_suspect(table, columns):
+            self._check_rows(columns)
+        is_kept = np.ones(len(table), dtype=bool)
+        for i in np.flatnonzero(np.all([is_missing(v) for v in columns.values()], axis=0)).tolist():
+            is_kept[i] = any(row.filled for row in self.some_rows(i, i + 1))
+        chunk, kept = Chunk(columns, len(table)), np.flatnonzero(is_kept)
+        return (chunk if is_kept.all() else chunk.take(kept)), kept
+
+    def _read_csv(self, float_precision: str | None = None) -> pd.DataFrame:
+        plan, layout = self.plan, self.plan.checks.layout
+        width = len(layout.names)
+        # In columns that are lined up, a short row is a fault, and shows in the last column.
+        watched = range(width - 1 if layout.separator == SPACES else width, width + _SPARE_COLUMNS)
+        separator = " " if layout.separator == SPACES else layout.separator
+        header = separator.join(map(str, range(width + _SPARE_COLUMNS)))
+        try:
+            table = pd.read_csv(
+                io.BytesIO(f"{header}\n{self.text}".encode()),
+                sep=layout.separator,
+                decimal=plan.decimal,
+                usecols=sorted({*plan.positions.values(), *watched}),
+                dtype={str(plan.positions[name]): object for name in plan.as_text},
+                na_values=MISSING,
+                keep_default_na=False,
+                index_col=False,
+                skipinitialspace=layout.separator != " ",
+                skip_blank_lines=False,
+                low_memory=False,
+                float_precision=float_precision,
+            )
+        except pd.errors.ParserError as error:
+            if "EOF inside string" not in str(error):
+                raise
+            problem = "opens a quote that is never closed"
+            raise plan.checks.fault(self.rows[-1], problem, "Close it or remove it") from None
+        table.columns = [int(name) for name in table.columns]
+        return table
+
+    def _value(self, name: str, cells: pd.Series) -> Value:
+        if isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "fiub":
+            return from_array(cells.to_numpy(copy=True))
+        codes, levels = cells.array.factorize()
+        text = tidied(Factor(codes, np.asarray(levels, dtype=object), "text"))
+        return text if name in self.plan.as_text else interpreted(text, self.plan.decimal)
+
+    def _is_suspect(self, table: pd.DataFrame, columns: Mapping[str, Value]) -> bool:
+        """Return whether some line may not be a plain row."""
+        layout = self.plan.checks.layout
+        width = len(layout.names)
+        if len(table) != self.line_count:
+            return True
+        if any(table[width + i].notna().any() for i in range(_SPARE_COLUMNS)):
+            return True
+        if layout.separator == SPACES and table[width - 1].hasnans:
+            return True
+        has_own_name = any(
+            isinstance(value, Factor) and name in value.levels.tolist()
+            for name, value in columns.items()
+        )
+        return has_own_name or bool(self._text_among_numbers(columns))
+
+    def _text_among_numbers(self, columns: Mapping[str, Value]) -> dict[int, Array]:
+        """Return, by the position of each column that is mostly numbers, its rows of other text."""
+        found = {}
+        for name, value in columns.items():
+            if isinstance(value, Factor) and value.kind == "text":
+                is_number = ~np.isnan(as_numbers(value.levels, self.plan.decimal))
+                rows = np.flatnonzero(value.spread(~is_number, False))
+                if 0 < len(rows) < np.count_nonzero(value.spread(is_number, False)):
+                    found[self.plan.positions[name]] = rows
+        return found
+
+    def _check_rows(self, columns: Mapping[str, Value]) -> None:
+        checks, used = self.plan.checks, list(self.plan.positions.values())
+        for row in self.rows:
+            if row.filled:
+                lines = self.lines[row.line - self.first_line : row.last_line - self.first_line + 1]
+                checks.check_row(row, lines, used)
+        strays = self._text_among_numbers(columns)
+        for i in sorted({i for rows in strays.values() for i in rows.tolist()}):
+            checks.check_among_numbers(self.rows[i], list(strays))
+
+
+def _is_tiny(value: Value) -> bool:
+    if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
+        return False
+    largest = np.fmax.reduce(np.abs(value), initial=np.nan)
+    return bool(largest < _TINY)

@@ -1,0 +1,174 @@
+"""Parquet and Feather files, and folders of them such as ``year=2024/part0.parquet``."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from regformula.data import reader
+from regformula.data.arrow import from_arrow, is_polars_categorical
+from regformula.data.files.listing import Listing
+from regformula.data.frame import check_distinct, naming
+from regformula.data.reader import Lookups, Reader, Uses
+from regformula.data.source import Chunk, Source
+from regformula.data.stream import CHUNK_ROWS, Chunks, ColumnTypes, Piece, Stream, reading
+from regformula.data.threads import cores
+from regformula.data.values import Value, take
+from regformula.errors import DataError, listing, require
+
+T = TypeVar("T")
+
+# So many rows are worth a thread.
+_ROWS_IN_PIECE = 8 * CHUNK_ROWS
+# A buffer keeps memory flat in long row groups; a small one spares pages a second copy.
+_BUFFER_BYTES = 2**14
+
+
+class ColumnarFiles(Reader):
+    """Files that are quick enough to read for each pass, and so need no temporary file."""
+
+    def __init__(self, files: Listing, form: str) -> None:
+        arrow, datasets = require("pyarrow", "files"), require("pyarrow.dataset", "files")
+        # pandas teaches Arrow its periods and intervals only when it first converts one.
+        arrow.array(pd.array([], dtype="period[D]"))
+        layout = datasets.ParquetFileFormat() if form == "parquet" else datasets.IpcFileFormat()
+        local = require("pyarrow.fs", "files").LocalFileSystem()
+        stored = layout.inspect(files.paths[0], local)
+        folders = os.path.relpath(files.paths[0], files.folder).split(os.sep)[:-1]
+        keys = {folder.partition("=")[0] for folder in folders if "=" in folder}
+        # Polars also stores the keys in the files, with types that may clash with Arrow's guess.
+        if keys <= set(stored.names):
+            dataset = datasets.dataset(files.paths, arrow.schema([]), layout)
+        else:
+            dataset = datasets.dataset(
+                files.paths, format=layout, partitioning="hive", partition_base_dir=files.folder
+            )
+        index = (stored.pandas_metadata or {}).get("index_columns", [])
+        names = dict.fromkeys([*stored.names, *dataset.schema.names])
+        super().__init__(files.label, [name for name in names if name not in index])
+        self.files, self._is_parquet = files, form == "parquet"
+        self._fragments = list(dataset.get_fragments())
+        by_file = [datasets.get_partition_keys(f.partition_expression) for f in self._fragments]
+        # For each column that the folders give, its value in each file.
+        self._from_folders = {
+            name: _folder_values([found.get(name) for found in by_file])
+            for name in self.names
+            if name not in stored.names
+        }
+        self.size = 0
+        for fragment in self._fragments:
+            with reading(fragment.path):
+                rows = fragment.metadata.num_rows if self._is_parquet else fragment.count_rows()
+            self.size += rows
+
+    def load(self, columns: Sequence[str], labels: Sequence[str] = ()) -> Source:
+        """Read the columns into memory if they fit, or else return a stream over the files."""
+        if self.size * len({*columns, *labels}) <= reader.VALUES_IN_MEMORY:
+            return super().load(columns, labels)
+        return _ColumnarStream(self)
+
+    def chunks(self, uses: Uses, lookups: Lookups) -> Chunks:
+        """Read all files."""
+        self.files.check_unchanged()
+        for piece in self.pieces(list(uses), ColumnTypes(), is_alone=True):
+            yield from piece()
+
+    def pieces(self, columns: Sequence[str], types: ColumnTypes, is_alone: bool) -> list[Piece]:
+        """Return the files in parts. A part that ``is_alone`` may use Arrow's threads."""
+        parts = []
+        for number, fragment in enumerate(self._fragments):
+            with reading(fragment.path):
+                runs = _runs_of_row_groups(fragment) if self._is_parquet else [[]]
+            parts += [(number, run) for run in runs]
+        threaded = (is_alone or len(parts) == 1) and cores() > 1
+        return [partial(self._part, *part, columns, types, threaded) for part in parts]
+
+    def _part(
+        self, number: int, run: list[int], names: Sequence[str], types: ColumnTypes, threaded: bool
+    ) -> Chunks:
+        fragment = self._fragments[number]
+        stored = [name for name in names if name not in self._from_folders]
+        with reading(fragment.path):
+            schema = fragment.physical_schema
+            if lacking := [name for name in stored if name not in schema.names]:
+                raise DataError(
+                    f"{fragment.path} has no column {listing(lacking)}, unlike the first file."
+                )
+            check_distinct(stored, schema.names)
+            for batch in self._batches(fragment, run, stored, threaded):
+                columns = {}
+                for name in names:
+                    if name in stored:
+                        with naming(f"Column {name!r}"):
+                            columns[name] = from_arrow(batch[name], _has_own_order(schema, name))
+                    else:
+                        columns[name] = take(self._from_folders[name], np.full(len(batch), number))
+                yield types.conform(Chunk(columns, len(batch)), fragment.path)
+
+    def _batches(
+        self, fragment: Any, run: list[int], columns: list[str], threaded: bool
+    ) -> Iterator[Any]:
+        if not self._is_parquet:
+            yield from fragment.to_batches(
+                columns=columns, batch_size=CHUNK_ROWS, batch_readahead=0, use_threads=threaded
+            )
+            return
+        # The dataset's own scanner reads far ahead, which takes gigabytes on large files.
+        parquet = require("pyarrow.parquet", "files")
+        options = {"pre_buffer": False, "buffer_size": _BUFFER_BYTES}
+        with parquet.ParquetFile(fragment.path, **options) as file:
+            yield from file.iter_batches(CHUNK_ROWS, run, columns, use_threads=threaded)
+
+
+class _ColumnarStream(Stream):
+    """Files whose columns in use do not fit in memory."""
+
+    def __init__(self, files: ColumnarFiles) -> None:
+        super().__init__(files.label, files.names)
+        self._reader, self.size = files, files.size
+
+    def _pieces(self, columns: Sequence[str]) -> list[Piece]:
+        return self._reader.pieces(columns, self._types, is_alone=False)
+
+    def reduce(self, columns: Sequence[str], function: Callable[[Chunk], T]) -> T | None:
+        """Make one pass, and raise if the files are not as they were."""
+        self._reader.files.check_unchanged()
+        result = super().reduce(columns, function)
+        self._reader.files.check_unchanged()
+        return result
+
+
+def _runs_of_row_groups(fragment: Any) -> list[list[int]]:
+    runs: list[list[int]] = []
+    rows = _ROWS_IN_PIECE
+    for group in fragment.row_groups:
+        if rows >= _ROWS_IN_PIECE:
+            runs.append([])
+            rows = 0
+        runs[-1].append(group.id)
+        rows += group.num_rows
+    return runs
+
+
+def _has_own_order(schema: Any, name: str) -> bool:
+    """Return whether a dictionary's order is that of a pandas category, an R factor or an Enum."""
+    field = schema.field(name)
+    writers = {*(schema.metadata or ()), *(field.metadata or ())}
+    is_declared = any(key in (b"pandas", b"r") or key.startswith(b"_PL_ENUM") for key in writers)
+    return is_declared and not is_polars_categorical(field)
+
+
+def _folder_values(keys: list[Any]) -> Value:
+    """Convert what the folders' names say. Arrow has read whole numbers, but not ``dose=0.5``."""
+    arrow = require("pyarrow", "files")
+    texts = pd.Series(keys, dtype=object).dropna().astype(str)
+    numbers = pd.to_numeric(texts, errors="coerce")
+    is_decimal = texts.str.fullmatch(r"-?\d+(\.\d+)?").all() and texts.str.contains(r"\.").any()
+    if is_decimal and numbers.nunique() == texts.nunique():
+        return numbers.reindex(range(len(keys))).to_numpy()
+    return from_arrow(arrow.array(keys))

@@ -1,0 +1,175 @@
+"""Find the header of a text file, and with it the layout of the rows below.
+
+Nothing in a file says where a title ends. But the formula says which names the header has, and a
+line shows them as whole cells only when it is split at the right separator.
+"""
+
+from __future__ import annotations
+
+import csv
+import re
+import statistics
+import unicodedata
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from regformula.errors import DataError
+
+LINES_SEARCHED = 200
+# Stands for any run of spaces and tabs, as between columns that are lined up.
+SPACES = r"\s+"
+_SEPARATORS = [",", ";", "\t", "|", SPACES]
+NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Record:
+    """The cells of one row, and its first and last line. A quoted cell may hold line breaks."""
+
+    cells: list[str]
+    line: int
+    last_line: int
+
+    @property
+    def filled(self) -> list[str]:
+        """The cells that are not empty."""
+        return [cell for cell in self.cells if cell]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a file's rows are written.
+
+    Attributes
+    ----------
+    names : list of str
+        The name of each cell of a row. It is empty for a column that has none.
+    header : Record
+        The header as it was written.
+    """
+
+    separator: str
+    names: list[str]
+    header: Record
+
+
+def records(lines: Iterable[str], separator: str, first_line: int = 1) -> list[Record]:
+    """Split lines into cells, with the spaces around each removed."""
+    if separator == SPACES:
+        lines, separator = (line.replace("\t", " ").strip() for line in lines), " "
+        reader = csv.reader(lines, delimiter=" ", skipinitialspace=True)
+    else:
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
+    found, line = [], first_line
+    for cells in reader:
+        last_line = first_line + reader.line_num - 1
+        found.append(Record([cell.strip() for cell in cells], line, last_line))
+        line = last_line + 1
+    return found
+
+
+def spelling_in(formula: str, name: str) -> str | None:
+    """Return how a formula writes a column's name, in any letter case, or None if it does not."""
+    if not name or name.lower() not in formula.lower() or NUMBER.fullmatch(name):
+        return None
+    if not any(character.isalnum() for character in name):
+        return None
+    match = re.search(rf"(?<!\w){re.escape(name)}(?![\w(])", formula, re.IGNORECASE)
+    return match[0] if match else None
+
+
+def names_found(cells: Iterable[str], formula: str) -> int:
+    """Count the cells that a formula names."""
+    return sum(1 for cell in set(cells) if spelling_in(formula, _composed(cell.strip())))
+
+
+def find_layout(lines: Sequence[str], formula: str, path: str) -> Layout:
+    """Return the layout of a file, given its first lines."""
+    formula = _composed(formula)
+    text = "".join(lines)
+    candidates = []
+    for separator in _SEPARATORS:
+        if separator in (",", SPACES) or separator in text:
+            # At the wrong separator, a long line makes a cell past the module's limit.
+            with suppress(csv.Error):
+                rows = [row for row in records(lines, separator) if row.filled]
+                candidates += _ranked_headers(rows, separator, formula)
+    if not candidates:
+        raise DataError(f"{path} has no header: its first lines are empty.")
+    best = max(rank for rank, _, _ in candidates)
+    tied = {separator: row for rank, separator, row in candidates if rank == best}
+    separator = next(iter(tied))
+    if len(tied) > 1 and len(tied[separator].cells) > 1:
+        below = "".join(lines[tied[separator].line - 1 :])
+        separator = csv.Sniffer().sniff(below, "".join(tied)).delimiter
+    header = tied[separator]
+    _check_title(records(lines[: header.line - 1], separator), header, path)
+    layout = Layout(separator, _names(header, formula), header)
+    return _fitted_to_rows(layout, lines[header.last_line :], lines[header.line - 1])
+
+
+def _ranked_headers(
+    rows: list[Record], separator: str, formula: str
+) -> list[tuple[tuple[int, int, bool, int], str, Record]]:
+    """Rank each row as a header. The formula's names count most, and then a row's shape."""
+    if not rows:
+        return []
+    width = statistics.median_high(len(row.cells) for row in rows)
+    filled = statistics.median_high(len(row.filled) for row in rows)
+    ranked = []
+    for row in rows:
+        # Any sentence splits at its spaces, so that is the weakest sign of a table.
+        splits = len(row.cells) > 1 and width > 1
+        strength = (2 if separator != SPACES else 1) if splits else 0
+        # R's header is one cell short, since its row names have no name.
+        is_full = len(row.filled) >= filled - 1
+        rank = (names_found(row.cells, formula), strength, is_full, -row.line)
+        ranked.append((rank, separator, row))
+    return ranked
+
+
+def _check_title(title: list[Record], header: Record, path: str) -> None:
+    """Raise if the lines above the header are a table of their own."""
+    rows = [row for row in title if sum(1 for cell in row.cells if NUMBER.fullmatch(cell)) > 1]
+    if len(rows) > 1:
+        raise DataError(
+            f"In {path}, the formula's columns are named on line {header.line}, but lines "
+            f"{rows[0].line} to {rows[-1].line} above it hold data too. Keep one table in a file."
+        )
+
+
+def _names(header: Record, formula: str) -> list[str]:
+    """Return the header's names: in the formula's letter case, if it matches none as it is."""
+    names = [_composed(cell) for cell in header.cells]
+    while not names[-1]:
+        names.pop()
+    spellings = [spelling_in(formula, name) for name in names]
+    for name, spelling in zip(names, spellings, strict=True):
+        if spelling and re.search(rf"(?<!\w){re.escape(name)}(?![\w(])", formula):
+            return names
+    return [spelling or name for name, spelling in zip(names, spellings, strict=True)]
+
+
+def _fitted_to_rows(layout: Layout, lines: Sequence[str], header_text: str) -> Layout:
+    """Return the layout with what only the rows can show."""
+    width = len(layout.header.cells)
+    if layout.separator == SPACES:
+        # Where single spaces separate the cells, two of them enclose an empty one.
+        rows = [row for row in records([header_text, *lines], " ") if row.filled]
+        if all(len(row.cells) == width for row in rows):
+            return replace(layout, separator=" ")
+    rows = [row for row in records(lines, layout.separator) if row.filled]
+    if not rows or any(len(row.cells) != width + 1 for row in rows):
+        return layout
+    # Every row has one cell too many. If it is not an empty last one, it may be R's row name.
+    firsts = [row.cells[0] for row in rows]
+    is_counted = all(first.isdecimal() for first in firsts)
+    is_as_in_r = header_text.startswith('"') or layout.separator in ("\t", SPACES) or is_counted
+    if is_as_in_r and len(set(firsts)) == len(firsts) and any(row.cells[-1] for row in rows):
+        return replace(layout, names=["", *layout.names])
+    return layout
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)

@@ -1,0 +1,89 @@
+"""Stata, SPSS and JSON Lines files, which pandas reads one whole file at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from regformula.data.files.cells import as_dates
+from regformula.data.files.listing import Listing
+from regformula.data.frame import Frame
+from regformula.data.reader import Lookups, Reader, Use, Uses
+from regformula.data.source import Chunk
+from regformula.data.stream import Chunks, ColumnTypes, reading
+from regformula.data.values import Factor, Value
+from regformula.errors import DataError, listing, require
+
+# A column with more distinct numbers than this that have no label holds measurements.
+_FEW = 10
+
+
+class WholeFiles(Reader):
+    """Files of one of these formats: "Stata", "SPSS" or "JSON Lines"."""
+
+    def __init__(self, files: Listing, form: str) -> None:
+        self._files, self._read = files, _READERS[form]
+        first = self._read(files.paths[0])
+        # Finding the names took reading the first file, so it is kept until its rows are wanted.
+        self._unused = {files.paths[0]: first}
+        super().__init__(files.label, [str(name) for name in first.columns])
+
+    def chunks(self, uses: Uses, lookups: Lookups) -> Chunks:
+        """Read all files."""
+        self._files.check_unchanged()
+        types = ColumnTypes()
+        for path in self._files.paths:
+            table = self._unused.pop(path, None)
+            with reading(path):
+                frame = Frame(self._read(path) if table is None else table)
+            if lacking := [name for name in uses if name not in frame]:
+                raise DataError(f"{path} has no column {listing(lacking)}, unlike the first file.")
+            columns = {name: _cleaned(name, frame.read(name), use) for name, use in uses.items()}
+            yield types.conform(Chunk(columns, frame.size), path)
+
+
+def _cleaned(name: str, value: Value, use: Use) -> Value:
+    if not isinstance(value, Factor):
+        return value
+    levels = value.levels.tolist()
+    if value.kind == "text":
+        # These formats have no other way to store missing text, and JSON none to store a date.
+        text = value.renamed([None if level == "" else level for level in levels])
+        dates = as_dates(text) if use == Use.VALUES else None
+        return text if dates is None else dates
+    labels = [level for level in levels if isinstance(level, str)]
+    if Use.VALUES in use and labels and len(levels) - len(labels) > _FEW:
+        raise DataError(
+            f"{name!r} holds numbers, of which some are labelled as {listing(labels, 4)}. Recode "
+            f"those, or write C({name}) to give every value a level."
+        )
+    return value
+
+
+def _stata(path: str) -> pd.DataFrame:
+    return pd.read_stata(path)
+
+
+def _spss(path: str) -> pd.DataFrame:
+    require("pyreadstat", "files")
+    # Left to itself, pandas would sort the labels by the alphabet instead of by their values.
+    table = pd.read_spss(path, convert_categoricals=False)
+    value_labels = table.attrs["variable_value_labels"]
+    table.attrs = {}
+    for name, labels in value_labels.items():
+        values = sorted(table[name].dropna().unique())
+        levels: Sequence[object] = [labels.get(value, value) for value in values]
+        named = table[name].map(dict(zip(values, levels, strict=True)))
+        table[name] = pd.Categorical(named, list(dict.fromkeys(levels)), ordered=True)
+    return table
+
+
+def _json_lines(path: str) -> pd.DataFrame:
+    # JSON has types of its own, so pandas must not guess others, as by a column's name.
+    return pd.read_json(
+        path, lines=True, dtype=False, convert_axes=False, convert_dates=False, precise_float=True
+    )
+
+
+_READERS = {"Stata": _stata, "SPSS": _spss, "JSON Lines": _json_lines}

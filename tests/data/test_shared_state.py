@@ -1,0 +1,79 @@
+"""A fit neither changes nor depends on what belongs to the user."""
+
+import copy
+import sys
+import threading
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import statsmodels.formula.api as smf
+from support import close
+from threadpoolctl import threadpool_limits
+
+import regformula as rf
+from regformula.data import progress, threads
+
+OVER_ARRAYS = {
+    "polars": pl.DataFrame,
+    "arrow": pa.table,
+    "pandas": lambda arrays: pd.DataFrame(arrays, copy=False),
+}
+
+
+@pytest.mark.parametrize("library", OVER_ARRAYS)
+def test_editing_the_array_under_a_frame(library):
+    arrays = dict(zip("xy", np.random.default_rng(0).normal(size=(2, 20_000)), strict=True))
+    theirs = smf.ols("y ~ x", pd.DataFrame(arrays, copy=True)).fit()
+    ours = rf.ols("y ~ x", OVER_ARRAYS[library](arrays)).fit()
+    arrays["y"][7] = 1000
+    close(ours.HC1_se, theirs.HC1_se)
+
+
+def test_a_polars_frame_that_is_reordered_in_place(panel):
+    table = pl.from_pandas(panel[["y", "x", "w"]])
+    res = rf.ols("y ~ x", table).fit()
+    for name in table.columns:
+        table[[1, 2], name] = table[name][[2, 1]].to_list()
+    with pytest.raises(rf.DataError, match="has changed"):
+        res.update(". ~ . + w")
+
+
+def test_naming_the_index_of_a_result(d):
+    res = rf.ols("y ~ x", d).fit()
+    res.resid.index.name = "a"
+    res.predict(d).index.name = "b"
+    assert d.index.name is None
+    assert res.fittedvalues.index.name is None
+
+
+def test_a_copy_of_a_model_reaches_all_columns(d):
+    model = rf.ols("y ~ x", d)
+    close(copy.deepcopy(model).fit(cluster="cl").bse, model.fit(cluster="cl").bse)
+
+
+def working_threads():
+    with threads.serial_blas():
+        return set(threads.in_parallel(lambda _: threading.get_ident(), range(8)))
+
+
+def test_omp_num_threads_is_obeyed(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert working_threads() == {threading.get_ident()}
+
+
+def test_threadpoolctl_is_obeyed(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(4), raising=False)
+    with threadpool_limits(1):
+        assert working_threads() == {threading.get_ident()}
+    with threadpool_limits(2), threads.serial_blas():
+        assert threads.cores() == 2
+
+
+def test_a_long_pass_without_stderr(d, monkeypatch):
+    monkeypatch.setattr(progress, "_DELAY", 0)
+    monkeypatch.setattr(sys, "stderr", None)
+    assert rf.ols("y ~ x", lambda: [d, d]).fit().nobs == 24
