@@ -18,10 +18,12 @@ nav:
   - Reference:
       - Formulas: grammar.md
       - Models: models.md
+      - Your own estimator: estimators.md
       - Inference: inference.md
       - Tables and plots: output.md
       - Large data: large-data.md
       - From statsmodels: statsmodels.md
+      - Your own estimator: estimators.md
       - API: api.md
   - Gallery:
       - Penguins: gallery/penguins.ipynb

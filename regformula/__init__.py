@@ -1,21 +1,24 @@
 """Regression with R-style formulas: right by default, familiar and fast."""
 
 from regformula import datasets
-from regformula.api import (
-    anova,
-    compare,
-    design_matrix,
-    glm,
-    logit,
-    model,
-    ols,
-    partitioned,
-    poisson,
-    polynomial,
-    probit,
-    wls,
+from regformula.api import anova, compare, design_matrix, model
+from regformula.compat.backend import Statsmodels
+from regformula.core.capabilities import (
+    Capability,
+    DegreesOfFreedom,
+    Deviance,
+    Leverage,
+    NewObservations,
+    Profile,
+    Residuals,
+    Scores,
 )
+from regformula.core.estimate import Estimate, Estimator
+from regformula.core.fit import Fit
+from regformula.core.predictor import Predictor
+from regformula.core.working import LinearPredictor, Working
 from regformula.design.design import Design
+from regformula.design.needs import Needs
 from regformula.errors import (
     ConvergenceError,
     DataError,
@@ -24,26 +27,41 @@ from regformula.errors import (
     RegressionWarning,
     SeparationError,
 )
-from regformula.estimators.backend import Statsmodels
-from regformula.estimators.estimate import Estimate, Estimator
 from regformula.interface.model import Model
 from regformula.interface.result import Result
+from regformula.models.glm import glm, logit, poisson, probit
+from regformula.models.least_squares import ols, wls
+from regformula.models.partitioned import partitioned
+from regformula.models.polynomial import polynomial
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
+    "Capability",
     "ConvergenceError",
     "DataError",
+    "DegreesOfFreedom",
     "Design",
+    "Deviance",
     "Error",
     "Estimate",
     "Estimator",
+    "Fit",
     "FormulaError",
+    "Leverage",
+    "LinearPredictor",
     "Model",
+    "Needs",
+    "NewObservations",
+    "Predictor",
+    "Profile",
     "RegressionWarning",
+    "Residuals",
     "Result",
+    "Scores",
     "SeparationError",
     "Statsmodels",
+    "Working",
     "anova",
     "compare",
     "datasets",

@@ -63,7 +63,15 @@ class Leverage(Capability, ABC):
     """Each row's information about its linear predictor. With `Scores`, gives HC2 and influence.
 
     The leverage of row i is w_i x_i' B x_i, where B is the inverse of Σ w_i x_i x_i'.
+
+    Attributes
+    ----------
+    is_exact : bool
+        Whether it gives the fit without a row exactly, as in least squares, and not only the
+        first step towards it.
     """
+
+    is_exact: bool = False
 
     @abstractmethod
     def information(self, fit: Fit, block: Block) -> Array | None:
@@ -105,9 +113,24 @@ class Profile(Capability, ABC):
     def objective(self, fit: Fit) -> Objective:
         """Return the deviance and its derivatives, as a function of the working coefficients."""
 
+    def moved(self, fit: Fit, position: int, change: float) -> float:
+        """Return a reported parameter after a change that is linear in the working coefficients.
+
+        That is their sum, unless the parameter is a curved function of them, as exp(θ) is.
+        """
+        return float(fit.params[position] + change)
+
 
 class DegreesOfFreedom(Capability, ABC):
-    """Degrees of freedom that differ from one test to the next, as Satterthwaite's do."""
+    """Degrees of freedom that differ from one test to the next, as Satterthwaite's do.
+
+    Attributes
+    ----------
+    name : str
+        Whose they are, for the summary's note.
+    """
+
+    name: str = "Satterthwaite's"
 
     @abstractmethod
     def each(self, fit: Fit, gradients: Array) -> Array:

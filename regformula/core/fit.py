@@ -106,6 +106,12 @@ class Fit:
         """Fit other rows or other columns in the same way, under the estimator's covariance."""
         return Fit.of(self.estimator, design.with_layout(design.layout), **self.options)
 
+    def own_covariance(self) -> Covariance:
+        """Return the covariance that the estimator gave."""
+        if self.covariance.is_own and not self.covariance.options:
+            return self.covariance
+        return _own_covariance(self.estimate, self.working)
+
     # What the estimate says of itself
 
     @property

@@ -18,6 +18,7 @@ from regformula.data.values import Array
 from regformula.design.basis import Basis, Shift
 from regformula.design.block import Block
 from regformula.design.layout import Group, Layout
+from regformula.design.rows import Rows
 from regformula.design.stack import Stack, spans_of
 from regformula.numerics.absorbed import Absorbed
 from regformula.numerics.factorization import NullSpace
@@ -84,11 +85,17 @@ class LinearPredictor:
         absorbed = self.absorbed.rank - self.absorbed.constant if self.absorbed else 0
         return len(self.basis.layout.names) - aliased + absorbed
 
+    def offset(self, rows: Rows) -> Array | None:
+        """Return its offset in some rows, if it has one."""
+        if not self.has_offset:
+            return None
+        return rows.offset if self.part is None else rows.offset_of(self.part)
+
     def values(self, block: Block, coef: Array) -> Array:
         """Return η in a block of its own columns. It is infinite in separated rows."""
         eta = block.dot(coef) + self.basis.shift.response
-        if self.has_offset and block.rows.offset is not None:
-            eta += block.rows.offset
+        if (offset := self.offset(block.rows)) is not None:
+            eta += offset
         if self.absorbed:
             eta += block.explained[-1]
         if self.separation:
@@ -99,6 +106,11 @@ class LinearPredictor:
         """Map a change of its working coefficients, or a matrix of them, to the raw columns."""
         raw = self.basis.to_raw(working)
         return self.null.zeroed(raw) if self.null else raw
+
+    @cached
+    def gradients(self) -> Array:
+        """`to_raw` as a matrix."""
+        return self.to_raw(np.eye(len(self.basis.kept)))
 
     def params(self, coef: Array) -> Array:
         """Return its raw coefficients: NaN if aliased or absorbed, infinite if separated."""
@@ -211,7 +223,8 @@ class Working:
     def origin(self) -> Array:
         """The constant in ``params = origin + gradients @ coef``."""
         if self.jacobian is not None:
-            return np.nan_to_num(self.params - self.gradients @ self.coef, posinf=0, neginf=0)
+            origin: Array = self.params - self.gradients @ self.coef
+            return np.where(np.isfinite(origin), origin, 0.0)
         # The subtraction above would lose the digits that shifting the response has saved.
         origin = np.zeros(len(self.params))
         origin[:1] = self.main.basis.shift.response
@@ -237,7 +250,7 @@ class Working:
         """The upper triangle U with U U' = ``bread``."""
         if self.root is not None:
             return self.root
-        return np.linalg.cholesky(self.bread[::-1, ::-1])[::-1, ::-1]
+        return np.asarray(np.linalg.cholesky(self.bread[::-1, ::-1])[::-1, ::-1])
 
     def following(self, params: Array, cov: Array) -> Working:
         """Return the working form of other parameters and covariance, as a wrapper may set."""

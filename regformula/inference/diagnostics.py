@@ -3,163 +3,186 @@
 from __future__ import annotations
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
+from regformula.core.capabilities import Capability
+from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.design.block import times
 from regformula.design.design import Design
 from regformula.design.rows import Rows
 from regformula.errors import Error
-from regformula.estimators.least_squares import solve
-from regformula.estimators.solution import Solution
-from regformula.estimators.statistics import GLMStatistics, LinearStatistics, ratio
-from regformula.inference.prediction import predict, residuals
+from regformula.inference.prediction import fitted
 from regformula.inference.residual_shape import Shape
+from regformula.inference.residuals import kinds_of, residuals
+from regformula.numerics.least_squares import Regression, regress
 
-Test = tuple[float, float, float]
-_UNDEFINED: Test = (np.nan, np.nan, np.nan)
-# White's test squares the number of columns; past this it is left out.
-_MOST_PRODUCTS = 600
+# A statistic, its degrees of freedom and its p-value.
+_Numbers = tuple[float, float, float]
+_UNDEFINED: _Numbers = (np.nan, np.nan, np.nan)
+# White's test squares the number of columns; past so many columns, or entries, it is left out.
+_MOST_PRODUCTS, _MOST_ENTRIES = 600, 2e8
+_NEED = "A diagnostic test"
 
 
-def diagnostics(solution: Solution, lags: int) -> pd.DataFrame:
+class Test(NamedTuple):
+    """One row of the table."""
+
+    statistic: float
+    df: float
+    p_value: float
+    description: str
+
+
+class Diagnostics(Capability, ABC):
+    """The checks that suit a model. Without it they are chosen by the link."""
+
+    @abstractmethod
+    def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
+        """Return the checks, by name. `linear_tests` and `binary_tests` give the usual ones."""
+
+
+def diagnostics(fit: Fit, lags: int) -> pd.DataFrame:
     """Return the tests that suit the model."""
-    rows, family = solution.design.held("A diagnostic test"), solution.family
-    tests: dict[str, tuple[Test, str]] = {}
-    if solution.link.name == "identity" and (family is None or family.name == "gaussian"):
-        tests |= _linear(solution, rows, lags)
-    elif family.is_binomial if family else solution.link.limits == (0, 1):
-        tests |= _binary(solution, rows)
-    if (
-        family
-        and not tests.keys() & {"Jarque-Bera"}
-        and not (family.is_binomial and _is_binary(rows))
-    ):
-        chi2, df = GLMStatistics(solution).pearson_chi2, solution.df_resid
-        if family.is_open or family.name == "gaussian":
-            tests["Dispersion"] = (ratio(chi2, df), df, np.nan), "Pearson chi2 / df"
-        else:
-            test = ratio(chi2, df), df, special.chdtrc(df, chi2)
-            tests["Overdispersion"] = test, "Is Pearson chi2 / df above 1?"
-    if not tests:
-        raise Error(f"No diagnostics are defined for {solution.name}.")
-    columns = ["statistic", "df", "p_value", "description"]
-    return pd.DataFrame(
-        [(*t, text) for t, text in tests.values()], pd.Index(tests, name="test"), columns
-    )
+    fit.design.held(_NEED)
+    if own := fit.find(Diagnostics):
+        tests = own.tests(fit, lags)
+    elif fit.link.name == "identity" and "whitened" in kinds_of(fit):
+        tests = linear_tests(fit, lags)
+    elif _predicts_probability(fit):
+        tests = binary_tests(fit)
+    else:
+        raise Error(f"No diagnostics are defined for {fit.name}.")
+    return pd.DataFrame(tests.values(), pd.Index(tests, name="test"), list(Test._fields))
 
 
-def _is_binary(rows: Rows) -> bool:
-    return rows.trials is None and bool(np.isin(rows.response, (0, 1)).all())
+def _predicts_probability(fit: Fit) -> bool:
+    if len(fit.working.predictors) > 1:
+        return False
+    return bool(fit.conventions.event) or fit.link.limits == (0, 1)
 
 
-def _linear(solution: Solution, rows: Rows, lags: int) -> dict[str, tuple[Test, str]]:
+def is_binary(fit: Fit) -> bool:
+    """Return whether each row is one trial, rather than a share of several."""
+    rows = fit.design.held(_NEED)
+    return not fit.schema.inputs.trials and bool(np.isin(rows.response, (0, 1)).all())
+
+
+def linear_tests(fit: Fit, lags: int) -> dict[str, Test]:
+    """Return the tests of constant variance, linearity, independence and normality."""
+    rows = fit.design.held(_NEED)
     if not 1 <= lags < rows.size:
         raise Error(f"lags must be from 1 to {rows.size - 1:,}, not {lags}.")
-    shape = Shape.of(solution)
-    spread = white = reset = serial = _UNDEFINED
-    if not solution.is_perfect:
-        pearson = residuals(solution, "pearson").to_numpy()
-        columns = list(solution.design.dense().T)
-        counted = Rows(
-            rows.size,
-            (),
-            response=pearson**2,
-            weights=rows.frequencies,
-            frequencies=rows.frequencies,
-        )
-        spread = _lagrange(columns, counted)
+    variance = white = reset = serial = _UNDEFINED
+    shape = Shape(fit.design.nobs, np.nan, np.nan, np.nan)
+    if not fit.is_perfect:
+        errors = residuals(fit, "whitened")
+        errors = errors / (np.abs(errors).max() or 1)
+        shape = Shape.of(fit.design.with_rows(replace(rows, response=errors)), lambda b: b.response)
+        columns = list(fit.design.dense().T)
         varying = [column for column in columns if np.ptp(column)]
-        if len(varying) * (len(varying) + 3) / 2 <= min(
-            _MOST_PRODUCTS, rows.size - 2, 2e8 / rows.size
-        ):
+        repeats = rows.frequencies
+        squares = Rows(rows.size, (), response=errors**2, weights=repeats, frequencies=repeats)
+        variance = _lagrange(varying, squares)
+        most = min(_MOST_PRODUCTS, rows.size - 2, _MOST_ENTRIES / rows.size)
+        if len(varying) * (len(varying) + 3) / 2 <= most:
             products = [a * b for a, b in itertools.combinations_with_replacement(varying, 2)]
-            white = _lagrange(varying + products, counted)
-        if solution.family is not None and not solution.absorbed:
-            reset = _reset(solution, columns, rows)
-            if rows.frequencies is None:
-                serial = _breusch_godfrey(columns, pearson, rows, lags)
+            white = _lagrange(varying + products, squares)
+        if not fit.working.main.absorbed:
+            reset = _reset(fit, columns, rows)
+            if repeats is None:
+                serial = _breusch_godfrey(columns, errors, rows, lags)
+    normality = (shape.jarque_bera, 2, shape.jarque_bera_pvalue)
     return {
-        "Breusch-Pagan": (spread, "Does the variance follow the predictors?"),
-        "White": (white, "Does it follow their squares and products?"),
-        "RESET": (reset, "Is there curvature left in the residuals?"),
-        "Breusch-Godfrey": (serial, "Do residuals follow those before them?"),
-        "Durbin-Watson": (
-            (shape.durbin_watson, np.nan, np.nan),
-            "Near 2 if neighbours are unrelated",
+        "Breusch-Pagan": Test(*variance, "Does the variance follow the predictors?"),
+        "White": Test(*white, "Does it follow their squares and products?"),
+        "RESET": Test(*reset, "Is there curvature left in the residuals?"),
+        "Breusch-Godfrey": Test(*serial, "Do residuals follow those before them?"),
+        "Durbin-Watson": Test(
+            shape.durbin_watson, np.nan, np.nan, "Near 2 if neighbours are unrelated"
         ),
-        "Jarque-Bera": (
-            (shape.jarque_bera[0], 2, shape.jarque_bera[1]),
-            "Are the residuals skewed or heavy-tailed?",
-        ),
+        "Jarque-Bera": Test(*normality, "Are the residuals skewed or heavy-tailed?"),
     }
 
 
-def _regress(columns: Sequence[Array], rows: Rows, intercept: bool) -> Solution:
-    return solve(Design.of_arrays({str(i): c for i, c in enumerate(columns)}, rows, intercept))
+def _effects(
+    columns: Sequence[Array], rows: Rows, start: int, intercept: bool = False
+) -> tuple[float, int, Regression]:
+    """Regress, and return the sum of squares and the rank that the columns from ``start`` add."""
+    named = {str(i): column for i, column in enumerate(columns)}
+    regression = regress(Design.of_arrays(named, rows, intercept))
+    added = regression.design.basis.kept >= start + int(intercept)
+    effects = np.linalg.solve(regression.root, regression.coef)[added]
+    return float(effects @ effects), len(effects), regression
 
 
-def _lagrange(columns: Sequence[Array], rows: Rows) -> Test:
-    """Return n R² of an auxiliary regression: Koenker's form of Breusch and Pagan's test."""
-    statistics = LinearStatistics(_regress([c for c in columns if np.ptp(c)], rows, intercept=True))
-    statistic, df = statistics.nobs * statistics.rsquared, statistics.df_model
-    return (statistic, df, special.chdtrc(df, statistic)) if df else _UNDEFINED
+def _lagrange(columns: Sequence[Array], squares: Rows) -> _Numbers:
+    """Return n R² of the squared residuals: Koenker's form of Breusch and Pagan's test."""
+    varying = [column for column in columns if np.ptp(column)]
+    explained, df, regression = _effects(varying, squares, 0, intercept=True)
+    if not df or not explained + regression.ssr > 0:
+        return _UNDEFINED
+    statistic = regression.design.nobs * explained / (explained + regression.ssr)
+    return statistic, df, special.chdtrc(df, statistic)
 
 
-def _reset(solution: Solution, columns: list[Array], rows: Rows) -> Test:
-    fitted = solution.design.dot(solution.coef)
-    if LinearStatistics(solution).k_constant:
-        fitted = fitted - fitted.mean()
-    error = residuals(solution, "response").to_numpy()
-    like = Rows(rows.size, (), response=error, weights=rows.weights, frequencies=rows.frequencies)
-    wider = _regress([*columns, fitted**2, fitted**3], like, intercept=False)
-    df = wider.rank - solution.rank
-    statistic = ratio(solution.deviance - wider.deviance, df * wider.scale)
-    return (statistic, df, special.fdtrc(df, wider.df_resid, statistic)) if df else _UNDEFINED
+def _reset(fit: Fit, columns: list[Array], rows: Rows) -> _Numbers:
+    """Return Ramsey's F for the square and the cube of the fitted values."""
+    values = fit.design.dot(fit.working.coef[fit.working.spans[0]])
+    if fit.statistic("k_constant"):
+        values = values - values.mean()
+    errors = residuals(fit, "response")
+    like = Rows(rows.size, (), response=errors, weights=rows.weights, frequencies=rows.frequencies)
+    explained, df, wider = _effects([*columns, values**2, values**3], like, len(columns))
+    if not df or not wider.scale > 0:
+        return _UNDEFINED
+    statistic = explained / df / wider.scale
+    return statistic, df, special.fdtrc(df, wider.df_resid, statistic)
 
 
-def _breusch_godfrey(columns: list[Array], pearson: Array, rows: Rows, lags: int) -> Test:
+def _breusch_godfrey(columns: list[Array], errors: Array, rows: Rows, lags: int) -> _Numbers:
+    """Return n times the share of the residuals that their own lags explain."""
     roots = None if rows.weights is None else np.sqrt(rows.weights)
-    earlier = [np.concatenate([np.zeros(k), pearson[:-k]]) for k in range(1, lags + 1)]
-    like = Rows(rows.size, (), response=pearson)
-    wider = _regress(
-        [*(times(roots, column) for column in columns), *earlier], like, intercept=False
-    )
-    statistic = rows.size * LinearStatistics(wider).uncentered_ess / (pearson @ pearson)
+    whitened = [times(roots, column) for column in columns]
+    earlier = [np.concatenate([np.zeros(k), errors[:-k]]) for k in range(1, lags + 1)]
+    like = Rows(rows.size, (), response=errors)
+    explained, _, wider = _effects([*whitened, *earlier], like, len(columns))
+    statistic = rows.size * explained / (explained + wider.ssr)
     return statistic, lags, special.chdtrc(lags, statistic)
 
 
-def _outcomes(solution: Solution, rows: Rows) -> tuple[Array, Array, Array]:
+def _outcomes(fit: Fit, rows: Rows) -> tuple[Array, Array, Array]:
     """Return each row's fitted probability, and its weight of events and of non-events."""
     weights = times(rows.weights, np.ones(rows.size))
     events = weights * rows.response
-    return predict(solution, None, "mean", {}).to_numpy(), events, weights - events
+    return fitted(fit, "mean")[0], events, weights - events
 
 
-def _binary(solution: Solution, rows: Rows) -> dict[str, tuple[Test, str]]:
-    p, events, others = _outcomes(solution, rows)
-    total = events.sum() + others.sum()
-    brier = (events @ (1 - p) ** 2 + others @ p**2) / total
+def binary_tests(fit: Fit) -> dict[str, Test]:
+    """Return the measures of how well probabilities rank the rows, and how well they hold."""
+    p, events, others = _outcomes(fit, fit.design.held(_NEED))
+    brier = (events @ (1 - p) ** 2 + others @ p**2) / (events.sum() + others.sum())
     # Rows with equal predictors tie, though the order of a sum may part them in the last digit.
     distinct, place = np.unique(np.round(p, 13), return_inverse=True)
     events, others = np.bincount(place, events), np.bincount(place, others)
-    auc = ratio(float(events @ (np.cumsum(others) - others / 2)), events.sum() * others.sum())
+    pairs = events.sum() * others.sum()
+    auc = float(events @ (np.cumsum(others) - others / 2)) / pairs if pairs else np.nan
+    calibration = _hosmer_lemeshow(distinct, events, events + others)
     return {
-        "AUC": ((auc, np.nan, np.nan), "Chance that an event ranks above a non-event"),
-        "Brier score": ((brier, np.nan, np.nan), "Mean squared error of the probabilities"),
-        "Hosmer-Lemeshow": (
-            _hosmer_lemeshow(distinct, events, events + others),
-            "Do deciles of risk have the events expected?",
-        ),
+        "AUC": Test(auc, np.nan, np.nan, "Chance that an event ranks above a non-event"),
+        "Brier score": Test(brier, np.nan, np.nan, "Mean squared error of the probabilities"),
+        "Hosmer-Lemeshow": Test(*calibration, "Do deciles of risk have the events expected?"),
     }
 
 
-def _hosmer_lemeshow(p: Array, events: Array, sizes: Array) -> Test:
+def _hosmer_lemeshow(p: Array, events: Array, sizes: Array) -> _Numbers:
     ends = np.cumsum(sizes)
     deciles = p[
         np.searchsorted(ends, np.floor((ends[-1] - 1) * np.arange(1, 10) / 10 + 1e-9), side="right")
@@ -175,12 +198,12 @@ def _hosmer_lemeshow(p: Array, events: Array, sizes: Array) -> Test:
     return (statistic, df, special.chdtrc(df, statistic)) if df > 0 else _UNDEFINED
 
 
-def pred_table(solution: Solution, threshold: float) -> Array:
+def pred_table(fit: Fit, threshold: float) -> Array:
     """Return the counts of observed (rows) against predicted (columns) outcomes."""
-    rows = solution.design.held("A table of predictions")
-    if not (solution.family.is_binomial if solution.family else solution.link.limits == (0, 1)):
+    rows = fit.design.held("A table of predictions")
+    if not _predicts_probability(fit):
         raise Error("pred_table() is for binomial models.")
-    if _is_binary(rows):
+    if is_binary(fit):
         rows = replace(rows, weights=rows.frequencies)
-    p, events, others = _outcomes(solution, rows)
+    p, events, others = _outcomes(fit, rows)
     return np.array([np.bincount(p > threshold, counts, 2) for counts in (others, events)])

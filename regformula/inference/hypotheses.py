@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from regformula.core.derived import constant
+from regformula.core.fit import Fit, Wald
+from regformula.core.quantities import Quantities
 from regformula.data.values import Array
-from regformula.inference import restrictions
-from regformula.inference.fit import Fit
-from regformula.inference.restrictions import Restrictions
+from regformula.inference import hypothesis_text
+from regformula.inference.hypothesis_text import Restrictions
 
 
 class _Shown:
@@ -47,10 +49,10 @@ class TTest(_Shown):
     sd: Array
     tvalue: Array
     pvalue: Array
-    df_denom: float
+    df_denom: float | Array
     distribution: str
     c_names: list[str]
-    _fit: Fit
+    _effects: Quantities
 
     @property
     def statistic(self) -> Array:
@@ -59,7 +61,7 @@ class TTest(_Shown):
 
     def conf_int(self, alpha: float = 0.05) -> Array:
         """Return the interval of each effect."""
-        return self._fit.columns(self.effect, self.sd, alpha)[:, 4:]
+        return self._effects.intervals(alpha)
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return the tests as a table."""
@@ -103,63 +105,56 @@ class JointTest(_Shown):
 
 
 def _read(fit: Fit, hypothesis: Any) -> tuple[Restrictions, Array]:
-    found = restrictions.read(hypothesis, list(fit.names), fit.params)
-    return found, found.gradients @ fit.solution.mapping[fit.shown]
+    """Return the restrictions, and their gradients in the working coefficients."""
+    found = hypothesis_text.read(hypothesis, list(fit.names), fit.params)
+    return found, found.gradients @ fit.gradients
 
 
 def t_test(fit: Fit, hypothesis: Any) -> TTest:
     """Test each restriction alone."""
     found, gradients = _read(fit, hypothesis)
-    errors = fit.delta(gradients)
-    statistics = fit.statistic(found.effects - found.targets, errors)
-    distribution = "t" if fit.use_t else "norm"
-    p_values = fit.p_values(statistics)
+    effects = fit.infer(found.effects, gradients)
+    departures = replace(effects, values=found.effects - found.targets)
     return TTest(
-        found.effects, errors, statistics, p_values, fit.df, distribution, found.labels, fit
+        effects.values,
+        effects.errors,
+        departures.statistics,
+        departures.p_values,
+        effects.df,
+        "t" if effects.use_t else "norm",
+        found.labels,
+        effects,
     )
 
 
 def wald_test(fit: Fit, hypothesis: Any, use_f: bool) -> JointTest:
     """Test the restrictions together."""
     found, gradients = _read(fit, hypothesis)
-    solution = fit.solution
     if found.is_linear:
-        centre = solution.design.basis.shift.response * (np.arange(len(solution.params)) == 0)
-        targets = found.targets - found.gradients @ centre[fit.shown]
+        targets = found.targets - found.gradients @ fit.working.origin[fit.shown]
     else:
-        targets = gradients @ solution.coef - (found.effects - found.targets)
-    chi2, rank = fit.wald(gradients, targets)
-    statistic, name = (chi2 / rank, "F") if use_f else (chi2, "chi2")
-    return JointTest(
-        statistic, fit.joint_p_value(chi2, rank, use_f), rank, fit.df, name, found.labels
-    )
+        targets = gradients @ fit.working.coef - (found.effects - found.targets)
+    test = fit.wald(gradients, targets)
+    statistic, name = (test.chi2 / test.rank, "F") if use_f else (test.chi2, "chi2")
+    return JointTest(statistic, test.p_value(use_f), test.rank, test.df, name, found.labels)
 
 
 def odds_ratios(fit: Fit, alpha: float) -> pd.DataFrame:
     """Return the exponentiated coefficients, with errors by the delta method."""
-    if fit.solution.link.name != "logit":
-        raise AttributeError(
-            f"Odds ratios need the logit link, not {fit.solution.link.name}. See tidy()."
-        )
-    table = fit.table(fit.params, fit.bse, fit.names, alpha)
+    if fit.link.name != "logit":
+        raise AttributeError(f"Odds ratios need the logit link, not {fit.link.name}. See tidy().")
+    table = fit.coefficients.table(fit.names, alpha)
     with np.errstate(over="ignore"):
         for column in ("estimate", "conf_low", "conf_high"):
             table[column] = np.exp(table[column])
     return table.assign(std_error=table["std_error"] * table["estimate"])
 
 
-def overall_f(fit: Fit) -> tuple[float, float]:
-    """Return the F test that a linear model explains nothing, under the fit's covariance."""
-    solution, statistics = fit.solution, fit.statistics
-    if fit.cov_type == "nonrobust" and not solution.absorbed:
-        rank = int(statistics.df_model)
-        chi2 = statistics.ess / solution.scale if solution.scale > 0 else np.nan  # type: ignore[attr-defined]
-    else:
-        rows, constant = np.eye(len(solution.coef)), statistics.constant
-        if constant is not None:
-            pivot = np.abs(constant / np.sqrt(solution.bread.diagonal())).argmax()
-            rows = np.delete(
-                rows - np.outer(constant / constant[pivot], rows[pivot]), pivot, axis=0
-            )
-        chi2, rank = fit.wald(rows)
-    return chi2 / rank if rank else np.nan, fit.joint_p_value(chi2, rank, use_f=True)
+def slopes_are_zero(fit: Fit) -> Wald:
+    """Test that the one linear predictor is constant, or zero if it spans no constant."""
+    rows, level = np.eye(len(fit.working.coef)), fit.once(constant)
+    if level is not None:
+        # The coefficients are then a multiple of the constant's, which the surest one fixes.
+        pivot = np.abs(level / np.sqrt(fit.working.bread.diagonal())).argmax()
+        rows = np.delete(rows - np.outer(level / level[pivot], rows[pivot]), pivot, axis=0)
+    return fit.wald(rows)

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from regformula.core.fit import Fit
+from regformula.core.quantities import Quantities
 from regformula.data.values import Array, as_float, is_temporal
 from regformula.design.block import Block
 from regformula.errors import DataError, Error, choose, warn
-from regformula.inference.fit import Fit
 from regformula.inference.grid import Predictors, as_list, combinations
-from regformula.inference.prediction import Points, mean_of
+from regformula.inference.prediction import Points
 
 _MOST_CELLS = 1_000_000
 
@@ -27,15 +28,13 @@ def means(
     choose("value for which=", which, ["mean", "linear"])
     labels, rows = _reference_rows(fit, as_list(factor), at)
     eta, gradients = _evaluate(fit, rows)
-    eta += fit.solution.design.basis.shift.response
-    table = fit.table(eta, fit.delta(gradients), labels, alpha)
-    if which == "mean" and fit.solution.link.name != "identity":
-        ends = mean_of(fit.solution, table[["conf_low", "conf_high"]].to_numpy())
+    eta += fit.design.basis.shift.response
+    table = fit.infer(eta, gradients).table(labels, alpha)
+    if which == "mean" and fit.link.name != "identity":
+        ends = fit.link.inverse(table[["conf_low", "conf_high"]].to_numpy())
         table[["conf_low", "conf_high"]] = np.sort(ends, axis=1)
-        table["std_error"] *= np.abs(
-            fit.solution.link.slope(np.where(np.isfinite(eta), eta, np.nan))
-        )
-        table["estimate"] = mean_of(fit.solution, eta)
+        table["std_error"] *= np.abs(fit.link.slope(np.where(np.isfinite(eta), eta, np.nan)))
+        table["estimate"] = fit.predictor().values(eta[None])[0]
     return table
 
 
@@ -52,17 +51,18 @@ def pairwise(
     first, second = np.triu_indices(len(labels), 1)
     names = [f"{a} - {b}" for a, b in itertools.combinations(labels, 2)]
     changes, gradients = _evaluate(fit, rows[first] - rows[second])
-    table = fit.table(changes, fit.delta(gradients), names, alpha)
+    differences = fit.infer(changes, gradients)
+    table = differences.table(names, alpha)
     p_values = table["p_value"].to_numpy()
     tests = int(np.isfinite(p_values).sum())
     if adjust == "none" or tests < 2:
         return table
     if adjust == "tukey":
         size = len({*first[np.isfinite(p_values)], *second[np.isfinite(p_values)]})
-        p_values, critical = _tukey(table["statistic"].to_numpy(), size, fit, alpha)
+        p_values, critical = _tukey(differences, size, alpha)
     else:
         # Holm's method has no intervals of its own, so they are Bonferroni's, as in emmeans.
-        order, critical = np.argsort(p_values), fit.critical(alpha / tests)
+        order, critical = np.argsort(p_values), float(differences.critical(alpha / tests))
         steps = tests - np.arange(len(order)) if adjust == "holm" else tests
         p_values = np.minimum(np.maximum.accumulate(steps * p_values[order]), 1)[np.argsort(order)]
     width = critical * table["std_error"]
@@ -71,16 +71,16 @@ def pairwise(
     )
 
 
-def _tukey(statistics: Array, size: int, fit: Fit, alpha: float) -> tuple[Array, float]:
+def _tukey(differences: Quantities, size: int, alpha: float) -> tuple[Array, float]:
     from scipy.optimize import brentq
     from scipy.stats import studentized_range
 
-    distribution = studentized_range(size, fit.df if fit.use_t else np.inf)
-    p_values = distribution.sf(np.sqrt(2) * np.abs(statistics))
+    distribution = studentized_range(size, differences.df if differences.use_t else np.inf)
+    p_values = distribution.sf(np.sqrt(2) * np.abs(differences.statistics))
     # The quadrature is only good to about 1e-11; further out, Bonferroni's bound is nearly exact.
-    bound = math.comb(size, 2) * fit.p_values(statistics)
+    bound = math.comb(size, 2) * differences.p_values
     # Each evaluation is slow, and the quantile lies between the plain one and Bonferroni's.
-    low, high = fit.critical(alpha), fit.critical(alpha / math.comb(size, 2))
+    low, high = differences.critical(alpha), differences.critical(alpha / math.comb(size, 2))
     critical = brentq(
         lambda t: np.log(distribution.sf(np.sqrt(2) * t) / alpha), low, 1.01 * high, rtol=1e-10
     )
@@ -106,10 +106,9 @@ def _reference_rows(
     fit: Fit, names: list[str], at: Mapping[str, Any] | None
 ) -> tuple[list[str], Array]:
     """Return each mean's label, and its row of the shifted columns with the offset last."""
-    solution = fit.solution
-    if solution.absorbed:
+    if fit.working.main.absorbed:
         raise Error("Adjusted means need the errors of the absorbed effects. Use slopes(), or C().")
-    data = Predictors(solution.design, "An adjusted mean")
+    data = Predictors(fit.design, "An adjusted mean")
     names, values = [data.find(name) for name in names], reference_values(data, at)
     for name in names:
         if len(values[name]) == 1 and name not in (at or {}) and not data.is_factor(name):
@@ -121,13 +120,13 @@ def _reference_rows(
         if (cells := math.prod(map(len, grid.values()))) > _MOST_CELLS:
             raise DataError(f"The reference grid has {cells:,} cells. Fix some factors with at=.")
         chunk = data.crossing(grid | {k: v[:1] for k, v in values.items() if k not in grid})
-        points = Points.of(solution, chunk, quiet=True)
+        points = Points.of(fit, chunk, quiet=True)
         rows = Points(
-            points.design.with_basis(solution.design.basis.only_shifted()),
+            points.design.with_basis(fit.design.basis.only_shifted()),
             points.size,
             points.positions,
         )
-        columns = rows.collect(_with_offset, len(solution.params) + 1)
+        columns = rows.collect(_with_offset, len(fit.design.layout.names) + 1)
         return np.asarray(
             columns.reshape(len(columns), math.prod(len(values[k]) for k in names), -1).mean(axis=2)
         )
@@ -163,15 +162,15 @@ def _linked(data: Predictors, names: list[str]) -> list[list[str]]:
 def _evaluate(fit: Fit, rows: Array) -> tuple[Array, Array]:
     """Return the linear predictor and gradient of reference rows, or of their differences."""
     shifted, offset = rows[:, :-1], rows[:, -1]
-    solution, basis = fit.solution, fit.solution.design.basis
-    gradients = shifted @ basis.to_shifted(np.eye(len(solution.coef)))
-    eta = gradients @ solution.coef + offset
-    if solution.separation:
-        eta = solution.separation.limits(
-            solution.separation.null.cleaned((shifted @ solution.separation.null.vectors).T), eta
+    main, basis = fit.working.main, fit.design.basis
+    gradients = shifted @ basis.to_shifted(np.eye(len(fit.working.coef)))
+    eta = gradients @ fit.working.coef + offset
+    if main.separation:
+        eta = main.separation.limits(
+            main.separation.null.cleaned((shifted @ main.separation.null.vectors).T), eta
         )
-    if solution.null:
-        eta[solution.null.cleaned((shifted @ solution.null.vectors).T).any(axis=0)] = np.nan
+    if main.null:
+        eta[main.null.cleaned((shifted @ main.null.vectors).T).any(axis=0)] = np.nan
     if np.isnan(eta).any():
         warn("Some adjusted means are NaN: they rest on a cell that has no rows.")
     gradients[~np.isfinite(eta)] = np.nan

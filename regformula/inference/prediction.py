@@ -1,24 +1,28 @@
-"""Predictions and their intervals, one row for each row given."""
+"""Predictions and their intervals, one row for each row given.
+
+An interval is symmetric on the scale of the predictor's link, with an error by the delta method.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from regformula.core.capabilities import NewObservations
+from regformula.core.fit import Fit
+from regformula.core.quantities import Quantities
 from regformula.data.frame import Frame
 from regformula.data.source import Chunk
 from regformula.data.values import Array, as_float
 from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.design.new_rows import as_table, read_new, rows_of
-from regformula.errors import DataError, Error, choose, count, listing, warn
-from regformula.estimators.solution import Solution
-from regformula.inference.fit import Fit
+from regformula.design.stack import Stack
+from regformula.errors import DataError, Error, count, listing, warn
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,17 +35,17 @@ class Points:
     is_new: bool = False
 
     @classmethod
-    def fitted(cls, solution: Solution) -> Points:
+    def fitted(cls, fit: Fit) -> Points:
         """Return the fitted rows."""
-        return cls(solution.design, solution.design.table.tally.rows)
+        return cls(fit.design, fit.design.table.tally.rows)
 
     @classmethod
-    def of(cls, solution: Solution, chunk: Chunk, quiet: bool = False) -> Points:
+    def of(cls, fit: Fit, chunk: Chunk, quiet: bool = False) -> Points:
         """Return the rows of a chunk of new data."""
-        rows = rows_of(solution.design, chunk, quiet)
+        rows = rows_of(fit.design, chunk, quiet)
         positions, rows = rows.positions, rows.part(0, rows.size)
-        if solution.absorbed:
-            rows, lost = solution.absorbed.locate(rows)
+        if absorbed := fit.working.main.absorbed:
+            rows, lost = absorbed.locate(rows)
             if lost.any():
                 warn(
                     f"{count(lost.sum(), 'row')} get NaN: their absorbed levels were not fitted, "
@@ -49,7 +53,7 @@ class Points:
                 )
                 rows = rows.select(np.flatnonzero(~lost))
                 positions = np.flatnonzero(~lost) if positions is None else positions[~lost]
-        return cls(solution.design.with_rows(rows), chunk.size, positions, is_new=True)
+        return cls(fit.design.with_rows(rows), chunk.size, positions, is_new=True)
 
     def collect(self, function: Callable[[Block], Array], height: int = 1) -> Array:
         """Return ``height`` values for each row."""
@@ -60,86 +64,62 @@ class Points:
             values[:, self.positions] = self.design.collect(function, wide=height > 1)
         return values
 
+    def linear(self, fit: Fit, stack: Stack) -> Array:
+        """Return the linear predictors of a block of these rows."""
+        return estimable_linear(fit, stack) if self.is_new else fit.working.linear(stack)
 
-def estimable_predictor(solution: Solution, block: Block) -> Array:
-    """Return the linear predictor of new rows: NaN where it rests on an aliased column."""
-    eta = solution.predictor(block)
-    if solution.null:
-        eta[solution.null.departures(block).any(axis=0)] = np.nan
+
+def estimable_linear(fit: Fit, stack: Stack) -> Array:
+    """Return the linear predictors of new rows: NaN where they rest on an aliased column."""
+    eta = fit.working.linear(stack)
+    for values, predictor, block in zip(eta, fit.working.predictors, stack.blocks, strict=True):
+        if predictor.null:
+            values[predictor.null.departures(block).any(axis=0)] = np.nan
     return eta
 
 
-def mean_of(solution: Solution, eta: Array) -> Array:
-    """Return the mean for a linear predictor that may be infinite."""
-    with np.errstate(all="ignore"):
-        return np.asarray(solution.link.inverse(eta))
-
-
-def _evaluate(
-    solution: Solution,
-    data: Any,
-    arrays: Mapping[str, Any],
-    errors: Callable[[Block], Array] | None,
-) -> tuple[Array, pd.Index]:
-    """Return the linear predictor, with its errors in a second row if asked."""
+def _points(fit: Fit, data: Any, arrays: Mapping[str, Any]) -> tuple[Points, pd.Index]:
     if data is None:
         if arrays:
             raise Error(f"{listing(arrays, quote=False)} goes with new data.")
-        points, index = Points.fitted(solution), solution.design.index
-    else:
-        chunk, index = read_new(solution.design, data, arrays)
-        points = Points.of(solution, chunk)
-    is_new = points.is_new
-
-    def rows(block: Block) -> Array:
-        eta = estimable_predictor(solution, block) if is_new else solution.predictor(block)
-        return (
-            eta
-            if errors is None
-            else np.array([eta, np.where(np.isfinite(eta), errors(block), np.nan)])
-        )
-
-    values = points.collect(rows, 1 if errors is None else 2)
-    if solution.null or solution.separation:
-        _warn_of_unknown(
-            solution, np.isnan(values[0][... if points.positions is None else points.positions])
-        )
-    return values, index
+        return Points.fitted(fit), fit.design.index
+    chunk, index = read_new(fit.design, data, arrays)
+    return Points.of(fit, chunk), index
 
 
-def _warn_of_unknown(solution: Solution, unknown: Array) -> None:
+def _warn_of_unknown(fit: Fit, points: Points, values: Array) -> None:
+    if not any(predictor.null or predictor.separation for predictor in fit.working.predictors):
+        return
+    unknown = np.isnan(values if points.positions is None else values[:, points.positions]).any(0)
     if unknown.any():
-        names = np.array(solution.design.layout.names)[~np.isfinite(solution.params)].tolist()
+        names = fit.names[~np.isfinite(fit.params)].tolist()
         warn(
             f"{count(unknown.sum(), 'row')} get NaN: the fit says nothing about them, as with "
             f"an empty cell. They depend on {listing(names, 4, quote=False)}."
         )
 
 
-def predict(solution: Solution, data: Any, which: str, arrays: Mapping[str, Any]) -> pd.Series:
-    """Return the mean or the linear predictor, of new data or of the fitted rows."""
-    choose("value for which=", which, ["mean", "linear"])
-    (eta,), index = _evaluate(solution, data, arrays, None)
-    return pd.Series(mean_of(solution, eta) if which == "mean" else eta, index, copy=False)
+def _values(fit: Fit, points: Points, which: str) -> Array:
+    predictor = fit.predictor(which)
+    return points.collect(
+        lambda block: predictor.values(points.linear(fit, fit.stack(block))),
+        max(len(predictor.outcomes), 1),
+    )
 
 
-def residuals_of(solution: Solution, kind: str, block: Block) -> Array:
-    """Return a block's response, Pearson or deviance residuals; of one repeat of each row."""
-    if solution.family is None:
-        return np.asarray(block.response - mean_of(solution, solution.predictor(block)))
-    at = solution.at(block)
-    if kind == "response" or (solution.style == "linear" and at.weights is None):
-        return np.asarray(at.residual)
-    repeats = 1 if block.rows.frequencies is None else np.sqrt(block.rows.frequencies)
-    if kind == "pearson":
-        return np.asarray(at.pearson / repeats)
-    return np.asarray(np.sign(at.residual) * np.sqrt(np.maximum(at.deviance, 0)) / repeats)
+def fitted(fit: Fit, which: str) -> Array:
+    """Return the predictions of the fitted rows, with a row for each outcome."""
+    return _values(fit, Points.fitted(fit), which)
 
 
-def residuals(solution: Solution, kind: str) -> pd.Series:
-    """Return the residuals of the fitted rows, on their labels."""
-    values = solution.design.collect(partial(residuals_of, solution, kind))
-    return pd.Series(values, solution.design.index, copy=False)
+def predict(fit: Fit, data: Any, which: str, arrays: Mapping[str, Any]) -> pd.Series | pd.DataFrame:
+    """Return the predictions of new data or of the fitted rows; a column for each outcome."""
+    outcomes, (points, index) = fit.predictor(which).outcomes, _points(fit, data, arrays)
+    values = _values(fit, points, which)
+    _warn_of_unknown(fit, points, values)
+    if outcomes:
+        return pd.DataFrame(values.T, index, list(outcomes), copy=False)
+    return pd.Series(values[0], index, copy=False)
 
 
 class Prediction:
@@ -148,56 +128,96 @@ class Prediction:
     Attributes
     ----------
     predicted_mean, se_mean : ndarray
-        The mean of each row, and its standard error.
+        The mean of each row, and its standard error. With several outcomes, each has a column.
     """
 
-    def __init__(self, fit: Fit, data: Any, arrays: Mapping[str, Any], weights: Any) -> None:
-        solution = fit.solution
-        if solution.absorbed:
+    def __init__(
+        self, fit: Fit, data: Any, arrays: Mapping[str, Any], weights: Any, which: str = "mean"
+    ) -> None:
+        if fit.working.main.absorbed:
             raise Error("Intervals need the errors of the absorbed effects. Use predict(), or C().")
-        (self._eta, self._error), self._index = _evaluate(
-            solution, data, arrays, lambda block: fit.delta(block.dense().T)
-        )
-        if weights is None and data is None and solution.design.schema.inputs.weights:
-            repeats = solution.design.held("A weighted interval").frequencies
-            weights = solution.design.weights / (1 if repeats is None else repeats)
-        self._fit, self._weights = (
-            fit,
-            1.0 if weights is None else _new_weights(weights, data, self._index),
-        )
-        self.predicted_mean = self.predicted = mean_of(solution, self._eta)
+        self._fit, self._which, self._predictor = fit, which, fit.predictor(which)
+        points, self._index = _points(fit, data, arrays)
+        self._on_link_scale = self._estimate(points)
+        self._weights: Array | float = 1.0
+        if weights is None and data is None and fit.schema.inputs.weights:
+            repeats = fit.design.held("A weighted interval").frequencies
+            weights = fit.design.weights / (1 if repeats is None else repeats)
+        if weights is not None:
+            self._weights = _new_weights(weights, data, self._index)
+        link, index = self._predictor.link, self._on_link_scale
         with np.errstate(all="ignore"):
-            self.se_mean = self.se = np.abs(solution.link.slope(self._eta)) * self._error
+            means = link.inverse(index.values)
+            errors = np.abs(link.slope(index.values)) * index.errors
+        self.predicted_mean = self.predicted = self._by_outcome(means)
+        self.se_mean = self.se = self._by_outcome(errors)
+
+    def _estimate(self, points: Points) -> Quantities:
+        """Return the predictor's index in each row, its outcomes one after another."""
+        fit, predictor = self._fit, self._predictor
+        size = max(len(predictor.outcomes), 1)
+
+        def in_block(block: Block) -> Array:
+            stack = fit.stack(block)
+            eta, rows = points.linear(fit, stack), []
+            with np.errstate(all="ignore"):
+                values, gradients = predictor.index(eta), predictor.index_gradient(eta)
+            for value, gradient in zip(values, gradients, strict=True):
+                found = fit.infer(value, stack.dense(gradient).T)
+                errors = np.where(np.isfinite(value), found.errors, np.nan)
+                rows += [value, errors, np.broadcast_to(found.df, block.size)]
+            return np.array(rows)
+
+        collected = points.collect(in_block, 3 * size).reshape(size, 3, -1)
+        _warn_of_unknown(fit, points, collected[:, 0])
+        values, errors, df = (collected[:, i].T.ravel() for i in range(3))
+        covariance = fit.covariance
+        return Quantities(
+            values, errors, df if covariance.degrees else covariance.df, covariance.use_t
+        )
+
+    def _by_outcome(self, values: Array) -> Array:
+        size = len(self._predictor.outcomes)
+        return np.asarray(values).reshape(-1, size) if size else np.asarray(values)
+
+    @property
+    def _has_observations(self) -> bool:
+        return self._fit.find(NewObservations) is not None and self._which in ("mean", "linear")
 
     @property
     def se_obs(self) -> Array:
         """The standard error of a new observation, in a linear model."""
-        if self._fit.solution.style != "linear":
+        errors = self._fit.find(NewObservations)
+        if errors is None or not self._has_observations:
             raise Error("Only a linear model has intervals for a new observation.")
-        return np.asarray(np.sqrt(self._error**2 + self._fit.solution.scale / self._weights))
+        variance = errors.variance(self._fit, self._weights)
+        return np.asarray(np.sqrt(self._on_link_scale.errors**2 + variance))
 
     def conf_int(self, obs: bool = False, alpha: float = 0.05) -> Array:
-        """Return the interval of each mean, or with ``obs`` of each new observation."""
-        solution = self._fit.solution
-        width = self._fit.critical(alpha) * (self.se_obs if obs else self._error)
-        ends = np.column_stack([self._eta - width, self._eta + width])
-        if solution.link.needs_positive or solution.link.name == "inverse":
+        """Return the interval of each mean, or with ``obs`` of each new observation.
+
+        With several outcomes, each row of data has a row here for each.
+        """
+        index, link = self._on_link_scale, self._predictor.link
+        ends = (replace(index, errors=self.se_obs) if obs else index).intervals(alpha)
+        if link.needs_positive or link.name == "inverse":
             # These links turn round at zero, where the interval ends.
-            side = np.sign(self._eta)[:, None]
+            side = np.sign(index.values)[:, None]
             ends = np.where(ends * side < 0, np.copysign(0, side), ends)
-        return np.sort(mean_of(solution, ends), axis=1)
+        with np.errstate(all="ignore"):
+            return np.sort(link.inverse(ends), axis=1)
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return the predictions as a table, with statsmodels' columns for this kind of model."""
-        style = self._fit.solution.style
-        values = [self.predicted_mean, self.se_mean, self.conf_int(alpha=alpha)]
-        columns = ["mean", "mean_se", "mean_ci_lower", "mean_ci_upper"]
-        if style == "discrete":
-            columns = ["predicted", "se", "ci_lower", "ci_upper"]
-        elif style == "linear":
+        values = [self.predicted_mean.ravel(), self.se_mean.ravel(), self.conf_int(alpha=alpha)]
+        columns, index = list(self._fit.conventions.prediction_columns), self._index
+        if self._has_observations:
             values.append(self.conf_int(obs=True, alpha=alpha))
             columns += ["obs_ci_lower", "obs_ci_upper"]
-        return pd.DataFrame(np.column_stack(values), self._index, columns)
+        if outcomes := self._predictor.outcomes:
+            rows = index.to_flat_index()
+            index = pd.MultiIndex.from_product([rows, outcomes], names=[rows.name, "outcome"])
+        return pd.DataFrame(np.column_stack(values), index, columns)
 
 
 def _new_weights(weights: Any, data: Any, index: pd.Index) -> Array:

@@ -1,4 +1,9 @@
-"""Profile-likelihood intervals for a GLM."""
+"""Profile-likelihood intervals.
+
+The profile of a parameter is the least deviance that the others can reach while it is held at a
+value. The interval ends where that has risen by the χ² quantile, times the dispersion (Venzon and
+Moolgavkar 1988). The signed root of the rise is nearly linear, so Newton's method is run on it.
+"""
 
 from __future__ import annotations
 
@@ -7,35 +12,32 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+from regformula.core.capabilities import Profile
+from regformula.core.fit import Fit
+from regformula.core.quantities import check_alpha
 from regformula.data.values import Array
-from regformula.errors import Error, listing, warn
-from regformula.inference.fit import Fit, check_alpha
+from regformula.errors import ConvergenceError, Error, listing, warn
 from regformula.numerics.factorization import inverse_root
-from regformula.numerics.newton import Likelihood, Point, minimise
+from regformula.numerics.newton import Objective, Point, minimise
 
 
 def intervals(fit: Fit, alpha: float) -> Array:
-    """Return, for each coefficient, where the deviance has risen by the χ² quantile."""
+    """Return, for each parameter, where the deviance has risen by the χ² quantile."""
     check_alpha(alpha)
-    solution = fit.solution
-    if solution.family is None or fit.cov_type != "nonrobust":
-        raise Error("Profile intervals need a GLM's own likelihood, with its classical covariance.")
-    design, predictor = solution.design, solution.predictor
-    if solution.separation:
-        design = design.restricted(lambda block: np.isfinite(predictor(block)))
-    likelihood = Likelihood(design, solution.family, solution.link, solution.estimator.firth)
-    best = likelihood(solution.coef)
-    assert best is not None
-    distance = -special.ndtri(alpha / 2) * np.sqrt(solution.scale)
-    ends = np.full((len(solution.params), 2), np.nan)
-    for j in np.flatnonzero(np.isfinite(solution.params)) if distance > 0 else ():
-        profile = _Profile.of(likelihood, best, solution.mapping[j], solution.scale)
-        ends[j] = [solution.params[j] + profile.reach(side * distance) for side in (-1, 1)]
-    if lost := [
-        n
-        for n, pair, b in zip(fit.names, ends, solution.params, strict=True)
-        if np.isfinite(b) and np.isnan(pair).any()
-    ]:
+    profile = fit.require(Profile, "profile intervals", 'Use method="wald".')
+    if not fit.covariance.is_own:
+        raise Error("Profile intervals need the model's own likelihood and classical covariance.")
+    objective = profile.objective(fit)
+    best = objective(fit.working.coef)
+    if best is None:
+        raise ConvergenceError("The likelihood is flat at the estimate, so it has no profile.")
+    distance = -special.ndtri(alpha / 2) * np.sqrt(fit.scale)
+    ends, known = np.full((len(fit.params), 2), np.nan), np.isfinite(fit.params)
+    for j in np.flatnonzero(known).tolist() if distance > 0 else ():
+        path = _Profile.of(objective, best, fit.gradients[j], fit.scale)
+        moves = [path.reach(side * distance) for side in (-1, 1)]
+        ends[j] = [profile.moved(fit, j, move) for move in moves]
+    if len(lost := fit.names[known & np.isnan(ends).any(axis=1)]):
         warn(f"The profile of {listing(lost)} leaves the model's valid range, so an end is NaN.")
     return ends
 
@@ -44,7 +46,7 @@ def intervals(fit: Fit, alpha: float) -> Array:
 class _Profile:
     """The deviance as one coefficient moves along ``path`` and the ``free`` directions adjust."""
 
-    likelihood: Likelihood
+    likelihood: Objective
     best: Point
     path: Array
     free: Array
@@ -52,7 +54,7 @@ class _Profile:
     scale: float
 
     @classmethod
-    def of(cls, likelihood: Likelihood, best: Point, row: Array, scale: float) -> _Profile:
+    def of(cls, likelihood: Objective, best: Point, row: Array, scale: float) -> _Profile:
         whitened = row @ best.root
         error = float(np.linalg.norm(whitened))
         free = best.root @ np.linalg.qr(whitened[:, None], mode="complete")[0][:, 1:]

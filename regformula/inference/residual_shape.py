@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from regformula.data.values import Array
 from regformula.design.block import Block, times
-from regformula.estimators.solution import Solution
-from regformula.inference.prediction import residuals_of
+from regformula.design.design import Design
 
 
 @dataclass(frozen=True)
@@ -37,20 +37,17 @@ class Shape:
     durbin_watson: float
 
     @classmethod
-    def of(cls, solution: Solution) -> Shape:
-        """Measure the weighted residuals."""
-        n = solution.design.nobs
-        if solution.is_perfect:
-            return cls(n, math.nan, math.nan, math.nan)
-        unit = math.sqrt(solution.scale)
+    def of(cls, design: Design, residuals: Callable[[Block], Array]) -> Shape:
+        """Measure residuals, which should have a size near 1 so that their powers stay in range."""
+        n = design.nobs
 
         def sums(block: Block) -> tuple[Array, _Run]:
-            r = residuals_of(solution, "pearson", block) / unit
+            r = residuals(block)
             squares, counted, steps = r * r, times(block.rows.frequencies, r), r[1:] - r[:-1]
             powers = [counted.sum(), counted @ r, counted @ squares, (counted * r) @ squares]
             return np.array(powers), _Run(float(steps @ steps), r[0], r[-1])
 
-        powers, run = solution.design.reduce(sums)
+        powers, run = design.reduce(sums)
         m1, m2, m3, m4 = (powers / n).tolist()
         variance = m2 - m1**2
         if not variance > 0:
@@ -60,17 +57,26 @@ class Shape:
         return cls(n, third / variance**1.5, fourth / variance**2, run.steps / (n * m2))
 
     @property
-    def jarque_bera(self) -> tuple[float, float]:
-        """Jarque and Bera's statistic, and its p-value."""
-        statistic = self.nobs / 6 * (self.skew**2 + (self.kurtosis - 3) ** 2 / 4)
-        return statistic, math.exp(-statistic / 2)
+    def jarque_bera(self) -> float:
+        """Jarque and Bera's statistic."""
+        return self.nobs / 6 * (self.skew**2 + (self.kurtosis - 3) ** 2 / 4)
 
     @property
-    def omnibus(self) -> tuple[float, float]:
-        """D'Agostino and Pearson's K², and its p-value."""
+    def jarque_bera_pvalue(self) -> float:
+        """Its p-value, from χ² with two degrees of freedom."""
+        return math.exp(-self.jarque_bera / 2)
+
+    @property
+    def omnibus_pvalue(self) -> float:
+        """The p-value of `omnibus`, in the same way."""
+        return math.exp(-self.omnibus / 2)
+
+    @property
+    def omnibus(self) -> float:
+        """D'Agostino and Pearson's K²."""
         n = self.nobs
         if n < 8:
-            return math.nan, math.nan
+            return math.nan
         # D'Agostino's normalising transform of the skewness.
         y = self.skew * math.sqrt((n + 1) * (n + 3) / (6 * (n - 2)))
         beta = (
@@ -85,5 +91,4 @@ class Shape:
         moment *= math.sqrt(6 * (n + 3) * (n + 5) / (n * (n - 2) * (n - 3)))
         a = 6 + 8 / moment * (2 / moment + math.sqrt(1 + 4 / moment**2))
         root = math.cbrt((1 - 2 / a) / (1 + x * math.sqrt(2 / (a - 4))))
-        statistic = skew**2 + (1 - 2 / (9 * a) - root) ** 2 * 9 * a / 2
-        return statistic, math.exp(-statistic / 2)
+        return skew**2 + (1 - 2 / (9 * a) - root) ** 2 * 9 * a / 2

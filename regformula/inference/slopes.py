@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from regformula.core.capabilities import Focus
+from regformula.core.fit import Fit
+from regformula.core.quantities import Quantities
 from regformula.data.source import Chunk
 from regformula.data.values import Array, as_factor
 from regformula.design.block import Block, Tangent, times
 from regformula.design.new_rows import rows_of
 from regformula.design.rows import Rows
 from regformula.errors import DataError, warn
-from regformula.estimators.solution import Solution
 from regformula.expressions.levels import SeenLevels, recode
-from regformula.inference.fit import Fit
 from regformula.inference.grid import Predictors, as_list, combinations
-from regformula.inference.prediction import estimable_predictor, mean_of
+from regformula.inference.prediction import estimable_linear
 from regformula.inference.tangents import with_tangents
 
 
@@ -27,18 +28,17 @@ def slopes(
     fit: Fit, variable: Any, at: Mapping[str, Any] | None, by: Any, alpha: float
 ) -> pd.DataFrame:
     """Return average slopes and contrasts as a table."""
-    labels, settings, estimates, errors = averages(fit, variable, at, by)
-    table = fit.table(estimates, errors, labels, alpha)
+    labels, settings, effects = averages(fit, variable, at, by)
+    table = effects.table(labels, alpha)
     return pd.concat([pd.DataFrame(settings, table.index), table], axis=1) if at or by else table
 
 
 def averages(
     fit: Fit, variable: Any, at: Mapping[str, Any] | None, by: Any
-) -> tuple[list[str], list[dict[str, Any]], Array, Array]:
+) -> tuple[list[str], list[dict[str, Any]], Quantities]:
     """Return each effect's name and setting, its average, and the error by the delta method."""
-    solution = fit.solution
-    data = Predictors(solution.design, "An average slope")
-    averager = _Averager.of(solution, data, as_list(by))
+    data = Predictors(fit.design, "An average slope")
+    averager = _Averager.of(fit, data, as_list(by))
     labels, settings, sums = [], [], []
     for name in [data.find(name) for name in as_list(variable)] or _shown(fit, data):
         for setting in combinations(data.options(at)):
@@ -48,14 +48,15 @@ def averages(
                 labels += [label] * len(total)
                 settings += [setting | group for group in averager.groups]
                 sums.append(total)
-    stacked = np.vstack(sums) if sums else np.empty((0, len(solution.coef) + 1))
+    stacked = np.vstack(sums) if sums else np.empty((0, len(fit.working.coef) + 1))
     if lost := sorted({labels[i] for i in np.flatnonzero(np.isnan(stacked[:, -1]))}):
         warn(f"The data does not determine the effect of {', '.join(lost)}, so it is NaN.")
-    return labels, settings, stacked[:, -1], fit.delta(stacked[:, :-1])
+    return labels, settings, fit.infer(stacked[:, -1], stacked[:, :-1])
 
 
 def _shown(fit: Fit, data: Predictors) -> list[str]:
-    focal = fit.solution.details.get("focal")
+    focus = fit.find(Focus)
+    focal = focus.labels if focus else None
     variables = data.design.schema.variables
     labels = [k for k in variables if focal is None or any(k in term.split(":") for term in focal)]
     wanted = {name for label in labels for name in data.columns_of(label)}
@@ -66,14 +67,14 @@ def _shown(fit: Fit, data: Predictors) -> list[str]:
 class _Averager:
     """Averages an effect and its gradient over the fitted rows, within groups."""
 
-    solution: Solution
+    fit: Fit
     data: Predictors
     codes: Array
     shares: Array
     groups: list[dict[str, Any]]
 
     @classmethod
-    def of(cls, solution: Solution, data: Predictors, by: list[str]) -> _Averager:
+    def of(cls, fit: Fit, data: Predictors, by: list[str]) -> _Averager:
         codes, groups = np.zeros(data.chunk.size, dtype=np.intp), [dict[str, Any]()]
         for name in by:
             factor = as_factor(data.column(name))
@@ -84,12 +85,14 @@ class _Averager:
             groups = [
                 groups[key // len(levels)] | {name: levels[key % len(levels)]} for key in used
             ]
-        counts = times(solution.design.held("").frequencies, np.ones(len(codes)))
-        if solution.absorbed:
+        counts = times(fit.design.held("").frequencies, np.ones(len(codes)))
+        if fit.working.main.absorbed:
             # The absorbed effects cancel from every difference of a linear model.
-            design = solution.design.with_basis(replace(solution.design.basis, effects=()))
-            solution = replace(solution, design=design, absorbed=None)
-        return cls(solution, data, codes, counts / np.bincount(codes, counts)[codes], groups)
+            basis = replace(fit.design.basis, effects=())
+            predictor = replace(fit.working.main, basis=basis, absorbed=None)
+            working = replace(fit.working, predictors=(predictor,))
+            fit = replace(fit, design=fit.design.with_basis(basis), working=working)
+        return cls(fit, data, codes, counts / np.bincount(codes, counts)[codes], groups)
 
     def effects(self, name: str, setting: dict[str, Any]) -> Iterator[tuple[str, Array]]:
         """Yield each effect of a column: for each group, its gradient and then its value."""
@@ -128,14 +131,14 @@ class _Averager:
             yield f"{name}[T.{level}]", change[:, :-1]
 
     def _rows(self, chunk: Chunk) -> Rows:
-        rows = rows_of(self.solution.design, chunk, quiet=True)
+        rows = rows_of(self.fit.design, chunk, quiet=True)
         if rows.positions is not None:
             raise DataError("The model cannot be evaluated at the values in at=.")
         return rows
 
     def _average(self, rows: Rows, function: Callable[[Block], Array]) -> Array:
         rows = replace(rows, weights=self.shares, clusters=[self.codes])
-        return np.asarray(self.solution.design.with_rows(rows).reduce(function))
+        return np.asarray(self.fit.design.with_rows(rows).reduce(function))
 
     def _sums(self, block: Block, weights: Array, values: Any) -> Array:
         """Return by group the weighted sum of the columns and, last, the sum of the values."""
@@ -150,23 +153,25 @@ class _Averager:
         """Return the sums for the mean and, last, the share of rows that are at a limit."""
         eta = self._predictor(block)
         at_limit = np.isinf(eta)
-        slope = np.where(at_limit, 0, self.solution.link.slope(np.where(at_limit, 1, eta)))
+        slope = np.where(at_limit, 0, self.fit.link.slope(np.where(at_limit, 1, eta)))
         limited = np.bincount(
             block.rows.clusters[0], at_limit * block.rows.weights, len(self.groups)
         )
-        return np.column_stack([self._sums(block, slope, mean_of(self.solution, eta)), limited])
+        return np.column_stack(
+            [self._sums(block, slope, self.fit.predictor().values(eta[None])[0]), limited]
+        )
 
     def _predictor(self, block: Block) -> Array:
         if self.data.design.basis.effects:
-            return self.solution.predictor(block)
-        return estimable_predictor(self.solution, block)
+            return np.asarray(self.fit.linear(block)[0])
+        return np.asarray(estimable_linear(self.fit, self.fit.stack(block))[0])
 
     def _derivative(self, block: Block) -> Array:
-        solution, link = self.solution, self.solution.link
+        main, link = self.fit.working.main, self.fit.link
         tangent = Tangent(block.rows, replace(block.basis, precise=False))
-        change = tangent.dot(solution.coef) + block.rows.tangents.get(-1, 0.0)
+        change = tangent.dot(self.fit.working.coef) + block.rows.tangents.get(-1, 0.0)
         eta = self._predictor(block)
-        for null in (solution.null, solution.separation and solution.separation.null):
+        for null in (main.null, main.separation and main.separation.null):
             if null:
                 reach = np.abs(tangent.dense()).T @ (
                     1 / np.maximum(null.sizes[block.basis.kept], 1e-300)

@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+import copy
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import pandas as pd
 
+from regformula.core.capabilities import Focus
+from regformula.core.fit import Fit
+from regformula.core.statistics import LABELS, Statistics
 from regformula.data.values import Array
-from regformula.errors import closest
-from regformula.estimators import partitioned
-from regformula.inference import prediction
+from regformula.errors import Error, closest
+from regformula.inference import partial, prediction
 from regformula.inference.covariance import with_covariance
-from regformula.inference.fit import Fit
-from regformula.inference.measures import measure, optional
-
-# For each statistic, those that tell the most similar thing.
-_NEAREST = [
-    ("rsquared", "rsquared_adj", "rsquared_within", "partial_rsquared", "prsquared", "deviance"),
-    ("fvalue", "llr"),
-    ("f_pvalue", "llr_pvalue"),
-    ("ssr", "mse_resid", "pearson_chi2", "deviance", "scale"),
-    ("centered_tss", "ess", "mse_model", "mse_total", "uncentered_tss", "null_deviance"),
-    ("llf", "llnull", "aic", "bic", "deviance"),
-]
-
+from regformula.inference.residuals import kinds_of, residuals
 
 # statsmodels' names for what has another name here.
 _RENAMED = {
@@ -39,54 +30,30 @@ _RENAMED = {
 }
 
 
-def _measure(name: str, doc: str) -> Any:
-    return property(lambda self: measure(self._fit, name), doc=doc)
-
-
-class Attributes:
+class Attributes(Statistics):
     """The values of a `Result`. Each is computed when asked for, and is the caller's own copy."""
 
     _fit: Fit
 
-    nobs: float = _measure("nobs", "The number of rows fitted, or the sum of frequency weights.")
-    df_model: float = _measure("df_model", "The rank of the design, less the constant.")
-    k_constant: int = _measure("k_constant", "1 if the model spans a constant, else 0.")
-    df_resid: float = _measure("df_resid", "The residual degrees of freedom.")
-    rsquared: float = _measure("rsquared", "R²; uncentred if the model spans no constant.")
-    rsquared_adj: float = _measure("rsquared_adj", "R² adjusted for the degrees of freedom.")
-    rsquared_within: float = _measure("rsquared_within", "R² within the absorbed factors.")
-    partial_rsquared: float = _measure(
-        "partial_rsquared", "R² of the focal terms, given the controls."
-    )
-    fvalue: float = _measure("fvalue", "F for all slopes being zero, under the fit's covariance.")
-    f_pvalue: float = _measure("f_pvalue", "The p-value of `fvalue`.")
-    ssr: float = _measure("ssr", "The weighted sum of squared residuals.")
-    ess: float = _measure("ess", "The explained sum of squares.")
-    centered_tss: float = _measure("centered_tss", "The total sum of squares about the mean.")
-    uncentered_tss: float = _measure("uncentered_tss", "The total sum of squares about zero.")
-    mse_resid: float = _measure("mse_resid", "`ssr` over `df_resid`.")
-    mse_model: float = _measure("mse_model", "`ess` over `df_model`.")
-    mse_total: float = _measure(
-        "mse_total", "The total sum of squares over its degrees of freedom."
-    )
-    condition_number: float = _measure("condition_number", "Of the columns that are not aliased.")
-    scale: float = _measure("scale", "The residual variance, or a GLM's dispersion.")
-    llf: float = _measure("llf", "The log-likelihood.")
-    llnull: float = _measure("llnull", "The log-likelihood with only a constant and the offset.")
-    llr: float = _measure("llr", "The likelihood-ratio statistic against that model.")
-    llr_pvalue: float = _measure("llr_pvalue", "The p-value of `llr`.")
-    aic: float = _measure("aic", "Akaike's criterion. As in statsmodels, the scale is not counted.")
-    bic: float = _measure("bic", "Schwarz's criterion, counted in the same way.")
-    deviance: float = _measure("deviance", "The residual deviance.")
-    null_deviance: float = _measure(
-        "null_deviance", "The deviance with only a constant and the offset."
-    )
-    pearson_chi2: float = _measure("pearson_chi2", "The sum of squared Pearson residuals.")
-    prsquared: float = _measure("prsquared", "McFadden's pseudo-R².")
-    alpha: float = _measure("alpha", "The negative binomial's dispersion.")
-    degree: int = _measure("degree", "A polynomial's degree.")
-    selection: pd.DataFrame = _measure("selection", "The table that the degree was chosen from.")
-    converged: bool = _measure("converged", "True: a GLM that does not converge raises.")
+    def _statistic(self, name: str) -> Any:
+        value = self._fit.statistic(name)
+        if value is None:
+            raise self._lacks(name, self._nearest(name))
+        return value
+
+    def _lacks(self, name: str, hint: str = "See glance() for what it has.") -> AttributeError:
+        kind = self._fit.statistic("family_name") or self._fit.name
+        return AttributeError(f"This {kind} fit has no {name}. {hint}")
+
+    def _nearest(self, name: str) -> str:
+        kin = LABELS[name].kin if name in LABELS else None
+        others = [other for other, label in LABELS.items() if kin and label.kin == kin]
+        for other in [*others, "deviance", "scale"] if kin else ():
+            if self._fit.statistic(other) is not None:
+                return f"The nearest that it has is {other}."
+        return "See glance() for what it has."
+
+    # Parameters
 
     def _labelled(self, values: Array) -> pd.Series:
         return pd.Series(values.copy(), self._fit.names.view(), copy=False)
@@ -104,104 +71,130 @@ class Attributes:
     @property
     def tvalues(self) -> pd.Series:
         """Their t or z statistics."""
-        return self._labelled(self._fit.statistic(self._fit.params, self._fit.bse))
+        return self._labelled(self._fit.coefficients.statistics)
 
     @property
     def pvalues(self) -> pd.Series:
         """Their two-sided p-values."""
-        fit = self._fit
-        return self._labelled(fit.p_values(fit.statistic(fit.params, fit.bse)))
+        return self._labelled(self._fit.coefficients.p_values)
 
     @property
     def cov_type(self) -> str:
         """The type of covariance."""
-        return self._fit.cov_type
+        return self._fit.covariance.name
 
     @property
     def use_t(self) -> bool:
         """Whether tests use the t distribution rather than the normal."""
-        return self._fit.use_t
+        return self._fit.covariance.use_t
+
+    def _robust_errors(self, cov_type: str) -> pd.Series:
+        try:
+            return self._labelled(with_covariance(self._fit, cov_type).bse)
+        except Error as error:
+            raise self._lacks(f"{cov_type}_se", str(error)) from None
+
+    @property
+    def HC0_se(self) -> pd.Series:
+        """The standard errors under ``cov_type="HC0"``."""
+        return self._robust_errors("HC0")
+
+    @property
+    def HC1_se(self) -> pd.Series:
+        """The standard errors under ``cov_type="HC1"``."""
+        return self._robust_errors("HC1")
+
+    @property
+    def HC2_se(self) -> pd.Series:
+        """The standard errors under ``cov_type="HC2"``."""
+        return self._robust_errors("HC2")
+
+    @property
+    def HC3_se(self) -> pd.Series:
+        """The standard errors under ``cov_type="HC3"``."""
+        return self._robust_errors("HC3")
+
+    @property
+    def fixed_effects(self) -> dict[str, pd.Series]:
+        """The effects of each absorbed factor. The first has the constant in it."""
+        working = self._fit.working
+        if not working.main.absorbed:
+            raise self._lacks("fixed_effects", 'Absorb factors as in "y ~ x | firm".')
+        return working.main.absorbed.effects(working.main.basis, working.coef)
+
+    # Rows
 
     @property
     def fittedvalues(self) -> pd.Series:
-        """The fitted means, on the data's index. For a logit these are probabilities."""
-        return prediction.predict(self._fit.solution, None, "mean", {})
+        """The fitted means, on the data's index.
+
+        As in statsmodels, they are the linear predictor in a logit, probit or Poisson fit.
+        ``predict()`` gives the mean in every model.
+        """
+        return prediction.predict(self._fit, None, self._fit.conventions.fittedvalues, {})
 
     @property
     def mu(self) -> Array:
-        """`fittedvalues` as an array."""
-        return np.array(self.fittedvalues)
+        """The fitted means, as an array."""
+        return np.array(prediction.predict(self._fit, None, "mean", {}))
+
+    def _residuals(self, kind: str, name: str) -> pd.Series:
+        kinds = kinds_of(self._fit)
+        if kind not in kinds:
+            raise self._lacks(name, "See resid." if "response" in kinds else "See predict().")
+        return pd.Series(residuals(self._fit, kind), self._fit.design.index, copy=False)
 
     @property
     def resid(self) -> pd.Series:
         """The response less the fitted mean."""
-        return prediction.residuals(self._fit.solution, "response")
+        return self._residuals("response", "resid")
 
     resid_response = resid
 
     @property
     def wresid(self) -> pd.Series:
         """The residuals of a linear model, times the roots of their weights."""
-        return prediction.residuals(self._with_family(), "pearson")
+        return self._residuals("whitened", "wresid")
 
     @property
     def resid_pearson(self) -> pd.Series:
         """The residuals over their standard deviations; in a GLM, at unit dispersion."""
-        solution = self._with_family()
-        unit = np.sqrt(solution.scale or np.nan) if solution.style == "linear" else 1
-        return prediction.residuals(solution, "pearson") / unit
+        return self._residuals("pearson", "resid_pearson")
 
     @property
     def resid_deviance(self) -> pd.Series:
         """The signed roots of the rows' deviances."""
-        return prediction.residuals(self._with_family(), "deviance")
+        return self._residuals("deviance", "resid_deviance")
 
     @property
     def residualized(self) -> pd.DataFrame:
         """In a partitioned fit: the response and the focal columns, with the controls removed."""
-        if "focal" not in self._fit.solution.details:
-            raise AttributeError
-        return partitioned.residualized(self._fit.solution)
+        if not self._fit.find(Focus):
+            raise self._lacks("residualized", 'See partial("x").')
+        return partial.residualized(self._fit)
 
-    @property
-    def fixed_effects(self) -> dict[str, pd.Series]:
-        """The effects of each absorbed factor. The first has the constant in it."""
-        solution = self._fit.solution
-        if not solution.absorbed:
-            raise AttributeError
-        return solution.absorbed.effects(solution.design, solution.coef)
-
-    def _with_family(self) -> Any:
-        if self._fit.solution.family is None:
-            raise AttributeError
-        return self._fit.solution
-
-    def __getattr__(self, name: str) -> Any:
+    def _undeclared(self, name: str) -> Any:
+        """Return what only this model has, or say what to use instead."""
         if name.startswith("_"):
             raise AttributeError(name)
-        solution = self._fit.solution
-        if name in ("HC0_se", "HC1_se", "HC2_se", "HC3_se") and solution.family:
-            return self._labelled(with_covariance(solution, name[:3]).bse)
-        if name in solution.details:
-            return measure(self._fit, name)
+        if hasattr(type(self), name):
+            # Python comes here when a property has raised. Run it again to let its own error out.
+            return object.__getattribute__(self, name)
+        if name in self._fit.estimate.statistics:
+            return copy.copy(self._statistic(name))
         if name in _RENAMED:
             raise AttributeError(f"A result has no {name}. Use {_RENAMED[name]}.")
-        if not hasattr(type(self), name):
-            public = [known for known in dir(type(self)) if not known.startswith("_")]
-            raise AttributeError(f"A result has no attribute {name!r}. {closest(name, public)}")
-        kin = (other for group in _NEAREST if name in group for other in group)
-        nearest = next((other for other in kin if optional(self._fit, other) is not None), None)
-        hint = (
-            f"The nearest that it has is {nearest}." if nearest else "See glance() for what it has."
-        )
-        hint = "See resid." if name.startswith("resid_") else hint
-        kind = (
-            solution.family.title if solution.style == "glm" and solution.family else solution.name
-        )
-        raise AttributeError(f"This {kind} fit has no {name}. {hint}")
+        if name.startswith("resid_"):
+            return self._residuals(name.removeprefix("resid_"), name)
+        public = [known for known in dir(type(self)) if not known.startswith("_")]
+        raise AttributeError(f"A result has no attribute {name!r}. {closest(name, public)}")
 
-    def __setattr__(self, name: str, value: Any) -> NoReturn:
-        raise AttributeError("A result never changes. Fit again, or use update().")
+    # Hidden from type checkers, for which it would make every misspelt name valid.
+    if not TYPE_CHECKING:
+        __getattr__ = _undeclared
+
+        def __setattr__(self, name: str, value: object) -> NoReturn:
+            raise AttributeError("A result never changes. Fit again, or use update().")
 
     def __delattr__(self, name: str) -> NoReturn:
-        self.__setattr__(name, None)
+        raise AttributeError("A result never changes. Fit again, or use update().")

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from regformula.core.estimate import ROW_OPTIONS, Estimator
+from regformula.core.fit import Fit
 from regformula.data.source import Source
 from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.design.request import Request, expand
+from regformula.design.rows import InMemory
 from regformula.errors import Error, warn
-from regformula.estimators.estimate import Estimator
-from regformula.estimators.solution import Solution
 from regformula.expressions.scope import Scope
 from regformula.formula import parser
 from regformula.inference.covariance import choose_type, with_covariance
@@ -84,34 +85,33 @@ class Model:
         if "groups" in keywords and cluster is not None:
             raise Error("Give the clusters once: as cluster=, or as groups in cov_kwds.")
         cluster = keywords.pop("groups", cluster)
-        cov_type = choose_type(cov_type, keywords, cluster is not None)
-        if cluster is not None:
-            # The clusters may have gaps of their own, so the rows are chosen again.
-            assert design.origin is not None
-            request, source = with_clusters(
-                design.origin.request, design.origin.source, design.table, cluster
-            )
-            design = Design.compile(request, source, design.origin.scope)
-        if cov_type in getattr(self.estimator, "supports", ()):
-            options |= {"cov_type": cov_type}
-        solution = Solution.of(self.estimator.fit(design, **options), design, self.estimator)
-        if solution.family is None and cov_type not in (
-            "nonrobust",
-            "bootstrap",
-            options.get("cov_type"),
-        ):
-            raise Error(
-                f"The estimator {solution.name} does not declare {cov_type!r} in its `supports`. "
-                'Use cov_type="bootstrap", which works for any estimator.'
-            )
-        solution = solution if solution.family else replace(solution, options=options)
-        fit = with_covariance(solution, cov_type, use_t, **keywords)
-        for flaw in (*solution.flaws, *fit.flaws):
-            warn(flaw)
-        fitted = copy.copy(self)
-        fitted._shown = solution.design
+        own_types = set(getattr(self.estimator, "supports", ())) - ROW_OPTIONS - {"absorbed"}
+        is_clustered = cluster is not None or bool(design.schema.inputs.clusters)
+        cov_type = choose_type(cov_type, keywords, is_clustered, own_types)
         given = {"cov_type": cov_type, "cov_kwds": keywords, "cluster": cluster, "use_t": use_t}
-        return Result(fitted, fit, {**options, **given})
+        if cluster is not None:
+            design = self._clustered(cluster)
+        if cov_type in own_types:
+            options |= {"cov_type": cov_type} | ({"cov_kwds": keywords} if keywords else {})
+        fit = with_covariance(
+            Fit.of(self.estimator, design, **options), cov_type, use_t, **keywords
+        )
+        for warning in (*fit.estimate.warnings, *fit.covariance.warnings):
+            warn(warning)
+        fitted = copy.copy(self)
+        fitted._shown = fit.design
+        result = Result(fitted, fit, {**options, **given})
+        if not isinstance(fit.design.table, InMemory):
+            # The summary's statistics are gathered now, so that printing never reads the data.
+            result.summary2()
+        return result
+
+    def _clustered(self, cluster: Any) -> Design:
+        """Return the design with clusters. They may have gaps, so the rows are chosen again."""
+        origin = self._design.origin
+        assert origin is not None
+        request, source = with_clusters(origin.request, origin.source, self._design.table, cluster)
+        return Design.compile(request, source, origin.scope)
 
     def update(self, change: str) -> Model:
         """Return the model with another formula, in which ``.`` stands for the present side."""

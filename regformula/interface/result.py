@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from regformula.compat import validation
+from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error, choose
-from regformula.estimators.partitioned import focus
 from regformula.inference import (
     anova,
     diagnostics,
     hypotheses,
+    inflation,
     influence,
+    intervals,
     means,
+    partial,
     prediction,
-    profile,
     slopes,
 )
-from regformula.inference.fit import Fit
-from regformula.inference.measures import measures
 from regformula.interface.attributes import Attributes
-from regformula.report import summary, validation
+from regformula.report import layout, summary
 from regformula.report.equation import Equation, equation
 from regformula.report.formats import Style
 from regformula.report.margins import Margins
@@ -33,6 +33,8 @@ from regformula.report.report import Report
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from regformula.interface.model import Model
 
 
 class Result(Attributes):
@@ -46,11 +48,11 @@ class Result(Attributes):
         What was fitted.
     """
 
-    model: Any
+    model: Model
     _options: dict[str, Any]
     _date: datetime
 
-    def __init__(self, model: Any, fit: Fit, options: dict[str, Any]) -> None:
+    def __init__(self, model: Model, fit: Fit, options: dict[str, Any]) -> None:
         vars(self).update(model=model, _fit=fit, _options=options, _date=datetime.now())
 
     # Coefficients
@@ -63,21 +65,17 @@ class Result(Attributes):
         alpha : float
             0.05 gives 95% intervals.
         method : {"wald", "profile"}
-            From the standard errors, or from a GLM's profile likelihood.
+            From the standard errors, or from the profile likelihood. Some models have others.
         """
-        choose("method", method, ["wald", "profile"])
-        fit = self._fit
-        if method == "profile" and fit.solution.style != "linear":
-            return pd.DataFrame(profile.intervals(fit, alpha), fit.names)
-        return pd.DataFrame(fit.columns(fit.params, fit.bse, alpha)[:, 4:], fit.names)
+        return intervals.intervals(self._fit, alpha, method)
 
     def cov_params(self) -> pd.DataFrame:
         """Return the covariance matrix of the coefficients."""
-        return pd.DataFrame(self._fit.raw_cov, self._fit.names, self._fit.names, copy=True)
+        return pd.DataFrame(self._fit.cov_params, self._fit.names, self._fit.names, copy=True)
 
     def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return the coefficients with their tests and intervals, under broom's column names."""
-        return self._fit.table(self._fit.params, self._fit.bse, self._fit.names, alpha)
+        return self._fit.coefficients.table(self._fit.names, alpha)
 
     def odds_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return `tidy` for the exponentiated coefficients of a model with the logit link.
@@ -88,7 +86,7 @@ class Result(Attributes):
 
     def glance(self) -> pd.DataFrame:
         """Return the measures of fit as one row."""
-        return pd.DataFrame([measures(self._fit)])
+        return pd.DataFrame([layout.glance(self._fit)])
 
     # Rows
 
@@ -102,21 +100,30 @@ class Result(Attributes):
         exog : table or dict, optional
             The new rows. By default, the fitted ones.
         which : {"mean", "linear"}
-            The mean, or the linear predictor.
+            The mean, or the linear predictor. Some models predict other things too. With several
+            outcomes, the result is a DataFrame with a column for each.
         offset, exposure : array_like, optional
             For the new rows, if the fit was given them as arrays.
         """
-        return prediction.predict(self._fit.solution, exog, which, self._arrays(offset, exposure))
+        return prediction.predict(self._fit, exog, which, self._arrays(offset, exposure))
 
     def get_prediction(
-        self, exog: Any = None, *, weights: Any = None, offset: Any = None, exposure: Any = None
+        self,
+        exog: Any = None,
+        *,
+        which: str = "mean",
+        weights: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
     ) -> prediction.Prediction:
         """Return predictions with errors and intervals; see its ``summary_frame()``.
 
         ``weights`` are the new rows' own, for the interval of an observation; by default 1.
         `predict` describes the other arguments.
         """
-        return prediction.Prediction(self._fit, exog, self._arrays(offset, exposure), weights)
+        return prediction.Prediction(
+            self._fit, exog, self._arrays(offset, exposure), weights, which
+        )
 
     @staticmethod
     def _arrays(offset: Any, exposure: Any) -> dict[str, Any]:
@@ -129,7 +136,7 @@ class Result(Attributes):
 
     def pred_table(self, threshold: float = 0.5) -> Array:
         """Return the 2-by-2 counts of observed (rows) against predicted (columns) outcomes."""
-        return diagnostics.pred_table(self._fit.solution, threshold)
+        return diagnostics.pred_table(self._fit, threshold)
 
     # Tests
 
@@ -155,9 +162,7 @@ class Result(Attributes):
 
         The statistic is always a scalar; ``scalar`` is accepted for statsmodels' sake.
         """
-        return hypotheses.wald_test(
-            self._fit, r_matrix, self._fit.use_t if use_f is None else use_f
-        )
+        return hypotheses.wald_test(self._fit, r_matrix, self.use_t if use_f is None else use_f)
 
     def anova(self, type: int | str = 2) -> pd.DataFrame:
         """Test each term: by sums of squares, or for a GLM by deviance.
@@ -172,11 +177,11 @@ class Result(Attributes):
 
     def vif(self) -> pd.DataFrame:
         """Return each term's generalised variance inflation factor, its df, and GVIF^(1/(2 df))."""
-        return influence.vif(self._fit.solution)
+        return inflation.vif(self._fit)
 
     def diagnostics(self, lags: int = 1) -> pd.DataFrame:
         """Return the checks that suit this model. ``lags`` is the order of Breusch-Godfrey's."""
-        return diagnostics.diagnostics(self._fit.solution, lags)
+        return diagnostics.diagnostics(self._fit, lags)
 
     # Meaning
 
@@ -241,8 +246,8 @@ class Result(Attributes):
 
     def partial(self, term: str | Sequence[str]) -> Result:
         """Return the partitioned fit of one term, or several, with all others as controls."""
-        solution = focus(self._fit.solution, [term] if isinstance(term, str) else term)
-        return Result(self.model, replace(self._fit, solution=solution), self._options)
+        labels = [term] if isinstance(term, str) else term
+        return Result(self.model, partial.partial(self._fit, labels), self._options)
 
     def equation(self, digits: int = 4) -> Equation:
         """Return the fitted equation: a string that a notebook typesets."""
@@ -325,8 +330,7 @@ class Result(Attributes):
 
     def update(self, formula: str) -> Result:
         """Fit a changed formula in the same way. ``.`` stands for the present side."""
-        result: Result = self.model.update(formula).fit(**self._options)
-        return result
+        return self.model.update(formula).fit(**self._options)
 
     def __repr__(self) -> str:
         return self.summary2().as_text()

@@ -11,6 +11,7 @@ from scipy import sparse
 
 from regformula.caching import cached
 from regformula.data.values import Array
+from regformula.design.basis import Basis
 from regformula.design.design import Design
 from regformula.design.rows import InMemory, Rows
 from regformula.errors import DataError, count
@@ -77,6 +78,8 @@ class Absorbed:
     ----------
     used : list of ndarray
         Which cells of each term have rows, once singletons are gone.
+    components : list of tuple
+        For the first term with each other one, which connected set each level is in.
     constant : int
         1 if the formula has an intercept, which the factors replace.
     size : float
@@ -85,17 +88,10 @@ class Absorbed:
 
     cells: list[Cells]
     used: list[Array]
-    design: Design
+    components: list[tuple[Array, Array]]
     constant: int
     size: float
     notes: tuple[str, ...]
-
-    @cached
-    def rows(self) -> Rows:
-        """The response, weights, clusters and cells of the fitted rows."""
-        assert isinstance(self.design.table, InMemory)
-        rows = replace(self.design.table.rows, atoms=(), codes=(), absorbed=())
-        return rows.part(0, rows.size)
 
     @cached
     def sizes(self) -> list[int]:
@@ -107,12 +103,12 @@ class Absorbed:
         """The degrees of freedom that they take. Like fixest, this counts one overlap for each."""
         return sum(self.sizes) - len(self.sizes) + 1
 
-    def nested_rank(self) -> int:
+    def nested_rank(self, rows: Rows) -> int:
         """Return the degrees of freedom of the terms that lie within clusters."""
         nested = [
             size - 1
-            for size, codes, cells in zip(self.sizes, self.rows.cells, self.cells, strict=True)
-            if any(_is_nested(codes, len(cells), clusters) for clusters in self.rows.clusters)
+            for size, codes, cells in zip(self.sizes, rows.cells, self.cells, strict=True)
+            if any(_is_nested(codes, len(cells), clusters) for clusters in rows.clusters)
         ]
         return sum(nested)
 
@@ -126,22 +122,8 @@ class Absorbed:
             lost |= first[codes[0]] != other[found]
         return replace(rows, cells=codes), lost
 
-    @cached
-    def components(self) -> list[tuple[Array, Array]]:
-        """For the first term with each other one, which connected set each level is in."""
-        from scipy.sparse.csgraph import connected_components
-
-        first, components = len(self.cells[0]), []
-        for cells, codes in zip(self.cells[1:], self.rows.cells[1:], strict=True):
-            edges = np.ones(len(codes)), (self.rows.cells[0], codes + first)
-            graph = sparse.coo_array(edges, shape=(first + len(cells),) * 2)
-            labels = connected_components(graph, directed=False)[1]
-            components.append((labels[:first], labels[first:]))
-        return components
-
-    def effects(self, design: Design, coef: Array) -> dict[str, pd.Series]:
+    def effects(self, basis: Basis, coef: Array) -> dict[str, pd.Series]:
         """Return each term's effects. In each connected set, later terms have one level at 0."""
-        basis = design.basis
         shifted = basis.to_shifted(coef)
         values = [table[:, -1] - table[:, :-1] @ shifted for table in basis.effects]
         if self.constant:
@@ -157,6 +139,20 @@ class Absorbed:
             cells.label: pd.Series(value, cells.index(), name=cells.label)[used]
             for cells, value, used in zip(self.cells, values, self.used, strict=True)
         }
+
+
+def _components(rows: Rows, sizes: Sequence[int]) -> list[tuple[Array, Array]]:
+    """Return, for the first term with each other one, which connected set each level is in."""
+    from scipy.sparse.csgraph import connected_components
+
+    cells = rows.cells if rows.positions is None else [c[rows.positions] for c in rows.cells]
+    first, components = sizes[0], []
+    for size, codes in zip(sizes[1:], cells[1:], strict=True):
+        edges = np.ones(len(codes)), (cells[0], codes + first)
+        graph = sparse.coo_array(edges, shape=(first + size,) * 2)
+        labels = connected_components(graph, directed=False)[1]
+        components.append((labels[:first], labels[first:]))
+    return components
 
 
 def _is_nested(codes: Array, size: int, clusters: Array) -> bool:
@@ -192,7 +188,9 @@ def absorb(design: Design) -> tuple[Design, Absorbed, Array]:
     constant = int(design.layout.has_intercept)
     basis = replace(design.basis, kept=design.basis.kept[constant:], effects=effects)
     within = Design(InMemory(rows, tally, table.labels, places), basis, design.origin)
-    absorbed = Absorbed(cells, used, within, constant, float(norms[-1]), tuple(notes))
+    absorbed = Absorbed(
+        cells, used, _components(rows, sizes), constant, float(norms[-1]), tuple(notes)
+    )
     return within, absorbed, _LEFT_OVER * norms[:-1] + basis.shift.noise(norms[:-1])
 
 

@@ -4,25 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from regformula.core.fit import Fit
+from regformula.core.statistics import LABELS
 from regformula.errors import listing
-from regformula.inference.fit import Fit
-from regformula.inference.measures import optional
 from regformula.inference.nesting import same_rows
 from regformula.report.formats import STARS_NOTE, Style, statistic
+from regformula.report.layout import layout_of
 from regformula.report.notes import notes_of
 from regformula.report.report import Report
 from regformula.report.table import Table
 
 _NO_COMPARISON = "so R-squared, AIC and BIC do not compare."
-_MEASURES = {
-    "nobs": ("N", "%d"),
-    "rsquared": ("R-squared", "%.4f"),
-    "rsquared_adj": ("Adj. R-squared", "%.4f"),
-    "rsquared_within": ("Within R-squared", "%.4f"),
-    "prsquared": ("Pseudo R-squared", "%.4f"),
-    "aic": ("AIC", "%.2f"),
-    "bic": ("BIC", "%.2f"),
-}
 
 
 def comparison(fits: Sequence[Fit], names: Sequence[str], style: Style) -> Report:
@@ -33,16 +25,19 @@ def comparison(fits: Sequence[Fit], names: Sequence[str], style: Style) -> Repor
         estimates, errors = zip(*(column.get(term, ("", "")) for column in columns), strict=True)
         rows += [[style.label(term), *estimates], ["", *errors]]
     start = len(rows)
-    responses = [style.label(fit.solution.design.schema.response) for fit in fits]
-    rows += [["Dependent Variable", *responses], ["Model", *(fit.solution.name for fit in fits)]]
-    for key, (label, pattern) in _MEASURES.items():
-        values = [optional(fit, key) for fit in fits]
-        if any(value is not None for value in values):
-            rows.append([label, *("" if v is None else statistic(v, pattern) for v in values)])
+    responses = [style.label(fit.schema.response) for fit in fits]
+    rows += [["Dependent Variable", *responses], ["Model", *(fit.name for fit in fits)]]
+    labels = LABELS | {k: label for fit in fits for k, label in layout_of(fit).labels.items()}
+    for key, label in labels.items():
+        if pattern := label.compared:
+            values = [fit.statistic(key) for fit in fits]
+            cells = ["" if value is None else statistic(value, pattern) for value in values]
+            if any(cells):
+                rows.append(["N" if key == "nobs" else label.text, *cells])
     table = Table(rows, "l" * (len(fits) + 1), ["", *names], breaks=(start,))
     notes = ["Standard errors are in parentheses." + f" {STARS_NOTE}" * style.stars]
-    if not all(same_rows(fits[0].solution, fit.solution) for fit in fits[1:]):
-        sizes = listing([f"{fit.solution.design.nobs:.10g}" for fit in fits], 20, quote=False)
+    if not all(same_rows(fits[0], fit) for fit in fits[1:]):
+        sizes = listing([f"{fit.design.nobs:.10g}" for fit in fits], 20, quote=False)
         notes.append(f"The models use different rows (N = {sizes}), {_NO_COMPARISON}")
     elif len(set(responses)) > 1:
         notes.append(f"The responses differ, {_NO_COMPARISON}")
@@ -50,7 +45,7 @@ def comparison(fits: Sequence[Fit], names: Sequence[str], style: Style) -> Repor
 
 
 def _cells(fit: Fit, style: Style) -> dict[str, tuple[str, str]]:
-    rows = fit.columns(fit.params, fit.bse, style.alpha).tolist()
+    rows = fit.coefficients.columns(style.alpha).tolist()
     return {
         name: (style.number(estimate) + style.mark(p), f"({style.number(error)})")
         for name, (estimate, error, _, p, _, _) in zip(fit.names, rows, strict=True)

@@ -6,7 +6,8 @@ import math
 import re
 from collections.abc import Callable
 
-from regformula.inference.fit import Fit
+from regformula.core.capabilities import Focus
+from regformula.core.fit import Fit
 from regformula.report.notes import mean_label
 from regformula.report.render import printable
 
@@ -59,10 +60,9 @@ def _as_math(name: str) -> str:
 def _sides(
     fit: Fit, digits: int, word: Callable[[str], str], times: str, number: Callable[[str], str]
 ) -> tuple[str, list[str]]:
-    solution = fit.solution
-    schema, left = solution.design.schema, mean_label(fit)
-    if solution.link.name != "identity":
-        left = f"{solution.link.name}({left if left.startswith('P(') else f'E[{left}]'})"
+    schema, left = fit.schema, mean_label(fit)
+    if fit.link.name != "identity":
+        left = f"{fit.link.name}({left if left.startswith('P(') else f'E[{left}]'})"
     terms = [
         f"{'-' if value < 0 else '+'} {number(f'{abs(value):.{digits}g}')}"
         + ("" if name == "Intercept" else times + word(name))
@@ -70,8 +70,9 @@ def _sides(
         if not math.isnan(value)
     ]
     others = [item.label for item in schema.inputs.offsets]
-    others += ["controls"] * ("focal" in solution.details) + ["fixed effects"] * bool(
-        solution.absorbed
-    )
+    if fit.find(Focus):
+        others.append("controls")
+    if fit.working.main.absorbed:
+        others.append("fixed effects")
     first, *rest = [*terms, *(f"+ {word(text)}" for text in others)] or ["+ 0"]
     return word(left), [first[2:] if first[0] == "+" else "-" + first[2:], *rest]

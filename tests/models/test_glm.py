@@ -191,7 +191,7 @@ def test_the_others_are_their_limits(panel, name, response, level):
     assert res.params[~np.isfinite(res.params)].to_dict() == infinite[level]
     expected = limit.predict(rest).reindex(panel.index, fill_value=0)
     close(res.predict(panel), expected, 1e-8)
-    close(res.fittedvalues, expected, 1e-8)
+    close(res.predict(), expected, 1e-8)
     assert res.validate().ok
     assert np.isfinite(res.anova()["deviance"]).all()
     assert np.isfinite(res.conf_int(method="profile").loc["x"]).all()

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from regformula.core.fit import Fit
 from regformula.data.values import Array, as_factor, as_float, is_temporal, label_array, take
 from regformula.errors import Error, listing, require
 from regformula.expressions.levels import recode
-from regformula.inference.fit import Fit
 from regformula.inference.grid import Predictors
 from regformula.inference.prediction import Prediction, predict
 from regformula.report.notes import mean_label
@@ -24,9 +24,9 @@ def draw(
     fit: Fit, variable: str | None, by: str | None, ax: Any, alpha: float, with_data: bool
 ) -> Any:
     """Draw the prediction along a variable. Others are at their mean or commonest level."""
-    if fit.solution.absorbed:
+    if fit.working.main.absorbed:
         raise Error('With absorbed factors, plot "coefficients", or partial(term).plot().')
-    data = Predictors(fit.solution.design, "This plot")
+    data = Predictors(fit.design, "This plot")
     if not data.names:
         raise Error("The model has no predictor to draw it along.")
     factors = [name for name in data.names if data.is_factor(name)]
@@ -56,7 +56,7 @@ def draw(
         else np.zeros(data.chunk.size, int)
     )
     handles, drawn = [], canvas.some_rows(data.chunk.size)
-    response = fit.solution.design.response if with_data else None
+    response = fit.design.response if with_data else None
     for i, level in enumerate(levels):
         colour, dodge = f"C{i}", 0.6 * (i + 0.5) / len(levels) - 0.3
         values = points or _range(take(data.chunk.columns[along], groups == i), 200)
@@ -130,14 +130,12 @@ def _surface(fit: Fit, data: Predictors, names: list[str], ax: Any) -> Any:
     grid = data.crossing(
         {k: _range(data.chunk.columns[k], 25) for k in names} | _typical(data, {*names})
     )
-    mean = predict(fit.solution, grid, "mean", {}).to_numpy()
+    mean = predict(fit, grid, "mean", {}).to_numpy()
     x, y, z = (np.reshape(values, (25, 25)) for values in (*(grid.columns[k] for k in names), mean))
     ax.plot_surface(x, y, z, cmap="viridis", alpha=0.5, linewidth=0)
     rows = canvas.some_rows(data.chunk.size)
     points = (as_float(data.chunk.columns[name][rows]) for name in names)
-    ax.scatter(
-        *points, fit.solution.design.response[rows], color="0.2", **canvas.dots(data.chunk.size)
-    )
+    ax.scatter(*points, fit.design.response[rows], color="0.2", **canvas.dots(data.chunk.size))
     ax.set(xlabel=literal(names[0]), ylabel=literal(names[1]), zlabel=literal(mean_label(fit)))
     ax.set_box_aspect(None, zoom=0.88)
     canvas.say_if_sampled(ax, data.chunk.size)

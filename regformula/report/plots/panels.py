@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from regformula.core.capabilities import Focus, Leverage
+from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error
-from regformula.estimators.partitioned import residualized
-from regformula.inference.fit import Fit
 from regformula.inference.influence import Influence
-from regformula.inference.prediction import predict, residuals
+from regformula.inference.partial import residualized
+from regformula.inference.prediction import predict
+from regformula.inference.residuals import kinds_of, residuals
 from regformula.report.plots import canvas
 from regformula.report.plots.canvas import literal
 
@@ -26,13 +28,13 @@ def coefficients(fit: Fit, ax: Any, alpha: float) -> Any:
         raise Error("The model has no coefficient to draw.")
     shown = [i for i, name in enumerate(fit.names) if name != "Intercept"] or [0]
     total, shown = len(shown), shown[:_MOST_TERMS]
-    values = fit.columns(fit.params, fit.bse, alpha)[shown][:, [0, 4, 5]]
+    values = fit.coefficients.columns(alpha)[shown][:, [0, 4, 5]]
     labels = [
         literal(fit.names[i]) + ("" if np.isfinite(fit.params[i]) else f" ({fit.params[i]})")
         for i in shown
     ]
     values[~np.isfinite(values)] = np.nan
-    is_odds = fit.solution.link.name == "logit"
+    is_odds = fit.link.name == "logit"
     estimate, low, high = (np.exp(values.clip(-600, 600)) if is_odds else values).T
     ax = ax or canvas.axes(size=(6.4, 1.2 + 0.32 * len(shown)), layout="constrained")
     ax.axvline(float(is_odds), **_LINE)
@@ -53,14 +55,13 @@ def coefficients(fit: Fit, ax: Any, alpha: float) -> Any:
 
 def partial(fit: Fit, ax: Any) -> Any:
     """Draw the adjusted scatter with its slope; beside the unadjusted one, unless given ``ax``."""
-    solution = fit.solution
-    if "focal" not in solution.details or len(fit.names) != 1 or np.isnan(fit.params[0]):
+    if not fit.find(Focus) or len(fit.names) != 1 or np.isnan(fit.params[0]):
         raise Error('This plot needs one focal column with an estimate, as from partial("x").')
-    design, adjusted = solution.design, residualized(solution)
+    design, adjusted = fit.design, residualized(fit)
     response, name = adjusted.columns
     if ax is None:
         before, ax = canvas.axes(1, 2, size=(9.6, 4.2))
-        x = design.with_layout(design.layout).dot(np.eye(len(solution.params))[fit.shown][0])
+        x = design.with_layout(design.layout).dot(np.eye(len(fit.working.params))[fit.shown][0])
         y, weights = design.response, design.weights
         moments = np.cov(x, y, aweights=weights)
         centre = np.average(x, weights=weights), np.average(y, weights=weights)
@@ -87,17 +88,15 @@ def diagnostics(fit: Fit, ax: Any) -> Any:
     """Draw residuals against fitted values, a Q-Q plot, scale against location, and leverage."""
     if ax is not None:
         raise Error("The diagnostics have four panels, so they take no ax=.")
-    solution, influence = fit.solution, Influence(fit)
-    fitted = predict(solution, None, "linear", {})
+    influence = Influence(fit)
+    fitted = predict(fit, None, "linear", {})
     eta, standard, hat = fitted.to_numpy(), influence.resid_studentized, influence.hat_matrix_diag
-    raw, normal = residuals(solution, "pearson").to_numpy(), standard
-    is_linear = solution.style == "linear"
+    raw, normal = residuals(fit, "whitened"), standard
+    is_linear = fit.link.name == "identity" and fit.require(Leverage, "diagnostic plots").is_exact
     standard = np.where(np.isfinite(eta), standard, np.nan)
-    if not is_linear:
+    if not is_linear and "deviance" in kinds_of(fit):
         with np.errstate(all="ignore"):
-            normal = residuals(solution, "deviance").to_numpy() / np.sqrt(
-                solution.scale * (1 - hat)
-            )
+            normal = residuals(fit, "deviance") / np.sqrt(fit.scale * (1 - hat))
     normal = np.where(np.isfinite(eta), normal, np.nan)
     extreme, influential = (
         _largest(np.abs(standard)),
@@ -153,7 +152,7 @@ def diagnostics(fit: Fit, ax: Any) -> Any:
             _smooth(panel, x[rows], y[rows])
     grid[0].axhline(0, **_LINE)
     grid[1].axline((0, 0), slope=1, **_LINE)
-    _cook_contours(grid[3], solution.rank)
+    _cook_contours(grid[3], fit.working.rank)
     return grid[0].figure
 
 

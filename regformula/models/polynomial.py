@@ -6,20 +6,59 @@ import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
 
 from regformula import limits
+from regformula.core.estimate import Estimate
+from regformula.core.fit import Fit
 from regformula.design.binding import Numeric
-from regformula.design.block import Block, times
+from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.errors import Error, FormulaError, choose
-from regformula.estimators.estimate import Estimate
-from regformula.estimators.least_squares import LeastSquares, solve
-from regformula.estimators.solution import Solution
-from regformula.estimators.statistics import LinearStatistics
 from regformula.formula.terms import Formula, Term, Variable, power, term_key
+from regformula.inference.leverage import leverage, room_left
+from regformula.interface.functions import make_model, model_function
+from regformula.interface.model import Model
+from regformula.interface.options import Options
+from regformula.models.least_squares import residuals
+from regformula.models.least_squares.estimator import LeastSquares
+
+_HEADINGS = ["Df Resid.", "R-squared", "AIC", "BIC", "LOOCV"]
+
+
+@model_function
+def polynomial(
+    formula: str,
+    data: object,
+    degree: int | str = 2,
+    max_degree: int = 8,
+    **options: Unpack[Options],
+) -> Model:
+    """Make a linear model of all powers and products of the formula's numeric variables.
+
+    The coefficients are raw, in ascending degree. Other terms follow unchanged.
+
+    Parameters
+    ----------
+    formula, data
+    degree : int or {"aic", "bic", "loocv"}
+        The total degree, or the criterion that chooses it. The result then has ``degree``, and in
+        ``selection`` the table that it was chosen from.
+    max_degree : int
+        The highest degree to try.
+    **options
+
+    Examples
+    --------
+    >>> import regformula as rf
+    >>> penguins = rf.datasets.load("penguins")
+    >>> rf.polynomial("body_mass_g ~ flipper_length_mm", penguins).fit().params.index.tolist()
+    ['Intercept', 'flipper_length_mm', 'I(flipper_length_mm ** 2)']
+    """
+    return make_model(formula, data, Polynomial(degree, max_degree), options)
 
 
 @dataclass(frozen=True)
@@ -41,30 +80,42 @@ class Polynomial:
     def fit(self, design: Design) -> Estimate:
         """Estimate the coefficients."""
         if not isinstance(self.degree, str):
-            solution = solve(design.with_formula(expand(design, int(self.degree))))
-            return replace(solution, details={"degree": int(self.degree)}).estimate()
+            return _estimate_of(_fit(design, int(self.degree)), int(self.degree))
         fits = self._candidates(design)
         table = pd.DataFrame(map(_criteria, fits), pd.RangeIndex(1, len(fits) + 1, name="degree"))
         scores = table[self.degree].fillna(np.inf)
         best = len(fits) if fits[-1].is_perfect else int(scores.idxmin())
         note = f"Degree {best} has the lowest {self.degree.upper()} of degrees 1 to {len(fits)}."
-        solution = fits[best - 1]
-        details = {"degree": best, "selection": table}
-        return replace(solution, details=details, notes=(*solution.notes, note)).estimate()
+        shown = table.set_axis(_HEADINGS, axis=1).rename(index={best: f"{best} (chosen)"})
+        estimate = _estimate_of(fits[best - 1], best)
+        return replace(
+            estimate,
+            statistics={**estimate.statistics, "selection": table},
+            notes=[*estimate.notes, note],
+            tables={"Degree": shown.convert_dtypes(convert_floating=False)},
+        )
 
-    def _candidates(self, design: Design) -> list[Solution]:
+    def _candidates(self, design: Design) -> list[Fit]:
         """Fit rising degrees, for as long as the data can tell one from the last."""
-        fits = [solve(design.with_formula(expand(design, 1)))]
+        most_terms = min(design.nobs, limits.COLUMNS // 5)
+        fits = [_fit(design, 1)]
         for degree in range(2, self.max_degree + 1):
-            if fits[-1].is_perfect or _count(design, degree) > min(
-                design.nobs, limits.COLUMNS // 5
-            ):
+            if fits[-1].is_perfect or _count(design, degree) > most_terms:
                 break
-            solution = solve(design.with_formula(expand(design, degree)))
-            if solution.rank == fits[-1].rank or solution.df_resid < 2:
+            fit = _fit(design, degree)
+            if fit.working.rank == fits[-1].working.rank or fit.df_resid < 2:
                 break
-            fits.append(solution)
+            fits.append(fit)
         return fits
+
+
+def _fit(design: Design, degree: int) -> Fit:
+    return Fit.of(LeastSquares(), design.with_formula(expand(design, degree)))
+
+
+def _estimate_of(fit: Fit, degree: int) -> Estimate:
+    statistics = {**fit.estimate.statistics, "degree": degree}
+    return replace(fit.estimate, statistics=statistics, fitted_on=fit.design)
 
 
 def _numeric_variables(design: Design) -> list[Variable]:
@@ -101,24 +152,17 @@ def expand(design: Design, degree: int) -> Formula:
     return replace(formula, terms=(*terms, *(t for t in formula.terms if term_key(t) not in keys)))
 
 
-def _criteria(solution: Solution) -> dict[str, float]:
-    def press(block: Block) -> tuple[float, float]:
-        at = solution.at(block)
-        room = 1 - solution.leverage(block, at)
-        errors = np.divide(at.residual, room, out=np.full(block.size, np.inf), where=room > 1e-12)
-        return block.total(errors**2), float(times(block.rows.weights, np.ones(block.size)).sum())
+def _criteria(fit: Fit) -> dict[str, float]:
+    def left_out_errors(block: Block) -> tuple[float, float]:
+        errors = residuals.in_block(fit, block) / room_left(leverage(fit, block))
+        # A row of leverage 1 cannot be predicted from the others at all.
+        return block.total(np.nan_to_num(errors**2, nan=np.inf)), block.total(np.ones(block.size))
 
-    if solution.absorbed:
+    if fit.working.main.absorbed:
         raise Error("The degree cannot be chosen with absorbed factors. Give it as a number.")
-    errors, weight = solution.design.reduce(press, wide=True)
-    statistics = LinearStatistics(solution)
-    return {
-        "df_resid": solution.df_resid,
-        "rsquared": statistics.rsquared,
-        "aic": statistics.aic,
-        "bic": statistics.bic,
-        "loocv": errors / weight,
-    }
+    errors, weight = fit.design.reduce(left_out_errors, wide=True)
+    criteria = {name: fit.statistic(name) for name in ("df_resid", "rsquared", "aic", "bic")}
+    return criteria | {"loocv": errors / weight}
 
 
 def _raised(variable: Variable, exponent: int) -> Variable:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from regformula.inference.checks import Check, checks
-from regformula.inference.fit import Fit
+from regformula.compat.checks import Check, checks
+from regformula.core.fit import Fit
 from regformula.report.report import Report
 from regformula.report.table import Table
 

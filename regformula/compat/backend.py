@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import inspect
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from regformula.compat.twin import Arrays, Twin
+from regformula.core.capabilities import Comparable
+from regformula.core.estimate import Estimate
+from regformula.core.fit import Fit
+from regformula.core.working import LinearPredictor, Working
 from regformula.data.values import Array
 from regformula.design.design import Design
-from regformula.errors import ConvergenceError, DataError, Error, SeparationError, listing
-from regformula.estimators.estimate import Estimate
-from regformula.estimators.glm import GLM
-from regformula.estimators.solution import Solution
+from regformula.errors import ConvergenceError, DataError, Error, SeparationError, count, listing
 from regformula.numerics.factorization import factorize
 from regformula.numerics.families import family_of
 from regformula.numerics.links import LINKS, Link
+from regformula.numerics.newton import Likelihood
+from regformula.numerics.search import Search
 
 _STATISTICS = (
     "rsquared rsquared_adj fvalue f_pvalue ssr ess scale llf llnull llr llr_pvalue aic bic "
@@ -65,13 +69,10 @@ class Statsmodels:
         working, kept = factors.design, factors.design.basis.kept
         if not len(kept):
             raise DataError("Every column is zero, so there is nothing to estimate.")
-        zeros = np.zeros(len(design.names))
-        draft = Solution(
-            working, zeros[kept], factors.root, zeros, 0, "", "custom", null=factors.null
-        )
+        predictor = LinearPredictor(working.basis, null=factors.null)
         # statsmodels gets the raw columns, so that its numbers are the usual ones, unless their
         # units or collinearity would cost it digits.
-        exog, to_working = design.dense()[:, kept], np.linalg.inv(draft.mapping[kept])
+        exog, to_working = design.dense()[:, kept], np.linalg.inv(predictor.gradients[kept])
         unit = self.unit(design.response)
         if unit != 1 or np.linalg.cond(exog.T @ exog) > 1e13:
             to_working = factors.root * np.sqrt(len(exog))
@@ -84,21 +85,19 @@ class Statsmodels:
         link = self._link(results, exog @ params + design.offset)
         _check_finite_optimum(design, link, np.asarray(results.predict()))
         to_working = to_working * unit
-        return (
-            replace(
-                draft,
-                coef=to_working @ params,
-                bread=to_working @ cov @ to_working.T,
-                params=draft.to_raw(to_working @ params),
-                df_resid=results.df_resid,
-                name=self.cls.__name__,
-                use_t=bool(results.use_t),
-                link=link,
-                estimator=self,
-                details=_statistics(results),
-            )
-            .with_aliases()
-            .estimate()
+        settings = {k: v for k, v in {**self.fit_options, **options}.items() if k != "cov_type"}
+        return Estimate.of(
+            Working.of([predictor], to_working @ params, to_working @ cov @ to_working.T),
+            results.df_resid,
+            name=self.cls.__name__,
+            use_t=bool(results.use_t),
+            link=link,
+            statistics=_statistics(results),
+            capabilities=[
+                # Quantile regression stops iterating at a change of 1e-6, so differs from itself.
+                _BackendTwin(self, 4 if self.cls.__name__ == "QuantReg" else Twin.digits),
+                Comparable((self.cls.__name__, link.name, repr(sorted(settings.items())))),
+            ],
         )
 
     def unit(self, response: Array) -> float:
@@ -153,9 +152,30 @@ def _check_finite_optimum(design: Design, link: Link, means: Array) -> None:
     is_binomial = link.limits[1] == 1
     room = np.minimum(means, 1 - means) if is_binomial else means / means.mean()
     if room.min() < 1e-6:
-        ours = GLM(*family_of("binomial" if is_binomial else "poisson", link)).fit(design).solution
-        if ours and ours.separation:
-            raise SeparationError(f"{ours.flaws[0]} Use rf.glm to get them.")
+        family, link = family_of("binomial" if is_binomial else "poisson", link)
+        search = Search(Likelihood(design.shifted(), family, link), maxiter=200, tol=1.0)
+        search.run()
+        if search.separation:
+            raise SeparationError(
+                f"Separation: {count(search.separation.rows, 'row')} can be predicted perfectly, "
+                "so some terms have no finite estimate. Use rf.glm to get the limits of the others."
+            )
+
+
+@dataclass(frozen=True)
+class _BackendTwin(Twin):
+    """The same class again, on the columns that ``validate`` chooses."""
+
+    backend: Statsmodels
+    digits: int
+
+    def results(self, fit: Fit, arrays: Arrays, **options: Any) -> Any:
+        options = {**fit.options, **options}
+        return self.backend.results(fit.design, arrays.response, arrays.matrix, **options)
+
+    def standardised(self, fit: Fit) -> tuple[Array, Array, float]:
+        response = fit.design.response
+        return response, fit.design.offset, self.backend.unit(response)
 
 
 def _statistics(results: Any) -> dict[str, Any]:

@@ -1,1 +1,0 @@
-"""Design to Estimate: least squares, generalised linear models and their relatives."""

@@ -1,0 +1,73 @@
+"""What the model functions share: making a Model, and the help on their common keywords."""
+
+from __future__ import annotations
+
+import inspect
+import textwrap
+from collections.abc import Callable
+from typing import TypeVar
+
+from regformula.core.estimate import Estimator
+from regformula.data.opening import open_source
+from regformula.design.request import expand
+from regformula.expressions.scope import Scope
+from regformula.interface.model import Model
+from regformula.interface.options import Options, make_request
+
+F = TypeVar("F", bound=Callable[..., Model])
+
+_FORMULA_AND_DATA = """\
+formula : str
+    Such as ``"y ~ x + C(g)"``, in R's or patsy's spelling.
+data : table, dict, path or query
+    A pandas, Polars or PyArrow table or a dict of arrays; the path of a file, a folder or a glob;
+    a Polars LazyFrame, a DuckDB relation or a Dask DataFrame; or a function that returns an
+    iterator of frames.
+"""
+_OPTIONS = """\
+weights, var_weights : str or array_like, optional
+    Inverse variances; give one of the two. Rows of weight 0 are not counted. Like the keywords
+    down to ``subset``, it takes a column's name, an expression, an array, or a Series, which is
+    matched by label.
+freq_weights : str or array_like, optional
+    How many times each row counts.
+offset, exposure : str or array_like, optional
+    Added to the linear predictor; the exposure as its logarithm.
+subset : str or array_like, optional
+    Which rows to use, as booleans or as labels.
+missing : {"drop", "raise"}
+    What to do with rows that have a missing value.
+env : dict, optional
+    The functions and constants that the formula may use, instead of the caller's. Beyond it, only
+    listed pure functions are then reachable.
+"""
+_DEFAULTS = {"missing": "drop"}
+
+
+def make_model(
+    formula: str, data: object, estimator: Estimator, options: Options, controls: str | None = None
+) -> Model:
+    """Return the model of a formula on its data."""
+    source = open_source(data)
+    request, source = make_request(expand(formula, source), source, options)
+    return Model(formula, request, source, Scope.of(options.get("env")), estimator, controls)
+
+
+def model_function(function: F) -> F:
+    """Write out a model function's common parameters, so that ``help`` shows them.
+
+    In its signature ``**options`` becomes the keywords of `Options`. In its docstring, the lines
+    ``formula, data`` and ``**options`` become their descriptions.
+    """
+    signature = inspect.signature(function)
+    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    common = [
+        inspect.Parameter(name, keyword, default=_DEFAULTS.get(name))
+        for name in Options.__annotations__
+    ]
+    vars(function)["__signature__"] = signature.replace(parameters=[*own, *common])
+    text = inspect.cleandoc(function.__doc__ or "") + "\n"
+    text = text.replace("\nformula, data\n", f"\n{_FORMULA_AND_DATA}")
+    function.__doc__ = textwrap.dedent(text.replace("\n**options\n", f"\n{_OPTIONS}"))
+    return function

@@ -1,0 +1,146 @@
+"""What a GLM can do: scores, residuals, likelihood-ratio tests, profiles and diagnostics."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from scipy import special
+
+from regformula.core.capabilities import Deviance, Leverage, Profile, Residuals, Scores
+from regformula.core.estimate import Estimator
+from regformula.core.fit import Fit
+from regformula.core.working import Working
+from regformula.data.values import Array
+from regformula.design.block import Block
+from regformula.design.design import Design
+from regformula.inference.diagnostics import (
+    Diagnostics,
+    Test,
+    binary_tests,
+    is_binary,
+    linear_tests,
+)
+from regformula.numerics.families import Family, FamilyRows
+from regformula.numerics.links import Link
+from regformula.numerics.newton import Likelihood, Objective
+
+# At this η the mean has reached its limit, and unlike infinity it makes no NaN.
+_FAR = 1e150
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """A family and a link. ``observed`` bases errors on the observed information."""
+
+    family: Family
+    link: Link
+    observed: bool = False
+
+    def at(self, working: Working, block: Block) -> FamilyRows:
+        """Return the family at the estimate, in a block of the fitted rows."""
+        eta = working.main.values(block, working.coef)
+        if working.main.separation:
+            eta = np.nan_to_num(eta, posinf=_FAR, neginf=-_FAR)
+        with np.errstate(over="ignore"):
+            return FamilyRows(self.family, self.link, block.response, eta, block.rows.weights)
+
+
+@dataclass(frozen=True)
+class GLMScores(Scores, Leverage):
+    """Σ w_i (y_i - μ_i) μ_i' x_i / V(μ_i) = 0."""
+
+    distribution: Distribution
+
+    def weights(self, fit: Fit, block: Block) -> Array:
+        """Return w (y - μ) μ' / V."""
+        return self.distribution.at(fit.working, block).score
+
+    def information(self, fit: Fit, block: Block) -> Array | None:
+        """Return w μ'² / V, or the observed information."""
+        at = self.distribution.at(fit.working, block)
+        information: Array | None = at.information(self.distribution.observed)
+        return information
+
+
+def residuals_of(distribution: Distribution) -> Residuals:
+    """Return the response, Pearson and deviance residuals; of one repeat of each row."""
+    kinds = ("response", "whitened", "pearson", "deviance")
+    return Residuals({kind: partial(_residuals, distribution, kind) for kind in kinds})
+
+
+def _residuals(distribution: Distribution, kind: str, fit: Fit) -> Array:
+    def in_block(block: Block) -> Array:
+        at = distribution.at(fit.working, block)
+        if kind == "response":
+            return np.asarray(at.residual)
+        repeats = 1 if block.rows.frequencies is None else block.rows.frequencies
+        if kind == "deviance":
+            return np.asarray(np.sign(at.residual) * np.sqrt(np.maximum(at.deviance, 0) / repeats))
+        return np.asarray(at.pearson / np.sqrt(repeats))
+
+    return fit.design.collect(in_block)
+
+
+@dataclass(frozen=True)
+class GLMDeviance(Deviance):
+    """The deviance. ``smaller`` fits the models that leave out a term."""
+
+    distribution: Distribution
+    smaller: Estimator
+    estimates_alpha: bool
+
+    def on_columns(self, fit: Fit, design: Design) -> tuple[float, float]:
+        """Return the deviance and the residual degrees of freedom with fewer columns."""
+        if design.layout.names:
+            smaller = Fit.of(self.smaller, design)
+            return self.of(smaller), smaller.df_resid
+        family, link = self.distribution.family, self.distribution.link
+        with np.errstate(all="ignore"):
+            at = FamilyRows(family, link, design.response, design.offset, design.weights)
+            return float(at.deviance.sum()), design.nobs
+
+    def gain(self, smaller: Fit, larger: Fit) -> float:
+        """Return the fall in deviance; or, as each α has its own deviance, twice the rise in ℓ."""
+        if self.estimates_alpha:
+            return float(2 * (larger.statistic("llf") - smaller.statistic("llf")))
+        return super().gain(smaller, larger)
+
+
+@dataclass(frozen=True)
+class GLMProfile(Profile):
+    """The deviance of the rows that are not separated, with Firth's penalty if the fit had it."""
+
+    distribution: Distribution
+    firth: bool
+
+    def objective(self, fit: Fit) -> Objective:
+        """Return it as a function of the working coefficients."""
+        design, working = fit.design, fit.working
+        if working.main.separation:
+            design = design.restricted(lambda b: np.isfinite(working.main.values(b, working.coef)))
+        return Likelihood(design, self.distribution.family, self.distribution.link, self.firth)
+
+
+@dataclass(frozen=True)
+class GLMDiagnostics(Diagnostics):
+    """The checks that suit a family."""
+
+    family: Family
+
+    def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
+        """Return the linear model's checks, or those of a binary response and of dispersion."""
+        family = self.family
+        if family.name == "gaussian" and fit.link.name == "identity":
+            return linear_tests(fit, lags)
+        tests = binary_tests(fit) if family.is_binomial else {}
+        # The dispersion of single trials is fixed by their mean.
+        if family.is_binomial and is_binary(fit):
+            return tests
+        chi2, df = fit.statistic("pearson_chi2"), fit.df_resid
+        dispersion = chi2 / df if df > 0 else np.nan
+        if family.is_open or family.name == "gaussian":
+            return {"Dispersion": Test(dispersion, df, np.nan, "Pearson chi2 / df")}
+        question = "Is Pearson chi2 / df above 1?"
+        return tests | {"Overdispersion": Test(dispersion, df, special.chdtrc(df, chi2), question)}

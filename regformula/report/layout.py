@@ -1,0 +1,82 @@
+"""Which statistics a model's summary lists, and in what order."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from regformula.core.capabilities import Capability
+from regformula.core.fit import Fit
+from regformula.core.statistics import LABELS, Label
+
+R_SQUAREDS = "rsquared rsquared_adj rsquared_within partial_rsquared"
+
+
+@dataclass(frozen=True)
+class SummaryLayout(Capability):
+    """The summary's blocks of statistics, each a list of names with spaces between.
+
+    A name is that of a statistic, or one of "model", "response", "date", "time", "link" and
+    "cov". Those that a fit lacks are left out.
+
+    Attributes
+    ----------
+    summary2 : str
+        The first block of ``summary2``, down the left column and then the right.
+    left, right : str
+        The two columns of the first block of ``summary``.
+    footer : str
+        A block under the coefficients, in both.
+    title, classic_title : str, optional
+        What the two call the model, if not by its name.
+    labels : mapping
+        How to show the statistics that only this model has. ``glance`` has them too.
+    """
+
+    summary2: str = (
+        f"model response date nobs df_model df_resid {R_SQUAREDS} prsquared aic bic llf "
+        "deviance scale"
+    )
+    left: str = "response model date time cov"
+    right: str = f"nobs df_resid df_model {R_SQUAREDS} prsquared llf aic bic"
+    footer: str = ""
+    title: str | None = None
+    classic_title: str | None = None
+    labels: Mapping[str, Label] = field(default_factory=dict)
+
+    def label(self, name: str) -> Label:
+        """Return how to show a statistic."""
+        return self.labels.get(name) or LABELS[name]
+
+
+# The tables of statsmodels' discrete models, which suit most fits by maximum likelihood. The
+# estimate gives "method" as a statistic.
+METHOD = {"method": Label("Method", "%s", in_glance=False)}
+MAXIMUM_LIKELIHOOD = SummaryLayout(
+    "model response date nobs df_model df_resid converged iterations method prsquared aic bic "
+    "llf llnull llr_pvalue scale",
+    left="response model method date time converged cov",
+    right="nobs df_resid df_model prsquared llf llnull llr_pvalue",
+    labels=METHOD,
+)
+
+
+def layout_of(fit: Fit) -> SummaryLayout:
+    """Return a fit's layout: by default the usual statistics, and then all of its own."""
+    if layout := fit.find(SummaryLayout):
+        return layout
+    own = {
+        name: Label(name, "%.5g")
+        for name in fit.estimate.statistics
+        if name not in LABELS and isinstance(fit.statistic(name), numbers.Real)
+    }
+    usual, names = SummaryLayout(), " ".join(name for name in own if name.isidentifier())
+    return SummaryLayout(f"{usual.summary2} {names}", right=f"{usual.right} {names}", labels=own)
+
+
+def glance(fit: Fit) -> dict[str, float]:
+    """Return the measures of fit that this model has."""
+    labels = {**LABELS, **layout_of(fit).labels}
+    values = {name: fit.statistic(name) for name, label in labels.items() if label.in_glance}
+    return {name: value for name, value in values.items() if value is not None}
