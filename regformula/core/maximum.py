@@ -22,17 +22,17 @@ from regformula.data.threads import own_threads
 from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.design.design import Design
-from regformula.errors import Error, listing
+from regformula.errors import Error, FormulaError, choose, listing
 from regformula.numerics.ascent import safe_root
 from regformula.numerics.likelihood import Equation, Likelihood, Search, Start
 from regformula.numerics.newton import Objective, Point
-from regformula.numerics.recession import separations
+from regformula.numerics.recession import combine, separations
 from regformula.numerics.row_likelihood import RowLikelihood
 from regformula.numerics.separation import at_limits
 
 MAXITER = 200
-# A sum below this share of its terms is rounding error in the flat directions.
-_CANCELLED = 1e-7
+# statsmodels' optimisers all aim at the same maximum, so their names all mean ours.
+_METHODS = ["newton", "bfgs", "lbfgs", "nm", "powell", "cg", "ncg"]
 
 
 def maximize(
@@ -91,6 +91,13 @@ def maximize(
     return Maximum(working, derivatives, summit.loglik, design.nobs, summit.peak.iterations)
 
 
+def check_method(method: str, tol: float) -> None:
+    """Accept statsmodels' options. The search ends at rounding error, so it meets any tol."""
+    choose("method", str(method).lower(), _METHODS)
+    if not tol > 0:
+        raise Error(f"tol must be above 0, not {tol}.")
+
+
 @dataclass(frozen=True, eq=False)
 class RowDerivatives(Scores, Profile):
     """The capabilities that follow from the derivatives of each row's log-likelihood.
@@ -122,6 +129,21 @@ class RowDerivatives(Scores, Profile):
             return Point(coef, -2 * sums.loglik, sums.score, sums.information, root)
 
         return at
+
+    def moved(self, fit: Fit, position: int, change: float) -> float:
+        """Return a parameter after a change, which for a positive one is of its logarithm."""
+        value, working = float(fit.params[position]), fit.working
+        if working.jacobian is None or not self.are_logarithms(working)[position]:
+            return value + change
+        return float(value * np.exp(change / value))
+
+    def are_logarithms(self, working: Working) -> Array:
+        """Return which of the parameters were estimated as logarithms."""
+        widths = [len(predictor.names) for predictor in working.predictors]
+        raw = np.repeat([equation.is_logarithm for equation in self.likelihood.equations], widths)
+        if working.jacobian is None:
+            return raw
+        return np.asarray(working.jacobian[:, raw].any(axis=1))
 
     def llnull(self, fit: Fit) -> float:
         """Return the log-likelihood with an intercept and the offset in each linear predictor."""
@@ -157,9 +179,7 @@ class Maximum:
         if separations:
             width = separations[0].null.vectors.shape[1]
             vectors = np.vstack([_raw_directions(p, width) for p in working.predictors])
-            moves = matrix @ vectors
-            moves[np.abs(moves) < _CANCELLED * (np.abs(matrix) @ np.abs(vectors))] = 0
-            params = at_limits(params, separations[0].signs(moves))
+            params = at_limits(params, separations[0].signs(combine(matrix, vectors)))
         params[matrix[:, _aliased(working)].any(axis=1)] = np.nan
         return replace(self, working=working.reported_as(params, matrix))
 
@@ -170,6 +190,9 @@ class Maximum:
         """
         working = self._exponentiated()
         names = fields.get("names") or [name for p in working.predictors for name in p.names]
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise FormulaError(f"Two parameters would be named {twice!r}. Write I({twice}).")
         statistics = {
             "llf": self.llf,
             "llnull": self.derivatives.llnull,
@@ -189,20 +212,18 @@ class Maximum:
 
     def _exponentiated(self) -> Working:
         """Return the estimate with the positive parameters themselves, not their logarithms."""
-        working, equations = self.working, self.derivatives.likelihood.equations
-        widths = [len(predictor.names) for predictor in working.predictors]
-        is_logarithm = np.repeat([equation.is_logarithm for equation in equations], widths)
+        working, is_logarithm = self.working, self.derivatives.are_logarithms(self.working)
         if not is_logarithm.any():
             return working
         params = working.params.copy()
         jacobian = np.eye(len(params)) if working.jacobian is None else working.jacobian.copy()
-        for i in np.flatnonzero(jacobian[:, is_logarithm].any(axis=1)):
+        for i in np.flatnonzero(is_logarithm):
             is_finite, params[i] = np.isfinite(params[i]), np.exp(params[i])
             jacobian[i] *= params[i] if is_finite else np.nan
         return working.reported_as(params, jacobian)
 
     def _warnings(self, working: Working, names: Sequence[str]) -> list[str]:
-        if not any(predictor.separation for predictor in working.predictors):
+        if not working.is_separated:
             return []
         is_lost = ~np.isfinite(self.working.params)
         if self.working.jacobian is None:

@@ -8,12 +8,14 @@ outcomes: one for a mean, or one for each level of a response that is labels.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from regformula.core.working import Working
 from regformula.data.values import Array
+from regformula.design.stack import Stack
 from regformula.numerics.links import IDENTITY, Link
 
 # Near the fifth root of the machine precision, where a five-point difference is most accurate.
@@ -30,12 +32,12 @@ class Predictor(ABC):
     Attributes
     ----------
     link : Link
-    outcomes : sequence of str
+    outcomes : sequence of labels
         The name of each outcome, if there are several.
     """
 
     link: Link = IDENTITY
-    outcomes: Sequence[str] = ()
+    outcomes: Sequence[Hashable] = ()
 
     @abstractmethod
     def index(self, eta: Array) -> Array:
@@ -51,6 +53,14 @@ class Predictor(ABC):
         length = np.abs(direction).max(axis=0)
         unit = direction / np.where(length > 0, length, 1)
         return np.asarray(_derivative(self.index_gradient, eta, unit) * length)
+
+    def at_limits(self, eta: Array, working: Working, stack: Stack) -> Array:
+        """Return the ``eta`` of some rows as the other methods need it.
+
+        Infinite linear predictors do not tell a prediction that depends on their differences.
+        Such a predictor returns finite ones that give the same limit.
+        """
+        return eta
 
     def values(self, eta: Array) -> Array:
         """Return the prediction, with shape (M, n). An infinite ``eta`` gives the limit."""

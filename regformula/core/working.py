@@ -22,6 +22,7 @@ from regformula.design.rows import Rows
 from regformula.design.stack import Stack, spans_of
 from regformula.numerics.absorbed import Absorbed
 from regformula.numerics.factorization import NullSpace
+from regformula.numerics.recession import combine
 from regformula.numerics.separation import Separation
 
 # The one column of every further parameter.
@@ -206,6 +207,39 @@ class Working:
         parts = zip(self.predictors, stack.blocks, self.spans, strict=True)
         values = [predictor.values(block, self.coef[span]) for predictor, block, span in parts]
         return values[0][None] if len(values) == 1 else np.array(values)
+
+    @property
+    def is_separated(self) -> bool:
+        """Whether the coefficients of any predictor are infinite."""
+        return any(predictor.separation for predictor in self.predictors)
+
+    def where_stopped(self, stack: Stack) -> Array:
+        """Return `linear` with the large finite values at which the search ended."""
+        finite = tuple(replace(predictor, separation=None) for predictor in self.predictors)
+        return replace(self, predictors=finite).linear(stack)
+
+    def combinations(self, stack: Stack, matrix: Array) -> Array:
+        """Return ``matrix @ linear(stack)`` at its limits; NaN where it is not estimable.
+
+        Under separation, a difference of two infinite predictors may be finite.
+        """
+        values = matrix @ self.where_stopped(stack)
+        separation, moves = None, {}
+        for k, (predictor, block) in enumerate(zip(self.predictors, stack.blocks, strict=True)):
+            if predictor.null:
+                values[np.ix_(matrix[:, k] != 0, predictor.null.departures(block).any(0))] = np.nan
+            if predictor.separation:
+                separation, moves[k] = (
+                    predictor.separation,
+                    predictor.separation.null.departures(block),
+                )
+        if separation is None:
+            return np.asarray(values)
+        departures = np.array(list(moves.values()))
+        for line, weights in zip(values, matrix[:, list(moves)], strict=True):
+            limits = separation.limits(combine(weights, departures), line)
+            line[:] = np.where(np.isnan(line), np.nan, limits)
+        return np.asarray(values)
 
     def to_params(self, change: Array) -> Array:
         """Map a change of θ, or a matrix with one in each column, to the parameters."""

@@ -14,6 +14,7 @@ import pandas as pd
 
 from regformula.core.capabilities import NewObservations
 from regformula.core.fit import Fit
+from regformula.core.predictor import Predictor
 from regformula.core.quantities import Quantities
 from regformula.data.frame import Frame
 from regformula.data.source import Chunk
@@ -64,9 +65,10 @@ class Points:
             values[:, self.positions] = self.design.collect(function, wide=height > 1)
         return values
 
-    def linear(self, fit: Fit, stack: Stack) -> Array:
-        """Return the linear predictors of a block of these rows."""
-        return estimable_linear(fit, stack) if self.is_new else fit.working.linear(stack)
+    def linear(self, fit: Fit, stack: Stack, predictor: Predictor) -> Array:
+        """Return the linear predictors of a block of these rows, for a prediction."""
+        eta = estimable_linear(fit, stack) if self.is_new else fit.working.linear(stack)
+        return predictor.at_limits(eta, fit.working, stack)
 
 
 def estimable_linear(fit: Fit, stack: Stack) -> Array:
@@ -102,7 +104,7 @@ def _warn_of_unknown(fit: Fit, points: Points, values: Array) -> None:
 def _values(fit: Fit, points: Points, which: str) -> Array:
     predictor = fit.predictor(which)
     return points.collect(
-        lambda block: predictor.values(points.linear(fit, fit.stack(block))),
+        lambda block: predictor.values(points.linear(fit, fit.stack(block), predictor)),
         max(len(predictor.outcomes), 1),
     )
 
@@ -159,7 +161,7 @@ class Prediction:
 
         def in_block(block: Block) -> Array:
             stack = fit.stack(block)
-            eta, rows = points.linear(fit, stack), []
+            eta, rows = points.linear(fit, stack, predictor), []
             with np.errstate(all="ignore"):
                 values, gradients = predictor.index(eta), predictor.index_gradient(eta)
             for value, gradient in zip(values, gradients, strict=True):

@@ -34,7 +34,9 @@ def residuals(fit: Fit, kind: str) -> Array:
         raise Error(f"This {fit.name} fit has no {kind} residuals. {others}")
 
     def in_block(block: Block) -> Array:
-        errors = block.response - fit.predictor().values(fit.linear(block))[0]
+        mean, stack = fit.predictor(), fit.stack(block)
+        eta = mean.at_limits(fit.working.linear(stack), fit.working, stack)
+        errors = block.response - mean.values(eta)[0]
         return whiten(block, errors) if kind == "whitened" else np.asarray(errors)
 
     return fit.design.collect(in_block)

@@ -75,6 +75,14 @@ def separations(summit: Summit) -> list[Separation | None]:
     return found
 
 
+def combine(weights: Array, moves: Array) -> Array:
+    """Return weighted sums of moves along the flat directions, and 0 where they cancel."""
+    sums = np.tensordot(weights, moves, 1)
+    return np.where(
+        np.abs(sums) < _NOISE * np.tensordot(np.abs(weights), np.abs(moves), 1), 0, sums
+    )
+
+
 def _column_sizes(design: Design, weight: float) -> Array:
     return np.asarray(np.sqrt(design.gram().diagonal() / weight))
 

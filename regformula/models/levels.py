@@ -1,0 +1,62 @@
+"""What the models for a response of labels share: the levels' shares, and their probabilities."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+
+import numpy as np
+
+from regformula.core.predictor import Predictor
+from regformula.data.values import Array, quotient
+from regformula.design.block import Block
+from regformula.design.design import Design
+from regformula.numerics.links import LINKS
+
+# Beyond this logit a probability has rounded to 0 or 1.
+_FAR = 800.0
+
+
+def level_totals(design: Design) -> Array:
+    """Return the total weight of each level of the response."""
+    levels = len(design.schema.outcomes)
+
+    def totals(block: Block) -> Array:
+        return np.bincount(block.response.astype(np.intp), block.rows.weights, levels)
+
+    return np.asarray(design.reduce(totals), dtype=float)
+
+
+def null_loglik(totals: Array) -> float:
+    """Return the log-likelihood if each level has the same probability in every row."""
+    return float(totals @ np.log(totals / totals.sum()))
+
+
+class LevelProbabilities(Predictor):
+    """The probability of each level. Intervals are symmetric in its logit."""
+
+    link = LINKS["logit"]
+
+    @abstractmethod
+    def values(self, eta: Array) -> Array:
+        """Return the probabilities, with a line for each level."""
+
+    @abstractmethod
+    def gradient(self, eta: Array) -> Array:
+        """Return their derivatives in each linear predictor."""
+
+    def index(self, eta: Array) -> Array:
+        """Return their logits."""
+        probabilities = self.values(eta)
+        with np.errstate(divide="ignore"):
+            logits = np.log(probabilities) - np.log(rest_of(probabilities))
+        return np.asarray(np.clip(logits, -_FAR, _FAR))
+
+    def index_gradient(self, eta: Array) -> Array:
+        """Return the derivatives of the logits, and 0 where a probability is at its limit."""
+        probabilities = self.values(eta)
+        return quotient(self.gradient(eta), (probabilities * rest_of(probabilities))[:, None], 0.0)
+
+
+def rest_of(probabilities: Array) -> Array:
+    """Return 1 - p as the sum of the other levels, which keeps its digits when p is near 1."""
+    return np.asarray((1 - np.eye(len(probabilities))) @ probabilities)

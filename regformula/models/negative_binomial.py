@@ -1,0 +1,96 @@
+"""Negative binomial regression (NB2): log μ = Xβ + offset, with Var y = μ + αμ².
+
+β and α are estimated together by maximum likelihood, and their errors come from the observed
+information (Cameron and Trivedi 2013, "Regression Analysis of Count Data", section 3.3).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Unpack
+
+import numpy as np
+
+from regformula.core.capabilities import Conventions
+from regformula.core.estimate import ROW_OPTIONS, Estimate
+from regformula.core.maximum import check_method, maximize
+from regformula.data.values import Array
+from regformula.design.design import Design
+from regformula.interface.functions import make_model, model_function
+from regformula.interface.model import Model
+from regformula.interface.options import Options
+from regformula.models.counts import CountRows, Counts, count_estimate
+from regformula.numerics.likelihood import Equation
+from regformula.numerics.row_likelihood import Derivatives
+
+# In a sample this small, the likelihood may peak both at α = 0 and further out.
+_SMALL_SAMPLE = 500
+
+
+@model_function
+def negativebinomial(formula: str, data: object, **options: Unpack[Options]) -> Model:
+    """Make a negative binomial regression, with the variance μ + αμ².
+
+    α is the last parameter, ``alpha``, and has a standard error. If the counts are not
+    overdispersed it is 0, and the fit is Poisson's.
+
+    Parameters
+    ----------
+    formula, data
+    **options
+
+    Examples
+    --------
+    >>> import regformula as rf
+    >>> res = rf.negativebinomial("visits ~ 1", {"visits": [0, 0, 1, 1, 2, 4, 7, 17]}).fit()
+    >>> res.params.round(2).to_dict()
+    {'Intercept': 1.39, 'alpha': 1.61}
+    """
+    return make_model(formula, data, NegativeBinomial(), options)
+
+
+@dataclass(frozen=True)
+class NegativeBinomialRows(CountRows):
+    """The distribution as it is, with c = 1."""
+
+    has_alpha: bool = True
+
+    def derivatives(self, y: Array, eta: Array) -> Derivatives:
+        """Return log f(y) with its derivatives."""
+        return self.count_terms(y, eta)
+
+    def log_factor(self, eta: Array) -> Array:
+        """Return 0."""
+        return np.zeros(eta.shape[1])
+
+
+@dataclass(frozen=True)
+class NegativeBinomial:
+    """The estimator of `negativebinomial`."""
+
+    supports = ROW_OPTIONS
+
+    def fit(
+        self, design: Design, method: str = "newton", maxiter: int | None = None, tol: float = 1.0
+    ) -> Estimate:
+        """Estimate β and α."""
+        check_method(method, tol)
+        counts, rows = Counts.of(design, must_be_whole=False), NegativeBinomialRows()
+        starts = [{"": np.log(counts.mean), "alpha": counts.log_alpha}]
+        if design.table.tally.rows <= _SMALL_SAMPLE:
+            starts.append({"": np.log(counts.mean), "alpha": -np.log(20 * counts.mean)})
+        maximum = maximize(rows, design, [Equation(), *rows.alpha_equations], starts, maxiter)
+        warnings = []
+        if maximum.working.params[-1] == -np.inf:
+            warnings.append("The counts are not overdispersed, so this is the Poisson fit.")
+        return count_estimate(
+            maximum,
+            rows,
+            counts,
+            "NegativeBinomial",
+            # As in statsmodels, α takes no degree of freedom from the residuals.
+            df_resid=design.nobs - maximum.working.main.rank,
+            notes=["The variance is mu + alpha * mu^2."],
+            warnings=warnings,
+            capabilities=[Conventions("linear", ("predicted", "se", "ci_lower", "ci_upper"))],
+        )

@@ -1,0 +1,161 @@
+"""Zero-inflated counts: a zero for certain with probability π, and otherwise a count from f.
+
+    P(0) = π + (1 - π) f(0),    P(y) = (1 - π) f(y)  for y > 0,
+
+where logit π = ζ = Zγ, and f is Poisson or negative binomial with log μ = Xβ (Lambert 1992,
+"Zero-inflated Poisson regression"; Zeileis, Kleiber and Jackman 2008, "Regression models for count
+data in R"). The derivatives are those of any mixture. With r the probability that a row came
+from f, given y, and ′ a derivative in one of f's own predictors,
+
+    ∂ℓ/∂ζ = 1 - r - π,                   ℓ′ = r (log f)′,
+    ∂²ℓ/∂ζ² = r(1 - r) - π(1 - π),       ∂ℓ′/∂ζ = -r(1 - r) (log f)′,
+    ℓ″ = r (log f)″ + r(1 - r) (log f)′ (log f)′.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Unpack
+
+import numpy as np
+from scipy import special
+
+from regformula.core.estimate import ROW_OPTIONS, Estimate
+from regformula.core.maximum import check_method, maximize
+from regformula.core.predictor import Predictor, ThroughLink
+from regformula.data.values import Array
+from regformula.design.design import Design
+from regformula.design.needs import Needs
+from regformula.formula.terms import Formula
+from regformula.interface.functions import make_model, model_function
+from regformula.interface.model import Model
+from regformula.interface.options import Options
+from regformula.models import counts
+from regformula.models.counts import ZERO, CountRows, Counts
+from regformula.numerics.likelihood import Equation, Start
+from regformula.numerics.links import LINKS
+from regformula.numerics.row_likelihood import Derivatives
+
+_LOGIT = LINKS["logit"]
+
+
+@model_function
+def zeroinfl(
+    formula: str, data: object, family: str = "poisson", **options: Unpack[Options]
+) -> Model:
+    """Make a zero-inflated regression for counts.
+
+    The terms after a bar, as in ``"y ~ x | z"``, model the log odds that a row is a zero for
+    certain. Their coefficients are named ``inflate_z``. Without a bar both parts have the same
+    right side. ``offset=`` and ``exposure=`` go to the counts alone.
+
+    Parameters
+    ----------
+    formula, data
+    family : {"poisson", "negative_binomial"}
+        The distribution of the other rows.
+    **options
+
+    Examples
+    --------
+    >>> import regformula as rf
+    >>> res = rf.zeroinfl("fish ~ 1", {"fish": [0, 0, 0, 0, 2, 3, 4, 7]}).fit()
+    >>> res.params.round(2).to_dict()
+    {'Intercept': 1.37, 'inflate_Intercept': -0.04}
+    """
+    return make_model(formula, data, ZeroInflated(counts.has_alpha(family)), options)
+
+
+class ZeroInflatedRows(CountRows):
+    """The mixture. Its predictors are log μ, ζ and perhaps log α."""
+
+    def derivatives(self, y: Array, eta: Array) -> Derivatives:
+        """Return log P(y) with its derivatives."""
+        f, zeta, zeros = self.count_terms(y, eta), eta[1], np.flatnonzero(y == 0)
+        certain, uncertain = _LOGIT.tails(zeta)
+        loglik, r, not_r = f.loglik.copy(), np.ones(len(y)), np.zeros(len(y))
+        loglik[zeros] = counts.log_sum(f.loglik[zeros], zeta[zeros])
+        r[zeros], not_r[zeros] = _LOGIT.tails(f.loglik[zeros] - zeta[zeros])
+        doubt = r * not_r
+        score = [r * f.score[0], not_r - certain]
+        hessian = {
+            (0, 0): r * f.hessian[0, 0] + doubt * f.score[0] * f.score[0],
+            (0, 1): -doubt * f.score[0],
+            (1, 1): doubt - certain * uncertain,
+        }
+        if self.has_alpha:
+            score.append(r * f.score[1])
+            hessian[0, 2] = r * f.hessian[0, 1] + doubt * f.score[0] * f.score[1]
+            hessian[1, 2] = -doubt * f.score[1]
+            hessian[2, 2] = r * f.hessian[1, 1] + doubt * f.score[1] * f.score[1]
+        return Derivatives(loglik + self.log_factor(eta), score, hessian)
+
+    def is_never_positive(self, eta: Array) -> Array:
+        """Return where π is 1."""
+        return np.asarray(eta[1] == np.inf)
+
+    def log_factor(self, eta: Array) -> Array:
+        """Return log(1 - π)."""
+        return -counts.log_sum(0.0, eta[1])
+
+
+@dataclass(frozen=True)
+class ProbabilityOfCount(Predictor):
+    """1 - π, which statsmodels calls "prob-main"."""
+
+    link = _LOGIT
+
+    def index(self, eta: Array) -> Array:
+        """Return its logit."""
+        return -eta[1:2]
+
+
+@dataclass(frozen=True)
+class ZeroInflated:
+    """The estimator of `zeroinfl`."""
+
+    has_alpha: bool
+
+    supports = ROW_OPTIONS
+
+    def needs(self, formula: Formula) -> Needs:
+        """Read the zero model from after the bar."""
+        return counts.with_zero_model(formula)
+
+    def fit(
+        self, design: Design, method: str = "newton", maxiter: int | None = None, tol: float = 1.0
+    ) -> Estimate:
+        """Estimate β, γ and α."""
+        check_method(method, tol)
+        response, rows = Counts.of(design, must_be_whole=True), ZeroInflatedRows(self.has_alpha)
+        equations = [Equation(), Equation("inflate", part=ZERO), *rows.alpha_equations]
+        maximum = maximize(rows, design, equations, self._starts(response), maxiter)
+        warnings = []
+        if not response.zeros:
+            warnings.append(f"{design.schema.response} is never 0, so there is nothing to inflate.")
+        return counts.count_estimate(
+            maximum,
+            rows,
+            response,
+            "ZeroInflatedNegativeBinomial" if self.has_alpha else "ZeroInflatedPoisson",
+            notes=["The coefficients inflate_... are log odds of a zero for certain."],
+            warnings=warnings,
+            predictors={"mean-main": ThroughLink(LINKS["log"]), "prob-main": ProbabilityOfCount()},
+        )
+
+    def _starts(self, response: Counts) -> list[Start]:
+        """Return several, since either part can explain the zeros, and each way is a peak."""
+        zeros, positive = np.clip(response.zeros, 0.02, 0.98), response.positive
+        starts: list[Start] = []
+        for counted, zeta in [
+            (positive, special.logit(zeros)),
+            (response, special.logit(zeros / 10)),
+            (positive, _steep_in_zeros),
+        ]:
+            alpha = {"alpha": counted.log_alpha} if self.has_alpha else {}
+            starts.append({"": np.log(counted.mean), "inflate": zeta, **alpha})
+        return starts
+
+
+def _steep_in_zeros(y: Array) -> Array:
+    return np.where(y == 0, 4.0, -6.0)
