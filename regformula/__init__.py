@@ -29,10 +29,14 @@ from regformula.errors import (
 )
 from regformula.interface.model import Model
 from regformula.interface.result import Result
+from regformula.models.censored import survreg, tobit
+from regformula.models.cox import coxph
 from regformula.models.glm import glm, logit, poisson, probit
 from regformula.models.least_squares import ols, wls
 from regformula.models.partitioned import partitioned
 from regformula.models.polynomial import polynomial
+from regformula.models.quantile import quantreg
+from regformula.models.robust import rlm
 
 __version__ = "0.2.0"
 
@@ -64,6 +68,7 @@ __all__ = [
     "Working",
     "anova",
     "compare",
+    "coxph",
     "datasets",
     "design_matrix",
     "glm",
@@ -74,5 +79,9 @@ __all__ = [
     "poisson",
     "polynomial",
     "probit",
+    "quantreg",
+    "rlm",
+    "survreg",
+    "tobit",
     "wls",
 ]

@@ -1,0 +1,188 @@
+"""Cox's proportional hazards model: the hazard of a row is h₀(t) exp(x·b), for any h₀."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Unpack
+
+import numpy as np
+
+from regformula.core.aliasing import aliasing_warnings
+from regformula.core.capabilities import Conventions, Deviance
+from regformula.core.estimate import ROW_OPTIONS, Estimate
+from regformula.core.statistics import Label
+from regformula.core.working import LinearPredictor, Working
+from regformula.data.threads import own_threads
+from regformula.design.design import Design
+from regformula.design.needs import Needs
+from regformula.errors import FormulaError, choose, count, listing
+from regformula.formula.parser import take_special
+from regformula.formula.terms import Formula, in_order
+from regformula.interface.functions import make_model, model_function
+from regformula.interface.model import Model
+from regformula.interface.options import Options
+from regformula.models.cox import answers
+from regformula.models.cox.baseline import Baseline
+from regformula.models.cox.monotone import separation_of
+from regformula.models.cox.sample import Sample
+from regformula.models.cox.search import maximise
+from regformula.report.layout import SummaryLayout
+
+
+@model_function
+def coxph(formula: str, data: object, ties: str = "efron", **options: Unpack[Options]) -> Model:
+    """Make a Cox proportional hazards model, as R's ``survival::coxph`` does.
+
+    The response is ``Surv(time, event)``, or ``Surv(start, stop, event)`` for late entry and for
+    predictors that change over time. ``strata(g)`` gives each level of g its own baseline hazard,
+    and ``cluster(id)`` asks for clustered errors.
+
+    Parameters
+    ----------
+    formula, data
+    ties : {"efron", "breslow"}
+        How to count events that share a time.
+    **options
+
+    Examples
+    --------
+    >>> import regformula as rf
+    >>> lung = rf.datasets.load("survival::cancer")
+    >>> res = rf.coxph("Surv(time, status) ~ age + sex", lung).fit()
+    >>> res.params.round(3).to_dict()
+    {'age': 0.017, 'sex': -0.513}
+    """
+    choose("value for ties=", ties, ["efron", "breslow"])
+    return make_model(formula, data, Cox(ties), options)
+
+
+@dataclass(frozen=True)
+class Cox:
+    """The maximum of the partial likelihood."""
+
+    ties: str = "efron"
+
+    supports = ROW_OPTIONS
+
+    def needs(self, formula: Formula) -> Needs:
+        """Take out the strata and the clusters."""
+        formula, strata = take_special(formula, "strata")
+        formula, clusters = take_special(formula, "cluster")
+        # The baseline hazard is the intercept, so factors are coded as they are beside one.
+        formula = replace(formula, terms=in_order([(), *formula.terms]))
+        crossed = tuple(variable for term in strata for variable in term)
+        groups = {"strata": crossed} if crossed else {}
+        return Needs(formula, "censored", groups=groups, clusters=clusters)
+
+    def fit(self, design: Design, maxiter: int = 100, tol: float = 1.0) -> Estimate:
+        """Estimate the coefficients. A ``tol`` can only tighten the default."""
+        if design.schema.censoring == "left":
+            raise FormulaError("The Cox model does not take left censoring. Use rf.survreg.")
+        with own_threads(design.entries):
+            sample = Sample.of(design, self.ties)
+            limit, point, iterations = maximise(sample, maxiter, tol)
+        # Against the typical row, every risk might be 0 or infinite in the limit.
+        reference = sample.typical_row() if limit is sample else limit.means[limit.main_cohort]
+        predictor = LinearPredictor(
+            limit.basis_around(reference), null=sample.null, separation=separation_of(sample, limit)
+        )
+        working = Working.of([predictor], point.coef, point.root @ point.root.T, root=point.root)
+        rank, llf, events = len(sample.basis.kept), point.risks.loglike, _count_events(sample)
+        return Estimate(
+            working.params,
+            working.cov,
+            design.nobs - rank,
+            link="log",
+            use_t=False,
+            name="CoxPH",
+            shown=range(1, len(working.params)),
+            working=working,
+            statistics={
+                "llf": llf,
+                "llnull": answers.llnull,
+                "k_params": rank,
+                "k_constant": 1,
+                # The information grows with the events, so R counts those.
+                "bic": float(rank * np.log(events) - 2 * llf),
+                "prsquared": None,
+                "events": events,
+                "ties": self.ties,
+                "concordance": answers.concordance,
+                "score_pvalue": answers.score_pvalue,
+                "ph_pvalue": answers.ph_pvalue,
+                "resid_schoenfeld": answers.schoenfeld_residuals,
+                "converged": True,
+                "iterations": iterations,
+            },
+            tables={"Hazard ratios": answers.hazard_ratio_table} if rank else {},
+            notes=_strata_notes(sample),
+            warnings=[*_monotone_warnings(working), *_aliasing_warnings(sample, predictor)],
+            capabilities=[
+                Baseline.of(limit, point.risks),
+                answers.ScoreResiduals(),
+                answers.PartialProfile(),
+                answers.HazardChecks(),
+                answers.RESIDUALS,
+                Deviance(),
+                Conventions(fittedvalues="linear"),
+                _LAYOUT,
+            ],
+        )
+
+
+_LAYOUT = SummaryLayout(
+    "model response date nobs events ties df_model concordance aic bic llf llr_pvalue score_pvalue "
+    "ph_pvalue",
+    left="response model ties date time converged cov",
+    right="nobs events df_model concordance llf llr_pvalue score_pvalue ph_pvalue",
+    title="Cox proportional hazards",
+    labels={
+        "events": Label("No. Events", "%d", compared="%d"),
+        "ties": Label("Ties", "%s", in_glance=False),
+        "concordance": Label("Concordance", "%.3f", compared="%.4f", kin="fit"),
+        "score_pvalue": Label("Log-rank p-value", "%#.4g"),
+        "ph_pvalue": Label("Prop. hazards p", "%#.4g"),
+    },
+)
+
+
+def _count_events(sample: Sample) -> float:
+    events, frequencies = sample.sets.events, sample.rows.frequencies
+    return float(len(events) if frequencies is None else frequencies[events].sum())
+
+
+def _strata_notes(sample: Sample) -> list[str]:
+    if (codes := sample.rows.groups.get("strata")) is None:
+        return []
+    labels = sample.design.schema.groups["strata"]
+    has_rows = np.bincount(codes, minlength=len(labels)) > 0
+    has_events = np.bincount(codes[sample.sets.events], minlength=len(labels)) > 0
+    names = " and ".join(map(str, labels.names))
+    notes = [f"Stratified by {names} ({count(has_rows.sum(), 'level')})."]
+    if idle := labels[has_rows & ~has_events].tolist():
+        notes.append(f"Strata with no events say nothing of the coefficients: {listing(idle)}.")
+    return notes
+
+
+def _monotone_warnings(working: Working) -> list[str]:
+    main = working.main
+    if main.separation is None:
+        return []
+    signs = main.separation.coefficient_signs(main.null)
+    names = [main.names[i] for i in np.flatnonzero(signs != 0) if i]
+    return [
+        "Separation: the partial likelihood is monotone, as when a group has no events, so there "
+        f"is no finite estimate for {listing(names, quote=False)} (NaN if even the sign is open). "
+        "The other estimates are their limits."
+    ]
+
+
+def _aliasing_warnings(sample: Sample, predictor: LinearPredictor) -> list[str]:
+    null = sample.null
+    if null is None or not sample.design.collect(null.departures).any():
+        return aliasing_warnings([predictor])
+    names = listing([predictor.names[column] for column in null.columns], quote=False)
+    return [
+        f"Aliased columns have no estimate (NaN): {names}. Given the other columns, they do not "
+        "vary within any risk set, as when the strata determine them."
+    ]

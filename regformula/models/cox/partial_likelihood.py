@@ -1,0 +1,263 @@
+"""Cox's partial likelihood, with its derivatives and residuals.
+
+Row i has covariates x, a weight w and the relative risk r = exp(x·b + offset). At an event time,
+
+    S0 = Σ w r  and  S1 = Σ w r x  over the rows at risk,
+    D0 = Σ w r  and  D1 = Σ w r x  over the d rows that have their event then.
+
+Efron lets tied events happen in turn. At turn l = 0, ..., d − 1, the share f = l / d of each has
+left the risk set, whose total is s = S0 − f D0 and whose mean is m = (S1 − f D1) / s. Each turn has
+the mean weight w̄ of the tied rows. Breslow takes one turn, with f = 0 and their whole weight.
+
+    log L       = Σ_events w log r − Σ_turns w̄ log s
+    score       = Σ_rows w x (event − expected)
+    information = Σ_rows w expected x x' − Σ_turns w̄ m m'
+
+A row's expected number of events is r times the sum of the hazards w̄ / s of the turns at which it
+is at risk, each times 1 − f if it is one of the tied. See Therneau and Grambsch (2000), "Modeling
+Survival Data", chapters 3, 4 and 7.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from regformula.caching import cached
+from regformula.data.values import Array
+from regformula.design.block import times
+from regformula.errors import DataError
+from regformula.models.cox.risk_sets import RiskSets, sums_by
+from regformula.numerics.dense import gram
+from regformula.numerics.factorization import inverse_root
+from regformula.numerics.newton import Point
+
+# Efron's method has a term for each event, however few rows their frequencies are written in.
+_MOST_TURNS = 20_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Turns:
+    """The turns of the events, apart from the first at each time, where f = 0.
+
+    Attributes
+    ----------
+    weight, total_weight : ndarray
+        For each event time, w̄ and the weight of all its events.
+    tied : ndarray
+        The event times that have further turns.
+    rows, places : ndarray
+        The rows whose events are at those times, and where in ``tied`` the time of each is.
+    of, gone : ndarray
+        For each further turn, where in ``tied`` its time is, and f.
+    starts : ndarray
+        Where each tied time's further turns begin.
+    """
+
+    weight: Array
+    total_weight: Array
+    tied: Array
+    rows: Array
+    places: Array
+    of: Array
+    gone: Array
+    starts: Array
+
+    @classmethod
+    def plan(cls, sets: RiskSets, weights: Array, frequencies: Array | None, ties: str) -> Turns:
+        """Return the turns that a method for ties takes."""
+        events, when = sets.events, sets.event_times
+        counts = np.ones(sets.size, dtype=np.intp)
+        if ties == "efron":
+            repeats = None if frequencies is None else frequencies[events]
+            counts = _whole(np.bincount(when, repeats))
+        is_tied = counts > 1
+        tied, among = np.flatnonzero(is_tied), np.flatnonzero(is_tied[when])
+        further = counts[tied] - 1
+        of = np.repeat(np.arange(len(tied)), further)
+        starts = np.cumsum(further) - further
+        gone = (np.arange(1, len(of) + 1) - starts[of]) / counts[tied][of]
+        places = (np.cumsum(is_tied) - 1)[when[among]]
+        total = np.bincount(when, weights[events])
+        return cls(total / counts, total, tied, events[among], places, of, gone, starts)
+
+    def total(self, values: Array) -> Array:
+        """Return, for each tied time, the sum of a value over its further turns."""
+        return np.add.reduceat(values, self.starts) if len(values) else values
+
+
+def _whole(counts: Array) -> Array:
+    if counts.sum() - len(counts) > _MOST_TURNS or (counts != np.round(counts)).any():
+        raise DataError(
+            f"Efron's method needs whole numbers of events, and at most {_MOST_TURNS:,} tied ones. "
+            'Use ties="breslow" with these freq_weights.'
+        )
+    return counts.astype(np.intp)
+
+
+@dataclass(frozen=True, eq=False)
+class PartialLikelihood:
+    """The partial likelihood as a function of the coefficients. ``x`` has a line for each row."""
+
+    x: Array
+    offset: Array | None
+    weights: Array
+    sets: RiskSets
+    turns: Turns
+
+    @cached
+    def event_weights(self) -> Array:
+        """Each row's weight if it ends in an event, and otherwise 0."""
+        weights = np.zeros(len(self.weights))
+        weights[self.sets.events] = self.weights[self.sets.events]
+        return weights
+
+    def at(self, coef: Array) -> Risks:
+        """Return the risks that some coefficients give."""
+        eta = np.dot(self.x, coef)
+        return Risks(self, eta if self.offset is None else eta + self.offset)
+
+    def __call__(self, coef: Array) -> CoxPoint | None:
+        """Return −2 log L and its derivatives, or None where they cannot be computed."""
+        with np.errstate(all="ignore"):
+            risks = self.at(coef)
+            if not np.isfinite(risks.loglike):
+                return None
+            score, information = risks.score, risks.information()
+        root = inverse_root(information) if np.isfinite(information).all() else None
+        if root is None:
+            return None
+        return CoxPoint(coef, -2 * risks.loglike, score, information, root, risks)
+
+
+@dataclass(frozen=True, eq=False)
+class CoxPoint(Point):
+    """A point of Newton's method, with the sums that gave it."""
+
+    risks: Risks
+
+
+class Risks:
+    """The sums over the risk sets at one linear predictor, and all that follows from them.
+
+    Sums are kept as shares of S0, which neither overflow nor underflow when they are squared.
+    """
+
+    def __init__(self, likelihood: PartialLikelihood, eta: Array) -> None:
+        self.eta, self._x = eta, likelihood.x
+        self._event_weights = likelihood.event_weights
+        self._sets, self._turns = sets, turns = likelihood.sets, likelihood.turns
+        self._weights = likelihood.weights
+        self.risk = np.exp(eta)
+        self._mass = self._weights * self.risk
+        self._total = sets.over_rows(self._mass)
+        # D0 / S0 at each tied time, and S0 / s at each further turn.
+        self._tied_shares = self._mass[turns.rows] / self._total[turns.tied][turns.places]
+        share = np.bincount(turns.places, self._tied_shares, len(turns.tied))
+        self._growth = 1 / (1 - turns.gone * share[turns.of])
+
+    @cached
+    def loglike(self) -> float:
+        """The log of the partial likelihood."""
+        turns = self._turns
+        first_turns = self._event_weights @ self.eta - turns.total_weight @ np.log(self._total)
+        return float(first_turns + turns.weight[turns.tied] @ turns.total(np.log(self._growth)))
+
+    @cached
+    def hazard(self) -> Array:
+        """The baseline hazard at each event time: Σ w̄ / s."""
+        return np.asarray(self._over_turns(1) / self._total)
+
+    @cached
+    def hazard_variance(self) -> Array:
+        """Its variance if the coefficients were known: Σ w̄ / s²."""
+        return np.asarray(self._over_turns(2) / self._total / self._total)
+
+    @cached
+    def hazard_slope(self) -> Array:
+        """Minus its derivative by the coefficients: Σ w̄ m / s, with a line for each time."""
+        tied, total = self._turns.tied, self._total
+        slope = self._means * (self._over_turns(2) / total)[:, None]
+        slope[tied] -= self._tied_means * (self._over_tied(2, 1) / total[tied])[:, None]
+        return np.asarray(slope)
+
+    @cached
+    def expected(self) -> Array:
+        """Each row's expected number of events."""
+        return self._expected(None)
+
+    @cached
+    def score(self) -> Array:
+        """The derivatives of `loglike` by the coefficients."""
+        return np.asarray(np.dot(self._event_weights - self._weights * self.expected, self._x))
+
+    def information(self, factors: Array | None = None) -> Array:
+        """Return the information, with the share of each event time multiplied by a factor."""
+        tied = self._turns.tied
+        expected = self.expected if factors is None else self._expected(factors)
+        information = gram(self._x.T, self._weights * expected)
+        information -= gram(self._means.T, times(factors, self._over_turns(2)))
+        if len(tied):
+            factor = None if factors is None else factors[tied]
+            weighted = self._tied_means * times(factor, self._over_tied(2, 1))[:, None]
+            cross = np.dot(weighted.T, self._means[tied])
+            information += cross + cross.T
+            information -= gram(self._tied_means.T, times(factor, self._over_tied(2, 2)))
+        return information
+
+    def schoenfeld_residuals(self) -> Array:
+        """Return each event's covariates less their mean over the turns of its time."""
+        means = self._means * self._over_turns(1)[:, None]
+        means[self._turns.tied] -= self._tied_means * self._over_tied(1, 1)[:, None]
+        means /= self._turns.total_weight[:, None]
+        return np.asarray(self._x[self._sets.events] - means[self._sets.event_times])
+
+    def score_residuals(self) -> Array:
+        """Return each row's share of the score, before its weight: ∫ (x − m) dM."""
+        turns = self._turns
+        resid = self._sets.over_times(self.hazard_slope)
+        missed = self._means[turns.tied] * self._over_tied(2, 1)[:, None]
+        missed -= self._tied_means * self._over_tied(2, 2)[:, None]
+        resid[turns.rows] -= (missed / self._total[turns.tied, None])[turns.places]
+        resid *= self.risk[:, None]
+        resid -= self._x * self.expected[:, None]
+        resid[self._sets.events] += self.schoenfeld_residuals()
+        return resid
+
+    def _expected(self, factors: Array | None) -> Array:
+        turns = self._turns
+        hazards = self._sets.over_times(times(factors, self.hazard))
+        missed = self._over_tied(1, 1) / self._total[turns.tied]
+        if factors is not None:
+            missed *= factors[turns.tied]
+        hazards[turns.rows] -= missed[turns.places]
+        return np.asarray(self.risk * hazards)
+
+    @cached
+    def _means(self) -> Array:
+        """S1 / S0 at each event time."""
+        means = self._sets.over_rows(self._mass, self._x)
+        means /= self._total[:, None]
+        return means
+
+    @cached
+    def _tied_means(self) -> Array:
+        """D1 / S0 at each tied time."""
+        turns = self._turns
+        x = self._x.T.take(turns.rows, axis=1).T
+        return sums_by(turns.places, len(turns.tied), self._tied_shares, x)
+
+    def _over_turns(self, power: int) -> Array:
+        """Return Σ w̄ (S0 / s)^power over all turns of each event time."""
+        sums = self._turns.weight.copy()
+        sums[self._turns.tied] += self._over_tied(power, 0)
+        return sums
+
+    def _over_tied(self, power: int, power_of_gone: int) -> Array:
+        """Return Σ w̄ (S0 / s)^power f^power_of_gone over the further turns of each tied time."""
+        turns = self._turns
+        terms = self._growth**power
+        if power_of_gone:
+            terms *= turns.gone**power_of_gone
+        return np.asarray(turns.weight[turns.tied] * turns.total(terms))

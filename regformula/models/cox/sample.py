@@ -1,0 +1,160 @@
+"""The rows of a Cox model, and working columns that are centred within cohorts.
+
+The partial likelihood compares rows only within a risk set. So a constant may be taken from a
+column in each cohort, as if the cohorts were an absorbed factor, and a column that does not vary
+within them is aliased. Centring also keeps the relative risks near 1.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from regformula.data.values import Array
+from regformula.design.basis import Basis, Shift
+from regformula.design.block import Block
+from regformula.design.design import Design
+from regformula.design.rows import Rows
+from regformula.errors import DataError, count
+from regformula.models.cox.partial_likelihood import PartialLikelihood, Turns
+from regformula.models.cox.risk_sets import FollowUp, RiskSets
+from regformula.numerics.dense import held_densely
+from regformula.numerics.factorization import NullSpace, factorize
+
+# The share of a cohort's mean that the rounding of its sum may leave in a centred column.
+_LEFT_OVER = 1e-10
+# So many rows are enough to see that most columns are not indicators.
+_GLIMPSE = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """A design made ready for the partial likelihood.
+
+    Attributes
+    ----------
+    design : Design
+        The rows in the shifted columns Z, the constant included.
+    basis : Basis
+        The working columns before they are centred.
+    root : ndarray
+        The upper triangle U with U U' = (W'W)⁻¹, for the centred working columns W.
+    null : NullSpace, optional
+        The combinations that are constant within cohorts. They vanish in the `main_cohort`.
+    means, offsets, totals : ndarray
+        For each cohort, the mean of Z, the mean offset and the weight. The last entry is for
+        the rows that are never at risk.
+    """
+
+    design: Design
+    rows: Rows
+    follow_up: FollowUp
+    ties: str
+    likelihood: PartialLikelihood
+    basis: Basis
+    root: Array
+    null: NullSpace | None
+    means: Array
+    offsets: Array
+    totals: Array
+
+    @classmethod
+    def of(cls, design: Design, ties: str) -> Sample:
+        """Read the times, events and strata of a design."""
+        rows = held_densely(design, "The Cox model")
+        event = rows.columns["event"] > 0
+        if not event.any():
+            raise DataError("No fitted row has an event, so there is nothing to estimate.")
+        follow_up = FollowUp.of(rows.columns.get("start"), rows.response, event)
+        if follow_up.start is not None and (empty := np.sum(follow_up.start == follow_up.stop)):
+            raise DataError(
+                f"The start and stop times differ only by rounding in {count(empty, 'row')}. "
+                "Correct them, or leave those rows out with subset=."
+            )
+        design = design.shifted()
+        return cls.centred(design, rows, follow_up, ties, rows.groups.get("strata"))
+
+    @classmethod
+    def centred(
+        cls, design: Design, rows: Rows, follow_up: FollowUp, ties: str, strata: Array | None
+    ) -> Sample:
+        """Return the sample with the given strata. ``design`` says which columns to consider."""
+        sets = RiskSets.of(follow_up, strata)
+        weights = np.ones(rows.size) if rows.weights is None else rows.weights
+        size = int(sets.cohorts.max()) + 2
+        cohorts = np.where(sets.is_at_risk, sets.cohorts, size - 1)
+        totals = np.bincount(cohorts, weights, size)
+        divisors = np.where(totals > 0, totals, 1)
+
+        def sums(block: Block) -> Array:
+            return block.sums_by(block.rows.cells[0], size, block.rows.weights)
+
+        grouped = replace(rows, cells=[cohorts])
+        means = design.shifted().with_rows(grouped).reduce(sums, wide=True) / divisors[:, None]
+        between = np.sqrt(totals[:-1] @ means[:-1, :-1] ** 2)
+        within = replace(design.basis, kept=design.basis.kept[1:], effects=(means,))
+        at_risk = design.with_rows(replace(grouped, weights=weights * sets.is_at_risk))
+        floor = _LEFT_OVER * between + within.shift.noise(between)
+        factors = factorize(at_risk.with_basis(within), floor)
+
+        x = factors.design.dense()
+        x[~sets.is_at_risk] = 0
+        offset, offsets = None, np.zeros(size)
+        if rows.offset is not None:
+            offsets = np.bincount(cohorts, weights * rows.offset, size) / divisors
+            offset = np.where(sets.is_at_risk, rows.offset - offsets[cohorts], 0)
+        turns = Turns.plan(sets, weights, rows.frequencies, ties)
+        likelihood = PartialLikelihood(x, offset, weights, sets, turns)
+        basis, means = replace(factors.design.basis, effects=()), means[:, :-1]
+        sample = cls(
+            design, rows, follow_up, ties, likelihood, basis, factors.root, None, means, offsets,
+            totals,
+        )  # fmt: skip
+        return sample if factors.null is None else sample._with_null(factors.null)
+
+    def _with_null(self, null: NullSpace) -> Sample:
+        """Add the constant to combinations that were found among centred columns."""
+        vectors = null.vectors.copy()
+        vectors[0] -= self.means[self.main_cohort] @ vectors
+        sizes = np.sqrt(null.sizes**2 + self.totals @ self.means**2 / self.totals.sum())
+        return replace(self, null=replace(null, vectors=vectors, sizes=sizes))
+
+    @property
+    def sets(self) -> RiskSets:
+        """The risk sets."""
+        return self.likelihood.sets
+
+    @property
+    def main_cohort(self) -> int:
+        """The cohort with the most events."""
+        events = self.sets.events
+        return int(np.bincount(self.sets.cohorts[events], self.likelihood.weights[events]).argmax())
+
+    def typical_row(self) -> Array:
+        """Return Z in the row that R compares risks with.
+
+        Each raw column is at its mean there, except that indicators, which hold nothing but 0
+        and ±1, are at 0.
+        """
+        row = np.asarray(self.totals @ self.means / self.totals.sum())
+        raw = Basis.of(Shift(self.design.layout))
+        glimpse = Block(self.rows.part(0, _GLIMPSE), raw).dense()
+        columns = np.flatnonzero(_are_indicators(glimpse))[1:]
+        if len(columns):
+            values = self.design.with_basis(replace(raw, kept=columns)).dense().T
+            means = values @ self.likelihood.weights / self.totals.sum()
+            to_shifted = self.design.basis.shift.to_raw(np.eye(len(row)))
+            row -= np.where(_are_indicators(values), means, 0) @ to_shifted[columns]
+        return row
+
+    def basis_around(self, row: Array) -> Basis:
+        """Return the working columns less their values in one row of Z."""
+        size = len(self.basis.kept)
+        combinations = self.basis.to_shifted(np.eye(size)).T.copy()
+        combinations[:, 0] -= combinations @ row
+        return replace(self.basis, replaced=np.arange(size), combinations=combinations)
+
+
+def _are_indicators(columns: Array) -> Array:
+    return np.asarray((columns == np.sign(columns)).all(axis=1))

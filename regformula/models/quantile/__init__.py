@@ -1,0 +1,189 @@
+"""Quantile regression: the exact optimum, with statsmodels' standard errors.
+
+The q-th quantile of the response is x·b, where b minimises
+
+    Σ w ρ(y − x·b),    ρ(r) = r (q − [r < 0])
+
+(Koenker and Bassett 1978, "Regression quantiles"). Several quantiles are several linear predictors
+with one joint covariance, so they can be tested against each other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Unpack
+
+import numpy as np
+import pandas as pd
+
+from regformula.core.capabilities import OwnCovariance, Residuals
+from regformula.core.estimate import ROW_OPTIONS, Estimate
+from regformula.core.predictor import Predictor
+from regformula.core.statistics import Label
+from regformula.core.working import LinearPredictor, Working
+from regformula.data.values import Array
+from regformula.design.block import times
+from regformula.design.design import Design
+from regformula.errors import ConvergenceError, Error, choose, count, listing
+from regformula.interface.functions import make_model, model_function
+from regformula.interface.model import Model
+from regformula.interface.options import Options
+from regformula.models.quantile.covariance import CheckScores, Densities, root_of
+from regformula.models.quantile.density import KERNELS, RULES
+from regformula.models.quantile.programme import Vertex, minimise_check_loss
+from regformula.numerics.dense import Dense, variance_weights
+from regformula.numerics.order_statistics import quantile
+from regformula.report.layout import SummaryLayout
+
+
+@model_function
+def quantreg(formula: str, data: object, **options: Unpack[Options]) -> Model:
+    """Make a quantile regression.
+
+    Its ``fit`` takes ``q``, which is 0.5 by default and may be a list, and statsmodels' ``vcov``,
+    ``kernel`` and ``bandwidth``.
+
+    Parameters
+    ----------
+    formula, data
+    **options
+
+    Examples
+    --------
+    >>> import regformula as rf
+    >>> engel = rf.datasets.load("quantreg::engel")
+    >>> res = rf.quantreg("foodexp ~ income", engel).fit(q=0.9)
+    >>> res.params.round(3).to_dict()
+    {'Intercept': 67.351, 'income': 0.686}
+    """
+    return make_model(formula, data, QuantReg(), options)
+
+
+@dataclass(frozen=True)
+class QuantReg:
+    """The minimum of the check loss, at one quantile or several."""
+
+    supports = ROW_OPTIONS
+
+    def fit(
+        self,
+        design: Design,
+        q: float | Sequence[float] = 0.5,
+        vcov: str = "robust",
+        kernel: str = "epa",
+        bandwidth: str = "hsheather",
+        max_iter: int = 1000,
+        p_tol: float = 0.0,
+    ) -> Estimate:
+        """Estimate the coefficients. They are exact, and so within any ``p_tol``."""
+        levels, is_several = _checked(q), np.ndim(q) > 0
+        choose("value for vcov=", vcov, ["robust", "iid"])
+        choose("kernel", kernel, KERNELS)
+        choose("bandwidth", bandwidth, RULES)
+        dense = Dense.of(design, "Quantile regression")
+        factors, rows = dense.factors, dense.rows
+        x, y = times(rows.weights, dense.x), times(rows.weights, dense.y)
+        root = factors.root if rows.weights is None else root_of(x, None)
+        vertices = [minimise_check_loss(x, y, level, root) for level in levels]
+        if (iterations := max(vertex.iterations for vertex in vertices)) > max_iter:
+            raise ConvergenceError(f"The fit needs {count(iterations, 'step')}. Raise max_iter.")
+
+        densities = Densities.of(dense, levels, vertices, kernel, bandwidth)
+        each = {
+            "q": levels,
+            "prsquared": [_prsquared(dense, *pair) for pair in zip(levels, vertices, strict=True)],
+            "sparsity": densities.sparsities,
+            "bandwidth": densities.bandwidths,
+        }
+        names = tuple(f"q={level:.10g}" if is_several else "" for level in levels)
+        predictors = [LinearPredictor(factors.design.basis, n, null=factors.null) for n in names]
+        coef = np.concatenate([vertex.coef for vertex in vertices])
+        own = {} if is_several else {name: values[0] for name, values in each.items()}
+        return Estimate.of(
+            Working.of(predictors, coef, densities.covariance(vcov)),
+            design.nobs - len(x),
+            _warnings(levels, vertices, densities.bandwidths),
+            name="QuantReg",
+            statistics={**own, "iterations": iterations, "converged": True},
+            tables={"Quantiles": pd.DataFrame(each).set_index("q")} if is_several else {},
+            predictors=dict.fromkeys(["mean", "linear"], Quantiles(names)) if is_several else {},
+            capabilities=[
+                CheckScores(tuple(levels), tuple(densities.bandwidths), kernel),
+                OwnCovariance("nonrobust", f'from a kernel density (vcov="{vcov}")'),
+                Residuals({}),
+                _LAYOUT,
+            ],
+        )
+
+
+@dataclass(frozen=True)
+class Quantiles(Predictor):
+    """Several quantiles, each of which is its own linear predictor."""
+
+    outcomes: Sequence[str] = ()
+
+    def index(self, eta: Array) -> Array:
+        """Return the linear predictors."""
+        return eta
+
+    def index_gradient(self, eta: Array) -> Array:
+        """Return the identity."""
+        return np.broadcast_to(np.eye(len(eta))[:, :, None], (len(eta), *eta.shape))
+
+    def index_curvature(self, eta: Array, direction: Array) -> Array:
+        """Return 0."""
+        return np.broadcast_to(0.0, (len(eta), *eta.shape))
+
+
+_LAYOUT = SummaryLayout(
+    "model response date nobs df_model df_resid q prsquared bandwidth sparsity",
+    left="response model q date time cov",
+    right="prsquared bandwidth sparsity nobs df_resid df_model",
+    title="Quantile regression",
+    labels={
+        "q": Label("Quantile", "%g", compared="%g"),
+        "bandwidth": Label("Bandwidth", "%#.4g"),
+        "sparsity": Label("Sparsity", "%#.4g"),
+    },
+)
+
+
+def _checked(q: float | Sequence[float]) -> list[float]:
+    levels = np.atleast_1d(q)
+    is_numbers = levels.ndim == 1 and levels.dtype.kind == "f" and len(levels) > 0
+    if not is_numbers or not ((levels > 0) & (levels < 1)).all():
+        raise Error(f"q must be strictly between 0 and 1, or a list of such numbers, not {q!r}.")
+    if len(np.unique(levels.round(9))) < len(levels):
+        raise Error(f"q repeats a quantile: {listing(levels.tolist())}.")
+    return [float(level) for level in levels]
+
+
+def _prsquared(dense: Dense, q: float, vertex: Vertex) -> float:
+    """Return the share of a constant's loss that the fit removes (Koenker and Machado 1999)."""
+    rows = dense.rows
+    if variance_weights(rows) is None:
+        constant = quantile(dense.y, q, rows.frequencies)
+    else:
+        constant = float(np.quantile(dense.y, q, weights=rows.weights, method="inverted_cdf"))
+    null = _loss(times(rows.weights, dense.y - constant), q)
+    return 1 - _loss(vertex.resid, q) / null if null else np.nan
+
+
+def _loss(resid: Array, q: float) -> float:
+    return float(np.maximum(q * resid, (q - 1) * resid).sum())
+
+
+def _warnings(levels: list[float], vertices: list[Vertex], bandwidths: list[float]) -> list[str]:
+    warnings = []
+    if tied := [q for q, vertex in zip(levels, vertices, strict=True) if not vertex.is_unique]:
+        warnings.append(
+            f"The fit at q = {listing(tied)} is not unique: other coefficients have the same loss, "
+            "as with the median of an even number of values. This is the lowest such fit."
+        )
+    if lost := [q for q, width in zip(levels, bandwidths, strict=True) if np.isnan(width)]:
+        warnings.append(
+            f"The fit at q = {listing(lost)} passes through half the rows or more, so the "
+            "residuals have no density and the standard errors are NaN."
+        )
+    return warnings

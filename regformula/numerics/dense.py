@@ -1,0 +1,75 @@
+"""A design written out in memory, for the fits that are not sums over rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from regformula import limits
+from regformula.data.values import Array
+from regformula.design.design import Design
+from regformula.design.rows import Rows
+from regformula.errors import DataError
+from regformula.numerics.factorization import Factorization, factorize
+
+# So many rows of a few columns stay in the cache of the processor.
+_SLICE = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    """The working columns of all rows.
+
+    Attributes
+    ----------
+    x : ndarray
+        One line for each column.
+    y : ndarray
+        The response less its centre and the offset.
+    """
+
+    factors: Factorization
+    rows: Rows
+    x: Array
+    y: Array
+
+    @classmethod
+    def of(cls, design: Design, model: str) -> Dense:
+        """Factorise a design and write it out. ``model`` begins the message if that cannot be."""
+        rows = held_densely(design, model)
+        factors = factorize(design.shifted(response=True))
+        if not len(factors.root):
+            raise DataError(f"{model} needs at least one column that is not 0.")
+        x = factors.design.collect(lambda block: block.dense(), wide=True)
+        return cls(factors, rows, x, factors.design.collect(lambda block: block.target))
+
+
+def held_densely(design: Design, model: str) -> Rows:
+    """Return all rows at once, or raise if they or their columns would not fit in memory."""
+    rows = design.held(model)
+    if design.entries > limits.DENSE_ENTRIES:
+        raise DataError(
+            f"{model} writes out its {len(design.layout.names):,} columns for {rows.size:,} rows, "
+            f"and the limit is {limits.DENSE_ENTRIES:,} entries. Use fewer levels or rows."
+        )
+    return rows
+
+
+def variance_weights(rows: Rows) -> Array | None:
+    """Return what the rows' weights are apart from their frequencies, or None if all are 1."""
+    if rows.weights is None or rows.weights is rows.frequencies:
+        return None
+    weights = rows.weights if rows.frequencies is None else rows.weights / rows.frequencies
+    return None if (weights == 1).all() else np.asarray(weights)
+
+
+def gram(x: Array, weights: Array | None) -> Array:
+    """Return Σ w x x' over the columns of ``x``."""
+    if weights is None:
+        return np.asarray(np.dot(x, x.T))
+    total = np.zeros((len(x), len(x)))
+    for start in range(0, len(weights), _SLICE):
+        part = x[:, start : start + _SLICE]
+        total += np.dot(part * weights[start : start + _SLICE], part.T)
+    return total

@@ -1,0 +1,23 @@
+"""Sample quantiles of values that may each stand for several repeats."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from regformula.data.values import Array
+
+
+def quantile(values: Array, q: float, frequencies: Array | None = None) -> float:
+    """Return ``np.quantile`` of the values, each repeated as often as its frequency says."""
+    size = len(values) if frequencies is None else float(frequencies.sum())
+    below, share = divmod(q * max(size - 1, 0), 1)
+    if frequencies is None:
+        place = int(below)
+        parted = np.partition(values, place)
+        low = parted[place]
+        high = parted[place + 1 :].min() if share else low
+    else:
+        order = np.argsort(values)
+        places = np.searchsorted(np.cumsum(frequencies[order]), [below, below + 1], side="right")
+        low, high = values[order.take(places, mode="clip")]
+    return float(low + share * (high - low))
