@@ -1,0 +1,265 @@
+"""Laplace's approximation to the likelihood of a generalised linear mixed model.
+
+    g(μ) = η = offset + Xβ + ZΛu,    u ~ N(0, I).
+
+The conditional mode û minimises the penalised deviance D(η) + u'u. As in lme4, the criterion is
+
+    D(η̂) + û'û + log |H| − 2ℓ(saturated),    H = Λ'Z'WZΛ + I,
+
+where W holds each row's expected information w(η̂). It is minimised over β and Σ together.
+
+The mode moves with the parameters, but that matters only through W. Let s be the rows' scores,
+a = Z's, and t the derivative of log |H| in η, which is w'(η) times the diagonal of ZΛH⁻¹Λ'Z'. With
+Wₒ and Hₒ made of the observed information, the mode's response to a change of η turns t into
+t̃ = t − WₒZΛHₒ⁻¹Λ'Z't. The derivatives are then
+
+    in β:  X'(t̃ − 2s),        in a term's Σ:  the sum over levels of Z'V⁻¹Z − aa' + a(Z't̃)'.
+
+A negative binomial's α, which may be zero like any variance, is held as a last 1 × 1 Σ.
+
+References
+----------
+Kristensen, Nielsen, Berg, Skaug and Bell (2016). TMB: automatic differentiation and Laplace
+approximation. Journal of Statistical Software 70(5).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import digamma
+
+from regformula.caching import cached
+from regformula.data.values import Array
+from regformula.design.block import times
+from regformula.models.mixed.batches import outer
+from regformula.models.mixed.optimiser import Point
+from regformula.models.mixed.parameters import Parameters
+from regformula.models.mixed.structure import Effects, Structure
+from regformula.models.mixed.system import System, total_inner
+from regformula.numerics.families import Family, FamilyRows, negative_binomial
+from regformula.numerics.links import Link
+
+# The mode is found once Newton's step changes no spherical effect by more than this.
+_AT_MODE = 1e-10
+# A step that changes no row's η by more than this is too short to overshoot.
+_SAFE_STEP = 0.3
+_STEPS, _HALVINGS = 100, 40
+# Below this, α is zero. Below the second, times a count, a series in α avoids cancellation.
+_NO_ALPHA, _SERIES = 1e-14, 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Observations:
+    """The rows of a generalised linear mixed model.
+
+    Attributes
+    ----------
+    columns : ndarray
+        X', with shape (p, n).
+    weights : ndarray, optional
+        What multiplies each row's deviance: its weight, trials and frequency.
+    constant : float
+        −2ℓ(saturated). It is 0 if the model ``has_alpha`` to estimate, on which that depends.
+    """
+
+    structure: Structure
+    columns: Array
+    response: Array
+    weights: Array | None
+    offset: Array | None
+    family: Family
+    link: Link
+    constant: float
+    has_alpha: bool = False
+
+    def family_at(self, parameters: Parameters) -> Family:
+        """Return the family, with the α among the parameters if there is one."""
+        if not self.has_alpha:
+            return self.family
+        alpha = parameters.spreads[-1].matrix.item()
+        return negative_binomial(alpha if alpha > _NO_ALPHA else 0.0)
+
+
+class NoMode(ArithmeticError):
+    """The conditional mode cannot be found at the given parameters."""
+
+
+class LaplacePoint(Point):
+    """The model at given β, Σ and α, with its effects at their conditional mode.
+
+    Attributes
+    ----------
+    at : FamilyRows
+        The rows at the mode.
+    spherical : Effects
+        û.
+    observed, system : System
+        Hₒ and H.
+    """
+
+    def __init__(self, rows: Observations, parameters: Parameters, near: LaplacePoint | None):
+        self.rows, self.parameters = rows, parameters
+        self.structure, self.family = rows.structure, rows.family_at(parameters)
+        self.spreads = parameters.spreads[: len(self.structure.terms)]
+        self.fixed = parameters.free @ rows.columns
+        if rows.offset is not None:
+            self.fixed += rows.offset
+        self._find_mode(near)
+        self.system = self.observed
+        if not self.family.is_natural(rows.link):
+            gram = self.structure.gram(self.at.information())
+            self.system = System(self.structure, gram, self.spreads)
+        self.value = self._penalised(self.at, self.spherical) + self.system.factors.log_determinant
+        self.value += self.constant
+        if not np.isfinite(self.value):
+            raise NoMode
+
+    @property
+    def constant(self) -> float:
+        """−2ℓ(saturated)."""
+        rows, saturated = self.rows, self.family.saturated
+        if not rows.has_alpha or saturated is None:
+            return rows.constant
+        return -2 * float(saturated(rows.response, times(rows.weights, 1.0), None, 1.0).sum())
+
+    @property
+    def modes(self) -> Effects:
+        """The conditional modes of the effects b."""
+        return self.system.effects(self.spherical)
+
+    def rows_at(self, eta: Array) -> FamilyRows:
+        """Return the rows at some linear predictor."""
+        return FamilyRows(self.family, self.rows.link, self.rows.response, eta, self.rows.weights)
+
+    def _penalised(self, at: FamilyRows, spherical: Effects) -> float:
+        """Return D(η) + u'u, which is infinite if a mean is out of the family's range."""
+        if at.mean.min() < 0 or (at.family.is_binomial and at.rest.min() < 0):
+            return np.inf
+        if at.link.needs_positive and at.eta.min() <= 0:
+            return np.inf
+        return float(at.deviance.sum() + total_inner(spherical, spherical).item())
+
+    def _find_mode(self, near: LaplacePoint | None) -> None:
+        """Take Newton's steps in u, halving those that overshoot."""
+        self.spherical, self.at = self._start(near)
+        for _ in range(_STEPS):
+            self.score = self.at.score
+            self._linearise()
+            sums = self.observed.scaled(self.structure.tdot(self.score[None]))
+            slope = [total - u for total, u in zip(sums, self.spherical, strict=True)]
+            step = self.observed.factors.solve(slope)
+            if max(np.abs(batch).max() for batch in step) < _AT_MODE:
+                return
+            self.spherical, self.at = self._stepped(step)
+        raise NoMode
+
+    def _linearise(self) -> None:
+        """Set Wₒ and Hₒ. Far from the mode Hₒ may be indefinite, and H has to do."""
+        for is_observed in (True, False):
+            self.weights = self.at.information(is_observed)
+            try:
+                gram = self.structure.gram(self.weights)
+                self.observed = System(self.structure, gram, self.spreads)
+                return
+            except np.linalg.LinAlgError:
+                continue
+        raise NoMode
+
+    def _start(self, near: LaplacePoint | None) -> tuple[Effects, FamilyRows]:
+        """Return the mode of the quadratic approximation at a nearby point, or else u = 0."""
+        structure = self.structure
+        if near is not None:
+            system = System(structure, near.observed.gram, self.spreads)
+            working = near.score + near.weights * (near.at.eta - self.fixed)
+            spherical = system.solve(structure.tdot(working[None]))
+            at = self.rows_at(self.fixed + structure.dot(system.effects(spherical)))
+            if np.abs(at.eta - near.at.eta).max() < _SAFE_STEP:
+                return spherical, at
+        zero = [np.zeros((term.width, 1, term.levels.size)) for term in structure.terms]
+        at_zero = self.rows_at(self.fixed)
+        if near is not None and self._penalised(at, spherical) < self._penalised(at_zero, zero):
+            return spherical, at
+        return zero, at_zero
+
+    def _stepped(self, step: Effects) -> tuple[Effects, FamilyRows]:
+        change = self.structure.dot(self.observed.effects(step))
+        longest, before = np.abs(change).max(), None
+        for _ in range(_HALVINGS):
+            spherical = [u + move for u, move in zip(self.spherical, step, strict=True)]
+            at = self.rows_at(self.at.eta + change)
+            if longest < _SAFE_STEP:
+                return spherical, at
+            if before is None:
+                before = self._penalised(self.at, self.spherical)
+            if self._penalised(at, spherical) <= before:
+                return spherical, at
+            step, change, longest = [move / 2 for move in step], change / 2, longest / 2
+        raise NoMode
+
+    @cached
+    def weight_slope(self) -> Array:
+        """w'(η), for the expected information w = μ'²/V(μ)."""
+        at, link = self.at, self.rows.link
+        variance_slope = self.family.variance_slope(at.mean)
+        if at.gain is None:
+            return np.asarray(self.weights * variance_slope)
+        bend = 2 * link.curvature(at.eta) - at.gain * link.slope(at.eta) * variance_slope
+        return np.asarray(times(at.weights, at.gain * bend))
+
+    @property
+    def damping(self) -> Array:
+        """μ/(1 + αμ), the rate at which α lowers the logarithms of both s and w."""
+        return np.asarray(self.at.mean / (1 + (self.family.alpha or 0.0) * self.at.mean))
+
+    def derivatives(self) -> tuple[list[Array], Array]:
+        """Return the derivatives in each Σ and α, and in β."""
+        structure, observed = self.structure, self.observed
+        variances = structure.diagonal(self.system.covariance())
+        pull = variances * self.weight_slope
+        solved = observed.solve(structure.tdot(pull[None]))
+        response = structure.dot(observed.effects(solved))
+
+        slopes = self.system.determinant_slopes()
+        parts = zip(slopes, observed.scores(self.spherical), observed.scores(solved), strict=True)
+        for slope, scores, pulled in parts:
+            products = outer(scores, pulled - scores)
+            slope += (products + products.T) / 2
+        if self.rows.has_alpha:
+            lowered = variances * self.at.information() + response * self.score
+            slopes.append(np.full((1, 1), alpha_slopes(self.at).sum() - lowered @ self.damping))
+        return slopes, self.rows.columns @ (pull - self.weights * response - 2 * self.score)
+
+    def information(self) -> Array:
+        """Return the average information of the linear mixed model that approximates this one."""
+        system, columns, at = self.system, self.rows.columns, self.parameters
+        weighted = columns * (self.weights if system is self.observed else self.at.information())
+        scaled = system.scaled(self.structure.tdot(weighted))
+        solved = system.factors.solve(scaled)
+        shifts = system.shifts(system.scores(self.spherical))
+
+        information = np.zeros((at.size, at.size))
+        variances, free = slice(shifts[0].shape[1]), at.free_span
+        information[variances, variances] = system.information(shifts)
+        information[free, variances] = total_inner(system.scores(solved), shifts)
+        information[variances, free] = information[free, variances].T
+        information[free, free] = 2 * (weighted @ columns.T - total_inner(scaled, solved))
+        if self.rows.has_alpha:
+            in_alpha = times(self.rows.weights, self.damping**2).sum()
+            information[at.spans[-1], at.spans[-1]] = in_alpha * at.spreads[-1].directions[0] ** 2
+        return information
+
+
+def alpha_slopes(at: FamilyRows) -> Array:
+    """Return the derivative in α of −2 times each row's negative binomial log-likelihood."""
+    y, mean, alpha = at.y, at.mean, at.family.alpha or 0.0
+    # The sum of j/(1 + αj) over j < y, and (log(1 + αμ) − αμ/(1 + αμ))/α².
+    pairs, x = y * (y - 1) / 2, alpha * mean
+    of_count = pairs * (1 - alpha * (2 * y - 1) / 3 + alpha**2 * pairs)
+    of_mean = mean**2 * (1 / 2 - 2 * x / 3 + 3 * x**2 / 4)
+    if alpha:
+        exact = (y - (digamma(y + 1 / alpha) - digamma(1 / alpha)) / alpha) / alpha
+        of_count = np.where(alpha * y < _SERIES, of_count, exact)
+        of_mean = np.where(x < _SERIES, of_mean, (np.log1p(x) - x / (1 + x)) / alpha**2)
+    return np.asarray(times(at.weights, -2 * (of_count + of_mean - y * mean / (1 + x))))

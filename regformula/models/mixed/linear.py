@@ -1,0 +1,137 @@
+"""The ML and REML criteria of the linear mixed model.
+
+    y = Xβ + Zb + e,    b ~ N(0, σ²Σ) for each level,    e ~ N(0, σ²W⁻¹).
+
+For given Σ, generalised least squares gives β and the sum of squares r² = (y − Xβ)'V⁻¹(y − Xβ),
+where V = W⁻¹ + ZΣZ'. With ν = n for ML, or n − p for REML, −2 times the log-likelihood is
+
+    log |V| + ν log(2πσ²) + r²/σ²    [+ log |X'V⁻¹X| for REML],
+
+which σ² = r²/ν minimises. Its derivative in a term's Σ is the sum over the levels of
+
+    Z'PZ − aa'/σ²,    where a = Z'V⁻¹(y − Xβ),
+
+and P is V⁻¹ for ML, or V⁻¹ − V⁻¹X(X'V⁻¹X)⁻¹X'V⁻¹ for REML. The rows enter only through their
+cross-products, so they are read once.
+
+References
+----------
+Harville (1977). Maximum likelihood approaches to variance component estimation and to related
+problems. Journal of the American Statistical Association 72, 320-338.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from regformula.caching import cached
+from regformula.data.values import Array
+from regformula.models.mixed.batches import outer
+from regformula.models.mixed.optimiser import Point
+from regformula.models.mixed.parameters import Parameters
+from regformula.models.mixed.structure import Blocks, Effects, Structure
+from regformula.models.mixed.system import System, total_inner
+
+
+@dataclass(frozen=True, eq=False)
+class LinearCriterion:
+    """The criterion as a function of the parameters.
+
+    If there is a free parameter, it is log σ. Otherwise σ takes its best value.
+
+    Attributes
+    ----------
+    gram, sums, moments
+        Z'WZ, Z'W[X y] and [X y]'W[X y].
+    constant : float
+        What the criterion has besides, such as −log |W|.
+    """
+
+    structure: Structure
+    gram: Blocks
+    sums: Effects
+    moments: Array
+    nobs: float
+    constant: float
+    reml: bool
+
+    @property
+    def df(self) -> float:
+        """ν."""
+        return self.nobs - (len(self.moments) - 1) if self.reml else self.nobs
+
+    def __call__(self, parameters: Parameters, near: Point | None = None) -> LinearPoint | None:
+        """Return the criterion, or None if the variances are so large that it is lost."""
+        try:
+            return LinearPoint(self, parameters)
+        except np.linalg.LinAlgError:
+            return None
+
+
+class LinearPoint(Point):
+    """The linear mixed model at given variances.
+
+    Attributes
+    ----------
+    coef : ndarray
+        β.
+    root : ndarray
+        A matrix R with RR' = (X'V⁻¹X)⁻¹.
+    squares, scale : float
+        r² and σ².
+    """
+
+    def __init__(self, criterion: LinearCriterion, parameters: Parameters) -> None:
+        self.criterion, self.parameters = criterion, parameters
+        self.system = System(criterion.structure, criterion.gram, parameters.spreads)
+        scaled = self.system.scaled(criterion.sums)
+        solved = self.system.factors.solve(scaled)
+        # The inverse Cholesky factor of [X y]'V⁻¹[X y] is [[R, −β/r], [0, 1/r]].
+        factor = np.linalg.cholesky(criterion.moments - total_inner(scaled, solved))
+        inverse = np.linalg.inv(factor.T)
+        inverse[:, -1] *= factor[-1, -1]
+        self.root, self.coef = inverse[:-1, :-1], -inverse[:-1, -1]
+        self._spherical = [inverse.T @ batch for batch in solved]
+        self.squares = float(factor[-1, -1] ** 2)
+        is_given = len(parameters.free) > 0
+        self.scale = np.exp(2 * parameters.free[0]) if is_given else self.squares / criterion.df
+
+        self.value = criterion.constant + self.system.factors.log_determinant
+        self.value += criterion.df * np.log(2 * np.pi * self.scale) + self.squares / self.scale
+        if criterion.reml:
+            self.value += 2 * np.log(factor.diagonal()[:-1]).sum()
+
+    @property
+    def modes(self) -> Effects:
+        """The conditional modes of the effects b."""
+        return self.system.effects([batch[:, -1:] for batch in self._spherical])
+
+    @cached
+    def _scores(self) -> tuple[Effects, Effects]:
+        """Z'V⁻¹XR, and a."""
+        scores = self.system.scores(self._spherical)
+        return [batch[:, :-1] for batch in scores], [batch[:, -1:] for batch in scores]
+
+    def derivatives(self) -> tuple[list[Array], Array]:
+        """Return the derivatives in each Σ, and in log σ if that is free."""
+        slopes = self.system.determinant_slopes()
+        for slope, of_fixed, of_residuals in zip(slopes, *self._scores, strict=True):
+            slope -= outer(of_residuals, of_residuals) / self.scale
+            if self.criterion.reml:
+                slope -= outer(of_fixed, of_fixed)
+        in_sigma = 2 * (self.criterion.df - self.squares / self.scale)
+        return slopes, np.full(len(self.parameters.free), in_sigma)
+
+    def information(self) -> Array:
+        """Return the average of the observed and the expected information, c'Z'PZc/σ²."""
+        of_fixed, of_residuals = self._scores
+        shifts = self.system.shifts(of_residuals)
+        explained = total_inner(of_fixed, shifts)
+        information = (self.system.information(shifts) - explained.T @ explained) / self.scale
+        with_sigma = 2 * total_inner(of_residuals, shifts) / self.scale
+        of_sigma = np.full((1, 1), 4 * self.squares / self.scale)
+        if len(self.parameters.free):
+            return np.block([[information, with_sigma.T], [with_sigma, of_sigma]])
+        return np.asarray(information - with_sigma.T @ with_sigma / of_sigma)

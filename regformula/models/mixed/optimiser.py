@@ -1,0 +1,205 @@
+"""Newton's method for the criterion of a mixed model, which is −2 times a log-likelihood.
+
+The gradient is exact. The second derivatives are at first the average information, which costs
+little and is nearly exact in large or balanced data. If that converges slowly, they are taken from
+differences of the gradient. The iteration ends only where the gradient vanishes and no direction
+curves downward.
+
+References
+----------
+Gilmour, Thompson and Cullis (1995). Average information REML. Biometrics 51, 1440-1450.
+Nocedal and Wright (2006). Numerical Optimization, sections 3.4 and 6.1.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from regformula.caching import cached
+from regformula.data.values import Array
+from regformula.errors import ConvergenceError
+from regformula.models.mixed.parameters import Parameters, Spread
+
+# Newton's decrement g'H⁻¹g is twice the squared distance to the optimum, in standard errors.
+_CONVERGED = 1e-11
+# Below this decrement, rounding may hide whether the criterion falls, and a stalled search is done.
+_CLOSE = 1e-6
+# Below this one the criterion is nearly quadratic, so that the last step tells its curvature.
+_QUADRATIC = 10.0
+# Curvature below this share of the largest is rounding error: the criterion is flat that way.
+_FLAT = 1e-10
+# The step of a difference, in `Parameters.units`.
+_DIFFERENCE = 1e-6
+# Downward curvature below this could lower the criterion by next to nothing.
+_SADDLE = 1e-5
+# The longest step in any direction, in `Parameters.units`.
+_LONGEST = 1.0
+# A step whose curvature is not within this factor of the information was too long to learn from.
+_SECANT_RANGE = 5.0
+# Scales below this are tried at zero, and stay if the criterion rises by no more than rounding.
+_SMALL_SCALE, _NO_WORSE = 1e-2, 1e-14
+_CHEAP_STEPS, _EXACT_STEPS, _HALVINGS = 25, 100, 30
+
+
+class Point(ABC):
+    """The criterion's ``value`` at some ``parameters``. Derivatives are computed on demand."""
+
+    parameters: Parameters
+    value: float
+
+    @abstractmethod
+    def derivatives(self) -> tuple[list[Array], Array]:
+        """Return the criterion's derivatives in each Σ, and in the free parameters."""
+
+    @abstractmethod
+    def information(self) -> Array:
+        """Return approximate second derivatives in a step, as if each Σ were linear in it."""
+
+    @cached
+    def slopes(self) -> tuple[list[Array], Array]:
+        """The `derivatives`."""
+        return self.derivatives()
+
+    @cached
+    def gradient(self) -> Array:
+        """The derivatives in a step."""
+        roots = [spread.root for spread in self.parameters.spreads]
+        return _chained(self.parameters, self.slopes, roots)
+
+    @cached
+    def bend(self) -> Array:
+        """What `information` lacks because each Σ is quadratic in a step."""
+        at = self.parameters
+        bend = np.zeros((at.size, at.size))
+        for spread, span, slope in zip(at.spreads, at.spans, self.slopes[0], strict=True):
+            bend[span, span] = spread.bend(slope)
+        return bend
+
+
+P = TypeVar("P", bound=Point)
+# Of the parameters and a point nearby to start from. It gives None where it cannot be computed.
+Criterion = Callable[[Parameters, P], P | None]
+
+
+def _chained(at: Parameters, slopes: tuple[list[Array], Array], roots: list[Array]) -> Array:
+    """Return the gradient in a step from ``at``, given the slopes where each Λ is ``roots``."""
+    parts = zip(at.spreads, slopes[0], roots, strict=True)
+    return np.concatenate([*(s.gradient(slope, root) for s, slope, root in parts), slopes[1]])
+
+
+def neighbours(criterion: Criterion[P], point: P, steps: Array) -> list[tuple[P, Array]]:
+    """Return the point after each of some small steps, and the gradient there."""
+    at, found = point.parameters, []
+    for step in steps:
+        neighbour = criterion(at.moved(step), point)
+        if neighbour is None:
+            raise ConvergenceError("The likelihood cannot be computed around the estimates.")
+        roots = [s.root_after(step[span]) for s, span in zip(at.spreads, at.spans, strict=True)]
+        found.append((neighbour, _chained(at, neighbour.slopes, roots)))
+    return found
+
+
+def hessian(criterion: Criterion[P], point: P) -> Array:
+    """Return the second derivatives in a step, by forward differences of the gradient."""
+    sizes, rows = _DIFFERENCE * point.parameters.units, []
+    for size, step in zip(sizes, np.diag(sizes), strict=True):
+        [(_, gradient)] = neighbours(criterion, point, step[None])
+        rows.append((gradient - point.gradient) / size)
+    return np.asarray((np.array(rows) + np.array(rows).T) / 2)
+
+
+def minimise(criterion: Criterion[P], point: P) -> P:
+    """Return a local minimum, with the scales that belong at zero exactly there."""
+    point, decrement = _descend(criterion, point, exact=False)
+    if decrement > _CONVERGED:
+        point, decrement = _descend(criterion, point, exact=True)
+    if not decrement < _CLOSE:
+        raise ConvergenceError(
+            "The variances did not converge: the gradient of the likelihood is not zero at the "
+            "best values found. The random effects may be more than the data can determine."
+        )
+    return _onto_boundary(criterion, point)
+
+
+def _descend(criterion: Criterion[P], point: P, exact: bool) -> tuple[P, float]:
+    """Take Newton's steps while they help. Return the last point, and its decrement."""
+    previous, decrement = None, np.inf
+    steps_left = _EXACT_STEPS if exact else _CHEAP_STEPS
+    while True:
+        if exact:
+            curvature = hessian(criterion, point)
+        elif previous is not None and decrement < _QUADRATIC:
+            curvature = _with_secant(point, *previous) + point.bend
+        else:
+            curvature = point.information() + point.bend
+        step, decrement = _newton_step(point, curvature)
+        if decrement <= _CONVERGED or not steps_left:
+            return point, decrement
+        better = _search(criterion, point, step, decrement)
+        if better is None:
+            return point, decrement
+        previous, point = (point.parameters, point.slopes), better
+        steps_left -= 1
+
+
+def _with_secant(point: Point, before: Parameters, slopes: tuple[list[Array], Array]) -> Array:
+    """Return the information, corrected by BFGS to agree with the slopes at earlier parameters."""
+    at, information = point.parameters, point.information()
+    pairs = zip(at.spreads, before.spreads, strict=True)
+    step = np.concatenate([*(now.step_to(old) for now, old in pairs), before.free - at.free])
+    change = _chained(at, slopes, [spread.root for spread in at.spreads]) - point.gradient
+    expected = information @ step
+    actual, predicted = change @ step, expected @ step
+    if not 0 < predicted / _SECANT_RANGE < actual < predicted * _SECANT_RANGE:
+        return information
+    correction = np.outer(change, change) / actual - np.outer(expected, expected) / predicted
+    return np.asarray(information + correction)
+
+
+def _newton_step(point: Point, curvature: Array) -> tuple[Array, float]:
+    """Return a step downhill, and the decrement. Downward curvature is followed, not climbed."""
+    units = point.parameters.units
+    values, vectors = np.linalg.eigh(curvature * units * units[:, None])
+    slopes = (point.gradient * units) @ vectors
+    flat = _FLAT * max(values[-1], 1.0)
+    lengths = np.abs(slopes) / np.maximum(np.abs(values), flat)
+    decrement = float(lengths @ np.abs(slopes))
+    if values[0] < -max(flat, _SADDLE):
+        # At a saddle, such as a variance of zero that should be positive, the slope is no guide.
+        lengths[0] = max(lengths[0], min(1 / np.sqrt(-values[0]), _LONGEST))
+        decrement -= values[0] * lengths[0] ** 2
+    step = vectors @ -np.copysign(np.minimum(lengths, _LONGEST), slopes)
+    return step * units, decrement
+
+
+def _search(criterion: Criterion[P], point: P, step: Array, decrement: float) -> P | None:
+    """Halve a step until the criterion falls."""
+    for _ in range(_HALVINGS if decrement > _CLOSE else 2):
+        trial = criterion(point.parameters.moved(step), point)
+        if trial is not None and trial.value < point.value:
+            return trial
+        if trial is not None and decrement < _CLOSE and _steepness(trial) < _steepness(point) / 2:
+            return trial
+        step = step / 2
+    return None
+
+
+def _steepness(point: Point) -> float:
+    return float(np.linalg.norm(point.gradient * point.parameters.units))
+
+
+def _onto_boundary(criterion: Criterion[P], point: P) -> P:
+    """Set to zero each small scale that the criterion cannot tell from zero."""
+    for term, spread in enumerate(point.parameters.spreads):
+        for axis in np.flatnonzero(spread.scales < _SMALL_SCALE)[::-1]:
+            scales = spread.scales.copy()
+            scales[axis:] = 0.0
+            trial = criterion(point.parameters.with_spread(term, Spread(spread.axes, scales)), point)
+            if trial is None or trial.value > point.value + _NO_WORSE * max(abs(point.value), 1e4):
+                break
+            point = trial
+    return point
