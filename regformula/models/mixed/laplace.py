@@ -43,6 +43,8 @@ from regformula.numerics.links import Link
 
 # The mode is found once Newton's step changes no spherical effect by more than this.
 _AT_MODE = 1e-10
+# Steps shorter than this that no longer shrink are rounding error, as with very large counts.
+_STALLED = 1e-6
 # A step that changes no row's η by more than this is too short to overshoot.
 _SAFE_STEP = 0.3
 _STEPS, _HALVINGS = 100, 40
@@ -144,15 +146,22 @@ class LaplacePoint(Point):
     def _find_mode(self, near: LaplacePoint | None) -> None:
         """Take Newton's steps in u, halving those that overshoot."""
         self.spherical, self.at = self._start(near)
+        previous = np.inf
         for _ in range(_STEPS):
             self.score = self.at.score
             self._linearise()
             sums = self.observed.scaled(self.structure.tdot(self.score[None]))
             slope = [total - u for total, u in zip(sums, self.spherical, strict=True)]
             step = self.observed.factors.solve(slope)
-            if max(np.abs(batch).max() for batch in step) < _AT_MODE:
+            change = self.structure.dot(self.observed.effects(step))
+            length = max(np.abs(batch).max() for batch in step)
+            if length < _AT_MODE or previous / 2 < length < _STALLED:
+                # Large weights would magnify even this step in the gradient, so it is not lost.
+                self.spherical = [u + move for u, move in zip(self.spherical, step, strict=True)]
+                self.score, self.eta = self.score - self.weights * change, self.at.eta + change
                 return
-            self.spherical, self.at = self._stepped(step)
+            self.spherical, self.at = self._stepped(step, change)
+            previous = length
         raise NoMode
 
     def _linearise(self) -> None:
@@ -172,10 +181,10 @@ class LaplacePoint(Point):
         structure = self.structure
         if near is not None:
             system = System(structure, near.observed.gram, self.spreads)
-            working = near.score + near.weights * (near.at.eta - self.fixed)
+            working = near.score + near.weights * (near.eta - self.fixed)
             spherical = system.solve(structure.tdot(working[None]))
             at = self.rows_at(self.fixed + structure.dot(system.effects(spherical)))
-            if np.abs(at.eta - near.at.eta).max() < _SAFE_STEP:
+            if np.abs(at.eta - near.eta).max() < _SAFE_STEP:
                 return spherical, at
         zero = [np.zeros((term.width, 1, term.levels.size)) for term in structure.terms]
         at_zero = self.rows_at(self.fixed)
@@ -183,8 +192,8 @@ class LaplacePoint(Point):
             return spherical, at
         return zero, at_zero
 
-    def _stepped(self, step: Effects) -> tuple[Effects, FamilyRows]:
-        change = self.structure.dot(self.observed.effects(step))
+    def _stepped(self, step: Effects, change: Array) -> tuple[Effects, FamilyRows]:
+        """Take as much of a step in u, and its ``change`` of η, as lowers D(η) + u'u."""
         longest, before = np.abs(change).max(), None
         for _ in range(_HALVINGS):
             spherical = [u + move for u, move in zip(self.spherical, step, strict=True)]
@@ -231,7 +240,7 @@ class LaplacePoint(Point):
             slopes.append(np.full((1, 1), alpha_slopes(self.at).sum() - lowered @ self.damping))
         return slopes, self.rows.columns @ (pull - self.weights * response - 2 * self.score)
 
-    def information(self) -> Array:
+    def average_information(self) -> Array:
         """Return the average information of the linear mixed model that approximates this one."""
         system, columns, at = self.system, self.rows.columns, self.parameters
         weighted = columns * (self.weights if system is self.observed else self.at.information())

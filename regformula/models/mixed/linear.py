@@ -27,12 +27,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from regformula.caching import cached
-from regformula.data.values import Array
+from regformula.data.values import Array, quotient
 from regformula.models.mixed.batches import outer
 from regformula.models.mixed.optimiser import Point
-from regformula.models.mixed.parameters import Parameters
+from regformula.models.mixed.parameters import Parameters, Spread
 from regformula.models.mixed.structure import Blocks, Effects, Structure
 from regformula.models.mixed.system import System, total_inner
+
+# The search starts with at least this share of the variance left to the residuals.
+_LEAST_SHARE = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +64,23 @@ class LinearCriterion:
     def df(self) -> float:
         """ν."""
         return self.nobs - (len(self.moments) - 1) if self.reml else self.nobs
+
+    def start(self) -> Parameters:
+        """Return rough scales, from a one-way analysis of variance of y on each column of Z."""
+        terms, total = self.structure.terms, self.moments[-1, -1]
+        between, counts = [], []
+        for f, sums in enumerate(self.sums):
+            squares = self.gram[f, f].diagonal().T
+            between.append(quotient(sums[:, -1] ** 2, squares, 0.0).sum(axis=1))
+            counts.append(squares.sum(axis=1))
+        pairs = zip(between, terms, strict=True)
+        within = min((total - part.sum()) / (self.nobs - term.size) for part, term in pairs)
+        within = max(within, _LEAST_SHARE * total / self.nobs)
+        spreads = []
+        for part, count, term in zip(between, counts, terms, strict=True):
+            ratios = np.maximum(part / within - term.levels.size, term.levels.size / 2) / count
+            spreads.append(Spread.of(np.diag(np.sqrt(ratios))))
+        return Parameters(spreads, np.empty(0))
 
     def __call__(self, parameters: Parameters, near: Point | None = None) -> LinearPoint | None:
         """Return the criterion, or None if the variances are so large that it is lost."""
@@ -124,7 +144,7 @@ class LinearPoint(Point):
         in_sigma = 2 * (self.criterion.df - self.squares / self.scale)
         return slopes, np.full(len(self.parameters.free), in_sigma)
 
-    def information(self) -> Array:
+    def average_information(self) -> Array:
         """Return the average of the observed and the expected information, c'Z'PZc/σ²."""
         of_fixed, of_residuals = self._scores
         shifts = self.system.shifts(of_residuals)

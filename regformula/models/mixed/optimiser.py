@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
@@ -22,7 +23,7 @@ import numpy as np
 from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.errors import ConvergenceError
-from regformula.models.mixed.parameters import Parameters, Spread
+from regformula.models.mixed.parameters import Parameters, Spread, triangle
 
 # Newton's decrement g'H⁻¹g is twice the squared distance to the optimum, in standard errors.
 _CONVERGED = 1e-11
@@ -34,7 +35,7 @@ _QUADRATIC = 10.0
 _FLAT = 1e-10
 # The step of a difference, in `Parameters.units`.
 _DIFFERENCE = 1e-6
-# Downward curvature below this could lower the criterion by next to nothing.
+# Curvature below this, up or down, changes the criterion by next to nothing.
 _SADDLE = 1e-5
 # The longest step in any direction, in `Parameters.units`.
 _LONGEST = 1.0
@@ -42,6 +43,12 @@ _LONGEST = 1.0
 _SECANT_RANGE = 5.0
 # Scales below this are tried at zero, and stay if the criterion rises by no more than rounding.
 _SMALL_SCALE, _NO_WORSE = 1e-2, 1e-14
+# In up to so many rows, other starts are tried unless each scale is so many errors from zero.
+_FEW_ROWS, _SHARP, _OTHER_STARTS = 2_000, 2.5, (0.03, 5.0)
+_FAILURE = (
+    "The variances did not converge: the gradient of the likelihood is not zero at the best values "
+    "found. The random effects may be more than the data can determine."
+)
 _CHEAP_STEPS, _EXACT_STEPS, _HALVINGS = 25, 100, 30
 
 
@@ -56,13 +63,18 @@ class Point(ABC):
         """Return the criterion's derivatives in each Σ, and in the free parameters."""
 
     @abstractmethod
-    def information(self) -> Array:
+    def average_information(self) -> Array:
         """Return approximate second derivatives in a step, as if each Σ were linear in it."""
 
     @cached
     def slopes(self) -> tuple[list[Array], Array]:
         """The `derivatives`."""
         return self.derivatives()
+
+    @cached
+    def information(self) -> Array:
+        """The `average_information`."""
+        return self.average_information()
 
     @cached
     def gradient(self) -> Array:
@@ -82,7 +94,7 @@ class Point(ABC):
 
 P = TypeVar("P", bound=Point)
 # Of the parameters and a point nearby to start from. It gives None where it cannot be computed.
-Criterion = Callable[[Parameters, P], P | None]
+Criterion = Callable[[Parameters, P | None], P | None]
 
 
 def _chained(at: Parameters, slopes: tuple[list[Array], Array], roots: list[Array]) -> Array:
@@ -91,25 +103,59 @@ def _chained(at: Parameters, slopes: tuple[list[Array], Array], roots: list[Arra
     return np.concatenate([*(s.gradient(slope, root) for s, slope, root in parts), slopes[1]])
 
 
-def neighbours(criterion: Criterion[P], point: P, steps: Array) -> list[tuple[P, Array]]:
-    """Return the point after each of some small steps, and the gradient there."""
-    at, found = point.parameters, []
-    for step in steps:
-        neighbour = criterion(at.moved(step), point)
-        if neighbour is None:
-            raise ConvergenceError("The likelihood cannot be computed around the estimates.")
-        roots = [s.root_after(step[span]) for s, span in zip(at.spreads, at.spans, strict=True)]
-        found.append((neighbour, _chained(at, neighbour.slopes, roots)))
-    return found
+def neighbour(criterion: Criterion[P], point: P, step: Array) -> tuple[P, Array]:
+    """Return the point after a small step, and the gradient there in the same coordinates."""
+    at = point.parameters
+    moved = criterion(at.moved(step), point)
+    if moved is None:
+        raise ConvergenceError("The likelihood cannot be computed around the estimates.")
+    roots = [s.root_after(step[span]) for s, span in zip(at.spreads, at.spans, strict=True)]
+    return moved, _chained(at, moved.slopes, roots)
 
 
 def hessian(criterion: Criterion[P], point: P) -> Array:
     """Return the second derivatives in a step, by forward differences of the gradient."""
-    sizes, rows = _DIFFERENCE * point.parameters.units, []
-    for size, step in zip(sizes, np.diag(sizes), strict=True):
-        [(_, gradient)] = neighbours(criterion, point, step[None])
-        rows.append((gradient - point.gradient) / size)
-    return np.asarray((np.array(rows) + np.array(rows).T) / 2)
+    sizes = _DIFFERENCE * point.parameters.units
+    gradients = np.array([neighbour(criterion, point, step)[1] for step in np.diag(sizes)])
+    differences = (gradients - point.gradient) / sizes[:, None]
+    return np.asarray((differences + differences.T) / 2)
+
+
+def curved_directions(curvature: Array, units: Array) -> Array:
+    """Return R with RR' the inverse of a Hessian, leaving out directions in which it is flat."""
+    values, vectors = np.linalg.eigh(curvature * units * units[:, None])
+    is_curved = values > _SADDLE
+    return np.asarray(units[:, None] * vectors[:, is_curved] / np.sqrt(values[is_curved]))
+
+
+def lowest_minimum(criterion: Criterion[P], start: Parameters, rows: int) -> P:
+    """Return the minimum. In few rows there may be several, so a vague one is tried again."""
+    widths = [len(spread.scales) for spread in start.spreads]
+    starts, found = [start], []
+    if rows <= _FEW_ROWS:
+        starts += [Parameters.start(widths, start.free, scale) for scale in _OTHER_STARTS]
+    for parameters in starts:
+        point = criterion(parameters, None)
+        if point is None:
+            continue
+        with suppress(ConvergenceError):
+            found.append(minimise(criterion, point))
+            if parameters is start and (len(starts) == 1 or _is_sharp(found[0])):
+                break
+    if not found:
+        raise ConvergenceError(_FAILURE)
+    lowest = min(point.value for point in found)
+    return next(point for point in found if point.value < lowest + _CLOSE)
+
+
+def _is_sharp(point: Point) -> bool:
+    """Return whether every scale is well away from zero, in standard errors."""
+    curvatures = point.information.diagonal()
+    for spread, span in zip(point.parameters.spreads, point.parameters.spans, strict=True):
+        rows, columns = triangle(len(spread.scales))
+        if (curvatures[span][rows == columns] * spread.scales**2 < 2 * _SHARP**2).any():
+            return False
+    return True
 
 
 def minimise(criterion: Criterion[P], point: P) -> P:
@@ -118,10 +164,7 @@ def minimise(criterion: Criterion[P], point: P) -> P:
     if decrement > _CONVERGED:
         point, decrement = _descend(criterion, point, exact=True)
     if not decrement < _CLOSE:
-        raise ConvergenceError(
-            "The variances did not converge: the gradient of the likelihood is not zero at the "
-            "best values found. The random effects may be more than the data can determine."
-        )
+        raise ConvergenceError(_FAILURE)
     return _onto_boundary(criterion, point)
 
 
@@ -135,7 +178,7 @@ def _descend(criterion: Criterion[P], point: P, exact: bool) -> tuple[P, float]:
         elif previous is not None and decrement < _QUADRATIC:
             curvature = _with_secant(point, *previous) + point.bend
         else:
-            curvature = point.information() + point.bend
+            curvature = point.information + point.bend
         step, decrement = _newton_step(point, curvature)
         if decrement <= _CONVERGED or not steps_left:
             return point, decrement
@@ -148,7 +191,7 @@ def _descend(criterion: Criterion[P], point: P, exact: bool) -> tuple[P, float]:
 
 def _with_secant(point: Point, before: Parameters, slopes: tuple[list[Array], Array]) -> Array:
     """Return the information, corrected by BFGS to agree with the slopes at earlier parameters."""
-    at, information = point.parameters, point.information()
+    at, information = point.parameters, point.information
     pairs = zip(at.spreads, before.spreads, strict=True)
     step = np.concatenate([*(now.step_to(old) for now, old in pairs), before.free - at.free])
     change = _chained(at, slopes, [spread.root for spread in at.spreads]) - point.gradient

@@ -1,0 +1,172 @@
+"""From the formula's terms such as ``(1 + x | g)`` to the matrix Z."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from regformula import limits
+from regformula.data.values import Array
+from regformula.design.design import Design
+from regformula.design.needs import Needs, ResponseKind
+from regformula.errors import DataError, Error, FormulaError
+from regformula.formula import parser
+from regformula.formula.terms import Formula, Grouped, term_code, term_label
+from regformula.formula.terms import Term as FormulaTerm
+from regformula.models.mixed.structure import Partition, Structure, Term
+from regformula.numerics.factorization import factorize
+
+# What statsmodels calls groups that were given as an array.
+_UNNAMED = "Group"
+
+
+def needs_of(
+    formula: Formula,
+    response: ResponseKind,
+    groups: str | ArrayLike | None = None,
+    re_formula: str | None = None,
+) -> Needs:
+    """Return a part for the columns of each random term, and a group for its levels."""
+    formula = _with_parentheses(formula)
+    parts: dict[str, Formula | str] = {}
+    levels: dict[str, FormulaTerm | str | ArrayLike] = {}
+    names: dict[frozenset[str], str] = {}
+    for term in formula.grouped:
+        # a:b and b:a are the same groups.
+        name = names.setdefault(frozenset(v.label for v in term.group), term_label(term.group))
+        levels.setdefault(name, term.group)
+        for effects in _independent_sets(term):
+            parts[_part_name(effects, name)] = effects
+    if groups is not None:
+        name = groups if isinstance(groups, str) else _UNNAMED
+        effects = parser.parse(re_formula or "1")
+        if effects.response or effects.offsets:
+            raise FormulaError(f'Give re_formula as plain terms, like "~x", not {re_formula!r}.')
+        levels[name], parts[_part_name(effects, name)] = groups, effects
+    elif re_formula is not None:
+        raise Error("re_formula= needs groups=. Or write the term in the formula, as (x | g).")
+    if not parts:
+        raise FormulaError(
+            "The model has no random effects. Add a term such as (1 | g), or use rf.ols or rf.glm."
+        )
+    return Needs(replace(formula, grouped=()), response, parts, levels)
+
+
+def _with_parentheses(formula: Formula) -> Formula:
+    """Read the bare ``y ~ 1 | g`` as ``y ~ (1 | g)``."""
+    if not formula.bars or formula.bars[0].left:
+        return formula
+    groups = parser.as_groups(formula.bars[0])
+    if len(formula.bars) > 1 or formula.grouped or formula.terms != ((),):
+        raise FormulaError(
+            "Put each random term in parentheses, as in y ~ x + (1 | g) or y ~ x + (x | g). "
+            f"A mixed model absorbs no factors: for fixed effects add C({term_code(groups[0])})."
+        )
+    intercept = Formula(None, ((),))
+    return replace(formula, bars=(), grouped=tuple(Grouped(intercept, group) for group in groups))
+
+
+def _independent_sets(term: Grouped) -> list[Formula]:
+    """Return a term's effects; for ``||``, as in lme4, each of its terms on its own."""
+    if not term.effects.terms:
+        raise FormulaError(f"{term} has no effects. For an intercept write 1 before the bar.")
+    if term.correlated:
+        return [term.effects]
+    return [replace(term.effects, terms=(single,)) for single in term.effects.terms]
+
+
+def _part_name(effects: Formula, group: str) -> str:
+    return f"({effects.right} | {group})"
+
+
+@dataclass(frozen=True, eq=False)
+class Coding:
+    """How a term of Z stands for one of the formula.
+
+    Z has orthogonal columns of one size, so neither the units nor the origin of a variable matter.
+
+    Attributes
+    ----------
+    part, group : str
+        The names of its columns and of its levels in the design.
+    names : list of str
+        The formula's columns.
+    to_raw : ndarray
+        What turns effects on the columns of Z into effects on the formula's.
+    aliased : ndarray
+        Which of the formula's columns are combinations of the earlier ones.
+    """
+
+    part: str
+    group: str
+    names: list[str]
+    to_raw: Array
+    aliased: Array
+
+
+@dataclass(frozen=True, eq=False)
+class RandomDesign:
+    """Z, with the coding of each term. ``present`` has the codes that occur in each group."""
+
+    structure: Structure
+    codings: Sequence[Coding]
+    present: dict[str, Array]
+
+    @classmethod
+    def of(cls, design: Design, squares: float) -> RandomDesign:
+        """Build Z so that each of its terms' columns has a given weighted sum of ``squares``."""
+        partitions, present = {}, {}
+        for group, labels in design.schema.groups.items():
+            codes = design.group(group).astype(np.intp, copy=False)
+            is_present = np.zeros(len(labels), dtype=bool)
+            is_present[codes] = True
+            present[group] = np.flatnonzero(is_present)
+            if len(present[group]) < len(labels):
+                codes = (np.cumsum(is_present) - 1)[codes]
+            partitions[group] = Partition(codes, len(present[group]))
+            if len(present[group]) < 2:
+                raise DataError(
+                    f"{group} has only one level in the fitted rows, so how its levels vary "
+                    "cannot be estimated. Remove its random effects."
+                )
+        terms, codings = [], []
+        for part in design.parts:
+            group = next(name for name in partitions if part.endswith(f" | {name})"))
+            columns, coding = _standardised(design.part(part), part, group, squares)
+            terms.append(Term(partitions[group], columns))
+            codings.append(coding)
+        random = cls(Structure.of(terms), codings, present)
+        random._check_size()
+        return random
+
+    def _check_size(self) -> None:
+        structure = self.structure
+        if structure.dense_size > limits.CROSSED_EFFECTS:
+            crossed = " + ".join(self.codings[f].part for f in structure.crossed)
+            raise DataError(
+                f"{crossed} has {structure.dense_size:,} effects that are crossed with "
+                f"{self.codings[structure.nested[0]].group}, and the limit is "
+                f"{limits.CROSSED_EFFECTS:,}. If the groups are nested, say so, as in (1 | a/b). "
+                "Otherwise drop slopes or levels, or absorb the factors with rf.ols or rf.glm."
+            )
+
+
+def _standardised(design: Design, part: str, group: str, squares: float) -> tuple[Array, Coding]:
+    names = design.layout.names
+    if len(names) > limits.EFFECTS_PER_LEVEL:
+        raise DataError(
+            f"{part} has {len(names):,} correlated effects for each level, and the limit is "
+            f"{limits.EFFECTS_PER_LEVEL}. For a factor f with many levels use (1 | {group}:f)."
+        )
+    factors = factorize(design.shifted())
+    if not len(factors.root):
+        raise DataError(f"The columns of {part} are 0 in every row. Remove it.")
+    root = factors.root * np.sqrt(squares)
+    to_raw, aliased = factors.design.basis.to_raw(root), np.zeros(len(names), dtype=bool)
+    if factors.null:
+        to_raw, aliased[factors.null.columns] = factors.null.zeroed(to_raw), True
+    columns = factors.design.collect(lambda block: block.dot(root))
+    return columns, Coding(part, group, names, to_raw, aliased)
