@@ -34,7 +34,7 @@ from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.block import times
 from regformula.models.mixed.batches import outer
-from regformula.models.mixed.optimiser import Point
+from regformula.models.mixed.optimiser import Point, Slopes
 from regformula.models.mixed.parameters import Parameters
 from regformula.models.mixed.structure import Effects, Structure
 from regformula.models.mixed.system import System, total_inner
@@ -125,11 +125,6 @@ class LaplacePoint(Point):
         if not rows.has_alpha or saturated is None:
             return rows.constant
         return -2 * float(saturated(rows.response, times(rows.weights, 1.0), None, 1.0).sum())
-
-    @property
-    def modes(self) -> Effects:
-        """The conditional modes of the effects b."""
-        return self.system.effects(self.spherical)
 
     def rows_at(self, eta: Array) -> FamilyRows:
         """Return the rows at some linear predictor."""
@@ -222,7 +217,7 @@ class LaplacePoint(Point):
         """μ/(1 + αμ), the rate at which α lowers the logarithms of both s and w."""
         return np.asarray(self.at.mean / (1 + (self.family.alpha or 0.0) * self.at.mean))
 
-    def derivatives(self) -> tuple[list[Array], Array]:
+    def derivatives(self) -> Slopes:
         """Return the derivatives in each Σ and α, and in β."""
         structure, observed = self.structure, self.observed
         variances = structure.diagonal(self.system.covariance())

@@ -29,7 +29,7 @@ import numpy as np
 from regformula.caching import cached
 from regformula.data.values import Array, quotient
 from regformula.models.mixed.batches import outer
-from regformula.models.mixed.optimiser import Point
+from regformula.models.mixed.optimiser import Point, Slopes
 from regformula.models.mixed.parameters import Parameters, Spread
 from regformula.models.mixed.structure import Blocks, Effects, Structure
 from regformula.models.mixed.system import System, total_inner
@@ -113,7 +113,7 @@ class LinearPoint(Point):
         inverse = np.linalg.inv(factor.T)
         inverse[:, -1] *= factor[-1, -1]
         self.root, self.coef = inverse[:-1, :-1], -inverse[:-1, -1]
-        self._spherical = [inverse.T @ batch for batch in solved]
+        self._solved = [inverse.T @ batch for batch in solved]
         self.squares = float(factor[-1, -1] ** 2)
         is_given = len(parameters.free) > 0
         self.scale = np.exp(2 * parameters.free[0]) if is_given else self.squares / criterion.df
@@ -124,17 +124,17 @@ class LinearPoint(Point):
             self.value += 2 * np.log(factor.diagonal()[:-1]).sum()
 
     @property
-    def modes(self) -> Effects:
-        """The conditional modes of the effects b."""
-        return self.system.effects([batch[:, -1:] for batch in self._spherical])
+    def spherical(self) -> Effects:
+        """The conditional modes of the spherical effects u."""
+        return [batch[:, -1:] for batch in self._solved]
 
     @cached
     def _scores(self) -> tuple[Effects, Effects]:
         """Z'V⁻¹XR, and a."""
-        scores = self.system.scores(self._spherical)
+        scores = self.system.scores(self._solved)
         return [batch[:, :-1] for batch in scores], [batch[:, -1:] for batch in scores]
 
-    def derivatives(self) -> tuple[list[Array], Array]:
+    def derivatives(self) -> Slopes:
         """Return the derivatives in each Σ, and in log σ if that is free."""
         slopes = self.system.determinant_slopes()
         for slope, of_fixed, of_residuals in zip(slopes, *self._scores, strict=True):

@@ -16,7 +16,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -51,6 +51,9 @@ _FAILURE = (
 )
 _CHEAP_STEPS, _EXACT_STEPS, _HALVINGS = 25, 100, 30
 
+# A function's derivatives in each Σ, and in the free parameters.
+Slopes: TypeAlias = tuple[list[Array], Array]
+
 
 class Point(ABC):
     """The criterion's ``value`` at some ``parameters``. Derivatives are computed on demand."""
@@ -59,7 +62,7 @@ class Point(ABC):
     value: float
 
     @abstractmethod
-    def derivatives(self) -> tuple[list[Array], Array]:
+    def derivatives(self) -> Slopes:
         """Return the criterion's derivatives in each Σ, and in the free parameters."""
 
     @abstractmethod
@@ -67,7 +70,7 @@ class Point(ABC):
         """Return approximate second derivatives in a step, as if each Σ were linear in it."""
 
     @cached
-    def slopes(self) -> tuple[list[Array], Array]:
+    def slopes(self) -> Slopes:
         """The `derivatives`."""
         return self.derivatives()
 
@@ -79,8 +82,7 @@ class Point(ABC):
     @cached
     def gradient(self) -> Array:
         """The derivatives in a step."""
-        roots = [spread.root for spread in self.parameters.spreads]
-        return _chained(self.parameters, self.slopes, roots)
+        return chained(self.parameters, self.slopes)
 
     @cached
     def bend(self) -> Array:
@@ -97,8 +99,9 @@ P = TypeVar("P", bound=Point)
 Criterion = Callable[[Parameters, P | None], P | None]
 
 
-def _chained(at: Parameters, slopes: tuple[list[Array], Array], roots: list[Array]) -> Array:
-    """Return the gradient in a step from ``at``, given the slopes where each Λ is ``roots``."""
+def chained(at: Parameters, slopes: Slopes, roots: list[Array] | None = None) -> Array:
+    """Return the gradient in a step from ``at``: there, or else where each Λ is ``roots``."""
+    roots = roots or [spread.root for spread in at.spreads]
     parts = zip(at.spreads, slopes[0], roots, strict=True)
     return np.concatenate([*(s.gradient(slope, root) for s, slope, root in parts), slopes[1]])
 
@@ -110,7 +113,7 @@ def neighbour(criterion: Criterion[P], point: P, step: Array) -> tuple[P, Array]
     if moved is None:
         raise ConvergenceError("The likelihood cannot be computed around the estimates.")
     roots = [s.root_after(step[span]) for s, span in zip(at.spreads, at.spans, strict=True)]
-    return moved, _chained(at, moved.slopes, roots)
+    return moved, chained(at, moved.slopes, roots)
 
 
 def hessian(criterion: Criterion[P], point: P) -> Array:
@@ -189,12 +192,12 @@ def _descend(criterion: Criterion[P], point: P, exact: bool) -> tuple[P, float]:
         steps_left -= 1
 
 
-def _with_secant(point: Point, before: Parameters, slopes: tuple[list[Array], Array]) -> Array:
+def _with_secant(point: Point, before: Parameters, slopes: Slopes) -> Array:
     """Return the information, corrected by BFGS to agree with the slopes at earlier parameters."""
     at, information = point.parameters, point.information
     pairs = zip(at.spreads, before.spreads, strict=True)
     step = np.concatenate([*(now.step_to(old) for now, old in pairs), before.free - at.free])
-    change = _chained(at, slopes, [spread.root for spread in at.spreads]) - point.gradient
+    change = chained(at, slopes) - point.gradient
     expected = information @ step
     actual, predicted = change @ step, expected @ step
     if not 0 < predicted / _SECANT_RANGE < actual < predicted * _SECANT_RANGE:

@@ -23,6 +23,7 @@ import numpy as np
 
 from regformula.data.values import Array
 from regformula.models.mixed.laplace import LaplacePoint, NoMode, Observations, alpha_slopes
+from regformula.models.mixed.optimiser import Slopes
 from regformula.models.mixed.parameters import Parameters
 
 # If no h exceeds 1 by more than this, the integrands are normal and Laplace's method is exact.
@@ -80,7 +81,7 @@ class QuadraturePoint(LaplacePoint):
         if not np.isfinite(self.value):
             raise NoMode
 
-    def derivatives(self) -> tuple[list[Array], Array]:
+    def derivatives(self) -> Slopes:
         """Return the derivatives in θ² and α, and in β."""
         if self._curvature.max() < 1 + _NORMAL:
             return super().derivatives()

@@ -1,0 +1,224 @@
+"""From a design to the criterion that a mixed model minimises, and from there to its minimum."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from regformula.core.working import LinearPredictor, Working
+from regformula.data.values import Array
+from regformula.design.block import Block, times
+from regformula.design.design import Design
+from regformula.errors import ConvergenceError, DataError, Error
+from regformula.models.mixed.identification import Identification, check_not_fixed, identify
+from regformula.models.mixed.laplace import LaplacePoint, Observations
+from regformula.models.mixed.linear import LinearCriterion, LinearPoint
+from regformula.models.mixed.optimiser import curved_directions, hessian, lowest_minimum
+from regformula.models.mixed.parameters import Parameters
+from regformula.models.mixed.quadrature import LaplaceCriterion
+from regformula.models.mixed.structure import Effects
+from regformula.models.mixed.terms import RandomDesign
+from regformula.numerics.families import Family
+from regformula.numerics.least_squares import regress
+from regformula.numerics.links import Link
+from regformula.numerics.newton import Likelihood
+from regformula.numerics.search import Search
+
+# If the random effects leave less than this share of the sum of squares, what they leave has fewer
+# than four digits, and is as good as zero.
+_EXACT_FIT = 1e-12
+# The scale at which a generalised model's effects start, in units of the linear predictor.
+_START = 0.7
+_GLM_STEPS = 200
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """What the linear and the generalised problem share.
+
+    Attributes
+    ----------
+    predictor : LinearPredictor
+        The fixed effects' working columns W.
+    root : ndarray
+        The criterion's X is W times this, which makes its columns orthogonal.
+    rows : int
+        How many rows there are, whatever their frequencies.
+    """
+
+    random: RandomDesign
+    identification: Identification
+    predictor: LinearPredictor
+    root: Array
+    rows: int
+
+
+@dataclass(frozen=True, eq=False)
+class LinearProblem(Problem):
+    """A linear mixed model. Its criterion's y is the residual of the least-squares fit ``coef``."""
+
+    criterion: LinearCriterion
+    coef: Array
+
+    @classmethod
+    def of(cls, design: Design, reml: bool) -> LinearProblem:
+        """Take the cross-products, and check that the model can be estimated."""
+        regression, nobs = regress(design), design.nobs
+        design, root, coef = regression.design, regression.root, regression.coef
+        random = RandomDesign.of(design, squares=nobs)
+        for term, coding in zip(random.structure.terms, random.codings, strict=True):
+            if term.size >= nobs:
+                raise DataError(
+                    f"{coding.part} has {term.size:,} effects for {nobs:,.0f} rows, so they cannot "
+                    f"be told from the residuals. Each level of {coding.group} needs more rows "
+                    "than effects: remove the term, or some of its slopes."
+                )
+        if not regression.ssr:
+            raise DataError("The fixed effects fit the response exactly, so nothing is random.")
+
+        weights = design.held("A mixed model").weights
+        gram = random.structure.gram(weights)
+        # From the working columns and the response to X and the residuals.
+        change = np.eye(len(coef) + 1)
+        change[:-1] = np.column_stack([root, -coef])
+        sums = [change.T @ batch for batch in _sums_by_level(design, random, weights)]
+        moments = np.diag([*np.ones(len(coef)), regression.ssr])
+        check_not_fixed(random, gram, [batch[:, :-1] for batch in sums])
+
+        constant = 0.0 if weights is None else -design.reduce(_log_weights)
+        if reml:
+            # The criterion is that of the formula's own columns. They differ from the working ones
+            # by a triangle with a unit diagonal, which leaves a determinant as it is.
+            constant -= 2 * np.log(root.diagonal()).sum()
+        criterion = LinearCriterion(random.structure, gram, sums, moments, nobs, constant, reml)
+        predictor = LinearPredictor(design.basis, null=regression.null)
+        identification = identify(random, gram, nobs)
+        rows = design.table.tally.rows
+        return cls(random, identification, predictor, root, rows, criterion, coef)
+
+    def solve(self) -> tuple[LinearPoint, Working]:
+        """Return the minimum, and the fixed effects there."""
+        point = lowest_minimum(self.criterion, self.criterion.start(), self.rows)
+        if point.squares < _EXACT_FIT * self.criterion.moments[-1, -1]:
+            raise ConvergenceError(
+                "The fixed and random effects fit the response exactly, so the residual variance "
+                "is zero. If rows are copies of each other, keep one of each."
+            )
+        root, coef = self.root @ point.root, self.coef + self.root @ point.coef
+        return point, Working.of([self.predictor], coef, root @ root.T, float(point.scale), root)
+
+
+def _log_weights(block: Block) -> float:
+    weights, frequencies = block.rows.weights, block.rows.frequencies
+    if frequencies is None:
+        return float(np.log(times(weights, 1.0)).sum())
+    return float(frequencies @ np.log(weights / frequencies))
+
+
+def _sums_by_level(design: Design, random: RandomDesign, weights: Array | None) -> Effects:
+    """Return Z'W times the working columns and the response. Dummies are never written out."""
+    terms = random.structure.terms
+    rows = design.held("A mixed model")
+    carried = replace(
+        rows,
+        groups={str(f): term.levels.labels for f, term in enumerate(terms)},
+        columns={
+            f"{f} {a}": times(weights, column)
+            for f, term in enumerate(terms)
+            for a, column in enumerate(term.columns)
+        },
+    )
+
+    def sums(block: Block) -> tuple[Array, ...]:
+        batches = []
+        for f, term in enumerate(terms):
+            codes, size = block.rows.groups[str(f)], term.levels.size
+            columns = [block.rows.columns[f"{f} {a}"] for a in range(term.width)]
+            batches.append(np.array([block.sums_by(codes, size, column).T for column in columns]))
+        return tuple(batches)
+
+    # A block's sums must not outweigh its rows.
+    least = 4 * max(term.levels.size for term in terms)
+    return list(design.with_rows(carried).reduce(sums, least=least))
+
+
+@dataclass(frozen=True, eq=False)
+class GeneralisedProblem(Problem):
+    """A generalised linear mixed model, which starts from the fit without random effects."""
+
+    criterion: LaplaceCriterion
+    start: Parameters
+
+    @classmethod
+    def of(
+        cls, design: Design, family: Family, link: Link, has_alpha: bool, points: int
+    ) -> GeneralisedProblem:
+        """Gather the rows. Those that the fixed effects separate tell nothing, and are left out."""
+        design.held("A mixed model")
+        search = Search(Likelihood(design.shifted(), family, link), _GLM_STEPS, tol=1.0)
+        likelihood, plain = search.run()
+        design = likelihood.design
+        response, weights = design.response, design.weights
+        random = RandomDesign.of(design, squares=weights.sum())
+        structure = random.structure
+        if points > 1 and [term.width for term in structure.terms] != [1]:
+            raise Error(
+                "points= above 1 needs a single random effect, such as (1 | g). "
+                "Leave it at 1, which is Laplace's approximation."
+            )
+
+        columns = design.collect(lambda block: block.dot(plain.root), wide=True)
+        unit = np.linalg.inv(np.linalg.cholesky(columns * weights @ columns.T))
+        columns = unit @ columns
+        gram = structure.gram(weights)
+        if len(columns) >= min(term.levels.size for term in structure.terms):
+            check_not_fixed(random, gram, structure.tdot(columns * weights))
+        size = np.sqrt(weights.sum())
+        root = plain.root @ unit.T * size
+
+        rows = Observations(
+            structure,
+            columns * size,
+            response,
+            weights if design.schema.inputs.weightings else None,
+            design.offset if design.offset.any() else None,
+            family,
+            link,
+            constant=0.0 if has_alpha else -2 * _saturated(design, family),
+            has_alpha=has_alpha,
+        )
+        widths = [term.width for term in structure.terms] + [1] * has_alpha
+        start = Parameters.start(widths, np.linalg.solve(root, plain.coef), _START)
+        predictor = LinearPredictor(
+            design.basis, null=search.factors.null, separation=search.separation
+        )
+        identification, criterion = identify(random, gram, None), LaplaceCriterion(rows, points)
+        return cls(random, identification, predictor, root, len(response), criterion, start)
+
+    def solve(self) -> tuple[LaplacePoint, Working]:
+        """Return the minimum, and the fixed effects there.
+
+        As in lme4, their covariance comes from the Hessian in β and Σ together, with α held fixed.
+        """
+        point = lowest_minimum(self.criterion, self.start, self.rows)
+        at = point.parameters
+        varied = np.arange(at.size)
+        if self.criterion.rows.has_alpha:
+            varied = np.delete(varied, at.spans[-1])
+        curvature = hessian(self.criterion, point)[np.ix_(varied, varied)]
+        directions = curved_directions(curvature, at.units[varied])
+        root = self.root @ directions[len(varied) - len(at.free) :]
+        return point, Working.of([self.predictor], self.root @ at.free, 2 * root @ root.T)
+
+
+def _saturated(design: Design, family: Family) -> float:
+    """Return the log-likelihood of a perfect fit."""
+
+    def in_block(block: Block) -> float:
+        rows, repeats = block.rows, times(block.rows.frequencies, 1.0)
+        weights = times(rows.weights, 1.0) / repeats
+        terms = family.saturated and family.saturated(block.response, weights, rows.trials, 1.0)
+        return float(np.sum(repeats * terms))
+
+    return float(design.reduce(in_block))
