@@ -28,7 +28,7 @@ from regformula.models.mixed.parameters import Parameters
 class Entry(NamedTuple):
     """A row of the table of variances: of one of a term's effects, or of a pair of them.
 
-    The residual variance and α are not a term's, and have no ``effects``.
+    The residual variance is no term's, and has no ``effects``.
     """
 
     group: str
