@@ -47,3 +47,9 @@ class GroupEffects(Capability, ABC):
     @abstractmethod
     def simulate(self, fit: Fit, random: np.random.Generator) -> Array:
         """Return a new response for the fitted rows, from new effects and new errors."""
+
+
+def group_effects(fit: Fit) -> GroupEffects:
+    """Return a fit's random effects, or raise."""
+    instead = "Use rf.mixedlm or rf.mixedglm, with a term such as (1 | g)."
+    return fit.require(GroupEffects, "random effects", instead)

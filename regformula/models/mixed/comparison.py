@@ -6,19 +6,117 @@ where those are the same. Otherwise the models are fitted again by ML.
 
 from __future__ import annotations
 
-import numpy as np
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from regformula.core.comparisons import Comparisons
+from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.design.design import Design
+from regformula.errors import Error, warn
+from regformula.inference.nesting import check_nested, same_rows
 from regformula.models.mixed.batches import premultiplied
 from regformula.models.mixed.parameters import Parameters
 from regformula.models.mixed.terms import RandomDesign
 
 # The share of a probe that a larger model may leave unexplained by rounding alone.
 _ROUNDING = 1e-7
+_REFITTED = (
+    "The models were fitted again by ML, since REML likelihoods compare only between REML fits "
+    "with the same fixed effects."
+)
 
 
-def is_within(smaller: Design, larger: Design) -> bool:
+@dataclass(frozen=True)
+class LikelihoodRatios(Comparisons):
+    """Compares mixed models by their likelihoods."""
+
+    def table(self, fits: Sequence[Fit]) -> pd.DataFrame:
+        """Return each fit's likelihood, and its ratio to the one before it."""
+        for pair in itertools.pairwise(fits):
+            _check_nested(*sorted(pair, key=_parameters))
+        if len({fit.statistic("points") or 1 for fit in fits if fit.design.parts}) > 1:
+            raise Error("The models differ in points=. Fit them with the same approximation.")
+        is_refitted = not _likelihoods_compare(fits)
+        if is_refitted:
+            warn(_REFITTED)
+            fits = [_by_ml(fit) for fit in fits]
+        counts = np.array([_parameters(fit) for fit in fits], dtype=float)
+        llf = np.array([fit.statistic("llf") for fit in fits], dtype=float)
+        df = np.diff(counts, prepend=counts[0])
+        gains = np.maximum(2 * np.diff(llf, prepend=llf[0]) * np.sign(df), 0)
+        chi2 = np.where(df == 0, np.nan, gains)
+        table = {
+            "k_params": counts,
+            "aic": 2 * counts - 2 * llf,
+            "bic": np.log(fits[0].design.nobs) * counts - 2 * llf,
+            "llf": llf,
+            "deviance": -2 * llf,
+            "df_diff": np.abs(df),
+            "chi2": chi2,
+            "Pr(>Chisq)": special.chdtrc(np.abs(df), chi2),
+        }
+        frame = pd.DataFrame(table)
+        frame.columns.name = "REML" if fits[0].statistic("reml") else "ML"
+        if is_refitted:
+            frame.columns.name = "refitted by ML"
+        return frame
+
+    def notes(self, fits: Sequence[Fit]) -> list[str]:
+        """Say if the likelihoods that are shown do not compare."""
+        if _likelihoods_compare(fits):
+            return []
+        return [
+            "REML likelihoods, and their AIC and BIC, compare only between REML fits with the same "
+            "fixed effects, so these do not. Use fit(reml=False), or rf.anova."
+        ]
+
+
+def _parameters(fit: Fit) -> int:
+    """Count the parameters. Unlike a mixed model, least squares leaves out its σ²."""
+    lacks_scale = not fit.design.parts and fit.covariance.use_t
+    return int(fit.statistic("k_params")) + (1 if lacks_scale else 0)
+
+
+def _by_ml(fit: Fit) -> Fit:
+    if not fit.statistic("reml"):
+        return fit
+    return Fit.of(fit.estimator, fit.design.with_layout(fit.design.layout), reml=False)
+
+
+def _likelihoods_compare(fits: Sequence[Fit]) -> bool:
+    """Return whether all are by ML, or all by REML with the same columns X."""
+    if not any(fit.statistic("reml") for fit in fits):
+        return True
+    if not all(fit.statistic("reml") and same_rows(fit, fits[0]) for fit in fits):
+        return False
+    # Even another coding of the same terms shifts the criterion, by a determinant.
+    columns = [sorted(fit.design.names) for fit in fits]
+    offsets = [fit.design.offset for fit in fits]
+    determinants = np.array([np.linalg.slogdet(fit.design.gram())[1] for fit in fits])
+    return (
+        all(names == columns[0] for names in columns)
+        and all(np.array_equal(offset, offsets[0]) for offset in offsets)
+        and np.ptp(determinants) < _ROUNDING
+    )
+
+
+def _check_nested(small: Fit, big: Fit) -> None:
+    check_nested(small, big)
+    if not _is_within(small.design, big.design):
+        first, second = (" + ".join(fit.design.parts) or "none" for fit in (small, big))
+        raise Error(
+            f"The random effects {first} are not nested in {second}. Compare models that are not "
+            "nested by AIC, with rf.compare()."
+        )
+
+
+def _is_within(smaller: Design, larger: Design) -> bool:
     """Return whether every ZΣZ' of one design is also one of another, on the same rows.
 
     Both are linear in the entries of Σ. So it is enough that one random Σ, applied to one random

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from regformula.data.values import Array
+from regformula.design.design import Design
 from regformula.errors import listing
 from regformula.models.mixed.batches import premultiplied, sandwiched, transposed
 from regformula.models.mixed.laplace import LaplacePoint
@@ -91,9 +92,9 @@ def components_of(problem: Problem, point: LinearPoint | LaplacePoint, scale: fl
 
 
 def effects_of(
-    problem: Problem, point: LinearPoint | LaplacePoint, scale: float, sizes: dict[str, int]
+    problem: Problem, point: LinearPoint | LaplacePoint, scale: float, design: Design
 ) -> list[LevelEffects]:
-    """Return the effects of each group, which has so many levels in the schema.
+    """Return the effects of each group.
 
     A level that has no row in the fit keeps the distribution of all levels.
     """
@@ -101,6 +102,7 @@ def effects_of(
     # What turns spherical effects into raw ones, with the scales of zero exactly so.
     pairs = zip(codings, spreads, strict=True)
     roots = [coding.to_raw @ (spread.axes * spread.scales) for coding, spread in pairs]
+    sizes = {group: len(labels) for group, labels in design.schema.groups.items()}
     inverse, effects = point.system.factors.inverse, []
 
     def conditional(f: int, g: int) -> Array:

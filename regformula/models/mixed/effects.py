@@ -23,6 +23,7 @@ from regformula.models.mixed import profile
 from regformula.models.mixed.components import Component, LevelEffects
 from regformula.models.mixed.optimiser import Criterion, P
 from regformula.models.mixed.parameters import Parameters
+from regformula.models.mixed.terms import RandomDesign
 
 
 class Entry(NamedTuple):
@@ -133,9 +134,10 @@ class MixedEffects(GroupEffects):
         return pd.DataFrame(rows, index, ["variance", "std_dev", "correlation"])
 
     def profiled(
-        self, fit: Fit, criterion: Criterion[P], best: P, to_raw: list[Array], alpha: float
+        self, fit: Fit, random: RandomDesign, criterion: Criterion[P], best: P, alpha: float
     ) -> Array:
-        """Return `intervals`, given the deviance, its minimum and each term's `Coding.to_raw`."""
+        """Return `intervals`, given Z, the deviance and its minimum."""
+        to_raw = [coding.to_raw for coding in random.codings]
         rise, has_sigma = float(special.chdtri(1, alpha)), bool(self.own_variances(fit))
         found: dict[tuple[int | None, tuple[int, ...]], Array] = {}
         with own_threads(fit.design.entries), np.errstate(all="ignore"):
@@ -165,4 +167,4 @@ def _index(keys: Sequence[tuple[Hashable, ...]], names: list[str]) -> pd.MultiIn
 
 def effects_in(fit: Fit) -> MixedEffects:
     """Return the random side of a mixed model's fit."""
-    return fit.require(MixedEffects, "random effects")  # type: ignore[type-abstract]
+    return fit.require(MixedEffects, "random effects")

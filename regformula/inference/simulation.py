@@ -1,0 +1,81 @@
+"""The parametric bootstrap: fit the model again to responses that it has itself simulated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from regformula.core.covariance import Covariance
+from regformula.core.fit import Fit
+from regformula.core.grouped import group_effects
+from regformula.data.progress import progress_bar
+from regformula.data.values import Array
+from regformula.errors import ConvergenceError, Error, warn
+
+# Leaving out more samples than this share would misstate the spread.
+_MOST_FAILURES = 0.1
+
+
+def parametric_bootstrap(fit: Fit, reps: int, seed: int, progress: bool) -> pd.DataFrame:
+    """Return the coefficients, standard deviations and correlations of each refit."""
+
+    def values(again: Fit) -> Array:
+        table = group_effects(again).variances(again)
+        return np.concatenate([again.params, table["std_dev"].fillna(table["correlation"])])
+
+    names, table = list(fit.names), group_effects(fit).variances(fit)
+    for (group, term), is_single in table["std_dev"].notna().items():
+        effect = f"{term} | {group}" if term else group
+        names.append(f"sd({effect})" if is_single or ", " not in term else f"cor({effect})")
+    draws, warnings = _refits(fit, values, reps, seed, progress)
+    for warning in warnings:
+        warn(warning)
+    return pd.DataFrame(draws, columns=names)
+
+
+def parametric_covariance(
+    fit: Fit, reps: int = 999, seed: int = 0, progress: bool = True
+) -> Covariance:
+    """Return the covariance of the refits' working coefficients."""
+    draws, warnings = _refits(fit, lambda again: again.working.coef, reps, seed, progress)
+    return replace(
+        fit.covariance,
+        matrix=np.atleast_2d(np.cov(draws.T)),
+        description=f"from {reps:,} parametric bootstrap samples (seed {seed})",
+        warnings=warnings,
+    )
+
+
+def _refits(
+    fit: Fit, values: Callable[[Fit], Array], reps: int, seed: int, progress: bool
+) -> tuple[Array, tuple[str, ...]]:
+    """Return a function of each refit, and a warning if some had no estimate."""
+    effects, rows = group_effects(fit), fit.design.held("The bootstrap")
+    if reps < 2:
+        raise Error(f"reps must be 2 or more, not {reps}.")
+    if rows.frequencies is not None:
+        raise Error("The parametric bootstrap draws each row anew, so repeat the rows themselves.")
+    if fit.working.main.separation:
+        raise Error("Separated estimates cannot be bootstrapped. Merge the levels that separate.")
+    options = {k: v for k, v in fit.options.items() if k not in ("cov_type", "cov_kwds")}
+    model, random, draws = replace(fit, options=options), np.random.default_rng(seed), []
+    with progress_bar("Bootstrap", "fits", reps, progress) as bar:
+        for _ in range(reps):
+            simulated = replace(rows, response=effects.simulate(fit, random))
+            try:
+                again = model.refit(fit.design.with_rows(simulated))
+                if not again.working.main.separation:
+                    draws.append(values(again))
+            except Error:
+                pass  # Counted below.
+            bar.update()
+    failed = reps - len(draws)
+    if failed > _MOST_FAILURES * reps or len(draws) < 2:
+        raise ConvergenceError(
+            f"{failed:,} of {reps:,} bootstrap samples had no finite estimate. Simplify the model."
+        )
+    left_out = f"{failed:,} bootstrap samples had no estimate and are left out."
+    return np.array(draws), (left_out,) if failed else ()

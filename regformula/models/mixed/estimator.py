@@ -1,0 +1,273 @@
+"""The estimates of linear and generalised linear mixed models."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from regformula import limits
+from regformula.core.capabilities import (
+    Capability,
+    Comparable,
+    Conventions,
+    Lacks,
+    Leverage,
+    OwnCovariance,
+    Profile,
+    Residuals,
+    Scores,
+)
+from regformula.core.estimate import ROW_OPTIONS, Estimate, Estimator
+from regformula.core.fit import Fit
+from regformula.core.working import Working
+from regformula.data.threads import own_threads
+from regformula.design.design import Design
+from regformula.design.needs import Needs
+from regformula.errors import Error, choose, count, listing
+from regformula.formula.terms import Formula
+from regformula.inference.simulation import parametric_covariance
+from regformula.models.mixed import display, satterthwaite
+from regformula.models.mixed.comparison import LikelihoodRatios
+from regformula.models.mixed.components import components_of, effects_of, warnings_of
+from regformula.models.mixed.distributions import (
+    GeneralisedEffects,
+    NormalEffects,
+    residuals,
+    satterthwaite_slopes,
+)
+from regformula.models.mixed.effects import MixedEffects
+from regformula.models.mixed.problems import GeneralisedProblem, LinearProblem, Problem
+from regformula.models.mixed.statistics import STATISTICS
+from regformula.models.mixed.terms import needs_of
+from regformula.numerics.families import Family
+from regformula.numerics.links import Link
+
+# statsmodels' optimisers all aim at the same maximum, so their names all mean ours.
+_METHODS = ["newton", "bfgs", "lbfgs", "cg", "ncg", "nm", "powell"]
+_LACKS = (
+    Lacks(
+        Scores,
+        "A mixed model has no sandwich errors: its random effects already describe how rows "
+        'depend on each other. Use cov_type="bootstrap", or rf.ols or rf.glm with cluster=.',
+    ),
+    Lacks(Leverage, 'A mixed model has no influence measures. See resid and plot("groups").'),
+    Lacks(
+        Profile,
+        'The fixed effects have no profile intervals. See variances(method="profile") for those '
+        "of the variances, and parametric_bootstrap().",
+    ),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class LinearMixedModel:
+    """A linear mixed model. ``groups`` and ``re_formula`` add a random term as statsmodels does."""
+
+    groups: str | ArrayLike | None = None
+    re_formula: str | None = None
+
+    supports = ROW_OPTIONS | {"bootstrap"}
+
+    def needs(self, formula: Formula) -> Needs:
+        """Take the random terms out of the formula."""
+        return needs_of(formula, "numbers", self.groups, self.re_formula)
+
+    def fit(
+        self,
+        design: Design,
+        reml: bool = True,
+        method: str | Sequence[str] = "newton",
+        cov_type: str | None = None,
+        cov_kwds: Mapping[str, Any] | None = None,
+    ) -> Estimate:
+        """Estimate the variances by REML or ML, and the fixed effects given them."""
+        choose("value for reml=", reml, [True, False])
+        for name in [method] if isinstance(method, str) else method:
+            choose("method", name.lower(), _METHODS)
+        if cov_type:
+            return _bootstrapped(self, design, {"reml": reml}, cov_kwds or {})
+        with own_threads(design.entries), np.errstate(all="ignore"):
+            problem = LinearProblem.of(design, reml)
+            point, working = problem.solve()
+            effects = NormalEffects(
+                components_of(problem, point, working.scale),
+                effects_of(problem, point, working.scale, design),
+                point.parameters,
+            )
+        statistics = {
+            "method": "REML" if reml else "ML",
+            "reml": bool(reml),
+            "reml_criterion" if reml else "deviance": float(point.value),
+            "scale": working.scale,
+            satterthwaite.SLOPES: satterthwaite_slopes,
+        }
+        capabilities = [
+            satterthwaite.Satterthwaite(),
+            Comparable(("gaussian", "identity")),
+            display.LINEAR_LAYOUT,
+        ]
+        estimate = _estimate(design, problem, working, effects, point.value, 1)
+        return _extended(replace(estimate, name="MixedLM"), statistics, capabilities)
+
+
+@dataclass(frozen=True)
+class GeneralisedMixedModel:
+    """A generalised linear mixed model. ``has_alpha`` says that α is to be estimated."""
+
+    family: Family
+    link: Link
+    has_alpha: bool = False
+
+    supports = ROW_OPTIONS | {"bootstrap"}
+
+    def needs(self, formula: Formula) -> Needs:
+        """Take the random terms out of the formula."""
+        return needs_of(formula, "trials" if self.family.is_binomial else "numbers")
+
+    def fit(
+        self,
+        design: Design,
+        points: int = 1,
+        cov_type: str | None = None,
+        cov_kwds: Mapping[str, Any] | None = None,
+    ) -> Estimate:
+        """Maximise the likelihood, by quadrature with so many points. One is Laplace's method."""
+        if not isinstance(points, numbers.Integral) or not 1 <= points <= limits.QUADRATURE_POINTS:
+            raise Error(
+                f"points must be a whole number from 1 to {limits.QUADRATURE_POINTS}, "
+                f"not {points!r}."
+            )
+        if cov_type:
+            return _bootstrapped(self, design, {"points": points}, cov_kwds or {})
+        with own_threads(design.entries), np.errstate(all="ignore"):
+            problem = GeneralisedProblem.of(design, self.family, self.link, self.has_alpha, points)
+            point, working = problem.solve()
+            effects = GeneralisedEffects(
+                components_of(problem, point, 1.0),
+                effects_of(problem, point, 1.0, design),
+                point.parameters,
+                point.family,
+                self.has_alpha,
+            )
+        statistics = {
+            "method": "Laplace" if points == 1 else f"Quadrature ({points} points)",
+            "points": points,
+            "deviance": float(point.value),
+            "family_name": self.family.title,
+            "alpha": point.family.alpha,
+        }
+        given_alpha = [] if self.has_alpha or self.family.alpha is None else [self.family.alpha]
+        capabilities = [
+            Comparable((self.family.name, self.link.name, *given_alpha)),
+            Conventions(event=event_of(self.family, design.schema)),
+            display.GENERALISED_LAYOUT,
+        ]
+        estimate = _estimate(design, problem, working, effects, point.value, int(self.has_alpha))
+        estimate = replace(
+            estimate,
+            name="MixedGLM",
+            link=self.link,
+            use_t=False,
+            notes=[*self._alpha_notes(point.family), *estimate.notes],
+            warnings=[*estimate.warnings, *self._warnings(point.family, working)],
+        )
+        return _extended(estimate, statistics, capabilities)
+
+    def _alpha_notes(self, family: Family) -> list[str]:
+        if family.alpha is None:
+            return []
+        how = "estimated, and held fixed for the errors" if self.has_alpha else "given"
+        return [
+            "Given its groups, a count has the variance mu + alpha * mu^2, "
+            f"with alpha = {family.alpha:.6g} ({how})."
+        ]
+
+    def _warnings(self, family: Family, working: Working) -> list[str]:
+        warnings, predictor = [], working.main
+        if self.has_alpha and not family.alpha:
+            warnings.append("Within groups the counts are not overdispersed: alpha is exactly 0.")
+        if separation := predictor.separation:
+            diverging = np.flatnonzero(separation.coefficient_signs(predictor.null) != 0)
+            names = listing([predictor.names[i] for i in diverging], quote=False)
+            warnings.append(
+                f"Separation: the fixed effects predict {count(separation.rows, 'row')} perfectly, "
+                f"so there is no finite estimate for {names}. The other estimates are their limits."
+            )
+        return warnings
+
+
+def _estimate(
+    design: Design,
+    problem: Problem,
+    working: Working,
+    effects: MixedEffects,
+    criterion: float,
+    dispersions: int,
+) -> Estimate:
+    """Return what all mixed models share. ``dispersions`` counts σ² or α among the parameters."""
+    statistics = {
+        **STATISTICS,
+        "llf": float(-criterion / 2),
+        "k_params": working.rank + problem.identification.count + dispersions,
+        "converged": True,
+    }
+    kinds = ("response", "whitened", "pearson", "deviance")
+    return Estimate.of(
+        working,
+        design.nobs - working.rank,
+        statistics=statistics,
+        notes=[display.POPULATION],
+        warnings=warnings_of(problem, effects.components),
+        tables={"Random effects": display.variance_table},
+        capabilities=[
+            effects,
+            OwnCovariance("nonrobust", "model-based"),
+            Residuals({kind: partial(residuals, kind) for kind in kinds}),
+            LikelihoodRatios(),
+            display.PLOTS,
+            *_LACKS,
+        ],
+    )
+
+
+def _extended(
+    estimate: Estimate, statistics: Mapping[str, Any], capabilities: Sequence[Capability]
+) -> Estimate:
+    return replace(
+        estimate,
+        statistics={**estimate.statistics, **statistics},
+        capabilities=[*estimate.capabilities, *capabilities],
+    )
+
+
+def _bootstrapped(
+    estimator: Estimator, design: Design, options: Mapping[str, Any], keywords: Mapping[str, Any]
+) -> Estimate:
+    """Return the estimate with the covariance of its parametric bootstrap.
+
+    Resampled rows would break up the groups, so that is what ``cov_type="bootstrap"`` means here.
+    """
+    if design.schema.inputs.clusters:
+        raise Error("A mixed model's bootstrap draws new groups itself. Leave out cluster=.")
+    fit = Fit.of(estimator, design, **options)
+    covariance = parametric_covariance(fit, **keywords)
+    working = replace(fit.working, bread=covariance.matrix / fit.scale, root=None)
+    replaced = (OwnCovariance, satterthwaite.Satterthwaite)
+    return replace(
+        fit.estimate,
+        params=working.params,
+        cov=working.cov,
+        working=working,
+        use_t=False,
+        warnings=[*fit.estimate.warnings, *covariance.warnings],
+        capabilities=[
+            OwnCovariance("bootstrap", covariance.description),
+            *(item for item in fit.estimate.capabilities if not isinstance(item, replaced)),
+        ],
+    )
