@@ -33,6 +33,7 @@ from regformula.models.censored import survreg, tobit
 from regformula.models.cox import coxph
 from regformula.models.glm import glm, logit, poisson, probit
 from regformula.models.least_squares import ols, wls
+from regformula.models.mixed import mixedglm, mixedlm
 from regformula.models.partitioned import partitioned
 from regformula.models.polynomial import polynomial
 from regformula.models.quantile import quantreg
@@ -73,6 +74,8 @@ __all__ = [
     "design_matrix",
     "glm",
     "logit",
+    "mixedglm",
+    "mixedlm",
     "model",
     "ols",
     "partitioned",

@@ -22,3 +22,8 @@ DEGREE = 30
 DENSE_ENTRIES = 250_000_000
 # Rows times times in one table of survival curves.
 CURVE_POINTS = 20_000_000
+# In a mixed model: the crossed effects, whose dense matrix then takes 500 MB in each of its copies;
+# the correlated effects of one term; and the points of a quadrature rule.
+CROSSED_EFFECTS = 8_000
+EFFECTS_PER_LEVEL = 30
+QUADRATURE_POINTS = 100

@@ -5,7 +5,7 @@ An interval is symmetric on the scale of the predictor's link, with an error by 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ import pandas as pd
 
 from regformula.core.capabilities import NewObservations
 from regformula.core.fit import Fit
+from regformula.core.grouped import GroupEffects, group_effects
 from regformula.core.predictor import Predictor
 from regformula.core.quantities import Quantities
 from regformula.data.frame import Frame
@@ -41,9 +42,9 @@ class Points:
         return cls(fit.design, fit.design.table.tally.rows)
 
     @classmethod
-    def of(cls, fit: Fit, chunk: Chunk, quiet: bool = False) -> Points:
-        """Return the rows of a chunk of new data."""
-        rows = rows_of(fit.design, chunk, quiet)
+    def of(cls, fit: Fit, chunk: Chunk, quiet: bool = False, also: Collection[str] = ()) -> Points:
+        """Return the rows of a chunk of new data. ``also`` is as in `read_new`."""
+        rows = rows_of(fit.design, chunk, quiet, also)
         positions, rows = rows.positions, rows.part(0, rows.size)
         if absorbed := fit.working.main.absorbed:
             rows, lost = absorbed.locate(rows)
@@ -80,13 +81,15 @@ def estimable_linear(fit: Fit, stack: Stack) -> Array:
     return eta
 
 
-def _points(fit: Fit, data: Any, arrays: Mapping[str, Any]) -> tuple[Points, pd.Index]:
+def _points(
+    fit: Fit, data: Any, arrays: Mapping[str, Any], also: Collection[str] = ()
+) -> tuple[Points, pd.Index]:
     if data is None:
         if arrays:
             raise Error(f"{listing(arrays, quote=False)} goes with new data.")
         return Points.fitted(fit), fit.design.index
-    chunk, index = read_new(fit.design, data, arrays)
-    return Points.of(fit, chunk), index
+    chunk, index = read_new(fit.design, data, arrays, also)
+    return Points.of(fit, chunk, also=also), index
 
 
 def _warn_of_unknown(fit: Fit, points: Points, values: Array) -> None:
@@ -101,12 +104,25 @@ def _warn_of_unknown(fit: Fit, points: Points, values: Array) -> None:
         )
 
 
-def _values(fit: Fit, points: Points, which: str) -> Array:
+def _warn_of_new_groups(points: Points) -> None:
+    for name, codes in points.design.held("Predicting").groups.items():
+        if new := np.count_nonzero(codes < 0):
+            warn(
+                f"In {count(new, 'row')}, {name} has a level that was not fitted. Its effects "
+                "are taken as 0, the population's mean."
+            )
+
+
+def _values(fit: Fit, points: Points, which: str, effects: GroupEffects | None = None) -> Array:
     predictor = fit.predictor(which)
-    return points.collect(
-        lambda block: predictor.values(points.linear(fit, fit.stack(block), predictor)),
-        max(len(predictor.outcomes), 1),
-    )
+
+    def in_block(block: Block) -> Array:
+        eta = points.linear(fit, fit.stack(block), predictor)
+        if effects:
+            eta[0] += effects.linear(fit, block)
+        return predictor.values(eta)
+
+    return points.collect(in_block, max(len(predictor.outcomes), 1))
 
 
 def fitted(fit: Fit, which: str) -> Array:
@@ -114,10 +130,18 @@ def fitted(fit: Fit, which: str) -> Array:
     return _values(fit, Points.fitted(fit), which)
 
 
-def predict(fit: Fit, data: Any, which: str, arrays: Mapping[str, Any]) -> pd.Series | pd.DataFrame:
-    """Return the predictions of new data or of the fitted rows; a column for each outcome."""
-    outcomes, (points, index) = fit.predictor(which).outcomes, _points(fit, data, arrays)
-    values = _values(fit, points, which)
+def predict(
+    fit: Fit, data: Any, which: str, arrays: Mapping[str, Any], groups: bool = False
+) -> pd.Series | pd.DataFrame:
+    """Return the predictions of new data or of the fitted rows; a column for each outcome.
+
+    With ``groups``, they include the random effects of each row's groups.
+    """
+    outcomes, effects = fit.predictor(which).outcomes, group_effects(fit) if groups else None
+    points, index = _points(fit, data, arrays, effects.inputs if effects else ())
+    values = _values(fit, points, which, effects)
+    if effects and points.is_new:
+        _warn_of_new_groups(points)
     _warn_of_unknown(fit, points, values)
     if outcomes:
         return pd.DataFrame(values.T, index, list(outcomes), copy=False)

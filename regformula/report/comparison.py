@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from regformula.core.comparisons import Comparisons
 from regformula.core.fit import Fit
 from regformula.core.statistics import LABELS
 from regformula.errors import listing
@@ -41,6 +42,8 @@ def comparison(fits: Sequence[Fit], names: Sequence[str], style: Style) -> Repor
         notes.append(f"The models use different rows (N = {sizes}), {_NO_COMPARISON}")
     elif len(set(responses)) > 1:
         notes.append(f"The responses differ, {_NO_COMPARISON}")
+    for rules in dict.fromkeys(filter(None, (fit.find(Comparisons) for fit in fits))):
+        notes += rules.notes(fits)
     return Report(style.title or "", [table], notes + _shared_notes(fits, names))
 
 

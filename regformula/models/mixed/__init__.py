@@ -36,8 +36,8 @@ def mixedlm(
     """Make a linear mixed model, with random terms as lme4 writes them.
 
     ``(1 | g)`` is an intercept for each level of g, and ``(x | g)`` adds a slope that is correlated
-    with it; in ``(x || g)`` it is not. ``(1 | a/b)`` nests b in a, and ``(1 | a) + (1 | b)`` crosses
-    them. ``fit()`` uses REML, and ``fit(reml=False)`` maximum likelihood. Tests have
+    with it; in ``(x || g)`` it is not. ``(1 | a/b)`` nests b in a, and ``(1 | a) + (1 | b)``
+    crosses them. ``fit()`` uses REML, and ``fit(reml=False)`` maximum likelihood. Tests have
     Satterthwaite's degrees of freedom.
 
     Parameters

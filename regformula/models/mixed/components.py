@@ -81,7 +81,9 @@ class LevelEffects:
     covariances: Array
 
 
-def components_of(problem: Problem, point: LinearPoint | LaplacePoint, scale: float) -> list[Component]:
+def components_of(
+    problem: Problem, point: LinearPoint | LaplacePoint, scale: float
+) -> list[Component]:
     """Return each term's covariance at the minimum."""
     components = []
     terms = zip(problem.random.codings, point.system.spreads, strict=True)

@@ -87,7 +87,7 @@ def _caterpillar(fit: Fit, variable: str | None, by: str | None, ax: Any, alpha:
         choose("random effect", variable, dict.fromkeys(name for _, name in panels))
         panels = [(group, name) for group, name in panels if name == variable]
     if ax is not None and len(panels) > 1:
-        raise Error("This plot has a panel for each effect. For ax=, choose one by variable= and by=.")
+        raise Error("Each effect has a panel. To use ax=, choose one with variable= and by=.")
     if ax is None:
         tallest = max(len(table.loc[panel]) for panel in panels)
         size = (0.8 + 3.4 * len(panels), 1.4 + 0.19 * min(max(tallest, 10), _MOST_NAMED))
@@ -101,7 +101,9 @@ def _caterpillar(fit: Fit, variable: str | None, by: str | None, ax: Any, alpha:
         widths = -special.ndtri(alpha / 2) * shown["std_error"].to_numpy()
         is_named = len(order) <= _MOST_NAMED
         panel.axvline(0, **_GUIDE)
-        panel.hlines(places, estimates - widths, estimates + widths, linewidth=1.5 if is_named else 0.3)
+        panel.hlines(
+            places, estimates - widths, estimates + widths, linewidth=1.5 if is_named else 0.3
+        )
         panel.plot(estimates, places, "o", markersize=4 if is_named else 1)
         panel.set_yticks(*((places, list(map(canvas.literal, shown.index))) if is_named else ([],)))
         thinned = f" ({len(shown):,} of {len(order):,} levels)" if len(shown) < len(order) else ""

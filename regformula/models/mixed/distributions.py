@@ -102,7 +102,7 @@ class GeneralisedEffects(MixedEffects):
         """Draw from the family. A binomial response's weights are its trials."""
         mean, weights = fit.link.inverse(eta), fit.design.weights
         if self.family.is_binomial:
-            if fit.schema.inputs.trials and fit.schema.inputs.weights or (weights % 1).any():
+            if (fit.schema.inputs.trials and fit.schema.inputs.weights) or (weights % 1).any():
                 raise Error("Responses can be simulated only if the weights are the trials.")
             return np.asarray(random.binomial(weights.astype(int), mean.clip(0, 1)) / weights)
         if (weights != 1).any():
@@ -129,7 +129,9 @@ def residuals(kind: str, fit: Fit) -> Array:
         errors = np.asarray(rows.response - eta)
         if kind == "response":
             return errors
-        return np.asarray(errors * np.sqrt(_weights(rows) / (fit.scale if kind == "pearson" else 1)))
+        return np.asarray(
+            errors * np.sqrt(_weights(rows) / (fit.scale if kind == "pearson" else 1))
+        )
     with np.errstate(all="ignore"):
         at = FamilyRows(effects.family, fit.link, rows.response, eta, _weights(rows))
         if kind == "deviance":

@@ -99,7 +99,8 @@ class MixedEffects(GroupEffects):
 
     def effects(self, fit: Fit) -> pd.DataFrame:
         """Return each level's conditional modes, with their conditional standard deviations."""
-        keys, values = [], []
+        keys: list[tuple[Hashable, ...]] = []
+        values = []
         for levels in self.levels:
             labels = fit.schema.groups[levels.group]
             if isinstance(labels, pd.MultiIndex):
@@ -162,7 +163,9 @@ class MixedEffects(GroupEffects):
 def _index(keys: Sequence[tuple[Hashable, ...]], names: list[str]) -> pd.MultiIndex:
     """Return an index whose levels are in order of appearance, so that it counts as sorted."""
     parts = [pd.factorize(pd.Series(column, dtype=object)) for column in zip(*keys, strict=True)]
-    return pd.MultiIndex([levels for _, levels in parts], [codes for codes, _ in parts], names=names)
+    return pd.MultiIndex(
+        [levels for _, levels in parts], [codes for codes, _ in parts], names=names
+    )
 
 
 def effects_in(fit: Fit) -> MixedEffects:

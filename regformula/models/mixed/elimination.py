@@ -81,7 +81,7 @@ class Elimination:
             remaining[g, h] = remaining[g, h] - update
 
     def _updates(self, f: int) -> list[tuple[int, int, Partition]]:
-        """Return each later pair (g, h) with g nested, and the cell in it of each cell of (f, h)."""
+        """Return each later pair (g, h) with g nested, and its cell for each cell of (f, h)."""
         structure, cells = self.structure, self.structure.cells
         return [
             (g, h, cells[f, h].rows.grouped_by(cells[g, h].rows))

@@ -15,7 +15,6 @@ from regformula import limits
 from regformula.core.capabilities import (
     Capability,
     Comparable,
-    Conventions,
     Lacks,
     Leverage,
     OwnCovariance,
@@ -165,7 +164,7 @@ class GeneralisedMixedModel:
         given_alpha = [] if self.has_alpha or self.family.alpha is None else [self.family.alpha]
         capabilities = [
             Comparable((self.family.name, self.link.name, *given_alpha)),
-            Conventions(event=event_of(self.family, design.schema)),
+            problem.conventions,
             display.GENERALISED_LAYOUT,
         ]
         estimate = _estimate(design, problem, working, effects, point.value, int(self.has_alpha))

@@ -244,7 +244,9 @@ def _onto_boundary(criterion: Criterion[P], point: P) -> P:
         for axis in np.flatnonzero(spread.scales < _SMALL_SCALE)[::-1]:
             scales = spread.scales.copy()
             scales[axis:] = 0.0
-            trial = criterion(point.parameters.with_spread(term, Spread(spread.axes, scales)), point)
+            trial = criterion(
+                point.parameters.with_spread(term, Spread(spread.axes, scales)), point
+            )
             if trial is None or trial.value > point.value + _NO_WORSE * max(abs(point.value), 1e4):
                 break
             point = trial

@@ -127,7 +127,7 @@ class Parameters:
     def units(self) -> Array:
         """The size of a large step in each entry, given that all columns are standardised."""
         scales = [spread.scales[triangle(len(spread.scales))[0]] for spread in self.spreads]
-        return np.maximum(np.concatenate([*scales, np.ones(len(self.free))]), 1.0)
+        return np.asarray(np.concatenate([*scales, np.ones(len(self.free))]).clip(min=1.0))
 
     def moved(self, step: Array) -> Parameters:
         """Return the parameters after a step."""

@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from regformula.core.capabilities import Conventions
+from regformula.core.fit import Fit
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.errors import ConvergenceError, DataError, Error
+from regformula.models.glm.estimator import GLM
 from regformula.models.mixed.identification import Identification, check_not_fixed, identify
 from regformula.models.mixed.laplace import LaplacePoint, Observations
 from regformula.models.mixed.linear import LinearCriterion, LinearPoint
@@ -22,15 +25,12 @@ from regformula.models.mixed.terms import RandomDesign
 from regformula.numerics.families import Family
 from regformula.numerics.least_squares import regress
 from regformula.numerics.links import Link
-from regformula.numerics.newton import Likelihood
-from regformula.numerics.search import Search
 
 # If the random effects leave less than this share of the sum of squares, what they leave has fewer
 # than four digits, and is as good as zero.
 _EXACT_FIT = 1e-12
 # The scale at which a generalised model's effects start, in units of the linear predictor.
 _START = 0.7
-_GLM_STEPS = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,6 +149,7 @@ class GeneralisedProblem(Problem):
 
     criterion: LaplaceCriterion
     start: Parameters
+    conventions: Conventions
 
     @classmethod
     def of(
@@ -156,9 +157,10 @@ class GeneralisedProblem(Problem):
     ) -> GeneralisedProblem:
         """Gather the rows. Those that the fixed effects separate tell nothing, and are left out."""
         design.held("A mixed model")
-        search = Search(Likelihood(design.shifted(), family, link), _GLM_STEPS, tol=1.0)
-        likelihood, plain = search.run()
-        design = likelihood.design
+        plain = Fit.of(GLM(family, link), design)
+        design, predictor = plain.design, plain.working.main
+        if predictor.separation:
+            design = design.restricted(lambda block: np.isfinite(plain.linear(block)[0]))
         response, weights = design.response, design.weights
         random = RandomDesign.of(design, squares=weights.sum())
         structure = random.structure
@@ -168,14 +170,14 @@ class GeneralisedProblem(Problem):
                 "Leave it at 1, which is Laplace's approximation."
             )
 
-        columns = design.collect(lambda block: block.dot(plain.root), wide=True)
+        columns = design.collect(lambda block: block.dot(plain.working.triangle), wide=True)
         unit = np.linalg.inv(np.linalg.cholesky(columns * weights @ columns.T))
         columns = unit @ columns
         gram = structure.gram(weights)
         if len(columns) >= min(term.levels.size for term in structure.terms):
             check_not_fixed(random, gram, structure.tdot(columns * weights))
         size = np.sqrt(weights.sum())
-        root = plain.root @ unit.T * size
+        root = plain.working.triangle @ unit.T * size
 
         rows = Observations(
             structure,
@@ -185,16 +187,24 @@ class GeneralisedProblem(Problem):
             design.offset if design.offset.any() else None,
             family,
             link,
-            constant=0.0 if has_alpha else -2 * _saturated(design, family),
+            constant=0.0
+            if has_alpha
+            else -2 * plain.statistic("llf") - plain.statistic("deviance"),
             has_alpha=has_alpha,
         )
         widths = [term.width for term in structure.terms] + [1] * has_alpha
-        start = Parameters.start(widths, np.linalg.solve(root, plain.coef), _START)
-        predictor = LinearPredictor(
-            design.basis, null=search.factors.null, separation=search.separation
-        )
+        start = Parameters.start(widths, np.linalg.solve(root, plain.working.coef), _START)
         identification, criterion = identify(random, gram, None), LaplaceCriterion(rows, points)
-        return cls(random, identification, predictor, root, len(response), criterion, start)
+        return cls(
+            random,
+            identification,
+            predictor,
+            root,
+            len(response),
+            criterion,
+            start,
+            plain.conventions,
+        )
 
     def solve(self) -> tuple[LaplacePoint, Working]:
         """Return the minimum, and the fixed effects there.
@@ -210,15 +220,3 @@ class GeneralisedProblem(Problem):
         directions = curved_directions(curvature, at.units[varied])
         root = self.root @ directions[len(varied) - len(at.free) :]
         return point, Working.of([self.predictor], self.root @ at.free, 2 * root @ root.T)
-
-
-def _saturated(design: Design, family: Family) -> float:
-    """Return the log-likelihood of a perfect fit."""
-
-    def in_block(block: Block) -> float:
-        rows, repeats = block.rows, times(block.rows.frequencies, 1.0)
-        weights = times(rows.weights, 1.0) / repeats
-        terms = family.saturated and family.saturated(block.response, weights, rows.trials, 1.0)
-        return float(np.sum(repeats * terms))
-
-    return float(design.reduce(in_block))

@@ -79,7 +79,8 @@ class _Pulled(Point, Generic[P]):
 
     def average_information(self) -> Array:
         gradient = chained(self.parameters, (self._in_spreads, self._in_free))
-        return self.inner.information + 2 * self._stiffness * np.outer(gradient, gradient)
+        of_penalty = 2 * self._stiffness * np.outer(gradient, gradient)
+        return np.asarray(self.inner.information + of_penalty)
 
 
 def interval(criterion: Criterion[P], best: P, quantity: Quantity, rise: float) -> Array:
@@ -141,7 +142,7 @@ def _pulled_minimum(
     criterion: Criterion[P], start: P, quantity: Quantity, target: float, stiffness: float
 ) -> _Pulled[P]:
     def pulled(parameters: Parameters, near: _Pulled[P] | None) -> _Pulled[P] | None:
-        inner = criterion(parameters, near and near.inner)
-        return inner and _Pulled(inner, quantity, target, stiffness)
+        inner = criterion(parameters, None if near is None else near.inner)
+        return None if inner is None else _Pulled(inner, quantity, target, stiffness)
 
     return minimise(pulled, _Pulled(start, quantity, target, stiffness))

@@ -60,8 +60,6 @@ def _covariance(point: LinearPoint) -> Array:
 class Satterthwaite(DegreesOfFreedom):
     """The degrees of freedom of a linear mixed model's tests."""
 
-    name = "Satterthwaite's"
-
     def each(self, fit: Fit, gradients: Array) -> Array:
         """Return those of t, for the combinations c in the rows of ``gradients``."""
         variances = _quadratic(fit.scale * fit.working.bread, gradients)
