@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -114,7 +115,7 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
             with blaming(variable.label):
                 nodes[variable] = resolver.variable(variable.tree)
     for part in formulas:
-        for variable in part.removed:
+        for variable in itertools.chain(*part.removed):
             with blaming(variable.label):
                 resolver.variable(variable.tree)
     columns = list(dict.fromkeys(name for node in nodes.values() for name in node.columns))

@@ -96,7 +96,7 @@ class Expansion:
     """
 
     def __init__(self) -> None:
-        self.removed: list[Variable] = []
+        self.removed: list[Term] = []
         self._products = 0
         self._by_tree: dict[Expression, Variable] = {}
         self._labels: set[str] = set()
@@ -169,7 +169,7 @@ class Expansion:
                 _check_harmless(term)
                 if len(term) == 1 and not left.has_dot:
                     left.idle = term[0]
-            self.removed.extend(term)
+            self.removed.append(term)
         if right.intercept is not None:
             left.intercept = not right.intercept
         left.single = None

@@ -88,9 +88,12 @@ def update(old: Formula, change: str) -> str:
 
     def with_strangers(part: Formula) -> Formula:
         # What was never there stays in the text, so that the data can tell if it is misspelt.
-        return replace(part, removed=tuple(v for v in part.removed if v.tree not in known))
+        strangers = [(v,) for term in part.removed for v in term if v.tree not in known]
+        return replace(part, removed=tuple(strangers))
 
-    bars = [with_strangers(bar) for bar in new.bars if bar.right != "0"]
+    # What is taken from a "." that is still there, as among AER's instruments, must stay too.
+    bars = [bar if DOT in bar.variables else with_strangers(bar) for bar in new.bars]
+    bars = [bar for bar in bars if bar.right != "0"]
     return str(replace(with_strangers(new), bars=(*bars, *olds[len(changes) :])))
 
 
@@ -104,6 +107,8 @@ def _updated(old: Formula, change: Section, is_main: bool) -> str:
         left = f"({left})"
     # Written twice, a lone term is still a sum, so that .^2 does not square it.
     right = filled(change.right, f"({old.right} + {old.right})")
+    if DOT in old.variables:
+        right = filled(change.right, f"({str(old).partition('~')[2]})")
     if change.left:
         return f"{filled(change.left, left)} ~ {right}"
     if is_main or (left and any(token.text == "." for token in change.right)):
@@ -252,7 +257,7 @@ def _part(tokens: Sequence[Token], expansion: Expansion, dot: tuple[str, ...] | 
         None,
         tuple(terms),
         tuple(offsets),
-        removed=tuple(v for v in expansion.removed[earlier:] if not is_enclosed(v)),
+        removed=tuple(term for term in expansion.removed[earlier:] if not is_enclosed(term[0])),
         brackets=tuple(brackets),
         grouped=tuple(grouped),
     )

@@ -96,7 +96,7 @@ class Formula:
         The ``offset()`` terms.
     absorbed : tuple of Term
         The factors after ``|``, once a model has read them as absorbed.
-    removed : tuple of Variable
+    removed : tuple of Term
         What follows a minus, kept so that a misspelt name there is noticed.
     bars : tuple of Formula
         What follows each bar: ``f`` and ``educ ~ z`` in ``y ~ x | f | educ ~ z``.
@@ -114,7 +114,7 @@ class Formula:
     terms: tuple[Term, ...]
     offsets: tuple[Variable, ...] = ()
     absorbed: tuple[Term, ...] = ()
-    removed: tuple[Variable, ...] = ()
+    removed: tuple[Term, ...] = ()
     bars: tuple[Formula, ...] = ()
     brackets: tuple[Formula, ...] = ()
     grouped: tuple[Grouped, ...] = ()
@@ -141,8 +141,9 @@ class Formula:
         return self.response.code if self.response else " + ".join(map(term_code, self.left))
 
     def __str__(self) -> str:
-        present = set(self.variables)
-        removed = "".join(f" - {v.code}" for v in dict.fromkeys(self.removed) if v not in present)
+        present = {term_key(term) for term in self.terms}
+        absent = [term for term in dict.fromkeys(self.removed) if term_key(term) not in present]
+        removed = "".join(f" - {term_code(term)}" for term in absent)
         parts = [f"{self.left_side} ~ {self.right}{removed}".lstrip()]
         if self.absorbed:
             parts.append(" + ".join(map(term_code, self.absorbed)))
