@@ -61,7 +61,7 @@ def design_matrix(
     request, source = make_request(
         expand(formula, source), source, {"subset": subset, "missing": missing}
     )
-    if request.formula.absorbed:
+    if request.formula.bars:
         raise FormulaError("Absorbed factors have no columns. Replace '|' with '+'.")
     design = Design.compile(request, source, Scope.of(env))
     matrix = pd.DataFrame(design.dense(), design.index, design.names)

@@ -11,6 +11,10 @@ from collections.abc import Iterable, Sized
 from types import FrameType
 from typing import Any, SupportsFloat
 
+# How alike two spellings must be, by difflib's ratio, for one to be offered in place of the other.
+# A swap of two letters in a word of three gives 2/3.
+_NEAR = 0.66
+
 
 class Error(ValueError):
     """Base class of every error about a formula, its data or a fit."""
@@ -69,7 +73,7 @@ def count(number: SupportsFloat, noun: str) -> str:
 def closest(name: str, candidates: Iterable[str]) -> str:
     """Return a sentence that offers the candidates nearest to a misspelt name."""
     folded = {candidate.casefold(): candidate for candidate in candidates}
-    near = difflib.get_close_matches(name.casefold()[:100], folded, n=3, cutoff=0.5)
+    near = difflib.get_close_matches(name.casefold()[:100], folded, n=3, cutoff=_NEAR)
     if near:
         return f"Did you mean {' or '.join(repr(folded[match]) for match in near)}?"
     return f"Choose from {listing(folded.values(), 12)}." if folded else ""

@@ -62,7 +62,8 @@ class Scores(Capability, ABC):
 class Leverage(Capability, ABC):
     """Each row's information about its linear predictor. With `Scores`, gives HC2 and influence.
 
-    The leverage of row i is w_i x_i' B x_i, where B is the inverse of Σ w_i x_i x_i'.
+    The leverage of row i is w_i x_i' B x_i, where B is the inverse of Σ w_i x_i x_i'. If the
+    `Scores` have other columns z_i, as with instruments, it is w_i x_i' B z_i.
 
     Attributes
     ----------
@@ -151,6 +152,13 @@ class Residuals(Capability):
     """
 
     kinds: Mapping[str, Callable[[Fit], Array]]
+
+
+@dataclass(frozen=True)
+class Cautions(Capability):
+    """Warnings that depend on the covariance: a function of the fit that returns them."""
+
+    of: Callable[[Fit], Sequence[str]]
 
 
 class NewObservations(Capability):

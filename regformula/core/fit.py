@@ -13,6 +13,7 @@ from scipy import special
 from regformula.caching import cached
 from regformula.core.capabilities import (
     Capability,
+    Cautions,
     Conventions,
     DegreesOfFreedom,
     Deviance,
@@ -159,6 +160,13 @@ class Fit:
     def conventions(self) -> Conventions:
         """What statsmodels' names mean in this model."""
         return self.find(Conventions) or Conventions()
+
+    @property
+    def warnings(self) -> list[str]:
+        """All that needs the user's attention."""
+        cautions = self.find(Cautions)
+        own = self.once(cautions.of) if cautions else ()
+        return [*self.estimate.warnings, *own, *self.covariance.warnings]
 
     def find(self, kind: type[C]) -> C | None:
         """Return the estimate's capability of some kind, or None."""

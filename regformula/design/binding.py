@@ -96,7 +96,7 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
     """Bind every variable of a request. All are checked before any is evaluated."""
     formula = request.formula
     resolver = Resolver(source, scope)
-    if formula.bars or formula.brackets or formula.grouped:
+    if formula.has_further_parts:
         raise unsupported(formula)
     formulas = [formula, *request.parts.values()]
     in_terms = [variable for part in formulas for variable in part.variables]

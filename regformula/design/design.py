@@ -288,5 +288,9 @@ class Design:
         request = replace(self.origin.request, formula=formula)
         return Design.compile(request, self.origin.source, self.origin.scope)
 
+    def __deepcopy__(self, memo: object) -> Design:
+        # It never changes, and a copy would lose the data's other columns, as a pickle does.
+        return self
+
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_only_block"}

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from regformula.data.source import Source
 from regformula.design.needs import ResponseKind
-from regformula.errors import FormulaError
 from regformula.expressions.scope import column_in
 from regformula.formula.expressions import names
 from regformula.formula.parser import DOT, parse
-from regformula.formula.terms import Formula, Term, Variable, in_order, term_key, term_label
+from regformula.formula.terms import Formula, Term, Variable
 
 
 @dataclass(frozen=True)
@@ -22,8 +21,6 @@ class Request:
     ----------
     response, parts, groups, columns, predicts_with
         As in `Needs`, but with all text parsed.
-    focal : tuple of Term
-        In a partitioned model, the terms that are not controls.
     """
 
     formula: Formula
@@ -38,13 +35,10 @@ class Request:
     groups: Mapping[str, Term] = field(default_factory=dict)
     columns: Mapping[str, Variable] = field(default_factory=dict)
     predicts_with: tuple[str, ...] = ()
-    focal: tuple[Term, ...] = ()
 
 
-def expand(
-    text: str, source: Source, beside: Formula | None = None, sharing: Sequence[object] = ()
-) -> Formula:
-    """Parse a formula, with ``.`` for every column that has no other role in it or ``beside``.
+def expand(text: str, source: Source, sharing: Sequence[object] = ()) -> Formula:
+    """Parse a formula, with ``.`` for every column that has no other role in it.
 
     The parts in ``sharing`` keep no column from ``.``.
     """
@@ -57,8 +51,6 @@ def expand(
         return formula
     bars = tuple(bar for bar in formula.bars if bar not in sharing)
     taken = _in_other_roles(replace(formula, bars=bars))
-    if beside:
-        taken += [*_in_other_roles(beside), *beside.variables]
     return parse(text, other_columns(taken, source))
 
 
@@ -74,27 +66,3 @@ def _in_other_roles(formula: Formula) -> list[Variable]:
     for part in (*formula.bars, *formula.brackets):
         taken += [variable for term in (*part.left, *part.terms) for variable in term]
     return taken + [variable for grouped in formula.grouped for variable in grouped.group]
-
-
-def with_controls(focal: Formula, text: str, source: Source) -> Formula:
-    """Return the full model. Controls come first, so it is a focal column that is aliased."""
-    controls = expand(text, source, beside=focal)
-    if controls.response:
-        raise FormulaError('controls= is a right side alone, such as "x1 + C(g)".')
-    keys = {term_key(term) for term in controls.terms if term}
-    if both := [term_label(term) for term in focal.terms if term_key(term) in keys]:
-        raise FormulaError(f"{both[0]} is both a focal term and a control. Remove one of them.")
-    has_intercept = () in focal.terms and () in controls.terms
-    if len(focal.bars) == len(controls.bars) == 1:
-        terms = in_order(focal.bars[0].terms + controls.bars[0].terms)
-        focal = replace(focal, bars=(replace(focal.bars[0], terms=terms),))
-        controls = replace(controls, bars=())
-    return replace(
-        focal,
-        terms=in_order(term for term in (*controls.terms, *focal.terms) if term or has_intercept),
-        offsets=focal.offsets + controls.offsets,
-        bars=focal.bars + controls.bars,
-        brackets=focal.brackets + controls.brackets,
-        grouped=focal.grouped + controls.grouped,
-        removed=focal.removed + controls.removed,
-    )

@@ -127,6 +127,11 @@ class Formula:
         return list(dict.fromkeys([variable for term in self.terms for variable in term]))
 
     @property
+    def has_further_parts(self) -> bool:
+        """Whether it has bars, brackets or grouped terms."""
+        return bool(self.bars or self.brackets or self.grouped)
+
+    @property
     def right(self) -> str:
         """The right side as text, up to the first bar."""
         parts = [term_code(term) for term in self.terms if term]

@@ -13,7 +13,8 @@ from regformula.core.capabilities import Scores
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.design.block import Block
-from regformula.inference.leverage import check_has_leverage, leverage, room_left
+from regformula.errors import Error
+from regformula.inference.leverage import check_has_leverage, instruments, leverage, room_left
 from regformula.inference.residuals import kinds_of, residuals
 
 
@@ -30,6 +31,11 @@ class Influence:
 
     def __init__(self, fit: Fit) -> None:
         self._is_exact = check_has_leverage(fit, "influence").is_exact
+        if instruments(fit) is not None:
+            raise Error(
+                f"Influence is not defined for {fit.name}, whose scores are not its own columns "
+                "times residuals. Refit without a row by subset=."
+            )
         self._fit, self._scale = fit, fit.scale or np.nan
         self.hat_matrix_diag = fit.design.collect(partial(leverage, fit), wide=True)
         self._room = room_left(self.hat_matrix_diag)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from regformula.core.capabilities import Leverage
+from regformula.core.capabilities import Leverage, Scores
 from regformula.core.fit import Fit
 from regformula.data.values import Array
+from regformula.design.basis import Basis
 from regformula.design.block import Block, times
 from regformula.errors import Error
 
@@ -24,11 +25,20 @@ def check_has_leverage(fit: Fit, need: str, instead: str = "") -> Leverage:
     return fit.require(Leverage, need, instead)
 
 
+def instruments(fit: Fit) -> Basis | None:
+    """Return the columns of the scores, if they are not the design's own."""
+    scores = fit.find(Scores)
+    basis = scores.columns(fit)[1][0] if scores else fit.working.main.basis
+    return None if basis is fit.working.main.basis else basis
+
+
 def leverage(fit: Fit, block: Block) -> Array:
     """Return a block's leverages; with frequency weights, of one repeat of each row."""
     information = fit.require(Leverage, "leverages").information(fit, block)
     whitened = block.dot(fit.working.triangle)
-    hat = times(information, np.einsum("ij,ij->j", whitened, whitened))
+    basis = instruments(fit)
+    partners = whitened if basis is None else Block(block.rows, basis).dot(fit.working.triangle)
+    hat = times(information, np.einsum("ij,ij->j", whitened, partners))
     repeats = block.rows.frequencies
     return np.asarray(np.minimum(hat if repeats is None else hat / repeats, 1))
 

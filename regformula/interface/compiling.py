@@ -7,7 +7,7 @@ from dataclasses import replace
 from regformula.data.source import Source
 from regformula.design.design import Design
 from regformula.design.needs import Needs, unsupported
-from regformula.design.request import Request, expand, other_columns, with_controls
+from regformula.design.request import Request, expand, other_columns
 from regformula.errors import Error, FormulaError
 from regformula.expressions.scope import Scope
 from regformula.formula.parser import DOT, parse
@@ -16,12 +16,7 @@ from regformula.interface.options import as_groups, as_variable
 
 
 def compile_for(
-    estimator: object,
-    formula: str,
-    request: Request,
-    source: Source,
-    scope: Scope,
-    controls: str | None = None,
+    estimator: object, formula: str, request: Request, source: Source, scope: Scope
 ) -> Design:
     """Return the design that an estimator will fit, or raise if it would ignore an option."""
     if not callable(getattr(estimator, "fit", None)) or isinstance(estimator, type):
@@ -29,11 +24,6 @@ def compile_for(
     if request.formula.response is None:
         raise FormulaError(
             f'The formula has no response. Write it as "y ~ {formula.lstrip(" ~")[:60]}".'
-        )
-    if controls is not None:
-        focal = tuple(term for term in request.formula.terms if term)
-        request = replace(
-            request, formula=with_controls(request.formula, controls, source), focal=focal
         )
     needs = _needs_of(estimator, request.formula)
     if equations := [needs.parts[name] for name in needs.predicts_with if name in needs.parts]:
@@ -50,10 +40,7 @@ def compile_for(
 def _needs_of(estimator: object, formula: Formula) -> Needs:
     """Ask the estimator. What it leaves in the main formula is read in the usual way."""
     declare = getattr(estimator, "needs", None)
-    if declare is None:
-        needs = Needs(formula, "trials" if getattr(estimator, "counts", False) else "numbers")
-    else:
-        needs = declare(formula)
+    needs = Needs(formula) if declare is None else declare(formula)
     if not isinstance(needs, Needs):
         raise TypeError(f"needs() must return an rf.Needs, not {type(needs).__name__}.")
     if "absorbed" in getattr(estimator, "supports", ()):
@@ -64,6 +51,11 @@ def _needs_of(estimator: object, formula: Formula) -> Needs:
 def _with_needs(request: Request, needs: Needs, source: Source) -> tuple[Request, Source]:
     """Add the needs to a request, with text parsed and arrays attached to the source."""
     main = needs.formula
+    if DOT in main.variables:
+        # The estimator has added terms of its own.
+        absorbed = [variable for term in needs.absorbed for variable in term]
+        taken = [main.response, *absorbed, *main.variables]
+        main = parse(str(main), other_columns([v for v in taken if v], source))
     parts = {name: _as_part(part, main, source) for name, part in needs.parts.items()}
     groups, columns = {}, {}
     for name, group in needs.groups.items():
@@ -103,7 +95,7 @@ def _as_part(part: Formula | str, main: Formula, source: Source) -> Formula:
     if DOT in part.variables:
         columns = other_columns([main.response] if main.response else [], source)
         part = parse(str(part), columns)
-    if part.bars or part.brackets or part.grouped:
+    if part.has_further_parts:
         raise unsupported(part)
     return replace(part, response=None, left=(), terms=in_order(part.terms))
 

@@ -44,13 +44,11 @@ env : dict, optional
 _DEFAULTS = {"missing": "drop"}
 
 
-def make_model(
-    formula: str, data: object, estimator: Estimator, options: Options, controls: str | None = None
-) -> Model:
+def make_model(formula: str, data: object, estimator: Estimator, options: Options) -> Model:
     """Return the model of a formula on its data."""
     source = open_source(data)
     request, source = make_request(expand(formula, source), source, options)
-    return Model(formula, request, source, Scope.of(options.get("env")), estimator, controls)
+    return Model(formula, request, source, Scope.of(options.get("env")), estimator)
 
 
 def model_function(function: F) -> F:

@@ -41,13 +41,10 @@ class Model:
         source: Source,
         scope: Scope,
         estimator: Estimator,
-        controls: str | None = None,
     ) -> None:
-        self.formula, self.estimator, self._controls = formula, estimator, controls
+        self.formula, self.estimator = formula, estimator
         self._request = request
-        self._design = self._shown = compile_for(
-            estimator, formula, request, source, scope, controls
-        )
+        self._design = self._shown = compile_for(estimator, formula, request, source, scope)
 
     def fit(
         self,
@@ -96,11 +93,9 @@ class Model:
         fit = with_covariance(
             Fit.of(self.estimator, design, **options), cov_type, use_t, **keywords
         )
-        for warning in (*fit.estimate.warnings, *fit.covariance.warnings):
+        for warning in fit.warnings:
             warn(warning)
-        fitted = copy.copy(self)
-        fitted._shown = fit.design
-        result = Result(fitted, fit, {**options, **given})
+        result = Result(self.showing(fit), fit, {**options, **given})
         if not isinstance(fit.design.table, InMemory):
             # The summary's statistics are gathered now, so that printing never reads the data.
             result.summary2()
@@ -113,15 +108,19 @@ class Model:
         request, source = with_clusters(origin.request, origin.source, self._design.table, cluster)
         return Design.compile(request, source, origin.scope)
 
+    def showing(self, fit: Fit) -> Model:
+        """Return a copy whose `endog`, `exog` and names are those of a fit's own rows."""
+        fitted = copy.copy(self)
+        fitted._shown = fit.design
+        return fitted
+
     def update(self, change: str) -> Model:
         """Return the model with another formula, in which ``.`` stands for the present side."""
         origin = self._design.origin
         assert origin is not None
         text = parser.update(replace(self._request.formula, removed=()), change)
         request = replace(self._request, formula=expand(text, origin.source))
-        return Model(
-            text, request, origin.source, origin.scope.reopened(), self.estimator, self._controls
-        )
+        return Model(text, request, origin.source, origin.scope.reopened(), self.estimator)
 
     @property
     def endog(self) -> Array:

@@ -57,6 +57,12 @@ class Result(Attributes):
 
     # Coefficients
 
+    @property
+    def first_stage(self) -> dict[str, Result]:
+        """With instruments: each endogenous regressor's regression on them, by name."""
+        fits = self._statistic("first_stage")
+        return {name: Result(self.model.showing(fit), fit, {}) for name, fit in fits.items()}
+
     def conf_int(self, alpha: float = 0.05, method: str = "wald") -> pd.DataFrame:
         """Return confidence intervals, in the columns 0 and 1.
 

@@ -9,13 +9,18 @@ from typing import Unpack
 from regformula.core.estimate import Estimate
 from regformula.data.opening import open_source
 from regformula.design.design import Design
-from regformula.formula.terms import term_label
+from regformula.design.needs import Needs, unsupported
+from regformula.errors import FormulaError
+from regformula.formula.parser import parse
+from regformula.formula.terms import Formula, Term, in_order, term_key, term_label
 from regformula.formula.tokens import quote
 from regformula.inference.partial import focused
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
 from regformula.models.least_squares.estimator import LeastSquares
+
+_FOCAL = "focal"
 
 
 @model_function
@@ -45,17 +50,45 @@ def partitioned(
     if not isinstance(controls, str):
         data = source = open_source(data)
         controls = " + ".join(quote(term) if term in source else term for term in controls) or "1"
-    return make_model(formula, data, Partitioned(), options, controls)
+    return make_model(formula, data, Partitioned(controls), options)
 
 
 @dataclass(frozen=True)
 class Partitioned:
     """Least squares that reports the focal terms only."""
 
+    controls: str
+
     supports = LeastSquares.supports
+
+    def needs(self, formula: Formula) -> Needs:
+        """Return the full model. Controls come first, so it is a focal column that is aliased."""
+        controls = parse(self.controls)
+        if controls.response:
+            raise FormulaError('controls= is a right side alone, such as "x1 + C(g)".')
+        keys = {term_key(term) for term in controls.terms if term}
+        if both := [term_label(term) for term in formula.terms if term_key(term) in keys]:
+            raise FormulaError(f"{both[0]} is both a focal term and a control. Remove one of them.")
+        absorbed = in_order(_absorbed(formula) + _absorbed(controls))
+        has_intercept = () in formula.terms and () in controls.terms
+        terms = [term for term in (*controls.terms, *formula.terms) if term or has_intercept]
+        full = Formula(
+            formula.response,
+            in_order(terms),
+            formula.offsets + controls.offsets,
+            removed=formula.removed + controls.removed,
+        )
+        return Needs(full, parts={_FOCAL: Formula(None, formula.terms)}, absorbed=absorbed)
 
     def fit(self, design: Design) -> Estimate:
         """Estimate the coefficients."""
-        assert design.origin is not None
-        labels = [term_label(term) for term in design.origin.request.focal]
+        labels = [term_label(term) for term in design.schema.parts[_FOCAL].terms if term]
         return focused(LeastSquares().fit(design), design.layout, labels)
+
+
+def _absorbed(formula: Formula) -> tuple[Term, ...]:
+    """Return the factors after the bar, and refuse any other part."""
+    needs = Needs(formula).absorbing()
+    if needs.formula.has_further_parts:
+        raise unsupported(needs.formula)
+    return needs.absorbed

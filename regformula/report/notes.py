@@ -22,8 +22,7 @@ def notes_of(fit: Fit) -> list[str]:
             notes.append(f"{role}: {' + '.join(labels)}.")
     if is_uncentered(fit):
         notes.append("The model has no constant, so R-squared is uncentered.")
-    estimate = fit.estimate
-    return [*notes, *schema.notes, *estimate.notes, *estimate.warnings, *fit.covariance.warnings]
+    return [*notes, *schema.notes, *fit.estimate.notes, *fit.warnings]
 
 
 def is_uncentered(fit: Fit) -> bool:

@@ -19,8 +19,10 @@ from regformula.core.working import LinearPredictor, Working
 from regformula.data.threads import own_threads
 from regformula.design.block import Block, times
 from regformula.design.design import Design
+from regformula.design.needs import Needs
 from regformula.design.schema import Schema
 from regformula.errors import ConvergenceError, Error, choose, count, listing
+from regformula.formula.terms import Formula
 from regformula.models.glm import statistics
 from regformula.models.glm.capabilities import (
     Distribution,
@@ -74,10 +76,9 @@ class GLM:
 
     supports = ROW_OPTIONS
 
-    @property
-    def counts(self) -> bool:
-        """Whether the response may be successes and failures."""
-        return self.family.is_binomial
+    def needs(self, formula: Formula) -> Needs:
+        """Return the needs: a binomial response may be successes and failures."""
+        return Needs(formula, "trials" if self.family.is_binomial else "numbers")
 
     def fit(
         self,
