@@ -32,6 +32,7 @@ from regformula.interface.result import Result
 from regformula.models.censored import survreg, tobit
 from regformula.models.cox import coxph
 from regformula.models.glm import glm, logit, poisson, probit
+from regformula.models.iv import iv
 from regformula.models.least_squares import ols, wls
 from regformula.models.mixed import mixedglm, mixedlm
 from regformula.models.partitioned import partitioned
@@ -73,6 +74,7 @@ __all__ = [
     "datasets",
     "design_matrix",
     "glm",
+    "iv",
     "logit",
     "mixedglm",
     "mixedlm",

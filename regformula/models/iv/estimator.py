@@ -1,0 +1,175 @@
+"""The estimate of two-stage least squares: y = Xβ + ε, where Z is unrelated to ε but X may be."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from regformula.core.capabilities import (
+    Cautions,
+    Deviance,
+    Lacks,
+    Leverage,
+    NewObservations,
+    Profile,
+    Residuals,
+    Scores,
+)
+from regformula.core.estimate import ROW_OPTIONS, Estimate
+from regformula.core.fit import Fit
+from regformula.core.working import LinearPredictor, Working
+from regformula.data.threads import own_threads
+from regformula.data.values import Array
+from regformula.design.basis import Basis
+from regformula.design.block import Block, times
+from regformula.design.design import Design
+from regformula.design.needs import Needs
+from regformula.errors import listing
+from regformula.formula.terms import Formula
+from regformula.inference.diagnostics import Diagnostics, Test
+from regformula.inference.intervals import Intervals
+from regformula.models.iv import anderson_rubin, checks
+from regformula.models.iv.first_stage import first_stage
+from regformula.models.iv.spellings import needs_of
+from regformula.models.iv.statistics import statistics_of
+from regformula.models.iv.two_stage import TwoStages, redundant_instruments, solve
+from regformula.models.least_squares import residuals
+from regformula.models.least_squares.estimator import perfect_fit
+from regformula.report.layout import METHOD, R_SQUAREDS, SummaryLayout
+
+
+@dataclass(frozen=True)
+class TwoStageLeastSquares:
+    """Two-stage least squares, with any absorbed factors projected out first."""
+
+    supports = ROW_OPTIONS
+
+    def needs(self, formula: Formula) -> Needs:
+        """Return the regressors, the instruments and the absorbed factors."""
+        return needs_of(formula)
+
+    def fit(self, design: Design) -> Estimate:
+        """Estimate the coefficients."""
+        with own_threads(design.entries):
+            design, stages = solve(design)
+        columns, root = stages.columns, stages.root
+        absorbed = columns.absorbed
+        predictor = LinearPredictor(design.basis, null=columns.x.null, absorbed=absorbed)
+        working = Working.of([predictor], stages.coef, root @ root.T, stages.scale, root)
+        instrumented = _Instrumented(stages)
+        return Estimate.of(
+            working,
+            stages.df_resid,
+            name="2SLS",
+            statistics={**statistics_of(stages), "first_stage": instrumented.first_stages},
+            notes=[*_roles(stages), *(absorbed.notes if absorbed else ())],
+            warnings=_warnings(stages),
+            tables={"Check": instrumented.table} if stages.endogenous else {},
+            capabilities=(
+                instrumented,
+                Cautions(instrumented.cautions),
+                Intervals({"anderson-rubin": partial(anderson_rubin.interval, stages)}),
+                *_CAPABILITIES,
+            ),
+            shown=range(absorbed.constant, len(working.params)) if absorbed else None,
+            fitted_on=design if absorbed else None,
+        )
+
+
+def _roles(stages: TwoStages) -> list[str]:
+    if not stages.endogenous:
+        return []
+    x, z = stages.columns.x.basis, stages.columns.z.basis
+    regressors = set(x.layout.names)
+    excluded = [z.layout.names[i] for i in z.kept if z.layout.names[i] not in regressors]
+    return [
+        f"Instrumented: {listing(stages.endogenous, 12, quote=False)}. "
+        f"Excluded instruments: {listing(excluded, 12, quote=False)}."
+    ]
+
+
+def _warnings(stages: TwoStages) -> list[str]:
+    warnings = []
+    if not stages.endogenous:
+        warnings.append("The instruments span every regressor, so this is ordinary least squares.")
+    if redundant := redundant_instruments(stages.columns):
+        warnings.append(
+            "Left out these instruments, which add nothing to the other terms: "
+            f"{listing(redundant, quote=False)}."
+        )
+    if not stages.ssr:
+        warnings.append(perfect_fit(stages.df_resid, is_constant=not stages.columns.total))
+    return warnings
+
+
+@dataclass(frozen=True, eq=False)
+class _Instrumented(Scores, Leverage, Diagnostics):
+    """The equations Σ w_i e_i x̂_i = 0, with x̂ the first-stage fitted values, and their checks."""
+
+    stages: TwoStages
+
+    def weights(self, fit: Fit, block: Block) -> Array:
+        return np.asarray(times(block.rows.weights, residuals.in_block(fit, block)))
+
+    def columns(self, fit: Fit) -> tuple[Design, Sequence[Basis]]:
+        return fit.design, [self.stages.projected]
+
+    def information(self, fit: Fit, block: Block) -> Array | None:
+        return block.rows.weights
+
+    def first_stages(self, fit: Fit) -> dict[str, Fit]:
+        return {name: first_stage(fit, name) for name in self.stages.endogenous}
+
+    def cautions(self, fit: Fit) -> list[str]:
+        return checks.weakness(self.stages, fit.once(self._first_stage_tests))
+
+    def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
+        return {
+            name: Test(check.statistic, check.df_num, check.p_value, question)
+            for name, question, check in fit.once(self._checks)
+        }
+
+    def table(self, fit: Fit) -> pd.DataFrame:
+        rows = {}
+        for name, _, check in fit.once(self._checks):
+            df = f"{check.df_num:,}"
+            if not np.isnan(check.df_denom):
+                df += f", {check.df_denom:.10g}"
+            rows[name] = (check.statistic, df, check.p_value)
+        return pd.DataFrame(rows.values(), list(rows), ["Statistic", "df", "p-value"])
+
+    def _first_stage_tests(self, fit: Fit) -> dict[str, checks.Check]:
+        return checks.first_stage_tests(self.stages, fit)
+
+    def _checks(self, fit: Fit) -> list[tuple[str, str, checks.Check]]:
+        """Return each check that applies, with its name and the question that it asks."""
+        found = [
+            (f"First-stage F ({name})", f"Do the excluded instruments explain {name}?", check)
+            for name, check in fit.once(self._first_stage_tests).items()
+        ]
+        if check := checks.wu_hausman(self.stages, fit):
+            found.append(("Wu-Hausman", "Does least squares give other coefficients?", check))
+        if check := checks.overidentification(self.stages, fit):
+            name = "Sargan" if fit.covariance.name == "nonrobust" else "Hansen J"
+            found.append((name, "Do the instruments contradict each other?", check))
+        return found
+
+
+_NO_LIKELIHOOD = "Two-stage least squares has no likelihood. "
+_CAPABILITIES = (
+    NewObservations(),
+    Residuals({kind: residuals.KINDS[kind] for kind in ("response", "whitened", "pearson")}),
+    Lacks(Deviance, _NO_LIKELIHOOD + "Test terms with f_test() or anova()."),
+    Lacks(Profile, _NO_LIKELIHOOD + 'Use conf_int(method="anderson-rubin").'),
+    SummaryLayout(
+        f"model response date nobs df_model df_resid {R_SQUAREDS} fvalue f_pvalue scale",
+        left="response model method date time cov",
+        right=f"nobs df_resid df_model {R_SQUAREDS} fvalue f_pvalue",
+        title="Two-stage least squares",
+        labels=METHOD,
+    ),
+)
