@@ -2,11 +2,15 @@
 
 A term is tested by comparing two models that differ only in it. Type 1 leaves the later terms out
 of both, type 2 those that contain it, and type 3 none (Fox and Weisberg 2019, section 5.3).
+
+A term belongs to one part of the formula, and leaves at once every linear predictor that reads
+that part. The other parts stay whole.
 """
 
 from __future__ import annotations
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,15 +21,25 @@ from regformula.core.capabilities import Deviance, Focus
 from regformula.core.fit import Fit, Wald
 from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
+from regformula.design.design import Design
+from regformula.design.layout import Layout
 from regformula.errors import choose
 from regformula.formula.terms import term_key, term_label
 from regformula.inference.covariance import alike
 from regformula.numerics.restrictions import standardised
 
 Columns = dict[str, Array]
-# For each term to test, the terms that neither of its two models has.
-LeftOut = dict[str, list[str]]
 _TYPES = {1: 1, 2: 2, 3: 3, "I": 1, "II": 2, "III": 3}
+# Singular values of the scaled null space below this share of the largest are rounding error.
+_RANK_TOLERANCE = 1e-8
+
+
+class _Row(NamedTuple):
+    """A term to test, its part of the formula, and the terms that neither of its models has."""
+
+    part: str | None
+    label: str
+    left_out: tuple[str, ...]
 
 
 def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
@@ -34,17 +48,21 @@ def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
     kind = _TYPES[kind]
     focus = fit.find(Focus)
     if kind == 3 and fit.schema.inputs.factors:
-        fit = alike(fit.refit(fit.design.with_layout(fit.schema.sum_coded())), fit)
-    left_out = _left_out(fit, kind)
-    labels = list(left_out)
+        layouts = {part: fit.schema.sum_coded(part) for part in _parts(fit)}
+        fit = alike(fit.refit(_with_layouts(fit.design, layouts)), fit)
+    rows = [row for part in _parts(fit) for row in _rows(fit, part, kind)]
+    labels = [_prefix(fit, row.part) + row.label for row in rows]
+    # Where each test has its own degrees of freedom, F is more accurate than the likelihood ratio.
+    deviance = None if fit.covariance.degrees else likelihood_ratio_of(fit)
     if has_sums_of_squares(fit):
-        columns, labels = _sums_of_squares(fit, left_out, kind), [*labels, "Residual"]
-    elif deviance := likelihood_ratio_of(fit):
-        columns = _deviances(fit, deviance, left_out, kind)
+        columns, labels = _sums_of_squares(fit, rows, kind), [*labels, "Residual"]
+    elif deviance:
+        columns = _deviances(fit, deviance, rows, kind)
     else:
-        tests = _wald_tests(fit, left_out, kind, None)
-        columns = {"df": _ranks(tests), **_test_columns(tests, fit.covariance.use_t)}
+        columns = _wald_columns(fit, _wald_tests(fit, rows, kind, None))
     table = pd.DataFrame(np.column_stack(list(columns.values())), labels, list(columns))
+    if deviance is None:
+        table.columns.name = wald_heading(fit)
     return table if focus is None else table[table.index.isin([*focus.labels, "Residual"])]
 
 
@@ -56,38 +74,86 @@ def has_sums_of_squares(fit: Fit) -> bool:
 
 def likelihood_ratio_of(fit: Fit) -> Deviance | None:
     """Return the fit's deviance, if its differences are valid tests."""
-    is_classical = fit.covariance.is_own and fit.covariance.name == "nonrobust"
-    return fit.find(Deviance) if is_classical else None
+    return fit.find(Deviance) if _is_classical(fit) else None
 
 
-def _left_out(fit: Fit, kind: int) -> LeftOut:
-    keys = {term_label(term): term_key(term) for term in fit.schema.formula.terms}
-    labels = list(keys)
-    tests_intercept = kind == 3 and has_sums_of_squares(fit) and not fit.working.main.absorbed
-    tested = [label for label in labels if keys[label] or tests_intercept]
-    if kind == 1:
-        return {label: labels[labels.index(label) + 1 :] for label in tested}
-    interactions = [label for label in labels if len(keys[label]) > 1 and kind == 2]
-    return {label: [k for k in interactions if keys[label] < keys[k]] for label in tested}
+def dispersion_of(fit: Fit) -> float | None:
+    """Return what divides a difference of deviances; None for -2ℓ, whose tests are always χ²."""
+    return None if fit.statistic("deviance") is None else fit.scale
 
 
-def _with_terms(fit: Fit) -> list[tuple[LinearPredictor, slice]]:
-    """Return the linear predictors that have the formula's terms, and their coefficients."""
+def wald_heading(fit: Fit) -> str:
+    """Return the words in the corner of a table of Wald tests."""
+    return "Wald" if _is_classical(fit) else f"Wald ({fit.covariance.name})"
+
+
+def _is_classical(fit: Fit) -> bool:
+    return fit.covariance.is_own and fit.covariance.name == "nonrobust"
+
+
+# The terms
+
+
+def _parts(fit: Fit) -> list[str | None]:
+    """Return the parts of the formula that have coefficients. None is the main one."""
+    return list(dict.fromkeys(p.part for p in fit.working.predictors if not p.is_constant))
+
+
+def _readers(fit: Fit, part: str | None) -> list[tuple[LinearPredictor, slice]]:
+    """Return the linear predictors that have a part's terms, and where their coefficients are."""
     pairs = zip(fit.working.predictors, fit.working.spans, strict=True)
-    return [(p, span) for p, span in pairs if p.part is None and not p.is_constant]
+    return [(p, span) for p, span in pairs if p.part == part and not p.is_constant]
 
 
-def _without(fit: Fit, labels: list[str]) -> tuple[Array, Array]:
-    """Return the restrictions that remove terms from every predictor, and their targets."""
+def _prefix(fit: Fit, part: str | None) -> str:
+    """Return what marks a part's terms: if possible, what marks its coefficients."""
+    if part is None:
+        return ""
+    predictor = _readers(fit, part)[0][0]
+    for column in predictor.basis.layout.names[:1]:
+        for name in fit.names:
+            if predictor.name and name.startswith(predictor.name) and name.endswith(column):
+                return str(name.removesuffix(column))
+    return f"{part}:"
+
+
+def _rows(fit: Fit, part: str | None, kind: int) -> list[_Row]:
+    formula = fit.schema.formula if part is None else fit.schema.parts[part]
+    keys = {term_label(term): term_key(term) for term in formula.terms}
+    labels, rows = list(keys), []
+    tests_intercept = kind == 3 and has_sums_of_squares(fit) and not fit.working.main.absorbed
+    for position, label in enumerate(labels):
+        if kind == 1:
+            left_out = labels[position + 1 :]
+        elif kind == 2:
+            left_out = [other for other in labels if keys[label] < keys[other]]
+        else:
+            left_out = []
+        if keys[label] or tests_intercept:
+            rows.append(_Row(part, label, tuple(left_out)))
+    return rows
+
+
+def _with_layouts(design: Design, layouts: dict[str | None, Layout]) -> Design:
+    for part, layout in layouts.items():
+        design = design.with_layout(layout) if part is None else design.with_part(part, layout)
+    return design
+
+
+# Wald tests
+
+
+def _without(fit: Fit, part: str | None, labels: tuple[str, ...]) -> tuple[Array, Array]:
+    """Return the restrictions that remove some of a part's terms, and their targets."""
     rows, targets = [], []
-    for predictor, span in _with_terms(fit):
+    for predictor, span in _readers(fit, part):
         own_rows, own_targets = _removing(predictor, labels)
         rows.append(np.pad(own_rows, ((0, 0), (span.start, len(fit.working.coef) - span.stop))))
         targets.append(own_targets)
     return np.vstack(rows), np.concatenate(targets)
 
 
-def _removing(predictor: LinearPredictor, labels: list[str]) -> tuple[Array, Array]:
+def _removing(predictor: LinearPredictor, labels: tuple[str, ...]) -> tuple[Array, Array]:
     """Return `_without` for one predictor.
 
     Aliased columns may stand in for some of the removed ones, which then restrict nothing.
@@ -101,39 +167,47 @@ def _removing(predictor: LinearPredictor, labels: list[str]) -> tuple[Array, Arr
         sizes = np.abs(spare).max(axis=1, keepdims=True)
         is_tied = sizes[:, 0] > 0
         scaled = spare[is_tied] / sizes[is_tied]
-        mix = null_space((scaled / np.abs(scaled).max(axis=0)).T, 1e-8).T / sizes[is_tied].T
+        mix = null_space((scaled / np.abs(scaled).max(axis=0)).T, _RANK_TOLERANCE).T
+        mix /= sizes[is_tied].T
         rows = np.vstack([rows[~is_tied], mix @ rows[is_tied]])
         targets = np.concatenate([targets[~is_tied], mix @ targets[is_tied]])
     return rows, targets
 
 
-def _wald_tests(fit: Fit, left_out: LeftOut, kind: int, cov: Array | None) -> list[Wald]:
+def _wald_tests(fit: Fit, rows: list[_Row], kind: int, cov: Array | None) -> list[Wald]:
     """Return each term's test, under the fit's covariance unless ``cov`` replaces it."""
-    is_plain = len(fit.working.predictors) == 1 and not fit.covariance.degrees
-    if kind == 1 and is_plain and (cov is not None or fit.covariance.unknown is None):
-        tests = _in_sequence(fit, list(left_out), fit.covariance.matrix if cov is None else cov)
+    is_plain = cov is not None or not (fit.covariance.degrees or fit.covariance.unknown is not None)
+    if kind == 1 and is_plain and len(fit.working.predictors) == 1:
+        tests = _in_sequence(fit, rows, fit.covariance.matrix if cov is None else cov)
     else:
         tests = []
-        for label, others in left_out.items():
-            given = _without(fit, others)[0] if others else None
-            tests.append(fit.wald(*_without(fit, [label, *others]), given, cov))
-    for predictor, span in _with_terms(fit):
+        for part, label, left_out in rows:
+            given = _without(fit, part, left_out)[0] if left_out else None
+            tests.append(fit.wald(*_without(fit, part, (label, *left_out)), given, cov))
+    pairs = zip(tests, rows, strict=True)
+    return [test._replace(chi2=np.nan) if _is_separated(fit, row) else test for test, row in pairs]
+
+
+def _is_separated(fit: Fit, row: _Row) -> bool:
+    for predictor, span in _readers(fit, row.part):
         if predictor.separation:
-            is_finite = np.isfinite(predictor.params(fit.working.coef[span]))
-            spans = [predictor.basis.layout.spans[label] for label in left_out]
-            pairs = zip(tests, spans, strict=True)
-            tests = [t if is_finite[s].all() else t._replace(chi2=np.nan) for t, s in pairs]
-    return tests
+            params = predictor.params(fit.working.coef[span])
+            if not np.isfinite(params[predictor.basis.layout.spans[row.label]]).all():
+                return True
+    return False
 
 
-def _in_sequence(fit: Fit, labels: list[str], cov: Array) -> list[Wald]:
+def _in_sequence(fit: Fit, rows: list[_Row], cov: Array) -> list[Wald]:
     """Return type 1 tests in one sweep from the end: working columns are in the terms' order."""
     effects = standardised(fit.working.coef[::-1], cov[::-1, ::-1])[::-1] if len(cov) else cov
     kept, spans, tests = fit.design.basis.kept, fit.design.layout.spans, []
-    for label in labels:
-        own = effects[(kept >= spans[label].start) & (kept < spans[label].stop)]
+    for row in rows:
+        own = effects[(kept >= spans[row.label].start) & (kept < spans[row.label].stop)]
         tests.append(Wald(float(own @ own) if len(own) else np.nan, len(own), fit.covariance.df))
     return tests
+
+
+# The tables
 
 
 def _ranks(tests: list[Wald]) -> Array:
@@ -148,41 +222,58 @@ def _test_columns(tests: list[Wald], use_f: bool) -> Columns:
     return {"F": chi2 / ranks, "PR(>F)": special.fdtrc(ranks, df, chi2 / ranks)}
 
 
-def _sums_of_squares(fit: Fit, left_out: LeftOut, kind: int) -> Columns:
-    """Return the terms' rows and, last, the residual's."""
+def _wald_columns(fit: Fit, tests: list[Wald]) -> Columns:
+    columns = {"df": _ranks(tests), **_test_columns(tests, fit.covariance.use_t)}
+    if fit.covariance.use_t:
+        columns["df_denom"] = np.array([test.df for test in tests], dtype=float)
+    return columns
+
+
+def _sums_of_squares(fit: Fit, rows: list[_Row], kind: int) -> Columns:
+    """Return the terms' rows and, last, the residual's, which has the df that the tests use."""
     # At unit dispersion, a Wald statistic is the rise in the sum of squares.
-    rises = _wald_tests(fit, left_out, kind, fit.working.bread)
+    rises = _wald_tests(fit, rows, kind, fit.working.bread)
     if likelihood_ratio_of(fit):
         tests = [rise._replace(chi2=rise.chi2 / (fit.scale or np.nan)) for rise in rises]
     else:
-        tests = _wald_tests(fit, left_out, kind, None)
-    columns = {k: np.append(v, np.nan) for k, v in _test_columns(tests, use_f=True).items()}
-    squares = [rise.chi2 if rise.rank else 0.0 for rise in rises]
-    sums = np.array([*squares, fit.require(Deviance, "sums of squares").of(fit)])
-    df = np.append(_ranks(rises), fit.df_resid)
+        tests = _wald_tests(fit, rows, kind, None)
+    squares = np.array([rise.chi2 if rise.rank else 0.0 for rise in rises])
+    ssr = fit.require(Deviance, "sums of squares").of(fit)
+    of_terms = _test_columns(tests, use_f=True)
+    if fit.covariance.degrees:
+        of_terms["df_denom"] = np.array([test.df for test in tests], dtype=float)
+    of_terms["partial_eta_sq"] = squares / np.where(squares + ssr > 0, squares + ssr, np.nan)
+    columns = {name: np.append(values, np.nan) for name, values in of_terms.items()}
+
+    sums, df = np.append(squares, ssr), np.append(_ranks(rises), fit.df_resid)
+    mean_squares = sums / np.where(df > 0, df, np.nan)
+    if not fit.covariance.degrees:
+        df[-1] = fit.covariance.df
     if kind == 1:
-        return {"df": df, "sum_sq": sums, "mean_sq": sums / np.where(df > 0, df, np.nan), **columns}
+        return {"df": df, "sum_sq": sums, "mean_sq": mean_squares, **columns}
     return {"sum_sq": sums, "df": df, **columns}
 
 
-def _deviances(fit: Fit, deviance: Deviance, left_out: LeftOut, kind: int) -> Columns:
-    layout = fit.design.layout
-
+def _deviances(fit: Fit, deviance: Deviance, rows: list[_Row], kind: int) -> Columns:
     @cache
-    def without(labels: frozenset[str]) -> tuple[float, float]:
+    def without(part: str | None, labels: frozenset[str]) -> tuple[float, float]:
+        """Return the deviance and the residual degrees of freedom of a smaller model."""
         if not labels:
             return deviance.of(fit), fit.df_resid
+        layout = fit.design.layout if part is None else fit.design.parts[part]
         smaller = layout.only(set(layout.spans) - labels)
-        return deviance.on_columns(fit, fit.design.with_layout(smaller))
+        return deviance.on_columns(fit, _with_layouts(fit.design, {part: smaller}))
 
-    pairs = [(*without(frozenset(v)), *without(frozenset([k, *v]))) for k, v in left_out.items()]
-    left, df, worse, worse_df = np.reshape(pairs, (-1, 4)).T
+    with_term = [without(row.part, frozenset(row.left_out)) for row in rows]
+    without_term = [without(row.part, frozenset([row.label, *row.left_out])) for row in rows]
+    left, df = np.reshape(with_term, (-1, 2)).T
+    worse, worse_df = np.reshape(without_term, (-1, 2)).T
     gain = np.where(worse_df > df, np.maximum(worse - left, 0), 0)
     columns = {"df": worse_df - df, "deviance": gain}
     if kind == 1:
         columns |= {"df_resid": df, "resid_deviance": left}
-    tests = [
-        Wald(value / (fit.scale or np.nan), round(rank), fit.covariance.df)
-        for value, rank in zip(gain, worse_df - df, strict=True)
-    ]
-    return columns | _test_columns(tests, fit.covariance.use_t)
+    scale = dispersion_of(fit)
+    chi2 = gain if scale is None else gain / (scale or np.nan)
+    pairs = zip(chi2, worse_df - df, strict=True)
+    tests = [Wald(value, round(rank), fit.covariance.df) for value, rank in pairs]
+    return columns | _test_columns(tests, fit.covariance.use_t and scale is not None)

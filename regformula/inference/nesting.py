@@ -9,47 +9,82 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 from scipy import special
-from scipy.linalg import null_space
+from scipy.linalg import block_diag, null_space
 
-from regformula.core.capabilities import Comparable
-from regformula.core.fit import Fit
+from regformula.core.capabilities import Comparable, Deviance
+from regformula.core.comparisons import Comparisons
+from regformula.core.fit import Fit, Wald
+from regformula.core.working import LinearPredictor
+from regformula.data.values import Array
 from regformula.design.block import Block, times
+from regformula.design.rows import Rows, offset_name
 from regformula.errors import DataError, Error
-from regformula.inference.anova import has_sums_of_squares, likelihood_ratio_of
+from regformula.inference.anova import (
+    dispersion_of,
+    has_sums_of_squares,
+    likelihood_ratio_of,
+    wald_heading,
+)
 from regformula.numerics.least_squares import regress
 
 # The share of a column's sum of squares that may lie outside a model that contains it.
 _OUTSIDE = 1e-12
+# The relative difference between numbers that were computed in two ways and are the same.
+_ROUNDING = 1e-13
+# Singular values of columns of unit length below this share of the largest count as zero.
+_RANK_TOLERANCE = 1e-10
 
 
 def compare_nested(fits: Sequence[Fit]) -> pd.DataFrame:
     """Test each model against the one before it, on the scale of the largest."""
     if len(fits) < 2:
         raise Error("Give two or more models. For the terms of one, use its anova() method.")
-    largest = max(fits, key=lambda fit: fit.working.rank)
-    rows = [(np.nan, np.nan, np.nan)]
+    for fit in fits:
+        if own_rules := fit.find(Comparisons):
+            return own_rules.table(fits)
     for pair in itertools.pairwise(fits):
-        small, big = sorted(pair, key=lambda fit: fit.working.rank)
-        check_nested(small, big)
-        df = small.df_resid - big.df_resid
-        if deviance := likelihood_ratio_of(big):
+        check_nested(*sorted(pair, key=_size))
+        _check_same_groups(*pair)
+    largest = max(fits, key=_size)
+    deviance = largest.find(Deviance)
+    scale = dispersion_of(largest)
+    deviances = [_deviance(fit) if deviance is None else deviance.of(fit) for fit in fits]
+
+    rows, heading = [(np.nan, np.nan, np.nan, np.nan)], None
+    for i, pair in enumerate(itertools.pairwise(fits)):
+        small, big = sorted(pair, key=_size)
+        df = _size(big) - _size(small)
+        if deviance and likelihood_ratio_of(big):
             gain = deviance.gain(small, big)
-            chi2 = gain / (largest.scale or np.nan)
+            chi2, df_denom = gain if scale is None else gain / (scale or np.nan), largest.df_resid
         else:
-            gain, chi2 = max(_deviance(small) - _deviance(big), 0), _wald(small, big)
-        rows.append((df, gain, chi2 if df else np.nan))
-    df, gain, chi2 = np.array(rows).T
+            fall = deviances[i] - deviances[i + 1]
+            gain, heading = max(fall if small is fits[i] else -fall, 0), wald_heading(big)
+            chi2, _, df_denom = _wald(small, big)
+        rows.append((df, gain, chi2 if df else np.nan, df_denom))
+    df_diff, gains, statistics, denominators = np.array(rows).T
+
     is_linear = has_sums_of_squares(largest)
     table = {
-        "df_resid": [fit.df_resid for fit in fits],
-        "ssr" if is_linear else "deviance": [_deviance(fit) for fit in fits],
-        "df_diff": np.nan_to_num(df),
-        "ss_diff" if is_linear else "deviance_diff": gain,
+        "df_resid": np.array([fit.df_resid for fit in fits]),
+        "ssr" if is_linear else "deviance": np.array(deviances),
+        "df_diff": np.nan_to_num(df_diff),
+        "ss_diff" if is_linear else "deviance_diff": gains,
     }
-    if is_linear or largest.covariance.use_t:
-        p_values = special.fdtrc(df, largest.covariance.df, chi2 / df)
-        return pd.DataFrame(table | {"F": chi2 / df, "Pr(>F)": p_values})
-    return pd.DataFrame(table | {"chi2": chi2, "Pr(>Chisq)": special.chdtrc(df, chi2)})
+    if is_linear or (largest.covariance.use_t and (heading or scale is not None)):
+        table["F"] = statistics / df_diff
+        table["Pr(>F)"] = special.fdtrc(df_diff, denominators, table["F"])
+        if heading:
+            table["df_denom"] = denominators
+    else:
+        table |= {"chi2": statistics, "Pr(>Chisq)": special.chdtrc(df_diff, statistics)}
+    frame = pd.DataFrame(table)
+    frame.columns.name = heading
+    return frame
+
+
+def _size(fit: Fit) -> float:
+    return float(fit.statistic("k_params"))
 
 
 def _deviance(fit: Fit) -> float:
@@ -60,32 +95,6 @@ def _deviance(fit: Fit) -> float:
     return np.nan if llf is None else float(-2 * llf)
 
 
-def same_rows(first: Fit, second: Fit) -> bool:
-    """Return whether two fits have rows of the same labels, in the same order."""
-    one, other = first.design, second.design
-    return one.nobs == other.nobs and one.index.equals(other.index)
-
-
-def check_nested(small: Fit, big: Fit) -> None:
-    """Raise unless ``small`` is ``big`` with restrictions, on the same rows."""
-    first, second = small.schema.formula, big.schema.formula
-    if not same_rows(small, big):
-        raise DataError(
-            f"The models were fitted on different rows ({small.design.nobs:,.0f} for {first}, and "
-            f"{big.design.nobs:,.0f} for {second}). Fit both on the rows that they share."
-        )
-    for role in ("response", "weights"):
-        if not np.allclose(getattr(small.design, role), getattr(big.design, role), 1e-13, 0):
-            raise DataError(f"The models differ in their {role}, so they are not nested.")
-    if _key(small) != _key(big):
-        raise Error("The models differ in family, link or estimator, so they are not nested.")
-    if not _spans(big, small):
-        raise Error(
-            f"{first} is not nested in {second}. Compare models that are not nested by AIC, "
-            "with rf.compare()."
-        )
-
-
 def _key(fit: Fit) -> Hashable:
     """Return all that two nested models must share besides their rows."""
     if comparable := fit.find(Comparable):
@@ -94,42 +103,132 @@ def _key(fit: Fit) -> Hashable:
     return fit.name, fit.link.name, repr(sorted(settings.items()))
 
 
-def _spans(big: Fit, small: Fit) -> bool:
-    """Return whether every linear predictor of the smaller model is one of the larger's.
+def same_rows(first: Fit, second: Fit) -> bool:
+    """Return whether two fits have rows of the same labels, in the same order."""
+    one, other = first.design, second.design
+    return one.nobs == other.nobs and one.index.equals(other.index)
+
+
+def check_nested(small: Fit, big: Fit) -> None:
+    """Raise unless ``small`` is ``big`` with restrictions, on the same rows."""
+    first, second = _written(small), _written(big)
+    if not same_rows(small, big):
+        raise DataError(
+            f"The models were fitted on different rows ({small.design.nobs:,.0f} for {first}, and "
+            f"{big.design.nobs:,.0f} for {second}). Fit both on the rows that they share."
+        )
+    for role in ("response", "weights"):
+        if not np.allclose(getattr(small.design, role), getattr(big.design, role), _ROUNDING, 0):
+            raise DataError(f"The models differ in their {role}, so they are not nested.")
+    if _key(small) != _key(big):
+        raise Error("The models differ in family, link or estimator, so they are not nested.")
+    _check_same_columns(small, big)
+    is_nested = len(small.working.predictors) <= len(big.working.predictors)
+    if not (is_nested and _spans_all(big, small)):
+        raise Error(
+            f"{first} is not nested in {second}. Compare models that are not nested by AIC, "
+            "with rf.compare()."
+        )
+
+
+def _written(fit: Fit) -> str:
+    """Return a fit's formula with its further parts."""
+    parts = [f"{name}: {formula.right}" for name, formula in fit.schema.parts.items()]
+    return f"{fit.schema.formula} ({'; '.join(parts)})" if parts else str(fit.schema.formula)
+
+
+def _check_same_columns(small: Fit, big: Fit) -> None:
+    """Raise if further numbers of the rows differ, such as which times are censored."""
+    own, others = (fit.design.held("Comparing models").columns for fit in (small, big))
+    offsets = {offset_name(part) for fit in (small, big) for part in fit.schema.parts}
+    for name in sorted((set(own) | set(others)) - offsets):
+        if name not in own or name not in others or not np.array_equal(own[name], others[name]):
+            raise DataError(f"The models differ in their {name}, so they are not nested.")
+
+
+def _check_same_groups(first: Fit, second: Fit) -> None:
+    """Raise unless two fits group their rows alike, as into strata, whatever the labels."""
+    own, others = (fit.design.held("Comparing models").groups for fit in (first, second))
+    for name in sorted(set(own) | set(others)):
+        codes = [pd.factorize(groups[name])[0] for groups in (own, others) if name in groups]
+        if len(codes) < 2 or not np.array_equal(*codes):
+            raise DataError(f"The models differ in their {name}, so they are not nested.")
+
+
+def _spans_all(big: Fit, small: Fit) -> bool:
+    """Return whether each linear predictor of the smaller model lies in its counterpart."""
+    pairs = zip(big.working.predictors, small.working.predictors, strict=False)
+    # The equations of a multinomial model all have the same columns, and one check will do.
+    distinct = {(p.basis, q.basis, p.part, p.has_offset, q.has_offset): (p, q) for p, q in pairs}
+    return all(_spans(big, outer, small, inner) for outer, inner in distinct.values())
+
+
+def _offset(predictor: LinearPredictor, rows: Rows) -> Array:
+    offset = predictor.offset(rows)
+    return np.zeros(rows.size) if offset is None else offset
+
+
+def _spans(big: Fit, outer: LinearPredictor, small: Fit, inner: LinearPredictor) -> bool:
+    """Return whether all values of the ``inner`` predictor are values of the ``outer`` one.
 
     A random mix of the smaller model's columns lies in the larger model only if they all do.
     """
-    random, design = np.random.default_rng(0), small.design
-    whole = design.with_basis(replace(design.basis.only_shifted(), effects=()))
-    sizes = np.sqrt(whole.gram().diagonal() / design.nobs)
+    if inner.is_constant and outer.is_constant:
+        return True
+    random = np.random.default_rng(0)
+    own_rows, rows = small.design.held("Comparing models"), big.design.held("Comparing models")
+    whole = small.design.with_basis(replace(inner.basis.only_shifted(), effects=()))
+    sizes = np.sqrt(whole.gram().diagonal() / whole.nobs)
     probe = whole.dot(random.normal(size=len(sizes)) / np.where(sizes > 0, sizes, 1))
-    if small.working.main.absorbed:
-        for codes in design.held("Comparing models").cells:
+    if inner.absorbed:
+        for codes in own_rows.cells:
             probe += random.normal(size=codes.max() + 1)[codes]
-    gap = design.offset - big.design.offset
-    if np.abs(gap).max() > 1e-12 * np.abs(design.offset).max():
+    offset = _offset(inner, own_rows)
+    gap = offset - _offset(outer, rows)
+    if np.abs(gap).max() > _OUTSIDE * np.abs(offset).max():
         probe += gap / np.abs(gap).max()
-    rows = replace(big.design.held("Comparing models"), response=probe, offset=None)
-    layout = replace(big.design.layout, centres=[*big.design.layout.centres[:-1], 0.0])
+    rows = replace(rows, response=probe, offset=None)
+    layout = replace(outer.basis.layout, centres=[*outer.basis.layout.centres[:-1], 0.0])
     outside = regress(big.design.with_layout(layout).with_rows(rows)).ssr
     return bool(outside <= _OUTSIDE * (times(rows.weights, probe) @ probe))
 
 
-def _wald(small: Fit, big: Fit) -> float:
-    """Return the Wald statistic, under the larger model's covariance, that the smaller holds."""
-    predictors = small.working.main, big.working.main
-    sizes = [predictor.absorbed and predictor.absorbed.sizes for predictor in predictors]
-    if sizes[0] != sizes[1] or any(predictor.separation for predictor in predictors):
+def _wald(small: Fit, big: Fit) -> Wald:
+    """Return the Wald test, under the larger model's covariance, that the smaller holds."""
+    inner, outer = small.working.predictors, big.working.predictors
+    sizes = [[p.absorbed and p.absorbed.sizes for p in predictors] for predictors in (inner, outer)]
+    if sizes[0] != sizes[1] or any(predictor.separation for predictor in (*inner, *outer)):
         raise Error("With this covariance, the models must absorb the same and not be separated.")
-    if len(big.working.predictors) > 1:
-        raise Error("With this covariance, test the further terms with the larger's wald_test().")
-    rows, gram = big.design.held("Comparing models"), big.design.gram()
-    block, scale = Block(rows, big.design.basis), np.sqrt(gram.diagonal())
+    parts = [_restrictions(big, p, small, q) for p, q in zip(outer, inner, strict=True)]
+    rows, targets = zip(*parts, strict=True)
+    test = big.wald(block_diag(*rows), np.concatenate(targets))
+    if test.rank < _size(big) - _size(small):
+        raise Error(
+            "The models differ in more than their coefficients, which a Wald test cannot judge. "
+            "Compare them under their own covariance."
+        )
+    return test
+
+
+def _restrictions(
+    big: Fit, outer: LinearPredictor, small: Fit, inner: LinearPredictor
+) -> tuple[Array, Array]:
+    """Return R and q such that the ``outer`` predictor is the ``inner`` one where R θ = q."""
+    rows, basis = big.design.held("Comparing models"), outer.basis
+    block, gram = Block(rows, basis), big.design.with_basis(basis).gram()
     # The smaller model's columns, and last its own offset, in the larger model's.
-    columns = [*small.design.dense().T, small.design.offset - big.design.offset]
+    gap = _offset(inner, small.design.held("Comparing models")) - _offset(outer, rows)
+    columns = [*small.design.with_basis(inner.basis).dense().T, gap]
+    if basis.layout.has_intercept and 0 not in basis.kept:
+        # The constant is no coefficient, as in Cox's model, so columns count only about their mean.
+        weights = big.design.weights
+        sums = block.tdot(weights)
+        gram = gram - np.outer(sums, sums) / weights.sum()
+        columns = [column - np.average(column, weights=weights) for column in columns]
+    scale = np.sqrt(gram.diagonal())
     cross = np.array([block.tdot(times(rows.weights, column)) for column in columns])
     inside = np.linalg.solve(gram / scale / scale[:, None], (cross / scale).T).T
     free = inside[:-1] / np.linalg.norm(inside[:-1], axis=1, keepdims=True)
-    restrictions = (null_space(free, 1e-10).T if len(free) else np.eye(len(scale))) * scale
-    centre = np.where(big.design.basis.kept == 0, big.design.basis.shift.response, 0.0)
-    return big.wald(restrictions, restrictions @ (inside[-1] / scale - centre)).chi2
+    restricted = null_space(free, _RANK_TOLERANCE).T if len(free) else np.eye(len(scale))
+    centre = np.where(basis.kept == 0, basis.shift.response, 0.0)
+    return restricted * scale, (restricted * scale) @ (inside[-1] / scale - centre)

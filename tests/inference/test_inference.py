@@ -179,7 +179,7 @@ def test_profile_intervals(birds):
 def test_anova_matches_car(birds):
     res, r = rf.ols(LINEAR, birds, weights="w").fit(), R["linear"]
     for kind in (1, 2, 3):
-        close(res.anova(kind), r[f"anova{kind}"], 1e-8)
+        close(res.anova(kind).drop(columns="partial_eta_sq"), r[f"anova{kind}"], 1e-8)
     robust = rf.ols(LINEAR, birds, weights="w").fit(cov_type="HC3")
     close(robust.anova()[["df", "F", "PR(>F)"]], r["anova2_HC3"], 1e-8)
     small = rf.ols("body_mass_g ~ species + sex", birds, weights="w").fit()

@@ -129,7 +129,7 @@ def test_units_change_nothing(panel, make):
     )
     close(scaled.tvalues, plain.tvalues)
     close(scaled.anova()["df"], plain.anova()["df"])
-    close(scaled.anova().iloc[:, -1], plain.anova().iloc[:, -1], 1e-7)
+    close(scaled.anova().filter(like="PR"), plain.anova().filter(like="PR"), 1e-7)
 
 
 @pytest.mark.parametrize(
