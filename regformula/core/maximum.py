@@ -41,6 +41,7 @@ def maximize(
     equations: Sequence[Equation] = (Equation(),),
     starts: Sequence[Start] = (),
     maxiter: int | None = None,
+    restarts: int = 0,
 ) -> Maximum:
     """Maximise a log-likelihood that is a weighted sum over the rows of a design.
 
@@ -58,6 +59,8 @@ def maximize(
         default the search starts from the fit with no terms.
     maxiter : int, default 200
         The most steps from each start.
+    restarts : int, default 0
+        How many more starts to scatter around those, unless all lead to the same finite peak.
 
     Returns
     -------
@@ -78,7 +81,7 @@ def maximize(
         raise Error(f"The equations need distinct names, not [{listing(names)}].")
     with own_threads(design.entries):
         search = Search(likelihood, design, equations, MAXITER if maxiter is None else maxiter)
-        summit = search.run(starts)
+        summit = search.run(starts, restarts)
         parts = zip(equations, search.factors, separations(summit), strict=True)
     predictors = [
         LinearPredictor(f.design.basis, e.name, e.part, e.has_offset, f.null, separation)

@@ -100,8 +100,12 @@ class CountRows(RowLikelihood):
         """Return the log-likelihood with its derivatives."""
 
     @abstractmethod
-    def log_factor(self, eta: Array) -> Array:
-        """Return log c."""
+    def log_mean(self, eta: Array) -> Array:
+        """Return log E y."""
+
+    @abstractmethod
+    def log_positive(self, eta: Array) -> Array:
+        """Return log P(y > 0)."""
 
     def loglik(self, y: Array, eta: Array) -> Array:
         """Return log P(y)."""
@@ -111,8 +115,8 @@ class CountRows(RowLikelihood):
         """Return log f(y), with its derivatives in log μ and log α alone."""
         return log_probability(y, eta[0], eta[-1] if self.has_alpha else None)
 
-    def log_positive(self, eta: Array) -> Array:
-        """Return log(1 - f(0))."""
+    def log_untruncated(self, eta: Array) -> Array:
+        """Return log(1 - f(0)), the share of f that truncation at zero keeps."""
         mean = np.exp(np.maximum(eta[0], LEAST_LOG_MEAN))
         if self.has_alpha:
             alpha = dispersion(eta[-1])
@@ -123,9 +127,9 @@ class CountRows(RowLikelihood):
         """Return in which rows the zero model is certain of a zero."""
         return np.zeros(eta.shape[1], dtype=bool)
 
-    def log_mean(self, eta: Array) -> Array:
-        """Return log E y."""
-        return np.asarray(self.log_factor(eta) + eta[0])
+    def log_positive_mean(self, eta: Array) -> Array:
+        """Return log E(y | y > 0), which is log μ - log(1 - f(0))."""
+        return np.asarray(np.maximum(eta[0], LEAST_LOG_MEAN) - self.log_untruncated(eta))
 
     @property
     def alpha_equations(self) -> list[Equation]:
@@ -236,11 +240,11 @@ class Mean(_OfCounts):
 
 
 class PositiveMean(_OfCounts):
-    """E(y | y > 0) = μ / (1 - f(0))."""
+    """E(y | y > 0)."""
 
     def index(self, eta: Array) -> Array:
         """Return its logarithm."""
-        return np.asarray(np.maximum(eta[:1], LEAST_LOG_MEAN) - self.rows.log_positive(eta))
+        return self.rows.log_positive_mean(eta)[None]
 
 
 class Variance(_OfCounts):
@@ -260,8 +264,8 @@ class ProbabilityOfZero(_OfCounts):
 
     def index(self, eta: Array) -> Array:
         """Return its logit."""
-        log_positive = self.rows.log_factor(eta) + self.rows.log_positive(eta)
-        return np.asarray(self.rows.loglik(np.zeros(eta.shape[1]), eta) - log_positive)[None]
+        log_zero = self.rows.loglik(np.zeros(eta.shape[1]), eta)
+        return np.asarray(log_zero - self.rows.log_positive(eta))[None]
 
 
 @dataclass(frozen=True)

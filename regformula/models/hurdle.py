@@ -105,11 +105,13 @@ class HurdleRows(CountRows):
         """Return where p is 0."""
         return np.asarray(eta[1] == -np.inf)
 
-    def log_factor(self, eta: Array) -> Array:
-        """Return log p - log(1 - f(0))."""
-        # log_positive stops falling at the least log mean, so this goes on in its place.
-        shortfall = np.minimum(eta[0] - LEAST_LOG_MEAN, 0)
-        return np.asarray(-counts.log_sum(0.0, -eta[1]) - self.log_positive(eta) - shortfall)
+    def log_mean(self, eta: Array) -> Array:
+        """Return the logarithm of p μ / (1 - f(0))."""
+        return np.asarray(self.log_positive(eta) + self.log_positive_mean(eta))
+
+    def log_positive(self, eta: Array) -> Array:
+        """Return log p."""
+        return -counts.log_sum(0.0, -eta[1])
 
 
 @dataclass(frozen=True)

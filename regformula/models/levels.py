@@ -7,9 +7,10 @@ from abc import abstractmethod
 import numpy as np
 
 from regformula.core.predictor import Predictor
-from regformula.data.values import Array, quotient
+from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.design import Design
+from regformula.errors import SeparationError, listing
 from regformula.numerics.links import LINKS
 
 # Beyond this logit a probability has rounded to 0 or 1.
@@ -23,7 +24,14 @@ def level_totals(design: Design) -> Array:
     def totals(block: Block) -> Array:
         return np.bincount(block.response.astype(np.intp), block.rows.weights, levels)
 
-    return np.asarray(design.reduce(totals), dtype=float)
+    found = np.asarray(design.reduce(totals), dtype=float)
+    # Only a sample of the fitted rows, as in a bootstrap, can lack a level.
+    if empty := [design.schema.outcomes[k] for k in np.flatnonzero(found == 0)]:
+        raise SeparationError(
+            f"No row has {design.schema.response} = {listing(empty)}, so no finite estimate "
+            "exists. Merge the rare levels."
+        )
+    return found
 
 
 def null_loglik(totals: Array) -> float:
@@ -54,7 +62,8 @@ class LevelProbabilities(Predictor):
     def index_gradient(self, eta: Array) -> Array:
         """Return the derivatives of the logits, and 0 where a probability is at its limit."""
         probabilities = self.values(eta)
-        return quotient(self.gradient(eta), (probabilities * rest_of(probabilities))[:, None], 0.0)
+        spread = probabilities * rest_of(probabilities)
+        return np.asarray(self.gradient(eta) / np.where(spread > 0, spread, np.inf)[:, None])
 
 
 def rest_of(probabilities: Array) -> Array:

@@ -59,9 +59,13 @@ class NegativeBinomialRows(CountRows):
         """Return log f(y) with its derivatives."""
         return self.count_terms(y, eta)
 
-    def log_factor(self, eta: Array) -> Array:
-        """Return 0."""
-        return np.zeros(eta.shape[1])
+    def log_mean(self, eta: Array) -> Array:
+        """Return log μ."""
+        return np.asarray(eta[0])
+
+    def log_positive(self, eta: Array) -> Array:
+        """Return log(1 - f(0))."""
+        return self.log_untruncated(eta)
 
 
 @dataclass(frozen=True)

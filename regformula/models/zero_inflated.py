@@ -37,6 +37,8 @@ from regformula.numerics.links import LINKS
 from regformula.numerics.row_likelihood import Derivatives
 
 _LOGIT = LINKS["logit"]
+# In a sample this small, a few rows can make a peak of their own, so more starts are tried.
+_SMALL_SAMPLE, _RESTARTS = 5000, 6
 
 
 @model_function
@@ -88,15 +90,19 @@ class ZeroInflatedRows(CountRows):
             hessian[0, 2] = r * f.hessian[0, 1] + doubt * f.score[0] * f.score[1]
             hessian[1, 2] = -doubt * f.score[1]
             hessian[2, 2] = r * f.hessian[1, 1] + doubt * f.score[1] * f.score[1]
-        return Derivatives(loglik + self.log_factor(eta), score, hessian)
+        return Derivatives(loglik - counts.log_sum(0.0, zeta), score, hessian)
 
     def is_never_positive(self, eta: Array) -> Array:
         """Return where π is 1."""
         return np.asarray(eta[1] == np.inf)
 
-    def log_factor(self, eta: Array) -> Array:
-        """Return log(1 - π)."""
-        return -counts.log_sum(0.0, eta[1])
+    def log_mean(self, eta: Array) -> Array:
+        """Return the logarithm of (1 - π) μ."""
+        return np.asarray(eta[0] - counts.log_sum(0.0, eta[1]))
+
+    def log_positive(self, eta: Array) -> Array:
+        """Return the logarithm of (1 - π) (1 - f(0))."""
+        return np.asarray(self.log_untruncated(eta) - counts.log_sum(0.0, eta[1]))
 
 
 @dataclass(frozen=True)
@@ -129,7 +135,8 @@ class ZeroInflated:
         check_method(method, tol)
         response, rows = Counts.of(design, must_be_whole=True), ZeroInflatedRows(self.has_alpha)
         equations = [Equation(), Equation("inflate", part=ZERO), *rows.alpha_equations]
-        maximum = maximize(rows, design, equations, self._starts(response), maxiter)
+        restarts = _RESTARTS if design.nobs <= _SMALL_SAMPLE else 0
+        maximum = maximize(rows, design, equations, self._starts(response), maxiter, restarts)
         warnings = []
         if not response.zeros:
             warnings.append(f"{design.schema.response} is never 0, so there is nothing to inflate.")

@@ -11,6 +11,7 @@ orthonormal, and η_k is measured against the average of |∂²ℓ_i/∂η_k²| 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -41,6 +42,10 @@ _SAMPLE_SHARE, _SAMPLE_ROWS = 16, 50
 _LEAST_SAMPLE = 500
 # A sample has so many steps to come within this squared distance, in errors, of its peak.
 _SAMPLE_STEPS, _NEAR = 15, 1.0
+# Log-likelihoods that differ by less than this share are those of one peak.
+_SAME_HEIGHT = 1e-11
+# How far a restart moves the linear predictors, in their natural units.
+_SCATTER = 1.0
 # How many second derivatives a block of rows may hold at once.
 _BLOCK = 2**19
 
@@ -135,7 +140,7 @@ class Likelihood:
                 first = stack.tdot(times(weights, np.asarray(score)))
                 return Sums(block.total(loglik), first, -stack.cross(second), np.array(curvatures))
 
-        pairs = len(self.equations) * (len(self.equations) + 1) // 2
+        pairs = len(self.equations) * (1 + sum(not e.is_constant for e in self.equations) // 2)
         is_wide = any(equation.part for equation in self.equations)
         sums = Sums(*design.reduce(of_block, wide=is_wide, most=_BLOCK // pairs))
         is_valid = np.isfinite(sums.loglik + sums.score.sum() + sums.information.sum())
@@ -188,6 +193,10 @@ class Summit(NamedTuple):
         """The log-likelihood there."""
         return -self.peak.point.deviance * self.coordinates.weight / 2
 
+    def is_above(self, other: Summit) -> bool:
+        """Return whether it is higher than another by more than rounding error."""
+        return self.loglik > other.loglik + _SAME_HEIGHT * abs(other.loglik)
+
     @property
     def coef(self) -> Array:
         """The working coefficients, after the last step."""
@@ -237,18 +246,35 @@ class Search:
             columns = columns.restricted(lambda block: where(of_rows.response(block.rows)))
         return factorize(columns.shifted())
 
-    def run(self, starts: Sequence[Start]) -> Summit:
-        """Return the highest summit that is reached from the starts."""
+    def run(self, starts: Sequence[Start], restarts: int = 0) -> Summit:
+        """Return the highest summit that is reached from the starts.
+
+        If they do not all lead to one finite peak, ``restarts`` more are scattered around them.
+        """
         origins = [self._origin(start) for start in starts] or [self._default_origin()]
-        summits, failures = [], []
-        for origin, near in self._warmed(origins):
-            try:
-                summits.append(self._climb(origin, near))
-            except ConvergenceError as failure:
-                failures.append(failure)
-        if not summits:
-            raise failures[0]
-        return max(summits, key=lambda summit: summit.loglik)
+        ends = [self._attempt(origin, near) for origin, near in self._warmed(origins)]
+        if restarts and not _agree(ends):
+            ends += [self._attempt(origin, None) for origin in self._scattered(origins, restarts)]
+        best = None
+        for end in ends:
+            if isinstance(end, Summit) and (best is None or end.is_above(best)):
+                best = end
+        if best is None:
+            raise next(end for end in ends if isinstance(end, ConvergenceError))
+        return best
+
+    def _attempt(self, origin: Array, near: Array | None) -> Summit | ConvergenceError:
+        try:
+            return self._climb(origin, near)
+        except ConvergenceError as failure:
+            return failure
+
+    def _scattered(self, origins: list[Array], count: int) -> list[Array]:
+        """Return points around the origins, the same ones whatever the units or order of rows."""
+        random, rows = np.random.default_rng(0), self.design.table.tally.rows
+        axes = self._coordinates(self.design, origins[0]).axes
+        moves = random.normal(0, _SCATTER * np.sqrt(rows / len(axes)), (count, len(axes)))
+        return [origin + axes @ move for origin, move in zip(itertools.cycle(origins), moves)]
 
     def _climb(self, origin: Array, near: Array | None) -> Summit:
         """Climb from a point near a sample's peak. If all rows have no such peak, start over."""
@@ -363,6 +389,12 @@ class Search:
         ascent = Ascent(coordinates, sample.table.tally.rows, _SAMPLE_STEPS)
         point = ascent.approach(np.zeros(len(origin)), _NEAR)
         return None if point is None else (coordinates, point)
+
+
+def _agree(ends: list[Summit | ConvergenceError]) -> bool:
+    """Return whether all climbs ended at the same finite peak."""
+    peaks = [end for end in ends if isinstance(end, Summit) and not end.peak.flat.size]
+    return len(peaks) == len(ends) and not any(a.is_above(b) for a in peaks for b in peaks)
 
 
 def _check_size(design: Design, equations: Sequence[Equation]) -> None:
