@@ -15,6 +15,7 @@ from regformula.core.capabilities import (
 )
 from regformula.core.estimate import Estimate, Estimator
 from regformula.core.fit import Fit
+from regformula.core.maximum import maximize
 from regformula.core.predictor import Predictor
 from regformula.core.working import LinearPredictor, Working
 from regformula.design.design import Design
@@ -32,13 +33,20 @@ from regformula.interface.result import Result
 from regformula.models.censored import survreg, tobit
 from regformula.models.cox import coxph
 from regformula.models.glm import glm, logit, poisson, probit
+from regformula.models.hurdle import hurdle
 from regformula.models.iv import iv
 from regformula.models.least_squares import ols, wls
 from regformula.models.mixed import mixedglm, mixedlm
+from regformula.models.multinomial import mnlogit
+from regformula.models.negative_binomial import negativebinomial
+from regformula.models.ordinal import ordinal
 from regformula.models.partitioned import partitioned
 from regformula.models.polynomial import polynomial
 from regformula.models.quantile import quantreg
 from regformula.models.robust import rlm
+from regformula.models.zero_inflated import zeroinfl
+from regformula.numerics.likelihood import Equation
+from regformula.numerics.row_likelihood import Derivatives, RowLikelihood
 
 __version__ = "0.2.0"
 
@@ -47,8 +55,10 @@ __all__ = [
     "ConvergenceError",
     "DataError",
     "DegreesOfFreedom",
+    "Derivatives",
     "Design",
     "Deviance",
+    "Equation",
     "Error",
     "Estimate",
     "Estimator",
@@ -64,6 +74,7 @@ __all__ = [
     "RegressionWarning",
     "Residuals",
     "Result",
+    "RowLikelihood",
     "Scores",
     "SeparationError",
     "Statsmodels",
@@ -74,12 +85,17 @@ __all__ = [
     "datasets",
     "design_matrix",
     "glm",
+    "hurdle",
     "iv",
     "logit",
+    "maximize",
     "mixedglm",
     "mixedlm",
+    "mnlogit",
     "model",
+    "negativebinomial",
     "ols",
+    "ordinal",
     "partitioned",
     "poisson",
     "polynomial",
@@ -89,4 +105,5 @@ __all__ = [
     "survreg",
     "tobit",
     "wls",
+    "zeroinfl",
 ]
