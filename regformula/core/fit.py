@@ -293,7 +293,9 @@ class Fit:
         if covariance.degrees and cov is None:
             # The restrictions that are tested, less their regression on those that are given.
             shares = np.linalg.solve(matrix[:start, :start], matrix[:start, start:])
-            df = covariance.degrees.joint(self, basis[start:] - shares.T @ basis[:start])
+            tested = basis[start:] - shares.T @ basis[:start]
+            # Satterthwaite's depend a little on how restrictions are written, so prefer those.
+            df = covariance.degrees.joint(self, tested if start or len(rows) > rank else rows)
         return Wald(float(effects @ effects), rank, df)
 
     def _is_unknown(self, gradients: Array) -> Array:

@@ -117,7 +117,14 @@ def _bse_fe(fit: Fit) -> pd.Series:
     return pd.Series(fit.bse, fit.names, copy=True)
 
 
+def _df_params(fit: Fit) -> pd.Series | None:
+    if not fit.covariance.use_t:
+        return None
+    return pd.Series(fit.coefficients.df, fit.names).where(np.isfinite(fit.params))
+
+
 STATISTICS = {
+    "df_params": _df_params,
     "icc": _icc,
     "rsquared_marginal": _rsquared_marginal,
     "rsquared_conditional": _rsquared_conditional,
