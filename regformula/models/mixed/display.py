@@ -11,6 +11,7 @@ from scipy import special
 from regformula.core.fit import Fit
 from regformula.core.statistics import Label
 from regformula.errors import Error, choose
+from regformula.inference import random_effects
 from regformula.inference.residuals import residuals
 from regformula.models.mixed.effects import effects_in
 from regformula.report.layout import METHOD, SummaryLayout
@@ -75,7 +76,7 @@ def _caterpillar(fit: Fit, variable: str | None, by: str | None, ax: Any, alpha:
 
     ``by`` chooses one of the groups, and ``variable`` one of its effects.
     """
-    table = effects_in(fit).effects(fit)
+    table = random_effects.effects(fit, alpha)
     groups = list(table.index.unique("group"))
     choose("group for by=", by or groups[0], groups)
     panels = [
@@ -97,15 +98,13 @@ def _caterpillar(fit: Fit, variable: str | None, by: str | None, ax: Any, alpha:
         effects = table.loc[group, name]
         order = orders.setdefault(group, np.argsort(effects["estimate"].to_numpy(), kind="stable"))
         shown = effects.iloc[order[:: -(-len(order) // _MOST_DRAWN)]]
-        estimates, places = shown["estimate"].to_numpy(), np.arange(len(shown))
-        widths = -special.ndtri(alpha / 2) * shown["std_error"].to_numpy()
-        is_named = len(order) <= _MOST_NAMED
+        places, is_named = np.arange(len(shown)), len(order) <= _MOST_NAMED
         panel.axvline(0, **_GUIDE)
-        panel.hlines(
-            places, estimates - widths, estimates + widths, linewidth=1.5 if is_named else 0.3
-        )
-        panel.plot(estimates, places, "o", markersize=4 if is_named else 1)
-        panel.set_yticks(*((places, list(map(canvas.literal, shown.index))) if is_named else ([],)))
+        panel.hlines(places, shown["conf_low"], shown["conf_high"], lw=1.5 if is_named else 0.3)
+        panel.plot(shown["estimate"].to_numpy(), places, "o", markersize=4 if is_named else 1)
+        panel.set_yticks([])
+        if is_named:
+            panel.set_yticks(places, [canvas.literal(label) for label in shown.index])
         thinned = f" ({len(shown):,} of {len(order):,} levels)" if len(shown) < len(order) else ""
         panel.set_xlabel(f"{canvas.literal(name)}, with {100 * (1 - alpha):g}% interval")
         panel.set_ylabel(canvas.literal(group) + thinned)

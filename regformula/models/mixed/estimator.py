@@ -30,7 +30,7 @@ from regformula.design.design import Design
 from regformula.design.needs import Needs
 from regformula.errors import Error, choose, count, listing
 from regformula.formula.terms import Formula
-from regformula.inference.simulation import parametric_covariance
+from regformula.inference.random_effects import parametric_covariance
 from regformula.models.mixed import display, satterthwaite
 from regformula.models.mixed.comparison import LikelihoodRatios
 from regformula.models.mixed.components import components_of, effects_of, warnings_of

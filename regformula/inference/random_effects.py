@@ -1,4 +1,7 @@
-"""The parametric bootstrap: fit the model again to responses that it has itself simulated."""
+"""Tables of random effects and their variances, and the parametric bootstrap.
+
+That bootstrap fits the model again to responses that it has itself simulated.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +14,32 @@ import pandas as pd
 from regformula.core.covariance import Covariance
 from regformula.core.fit import Fit
 from regformula.core.grouped import group_effects
+from regformula.core.quantities import Quantities, check_alpha
 from regformula.data.progress import progress_bar
 from regformula.data.values import Array
-from regformula.errors import ConvergenceError, Error, warn
+from regformula.errors import ConvergenceError, Error, choose, warn
 
 # Leaving out more samples than this share would misstate the spread.
 _MOST_FAILURES = 0.1
+
+
+def variances(fit: Fit, method: str | None, alpha: float) -> pd.DataFrame:
+    """Return the variances, and by ``method`` intervals for their roots and the correlations."""
+    choose("method", method, [None, "profile"])
+    check_alpha(alpha)
+    grouped = group_effects(fit)
+    table = grouped.variances(fit)
+    if method:
+        table[["conf_low", "conf_high"]] = grouped.intervals(fit, alpha)
+    return table
+
+
+def effects(fit: Fit, alpha: float) -> pd.DataFrame:
+    """Return each level's effects, with normal intervals that take the parameters as known."""
+    table = group_effects(fit).effects(fit)
+    found = Quantities(table["estimate"].to_numpy(), table["std_error"].to_numpy(), np.inf, False)
+    table[["conf_low", "conf_high"]] = found.intervals(alpha)
+    return table
 
 
 def parametric_bootstrap(fit: Fit, reps: int, seed: int, progress: bool) -> pd.DataFrame:
@@ -53,7 +76,7 @@ def _refits(
     fit: Fit, values: Callable[[Fit], Array], reps: int, seed: int, progress: bool
 ) -> tuple[Array, tuple[str, ...]]:
     """Return a function of each refit, and a warning if some had no estimate."""
-    effects, rows = group_effects(fit), fit.design.held("The bootstrap")
+    grouped, rows = group_effects(fit), fit.design.held("The bootstrap")
     if reps < 2:
         raise Error(f"reps must be 2 or more, not {reps}.")
     if rows.frequencies is not None:
@@ -64,7 +87,7 @@ def _refits(
     model, random, draws = replace(fit, options=options), np.random.default_rng(seed), []
     with progress_bar("Bootstrap", "fits", reps, progress) as bar:
         for _ in range(reps):
-            simulated = replace(rows, response=effects.simulate(fit, random))
+            simulated = replace(rows, response=grouped.simulate(fit, random))
             try:
                 again = model.refit(fit.design.with_rows(simulated))
                 if not again.working.main.separation:
