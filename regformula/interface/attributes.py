@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -10,6 +11,7 @@ import pandas as pd
 
 from regformula.core.capabilities import Focus
 from regformula.core.fit import Fit
+from regformula.core.grouped import GroupEffects
 from regformula.core.statistics import LABELS, Statistics
 from regformula.data.values import Array
 from regformula.errors import Error, closest
@@ -122,6 +124,21 @@ class Attributes(Statistics):
             raise self._lacks("fixed_effects", 'Absorb factors as in "y ~ x | firm".')
         return working.main.absorbed.effects(working.main.basis, working.coef)
 
+    @property
+    def fe_params(self) -> pd.Series:
+        """In a mixed model, the fixed effects: the same as `params`."""
+        return pd.Series(self._statistic("fe_params"), copy=True)
+
+    @property
+    def cov_re(self) -> pd.DataFrame:
+        """The covariance of a mixed model's random effects. An intercept has its group's name."""
+        return pd.DataFrame(self._statistic("cov_re"), copy=True)
+
+    @property
+    def random_effects(self) -> dict[Hashable, pd.Series]:
+        """Each level's random effects, by its label; with several groups, by (group, label)."""
+        return {key: values.copy() for key, values in self._statistic("random_effects").items()}
+
     # Rows
 
     @property
@@ -129,9 +146,12 @@ class Attributes(Statistics):
         """The fitted means, on the data's index.
 
         As in statsmodels, they are the linear predictor in a logit, probit or Poisson fit.
-        ``predict()`` gives the mean in every model.
+        ``predict()`` gives the mean in every model. In a mixed model they include the effects of
+        each row's groups.
         """
-        return prediction.predict(self._fit, None, self._fit.conventions.fittedvalues, {})
+        fit = self._fit
+        has_groups = fit.find(GroupEffects) is not None
+        return prediction.predict(fit, None, fit.conventions.fittedvalues, {}, has_groups)
 
     @property
     def mu(self) -> Array:
@@ -181,7 +201,7 @@ class Attributes(Statistics):
             # Python comes here when a property has raised. Run it again to let its own error out.
             return object.__getattribute__(self, name)
         if name in self._fit.estimate.statistics:
-            return copy.copy(self._statistic(name))
+            return copy.deepcopy(self._statistic(name))
         if name in _RENAMED:
             raise AttributeError(f"A result has no {name}. Use {_RENAMED[name]}.")
         if name.startswith("resid_"):
