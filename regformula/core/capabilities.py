@@ -207,8 +207,14 @@ class Conventions(Capability):
         The headings of a prediction, its error and the two ends of its interval.
     event : str, optional
         The outcome whose probability the mean is, such as "y = 1".
+    cov_type : str, optional
+        The covariance that ``fit`` gives when none is asked for, if not the estimate's own.
+    corrects_clusters : bool
+        The default of ``use_correction`` for clustered errors.
     """
 
     fittedvalues: str = "mean"
     prediction_columns: tuple[str, ...] = ("mean", "mean_se", "mean_ci_lower", "mean_ci_upper")
     event: str | None = None
+    cov_type: str | None = None
+    corrects_clusters: bool = True

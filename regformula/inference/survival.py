@@ -73,6 +73,16 @@ def survival_curves(
     fit: Fit, data: object, times: ArrayLike | None, alpha: float, arrays: Mapping[str, object]
 ) -> pd.DataFrame:
     """Return the curves of new rows, one under another, indexed by the rows' labels."""
+    labels, curves = curves_of(fit, data, times, alpha, arrays)
+    values = np.hstack([np.empty((len(Curve._fields), 0)), *curves])
+    index = labels.repeat([curve.shape[1] for curve in curves])
+    return pd.DataFrame(values.T, index, Curve._fields)
+
+
+def curves_of(
+    fit: Fit, data: object, times: ArrayLike | None, alpha: float, arrays: Mapping[str, object]
+) -> tuple[pd.Index, list[Array]]:
+    """Return the labels of new rows, and for each the fields of its `Curve` as lines."""
     model = fit.require(SurvivalCurves, "survival curves", "Use rf.coxph or rf.survreg.")
     wanted = None if times is None else _checked(times)
     groups: Sequence[str] = list(fit.schema.groups)
@@ -98,9 +108,7 @@ def survival_curves(
             f"The survival of {count(lost, 'row')} is NaN where the data cannot tell: past the "
             "last follow-up, or where it depends on a coefficient that has no estimate."
         )
-    values = np.hstack([np.empty((len(Curve._fields), 0)), *curves])
-    index = labels.repeat([curve.shape[1] for curve in curves])
-    return pd.DataFrame(values.T, index, Curve._fields)
+    return labels, curves
 
 
 def _checked(times: ArrayLike) -> Array:

@@ -84,15 +84,17 @@ class Model:
         cluster = keywords.pop("groups", cluster)
         own_types = set(getattr(self.estimator, "supports", ())) - ROW_OPTIONS - {"absorbed"}
         is_clustered = cluster is not None or bool(design.schema.inputs.clusters)
+        is_chosen = is_clustered or cov_type is not None
         cov_type = choose_type(cov_type, keywords, is_clustered, own_types)
-        given = {"cov_type": cov_type, "cov_kwds": keywords, "cluster": cluster, "use_t": use_t}
         if cluster is not None:
             design = self._clustered(cluster)
         if cov_type in own_types:
             options |= {"cov_type": cov_type} | ({"cov_kwds": keywords} if keywords else {})
-        fit = with_covariance(
-            Fit.of(self.estimator, design, **options), cov_type, use_t, **keywords
-        )
+        fit = Fit.of(self.estimator, design, **options)
+        if not is_chosen:
+            cov_type = fit.conventions.cov_type or cov_type
+        given = {"cov_type": cov_type, "cov_kwds": keywords, "cluster": cluster, "use_t": use_t}
+        fit = with_covariance(fit, cov_type, use_t, **keywords)
         for warning in fit.warnings:
             warn(warning)
         result = Result(self.showing(fit), fit, {**options, **given})

@@ -23,6 +23,7 @@ from regformula.inference import (
     partial,
     prediction,
     slopes,
+    survival,
 )
 from regformula.interface.attributes import Attributes
 from regformula.report import layout, summary
@@ -90,6 +91,10 @@ class Result(Attributes):
         """
         return hypotheses.odds_ratios(self._fit, alpha)
 
+    def hazard_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return `tidy` for the exponentiated coefficients of a Cox model."""
+        return survival.hazard_ratios(self._fit, alpha)
+
     def glance(self) -> pd.DataFrame:
         """Return the measures of fit as one row."""
         return pd.DataFrame([layout.glance(self._fit)])
@@ -130,6 +135,31 @@ class Result(Attributes):
         return prediction.Prediction(
             self._fit, exog, self._arrays(offset, exposure), weights, which
         )
+
+    def survival(
+        self,
+        exog: Any,
+        times: Any = None,
+        alpha: float = 0.05,
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+    ) -> pd.DataFrame:
+        """Return the chance of no event so far, with its error and interval, in a survival model.
+
+        Parameters
+        ----------
+        exog : table or dict
+            The new rows. Their curves come one under another, indexed by the rows' labels.
+        times : float or list of float, optional
+            By default the event times, or for a parametric model a hundred along the curve.
+        alpha : float
+            0.05 gives 95% intervals.
+        offset, exposure : array_like, optional
+            For the new rows, if the fit was given them as arrays.
+        """
+        arrays = self._arrays(offset, exposure)
+        return survival.survival_curves(self._fit, exog, times, alpha, arrays)
 
     @staticmethod
     def _arrays(offset: Any, exposure: Any) -> dict[str, Any]:
@@ -188,6 +218,16 @@ class Result(Attributes):
     def diagnostics(self, lags: int = 1) -> pd.DataFrame:
         """Return the checks that suit this model. ``lags`` is the order of Breusch-Godfrey's."""
         return diagnostics.diagnostics(self._fit, lags)
+
+    def proportional_hazards(self, transform: str = "km") -> pd.DataFrame:
+        """Test that each term of a Cox model, and all together, has one effect at all times.
+
+        Parameters
+        ----------
+        transform : {"km", "rank", "identity", "log"}
+            The function of time that the effect might follow, as in R's ``cox.zph``.
+        """
+        return survival.proportional_hazards(self._fit, transform)
 
     # Meaning
 
@@ -307,6 +347,7 @@ class Result(Attributes):
         variable: str | None = None,
         *,
         by: str | None = None,
+        exog: Any = None,
         ax: Any = None,
         alpha: float = 0.05,
     ) -> Figure:
@@ -314,12 +355,14 @@ class Result(Attributes):
 
         Parameters
         ----------
-        kind : {"fit", "effect", "coefficients", "diagnostics", "partial"}, optional
+        kind : {"fit", "effect", "coefficients", "diagnostics", "partial", "survival"}, optional
             By default, the most useful for this model.
         variable : str, optional
             For "fit" and "effect", the column along the horizontal axis.
         by : str, optional
-            For the same two, a factor whose levels get a line each.
+            For those two and "survival", a factor whose levels get a line each.
+        exog : table or dict, optional
+            For "survival", the rows whose curves to draw.
         ax : matplotlib Axes, optional
             Where to draw a plot of one panel.
         alpha : float
@@ -327,7 +370,7 @@ class Result(Attributes):
         """
         from regformula.report.plots import plot
 
-        figure: Figure = plot(self._fit, kind, variable, by, ax, alpha)
+        figure: Figure = plot(self._fit, kind, variable, by, ax, alpha, exog)
         return figure
 
     def validate(self) -> validation.Validation:

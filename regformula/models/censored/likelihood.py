@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from regformula.core.capabilities import Conventions, Residuals
 from regformula.core.maximum import Maximum, maximize
 from regformula.core.working import Working
 from regformula.data.values import Array
@@ -39,6 +40,8 @@ LOG_SCALE = "Log(scale)"
 LEFT, OBSERVED, RIGHT = -1.0, 0.0, 1.0
 # A scale below this share of the response's spread is rounding error.
 _ROUNDING = 1e-13
+# Censored residuals do not suit a linear model's checks, and R's clusters have no correction.
+CAPABILITIES = (Residuals({}), Conventions(corrects_clusters=False))
 
 
 @dataclass(frozen=True)

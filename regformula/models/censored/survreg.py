@@ -13,7 +13,6 @@ from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from regformula.core.capabilities import Residuals
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.fit import Fit
 from regformula.core.predictor import Predictor
@@ -32,6 +31,7 @@ from regformula.interface.model import Model
 from regformula.interface.options import Options
 from regformula.models.censored.distributions import Distribution, ExtremeValue, Logistic, Normal
 from regformula.models.censored.likelihood import (
+    CAPABILITIES,
     LEFT,
     OBSERVED,
     RIGHT,
@@ -137,7 +137,7 @@ class SurvReg:
                 "events": census.observed,
             },
             predictors={"median": Median(times, times.link), "expected": Mean(times, times.link)},
-            capabilities=[times, Residuals({}), _LAYOUT],
+            capabilities=[times, *CAPABILITIES, _LAYOUT],
         )
 
 

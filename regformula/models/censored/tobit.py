@@ -17,7 +17,6 @@ from typing import Unpack
 import numpy as np
 from scipy import special
 
-from regformula.core.capabilities import Residuals
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.predictor import Predictor, ThroughLink
 from regformula.core.statistics import Label
@@ -33,6 +32,7 @@ from regformula.interface.model import Model
 from regformula.interface.options import Options
 from regformula.models.censored.distributions import Normal
 from regformula.models.censored.likelihood import (
+    CAPABILITIES,
     LEFT,
     OBSERVED,
     RIGHT,
@@ -119,7 +119,7 @@ class Tobit:
             },
             notes=[f"Values {' or '.join(limits)} are censored."] if limits else [],
             predictors={"latent": ThroughLink(), "observed": ObservedMean(self.left, self.right)},
-            capabilities=[Residuals({}), _LAYOUT],
+            capabilities=[*CAPABILITIES, _LAYOUT],
         )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Unpack
+from typing import NoReturn, Unpack
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from regformula.core.working import LinearPredictor, Working
 from regformula.data.threads import own_threads
 from regformula.design.design import Design
 from regformula.design.needs import Needs
-from regformula.errors import FormulaError, choose, count, listing
+from regformula.errors import Error, FormulaError, choose, count, listing
 from regformula.formula.parser import take_special
 from regformula.formula.terms import Formula, in_order
 from regformula.interface.functions import make_model, model_function
@@ -26,7 +26,9 @@ from regformula.models.cox.baseline import Baseline
 from regformula.models.cox.monotone import separation_of
 from regformula.models.cox.sample import Sample
 from regformula.models.cox.search import maximise
+from regformula.numerics.dense import variance_weights
 from regformula.report.layout import SummaryLayout
+from regformula.report.plots import Plots
 
 
 @model_function
@@ -49,8 +51,8 @@ def coxph(formula: str, data: object, ties: str = "efron", **options: Unpack[Opt
     >>> import regformula as rf
     >>> lung = rf.datasets.load("survival::cancer")
     >>> res = rf.coxph("Surv(time, status) ~ age + sex", lung).fit()
-    >>> res.params.round(3).to_dict()
-    {'age': 0.017, 'sex': -0.513}
+    >>> res.hazard_ratios()["estimate"].round(3).to_dict()
+    {'age': 1.017, 'sex': 0.599}
     """
     choose("value for ties=", ties, ["efron", "breslow"])
     return make_model(formula, data, Cox(ties), options)
@@ -124,7 +126,8 @@ class Cox:
                 answers.HazardChecks(),
                 answers.RESIDUALS,
                 Deviance(),
-                Conventions(fittedvalues="linear"),
+                _conventions(sample),
+                Plots({"fit": _no_scatter}, default="survival"),
                 _LAYOUT,
             ],
         )
@@ -144,6 +147,17 @@ _LAYOUT = SummaryLayout(
         "ph_pvalue": Label("Prop. hazards p", "%#.4g"),
     },
 )
+
+
+def _conventions(sample: Sample) -> Conventions:
+    """Follow R, which takes fractional weights for sampling weights, and so uses the sandwich."""
+    weights = variance_weights(sample.rows)
+    is_fractional = weights is not None and not np.allclose(weights, np.round(weights), 1e-12, 0)
+    return Conventions("linear", cov_type="HC0" if is_fractional else None, corrects_clusters=False)
+
+
+def _no_scatter(*_: object) -> NoReturn:
+    raise Error('A Cox model predicts risks, not times. Plot "survival", or the "effect" on risk.')
 
 
 def _count_events(sample: Sample) -> float:

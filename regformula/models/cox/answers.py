@@ -137,8 +137,6 @@ RESIDUALS = Residuals({"response": _martingale, "martingale": _martingale, "devi
 class ScoreResiduals(Scores):
     """Lin and Wei's (1989) scores. Each entry is a weight on a constant, not on a column."""
 
-    corrects_clusters = False
-
     def columns(self, fit: Fit) -> tuple[Design, list[Basis]]:
         """Return rows that carry their scores."""
         _, limit, risks = fit.once(_fitted)

@@ -29,12 +29,14 @@ from regformula.errors import ConvergenceError, Error, choose, count, listing
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
+from regformula.models.quantile import plot
 from regformula.models.quantile.covariance import CheckScores, Densities, root_of
 from regformula.models.quantile.density import KERNELS, RULES
 from regformula.models.quantile.programme import Vertex, minimise_check_loss
 from regformula.numerics.dense import Dense, variance_weights
 from regformula.numerics.order_statistics import quantile
 from regformula.report.layout import SummaryLayout
+from regformula.report.plots import Plots
 
 
 @model_function
@@ -113,6 +115,7 @@ class QuantReg:
                 OwnCovariance("nonrobust", f'from a kernel density (vcov="{vcov}")'),
                 Residuals({}),
                 _LAYOUT,
+                Plots({"quantiles": plot.draw}, "quantiles") if is_several else Plots({}),
             ],
         )
 

@@ -12,7 +12,7 @@ from regformula.core.quantities import check_alpha
 from regformula.design.rows import InMemory
 from regformula.errors import Error, choose
 from regformula.inference.grid import Predictors
-from regformula.report.plots import canvas, curves, panels
+from regformula.report.plots import canvas, curves, panels, survival
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,30 @@ class Plots(Capability):
 
 
 def plot(
-    fit: Fit, kind: str | None, variable: str | None, by: str | None, ax: Any, alpha: float
+    fit: Fit,
+    kind: str | None,
+    variable: str | None,
+    by: str | None,
+    ax: Any,
+    alpha: float,
+    exog: object = None,
 ) -> Any:
     """Draw one kind of plot, and return its figure."""
     check_alpha(alpha)
     own = fit.find(Plots) or Plots({})
+    if not kind and not variable and (exog is not None or own.default == "survival"):
+        kind = "survival"
     kind = kind or ("effect" if variable or by else own.default or _most_useful(fit))
-    usual = ["fit", "effect", "coefficients", "diagnostics", "partial"]
+    usual = ["fit", "effect", "coefficients", "diagnostics", "partial", "survival"]
     choose("kind of plot", kind, dict.fromkeys([*usual, *own.kinds]))
+    if exog is not None and kind != "survival":
+        raise Error(f'exog= is for "survival", not for "{kind}".')
     if kind in own.kinds:
         figure = own.kinds[kind](fit, variable, by, ax, alpha)
     elif kind in ("fit", "effect"):
         figure = curves.draw(fit, variable, by, ax, alpha, with_data=kind == "fit")
+    elif kind == "survival" and not variable:
+        figure = survival.draw(fit, exog, by, ax, alpha)
     elif variable or by:
         raise Error(f'variable= and by= are for "fit" and "effect", not for "{kind}".')
     elif kind == "coefficients":
