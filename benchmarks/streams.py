@@ -1,4 +1,4 @@
-"""Time and peak memory of OLS from Parquet, and the time to a first fit; each in a new process."""
+"""Time and peak memory of fits from files, and the time to a first fit; each in a new process."""
 
 import os
 import statistics
@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 from measure import duration, publish, table
@@ -16,7 +17,7 @@ from measure import duration, publish, table
 NAMES = [f"x{i}" for i in range(9)]
 ROWS_IN_FILE = 10_000_000
 CHILD = """
-import pathlib, sys, time, pyarrow.parquet as pq, regformula as rf
+import pathlib, sys, time, pandas as pd, pyarrow.parquet as pq, regformula as rf
 path, seconds = sys.argv[1], []
 def files():
     return (pq.ParquetFile(name, pre_buffer=False) for name in pathlib.Path(path).iterdir())
@@ -32,6 +33,14 @@ READS = [
     "sum(len(f.read_row_group(i)) for f in files() for i in range(f.num_row_groups))",
 ]
 LOAD = "sum(len(pq.read_table(name)) for name in pathlib.Path(path).iterdir())"
+USED = ["y", *NAMES[:5]]
+POISSON = f"str(rf.poisson('y ~ {' + '.join(USED[1:])}', {{}}).fit(cov_type='HC1').summary2())"
+# The number of files, and the rows in each.
+TEXT_CASES = {
+    "CSV file, 1,000,000 rows": (1, 1_000_000),
+    "1,000 CSV files of 200 rows": (1_000, 200),
+}
+READ_CSV = f"pd.concat(pd.read_csv(f, usecols={USED}) for f in pathlib.Path(path).iterdir())"
 FIRST_FIT = """
 import {} as api, pandas as pd
 data = pd.DataFrame(dict(y=[1, 3, 2, 5, 4], x=[1, 2, 3, 4, 7], g=list("ababa")))
@@ -51,6 +60,28 @@ def write_files(folder, rows):
             )
     for i in range(1, rows // ROWS_IN_FILE):
         Path(folder, f"{i}.parquet").hardlink_to(path)
+
+
+def write_text_files(folder, files, rows):
+    random = np.random.default_rng(0)
+    for i in range(files):
+        frame = pd.DataFrame(random.normal(size=(rows, len(NAMES))), columns=NAMES)
+        frame["y"] = random.poisson(np.exp(0.2 * frame[USED[1:]].sum(axis=1)))
+        frame.to_csv(Path(folder, f"{i}.csv"), index=False)
+
+
+def text_table(match):
+    """Compare a Poisson summary with HC1 errors from the path, and after pd.read_csv."""
+    rows = []
+    for case, shape in TEXT_CASES.items():
+        if all(word in case for word in match):
+            with tempfile.TemporaryDirectory() as folder:
+                write_text_files(folder, *shape)
+                ours, memory = child(POISSON.format("path"), folder)
+                by_pandas = child(POISSON.format(READ_CSV), folder)[0]
+            ratio = f"{ours / by_pandas:.2f}×"
+            rows.append([case, duration(ours), duration(by_pandas), ratio, f"{memory:.0f}"])
+    return table(["Source", "From the path", "pd.read_csv, then fit", "Ratio", "Peak MB"], rows)
 
 
 def child(statement, path):
@@ -90,6 +121,7 @@ def run(match, only, write):
     text = table(
         ["Rows", "Fit", "Reading in batches", "Ratio", "pq.read_table", "Ratio", "Peak MB"], rows
     )
+    text += "\n\n" + text_table(match)
     pairs = [(first_fit("regformula"), first_fit("statsmodels.formula.api")) for _ in range(8)]
     ours, theirs = map(statistics.median, zip(*pairs[1:], strict=True))
     start = (

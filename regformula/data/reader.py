@@ -181,7 +181,7 @@ class Kept:
 def _join(parts: list[Value]) -> Value:
     """Stack the parts of a column, of which those that are wholly missing may be of any type."""
     if not parts:
-        return np.empty(0)
+        return np.empty(0, dtype=int)
     if len({(type(part), getattr(part, "dtype", None)) for part in parts}) > 1:
         is_empty = [is_missing(part).all() for part in parts]
         like = parts[int(np.argmin(is_empty))]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from regformula.caching import cached
 from regformula.data.files.cells import MISSING, as_numbers, interpreted, tidied
 from regformula.data.files.checks import LineChecks
 from regformula.data.files.header import SPACES, Record, records
+from regformula.data.files.totals import Sums, has_summary_word, sums_up
 from regformula.data.source import Chunk
 from regformula.data.values import Array, Factor, Value, from_array, is_missing
 
@@ -22,6 +23,8 @@ _SPARE_COLUMNS = 2
 # pandas reads 17 digits of a number, counting the zeros after the point. Below this size that
 # could cost accuracy, so its exact but slower parser is used.
 _TINY = 1e-4
+# How many rows on either side show what is usual beside a row.
+_NEARBY = 100
 
 
 @dataclass(frozen=True)
@@ -59,17 +62,17 @@ class Block:
     @cached
     def rows(self) -> list[Record]:
         """The cells of each row. They are slow to get, so only a suspect block is asked."""
-        return records(self.lines, self.plan.checks.layout.separator, self.first_line)
+        return list(records(self.lines, self.plan.checks.layout.separator, self.first_line))
 
     def some_rows(self, start: int, stop: int) -> list[Record]:
         """Return rows by their positions, cheaply if each row is one line."""
         if "rows" in vars(self):
             return self.rows[start:stop]
         lines = self.lines[start:stop]
-        return records(lines, self.plan.checks.layout.separator, self.first_line + start)
+        return list(records(lines, self.plan.checks.layout.separator, self.first_line + start))
 
-    def parse(self) -> tuple[Chunk, Array]:
-        """Return the rows that are not blank, and their positions among all rows."""
+    def parse(self) -> Parsed:
+        """Return the rows that are not blank."""
         table = self._read_csv()
         columns = {name: self._value(name, table[i]) for name, i in self.plan.positions.items()}
         if any(_is_tiny(value) for value in columns.values()):
@@ -81,7 +84,7 @@ class Block:
         for i in np.flatnonzero(np.all([is_missing(v) for v in columns.values()], axis=0)).tolist():
             is_kept[i] = any(row.filled for row in self.some_rows(i, i + 1))
         chunk, kept = Chunk(columns, len(table)), np.flatnonzero(is_kept)
-        return (chunk if is_kept.all() else chunk.take(kept)), kept
+        return Parsed(self, chunk if is_kept.all() else chunk.take(kept), kept)
 
     def _read_csv(self, float_precision: str | None = None) -> pd.DataFrame:
         plan, layout = self.plan, self.plan.checks.layout
@@ -156,6 +159,43 @@ class Block:
         strays = self._text_among_numbers(columns)
         for i in sorted({i for rows in strays.values() for i in rows.tolist()}):
             checks.check_among_numbers(self.rows[i], list(strays))
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """A block's rows that are not blank, and their positions among all its rows."""
+
+    block: Block
+    chunk: Chunk
+    positions: Array
+
+    def check_not_cut_off(self) -> None:
+        """Raise if the file, of which this is the last block, ends in the middle of a row."""
+        if not self.block.text.endswith("\n"):
+            row, before = self._row(-1), self._beside(-1)
+            if before and row.last_line == self.block.first_line + self.block.line_count - 1:
+                self.block.plan.checks.check_not_cut_off(before, row)
+
+    def check_not_totals(self, rows: Sequence[int], sums: Sums) -> Sums:
+        """Take some rows out of a file's sums in turn, and raise if one sums up what remains."""
+        for i in rows:
+            own, row = Sums.of(self.chunk.take([i])), self._row(i)
+            sums = sums.plus(own, -1)
+            if sums_up(row, own, sums, self._beside(i) if has_summary_word(row) else []):
+                way_out = "Remove it, or if it is an observation, read the file with pandas"
+                problem = "is a total or a mean of the other rows"
+                raise self.block.plan.checks.fault(row, problem, way_out)
+        return sums
+
+    def _row(self, i: int) -> Record:
+        position = int(self.positions[i])
+        return self.block.some_rows(position, position + 1)[0]
+
+    def _beside(self, i: int) -> list[Record]:
+        position = int(self.positions[i])
+        before = self.block.some_rows(max(position - _NEARBY, 0), position)
+        after = self.block.some_rows(position + 1, position + _NEARBY)
+        return [row for row in (*before, *after) if row.filled]
 
 
 def _is_tiny(value: Value) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable
 from decimal import Decimal
@@ -19,11 +20,13 @@ _LEADING_ZERO = re.compile(r"0\d")
 _WHOLE = re.compile(r"[-+]?\d{1,18}")
 # A fraction whose mark cannot be a thousands separator: 12,5 or 0,125, but not 1,234.
 _FRACTION = re.compile(r"[-+]?(?![1-9]\d{0,2}[.,]\d{3}$)\d*([.,])\d+([eE][-+]?\d+)?")
+_ENOUGH_FRACTIONS = 50
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
     """Return the mark that most of some cells show to be decimal, if they show any."""
-    marks = [match[1] for cell in cells if (match := _FRACTION.fullmatch(cell))]
+    fractions = filter(None, map(_FRACTION.fullmatch, cells))
+    marks = [fraction[1] for fraction in itertools.islice(fractions, _ENOUGH_FRACTIONS)]
     return max(".,", key=marks.count) if marks else None
 
 

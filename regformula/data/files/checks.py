@@ -2,25 +2,11 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-
-import numpy as np
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from regformula.data.files.header import NUMBER, SPACES, Layout, Record, records
-from regformula.data.values import Value
 from regformula.errors import DataError, count
-
-_SUMMARY_WORD = re.compile(
-    r"\W*(grand |sub-?)?(totals?|totale|totaal|sum|summe|suma|gesamt|all|overall|mean|average)\b",
-    re.IGNORECASE,
-)
-# A total is computed before its parts are rounded for export, so the two differ a little. Under a
-# word such as "Total", a loose match is proof enough.
-_CLOSE, _LOOSELY_CLOSE = 1e-4, 1e-2
-# Among fewer numbers than this, one may equal the sum of the others by chance.
-_ENOUGH_TO_SUM = 10
 
 
 @dataclass(frozen=True)
@@ -62,50 +48,24 @@ class LineChecks:
         if len(row.filled) == 1 and len(self.layout.names) > 1:
             raise self.fault(row, "is a remark or a footer, not a row of the table")
         cells = [row.cells[i] for i in numeric if i < len(row.cells)]
-        is_below_header = row.line == self.layout.header.last_line + 1
+        is_below_header = row.line == self.layout.first_line
         if is_below_header and len(cells) > 1 and not any(map(NUMBER.fullmatch, row.cells)):
             raise self.fault(row, "has units or more names, where the rows below have numbers")
+
+    def check_no_thousands_points(self, rows: Iterable[Record], numeric: Sequence[int]) -> None:
+        """Check rows that show no decimal mark, in a file from where 1.234 may be a thousand."""
+        for row in rows:
+            for i in numeric:
+                if i < len(row.cells) and "." in row.cells[i] and NUMBER.fullmatch(row.cells[i]):
+                    raise self.fault(
+                        row,
+                        f"has {row.cells[i]} as {self.layout.names[i]!r}, where the point may be "
+                        "decimal or separate thousands",
+                        "Read the file with pd.read_csv, giving thousands= if it does",
+                    )
 
     def check_not_cut_off(self, before: Sequence[Record], last: Record) -> None:
         """Check the last row of a file that lacks a final line end, given the rows just before."""
         width = len(self.layout.names)
         if len(last.cells) < width and all(len(row.cells) >= width for row in before):
             raise self.fault(last, "is cut off, or is a footer", "Copy the file again or remove it")
-
-
-@dataclass
-class Totals:
-    """Running sums of a file's numbers, to notice a first or last row that sums up the others."""
-
-    sums: dict[str, float] = field(default_factory=dict)
-    counts: dict[str, int] = field(default_factory=dict)
-    nonzero: dict[str, int] = field(default_factory=dict)
-
-    def add(self, columns: Mapping[str, Value]) -> None:
-        """Add the next rows."""
-        for name, value in columns.items():
-            if isinstance(value, np.ndarray):
-                present = value[np.isfinite(value)]
-                with np.errstate(over="ignore"):
-                    self.sums[name] = self.sums.get(name, 0.0) + float(present.sum(dtype=float))
-                self.counts[name] = self.counts.get(name, 0) + len(present)
-                self.nonzero[name] = self.nonzero.get(name, 0) + int(np.count_nonzero(present))
-
-    def is_summary(self, row: Record, numbers: Mapping[str, float]) -> bool:
-        """Return whether a row, with these numbers by column, is the total or mean of the rest."""
-        is_called_so = any(_SUMMARY_WORD.match(cell) for cell in row.cells)
-        is_a_mean = any(cell.lower() in ("mean", "average") for cell in row.cells)
-        matches = []
-        for name, number in numbers.items():
-            if not number or not np.isfinite(number) or self.nonzero[name] < 3:
-                continue
-            rest = self.sums[name] - number
-            if is_a_mean:
-                rest /= self.counts[name] - 1
-            if abs(rest - number) <= abs(number) * (_LOOSELY_CLOSE if is_called_so else _CLOSE):
-                matches.append(name)
-        if is_called_so:
-            return bool(matches)
-        # With no such word, only a match that chance cannot explain will do.
-        is_certain = len(matches) > 1 or len(row.filled) < len(row.cells)
-        return is_certain and any(self.nonzero[name] > _ENOUGH_TO_SUM for name in matches)

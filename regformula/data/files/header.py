@@ -10,7 +10,7 @@ import csv
 import re
 import statistics
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -53,20 +53,24 @@ class Layout:
     names: list[str]
     header: Record
 
+    @property
+    def first_line(self) -> int:
+        """The number of the line below the header."""
+        return self.header.last_line + 1
 
-def records(lines: Iterable[str], separator: str, first_line: int = 1) -> list[Record]:
+
+def records(lines: Iterable[str], separator: str, first_line: int = 1) -> Iterator[Record]:
     """Split lines into cells, with the spaces around each removed."""
     if separator == SPACES:
         lines, separator = (line.replace("\t", " ").strip() for line in lines), " "
         reader = csv.reader(lines, delimiter=" ", skipinitialspace=True)
     else:
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
-    found, line = [], first_line
+    line = first_line
     for cells in reader:
         last_line = first_line + reader.line_num - 1
-        found.append(Record([cell.strip() for cell in cells], line, last_line))
+        yield Record([cell.strip() for cell in cells], line, last_line)
         line = last_line + 1
-    return found
 
 
 def spelling_in(formula: str, name: str) -> str | None:
@@ -84,8 +88,8 @@ def names_found(cells: Iterable[str], formula: str) -> int:
     return sum(1 for cell in set(cells) if spelling_in(formula, _composed(cell.strip())))
 
 
-def find_layout(lines: Sequence[str], formula: str, path: str) -> Layout:
-    """Return the layout of a file, given its first lines."""
+def find_header(lines: Sequence[str], formula: str, path: str) -> Layout:
+    """Return the layout that a file's header shows, given the file's first lines."""
     formula = _composed(formula)
     text = "".join(lines)
     candidates = []
@@ -105,8 +109,7 @@ def find_layout(lines: Sequence[str], formula: str, path: str) -> Layout:
         separator = csv.Sniffer().sniff(below, "".join(tied)).delimiter
     header = tied[separator]
     _check_title(records(lines[: header.line - 1], separator), header, path)
-    layout = Layout(separator, _names(header, formula), header)
-    return _fitted_to_rows(layout, lines[header.last_line :], lines[header.line - 1])
+    return Layout(separator, _names(header, formula), header)
 
 
 def _ranked_headers(
@@ -129,7 +132,7 @@ def _ranked_headers(
     return ranked
 
 
-def _check_title(title: list[Record], header: Record, path: str) -> None:
+def _check_title(title: Iterable[Record], header: Record, path: str) -> None:
     """Raise if the lines above the header are a table of their own."""
     rows = [row for row in title if sum(1 for cell in row.cells if NUMBER.fullmatch(cell)) > 1]
     if len(rows) > 1:
@@ -151,17 +154,16 @@ def _names(header: Record, formula: str) -> list[str]:
     return [spelling or name for name, spelling in zip(names, spellings, strict=True)]
 
 
-def _fitted_to_rows(layout: Layout, lines: Sequence[str], header_text: str) -> Layout:
-    """Return the layout with what only the rows can show."""
-    width = len(layout.header.cells)
-    if layout.separator == SPACES:
-        # Where single spaces separate the cells, two of them enclose an empty one.
-        rows = [row for row in records([header_text, *lines], " ") if row.filled]
-        if all(len(row.cells) == width for row in rows):
-            return replace(layout, separator=" ")
-    rows = [row for row in records(lines, layout.separator) if row.filled]
-    if not rows or any(len(row.cells) != width + 1 for row in rows):
+def fitted_to_rows(layout: Layout, first_lines: Sequence[str]) -> Layout:
+    """Return a header's layout with what only the rows below it can show."""
+    width, header_text = len(layout.header.cells), first_lines[layout.header.line - 1]
+    lines = first_lines[layout.header.last_line :]
+    # Where single spaces separate the cells, two of them enclose an empty one.
+    if layout.separator == SPACES and _all_have(width, [header_text, *lines], " "):
+        return replace(layout, separator=" ")
+    if not _all_have(width + 1, lines, layout.separator):
         return layout
+    rows = [row for row in records(lines, layout.separator) if row.filled]
     # Every row has one cell too many. If it is not an empty last one, it may be R's row name.
     firsts = [row.cells[0] for row in rows]
     is_counted = all(first.isdecimal() for first in firsts)
@@ -169,6 +171,10 @@ def _fitted_to_rows(layout: Layout, lines: Sequence[str], header_text: str) -> L
     if is_as_in_r and len(set(firsts)) == len(firsts) and any(row.cells[-1] for row in rows):
         return replace(layout, names=["", *layout.names])
     return layout
+
+
+def _all_have(cells: int, lines: Sequence[str], separator: str) -> bool:
+    return all(len(row.cells) == cells for row in records(lines, separator) if row.filled)
 
 
 def _composed(text: str) -> str:

@@ -5,25 +5,34 @@ from __future__ import annotations
 import bz2
 import codecs
 import gzip
+import io
 import itertools
 import lzma
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TextIO
 
 import numpy as np
 
-from regformula.data.files.blocks import Block, Plan
+from regformula.data.files.blocks import Block, Parsed, Plan
 from regformula.data.files.cells import LabelColumn, as_numbers, decimal_mark
-from regformula.data.files.checks import LineChecks, Totals
-from regformula.data.files.header import LINES_SEARCHED, Layout, Record, find_layout, records
+from regformula.data.files.checks import LineChecks
+from regformula.data.files.header import (
+    LINES_SEARCHED,
+    Layout,
+    find_header,
+    fitted_to_rows,
+    records,
+)
 from regformula.data.files.listing import Listing
+from regformula.data.files.totals import Sums
 from regformula.data.frame import check_distinct
 from regformula.data.reader import Kept, Lookups, Reader, Use, Uses
 from regformula.data.source import Chunk
 from regformula.data.stream import Chunks, reading
 from regformula.data.threads import cores, in_parallel
-from regformula.data.values import Array, Factor, Value, is_missing, kind_of
+from regformula.data.values import Factor, Value, is_missing, kind_of
 from regformula.errors import DataError, listing
 
 # Parsing takes about ten times a block's size, in each of the threads.
@@ -33,6 +42,8 @@ _MOST_THREADS = 4
 _MOST_LINES_IN_CELL = 1000
 # A block with more distinct numbers than this in a column shows that they are not labels.
 _MANY = 10_000
+# How many of the last rows may be totals.
+_LAST_ROWS = 5
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -93,7 +104,9 @@ class TextFiles(Reader):
         self._files, self._formula, self._open = files, formula, opener
         self._mixed: frozenset[str] = frozenset()
         with opener(files.paths[0]) as file:
-            layout, _ = self._start(file, files.paths[0])
+            lines = _first_lines(file, files.paths[0])
+        layout = self._first_layout = find_header(lines, formula, files.paths[0])
+        self._first_top = lines[: layout.header.last_line]
         super().__init__(files.label, list(dict.fromkeys(name for name in layout.names if name)))
 
     def is_stale(self, value: Value, kept_for: Use, wanted_for: Use) -> bool:
@@ -119,7 +132,9 @@ class TextFiles(Reader):
         decimal = "."
         for path in self._files.paths:
             with reading(path), self._open(path) as file:
-                layout, below = self._start(file, path)
+                lines = _first_lines(file, path)
+                layout = self._layout(lines, path)
+                below = lines[layout.header.last_line :]
                 plan = _plan(path, layout, below, list(uses), as_text)
                 decimal = "," if plan.decimal == "," else decimal
                 for chunk in _checked_chunks(_blocks(file, below, plan)):
@@ -133,13 +148,16 @@ class TextFiles(Reader):
         self._files.check_unchanged()
         lookups.update({name: column.lookup(decimal) for name, column in labels.items()})
 
-    def _start(self, file: TextIO, path: str) -> tuple[Layout, list[str]]:
-        """Read the first lines, and return the layout and those of them below the header."""
-        text = _decoded("".join(itertools.islice(file, LINES_SEARCHED)), file, path)
-        *ended, rest = text.split("\n")
-        lines = [line + "\n" for line in ended] + ([rest] if rest else [])
-        layout = find_layout(lines, self._formula, path)
-        return layout, lines[layout.header.last_line :]
+    def _layout(self, lines: list[str], path: str) -> Layout:
+        """Return a file's layout, given its first lines. Most files start as the first one does."""
+        if lines[: len(self._first_top)] == self._first_top:
+            return fitted_to_rows(self._first_layout, lines)
+        return fitted_to_rows(find_header(lines, self._formula, path), lines)
+
+
+def _first_lines(file: TextIO, path: str) -> list[str]:
+    text = _decoded("".join(itertools.islice(file, LINES_SEARCHED)), file, path)
+    return io.StringIO(text).readlines()
 
 
 def _plan(path: str, layout: Layout, lines: list[str], used: list[str], as_text: set[str]) -> Plan:
@@ -148,17 +166,20 @@ def _plan(path: str, layout: Layout, lines: list[str], used: list[str], as_text:
         raise DataError(f"{path} has no column {listing(lacking)}, unlike the first file.")
     check_distinct(used, layout.names)
     positions = {name: layout.names.index(name) for name in used}
-    rows = [row.cells for row in records(lines, layout.separator)]
+    checks = LineChecks(path, layout)
+    rows = partial(records, lines, layout.separator, layout.first_line)
     measured = [i for name, i in positions.items() if name not in as_text]
-    decimal = decimal_mark(row[i] for row in rows for i in measured if i < len(row))
+    decimal = decimal_mark(row.cells[i] for row in rows() for i in measured if i < len(row.cells))
     # In a column of 1,234 and 2,500, only the other columns can tell what the comma means.
-    decimal = decimal or decimal_mark(itertools.chain.from_iterable(rows)) or "."
-    return Plan(LineChecks(path, layout), positions, as_text, decimal)
+    decimal = decimal or decimal_mark(cell for row in rows() for cell in row.cells)
+    if decimal is None and layout.separator == ";":
+        checks.check_no_thousands_points(rows(), measured)
+    return Plan(checks, positions, as_text, decimal or ".")
 
 
 def _blocks(file: TextIO, first_lines: list[str], plan: Plan) -> Iterator[Block]:
     """Yield the lines below the header in blocks, none of which ends inside a quoted cell."""
-    path, line = plan.checks.path, plan.checks.layout.header.last_line + 1
+    path, line = plan.checks.path, plan.checks.layout.first_line
     text = "".join(first_lines)
     while text := text + _decoded(file.read(_BLOCK_CHARACTERS) + file.readline(), file, path):
         quotes = text.count('"') if '"' in text else 0
@@ -173,32 +194,25 @@ def _blocks(file: TextIO, first_lines: list[str], plan: Plan) -> Iterator[Block]
 
 
 def _checked_chunks(blocks: Iterator[Block]) -> Iterator[Chunk]:
-    """Parse one file's blocks, several at a time, and check its first and last rows at the end."""
-    totals = Totals()
-    ends: list[tuple[Block, Chunk, Array]] = []
+    """Parse one file's blocks, several at a time, and at the end check its first and last rows."""
+    sums = Sums({})
+    first: list[Parsed] = []
+    last: list[Parsed] = []
     while some := list(itertools.islice(blocks, min(cores(), _MOST_THREADS))):
-        for block, (chunk, kept) in zip(some, in_parallel(Block.parse, some), strict=True):
-            if chunk.size:
-                totals.add(chunk.columns)
-                ends = [ends[0] if ends else (block, chunk, kept), (block, chunk, kept)]
-                yield chunk
-    for (block, chunk, kept), end in zip(ends, (0, -1), strict=False):
-        position = int(kept[end])
-        *before, row = block.some_rows(max(position - LINES_SEARCHED, 0), position + 1)
-        _check_end(block, before, row, chunk.take([end]), totals)
-
-
-def _check_end(
-    block: Block, before: Sequence[Record], row: Record, values: Chunk, totals: Totals
-) -> None:
-    checks = block.plan.checks
-    is_unended = not block.text.endswith("\n")
-    if is_unended and before and row.last_line == block.first_line + block.line_count - 1:
-        checks.check_not_cut_off([earlier for earlier in before if earlier.filled], row)
-    numbers = {k: float(v[0]) for k, v in values.columns.items() if isinstance(v, np.ndarray)}
-    if totals.is_summary(row, numbers):
-        way_out = "Remove it, or if it is an observation, read the file with pandas"
-        raise checks.fault(row, "is a total or a mean of the other rows", way_out)
+        for parsed in in_parallel(Block.parse, some):
+            if parsed.chunk.size:
+                sums = sums.plus(Sums.of(parsed.chunk))
+                first, last = first or [parsed], [*last[-1:], parsed]
+                yield parsed.chunk
+    if first:
+        last[-1].check_not_cut_off()
+        first[0].check_not_totals([0], sums)
+        # A total may have a mean or a few remarks below it.
+        rows_left = _LAST_ROWS
+        for parsed in reversed(last):
+            rows = range(parsed.chunk.size)[::-1][:rows_left]
+            sums = parsed.check_not_totals(rows, sums)
+            rows_left -= len(rows)
 
 
 def _check_one_type(name: str, first: Value, later: Value, plan: Plan) -> None:

@@ -1,0 +1,249 @@
+"""Text files as people save them. Expected values are statsmodels' on the frame that was saved."""
+
+import gzip
+import threading
+import unicodedata
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from support import close
+
+import regformula as rf
+from regformula.data.files import text as text_files
+
+FORMULA = "y ~ x + site"
+
+
+@pytest.fixture
+def clean():
+    random = np.random.default_rng(0)
+    x = random.uniform(10, 90, 24).round(1)
+    y = (3 + 0.2 * x + random.normal(size=24)).round(2)
+    return pd.DataFrame({"site": ["Zürich", "Lot #1", "Lot #2"] * 8, "x": x, "y": y})
+
+
+@pytest.fixture(params=["one block", "many blocks"])
+def save(request, tmp_path, monkeypatch):
+    """Return a function that saves text. With many blocks, a fault may lie past the first."""
+    if request.param == "many blocks":
+        monkeypatch.setattr(text_files, "LINES_SEARCHED", 12)
+        monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", 120)
+
+    def write(content, name="d.csv"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return write
+
+
+def csv(frame, **options):
+    return frame.to_csv(**{"index": False, "lineterminator": "\n", **options})
+
+
+def with_line(frame, number, line):
+    lines = csv(frame).splitlines(keepends=True)
+    return "".join([*lines[: number - 1], line + "\n", *lines[number - 1 :]])
+
+
+def same_fit(path, frame, formula=FORMULA):
+    ours, theirs = rf.ols(formula, path).fit(), smf.ols(formula, frame).fit()
+    assert sorted(ours.params.index) == sorted(theirs.params.index)
+    close(ours.params[theirs.params.index], theirs.params)
+    assert ours.nobs == theirs.nobs
+    return ours
+
+
+ONE_READING = {
+    "windows-1252": lambda d: csv(d).encode("cp1252"),
+    "utf-16 with tabs": lambda d: csv(d, sep="\t").encode("utf-16"),
+    "byte-order mark": lambda d: csv(d).encode("utf-8-sig"),
+    "decomposed accent": lambda d: csv(d).replace("ü", unicodedata.normalize("NFD", "ü"), 2),
+    "decimal commas": lambda d: csv(d, sep=";", decimal=","),
+    "quoted decimal commas": lambda d: csv(d, decimal=","),
+    "pipes": lambda d: csv(d, sep="|"),
+    "single spaces": lambda d: csv(d.assign(note=[None, "a"] * 12).iloc[:, ::-1], sep=" "),
+    "lined-up spaces": lambda d: csv(d, sep="@", quoting=2).replace("@", "   "),
+    "spaces around cells": lambda d: csv(d).replace(",", " , "),
+    "R's row names": lambda d: csv(d, index=True, index_label=False, quoting=2),
+    "R's write.table": lambda d: csv(d, index=True, index_label=False, quoting=2, sep=" "),
+    "unnamed index": lambda d: csv(d, index=True),
+    "rows end in a separator": lambda d: csv(d).replace("\n", ",\n").replace(",\n", "\n", 1),
+    "short rows": lambda d: csv(d.assign(note=["", "", "late"] * 8)).replace(",\n", "\n"),
+    "mixed line ends": lambda d: csv(d).replace("\n", "\r\n", 5),
+    "old Mac line ends": lambda d: csv(d).replace("\n", "\r"),
+    "no last line end": lambda d: csv(d).rstrip(),
+    "blank rows": lambda d: with_line(d, 15, ",,\n\n  ") + "  \n,,\n",
+    "title": lambda d: "sep=,\nSurvey of sites, 2024\n\n" + csv(d),
+    "padded title": lambda d: "Survey,,\n,,\n" + csv(d),
+    "title with the names": lambda d: "Regression of y on x and site\n" + csv(d),
+    "details above": lambda d: "Response,y\nRows,24\n\n" + csv(d),
+    "odd names": lambda d: csv(d.assign(**{"age; years": 1, "X": 2})),
+    "names in capitals": lambda d: csv(d.rename(columns=str.upper)),
+    "rows start with #": lambda d: csv(d.assign(ratio=["1.5", "#DIV/0!"] * 12).iloc[:, ::-1]),
+    "line breaks in a cell": lambda d: csv(d.assign(note=["one,\n\ntwo", "x"] * 12)),
+    "inch marks": lambda d: csv(d.assign(pipe=["5@", "6"] * 12)).replace("@", '"'),
+}
+
+
+@pytest.mark.parametrize("form", ONE_READING)
+def test_a_form_with_one_reading_gives_the_clean_result(clean, save, form):
+    res = same_fit(save(ONE_READING[form](clean)), clean)
+    assert "Dropped" not in str(res)
+
+
+def test_a_compressed_file(clean, save):
+    same_fit(save(gzip.compress(csv(clean).encode()), "d.csv.gz"), clean)
+
+
+def test_the_first_accent_may_come_late(clean, save):
+    clean = clean.sort_values("site")
+    same_fit(save(csv(clean).encode("cp1252")), clean)
+
+
+def total(frame, word="Total"):
+    return f"{word},{frame.x.sum():.1f},{frame.y.sum():.2f}"
+
+
+AMBIGUOUS = {
+    "footer": (lambda d: csv(d.iloc[:, ::-1]) + "# end of export\n", "line 26 .*footer"),
+    "total": (lambda d: with_line(d, 26, total(d)), "line 26 .*total"),
+    "total first": (lambda d: with_line(d, 2, total(d, "Switzerland")), "line 2 .*total"),
+    "total above blanks": (lambda d: with_line(d, 26, total(d, "")) + ",,\n", "line 26 .*total"),
+    "total above a mean": (lambda d: csv(d) + total(d) + "\nMean,50,13\nNB\n", "line 26 .*total"),
+    "mean": (lambda d: csv(d) + f"Mean,{d.x.mean():.1f},{d.y.mean():.1f}\n", "line 26 .*mean"),
+    "1.234": (lambda d: "site;x;y\nA;1.234;2\nB;987;3\n", "line 2 .*1.234 as 'x'"),
+    "two exports": (lambda d: csv(d[:14]) + csv(d[14:].assign(n=1)), "line 16 .*second header"),
+    "units row": (lambda d: with_line(d, 2, ",cm,kg"), "line 2 .*units"),
+    "stray separator": (lambda d: with_line(d, 20, "Lot,1,2,3"), "line 20 .*4 cells"),
+    "quote over rows": (lambda d: with_line(d, 20, '"A,1,2\n"B,3,4'), "line 20 .*swallows"),
+    "unclosed quote": (lambda d: with_line(d, 20, '"A,1,2'), "line 20 .*never closed"),
+    "cut off": (lambda d: csv(d)[:-8], "line 25 .*cut off"),
+    "gap between spaces": (
+        lambda d: csv(d, sep="@", quoting=2).replace("@", "  ") + "A  3\n",
+        "line 26 .*2 cells",
+    ),
+    "1,234": (lambda d: csv(d.assign(x=(d.x * 100).map("{:,.0f}".format))), "In x: .*commas"),
+    "units in cells": (lambda d: csv(d.assign(x=d.x.map("{} kg".format))), "In x: .*units"),
+    "01/02/2024": (lambda d: csv(d.assign(x=[f"{i}/02/2024" for i in d.index + 1])), "x: .*dates"),
+    "one dirty cell": (lambda d: with_line(d, 20, "Zürich,ca. 5,3"), r"In x: .*'ca\. 5'"),
+    "two columns of a name": (lambda d: csv(d[["site", "x", "y", "x"]]), "2 columns named 'x'"),
+    "header alone": (lambda d: csv(d[:0]), "No rows"),
+    "nothing": (lambda d: "", "0 bytes"),
+}
+
+
+@pytest.mark.parametrize("form", AMBIGUOUS)
+def test_an_ambiguous_form_names_the_line_or_the_column(clean, save, form):
+    write, message = AMBIGUOUS[form]
+    with pytest.raises(rf.DataError, match=message):
+        rf.ols(FORMULA, save(write(clean)))
+
+
+def test_an_earlier_export_is_not_a_title(clean, tmp_path):
+    (tmp_path / "d.csv").write_text(csv(clean[:14]) + csv(clean[14:].assign(n=clean.x**2)), "utf-8")
+    with pytest.raises(rf.DataError, match="line 16, but lines 2 to 15"):
+        rf.ols("y ~ x + n", tmp_path / "d.csv")
+
+
+def test_a_firm_may_be_called_total(clean, save):
+    clean.loc[23, "site"] = "Total"
+    same_fit(save(csv(clean)), clean)
+
+
+def test_a_rating_may_be_average_and_doses_may_double(clean, save):
+    clean["site"], clean["x"] = ["Good", "Average"] * 12, 2.0 ** np.arange(24)
+    clean["year"] = 2000 + clean.index
+    same_fit(save(csv(clean)), clean, "y ~ np.log(x)")
+    same_fit(save(csv(clean)), clean, "year ~ site")
+
+
+def test_a_header_alone_has_no_labels(clean, save):
+    with pytest.raises(rf.DataError, match="No rows"):
+        rf.ols("y ~ x | site", save(csv(clean[:0])))
+
+
+def test_a_row_with_gaps_is_counted(clean, save):
+    res = same_fit(save(with_line(clean, 20, "Zürich,,")), clean, "y ~ x")
+    assert "Dropped 1 row" in str(res)
+
+
+def test_na_in_angle_brackets_is_missing(clean, save):
+    clean["grade"] = np.resize([1, 2, 3, 4, 5, np.nan], 24)
+    same_fit(save(csv(clean, na_rep="<NA>")), clean, "y ~ grade")
+
+
+def test_tiny_numbers_keep_their_digits(clean, save):
+    path = save(csv(clean.assign(x=clean.x * 1e-17), float_format="%.40f"))
+    close(rf.ols("y ~ x", path).fit().params.x * 1e-17, smf.ols("y ~ x", clean).fit().params.x)
+
+
+@pytest.fixture
+def ids(clean):
+    cards = [f"5120000000000000000{i % 8}" for i in range(24)]
+    return clean.assign(code=["01", "1", "1.1", "1.10"] * 6, card=cards)
+
+
+def test_labels_keep_their_text(ids, save):
+    path = save(csv(ids))
+    same_fit(path, ids, "y ~ x + C(code)")
+    close(rf.ols("y ~ x | code", path).fit().params, smf.ols("y ~ x + code", ids).fit().params.x)
+    groups = {"groups": pd.factorize(ids.card)[0]}
+    theirs = smf.ols("y ~ x", ids).fit(cov_type="cluster", cov_kwds=groups)
+    close(rf.ols("y ~ x", path).fit(cluster="card").bse, theirs.bse)
+
+
+def test_clustering_never_turns_a_slope_into_dummies(ids, save):
+    model = rf.ols("y ~ code", save(csv(ids)))
+    with pytest.raises(rf.DataError, match="'01' and '1' are one number"):
+        model.fit(cluster="code")
+
+
+def test_numeric_labels_keep_their_order(clean, save):
+    clean["k"] = [10, 9, 100] * 8
+    res = same_fit(save(csv(clean)), clean, "y ~ C(k)")
+    close(res.predict({"k": [9]}), clean.y[clean.k == 9].mean())
+    matrix = rf.design_matrix("C(k)", save(csv(clean.assign(k=["10", "9", "08"] * 8))))
+    assert list(matrix) == ["Intercept", "C(k)[T.9]", "C(k)[T.10]"]
+
+
+@pytest.mark.parametrize("term", ["C(k)", "k"])
+def test_text_that_comes_late_makes_a_column_labels(clean, save, term):
+    clean["k"] = ["1", "2"] * 10 + ["3+"] * 4
+    same_fit(save(csv(clean)), clean, f"y ~ {term}")
+
+
+def test_late_text_among_many_measurements_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", 150_000)
+    (tmp_path / "d.csv").write_text(
+        "y,x\n" + "".join(f"1,{i}.5\n" for i in range(20_000)) + "1,?\n"
+    )
+    with pytest.raises(rf.DataError, match=r"'x' holds numbers, but also '\?'"):
+        rf.ols("y ~ x", tmp_path / "d.csv")
+
+
+def test_dates_and_booleans_may_start_with_gaps(clean, save):
+    days = np.where(clean.index < 18, np.nan, clean.index**2)
+    clean["day"] = pd.Timestamp(0) + pd.to_timedelta(pd.Series(days), "D")
+    clean["ok"] = pd.array([None] * 18 + [True, False] * 3)
+    ours = rf.ols("y ~ day + ok", save(csv(clean))).fit()
+    close(
+        ours.params[["day"]],
+        smf.ols("y ~ d + b", clean.assign(d=days, b=[1, 0] * 12)).fit().params.d,
+    )
+
+
+def test_a_wide_file(tmp_path):
+    wide = pd.DataFrame(np.random.default_rng(0).integers(9, size=(64, 6830))).add_prefix("g")
+    wide.to_csv(tmp_path / "d.csv", index=False)
+    same_fit(tmp_path / "d.csv", wide, "g1 ~ g6829")
+
+
+def test_many_small_files_start_no_threads(clean, tmp_path):
+    for i in range(30):
+        (tmp_path / f"{i}.csv").write_text(csv(clean.iloc[:, :: (-1) ** i]), "utf-8")
+    before = threading.active_count()
+    same_fit(tmp_path, pd.concat([clean] * 30))
+    # tqdm may start its monitor.
+    assert threading.active_count() <= before + 1
