@@ -21,6 +21,7 @@ nav:
       - Your own estimator: estimators.md
       - Inference: inference.md
       - Tables and plots: output.md
+      - Files: files.md
       - Large data: large-data.md
       - From statsmodels: statsmodels.md
       - Your own estimator: estimators.md
