@@ -99,6 +99,13 @@ def test_value_labels_are_levels_in_their_order(d, tmp_path, suffix):
         rf.ols("y ~ age", path)
 
 
+def test_long_ids_in_json_stay_apart(d, tmp_path):
+    d["id"] = pd.array([None, *(2**60 + d.cl[1:])], dtype="Int64")
+    d.astype(object).to_json(tmp_path / "d.jsonl", orient="records", lines=True)
+    expected = smf.ols("y ~ C(cl)", d[1:]).fit().params
+    close(rf.ols("y ~ C(id)", tmp_path / "d.jsonl").fit().params, expected)
+
+
 def test_the_sheet_is_found_by_its_columns(d, tmp_path):
     with pd.ExcelWriter(path := tmp_path / "d.xlsx") as workbook:
         d[["z", "y"]].to_excel(workbook, sheet_name="first")

@@ -93,14 +93,16 @@ class Block:
         watched = range(width - 1 if layout.separator == SPACES else width, width + _SPARE_COLUMNS)
         separator = " " if layout.separator == SPACES else layout.separator
         header = separator.join(map(str, range(width + _SPARE_COLUMNS)))
+        used = sorted({*plan.positions.values(), *watched})
+        missing = {str(i): MISSING if i < width else [""] for i in used}
         try:
             table = pd.read_csv(
                 io.BytesIO(f"{header}\n{self.text}".encode()),
                 sep=layout.separator,
                 decimal=plan.decimal,
-                usecols=sorted({*plan.positions.values(), *watched}),
+                usecols=used,
                 dtype={str(plan.positions[name]): object for name in plan.as_text},
-                na_values=MISSING,
+                na_values=missing,
                 keep_default_na=False,
                 index_col=False,
                 skipinitialspace=layout.separator != " ",

@@ -97,9 +97,10 @@ class LabelColumn:
         if value is text or not texts:
             return value
         if not isinstance(value, np.ndarray):
-            keys = value.codes if isinstance(value, Factor) else value
-            is_distinct = len(pd.unique(keys)) == len(keys)
-            return value if is_distinct or Use.VALUES in self._use else text
+            is_lossless = isinstance(value, Factor) and len(set(value.codes)) == len(value)
+            return (
+                value if is_lossless or Use.VALUES in self._use else _ordered(text, sorted(texts))
+            )
         if all(map(_WHOLE.fullmatch, texts)):
             value = np.ma.array([*map(int, texts), 0], mask=text.codes < 0)
         twins = self._first_twins(texts, value[:-1].tolist())
@@ -111,7 +112,7 @@ class LabelColumn:
                 )
             return value
         if twins or any(map(_LEADING_ZERO.match, texts)):
-            return _in_numeric_order(text)
+            return _ordered(text, sorted(texts, key=lambda t: (Decimal(t.replace(",", ".")), t)))
         return value
 
     @staticmethod
@@ -123,8 +124,6 @@ class LabelColumn:
         return None
 
 
-def _in_numeric_order(text: Factor) -> Factor:
-    texts = text.levels.tolist()
-    levels = sorted(texts, key=lambda level: (Decimal(level.replace(",", ".")), level))
-    positions = pd.Index(levels).get_indexer(texts)
+def _ordered(text: Factor, levels: list[str]) -> Factor:
+    positions = pd.Index(levels).get_indexer(text.levels)
     return Factor(text.spread(positions, -1), label_array(levels), "category")

@@ -28,7 +28,9 @@ class LineChecks:
         names, width = self.layout.names, len(self.layout.names)
         if all(names[i] in row.cells for i in used) and not any(map(NUMBER.fullmatch, row.cells)):
             raise self.fault(row, "is a second header", "Keep one table in a file")
-        if any(row.cells[width:]) or (self.layout.separator == SPACES and len(row.cells) < width):
+        # A remark beside the table is harmless, if the header has an empty cell above it.
+        is_long = any(row.cells[width:]) and len(row.cells) > len(self.layout.header.cells)
+        if is_long or (self.layout.separator == SPACES and len(row.cells) < width):
             raise self.fault(
                 row,
                 f"has {count(len(row.cells), 'cell')}, but the header has {width}",

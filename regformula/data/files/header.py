@@ -84,8 +84,9 @@ def spelling_in(formula: str, name: str) -> str | None:
 
 
 def names_found(cells: Iterable[str], formula: str) -> int:
-    """Count the cells that a formula names."""
-    return sum(1 for cell in set(cells) if spelling_in(formula, _composed(cell.strip())))
+    """Return how much of a formula some cells spell, so that "body mass" beats its two words."""
+    names = {_composed(cell.strip()) for cell in cells}
+    return sum(len(name) for name in names if spelling_in(formula, name))
 
 
 def find_header(lines: Sequence[str], formula: str, path: str) -> Layout:
@@ -107,7 +108,7 @@ def find_header(lines: Sequence[str], formula: str, path: str) -> Layout:
     if len(tied) > 1 and len(tied[separator].cells) > 1:
         below = "".join(lines[tied[separator].line - 1 :])
         separator = csv.Sniffer().sniff(below, "".join(tied)).delimiter
-    header = tied[separator]
+    header = _uncommented(tied[separator], separator, formula)
     _check_title(records(lines[: header.line - 1], separator), header, path)
     return Layout(separator, _names(header, formula), header)
 
@@ -130,6 +131,17 @@ def _ranked_headers(
         rank = (names_found(row.cells, formula), strength, is_full, -row.line)
         ranked.append((rank, separator, row))
     return ranked
+
+
+def _uncommented(header: Record, separator: str, formula: str) -> Record:
+    """Return a header without the # that NumPy's savetxt puts before it."""
+    first, *rest = header.cells
+    if first == "#" and separator == SPACES and rest:
+        return replace(header, cells=rest)
+    bare = first.lstrip("# ")
+    if spelling_in(formula, bare) and not spelling_in(formula, first) and bare not in rest:
+        return replace(header, cells=[bare, *rest])
+    return header
 
 
 def _check_title(title: Iterable[Record], header: Record, path: str) -> None:
@@ -165,12 +177,19 @@ def fitted_to_rows(layout: Layout, first_lines: Sequence[str]) -> Layout:
         return layout
     rows = [row for row in records(lines, layout.separator) if row.filled]
     # Every row has one cell too many. If it is not an empty last one, it may be R's row name.
-    firsts = [row.cells[0] for row in rows]
-    is_counted = all(first.isdecimal() for first in firsts)
-    is_as_in_r = header_text.startswith('"') or layout.separator in ("\t", SPACES) or is_counted
-    if is_as_in_r and len(set(firsts)) == len(firsts) and any(row.cells[-1] for row in rows):
+    is_as_in_r = header_text.startswith('"') or layout.separator in ("\t", SPACES)
+    if any(row.cells[-1] for row in rows) and _are_row_names(rows, is_as_in_r):
         return replace(layout, names=["", *layout.names])
     return layout
+
+
+def _are_row_names(rows: list[Record], is_as_in_r: bool) -> bool:
+    """Return whether the first cells count the rows, or in a file like R's, are distinct names."""
+    firsts = [row.cells[0] for row in rows]
+    if not is_as_in_r:
+        return any(firsts == [str(start + i) for i in range(len(rows))] for start in (0, 1))
+    has_measurements = any(NUMBER.fullmatch(first) and not first.isdecimal() for first in firsts)
+    return len(set(firsts)) == len(firsts) and not has_measurements
 
 
 def _all_have(cells: int, lines: Sequence[str], separator: str) -> bool:

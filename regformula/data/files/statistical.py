@@ -80,10 +80,9 @@ def _spss(path: str) -> pd.DataFrame:
 
 
 def _json_lines(path: str) -> pd.DataFrame:
-    # JSON has types of its own, so pandas must not guess others, as by a column's name.
-    return pd.read_json(
-        path, lines=True, dtype=False, convert_axes=False, convert_dates=False, precise_float=True
-    )
+    # Asked for a table, pandas would guess at types, and round long ids if one is missing.
+    rows = pd.read_json(path, typ="series", lines=True, dtype=False, precise_float=True)
+    return pd.DataFrame(rows.tolist(), dtype=object)
 
 
 _READERS = {"Stata": _stata, "SPSS": _spss, "JSON Lines": _json_lines}

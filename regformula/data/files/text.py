@@ -36,7 +36,7 @@ from regformula.data.values import Factor, Value, is_missing, kind_of
 from regformula.errors import DataError, listing
 
 # Parsing takes about ten times a block's size, in each of the threads.
-_BLOCK_CHARACTERS = 2**22
+_BLOCK_CHARACTERS = 2**21
 _MOST_THREADS = 4
 # No quoted cell is taken to have more lines than this.
 _MOST_LINES_IN_CELL = 1000
