@@ -57,7 +57,7 @@ def design_matrix(
 
     Rows with missing values are left out, with a warning. `model` describes the arguments.
     """
-    source = open_source(data)
+    source = open_source(data, formula)
     request, source = make_request(
         expand(formula, source), source, {"subset": subset, "missing": missing}
     )

@@ -101,16 +101,18 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
     formulas = [formula, *request.parts.values()]
     in_terms = [variable for part in formulas for variable in part.variables]
     groups = (*formula.absorbed, *request.clusters, *request.groups.values())
-    in_groups = [variable for term in groups for variable in term]
+    left = response_variables(formula.response, request.response)
+    is_left_labels = request.response in ("labels", "ordered")
+    for_labels = [*(left if is_left_labels else ()), *itertools.chain(*groups)]
     for_values = [
-        *response_variables(formula.response, request.response),
+        *(() if is_left_labels else left),
         *in_terms,
         *(variable.base for variable in in_terms),
         *(offset for part in formulas for offset in part.offsets),
         *(request.weights, request.frequencies, *request.offsets, *request.columns.values()),
     ]
     nodes: dict[Variable, Node] = {}
-    for variable in (*for_values, *in_groups):
+    for variable in (*left, *for_values, *for_labels):
         if variable and variable not in nodes:
             with blaming(variable.label):
                 nodes[variable] = resolver.variable(variable.tree)
@@ -124,7 +126,8 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
         with blaming(f"subset={request.subset.label}"):
             condition = resolver.variable(request.subset.tree)
         used.append(condition)
-    whole = source.load(*columns_by_use(used, [nodes[variable] for variable in in_groups]))
+    labels = [nodes[variable] for variable in for_labels if variable]
+    whole = source.load(*columns_by_use(used, labels))
     source, chosen = whole, None
     if request.subset:
         source, chosen = _subset(request.subset.label, condition, whole, columns)

@@ -46,7 +46,7 @@ _DEFAULTS = {"missing": "drop"}
 
 def make_model(formula: str, data: object, estimator: Estimator, options: Options) -> Model:
     """Return the model of a formula on its data."""
-    source = open_source(data)
+    source = open_source(data, formula)
     request, source = make_request(expand(formula, source), source, options)
     return Model(formula, request, source, Scope.of(options.get("env")), estimator)
 

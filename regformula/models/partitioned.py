@@ -47,10 +47,10 @@ def partitioned(
     >>> model.fit().params.round(3).to_dict()
     {'bill_depth_mm': 1.394}
     """
+    source = open_source(data, f"{formula} {controls}")
     if not isinstance(controls, str):
-        data = source = open_source(data)
         controls = " + ".join(quote(term) if term in source else term for term in controls) or "1"
-    return make_model(formula, data, Partitioned(controls), options)
+    return make_model(formula, source, Partitioned(controls), options)
 
 
 @dataclass(frozen=True)
