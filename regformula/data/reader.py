@@ -170,7 +170,10 @@ class Kept:
         """Return a chunk with the types and the labels that only the last row made certain."""
         columns = dict(self._types.conform(chunk, self._label).columns)
         for name in columns.keys() & self.lookups.keys():
-            columns[name] = take(self.lookups[name], columns[name])
+            value = take(self.lookups[name], columns[name])
+            # Whole numbers are masked only if some are missing, which spares every later step.
+            is_complete = isinstance(value, np.ma.MaskedArray) and not np.ma.is_masked(value)
+            columns[name] = value.data if is_complete else value
         return Chunk(columns, chunk.size)
 
     def _stack(self, chunks: list[Chunk]) -> Chunk:
