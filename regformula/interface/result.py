@@ -22,6 +22,7 @@ from regformula.inference import (
     means,
     partial,
     prediction,
+    random_effects,
     slopes,
     survival,
 )
@@ -102,7 +103,13 @@ class Result(Attributes):
     # Rows
 
     def predict(
-        self, exog: Any = None, which: str = "mean", *, offset: Any = None, exposure: Any = None
+        self,
+        exog: Any = None,
+        which: str = "mean",
+        *,
+        offset: Any = None,
+        exposure: Any = None,
+        groups: bool = False,
     ) -> pd.Series:
         """Predict one value for each row, NaN where an input is missing.
 
@@ -115,8 +122,11 @@ class Result(Attributes):
             outcomes, the result is a DataFrame with a column for each.
         offset, exposure : array_like, optional
             For the new rows, if the fit was given them as arrays.
+        groups : bool
+            In a mixed model, add the effects of each row's groups. By default the prediction is for
+            the population, and so it is for a group that was not fitted.
         """
-        return prediction.predict(self._fit, exog, which, self._arrays(offset, exposure))
+        return prediction.predict(self._fit, exog, which, self._arrays(offset, exposure), groups)
 
     def get_prediction(
         self,
@@ -298,6 +308,37 @@ class Result(Attributes):
     def equation(self, digits: int = 4) -> Equation:
         """Return the fitted equation: a string that a notebook typesets."""
         return equation(self._fit, digits)
+
+    # Random effects
+
+    def variances(self, method: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
+        """Return a mixed model's variances, standard deviations and correlations.
+
+        There is a row for each random effect, for each correlated pair, whose ``variance`` is its
+        covariance, and for the residuals.
+
+        Parameters
+        ----------
+        method : {"profile"}, optional
+            Add an interval for each standard deviation and correlation, by the profile likelihood.
+        alpha : float
+            0.05 gives 95% intervals.
+        """
+        return random_effects.variances(self._fit, method, alpha)
+
+    def group_effects(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return a mixed model's random effects, with their conditional errors and intervals."""
+        return random_effects.effects(self._fit, alpha)
+
+    def parametric_bootstrap(
+        self, reps: int = 999, seed: int = 0, progress: bool = True
+    ) -> pd.DataFrame:
+        """Fit a mixed model again to responses simulated from it, with new random effects.
+
+        Each row has one sample's coefficients, standard deviations and correlations. Their
+        ``quantile([0.025, 0.975])`` are percentile intervals.
+        """
+        return random_effects.parametric_bootstrap(self._fit, reps, seed, progress)
 
     # Output
 
