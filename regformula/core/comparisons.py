@@ -1,4 +1,4 @@
-"""The capabilities of a model that has its own rules for being compared with others."""
+"""The capabilities of a model that has its own rules for comparing models."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from regformula.core.capabilities import Capability
+from regformula.data.values import Array
 
 if TYPE_CHECKING:
     from regformula.core.fit import Fit
@@ -24,3 +25,14 @@ class Comparisons(Capability, ABC):
     def notes(self, fits: Sequence[Fit]) -> list[str]:
         """Return what a reader must know before setting these fits' measures side by side."""
         return []
+
+
+class TermHypotheses(Capability, ABC):
+    """What it means to test a term while others are left out of the model, in ``anova``.
+
+    Without it, the others are left out under the metric of the fit's covariance.
+    """
+
+    @abstractmethod
+    def restrictions(self, fit: Fit, term: Array, left_out: Array) -> Array:
+        """Return what is 0 under the hypothesis, given the gradients of the terms' coefficients."""

@@ -18,6 +18,7 @@ from scipy import special
 from scipy.linalg import null_space
 
 from regformula.core.capabilities import Deviance, Focus
+from regformula.core.comparisons import TermHypotheses
 from regformula.core.fit import Fit, Wald
 from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
@@ -180,12 +181,19 @@ def _wald_tests(fit: Fit, rows: list[_Row], kind: int, cov: Array | None) -> lis
     if kind == 1 and is_plain and len(fit.working.predictors) == 1:
         tests = _in_sequence(fit, rows, fit.covariance.matrix if cov is None else cov)
     else:
-        tests = []
-        for part, label, left_out in rows:
-            given = _without(fit, part, left_out)[0] if left_out else None
-            tests.append(fit.wald(*_without(fit, part, (label, *left_out)), given, cov))
+        tests = [_wald_test(fit, row, kind, cov) for row in rows]
     pairs = zip(tests, rows, strict=True)
     return [test._replace(chi2=np.nan) if _is_separated(fit, row) else test for test, row in pairs]
+
+
+def _wald_test(fit: Fit, row: _Row, kind: int, cov: Array | None) -> Wald:
+    part, label, left_out = row
+    given = _without(fit, part, left_out)[0] if left_out else None
+    own = fit.find(TermHypotheses)
+    if own and (left_out or kind == 1) and not fit.working.main.null:
+        term = _without(fit, part, (label,))[0]
+        return fit.wald(own.restrictions(fit, term, term[:0] if given is None else given), cov=cov)
+    return fit.wald(*_without(fit, part, (label, *left_out)), given, cov)
 
 
 def _is_separated(fit: Fit, row: _Row) -> bool:

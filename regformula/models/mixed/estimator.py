@@ -108,6 +108,7 @@ class LinearMixedModel:
         }
         capabilities = [
             satterthwaite.Satterthwaite(),
+            satterthwaite.EstimableFunctions(),
             Comparable(("gaussian", "identity")),
             display.LINEAR_LAYOUT,
         ]

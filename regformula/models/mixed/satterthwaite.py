@@ -18,11 +18,13 @@ Computation and Simulation 54, 363-378.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
 from regformula.core.capabilities import DegreesOfFreedom
+from regformula.core.comparisons import TermHypotheses
 from regformula.core.fit import Fit
 from regformula.data.values import Array, quotient
 from regformula.models.mixed.linear import LinearPoint
@@ -77,6 +79,24 @@ class Satterthwaite(DegreesOfFreedom):
             return float(df.mean()) if np.allclose(df, df[0]) else 2.0
         mean = np.sum(df / (df - 2))
         return float(2 * mean / np.sum(2 / (df - 2)))
+
+
+@dataclass(frozen=True)
+class EstimableFunctions(TermHypotheses):
+    """The hypotheses of types 1 and 2 as in lmerTest and SAS: those of least squares.
+
+    They are the same whatever the variances turn out to be, since they come from X'X alone.
+    """
+
+    def restrictions(self, fit: Fit, term: Array, left_out: Array) -> Array:
+        """Return the term's rows in the Doolittle factor of X'X, with ``left_out`` ordered last."""
+        rows = fit.design.held("A mixed model")
+        gram = fit.design.with_rows(replace(rows, weights=rows.frequencies)).gram()
+        gradients = np.vstack([term, left_out])
+        # Each coefficient less its regression on the later ones, under least squares' covariance.
+        roots = gradients @ np.linalg.inv(np.linalg.cholesky(gram)).T
+        triangle = np.linalg.qr(roots[::-1].T, mode="r").T[::-1, ::-1]
+        return np.asarray(solve_triangular(triangle / triangle.diagonal(), gradients)[: len(term)])
 
 
 def _quadratic(matrix: Array, rows: Array) -> Array:
