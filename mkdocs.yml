@@ -18,7 +18,8 @@ nav:
   - Reference:
       - Formulas: grammar.md
       - Models: models.md
-      - Your own estimator: estimators.md
+      - Quantile and robust regression: quantiles.md
+      - Survival and censoring: survival.md
       - Inference: inference.md
       - Tables and plots: output.md
       - Files: files.md

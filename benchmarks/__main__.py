@@ -1,11 +1,11 @@
-"""Run the benchmarks: python benchmarks [fits|methods|streams|accuracy]... [--write]."""
+"""Run the benchmarks: python benchmarks [fits|methods|streams|survival|accuracy]... [--write]."""
 
 import argparse
 import importlib
 import sys
 import warnings
 
-SUITES = ["fits", "methods", "streams", "accuracy"]
+SUITES = ["fits", "methods", "streams", "survival", "accuracy"]
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"some of {', '.join(SUITES)}; by default all")
 parser.add_argument("--match", nargs="*", default=[], help="only rows whose title has all these")

@@ -12,7 +12,22 @@ from typing import Any, TextIO
 
 import regformula as rf
 
-_MODELS = ["ols", "wls", "partitioned", "polynomial", "logit", "probit", "poisson", "glm"]
+_MODELS = (
+    "ols wls partitioned polynomial iv quantreg rlm logit probit poisson glm mnlogit ordinal "
+    "negativebinomial zeroinfl hurdle tobit survreg coxph mixedlm mixedglm"
+).split()
+# The options that only some models take. Without --model, such an option implies the first.
+_OWNERS = {
+    "family": ["glm", "zeroinfl", "hurdle", "mixedglm"],
+    "link": ["glm", "ordinal", "mixedglm"],
+    "controls": ["partitioned"],
+    "degree": ["polynomial"],
+    "q": ["quantreg"],
+    "left": ["tobit"],
+    "right": ["tobit"],
+    "dist": ["survreg"],
+    "ties": ["coxph"],
+}
 _EXAMPLES = """examples:
   regformula "body_mass_g ~ flipper_length_mm + species" penguins
   regformula "died ~ age + sex" patients.csv --model logit --cov-type HC1
@@ -40,7 +55,12 @@ def _parser() -> argparse.ArgumentParser:
         help="a text, Excel, Parquet, Feather, Stata, SPSS or JSON Lines file, a folder or a glob "
         "of them, or a data set's name",
     )
-    add("--model", choices=_MODELS, help="default: ols, or the model that other options imply")
+    add(
+        "--model",
+        choices=_MODELS,
+        metavar="MODEL",
+        help=f"one of {', '.join(_MODELS)}; by default ols, or what other options imply",
+    )
     add("--family", help="a GLM's family, such as binomial, poisson or gamma")
     add("--link", help="a GLM's link, such as log")
     add("--controls", metavar="TERMS", help="the controls of a partitioned model")
@@ -49,6 +69,11 @@ def _parser() -> argparse.ArgumentParser:
         type=lambda v: int(v) if v.isdigit() else v,
         help="a polynomial's degree, or aic, bic or loocv",
     )
+    add("--q", type=float, action="append", help="the quantile to fit; repeat it for several")
+    add("--left", type=float, help="a tobit model's lower limit: 0 by default, and =-inf for none")
+    add("--right", type=float, help="its upper limit")
+    add("--dist", help="the distribution of survreg, such as weibull or lognormal")
+    add("--ties", choices=["efron", "breslow"], help="how coxph counts tied events")
     add("--weights", metavar="COLUMN", help="inverse-variance weights")
     add("--subset", metavar="CONDITION", help='the rows to use, such as "age > 30"')
     add(
@@ -71,22 +96,23 @@ def _data(name: str) -> Any:
 
 
 def _run(args: argparse.Namespace) -> str:
-    owners = {"family": "glm", "link": "glm", "controls": "partitioned", "degree": "polynomial"}
-    options = {k: v for k in (*owners, "weights", "subset") if (v := getattr(args, k)) is not None}
-    model = args.model or next((owners[k] for k in owners if k in options), "ols")
-    for option in options.keys() & owners:
-        if owners[option] != model:
-            raise rf.Error(f"--{option} goes with --model {owners[option]}, not {model}.")
+    options = {k: v for k in (*_OWNERS, "weights", "subset") if (v := getattr(args, k)) is not None}
+    model = args.model or next((_OWNERS[k][0] for k in _OWNERS if k in options), "ols")
+    for option in options.keys() & _OWNERS:
+        if model not in _OWNERS[option]:
+            owners = " or ".join(_OWNERS[option])
+            raise rf.Error(f"--{option} goes with --model {owners}, not {model}.")
     if (
         needed := {"wls": "weights", "partitioned": "controls"}.get(model)
     ) and needed not in options:
         raise rf.Error(f"--model {model} needs --{needed}.")
     if args.firth and model not in ("logit", "probit", "poisson", "glm"):
         raise rf.Error("--firth is for binomial and Poisson models.")
+    settings: dict[str, Any] = {"method": "firth"} if args.firth else {}
+    if levels := options.pop("q", None):
+        settings["q"] = levels if len(levels) > 1 else levels[0]
     made = getattr(rf, model)(args.formula, _data(args.data), env={}, **options)
-    result = made.fit(
-        cov_type=args.cov_type, cluster=args.cluster, **({"method": "firth"} if args.firth else {})
-    )
+    result = made.fit(cov_type=args.cov_type, cluster=args.cluster, **settings)
     summary = result.summary2()
     if args.format != "json":
         return str(getattr(summary, f"as_{args.format}")())

@@ -13,6 +13,7 @@ from typing import NamedTuple, Unpack
 
 import numpy as np
 
+from regformula.core.capabilities import Comparable
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.fit import Fit
 from regformula.core.predictor import Predictor
@@ -127,6 +128,8 @@ class SurvReg:
         likelihood = Censored(distribution, read, link == "log", self.fixed_scale)
         maximum, census = fit_censored(likelihood, design, maxiter)
         times = Times(distribution, self.fixed_scale, link_of(link))
+        # The exponential is nested in the Weibull, but one fixed scale is not in another.
+        kin = distribution, link, design.schema.censoring, self.fixed_scale or 1.0
         return maximum.estimate(
             name="SurvReg",
             link=link,
@@ -137,7 +140,7 @@ class SurvReg:
                 "events": census.observed,
             },
             predictors={"median": Median(times, times.link), "expected": Mean(times, times.link)},
-            capabilities=[times, *CAPABILITIES, _LAYOUT],
+            capabilities=[times, *CAPABILITIES, Comparable(kin), _LAYOUT],
         )
 
 

@@ -17,6 +17,7 @@ from typing import Unpack
 import numpy as np
 from scipy import special
 
+from regformula.core.capabilities import Comparable
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.predictor import Predictor, ThroughLink
 from regformula.core.statistics import Label
@@ -119,7 +120,7 @@ class Tobit:
             },
             notes=[f"Values {' or '.join(limits)} are censored."] if limits else [],
             predictors={"latent": ThroughLink(), "observed": ObservedMean(self.left, self.right)},
-            capabilities=[*CAPABILITIES, _LAYOUT],
+            capabilities=[*CAPABILITIES, Comparable(self), _LAYOUT],
         )
 
 

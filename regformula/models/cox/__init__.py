@@ -8,7 +8,7 @@ from typing import NoReturn, Unpack
 import numpy as np
 
 from regformula.core.aliasing import aliasing_warnings
-from regformula.core.capabilities import Conventions, Deviance
+from regformula.core.capabilities import Comparable, Conventions, Deviance, Lacks, Leverage
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working
@@ -126,6 +126,8 @@ class Cox:
                 answers.HazardChecks(),
                 answers.RESIDUALS,
                 Deviance(),
+                Comparable(self),
+                Lacks(Leverage, _NO_LEVERAGE),
                 _conventions(sample),
                 Plots({"fit": _no_scatter}, default="survival"),
                 _LAYOUT,
@@ -133,6 +135,10 @@ class Cox:
         )
 
 
+_NO_LEVERAGE = (
+    "A Cox model has no leverages. For robust errors use HC0 or clusters, and to check the fit see "
+    "resid_deviance and proportional_hazards()."
+)
 _LAYOUT = SummaryLayout(
     "model response date nobs events ties df_model concordance aic bic llf llr_pvalue score_pvalue "
     "ph_pvalue",

@@ -142,11 +142,13 @@ class ScoreResiduals(Scores):
         _, limit, risks = fit.once(_fitted)
         scores = risks.score_residuals().T * limit.likelihood.weights
         rows = replace(limit.rows, columns={str(j): line for j, line in enumerate(scores)})
-        return fit.design.with_rows(rows).with_basis(CONSTANT), [CONSTANT] * len(scores)
+        # With no coefficients, the model's own empty columns stand in.
+        bases = [CONSTANT] * len(scores) or fit.working.bases
+        return fit.design.with_rows(rows).with_basis(bases[0]), bases
 
     def weights(self, fit: Fit, block: Block) -> Array:
         """Return the scores that the rows carry."""
-        return np.array(list(block.rows.columns.values()))
+        return np.array(list(block.rows.columns.values()) or [np.zeros(block.size)])
 
 
 class PartialProfile(Profile):

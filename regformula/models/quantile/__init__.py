@@ -17,7 +17,7 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
-from regformula.core.capabilities import OwnCovariance, Residuals
+from regformula.core.capabilities import Comparable, Lacks, Leverage, OwnCovariance, Residuals
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.predictor import Predictor
 from regformula.core.statistics import Label
@@ -113,6 +113,8 @@ class QuantReg:
             capabilities=[
                 CheckScores(tuple(levels), tuple(densities.bandwidths), kernel),
                 OwnCovariance("nonrobust", f'from a kernel density (vcov="{vcov}")'),
+                Comparable((self, *levels)),
+                Lacks(Leverage, "A quantile fit has no leverages. For robust errors use HC1."),
                 Residuals({}),
                 _LAYOUT,
                 Plots({"quantiles": plot.draw}, "quantiles") if is_several else Plots({}),

@@ -18,7 +18,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from regformula.core.capabilities import OwnCovariance, Residuals, Scores
+from regformula.core.capabilities import (
+    Comparable,
+    Lacks,
+    Leverage,
+    OwnCovariance,
+    Residuals,
+    Scores,
+)
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.fit import Fit
 from regformula.core.statistics import Label
@@ -139,12 +146,15 @@ class Robust:
             capabilities=[
                 RobustScores(self.norm, root.scale, bread),
                 OwnCovariance("nonrobust", f"Huber's {cov}"),
+                Comparable((type(self.norm), repr(vars(self.norm)), estimate_scale.bound)),
+                Lacks(Leverage, _NO_LEVERAGE),
                 Residuals({}),
                 _LAYOUT,
             ],
         )
 
 
+_NO_LEVERAGE = "A robust fit has no leverages. Use HC1 errors, and for outliers see its weights."
 _EXACT = "Most rows are fitted exactly, so the scale and the standard errors are 0."
 _NOT_UNIQUE = (
     "The solution is not unique: every row that bears on some coefficient is an outlier, as can "
