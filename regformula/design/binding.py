@@ -22,6 +22,7 @@ from regformula.design.response import Response, bind_response, response_variabl
 from regformula.design.rows import offset_name
 from regformula.design.uses import columns_by_use
 from regformula.errors import DataError, FormulaError
+from regformula.expressions.indicators import Indicators, split_indicators
 from regformula.expressions.learning import Learner
 from regformula.expressions.nodes import (
     Apply,
@@ -43,10 +44,21 @@ Monomial: TypeAlias = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True)
 class Numeric:
-    """A numeric variable: one monomial for each of its columns."""
+    """A numeric variable: one monomial for each of its columns.
+
+    In ``i(t, x, ref=0)`` the one monomial is multiplied by ``indicators`` of the factor that has
+    the number ``factor``. These are fixed, whatever other terms there are.
+    """
 
     suffixes: Sequence[str]
     monomials: Sequence[Monomial]
+    factor: int | None = None
+    indicators: Indicators | None = None
+
+    def inputs(self, atoms: Sequence[Input], factors: Sequence[Input]) -> list[Input]:
+        """Return those of a model's atoms and factors that the columns are built from."""
+        found = [atoms[atom] for monomial in self.monomials for atom, _ in monomial]
+        return found if self.factor is None else [factors[self.factor], *found]
 
 
 @dataclass(frozen=True, eq=False)
@@ -270,7 +282,7 @@ class _Binder:
             if isinstance(bound, int):
                 found.append(self.factors[bound])
             else:
-                found += [atoms[atom] for monomial in bound.monomials for atom, _ in monomial]
+                found += bound.inputs(atoms, self.factors)
         return found
 
     def _on_request(
@@ -307,7 +319,10 @@ class _Binder:
             return node, as_column(evaluate(node, self.head), self.head.size)
 
     def _input(self, variable: Variable, is_factor: bool = False) -> Input:
-        return Input(variable.label, self._learned(variable)[0], is_factor)
+        node = self._learned(variable)[0]
+        if split_indicators(node):
+            raise FormulaError(f"{variable.label} must stand as a term, among the predictors.")
+        return Input(variable.label, node, is_factor)
 
     def _without_factor_powers(self, term: Term) -> Term:
         """As in R, a factor or a basis crossed with itself is itself."""
@@ -319,6 +334,10 @@ class _Binder:
 
     def _predictor(self, variable: Variable) -> Numeric | int:
         node, value = self._learned(variable)
+        if (call := split_indicators(node)) and call.contrast.is_explicit:
+            self.factors.append(Input(variable.label, call.factor, is_factor=True))
+            monomial = self._monomial(variable.label, call.multiplier) if call.multiplier else ()
+            return Numeric([""], [monomial], len(self.factors) - 1, call.contrast)
         if isinstance(value, Factor):
             self.factors.append(Input(variable.label, node, is_factor=True))
             return len(self.factors) - 1

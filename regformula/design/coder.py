@@ -99,9 +99,8 @@ class _Columns:
         """Append a term's columns."""
         start, label = len(self.names), term_label(term)
         bound = {variable.label: self.coder.variables[variable.label] for variable in term}
-        plain = [
-            v.monomials[0] for v in bound.values() if isinstance(v, Numeric) and v.suffixes == [""]
-        ]
+        numerics = [v for v in bound.values() if isinstance(v, Numeric)]
+        plain = [v.monomials[0] for v in numerics if v.suffixes == [""] and v.factor is None]
         if len(plain) == len(bound):
             # Most terms are one plain column, with nothing to code or to cross.
             self.spanned.add((frozenset(bound), frozenset()))
@@ -111,7 +110,7 @@ class _Columns:
             self._check_size(label, bound)
             for piece in self._new_pieces(bound):
                 present = {k: v for k, v in bound.items() if isinstance(v, Numeric) or v in piece}
-                self._add_piece(label, present, piece)
+                self._add_piece(label, *self._with_indicators(present, piece))
         if len(self.names) > limits.COLUMNS:
             raise too_wide(label, len(self.names))
         self.spans[label] = range(start, len(self.names))
@@ -140,6 +139,21 @@ class _Columns:
         while len(pieces) > 1 and _join_two(pieces, factors):
             pass
         return list(pieces.values())
+
+    def _with_indicators(self, bound: Bound, piece: Piece) -> tuple[Bound, Piece]:
+        """Split each ``i(t, x)`` into its factor, which names the columns, and a nameless x."""
+        split: dict[str, Numeric | int] = {}
+        for label, v in bound.items():
+            if isinstance(v, int) or v.factor is None or v.indicators is None:
+                split[label] = v
+                continue
+            if (v.factor, False) not in self.codings:
+                with blaming(label):
+                    levels = self.coder.levels[v.factor].tolist()
+                    self.codings[v.factor, False] = v.indicators.code(levels, full=False)
+            split[label], split[f"multiplier of {label}"] = v.factor, v
+            piece = {**piece, v.factor: False}
+        return split, piece
 
     def _coding(self, label: str, factor: int, full: bool) -> Coding:
         if (factor, full) not in self.codings:
@@ -174,8 +188,8 @@ class _Columns:
         numbers = np.arange(size) if occurring is None else occurring
         choices = dict(zip(coded, np.unravel_index(numbers, shape, order="F"), strict=True))
         positions = np.arange(len(self.names), len(self.names) + size)
-        words = [[k + coded[k].suffixes[i] for i in choices[k].tolist()] for k in coded]
-        self.names += map(":".join, zip(*words, strict=True))
+        words = [_names(k, coded[k], choices[k]) for k in coded]
+        self.names += map(":".join, zip(*filter(None, words), strict=True))
         for k, v in bound.items():
             if isinstance(v, int) and piece[v] and _names_reference(self.coder.contrasts[v]):
                 reference = np.argmin(np.asarray(self._coding(k, v, full=False).column_of))
@@ -188,6 +202,14 @@ class _Columns:
                 chosen &= choices[k] == i
             columns = positions[chosen].tolist()
             self.groups.append(Group(multiply(*monomials), codings, columns, occurring))
+
+
+def _names(label: str, coded: Coding | Numeric, columns: Array) -> list[str]:
+    """Return what one variable adds to the name of each of a product's columns, if anything."""
+    if isinstance(coded, Numeric) and coded.factor is not None:
+        return []
+    start = "" if isinstance(coded, Coding) and coded.has_own_names else label
+    return [start + coded.suffixes[i] for i in columns.tolist()]
 
 
 def _names_reference(contrast: Contrast) -> bool:

@@ -9,16 +9,17 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from regformula.data.source import Chunk
 from regformula.data.values import Factor, Value, as_factor, label_array
 from regformula.errors import DataError, FormulaError, listing
 from regformula.expressions.contrasts import Coding
 from regformula.expressions.factors import cross
 from regformula.expressions.levels import find_level, plain_text
-from regformula.expressions.nodes import Apply, Constant, Function, Node
+from regformula.expressions.nodes import Apply, Constant, Function, Node, evaluate
 from regformula.expressions.operations import combine
 from regformula.expressions.sample import Sample
 from regformula.expressions.spelling import spell_node
@@ -83,10 +84,11 @@ class Indicators:
             has_column &= [level in chosen for level in own_levels]
         if not (full or self.is_explicit):
             has_column[0] = False
-        names = [self._name(cell) for cell in itertools.compress(cells, has_column)]
+        names = [self.name_of(cell) for cell in itertools.compress(cells, has_column)]
         return Coding(names, np.where(has_column, has_column.cumsum() - 1, -1), has_own_names=True)
 
-    def _name(self, cell: tuple[Any, ...]) -> str:
+    def name_of(self, cell: tuple[Any, ...]) -> str:
+        """Return the name of the column for a level of each factor."""
         parts = [s.name_of(level) for s, level in zip(self.selections, cell, strict=True)]
         return ":".join([*parts, self.multiplier] if self.multiplier else parts)
 
@@ -127,14 +129,24 @@ def indicators(
     return Apply(INDICATORS, (factor_var.node, Constant(contrast), var.node))
 
 
-def split(node: Node) -> tuple[Apply, Indicators, Node | None] | None:
-    """Return the factor, the contrast and the multiplier of a learned ``i()``, or else None."""
-    match node:
-        case Apply(function, (factor, Constant(contrast) as option, *rest)) if (
-            function is INDICATORS
-        ):
-            return replace(node, args=(factor, option)), contrast, rest[0] if rest else None
-    return None
+class IndicatorCall(NamedTuple):
+    """The parts of a learned ``i()``."""
+
+    factor: Apply
+    contrast: Indicators
+    multiplier: Node | None
+
+
+def split_indicators(node: Node) -> IndicatorCall | None:
+    """Return the parts of a node that is an ``i()``, or else None."""
+    if not isinstance(node, Apply) or node.function != INDICATORS:
+        return None
+    labels, contrast, *multiplier = node.args
+    return IndicatorCall(
+        replace(node, args=(labels, contrast)),
+        evaluate(contrast, Chunk({}, 0)),
+        multiplier[0] if multiplier else None,
+    )
 
 
 def _pairs(first: Sample, second: Sample) -> Node:

@@ -14,9 +14,9 @@ import pandas as pd
 
 from regformula.data.source import Chunk, Source
 from regformula.errors import DataError, FormulaError
-from regformula.expressions import indicators
 from regformula.expressions.budget import Budget
 from regformula.expressions.foreign import Handle
+from regformula.expressions.indicators import split_indicators
 from regformula.expressions.nodes import Apply, Column, Constant, Function, Kind, Node, evaluate
 from regformula.expressions.sample import Sample
 from regformula.expressions.vocabulary import WHOLE_METHODS
@@ -47,7 +47,7 @@ class Learner:
             args = tuple(self.learn(arg) for arg in node.args)
             keywords = {name: self.learn(value) for name, value in node.keywords.items()}
             call = replace(node, args=args, keywords=keywords)
-            if any(map(indicators.split, call.children)):
+            if any(map(split_indicators, call.children)):
                 raise FormulaError("i() must stand as a term, not inside another expression")
             match node.function.kind:
                 case Kind.ROW:
