@@ -179,7 +179,8 @@ def test_na_in_angle_brackets_is_missing(clean, save):
 
 
 def test_tiny_numbers_keep_their_digits(clean, save):
-    path = save(csv(clean.assign(x=clean.x * 1e-17), float_format="%.40f"))
+    clean.loc[3, "x"] = np.nan
+    path = save(csv(clean.assign(x=clean.x * 1e-17), float_format="%.40f", sep=";", decimal=","))
     close(rf.ols("y ~ x", path).fit().params.x * 1e-17, smf.ols("y ~ x", clean).fit().params.x)
 
 

@@ -21,7 +21,7 @@ from regformula.data.values import Array, Factor, Value, from_array, is_missing
 # more than the header has, and those must be empty.
 _SPARE_COLUMNS = 2
 # pandas reads 17 digits of a number, counting the zeros after the point. Below this size that
-# could cost accuracy, so its exact but slower parser is used.
+# could cost accuracy, so Python reads the text instead.
 _TINY = 1e-4
 # How many rows on either side show what is usual beside a row.
 _NEARBY = 100
@@ -73,11 +73,14 @@ class Block:
 
     def parse(self) -> Parsed:
         """Return the rows that are not blank."""
-        table = self._read_csv()
-        columns = {name: self._value(name, table[i]) for name, i in self.plan.positions.items()}
-        if any(_is_tiny(value) for value in columns.values()):
-            table = self._read_csv(float_precision="round_trip")
-            columns = {name: self._value(name, table[i]) for name, i in self.plan.positions.items()}
+        plan = self.plan
+        table = self._read_csv(plan.as_text)
+        columns = {name: self._value(name, table[i]) for name, i in plan.positions.items()}
+        if tiny := [name for name in columns if _is_tiny(table[plan.positions[name]])]:
+            texts = self._read_csv(tiny)
+            for name in tiny:
+                cells = texts[plan.positions[name]].str.replace(plan.decimal, ".")
+                columns[name] = cells.to_numpy(dtype=float)
         if self._is_suspect(table, columns):
             self._check_rows(columns)
         is_kept = np.ones(len(table), dtype=bool)
@@ -86,7 +89,7 @@ class Block:
         chunk, kept = Chunk(columns, len(table)), np.flatnonzero(is_kept)
         return Parsed(self, chunk if is_kept.all() else chunk.take(kept), kept)
 
-    def _read_csv(self, float_precision: str | None = None) -> pd.DataFrame:
+    def _read_csv(self, as_text: Collection[str]) -> pd.DataFrame:
         plan, layout = self.plan, self.plan.checks.layout
         width = len(layout.names)
         # In columns that are lined up, a short row is a fault, and shows in the last column.
@@ -101,14 +104,13 @@ class Block:
                 sep=layout.separator,
                 decimal=plan.decimal,
                 usecols=used,
-                dtype={str(plan.positions[name]): object for name in plan.as_text},
+                dtype={str(plan.positions[name]): object for name in as_text},
                 na_values=missing,
                 keep_default_na=False,
                 index_col=False,
                 skipinitialspace=layout.separator != " ",
                 skip_blank_lines=False,
                 low_memory=False,
-                float_precision=float_precision,
             )
         except pd.errors.ParserError as error:
             if "EOF inside string" not in str(error):
@@ -200,8 +202,8 @@ class Parsed:
         return [row for row in (*before, *after) if row.filled]
 
 
-def _is_tiny(value: Value) -> bool:
-    if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
+def _is_tiny(cells: pd.Series) -> bool:
+    if cells.dtype.kind != "f":
         return False
-    largest = np.fmax.reduce(np.abs(value), initial=np.nan)
+    largest = np.fmax.reduce(np.abs(cells.to_numpy()), initial=np.nan)
     return bool(largest < _TINY)
