@@ -40,6 +40,8 @@ class Origin:
         The subset's columns, if they are in memory.
     foreign : dict
         The fitted values of the inputs that may look at other rows.
+    chosen : ndarray, optional
+        Where in the data the subset's rows are, if they are in memory.
     """
 
     request: Request
@@ -48,6 +50,7 @@ class Origin:
     schema: Schema
     head: Chunk | None
     foreign: dict[Input, Any]
+    chosen: Array | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +88,7 @@ class Design:
         else:
             table = Streamed(binding.source, schema.inputs.columns, schema.evaluate)
         foreign = {i: i.read(binding.head) for i in schema.inputs.all if not i.node.rowwise}
-        origin = Origin(request, source, scope.frozen(), schema, head, foreign)
+        origin = Origin(request, source, scope.frozen(), schema, head, foreign, binding.chosen)
         return cls(table, Basis.of(Shift(schema.layout)), origin, parts=schema.layouts)
 
     @classmethod

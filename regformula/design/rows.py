@@ -180,7 +180,7 @@ class Streamed:
         found = np.concatenate(hashes) if hashes else np.empty(0)
         with _first_pass_lock:
             if self._index is None:
-                self._hashes, self._index = found, _index_of(labels, np.concatenate(masks))
+                self._hashes, self._index = found, index_of(labels, np.concatenate(masks))
         if np.array_equal(found, self._hashes):
             return parts, self._index, slice(None)
         # Rows with equal hashes have equal values, so they can stand in for each other.
@@ -202,7 +202,8 @@ class Streamed:
         return result
 
 
-def _index_of(labels: list[pd.Index | None], is_kept: Array) -> pd.Index:
+def index_of(labels: list[pd.Index | None], is_kept: Array) -> pd.Index:
+    """Return the kept rows' labels if those of all chunks are distinct, or else their positions."""
     index = None if labels[0] is None else labels[0].append(labels[1:])
     if index is None or not index.is_unique:
         index = pd.RangeIndex(len(is_kept))

@@ -23,8 +23,11 @@ from regformula.data.values import Array, as_float
 from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.design.new_rows import as_table, read_new, rows_of
+from regformula.design.rows import Rows
 from regformula.design.stack import Stack
+from regformula.design.weightless import weightless_rows
 from regformula.errors import DataError, Error, count, listing, warn
+from regformula.inference.residuals import residuals
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,17 +48,24 @@ class Points:
     def of(cls, fit: Fit, chunk: Chunk, quiet: bool = False, also: Collection[str] = ()) -> Points:
         """Return the rows of a chunk of new data. ``also`` is as in `read_new`."""
         rows = rows_of(fit.design, chunk, quiet, also)
+        points = cls.located(fit, rows, chunk.size)
+        if lost := rows.size - points.design.table.tally.rows:
+            warn(
+                f"{count(lost, 'row')} get NaN: their absorbed levels were not fitted, "
+                "or the data does not connect them."
+            )
+        return points
+
+    @classmethod
+    def located(cls, fit: Fit, rows: Rows, size: int) -> Points:
+        """Return some of ``size`` rows that were not fitted, placed among the absorbed levels."""
         positions, rows = rows.positions, rows.part(0, rows.size)
         if absorbed := fit.working.main.absorbed:
             rows, lost = absorbed.locate(rows)
             if lost.any():
-                warn(
-                    f"{count(lost.sum(), 'row')} get NaN: their absorbed levels were not fitted, "
-                    "or the data does not connect them."
-                )
                 rows = rows.select(np.flatnonzero(~lost))
                 positions = np.flatnonzero(~lost) if positions is None else positions[~lost]
-        return cls(fit.design.with_rows(rows), chunk.size, positions, is_new=True)
+        return cls(fit.design.with_rows(rows), size, positions, is_new=True)
 
     def collect(self, function: Callable[[Block], Array], height: int = 1) -> Array:
         """Return ``height`` values for each row."""
@@ -135,7 +145,7 @@ def predict(
 ) -> pd.Series | pd.DataFrame:
     """Return the predictions of new data or of the fitted rows; a column for each outcome.
 
-    With ``groups``, they include the random effects of each row's groups.
+    The latter include the rows of weight 0. With ``groups``, they include the random effects of each row's groups.
     """
     outcomes, effects = fit.predictor(which).outcomes, group_effects(fit) if groups else None
     points, index = _points(fit, data, arrays, effects.inputs if effects else ())
@@ -143,9 +153,27 @@ def predict(
     if effects and points.is_new:
         _warn_of_new_groups(points)
     _warn_of_unknown(fit, points, values)
+    if data is None and (weightless := weightless_rows(fit.design)):
+        others = _values(fit, Points.located(fit, weightless.rows, weightless.size), which, effects)
+        values, index = weightless.among(values, others), weightless.index
     if outcomes:
         return pd.DataFrame(values.T, index, list(outcomes), copy=False)
     return pd.Series(values[0], index, copy=False)
+
+
+def labelled_residuals(fit: Fit, kind: str) -> pd.Series:
+    """Return the residuals of the fitted rows and of those of weight 0, on the data's index."""
+    values, weightless = residuals(fit, kind), weightless_rows(fit.design)
+    if weightless is None:
+        return pd.Series(values, fit.design.index, copy=False)
+    others: Array | float = np.nan
+    if kind in ("whitened", "pearson", "deviance"):
+        others = 0.0  # They have the root of the weight as a factor.
+    elif kind == "response" and fit.schema.inputs.response and not fit.schema.censoring:
+        points = Points.located(fit, weightless.rows, weightless.size)
+        means = _values(fit, points, "mean", fit.find(GroupEffects))
+        others = (points.collect(lambda block: block.response) - means)[0]
+    return pd.Series(weightless.among(values, others), weightless.index, copy=False)
 
 
 class Prediction:

@@ -45,7 +45,7 @@ def _schema(schema: Schema, layout: Layout, name: str) -> Schema:
     return replace(
         schema,
         formula=replace(schema.formula, response=response, terms=terms, offsets=(), removed=()),
-        inputs=replace(inputs, offsets=(), on_request={"second stage": unused}),
+        inputs=replace(inputs, response=None, offsets=(), on_request={"second stage": unused}),
         layout=replace(layout, centres=[*layout.centres[:-1], 0.0]),
         event=None,
         parts={},

@@ -5,15 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
 from regformula.core.capabilities import Focus, Leverage
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error
+from regformula.inference import prediction
 from regformula.inference.influence import Influence
 from regformula.inference.partial import residualized
-from regformula.inference.prediction import predict
 from regformula.inference.residuals import kinds_of, residuals
 from regformula.report.plots import canvas
 from regformula.report.plots.canvas import literal
@@ -89,7 +90,7 @@ def diagnostics(fit: Fit, ax: Any) -> Any:
     if ax is not None:
         raise Error("The diagnostics have four panels, so they take no ax=.")
     influence = Influence(fit)
-    fitted = predict(fit, None, "linear", {})
+    fitted = pd.Series(prediction.fitted(fit, "linear")[0], fit.design.index)
     eta, standard, hat = fitted.to_numpy(), influence.resid_studentized, influence.hat_matrix_diag
     raw, normal = residuals(fit, "whitened"), standard
     is_linear = fit.link.name == "identity" and fit.require(Leverage, "diagnostic plots").is_exact
