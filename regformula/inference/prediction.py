@@ -145,7 +145,8 @@ def predict(
 ) -> pd.Series | pd.DataFrame:
     """Return the predictions of new data or of the fitted rows; a column for each outcome.
 
-    The latter include the rows of weight 0. With ``groups``, they include the random effects of each row's groups.
+    The latter include the rows of weight 0. With ``groups``, the predictions include the
+    random effects of each row's groups.
     """
     outcomes, effects = fit.predictor(which).outcomes, group_effects(fit) if groups else None
     points, index = _points(fit, data, arrays, effects.inputs if effects else ())
