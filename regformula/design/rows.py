@@ -159,6 +159,12 @@ class Streamed:
         parts, _, order = self._pass_with_labels(function)
         return np.concatenate(parts, axis=-1)[..., order]
 
+    def is_in_order(self, hashes: Array) -> bool:
+        """Return whether a pass that saw these hashes of the rows saw them in `index`'s order."""
+        if self._index is None:
+            self._pass_with_labels(lambda rows: [])
+        return np.array_equal(hashes, self._hashes)
+
     def _pass_with_labels(
         self, function: Callable[[Rows], list[Array]]
     ) -> tuple[list[Array], pd.Index, Array | slice]:

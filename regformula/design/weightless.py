@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -83,21 +84,18 @@ def _has_no_weight(inputs: Inputs, chunk: Chunk) -> Array:
 
 
 def _in_chunks(table: Streamed, inputs: Inputs) -> tuple[Chunk, Array, pd.Index] | None:
-    """Return the rows, their marks and the labels; None if each pass has its own order of rows."""
+    """Return the rows, their marks and all labels; None if a shuffle has changed their order."""
 
-    def look(chunk: Chunk) -> list[tuple[Chunk, Array, Array, pd.Index | None]]:
-        if chunk.hashes is not None:
-            return []
+    def look(chunk: Chunk) -> tuple[list[Any], ...]:
         positions, marked = inputs.screen(chunk)[0], _has_no_weight(inputs, chunk)
-        is_complete = marked.copy()
-        is_complete[... if positions is None else positions] = True
-        return [
-            (chunk.take(np.flatnonzero(marked)), marked[is_complete], is_complete, chunk.labels)
-        ]
+        is_fitted = np.zeros(chunk.size, dtype=bool)
+        is_fitted[... if positions is None else positions] = True
+        hashes = np.empty(0, np.uint64) if chunk.hashes is None else chunk.hashes[is_fitted]
+        found = [chunk.take(np.flatnonzero(marked))] if marked.any() else []
+        return found, [marked], [marked | is_fitted], [chunk.labels], [hashes]
 
-    found = table.source.reduce(table.columns, look)
-    if not found:
+    found, marks, kept, labels, hashes = table.source.reduce(table.columns, look) or ([],) * 5
+    if not found or not table.is_in_order(np.concatenate(hashes)):
         return None
-    chunks, marks, are_complete, labels = zip(*found, strict=True)
-    index = index_of(list(labels), np.concatenate(are_complete))
-    return Chunk.stack([chunk for chunk in chunks if chunk.size]), np.concatenate(marks), index
+    is_kept = np.concatenate(kept)
+    return Chunk.stack(found), np.concatenate(marks)[is_kept], index_of(labels, is_kept)
