@@ -18,6 +18,7 @@ nav:
   - Reference:
       - Formulas: grammar.md
       - Models: models.md
+      - Instruments: instruments.md
       - Quantile and robust regression: quantiles.md
       - Survival and censoring: survival.md
       - Inference: inference.md
@@ -34,6 +35,7 @@ nav:
       - Birth weight: gallery/births.ipynb
       - ISLR: gallery/islr.ipynb
       - Wooldridge: gallery/wooldridge.ipynb
+      - Card and Mroz: gallery/instruments.ipynb
   - Evidence:
       - Accuracy: accuracy.md
       - Speed: speed.md

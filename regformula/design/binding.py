@@ -34,6 +34,7 @@ from regformula.expressions.nodes import (
 )
 from regformula.expressions.scope import Resolver, Scope
 from regformula.expressions.transforms import POWER, PRODUCT
+from regformula.formula.expressions import Call
 from regformula.formula.terms import Formula, Term, Variable, in_order, term_label
 
 T = TypeVar("T")
@@ -121,6 +122,7 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
         *in_terms,
         *(variable.base for variable in in_terms),
         *(offset for part in formulas for offset in part.offsets),
+        *(variable for part in formulas for variable in _removed_calls(part)),
         *(request.weights, request.frequencies, *request.offsets, *request.columns.values()),
     ]
     nodes: dict[Variable, Node] = {}
@@ -144,6 +146,10 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
     if request.subset:
         source, chosen = _subset(request.subset.label, condition, whole, columns)
     return _Binder(request, source, source.head(columns), nodes).binding(chosen, whole)
+
+
+def _removed_calls(formula: Formula) -> list[Variable]:
+    return [v for term in formula.removed for v in term if isinstance(v.tree, Call)]
 
 
 def _subset(
@@ -264,6 +270,8 @@ class _Binder:
             raise FormulaError(
                 f"{response.label} is on both sides of the formula. Remove it on the right."
             )
+        for variable in _removed_calls(formula):
+            self._learned(variable)  # This refuses y ~ x - mean(x), which is not arithmetic.
         if any(variable.base for variable in variables):
             terms = in_order(map(self._without_factor_powers, formula.terms))
             formula = replace(formula, terms=terms)

@@ -24,13 +24,14 @@ def panel():
         "(x - mean(x)) * tr",
         "tr:(x - t)",
         "x + (-x)^2",
+        "x - mean(x)",
         "x - offset(t)",
         "x + (-offset(t))",
         "x - (1 | id)",
     ],
 )
 def test_a_subtraction_that_would_do_nothing_is_refused(panel, right):
-    with pytest.raises(rf.FormulaError, match=r"not there|not in the formula"):
+    with pytest.raises(rf.FormulaError, match=r"not there|not in the formula|same in every row"):
         rf.ols(f"y ~ {right}", panel)
 
 
