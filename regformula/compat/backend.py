@@ -16,10 +16,10 @@ from regformula.core.working import LinearPredictor, Working
 from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.errors import ConvergenceError, DataError, Error, SeparationError, count, listing
+from regformula.numerics.deviance import Likelihood
 from regformula.numerics.factorization import factorize
 from regformula.numerics.families import family_of
 from regformula.numerics.links import LINKS, Link
-from regformula.numerics.newton import Likelihood
 from regformula.numerics.search import Search
 
 _STATISTICS = (
@@ -154,10 +154,9 @@ def _check_finite_optimum(design: Design, link: Link, means: Array) -> None:
     if room.min() < 1e-6:
         family, link = family_of("binomial" if is_binomial else "poisson", link)
         search = Search(Likelihood(design.shifted(), family, link), maxiter=200, tol=1.0)
-        search.run()
-        if search.separation:
+        if separation := search.optimum(*search.run(), observed=False).separation:
             raise SeparationError(
-                f"Separation: {count(search.separation.rows, 'row')} can be predicted perfectly, "
+                f"Separation: {count(separation.rows, 'row')} can be predicted perfectly, "
                 "so some terms have no finite estimate. Use rf.glm to get the limits of the others."
             )
 

@@ -139,37 +139,38 @@ class Block:
                 full[span][codes, np.arange(self.size)] = 1 if values is None else values
         return np.asarray(full[self._slots.of_working])
 
-    def shifted_precisely(self) -> DoubleDouble:
-        """Return Z' in extended precision."""
+    def shifted_precisely(self, wanted: Array | None = None) -> DoubleDouble:
+        """Return Z' in extended precision, or those of its rows that a mask marks."""
         shift = self.basis.shift
-        high, low = np.zeros((2, len(shift.layout.names), self.size))
+        wanted = np.ones(len(shift.layout.names), dtype=bool) if wanted is None else wanted
+        places = np.cumsum(wanted) - 1
+        high, low = np.empty((2, np.count_nonzero(wanted), self.size))
         known: dict[tuple[int, int, bool], DoubleDouble] = {}
 
         def power(atom: int, k: int, is_shifted: bool) -> DoubleDouble:
+            if k == 1:
+                centre = shift.layout.centres[atom] if is_shifted else 0.0
+                return DoubleDouble.difference(self.rows.atoms[atom], centre)
             if (key := (atom, k, is_shifted)) not in known:
-                if k > 1:
-                    known[key] = power(atom, k - 1, is_shifted) * power(atom, 1, is_shifted)
-                else:
-                    known[key] = (
-                        DoubleDouble.of(self.rows.atoms[atom])
-                        - is_shifted * shift.layout.centres[atom]
-                    )
+                known[key] = power(atom, k - 1, is_shifted) * power(atom, 1, is_shifted)
             return known[key]
 
         for i, group in enumerate(shift.layout.groups):
+            chosen = wanted[group.positions]
+            if not chosen.any():
+                continue
             parts = [power(atom, k, i in shift.lower) for atom, k in group.monomial]
-            parts += [DoubleDouble.of(self._coded(group))] if group.codings or not parts else []
-            product = reduce(DoubleDouble.__mul__, parts)
-            high[group.positions], low[group.positions] = product.high, product.low
-        return (
-            DoubleDouble(high, low) - self.explained[:-1]
-            if self.basis.effects
-            else DoubleDouble(high, low)
-        )
+            if group.codings:
+                parts.append(DoubleDouble.of(self._coded(group)[chosen]))
+            product = reduce(DoubleDouble.__mul__, parts) if parts else DoubleDouble(1.0, 0.0)
+            rows = places[group.positions][chosen]
+            high[rows], low[rows] = product.high, product.low
+        columns = DoubleDouble(high, low)
+        return columns - self.explained[:-1][wanted] if self.basis.effects else columns
 
     def target_precisely(self) -> DoubleDouble:
         """Return `target` in extended precision."""
-        target = DoubleDouble.of(self.response) - self.basis.shift.response
+        target = DoubleDouble.difference(self.response, self.basis.shift.response)
         if self.rows.offset is not None:
             target = target - self.rows.offset
         return target - self.explained[-1] if self.basis.effects else target
@@ -228,7 +229,9 @@ class Block:
         """Write the columns of W that are not columns of Z, just before the response."""
         basis, start = self.basis, -1 - len(self.basis.replaced)
         if basis.precise:
-            combined = (DoubleDouble.of(basis.combinations) @ self.shifted_precisely()).high
+            used = np.asarray(basis.combinations.any(axis=0))
+            weights = DoubleDouble.of(basis.combinations[:, used])
+            combined = (weights @ self.shifted_precisely(used)).high
         else:
             combined = self._dot(self._slots.of_shifted, basis.combinations.T, buffer[:start])
         buffer[start:-1] = combined

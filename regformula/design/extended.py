@@ -1,4 +1,11 @@
-"""Arithmetic with about 28 digits, as pairs of float64 arrays, at the speed of BLAS."""
+"""Arithmetic with about 28 digits, as pairs of float64 arrays, at the speed of BLAS.
+
+The rounding error of a sum or a product of two floats is itself a float, and can be computed
+(Dekker 1971, "A floating-point technique for extending the available precision"). A matrix product
+is instead cut into slices whose entries have so few bits, on one scale, that BLAS makes no rounding
+error at all (Ozaki, Ogita, Oishi and Rump 2012, "Error-free transformations of matrix
+multiplication by using fast routines of matrix multiplication and its applications").
+"""
 
 from __future__ import annotations
 
@@ -22,6 +29,11 @@ class DoubleDouble:
             return value
         high = np.asarray(value, dtype=float)
         return cls(high, np.zeros_like(high))
+
+    @classmethod
+    def difference(cls, first: Any, second: Any) -> DoubleDouble:
+        """Return the exact difference of two floats, or of arrays of them."""
+        return _two_sum(np.asarray(first, dtype=float), -second)
 
     @property
     def T(self) -> DoubleDouble:
@@ -53,7 +65,7 @@ class DoubleDouble:
     def __matmul__(self, other: Any) -> DoubleDouble:
         """Multiply matrices by cutting them into slices so short that BLAS sums them exactly."""
         other = DoubleDouble.of(other)
-        bits = (52 - self.high.shape[1].bit_length()) // 2
+        bits = _exact_bits(self.high.shape[1])
         # Moving each inner index's magnitude to the left makes small terms count as small.
         balance = _power_of_two(np.abs(other.high).max(axis=1, initial=0))
         a1, a2, a3 = _slices(self.high * balance, self.low * balance, 1, bits)
@@ -61,6 +73,37 @@ class DoubleDouble:
         right = other.high / balance[:, None]
         b1, b2, b3 = _slices(right, other.low / balance[:, None], 0, bits)
         return _two_sum(a1 @ b1, a1 @ b2) + _two_sum(a2 @ b1, a1 @ b3 + a2 @ (b2 + b3) + a3 @ right)
+
+    def combine(self, rows: DoubleDouble) -> DoubleDouble:
+        """Return this vector times a matrix, to about 23 digits of the largest term.
+
+        With one exact slice where ``@`` has two, it takes a fifth of the time.
+        """
+        shift = 2.0 ** (53 - _exact_bits(len(self.high)))
+        scales = _power_of_two(np.abs(self.high))
+        reach = np.maximum(rows.high.max(axis=1), -rows.high.min(axis=1))
+        largest = _power_of_two((scales * reach).max())
+        # Each row is cut where its products with the weight fall on the scale of the largest term.
+        is_large = scales * reach * shift > largest * 2.0**-53
+        anchors = np.divide(largest * shift, scales, out=np.zeros(len(scales)), where=is_large)
+        weights = np.where(is_large, _leading(self.high, scales * shift), 0.0)
+        leading = _leading(rows.high, anchors[:, None])
+        exact = np.dot(weights, leading)
+        leading -= rows.high
+        rest = np.dot((self.high - weights) + self.low, rows.high) - np.dot(weights, leading)
+        return _two_sum(exact, rest + np.dot(self.high, rows.low))
+
+
+def _exact_bits(terms: int) -> int:
+    """Return how many bits two factors may each have, if a sum of such products is to be exact."""
+    return (52 - terms.bit_length()) // 2
+
+
+def _leading(values: Any, anchor: Any) -> Any:
+    """Round values to the last bit of an anchor, which is a larger power of two."""
+    rounded = values + anchor
+    rounded -= anchor
+    return rounded
 
 
 def _two_sum(a: Any, b: Any) -> DoubleDouble:
@@ -82,11 +125,9 @@ def _power_of_two(size: Any) -> Any:
 
 def _slices(high: Any, low: Any, axis: int, bits: int) -> tuple[Any, Any, Any]:
     """Return the first ``bits`` bits, the next, and the rest, on one scale along an axis."""
-    anchor = _power_of_two(np.abs(high).max(axis=axis, keepdims=True, initial=0)) * 2.0 ** (
-        53 - bits
-    )
-    first = (high + anchor) - anchor
+    largest = np.abs(high).max(axis=axis, keepdims=True, initial=0)
+    anchor = _power_of_two(largest) * 2.0 ** (53 - bits)
+    first = _leading(high, anchor)
     rest = high - first
-    anchor = anchor * 2.0**-bits
-    second = (rest + anchor) - anchor
+    second = _leading(rest, anchor * 2.0**-bits)
     return first, second, (rest - second) + low

@@ -1,4 +1,9 @@
-"""Absorbed factors: their cells, singletons, degrees of freedom and effects, as in fixest."""
+"""Absorbed factors: their levels, the degrees of freedom that they take, and their effects.
+
+`absorb` numbers each term's levels, drops the rows that a level fits perfectly (`pruning`), and
+projects the factors out of the columns (`projection`). The estimate keeps an `Absorbed`, which
+holds no rows.
+"""
 
 from __future__ import annotations
 
@@ -7,19 +12,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.basis import Basis
 from regformula.design.design import Design
 from regformula.design.rows import InMemory, Rows
-from regformula.errors import DataError, count
+from regformula.errors import DataError, SeparationError, count
 from regformula.formula.terms import term_label
-from regformula.numerics.projection import project
+from regformula.numerics.dummies import Dummies
+from regformula.numerics.projection import TOLERANCE, within
+from regformula.numerics.pruning import Pruning, prune
+from regformula.numerics.redundancy import connected_sets, rank_of
 
-# The share of a column that the projection's own error may leave behind.
-_LEFT_OVER = 1e-8
+# Effects of about 1 that cancel in every fitted row add up to less than this in a row that the
+# fit can place. The solver's error is far smaller.
+_CANCELS = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,20 +85,24 @@ class Absorbed:
     Attributes
     ----------
     used : list of ndarray
-        Which cells of each term have rows, once singletons are gone.
+        Which cells of each term have fitted rows.
     components : list of tuple
         For the first term with each other one, which connected set each level is in.
+    redundancy : list of ndarray
+        If the terms overlap in ways that ``components`` does not show: arbitrary effects that add
+        up to zero in every fitted row. The fit cannot place a row in which they do not.
+    rank : int
+        The degrees of freedom that the terms take: the rank of their dummies.
     constant : int
         1 if the formula has an intercept, which the factors replace.
-    size : float
-        The norm of the response before the projection.
     """
 
     cells: list[Cells]
     used: list[Array]
     components: list[tuple[Array, Array]]
+    redundancy: list[Array]
+    rank: int
     constant: int
-    size: float
     notes: tuple[str, ...]
 
     @cached
@@ -98,19 +110,19 @@ class Absorbed:
         """The number of levels of each term."""
         return [int(np.count_nonzero(used)) for used in self.used]
 
-    @property
-    def rank(self) -> int:
-        """The degrees of freedom that they take. Like fixest, this counts one overlap for each."""
-        return sum(self.sizes) - len(self.sizes) + 1
-
     def nested_rank(self, rows: Rows) -> int:
-        """Return the degrees of freedom of the terms that lie within clusters."""
+        """Return the degrees of freedom, beyond a constant, of the terms that lie within clusters.
+
+        ``rows`` are the fitted ones. As in fixest, a clustered covariance does not count these.
+        """
         nested = [
-            size - 1
-            for size, codes, cells in zip(self.sizes, rows.cells, self.cells, strict=True)
+            (codes, len(cells))
+            for codes, cells in zip(rows.cells, self.cells, strict=True)
             if any(_is_nested(codes, len(cells), clusters) for clusters in rows.clusters)
         ]
-        return sum(nested)
+        if len(nested) == len(self.cells):
+            return self.rank - 1
+        return rank_of(*zip(*nested, strict=True)) - 1 if nested else 0
 
     def locate(self, rows: Rows) -> tuple[Rows, Array]:
         """Return new rows with their cells, and which of them the fit cannot place."""
@@ -120,6 +132,9 @@ class Absorbed:
             lost |= (found < 0) | ~used[found]
         for found, (first, other) in zip(codes[1:], self.components, strict=True):
             lost |= first[codes[0]] != other[found]
+        if self.redundancy:
+            dummies = Dummies(codes, [len(cells) for cells in self.cells])
+            lost |= np.abs(dummies.dot(self.redundancy)) > _CANCELS
         return replace(rows, cells=codes), lost
 
     def effects(self, basis: Basis, coef: Array) -> dict[str, pd.Series]:
@@ -131,6 +146,7 @@ class Absorbed:
         for value, used, (first, other) in zip(
             values[1:], self.used[1:], self.components, strict=True
         ):
+            # Assigned in reverse, each set ends up with the effect of its first level.
             base = np.zeros(max(first.max(), other.max()) + 1)
             base[other[used][::-1]] = value[used][::-1]
             value -= base[other]
@@ -141,30 +157,43 @@ class Absorbed:
         }
 
 
-def _components(rows: Rows, sizes: Sequence[int]) -> list[tuple[Array, Array]]:
-    """Return, for the first term with each other one, which connected set each level is in."""
-    from scipy.sparse.csgraph import connected_components
-
-    cells = rows.cells if rows.positions is None else [c[rows.positions] for c in rows.cells]
-    first, components = sizes[0], []
-    for size, codes in zip(sizes[1:], cells[1:], strict=True):
-        edges = np.ones(len(codes)), (cells[0], codes + first)
-        graph = sparse.coo_array(edges, shape=(first + size,) * 2)
-        labels = connected_components(graph, directed=False)[1]
-        components.append((labels[:first], labels[first:]))
-    return components
-
-
 def _is_nested(codes: Array, size: int, clusters: Array) -> bool:
     owner = np.empty(size, dtype=clusters.dtype)
     owner[codes] = clusters
     return np.array_equal(owner[codes], clusters)
 
 
-def absorb(design: Design) -> tuple[Design, Absorbed, Array]:
-    """Return the design within the absorbed factors, and each column's level of error."""
-    rows, schema, table = design.held("Absorbing factors"), design.schema, design.table
-    assert isinstance(table, InMemory)
+@dataclass(frozen=True, eq=False)
+class Absorption:
+    """A design within its absorbed factors.
+
+    Attributes
+    ----------
+    design : Design
+        The rows that are kept, with the factors projected out of the shifted columns.
+    floor, errors : ndarray
+        As in `Projection`.
+    """
+
+    design: Design
+    absorbed: Absorbed
+    dummies: Dummies
+    floor: Array
+    errors: Array
+
+    def error_in_residuals(self, shifted: Array) -> float:
+        """Return the norm that the projection leaves in a perfect fit with these coefficients."""
+        return float(self.errors @ np.append(np.abs(shifted), 1))
+
+
+def absorb(
+    design: Design, ends: Sequence[float] = (), leave_out: Array | None = None
+) -> Absorption:
+    """Absorb the factors that a design's formula names.
+
+    A level is dropped if its responses all equal one of ``ends``. So are the rows in ``leave_out``.
+    """
+    rows, schema = design.held("Absorbing factors"), design.schema
     labels = [item.label for item in schema.inputs.absorbed]
     found = []
     for term in schema.formula.absorbed:
@@ -173,53 +202,75 @@ def absorb(design: Design) -> tuple[Design, Absorbed, Array]:
         found.append(Cells.of(term_label(term), parts, levels, rows))
     cells, sizes = [item for item, _ in found], [len(item) for item, _ in found]
     rows = replace(rows, cells=[codes for _, codes in found])
-    # A singleton is fitted exactly by its own effect, so it may as well stay for the projection.
-    effects, norms = project(design.with_rows(rows), sizes)
-    kept, used = _without_singletons(rows, sizes)
+    wanted = np.ones(rows.size, dtype=bool) if leave_out is None else ~leave_out
+    pruning = prune(rows, Dummies(rows.cells, sizes), ends, wanted)
+    if not pruning.kept.any():
+        raise _nothing_left(schema.response, is_separated=pruning.singletons < rows.size)
+    design = _with_kept(design, rows, pruning.kept)
+    dummies = Dummies(design.held("Absorbing factors").cells, sizes)
+    projection = within(design, dummies)
+    components, rank, redundancy = _overlaps(dummies, pruning.used)
+    constant, notes = int(design.layout.has_intercept), _notes(cells, pruning, schema.response)
+    absorbed = Absorbed(cells, pruning.used, components, redundancy, rank, constant, notes)
+    return Absorption(projection.design, absorbed, dummies, projection.floor, projection.errors)
+
+
+def _with_kept(design: Design, rows: Rows, kept: Array) -> Design:
+    """Return the design on some of its rows, which are given with their cells and no gaps."""
+    table = design.table
+    if not isinstance(table, InMemory):
+        raise TypeError("Factors are absorbed in memory.")
+    places = table.chosen if table.rows.positions is None else table.places
+    if not kept.all():
+        positions = np.flatnonzero(kept)
+        rows, places = rows.select(positions).part(0, len(positions)), table.places[positions]
+    tally = replace(table.tally, rows=rows.size, observations=InMemory.of(rows).tally.observations)
+    return replace(design, table=replace(table, rows=rows, tally=tally, chosen=places))
+
+
+def _overlaps(
+    dummies: Dummies, used: Sequence[Array]
+) -> tuple[list[tuple[Array, Array]], int, list[Array]]:
+    """Return the ``components``, ``rank`` and ``redundancy`` of `Absorbed`."""
+    codes, sizes, components = dummies.codes, dummies.sizes, []
+    rank = int(np.count_nonzero(used[0]))
+    for i in range(1, len(sizes)):
+        # The search is quickest with the smaller factor second.
+        if sizes[0] >= sizes[i]:
+            first, other = connected_sets(codes[0], codes[i], (sizes[0], sizes[i]))
+        else:
+            other, first = connected_sets(codes[i], codes[0], (sizes[i], sizes[0]))
+        components.append((first, other))
+        rank += int(np.count_nonzero(used[i])) - len(np.unique(other[used[i]]))
+    if len(sizes) <= 2 or (exact := rank_of(codes, sizes)) >= rank:
+        return components, rank, []
+    # Any effects, less the effects that a regression finds for them, cancel in every row.
+    arbitrary = dummies.by_factor(np.random.default_rng(0).normal(size=sum(sizes)))
+    found = dummies.regress(dummies.dot(arbitrary), None, TOLERANCE)
+    return components, exact, [a - b for a, b in zip(arbitrary, found, strict=True)]
+
+
+def _notes(cells: Sequence[Cells], pruning: Pruning, response: str) -> tuple[str, ...]:
     sized = [
-        f"{item.label} ({count(u.sum(), 'level')})" for item, u in zip(cells, used, strict=True)
+        f"{item.label} ({count(used.sum(), 'level')})"
+        for item, used in zip(cells, pruning.used, strict=True)
     ]
     notes = [f"Absorbed: {', '.join(sized)}."]
-    if kept is not None:
-        notes.append(f"Dropped {count(rows.size - len(kept), 'singleton row')}, alone in a level.")
-        rows = rows.select(kept)
-    tally = replace(table.tally, rows=rows.size, observations=InMemory.of(rows).tally.observations)
-    places = table.chosen if table.rows.positions is None else table.places
-    constant = int(design.layout.has_intercept)
-    basis = replace(design.basis, kept=design.basis.kept[constant:], effects=effects)
-    within = Design(InMemory(rows, tally, table.labels, places), basis, design.origin)
-    absorbed = Absorbed(
-        cells, used, _components(rows, sizes), constant, float(norms[-1]), tuple(notes)
-    )
-    return within, absorbed, _LEFT_OVER * norms[:-1] + basis.shift.noise(norms[:-1])
+    if pruning.singletons:
+        notes.append(f"Dropped {count(pruning.singletons, 'singleton row')}, alone in a level.")
+    if pruning.saturated:
+        rows, levels = count(pruning.saturated, "row"), count(pruning.saturated_levels, "level")
+        notes.append(f"Dropped {rows} in {levels} where {response} never varies: no finite effect.")
+    return tuple(notes)
 
 
-def _without_singletons(rows: Rows, sizes: Sequence[int]) -> tuple[Array | None, list[Array]]:
-    """Drop rows that are alone in a level, again and again, since each drop may make another."""
-
-    def by_level(values: Array | None) -> list[Array]:
-        return [np.bincount(c, values, size) for c, size in zip(rows.cells, sizes, strict=True)]
-
-    counts, alive = by_level(None), np.ones(rows.size, dtype=bool)
-    lone = [np.flatnonzero(total == 1) for total in counts]
-    if not any(map(len, lone)):
-        return None, [total > 0 for total in counts]
-    # With one row left in a level, the sum of its rows' numbers is that row's number. So each
-    # round costs only what it drops, even where a long chain unravels row by row.
-    owners = by_level(np.arange(rows.size, dtype=float))
-    while any(map(len, lone)):
-        parts = zip(owners, counts, lone, strict=True)
-        drop = np.unique(np.concatenate([o[at[n[at] == 1]] for o, n, at in parts])).astype(np.intp)
-        if rows.frequencies is not None:
-            drop = drop[rows.frequencies[drop] == 1]
-        alive[drop] = False
-        lone = [codes[drop] for codes in rows.cells]
-        for owner, total, at in zip(owners, counts, lone, strict=True):
-            np.subtract.at(total, at, 1)
-            np.subtract.at(owner, at, drop)
-    if not alive.any():
-        raise DataError(
-            "Every row is alone in a level of an absorbed factor, so nothing is left to fit. "
-            "Absorb coarser factors."
+def _nothing_left(response: str, is_separated: bool) -> Exception:
+    if is_separated:
+        return SeparationError(
+            f"Complete separation: with the absorbed factors, {response} is predicted perfectly "
+            "in every row, so no finite estimate exists. Absorb coarser factors, or remove terms."
         )
-    return None if alive.all() else np.flatnonzero(alive), [total > 0 for total in counts]
+    return DataError(
+        "Every row is alone in a level of an absorbed factor, so nothing is left to fit. "
+        "Absorb coarser factors."
+    )

@@ -95,7 +95,9 @@ class Cone:
         """Return where each linear function goes: ±1, 0 if it is zero, NaN if that is open."""
         signs = np.zeros(len(vectors))
         moves = vectors.any(axis=1)
-        if moves.any():
+        if not len(self.rays):
+            signs[moves] = np.nan
+        elif moves.any():
             distinct, place = np.unique(normalised(vectors[moves]), axis=0, return_inverse=True)
             found = np.sign(distinct @ self.direction)
             is_fixed = self._never_negative(distinct * found[:, None] + 0.0) & (found != 0)

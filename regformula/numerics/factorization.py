@@ -4,6 +4,15 @@ A Cholesky factor of X'X loses twice the digits that the columns do. So a column
 explained by earlier ones is replaced by its residual, computed from the rows, and the
 cross-products are taken again. That also measures the residual well enough to compare it with
 the rounding of the column's inputs, which is what decides whether it is aliased.
+
+With G = W'W, column j's residual on the earlier columns is W u_j, where u_j ends in 1 at j. Then
+
+    pivot            p_j = u_j' G u_j,           the residual's sum of squares;
+    amplification    Σ_i G_ii u_ij² / p_j,       how far its terms cancel;
+    inverse root     U = [u_j / √p_j],           upper triangular, with U U' = G⁻¹.
+
+Rounding errors in G reach the solution multiplied by the amplification. Repeating the factorisation
+on the residuals is the idea of CholeskyQR2 (Fukaya and others 2014), here for single columns.
 """
 
 from __future__ import annotations
@@ -15,7 +24,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from regformula.data.values import Array
-from regformula.design.basis import Shift
+from regformula.design.basis import Basis, Shift
 from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.design.inputs import check_magnitude
@@ -28,7 +37,21 @@ _AMPLIFICATION, _AMPLIFICATION_OF_DUMMIES = 3e3, 1e6
 _RESOLUTION = 1e-13
 # Cancellation beyond this is done in extended precision.
 _CANCELLATION = 1e3
+# A residual need only be roughly orthogonal, so it can do without terms whose squares add up to
+# this share of its own. Each term is costly in extended precision.
+_MINOR_TERMS = 0.25
+# Each round resolves about 6 more digits, and mostly one is enough.
 _ROUNDS = 12
+# Sums of squares in this range can be multiplied by counts and weights without overflow.
+_SAFE_SQUARES = 1e-280, 1e280
+# A combination is among dummies alone if its numeric terms have less than this share of squares.
+_ONLY_DUMMIES = 1e-20
+# A row lies on a vanishing combination if it misses by less than this share of the terms, plus this
+# multiple of the root mean square of rounding, which allows for the worst row.
+_ON_THE_PLANE, _WORST_ROW = 1e-8, 30
+# A weight in such a combination is shown as 0 only if it is below the second share of its fellows,
+# and always if it is below the first.
+_SURELY_NOISE, _POSSIBLY_NOISE = 1e-9, 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +79,8 @@ class NullSpace:
     @property
     def tolerance(self) -> Array:
         """For each combination, how far from zero a row may be and still count as on it."""
-        return np.asarray(1e-8 * (self.sizes @ np.abs(self.vectors)) + 30 * self.noise)
+        terms = self.sizes @ np.abs(self.vectors)
+        return np.asarray(_ON_THE_PLANE * terms + _WORST_ROW * self.noise)
 
     def departures(self, block: Block) -> Array:
         """Return each combination's value in each row, with rounding error set to zero."""
@@ -72,13 +96,15 @@ class NullSpace:
         terms = np.abs(vectors) * self.sizes[:, None]
         is_noise = (
             (terms < self.tolerance)
-            & (terms < 1e-3 * terms.max(axis=0))
+            & (terms < _POSSIBLY_NOISE * terms.max(axis=0))
             & (self.sizes > 0)[:, None]
         )
         vectors = np.where(is_noise, 0, vectors)
         raw = self.shift.to_raw(vectors)
-        relative = self.tolerance / np.maximum(terms.sum(axis=0), 1e-300)
-        bound = self.shift.to_raw(np.abs(vectors), absolute=True) * np.clip(relative, 1e-9, 1e-3)
+        # Undoing the shift cancels terms, and leaves their share of error behind.
+        share = self.tolerance / np.maximum(terms.sum(axis=0), _SAFE_SQUARES[0])
+        bound = self.shift.to_raw(np.abs(vectors), absolute=True)
+        bound *= np.clip(share, _SURELY_NOISE, _POSSIBLY_NOISE)
         return np.where(np.abs(raw) > bound, raw, 0)
 
     def preferring(self, wanted: Collection[int]) -> NullSpace:
@@ -139,6 +165,11 @@ def inverse_root(gram: Array) -> Array | None:
     return None if failed else np.asarray(lapack.dtrtri(factor, overwrite_c=True)[0])
 
 
+def is_well_conditioned(gram: Array, root: Array, limit: Array | float = _AMPLIFICATION) -> bool:
+    """Return whether no column amplifies rounding error too much, given the `inverse_root`."""
+    return bool((gram.diagonal() @ root**2 < limit).all())
+
+
 def factorize(
     design: Design, floor: Array | None = None, moments: Array | None = None
 ) -> Factorization:
@@ -161,54 +192,45 @@ def factorize(
 
 def _in_order(design: Design, floor: Array | None, moments: Array) -> Factorization:
     moments = _checked(design, moments)
-    layout, basis = design.layout, design.basis
-    norms = np.zeros(len(layout.names))
-    norms[basis.kept] = np.sqrt(moments.diagonal()[:-1])
-    if len(basis.replaced) or (len(basis.kept) < len(norms) and not basis.effects):
-        norms = np.sqrt(design.with_basis(basis.only_shifted()).moments().diagonal()[:-1])
-    noise = basis.shift.noise(norms) + (0 if floor is None else floor)
-    is_dummy = np.zeros(len(norms), dtype=bool)
-    for group in layout.groups:
-        if not group.monomial and not basis.effects:
-            is_dummy[group.positions] = True
-    columns: list[int] = []
+    columns, basis = _Columns.of(design, moments, floor), design.basis
+    root = inverse_root(moments[:-1, :-1])
+    if (
+        root is not None
+        and not len(basis.replaced)
+        and is_well_conditioned(moments[:-1, :-1], root, columns.limits[basis.kept])
+        and (columns.noise[basis.kept] @ np.abs(root) < 1).all()
+    ):
+        return Factorization(design, moments, root, None)
+    aliased: list[int] = []
     vectors: list[Array] = []
     for _ in range(_ROUNDS):
-        basis, gram = design.basis, moments[:-1, :-1]
-        limit = np.where(is_dummy[basis.kept], _AMPLIFICATION_OF_DUMMIES, _AMPLIFICATION)
-        root = inverse_root(gram)
-        if (
-            root is not None
-            and not (columns or len(basis.replaced))
-            and (gram.diagonal() @ root**2 < limit).all()
-            and (noise[basis.kept] @ np.abs(root) < 1).all()
-        ):
-            return Factorization(design, moments, root, None)
-        sweep = _sweep(design, gram, noise, is_dummy)
-        columns += basis.kept[sweep.aliased].tolist()
+        basis = design.basis
+        sweep = _sweep(basis, moments[:-1, :-1], columns)
+        aliased += basis.kept[sweep.aliased].tolist()
         vectors += list(sweep.shifted[:, sweep.aliased].T)
         keep = ~sweep.aliased
-        change = keep & (sweep.amplification >= limit)
-        cancels = keep & (sweep.amplification < np.inf)
-        cancels &= norms @ np.abs(sweep.shifted) > _CANCELLATION * sweep.residuals
-        cancels &= ~is_dummy[basis.kept]
-        precise = basis.precise or bool(cancels.any())
-        design = design.with_basis(basis.changed(keep, change, sweep.weights[:, change], precise))
+        change = keep & (sweep.amplification >= columns.limits[basis.kept])
+        precise = basis.precise or _cancels(sweep, basis, columns)
+        residuals = sweep.weights[:, change]
+        if precise:
+            terms = residuals**2 * moments.diagonal()[:-1, None]
+            is_minor = terms * len(terms) < _MINOR_TERMS * sweep.residuals[change] ** 2
+            residuals = np.where(is_minor, 0.0, residuals)
+        design = design.with_basis(basis.changed(keep, change, residuals, precise))
         if change.any() or precise != basis.precise:
             moments = design.moments()
             continue
-        moments = moments[np.ix_(*[np.append(keep, True)] * 2)]
-        root = inverse_root(moments[:-1, :-1])
-        assert root is not None
-        return Factorization(
-            design, moments, root, _null_space(design, columns, vectors, norms, noise)
-        )
+        with_response = np.append(keep, True)
+        moments = moments[np.ix_(with_response, with_response)]
+        if (root := inverse_root(moments[:-1, :-1])) is None:
+            break
+        return Factorization(design, moments, root, _null_space(design, aliased, vectors, columns))
     raise ConvergenceError("The columns are too nearly collinear to separate. Remove some of them.")
 
 
 def _checked(design: Design, moments: Array) -> Array:
-    squares = moments.diagonal()
-    if not (squares.min() > 1e-280 and squares.max() < 1e280):
+    squares, (least, most) = moments.diagonal(), _SAFE_SQUARES
+    if not (squares.min() > least and squares.max() < most):
         for name, size in zip([*design.names, "The response"], squares.tolist(), strict=True):
             if np.isnan(size):
                 raise DataError(f"{name} overflows floating point. Change its units.")
@@ -217,8 +239,46 @@ def _checked(design: Design, moments: Array) -> Array:
 
 
 @dataclass(frozen=True)
+class _Columns:
+    """For each shifted column: its norm, the norm of its rounding error, and if it is a dummy."""
+
+    norms: Array
+    noise: Array
+    is_dummy: Array
+
+    @classmethod
+    def of(cls, design: Design, moments: Array, floor: Array | None) -> _Columns:
+        layout, basis = design.layout, design.basis
+        norms = np.zeros(len(layout.names))
+        norms[basis.kept] = np.sqrt(moments.diagonal()[:-1])
+        if len(basis.replaced) or (len(basis.kept) < len(norms) and not basis.effects):
+            norms = np.sqrt(design.with_basis(basis.only_shifted()).gram().diagonal())
+        is_dummy = np.zeros(len(norms), dtype=bool)
+        for group in layout.groups:
+            # Within absorbed factors, a dummy is no longer 0 and 1.
+            if not group.monomial and not basis.effects:
+                is_dummy[group.positions] = True
+        return cls(norms, basis.shift.noise(norms) + (0 if floor is None else floor), is_dummy)
+
+    @property
+    def limits(self) -> Array:
+        """The amplification from which each is replaced."""
+        return np.where(self.is_dummy, _AMPLIFICATION_OF_DUMMIES, _AMPLIFICATION)
+
+
+@dataclass(frozen=True)
 class _Sweep:
-    """Each column's residual on the earlier ones: as weights on W and on Z, and its norm."""
+    """Each working column's residual on the earlier ones.
+
+    Attributes
+    ----------
+    weights, shifted : ndarray
+        The u_j, one in each column, on the working columns and on the shifted ones.
+    residuals : ndarray
+        An upper bound on its norm.
+    amplification : ndarray
+        Infinite if the pivot is lost in rounding.
+    """
 
     weights: Array
     shifted: Array
@@ -227,13 +287,13 @@ class _Sweep:
     aliased: Array
 
 
-def _sweep(design: Design, gram: Array, noise: Array, is_dummy: Array) -> _Sweep:
+def _sweep(basis: Basis, gram: Array, columns: _Columns) -> _Sweep:
     """Eliminate column by column, passing over those that are aliased or not yet resolved."""
-    size, basis, squares = len(gram), design.basis, gram.diagonal()
+    size, squares = len(gram), gram.diagonal()
     root, weights = np.zeros((size, size), order="F"), np.eye(size, order="F")
-    shifted = np.zeros((len(noise), size), order="F")
+    shifted = np.zeros((len(columns.noise), size), order="F")
     residuals, amplification = np.zeros(size), np.full(size, np.inf)
-    aliased, is_numeric = np.zeros(size, dtype=bool), ~is_dummy[basis.kept]
+    aliased, is_numeric = np.zeros(size, dtype=bool), ~columns.is_dummy[basis.kept]
     for j in range(size):
         projection = gram[j] @ root[:, :j]
         weights[:, j] -= root[:, :j] @ projection
@@ -241,23 +301,30 @@ def _sweep(design: Design, gram: Array, noise: Array, is_dummy: Array) -> _Sweep
         terms = squares * weights[:, j] ** 2
         pivot, doubt = max(squares[j] - projection @ projection, 0), _RESOLUTION * terms.sum()
         residuals[j] = np.sqrt(pivot + doubt)
-        if residuals[j] <= noise @ np.abs(shifted[:, j]):
+        if residuals[j] <= columns.noise @ np.abs(shifted[:, j]):
             aliased[j] = True
         elif pivot > doubt:
             root[:, j], amplification[j] = weights[:, j] / np.sqrt(pivot), terms.sum() / pivot
         else:
             # Among dummies alone there is no "nearly", so no second look is needed.
-            aliased[j] = terms[is_numeric].sum() <= 1e-20 * terms.sum()
+            aliased[j] = terms[is_numeric].sum() <= _ONLY_DUMMIES * terms.sum()
     return _Sweep(weights, shifted, residuals, amplification, aliased)
 
 
+def _cancels(sweep: _Sweep, basis: Basis, columns: _Columns) -> bool:
+    """Return whether the residual of some numeric column needs extended precision."""
+    is_resolved = ~sweep.aliased & (sweep.amplification < np.inf)
+    is_small = columns.norms @ np.abs(sweep.shifted) > _CANCELLATION * sweep.residuals
+    return bool((is_resolved & is_small & ~columns.is_dummy[basis.kept]).any())
+
+
 def _null_space(
-    design: Design, columns: list[int], vectors: list[Array], norms: Array, noise: Array
+    design: Design, aliased: list[int], vectors: list[Array], columns: _Columns
 ) -> NullSpace | None:
-    if not columns:
+    if not aliased:
         return None
-    order = np.argsort(columns)
+    order = np.argsort(aliased)
     matrix = np.column_stack(vectors)[:, order]
-    rows = np.sqrt(design.reduce(lambda block: block.total(np.ones(block.size))))
-    spread = noise @ np.abs(matrix) / rows
-    return NullSpace(design.basis.shift, np.array(columns)[order], matrix, norms / rows, spread)
+    root_weight = np.sqrt(design.reduce(lambda block: block.total(np.ones(block.size))))
+    sizes, noise = columns.norms / root_weight, columns.noise @ np.abs(matrix) / root_weight
+    return NullSpace(design.basis.shift, np.array(aliased)[order], matrix, sizes, noise)

@@ -30,10 +30,12 @@ from regformula.data.values import Array, quotient
 from regformula.design.block import times
 from regformula.errors import Error, choose
 from regformula.numerics import tweedie
-from regformula.numerics.links import Curve, Link, link_of
+from regformula.numerics.links import Curve, Link, Logarithms, link_of
 
 # A family object is checked by its variances at these means, which every family allows.
 _PROBES, _SAME_VARIANCE = np.array([0.2, 0.7]), 1e-10
+# Below this, a variance has lost digits or is about to.
+_UNDERFLOW = 1e-290
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,14 @@ class Family:
         """Return whether dμ/dη equals V(μ), which shortens the score to y - μ."""
         return link.name == self.natural_link
 
+    def is_concave(self, link: Link) -> bool:
+        """Return whether the log-likelihood is sure to be concave on all η, and has one peak."""
+        if self.is_binomial:
+            return link.name in ("logit", "probit", "cloglog", "loglog")
+        is_between = self.var_power is not None and 1 <= self.var_power <= 2
+        is_listed = self.name.removeprefix("quasi") in ("poisson", "negative_binomial", "gamma")
+        return self.is_natural(link) or (link.name == "log" and (is_between or is_listed))
+
     def with_scale(self) -> Family:
         """Return the family with an estimated dispersion: for counts, their quasi-family."""
         if self.has_scale:
@@ -117,7 +127,27 @@ class FamilyRows:
     @property
     def deviance(self) -> Array:
         """Each row's weighted deviance."""
-        return np.asarray(times(self.weights, self.family.deviance(self)))
+        with np.errstate(divide="ignore", over="ignore"):
+            deviance = self.family.deviance(self)
+        if deviance.max(initial=0) == np.inf and (outliers := self._outliers):
+            rows, logarithms = outliers
+            y, (log_mean, log_rest) = self.y[rows], logarithms.tails(self.eta[rows])
+            other = xlogy(1 - y, 1 - y) - (1 - y) * log_rest if self.family.is_binomial else -y
+            deviance[rows] = 2 * (xlogy(y, y) - y * log_mean + other)
+        return np.asarray(times(self.weights, deviance))
+
+    @cached
+    def _outliers(self) -> tuple[Array, Logarithms] | None:
+        """The rows whose response is so unlikely that its probability underflows, if any.
+
+        In a large sample one wild row may be left so at the optimum, and must keep its pull.
+        """
+        family, logarithms = self.family, self.link.logarithms
+        if logarithms is None or not (family.is_binomial or family.is_natural(self.link)):
+            return None
+        rows = np.flatnonzero(np.abs(self.variance) < _UNDERFLOW)
+        rows = rows[np.abs(self.residual[rows]) > np.sqrt(_UNDERFLOW)]
+        return (rows, logarithms) if len(rows) else None
 
     @property
     def pearson(self) -> Array:
@@ -135,7 +165,12 @@ class FamilyRows:
         """μ'/V, or None where that is 1."""
         if self.family.is_natural(self.link):
             return None
-        return self.over_variance(self.link.slope(self.eta))
+        gain = self.over_variance(self.link.slope(self.eta))
+        if self._outliers:
+            rows, logarithms = self._outliers
+            eta = self.eta[rows]
+            gain[rows] = np.exp(logarithms.slope(eta) - np.add(*logarithms.tails(eta)))
+        return gain
 
     def information(self, observed: bool = False) -> Any:
         """Return each row's expected or observed information about η."""
@@ -145,6 +180,9 @@ class FamilyRows:
         if not observed:
             return times(self.weights, np.abs(information))
         gain_slope = self.over_variance(self.link.curvature(self.eta))
+        if self._outliers:
+            rows, logarithms = self._outliers
+            gain_slope[rows] = self.gain[rows] * logarithms.bend(self.eta[rows])
         gain_slope -= self.gain * (self.gain * self.family.variance_slope(self.mean))
         return times(self.weights, information - self.residual * gain_slope)
 

@@ -11,12 +11,13 @@ Problems", section 2.9).
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from regformula.data.values import Array
+from regformula.design.basis import Basis
 from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.design.extended import DoubleDouble
@@ -30,8 +31,9 @@ _TOLERANCE = 5e-13
 _CHEAP = 100_000
 # Residuals below this share of the terms that cancel in them need extended precision.
 _CANCELLATION = 1e-4
-# How much more error than rounding the projection of absorbed factors may leave in the response.
-_PROJECTION_ERROR = 1e4
+# Refinement ends when a correction explains this share of the residual sum of squares.
+_REFINED = 1e-20
+_MOST_REFINEMENTS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,10 +72,12 @@ class Regression:
 
 def regress(design: Design) -> Regression:
     """Regress the response on the columns, after projecting out any absorbed factors."""
-    design, absorbed, floor = design.shifted(response=True), None, None
+    design, absorption = design.shifted(response=True), None
     if design.origin and design.schema.inputs.absorbed:
-        design, absorbed, floor = absorb(design)
-    factors = factorize(design, floor)
+        absorption = absorb(design)
+        factors = factorize(absorption.design, absorption.floor)
+    else:
+        factors = factorize(design)
     design, root, moments = factors.design, factors.root, factors.moments
     effects = moments[-1, :-1] @ root
     coef, ssr = root @ effects, float(moments[-1, -1] - effects @ effects)
@@ -82,18 +86,21 @@ def regress(design: Design) -> Regression:
     # The size of what cancels in the residuals; rounding errors are in proportion to it.
     size = float(np.sqrt(moments[-1, -1] + moments.diagonal()[:-1] @ coef**2))
     if not _is_accurate(factors, coef, params, ssr, size):
-        is_cheap = design.table.tally.rows * len(params) <= _CHEAP
-        precise = is_cheap or design.basis.precise or ssr < (_CANCELLATION * size) ** 2
-        coef, params, ssr = _refine(factors, coef, precise)
+        if design.table.tally.rows * len(params) <= _CHEAP:
+            coef, params, ssr = _refine(factors, coef, _exact_sums, _MOST_REFINEMENTS)
+        elif ssr < (_CANCELLATION * size) ** 2:
+            coef, params, ssr = _refine(factors, coef, _sums_of_small_residuals, 1)
+        else:
+            coef, params, ssr = _refine(factors, coef, _plain_sums, 1)
 
-    df_resid = design.nobs - len(coef)
-    if absorbed:
-        df_resid -= absorbed.rank
-        magnitude = max(size, absorbed.size * _PROJECTION_ERROR) ** 2
-    else:
-        # The response was rounded at its own size, before its centre was taken off.
-        magnitude = size**2 + (moments[0, 0] * centre**2 if centre else 0)
-    if df_resid <= 0 or ssr <= (4 * _EPSILON) ** 2 * magnitude:
+    df_resid, absorbed = design.nobs - len(coef), absorption.absorbed if absorption else None
+    # The response was rounded at its own size, before its centre was taken off.
+    centre_norm = abs(centre) * np.sqrt(moments[0, 0]) if centre and not absorption else 0.0
+    noise = 4 * _EPSILON * np.hypot(size, centre_norm)
+    if absorption:
+        df_resid -= absorption.absorbed.rank
+        noise += absorption.error_in_residuals(design.basis.to_shifted(coef))
+    if df_resid <= 0 or ssr <= noise**2:
         ssr = 0.0
     is_constant = bool(moments[-1, -1] == 0)
     return Regression(
@@ -130,38 +137,66 @@ def _is_accurate(
     return bool((error[doubtful] < _TOLERANCE * natural_size).all())
 
 
-def _refine(factors: Factorization, coef: Array, precise: bool) -> tuple[Array, Array, float]:
+# Given the design and the working coefficients, W' diag(w) r and r' diag(w) r for the residuals r.
+_Sums = Callable[[Design, DoubleDouble], tuple[Array, float]]
+
+
+def _refine(
+    factors: Factorization, coef: Array, sums: _Sums, rounds: int
+) -> tuple[Array, Array, float]:
     """Correct the coefficients by regressing the residuals, and sum those from the rows.
 
-    In extended precision this converges to the exact solution for the data as given.
+    With `_exact_sums` this converges to the exact solution for the data as given.
     """
     design, root, basis = factors.design, factors.root, factors.design.basis
-    to_shifted = DoubleDouble.of(basis.to_shifted(np.eye(len(coef))))
     working = DoubleDouble.of(coef[:, None])
-    for _ in range(4 if precise else 1):
-        if precise:
-            task = partial(_precise_residuals, (to_shifted @ working).T)
-            gradient, ssr = design.reduce(task, wide=True)
-            gradient = (to_shifted.T @ gradient).high[:, 0]
-        else:
-            gradient, ssr = design.reduce(partial(_residuals, coef))
+    for _ in range(rounds):
+        gradient, ssr = sums(design, working)
         effects = gradient @ root
         working = working + (root @ effects)[:, None]
         ssr = max(ssr - effects @ effects, 0.0)
-        if effects @ effects <= 1e-20 * ssr:
+        if effects @ effects <= _REFINED * ssr:
             break
     centre = basis.shift.response * np.eye(len(basis.layout.names), 1)
-    params = basis.shift.to_raw_precisely(to_shifted @ working + centre)[:, 0]
+    params = basis.shift.to_raw_precisely(_to_shifted(basis) @ working + centre)[:, 0]
     return working.high[:, 0], factors.null.zeroed(params) if factors.null else params, float(ssr)
 
 
-def _residuals(coef: Array, block: Block) -> tuple[Array, float]:
-    residuals = block.target - block.dot(coef)
+def _to_shifted(basis: Basis) -> DoubleDouble:
+    return DoubleDouble.of(basis.to_shifted(np.eye(len(basis.kept))))
+
+
+def _sums_of(block: Block, residuals: Array) -> tuple[Array, float]:
     return block.tdot(times(block.rows.weights, residuals)), block.total(residuals**2)
 
 
-def _precise_residuals(shifted: DoubleDouble, block: Block) -> tuple[DoubleDouble, float]:
-    columns, weights = block.shifted_precisely(), block.rows.weights
-    residuals = block.target_precisely() - (shifted @ columns)[0]
-    weighted = residuals if weights is None else residuals * weights
-    return columns @ weighted[:, None], block.total(residuals.high**2)
+def _plain_sums(design: Design, working: DoubleDouble) -> tuple[Array, float]:
+    coef = working.high[:, 0]
+    gradient, ssr = design.reduce(lambda block: _sums_of(block, block.target - block.dot(coef)))
+    return gradient, ssr
+
+
+def _sums_of_small_residuals(design: Design, working: DoubleDouble) -> tuple[Array, float]:
+    """Only the subtraction needs more digits: once the residuals are right, any sum of them is."""
+    shifted = (_to_shifted(design.basis) @ working)[:, 0]
+
+    def sums(block: Block) -> tuple[Array, float]:
+        fitted = shifted.combine(block.shifted_precisely())
+        return _sums_of(block, (block.target_precisely() - fitted).high)
+
+    gradient, ssr = design.reduce(sums, wide=True)
+    return gradient, ssr
+
+
+def _exact_sums(design: Design, working: DoubleDouble) -> tuple[Array, float]:
+    to_shifted = _to_shifted(design.basis)
+    shifted = (to_shifted @ working).T
+
+    def sums(block: Block) -> tuple[DoubleDouble, float]:
+        columns, weights = block.shifted_precisely(), block.rows.weights
+        residuals = block.target_precisely() - (shifted @ columns)[0]
+        weighted = residuals if weights is None else residuals * weights
+        return columns @ weighted[:, None], block.total(residuals.high**2)
+
+    gradient, ssr = design.reduce(sums, wide=True)
+    return (to_shifted.T @ gradient).high[:, 0], ssr

@@ -11,7 +11,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -26,6 +26,14 @@ _LARGEST_EXPONENT = 700.0
 # A link object is recognised by its means at these values of η, where every link is defined, to
 # the accuracy that any implementation has there.
 _PROBES, _SAME_MEAN = np.array([0.2, 0.7, 1.6]), 1e-10
+
+
+class Logarithms(NamedTuple):
+    """log μ and log(1 - μ), log μ', and μ''/μ', for where μ or 1 - μ underflows."""
+
+    tails: Curve
+    slope: Curve
+    bend: Curve
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,8 @@ class Link:
         Whether only η > 0 gives a mean.
     power : float, optional
         The λ of a link η = μ^λ.
+    logarithms : Logarithms, optional
+        Given if a tail falls so fast that an outlier's probability can underflow at the optimum.
     """
 
     name: str
@@ -60,6 +70,7 @@ class Link:
     limits: tuple[float, float] = (0, 1)
     needs_positive: bool = False
     power: float | None = None
+    logarithms: Logarithms | None = None
 
     def __reduce__(self) -> tuple[Callable[[str], Link], tuple[str]]:
         return link_of, (self.name,)
@@ -82,19 +93,12 @@ def _power(name: str, title: str, power: float) -> Link:
     )
 
 
-def _symmetric(
-    name: str, title: str, quantile: Curve, cdf: Curve, density: Curve, log_slope: Curve
-) -> Link:
-    """Return the link of a symmetric distribution, given the slope of its log density."""
-    return Link(
-        name,
-        title,
-        forward=quantile,
-        inverse=cdf,
-        slope=density,
-        curvature=lambda eta: density(eta) * log_slope(eta),
-        tails=lambda eta: (cdf(eta), cdf(-eta)),
-    )
+def _normal_density(eta: Any) -> Any:
+    return np.exp(-eta * eta / 2) / np.sqrt(2 * np.pi)
+
+
+def _cauchy_cdf(eta: Any) -> Any:
+    return np.arctan2(1, -eta) / np.pi
 
 
 def _logistic(eta: Any) -> tuple[Any, Any]:
@@ -117,6 +121,12 @@ def _hazard(eta: Any) -> Any:
 def _gumbel_tails(eta: Any) -> tuple[Any, Any]:
     hazard = _hazard(eta)
     return -np.expm1(-hazard), np.exp(-hazard)
+
+
+def _gumbel_log_tails(eta: Any) -> tuple[Any, Any]:
+    # Where the hazard underflows, it equals μ to all digits.
+    hazard = _hazard(eta)
+    return np.where(eta < -_LARGEST_EXPONENT, eta, np.log(-np.expm1(-hazard))), -hazard
 
 
 def _gumbel_density(eta: Any) -> Any:
@@ -142,6 +152,9 @@ _ALL = [
         curvature=np.exp,
         tails=lambda eta: (np.exp(eta), -np.expm1(eta)),
         limits=(0, np.nan),
+        logarithms=Logarithms(
+            tails=lambda eta: (eta, np.log(-np.expm1(eta))), slope=np.positive, bend=np.ones_like
+        ),
     ),
     Link(
         "logit",
@@ -151,22 +164,34 @@ _ALL = [
         slope=lambda eta: np.multiply(*_logistic(eta)),
         curvature=_logistic_curvature,
         tails=_logistic,
+        logarithms=Logarithms(
+            tails=lambda eta: (special.log_expit(eta), special.log_expit(-eta)),
+            slope=lambda eta: special.log_expit(eta) + special.log_expit(-eta),
+            bend=lambda eta: -np.tanh(eta / 2),
+        ),
     ),
-    _symmetric(
+    Link(
         "probit",
         "Probit",
-        quantile=special.ndtri,
-        cdf=special.ndtr,
-        density=lambda eta: np.exp(-eta * eta / 2) / np.sqrt(2 * np.pi),
-        log_slope=np.negative,
+        forward=special.ndtri,
+        inverse=special.ndtr,
+        slope=_normal_density,
+        curvature=lambda eta: -eta * _normal_density(eta),
+        tails=lambda eta: (special.ndtr(eta), special.ndtr(-eta)),
+        logarithms=Logarithms(
+            tails=lambda eta: (special.log_ndtr(eta), special.log_ndtr(-eta)),
+            slope=lambda eta: -(eta * eta + np.log(2 * np.pi)) / 2,
+            bend=np.negative,
+        ),
     ),
-    _symmetric(
+    Link(
         "cauchit",
         "Cauchy",
-        quantile=lambda mu: np.tan(np.pi * (mu - 0.5)),
-        cdf=lambda eta: np.arctan2(1, -eta) / np.pi,
-        density=lambda eta: 1 / (np.pi * (1 + eta * eta)),
-        log_slope=lambda eta: -2 * eta / (1 + eta * eta),
+        forward=lambda mu: np.tan(np.pi * (mu - 0.5)),
+        inverse=_cauchy_cdf,
+        slope=lambda eta: 1 / (np.pi * (1 + eta * eta)),
+        curvature=lambda eta: -2 * eta / (np.pi * (1 + eta * eta)) / (1 + eta * eta),
+        tails=lambda eta: (_cauchy_cdf(eta), _cauchy_cdf(-eta)),
     ),
     Link(
         "cloglog",
@@ -176,6 +201,11 @@ _ALL = [
         slope=_gumbel_density,
         curvature=_gumbel_curvature,
         tails=_gumbel_tails,
+        logarithms=Logarithms(
+            tails=_gumbel_log_tails,
+            slope=lambda eta: eta - _hazard(eta),
+            bend=lambda eta: 1 - _hazard(eta),
+        ),
     ),
     # The mirror image of the last: μ(η) here is 1 - μ(-η) there.
     Link(
@@ -186,6 +216,11 @@ _ALL = [
         slope=lambda eta: _gumbel_density(-eta),
         curvature=lambda eta: -_gumbel_curvature(-eta),
         tails=lambda eta: _gumbel_tails(-eta)[::-1],
+        logarithms=Logarithms(
+            tails=lambda eta: _gumbel_log_tails(-eta)[::-1],
+            slope=lambda eta: -eta - _hazard(-eta),
+            bend=lambda eta: _hazard(-eta) - 1,
+        ),
     ),
 ]
 LINKS = {link.name: link for link in _ALL}

@@ -1,21 +1,26 @@
-"""The one iteration behind every GLM: Newton's method on the deviance, with step halving."""
+"""Newton's method on a deviance, with step halving.
+
+With the score g and the information H, which are minus half the deviance's first derivative and
+half its second, the step is H⁻¹g. The *decrement* g'H⁻¹g is the fall in deviance that it promises
+(Boyd and Vandenberghe 2004, "Convex Optimization", section 9.5).
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
-from regformula.data.values import Array, quotient
-from regformula.design.block import Block, times
-from regformula.design.design import Design
-from regformula.numerics.factorization import inverse_root
-from regformula.numerics.families import Family, FamilyRows
-from regformula.numerics.links import Link
+from regformula.data.values import Array
 
 _HALVINGS = 50
+# Each term of a linear predictor is rounded, by the square root of this share at worst.
+ROUNDING_OF_DECREMENT = 1e-27
+# Below these shares of one row's deviance and of the whole, rounding may hide a fall in it.
+_CLOSE, _CLOSE_IN_ALL = 1e-5, 1e-11
+# For `minimise`: its steps, and the decrements at which it stops or, failing that, is content.
+_MOST_STEPS, _EXACT, _CONTENT = 500, 1e-14, 1e-10
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,80 +50,13 @@ class Point:
         effects = self.score @ self.root
         return float(effects @ effects)
 
+    @property
+    def rounding(self) -> float:
+        """The decrement that rounding error alone may cause."""
+        return float(ROUNDING_OF_DECREMENT * (self.information.diagonal() @ self.coef**2))
+
 
 Objective = Callable[[Array], Point | None]
-
-
-@dataclass(frozen=True, eq=False)
-class Likelihood:
-    """A GLM's deviance as a function of the working coefficients, perhaps with Firth's penalty."""
-
-    design: Design
-    family: Family
-    link: Link
-    firth: bool = False
-
-    def fitted(self, coef: Array) -> Callable[[Block], FamilyRows]:
-        """Return the function that evaluates the family on a block."""
-        family, link = self.family, self.link
-
-        def at(block: Block) -> FamilyRows:
-            eta, rows = block.dot(coef), block.rows
-            if rows.offset is not None:
-                eta += rows.offset
-            return FamilyRows(family, link, block.response, eta, rows.weights)
-
-        return at
-
-    def __call__(self, coef: Array) -> Point | None:
-        """Return the objective, or None where the coefficients are not valid."""
-        if self.firth:
-            return self._penalised(coef)
-        point = self.point(coef, observed=True)
-        if point is None and not self.family.is_natural(self.link):
-            return self.point(coef, observed=False)
-        return point
-
-    def point(self, coef: Array, observed: bool, root: Array | None = None) -> Point | None:
-        """Make one pass. Given the inverse ``root`` of the information, add Firth's terms."""
-        fitted = self.fitted(coef)
-
-        def sums(block: Block) -> tuple[Any, ...]:
-            with np.errstate(all="ignore"):
-                at = fitted(block)
-                score, information = at.score, at.information(observed)
-                if root is not None:
-                    score, information = _firth_terms(block, at, root)
-                is_valid = not at.link.needs_positive or at.eta.min() > 0
-                deviance = at.deviance.sum() if is_valid else np.inf
-                return deviance, block.tdot(score), block.moments(information)
-
-        deviance, score, moments = self.design.reduce(sums, wide=root is not None)
-        information = moments.matrix(self.design.basis.slots)[:-1, :-1]
-        if not np.isfinite(deviance + information.trace()):
-            return None
-        inverse = inverse_root(information)
-        return (
-            None if inverse is None else Point(coef, float(deviance), score, information, inverse)
-        )
-
-    def _penalised(self, coef: Array) -> Point | None:
-        plain = self.point(coef, observed=False)
-        point = plain and self.point(coef, observed=False, root=plain.root)
-        if plain is None or point is None:
-            return None
-        return replace(point, deviance=point.deviance + 2 * np.log(plain.root.diagonal()).sum())
-
-
-def _firth_terms(block: Block, at: FamilyRows, root: Array) -> tuple[Array, Array]:
-    """Return the score with Jeffreys' prior, and the information of logistf's augmented data."""
-    whitened, information = block.dot(root), at.information()
-    leverage = information * np.einsum("ij,ij->j", whitened, whitened)
-    slope = at.link.slope(at.eta)
-    bend = quotient(at.link.curvature(at.eta), slope, 0.0)
-    drift = bend - times(at.gain, at.family.variance_slope(at.mean)) / 2
-    share = leverage if at.weights is None else leverage / at.weights
-    return at.score + leverage * drift, information * (1 + share)
 
 
 def descend(objective: Objective, point: Point, unit: Callable[[Point], float]) -> Iterator[Point]:
@@ -126,8 +64,7 @@ def descend(objective: Objective, point: Point, unit: Callable[[Point], float]) 
     while True:
         yield point
         step = point.step
-        # This close to the optimum, rounding hides whether the deviance falls.
-        is_close = point.decrement < 1e-5 * unit(point) + 1e-11 * abs(point.deviance)
+        is_close = point.decrement < _CLOSE * unit(point) + _CLOSE_IN_ALL * abs(point.deviance)
         for _ in range(_HALVINGS):
             trial = objective(point.coef + step)
             if trial is not None and (
@@ -142,13 +79,12 @@ def descend(objective: Objective, point: Point, unit: Callable[[Point], float]) 
 
 def has_converged(point: Point, unit: float, tolerance: float) -> bool:
     """Return whether the next step is negligible, or no more than rounding error."""
-    noise = 1e-27 * (point.information.diagonal() @ point.coef**2)
-    return bool(point.decrement <= tolerance * unit + noise)
+    return bool(point.decrement <= tolerance * unit + point.rounding)
 
 
 def minimise(objective: Objective, point: Point, unit: float) -> Point | None:
     """Return an optimum whose deviance is exact to rounding, or None if there is none in reach."""
-    for _, last in zip(range(500), descend(objective, point, lambda _: unit), strict=False):
-        if has_converged(last, unit, 1e-14):
+    for _, last in zip(range(_MOST_STEPS), descend(objective, point, lambda _: unit), strict=False):
+        if has_converged(last, unit, _EXACT):
             return last
-    return last if last.decrement < 1e-10 * unit else None
+    return last if last.decrement < _CONTENT * unit else None

@@ -1,4 +1,14 @@
-"""Estimate the negative binomial's dispersion, in turn with the coefficients."""
+"""Estimate the negative binomial's α, in the variance μ + αμ², in turn with the coefficients.
+
+With θ = 1/α and the digamma function ψ, a row's log-likelihood has the derivatives
+
+    ∂ℓ/∂θ   = ψ(y + θ) - ψ(θ) - log(1 + μ/θ) - (y - μ) / (θ + μ),
+    ∂²ℓ/∂θ² = ψ'(y + θ) - ψ'(θ) + μ / (θ (θ + μ)) + (y - μ) / (θ + μ)².
+
+α and the coefficients are orthogonal in the expected information, so it is enough to alternate
+Newton's steps in log α with fits at a fixed α. At α = 0 the slope is Σ ((y - μ)² - y) / 2. See
+Lawless (1987), "Negative binomial and mixed Poisson regression".
+"""
 
 from __future__ import annotations
 
@@ -12,11 +22,19 @@ from scipy.special import digamma, polygamma
 
 from regformula.design.block import Block
 from regformula.errors import ConvergenceError
+from regformula.numerics.deviance import Likelihood
 from regformula.numerics.families import FamilyRows, negative_binomial
-from regformula.numerics.newton import Likelihood, Point
+from regformula.numerics.newton import Point
 
-_SMALL_SAMPLE = 500
 Maximiser = Callable[[Likelihood, Point], tuple[Likelihood, Point]]
+
+# A second peak is looked for from the first α down to the second.
+_FAR_START, _NEAR_POISSON = 1.0, 1e-3
+_MOST_STEPS = 200
+# The last step in log α, which is α's relative error.
+_TOLERANCE = 1e-11
+# For a tiny α the steps stall on rounding error. Below so many standard errors, that is harmless.
+_STALLED = 1e-4
 
 
 def estimate_alpha(
@@ -26,19 +44,18 @@ def estimate_alpha(
     excess, squares = likelihood.design.reduce(partial(_excess, likelihood.fitted(point.coef)))
     if excess > 0:
         return _climb(likelihood, point, maximise, excess / squares, floor=0.0)
-    # The likelihood falls from α = 0, but in a small sample it may rise again further out.
-    if likelihood.design.table.tally.rows > _SMALL_SAMPLE:
-        return likelihood, point
-    peaks = [(likelihood, point)]
+    # The likelihood falls from α = 0, but it may rise again further out.
     with suppress(ConvergenceError):
-        peaks.append(_climb(likelihood, point, maximise, 1.0, floor=1e-3))
-    return max(peaks, key=_log_likelihood)
+        other = _climb(likelihood, point, maximise, _FAR_START, floor=_NEAR_POISSON)
+        if _log_likelihood(*other) > _log_likelihood(likelihood, point):
+            return other
+    return likelihood, point
 
 
-def _log_likelihood(fit: tuple[Likelihood, Point]) -> float:
-    likelihood, point = fit
+def _log_likelihood(likelihood: Likelihood, point: Point) -> float:
     saturated = likelihood.family.saturated
-    assert saturated is not None
+    if saturated is None:
+        return np.nan
     perfect = likelihood.design.reduce(lambda b: b.total(saturated(b.response, 1.0, None, 1.0)))
     return float(perfect - point.deviance / 2)
 
@@ -48,7 +65,7 @@ def _climb(
 ) -> tuple[Likelihood, Point]:
     """Take Newton steps in log α, until they end or α falls below ``floor``."""
     previous = np.inf
-    for _ in range(200):
+    for _ in range(_MOST_STEPS):
         likelihood = replace(likelihood, family=negative_binomial(alpha))
         start = likelihood(point.coef + point.step)
         if start is None:
@@ -56,16 +73,17 @@ def _climb(
         likelihood, point = maximise(likelihood, start)
         fitted = likelihood.fitted(point.coef + point.step)
         slope, curvature = likelihood.design.reduce(partial(_derivatives, fitted, 1 / alpha))
+        # No step changes α by more than a factor of e, and one that is not Newton's by less.
         step = np.clip(-slope / curvature, -1, 1) if curvature < 0 else np.sign(slope) / 2
-        # For a tiny α the steps stall on rounding error, long after they have ceased to matter.
-        has_stalled = previous <= abs(step) < 1e-4 * np.sqrt(1 / abs(curvature))
-        if abs(step) < 1e-11 or has_stalled or alpha < floor:
+        has_stalled = previous <= abs(step) < _STALLED / np.sqrt(abs(curvature))
+        if abs(step) < _TOLERANCE or has_stalled or alpha < floor:
             return likelihood, point
         alpha, previous = float(alpha * np.exp(step)), abs(step)
     raise ConvergenceError("The dispersion did not converge. Give it with alpha=.")
 
 
 def _excess(fitted: Callable[[Block], FamilyRows], block: Block) -> tuple[float, float]:
+    """Return the two sums whose ratio is the moment estimate of α."""
     at = fitted(block)
     return block.total(at.residual**2 - at.y), block.total(at.mean**2)
 
@@ -75,6 +93,7 @@ def _derivatives(
 ) -> tuple[float, float]:
     """Return the log-likelihood's first two derivatives in log α, where θ = 1/α."""
     at = fitted(block)
+    # The gamma functions are slow, and counts have few distinct values.
     counts, place = np.unique(at.y, return_inverse=True)
     total = theta + at.mean
     first = (digamma(counts + theta) - digamma(theta))[place]

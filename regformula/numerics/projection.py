@@ -1,168 +1,102 @@
-"""Regress every column on the dummies of several factors, without forming the dummies.
+"""Project absorbed factors out of a design's columns and its response.
 
-The factor with the most levels has diagonal normal equations and is eliminated exactly. What
-remains involves only cross-tabulations, and is solved by conjugate gradients.
+Each column x is regressed on the factors' dummies D, and x - Dα takes its place. Least squares on
+those *within* columns has the coefficients and residuals of the model with the dummies (Frisch and
+Waugh 1933; Lovell 1963). Only the effects α are kept, and a block subtracts them as it is built.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
-from regformula.caching import cached
 from regformula.data.threads import in_parallel
-from regformula.data.values import Array, quotient
+from regformula.data.values import Array
+from regformula.design.basis import Basis
 from regformula.design.block import Block
 from regformula.design.design import Design
-from regformula.design.rows import Rows
-from regformula.errors import ConvergenceError
+from regformula.numerics.dummies import Dummies, NormalEquations
 
-_TOLERANCE = 1e-12
-_ITERATIONS = 1000
-# A system up to this size is factorised as soon as plain iterations prove slow.
-_SMALL, _FEW_ITERATIONS = 2000, 40
-_MOST_ENTRIES = 2e8
-
-
-def project(design: Design, sizes: Sequence[int]) -> tuple[tuple[Array, ...], Array]:
-    """Return each factor's coefficients for the columns and the response, and their norms."""
-    first, *others = sorted(range(len(sizes)), key=lambda i: -sizes[i])
-    jobs = [partial(_sums, design, sizes), partial(_Normal, design.held(""), sizes, first, others)]
-    results: list[Any] = in_parallel(lambda job: job(), jobs)
-    (norms, totals), normal = results
-    if not others:
-        return (normal.inverse * totals[0],), norms
-    means = normal.inverse * totals[first]
-    solved = normal.solve(np.vstack([totals[j] for j in others]) - normal.across.T @ means, norms)
-    cuts = np.cumsum([sizes[j] for j in others])[:-1]
-    effects = dict(zip(others, np.split(solved, cuts), strict=True))
-    effects[first] = means - normal.inverse * (normal.across @ solved)
-    return tuple(effects[i] for i in range(len(sizes))), norms
+# The level means that are left in a column, as a share of its norm.
+TOLERANCE = 1e-12
+# The share of a column that may hide behind those means: usually, and at worst.
+_USUAL_ERROR, _WORST_ERROR = 1e-11, 1e-8
+# A column that keeps less than this share of its norm is projected again, so that its error is
+# small beside what is left of it, and not only beside what it was.
+_LITTLE_LEFT = 1e-3
+# The rounding error of x - Dα, as a share of the terms.
+_ROUNDING = 4 * 2.0**-52
+# The level sums of a block have at most so many numbers for it to be worth making blocks longer.
+_LARGEST_BLOCK = 2**24
 
 
-def _sums(design: Design, sizes: Sequence[int]) -> tuple[Array, list[Array]]:
-    """Return the norms of the columns and the response, and their sums in each factor's levels."""
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """A design in its shifted columns, less the intercept, within some factors.
 
-    def sums(block: Block) -> tuple[Any, ...]:
-        weights, factors = block.rows.weights, zip(block.rows.cells, sizes, strict=True)
-        return block.moments(weights), *(block.sums_by(*factor, weights) for factor in factors)
-
-    slots = design.basis.slots
-    moments, *totals = design.reduce(sums, least=min(max(sizes), 2**24 // slots.height))
-    return np.sqrt(moments.matrix(slots).diagonal()), totals
-
-
-class _Normal:
-    """The normal equations of the other factors, once the first is eliminated.
-
-    Their matrix is ``among - across' inverse across``, which is singular but consistent.
+    Attributes
+    ----------
+    floor : ndarray
+        For each column, the norm that the projection may leave if the factors explain all of it.
+    errors : ndarray
+        The norm of the error that it usually leaves: in each column and, last, in the response.
     """
 
-    def __init__(self, rows: Rows, sizes: Sequence[int], first: int, others: list[int]) -> None:
-        counts = np.bincount(rows.cells[first], rows.weights, sizes[first])
-        self.inverse = quotient(1, counts, 0.0)[:, None]
-        if not others:
-            return
-        weights = np.ones(rows.size) if rows.weights is None else rows.weights
-        codes = [cells.astype(np.int32) for cells in rows.cells]
-
-        @cache
-        def table(i: int, j: int) -> Any:
-            if i == j:
-                return sparse.diags_array(np.bincount(rows.cells[i], weights, sizes[i]))
-            if sizes[i] < sizes[j]:
-                return table(j, i).T
-            return sparse.csr_array((weights, (codes[i], codes[j])), (sizes[i], sizes[j]))
-
-        self.among = sparse.block_array(
-            [[table(i, j) for j in others] for i in others], format="csr"
-        )
-        self.across = sparse.hstack([table(first, j) for j in others], format="csr")
-        entries = np.diff(self.across.indptr)
-        self.work, self.counts = np.square(entries, dtype=float).sum(), self.among.diagonal()
-        shares = np.repeat(self.inverse[:, 0], entries) * self.across.data**2
-        self.diagonal = self.counts - np.bincount(self.across.indices, shares, len(self.counts))
-
-    @cached
-    def matrix(self) -> Any:
-        """The matrix, multiplied out."""
-        eliminated = self.across.T @ (sparse.diags_array(self.inverse[:, 0]) @ self.across)
-        return (self.among - eliminated).tocsr()
-
-    def multiply(self, x: Array) -> Array:
-        """Return the matrix times x."""
-        # Where few rows move between levels, the product is far smaller than its factors.
-        if self.work < 4 * self.across.nnz:
-            return np.asarray(self.matrix @ x)
-        means = self.across @ x
-        means *= self.inverse
-        return np.asarray(self.among @ x - self.across.T @ means)
-
-    def solve(self, right: Array, norms: Array) -> Array:
-        """Solve for each column of ``right``, to a small share of its norm in the data."""
-        size, solution = len(self.counts), np.zeros_like(right)
-        # A level whose rows never leave it is fully explained by the first factor.
-        is_free = self.diagonal > 1e-12 * self.counts
-        jacobi = quotient(1, self.diagonal * is_free, 0.0)[:, None]
-
-        def converges(precondition: Callable[[Array], Array], iterations: int, part: slice) -> bool:
-            columns = right[:, part], solution[:, part], jacobi, norms[part]
-            return _conjugate_gradients(self.multiply, precondition, *columns, iterations)
-
-        iterations = _FEW_ITERATIONS if size <= _SMALL else _ITERATIONS
-        halves = [slice(0, None, 2), slice(1, None, 2)]
-        if all(in_parallel(partial(converges, partial(np.multiply, jacobi), iterations), halves)):
-            return solution
-        if min(self.work, size**2) < _MOST_ENTRIES:
-            from scipy.sparse.linalg import splu
-
-            ridge = np.where(is_free, 1e-10 * self.diagonal + 1e-13 * self.counts, self.counts + 1)
-            matrix = (self.matrix + sparse.diags_array(ridge)).tocsc()
-            factor = splu(matrix, "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True})
-            if converges(factor.solve, _ITERATIONS, slice(None)):
-                return solution
-        raise ConvergenceError(
-            "The absorbed factors are too weakly connected for their effects to converge. "
-            "Absorb fewer or coarser factors."
-        )
+    design: Design
+    floor: Array
+    errors: Array
 
 
-def _conjugate_gradients(
-    multiply: Callable[[Array], Array],
-    precondition: Callable[[Array], Array],
-    right: Array,
-    solution: Array,
-    jacobi: Array,
-    norms: Array,
-    iterations: int,
-) -> bool:
-    """Improve ``solution`` in place for all columns at once, and return whether it converged."""
-    residual = right - multiply(solution) if solution.any() else right.copy()
-    active = np.arange(len(norms))
-    direction, previous = np.zeros_like(residual), np.ones(len(norms))
-    for _ in range(iterations):
-        going = _dots(residual, jacobi * residual) > (_TOLERANCE * norms[active]) ** 2
-        if not going.any():
-            return True
-        if not going.all():
-            active, previous = active[going], previous[going]
-            residual, direction = residual.compress(going, 1), direction.compress(going, 1)
-        improved = precondition(residual)
-        current = _dots(residual, improved)
-        direction = improved + direction * (current / previous)
-        image = multiply(direction)
-        curvature = _dots(direction, image)
-        if not (curvature > 0).all():
-            return False
-        solution[:, active] += direction * (current / curvature)
-        residual -= image * (current / curvature)
-        previous = current
-    return False
+def within(design: Design, dummies: Dummies) -> Projection:
+    """Project some factors out of a design in memory, whose rows have their cells."""
+    basis, constant = Basis.of(design.basis.shift), int(design.layout.has_intercept)
+    design = design.with_basis(basis)
+    weights = design.held("Absorbing factors").weights
+    jobs = [lambda: _sums(design, dummies), lambda: dummies.equations(weights)]
+    results: list[Any] = in_parallel(lambda job: job(), jobs)
+    (norms, totals), equations = results
+    effects = equations.solve(totals, TOLERANCE * norms)
+    projected = norms.copy()
+    explained = sum(np.einsum("ij,ij->j", *pair) for pair in zip(effects, totals, strict=True))
+    again = norms**2 - explained < (_LITTLE_LEFT * norms) ** 2
+    again[:constant] = False
+    if again.any():
+        left, totals = _sums(design.with_basis(replace(basis, effects=tuple(effects))), dummies)
+        corrections = equations.solve([t[:, again] for t in totals], TOLERANCE * left[again])
+        for effect, correction in zip(effects, corrections, strict=True):
+            effect[:, again] += correction
+        projected[again] = left[again]
+    rounding = _ROUNDING * (norms + _effect_norms(equations, effects))
+    design = design.with_basis(replace(basis, kept=basis.kept[constant:], effects=tuple(effects)))
+    floor = (_WORST_ERROR * projected + rounding)[:-1] + basis.shift.noise(norms[:-1])
+    return Projection(design, floor, _USUAL_ERROR * projected + rounding)
 
 
-def _dots(first: Array, second: Array) -> Array:
-    return np.asarray(np.einsum("ij,ij->j", first, second))
+def block_length(design: Design, dummies: Dummies) -> int:
+    """Return how many rows a block needs, so that they outweigh its sums for every level."""
+    return min(max(dummies.sizes), _LARGEST_BLOCK // design.basis.slots.height)
+
+
+def level_sums(block: Block, dummies: Dummies, weights: Array | None) -> tuple[Array, ...]:
+    """Return D'Λx for the working columns and the response, factor by factor."""
+    factors = zip(block.rows.cells, dummies.sizes, strict=True)
+    return tuple(block.sums_by(codes, size, weights) for codes, size in factors)
+
+
+def _sums(design: Design, dummies: Dummies) -> tuple[Array, tuple[Array, ...]]:
+    """Return the norms of the columns and the response, and their `level_sums`."""
+
+    def sums(block: Block) -> tuple[Any, ...]:
+        weights = block.rows.weights
+        return block.moments(weights), level_sums(block, dummies, weights)
+
+    moments, totals = design.reduce(sums, least=block_length(design, dummies))
+    return np.sqrt(moments.matrix(design.basis.slots).diagonal()), totals
+
+
+def _effect_norms(equations: NormalEquations, effects: list[Array]) -> Array:
+    """Return the norms of the factors' parts of Dα, added up. They may far exceed that of Dα."""
+    pairs = zip(equations.counts, effects, strict=True)
+    return np.asarray(sum(np.sqrt(counts @ effect**2) for counts, effect in pairs))

@@ -1,211 +1,223 @@
-"""The search for a GLM's maximum: where to start, when to stop, and what to do if rows separate."""
+"""The search for a GLM's maximum, and what becomes of it if there is none.
+
+Newton's method runs from the first point of `starts` until the rule of `stopping` is met. Near a
+finite maximum its decrement squares at each step. If that only falls by a constant factor, rows may
+be separated: they are looked for, and the search begins again without them. A fit that is still
+drifting at the end is an error, never an estimate.
+"""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from regformula.data.values import Array
-from regformula.design.block import Block, times
+from regformula.design.block import Block
 from regformula.design.design import Design
-from regformula.design.rows import InMemory
-from regformula.errors import ConvergenceError, DataError, Error, count
-from regformula.numerics import separation
-from regformula.numerics.factorization import Factorization, factorize
+from regformula.errors import ConvergenceError, count
+from regformula.numerics import head_start, separation
+from regformula.numerics.absorbed import Absorbed
+from regformula.numerics.deviance import Likelihood
+from regformula.numerics.factorization import NullSpace, factorize
 from regformula.numerics.families import Family
-from regformula.numerics.newton import Likelihood, Point, descend, has_converged
+from regformula.numerics.newton import Point, descend
 from regformula.numerics.separation import Separation
+from regformula.numerics.starts import first_point
+from regformula.numerics.stopping import Response, Stopping, is_drifting
 
-# From this many rows, a sample of them gives the starting values.
-_WARM_START = 4000
-# A fit that ends within this many steps cannot have been on its way to infinity.
-_FEW_STEPS = 8
+# A step is slow if it leaves this share of the decrement. On the way to infinity it leaves 1/e.
+_SLOW = 0.02
+# Separation is first looked for when a slow step leaves this share of one row's deviance, or this
+# share of all rows'; and again whenever the decrement has fallen by the last factor.
+_LOOK_AT, _LOOK_AT_IN_ALL, _LOOK_AGAIN = 1e-6, 1e-9, 1e-5
+# A separated row's mean is about as near its response as the decrement says. It is a suspect within
+# this multiple of that, and always within the second distance.
+_SUSPECT_MARGIN, _ALWAYS_SUSPECT = 100, 1e-3
+# If no step improves the deviance, a decrement below this share of one row's is rounding error.
+_STALLED = 1e-14
+# A mean this near the edge of its range, relative to the mean response, has reached it.
+_EDGE = 1e-9
 
 
-class Search:
-    """One maximisation of a likelihood.
+@dataclass(frozen=True, eq=False)
+class Optimum:
+    """A GLM's estimate in working columns.
 
     Attributes
     ----------
-    factors : Factorization
-        The working columns of all rows.
-    separation : Separation, optional
-        Set once rows are found to separate. The likelihood is then that of the others.
+    design : Design
+        The fitted rows.
+    root : ndarray
+        The upper triangle U, where U U' is the inverse information at unit dispersion.
+    rank : int
+        The number of coefficients that are not aliased, absorbed levels included.
     """
 
+    design: Design
+    family: Family
+    coef: Array
+    root: Array
+    deviance: float
+    rank: int
+    iterations: int
+    null: NullSpace | None
+    separation: Separation | None
+    absorbed: Absorbed | None = None
+
+
+class Search:
+    """One maximisation of a likelihood, whose design is in shifted columns."""
+
     def __init__(self, likelihood: Likelihood, maxiter: int, tol: float) -> None:
-        design, family = likelihood.design, likelihood.family
-        self.maxiter, self.iterations = maxiter, 0
-        self.separation: Separation | None = None
-        self._family, self._link = family, likelihood.link
-        weight, self._mean = _check_response(design, family)
-        self._rows = design.table.tally.rows
-        self._weight, self._first_deviance = weight / self._rows, 0.0
-        self._tolerance = max(min(1e-19 * min(self._rows, 1e4), tol**2), 1e-22)
-        # Firth's iteration converges only linearly, so its last step says less about its error.
-        self._tolerance /= 1e3 if likelihood.firth else 1
-        self._may_separate = self._link.limits[0] == family.support[0] and not (
-            likelihood.firth or family.is_open
-        )
-        self._guess: Array | None
-        self.factors, self._guess = self._warm_start(likelihood) or (factorize(design), None)
-        self._whole = replace(likelihood, design=self.factors.design)
+        family, link = likelihood.family, likelihood.link
+        self._whole, self._maxiter, self._iterations = likelihood, maxiter, 0
+        self._response = Response.of(likelihood.design, family)
+        self._stopping = Stopping(self._response, family, likelihood.firth, tol)
+        self._null: NullSpace | None = None
+        self._separation: Separation | None = None
+        reaches_limit = link.limits[0] == family.support[0] and not family.is_open
+        self._may_separate = reaches_limit and not likelihood.firth
 
     def run(self) -> tuple[Likelihood, Point]:
-        """Return the likelihood and its maximum."""
-        point = None if self._guess is None else self._whole(self._guess)
-        start = point or self._start(self._whole, self.factors)
-        self._first_deviance = start.deviance
-        return self.maximise(self._whole, start)
+        """Return the maximum, and the likelihood of the rows that are not separated."""
+        if found := head_start.maximum(self._whole, self._stopping, self._maxiter):
+            point, self._iterations = found
+            return self._whole, point
+        factors = factorize(self._whole.design)
+        self._whole, self._null = replace(self._whole, design=factors.design), factors.null
+        return self._from(self._whole, first_point(self._whole, factors, self._response.mean))
 
-    def _unit(self, point: Point) -> float:
-        """Return the size of one row's share of the deviance."""
-        if self._family.has_scale:
-            return max(point.deviance, 1e-9 * self._first_deviance) / self._rows
-        return self._weight
-
-    def _warm_start(self, likelihood: Likelihood) -> tuple[Factorization, Array] | None:
-        """Fit a sample of the rows. If it has full rank, so have they all."""
-        design, table, rows = likelihood.design, likelihood.design.table, self._rows
-        width = len(design.names)
-        if (
-            not isinstance(table, InMemory)
-            or likelihood.firth
-            or rows < max(800 * width, _WARM_START)
-        ):
-            return None
-        wanted = max(rows // 25, min(400 * width, rows // 4))
-        chosen = table.rows.select(np.arange(0, rows, rows // wanted | 1))
-        factors = factorize(design.with_rows(chosen.part(0, chosen.size)))
-        if factors.null or len(factors.design.basis.replaced):
-            return None
-        sampled = replace(likelihood, design=factors.design)
-        try:
-            start = self._start(sampled, factors)
-        except Error:
-            return None
-        for _, point in zip(range(12), descend(sampled, start, self._unit), strict=False):
-            # What this step leaves is then less than the sample's own error.
-            if point.decrement < wanted**0.5 * self._unit(point):
-                return replace(factors, design=design), point.coef + point.step
-        return None
-
-    def _start(self, likelihood: Likelihood, factors: Factorization) -> Point:
-        """Start from the constant mean, or from the responses if that is invalid or worse."""
-        link, (low, high) = self._link, self._family.support
-        centre = (
-            self._mean if low < self._mean < high else np.clip(self._mean, low + 0.1, high - 0.1)
-        )
-
-        def target(pull: float, block: Block) -> Array:
-            with np.errstate(all="ignore"):
-                eta = link.forward(centre + pull * (block.response - centre) if pull else centre)
-            eta = eta - (np.zeros(block.size) if block.rows.offset is None else block.rows.offset)
-            return block.tdot(times(block.rows.weights, np.nan_to_num(eta, posinf=0, neginf=0)))
-
-        points: list[Point] = []
-        for pull in (0.0, 0.5):
-            coef = factors.root @ (factors.design.reduce(partial(target, pull)) @ factors.root)
-            points += filter(None, [likelihood(coef)])
-            # With its natural link a likelihood has one peak, so any valid start will do.
-            if points and self._family.is_natural(link):
-                break
-        if not points:
-            raise ConvergenceError(
-                f"No valid starting values were found for the {link.name} link. "
-                "Add an intercept, or use another link."
-            )
-        return min(points, key=lambda point: point.deviance)
+    def _from(self, likelihood: Likelihood, start: Point) -> tuple[Likelihood, Point]:
+        self._stopping = replace(self._stopping, first_deviance=start.deviance)
+        return self.maximise(likelihood, start)
 
     def maximise(self, likelihood: Likelihood, start: Point) -> tuple[Likelihood, Point]:
         """Iterate to the optimum or, if rows separate, to the optimum of the others."""
-        is_watching = self._may_separate and self.separation is None
-        size = self._weight * (1 if self._family.is_binomial else max(self._mean, 1))
+        stopping, rows = self._stopping, self._response.rows
+        row_deviance = max(stopping.unit(start), stopping.first_deviance / rows)
+        look_at = row_deviance * max(_LOOK_AT, _LOOK_AT_IN_ALL * rows)
         previous = np.inf
-        for steps, point in enumerate(descend(likelihood, start, self._unit)):
-            self.iterations += 1
-            # Near a finite optimum the decrement squares at each step; on the way to infinity it
-            # only falls by a constant factor.
-            if is_watching and point.decrement > 0.02 * previous:
+        for steps, point in enumerate(descend(likelihood, start, stopping.unit)):
+            self._iterations += 1
+            if stopping.is_met(point) and not is_drifting(likelihood, point):
+                return likelihood, point
+            if self._may_separate and point.decrement > _SLOW * previous:
                 self._check_not_complete(point)
-                if point.decrement < size * max(1e-6, 1e-9 * self._rows):
-                    is_watching = False
-                    if found := self._limit(point.coef, 100 * point.decrement / self._weight):
-                        return found
-            is_done = has_converged(point, self._unit(point), self._tolerance)
-            if is_done or steps >= self.maxiter:
+                if point.decrement < look_at:
+                    look_at = _LOOK_AGAIN * point.decrement
+                    if rest := self._without_separated(likelihood, point):
+                        return self._from(*rest)
+            if steps >= self._maxiter:
                 break
             previous = point.decrement
-        else:
-            is_done = point.decrement < 1e-14 * self._unit(point)
-        if steps >= _FEW_STEPS and self._is_drifting(likelihood, point):
-            # If the first look missed some rows, every row is a suspect now.
-            missed = np.zeros(len(self._whole.design.basis.kept)), np.inf
-            if found := self._limit(*(missed if self.separation else (point.coef, 0.1))):
-                return found
-            if is_done:
-                raise ConvergenceError(
-                    "The fit has no finite optimum: the mean of some rows keeps moving towards "
-                    "the edge of its range. Remove those rows, or use another link."
-                )
-        if is_done:
+        is_flat = stopping.is_met(point) or (
+            steps < self._maxiter and point.decrement < _STALLED * stopping.unit(point)
+        )
+        drifts = is_drifting(likelihood, point)
+        if is_flat and not drifts:
             return likelihood, point
-        advice = self.boundary_advice(likelihood, point)
-        if steps >= self.maxiter:
+        if drifts and self._may_separate and (rest := self._without_separated(likelihood, point)):
+            return self._from(*rest)
+        raise self._failure(likelihood, point, is_flat, is_out_of_steps=steps >= self._maxiter)
+
+    def optimum(self, likelihood: Likelihood, point: Point, observed: bool) -> Optimum:
+        """Take the last step, and return the estimate with its observed or expected information."""
+        final = self._final(likelihood, point, observed)
+        return Optimum(
+            likelihood.design.restricted(None),
+            likelihood.family,
+            point.coef + point.step,
+            final.root,
+            max(final.deviance, 0.0),
+            len(self._whole.design.basis.kept),
+            self._iterations,
+            self._null,
+            self._separation,
+        )
+
+    def _final(self, likelihood: Likelihood, point: Point, observed: bool) -> Point:
+        """Return the deviance and information that the errors rest on."""
+        if advice := self._boundary_advice(likelihood, point):
+            raise ConvergenceError(f"The fit has no interior optimum. {advice}")
+        family = likelihood.family
+        # With a natural link, the last point of the search already has them.
+        if likelihood.firth or (family.is_natural(likelihood.link) and not family.has_scale):
+            return point
+        final = likelihood.point(point.coef + point.step, observed)
+        if final is None:
             raise ConvergenceError(
-                f"The fit did not converge in {count(self.maxiter, 'iteration')}. "
+                "The information is singular at the optimum. Simplify the model."
+            )
+        return final
+
+    def _check_not_complete(self, point: Point) -> None:
+        """Raise if the coefficients so far put every row on its own side, which is a proof."""
+        design, link = self._whole.design, self._whole.link
+        # A row on the wrong side has a deviance of 2 log 2 or more, so this saves most passes.
+        if self._separation or point.deviance > 2 * self._response.weight:
+            return
+        eta = self._whole.columns.predictor(point.coef)
+
+        def misplaced(block: Block) -> int:
+            return int(np.count_nonzero(eta(block) * separation.sides(link, block.response) <= 0))
+
+        if not design.reduce(misplaced):
+            low, high = self._whole.family.support
+            direction = design.basis.to_shifted(point.coef[: len(design.basis.kept)])
+            varies = low < self._response.mean < high
+            raise separation.complete(design, direction if varies else np.zeros(len(direction)))
+
+    def _without_separated(
+        self, likelihood: Likelihood, point: Point
+    ) -> tuple[Likelihood, Point] | None:
+        """Return the likelihood of the other rows and a start, if more rows separate than known."""
+        whole, known = self._whole, self._separation
+        shifted = likelihood.design.basis.to_shifted(point.coef)
+        distance = max(_SUSPECT_MARGIN * point.decrement / self._response.weight, _ALWAYS_SUSPECT)
+        # Among counts, the positive ones settle enough, and every zero can be a suspect.
+        if not whole.family.is_binomial or known:
+            distance = np.inf
+        found = separation.find(whole.design, whole.link, shifted, distance)
+        if found is None or (known and found[0].rows <= known.rows):
+            return None
+        self._separation, factors = found
+        rest = replace(likelihood, design=factors.design)
+        return rest, first_point(rest, factors, self._response.mean)
+
+    def _failure(
+        self, likelihood: Likelihood, point: Point, is_flat: bool, is_out_of_steps: bool
+    ) -> ConvergenceError:
+        if is_flat:
+            return ConvergenceError(
+                "The fit has no finite optimum: the mean of some rows keeps moving towards "
+                "the edge of its range. Remove those rows, or use another link."
+            )
+        advice = self._boundary_advice(likelihood, point)
+        if is_out_of_steps:
+            return ConvergenceError(
+                f"The fit did not converge in {count(self._maxiter, 'iteration')}. "
                 + (advice or "Raise maxiter, or simplify the model.")
             )
-        raise ConvergenceError(
+        return ConvergenceError(
             "The fit did not converge: no step improves the likelihood. "
             + (advice or "Look for extreme rows, or use another link.")
         )
 
-    def _is_drifting(self, likelihood: Likelihood, point: Point) -> bool:
-        """Return whether the next step, however little it gains, still moves some row's η."""
-        if np.isnan(self._link.limits[0]):
-            return False
-        step = point.step
-        return bool(max(likelihood.design.reduce(lambda b: [np.abs(b.dot(step)).max()])) > 1e-3)
-
-    def _check_not_complete(self, point: Point) -> None:
-        """Raise if the coefficients so far put every row on its own side, which is a proof."""
-        design, link, coef = self._whole.design, self._link, point.coef
-        if point.deviance > 2 * self._weight:
-            return
-
-        def misplaced(block: Block) -> int:
-            return int((block.dot(coef) * separation.sides(link, block.response) <= 0).sum())
-
-        if not design.reduce(misplaced):
-            is_varied = self._family.support[0] < self._mean < self._family.support[1]
-            raise separation.complete(design, design.basis.to_shifted(coef) * is_varied)
-
-    def _limit(self, coef: Array, threshold: float) -> tuple[Likelihood, Point] | None:
-        """Return the optimum without the separated rows, if that leaves out more than so far."""
-        if not self._may_separate:
-            return None
-        found = separation.find(self._whole.design, self._link, coef, max(threshold, 1e-3))
-        if found is None or (self.separation and found[0].rows <= self.separation.rows):
-            return None
-        self.separation, factors = found
-        likelihood = replace(self._whole, design=factors.design)
-        return self.maximise(likelihood, self._start(likelihood, factors))
-
-    def boundary_advice(self, likelihood: Likelihood, point: Point) -> str:
+    def _boundary_advice(self, likelihood: Likelihood, point: Point) -> str:
         """Return what to say if some means are at or past the edge of their range, else ""."""
-        (low, high), link = self._family.support, self._link
-        if link.name not in ("identity", "sqrt", "log") or (link.name == "log" and high > 1):
+        (low, high), link = likelihood.family.support, likelihood.link
+        if link.power is not None and link.power > 0:
+            low += _EDGE * abs(self._response.mean)
+        elif link.name == "log" and high < np.inf:
+            low = -np.inf
+        else:
             return ""
         fitted = likelihood.fitted(point.coef)
-        edge = 1e-9 * abs(self._mean) if link.name != "log" else -np.inf
 
         def outside(block: Block) -> int:
-            with np.errstate(all="ignore"):
-                mean = fitted(block).mean
-            return int(((mean <= low + edge) | (mean >= high - 1e-9)).sum())
+            mean = fitted(block).mean
+            return int(np.count_nonzero((mean <= low) | (mean >= high - _EDGE)))
 
         if not (rows := likelihood.design.reduce(outside)):
             return ""
@@ -213,24 +225,3 @@ class Search:
             f"With the {link.name} link, the likelihood peaks where the mean of "
             f"{count(rows, 'row')} leaves its range. Use another link."
         )
-
-
-def _check_response(design: Design, family: Family) -> tuple[float, float]:
-    """Return the total weight and the mean response, or raise if the family cannot have it."""
-
-    def sums(block: Block) -> tuple[float, float, list[float]]:
-        y = block.response
-        return block.total(np.ones(block.size)), block.total(y), [y.min(), y.max()]
-
-    weight, total, ends = design.reduce(sums)
-    (low, high), least, most = family.support, min(ends), max(ends)
-    if least < low or most > high or (family.is_open and least == low):
-        response = design.schema.response
-        need = "above 0" if family.is_open else "0 or more"
-        if family.is_binomial:
-            need = f'from 0 to 1. Name the event, as in "{response} == {most:g} ~ ..."'
-        raise DataError(
-            f"The response {response} ranges from {least:g} to {most:g}, "
-            f"but in a {family.name} model it must be {need}."
-        )
-    return weight, total / weight

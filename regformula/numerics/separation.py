@@ -85,21 +85,22 @@ def at_limits(values: Array, signs: Array) -> Array:
 
 
 def find(
-    design: Design, link: Link, coef: Array, threshold: float
+    design: Design, link: Link, shifted: Array, threshold: float
 ) -> tuple[Separation, Factorization] | None:
     """Return the separation and the design of the remaining rows, or None if there is none.
 
-    A row whose mean at ``coef`` is further than ``threshold`` from its response is settled.
+    A row is settled if its mean, at these coefficients of the shifted columns, is further than
+    ``threshold`` from its response.
     """
     rows = design.table.tally.rows
-    is_settled = partial(_is_settled, link, design.basis.to_shifted(coef), threshold)
+    is_settled = partial(_is_settled, link, shifted, threshold)
     settled = _count(design, is_settled)
     if settled == rows:
         return None
     null = _undetermined(design, is_settled)[0] if settled else _all_directions(design)
     if null is None:
         return None
-    cone = _cone(design, null, link)
+    cone = cone_of(design, null, link)
     if not cone.separates:
         return None
     remains = partial(_remains, null, cone)
@@ -110,7 +111,7 @@ def find(
     null, factors = _undetermined(design, remains)
     if null is None:
         return None
-    return Separation(null, _cone(design, null, link), rows - remaining), factors
+    return Separation(null, cone_of(design, null, link), rows - remaining), factors
 
 
 def _count(design: Design, where: Callable[[Block], Array]) -> int:
@@ -133,7 +134,7 @@ def _lengths(null: NullSpace) -> Array:
     return np.asarray(null.sizes @ np.abs(null.vectors))
 
 
-def _column_sizes(design: Design) -> Array:
+def column_sizes(design: Design) -> Array:
     """Return the root mean square of each shifted column."""
     squares = design.with_basis(design.basis.only_shifted()).gram().diagonal()
     return np.asarray(np.sqrt(squares / design.reduce(lambda b: b.total(np.ones(b.size)))))
@@ -146,17 +147,19 @@ def _undetermined(
     factors = factorize(design.restricted(where))
     if factors.null is None:
         return None, factors
-    return replace(factors.null, sizes=_column_sizes(design)), factors
+    return replace(factors.null, sizes=column_sizes(design)), factors
 
 
 def _all_directions(design: Design) -> NullSpace:
     """Return what is undetermined if no row is settled."""
     basis, width = design.basis, len(design.basis.kept)
     vectors = basis.to_shifted(np.eye(width))
-    return NullSpace(basis.shift, basis.kept, vectors, _column_sizes(design), np.zeros(width))
+    return NullSpace(basis.shift, basis.kept, vectors, column_sizes(design), np.zeros(width))
 
 
-def _cone(design: Design, null: NullSpace, link: Link) -> Cone:
+def cone_of(design: Design, null: NullSpace, link: Link) -> Cone:
+    """Return the combinations of ``null`` that move no row of a design away from its side."""
+
     def rays(block: Block) -> list[Array]:
         signed = null.departures(block) * sides(link, block.response)
         return [distinct_rays(signed.T / _lengths(null))]
@@ -166,7 +169,7 @@ def _cone(design: Design, null: NullSpace, link: Link) -> Cone:
 
 def complete(design: Design, direction: Array) -> SeparationError:
     """Return the error for a model whose shifted columns separate every row along ``direction``."""
-    shares = np.abs(direction) * _column_sizes(design)
+    shares = np.abs(direction) * column_sizes(design)
     parts = {
         label: np.linalg.norm(shares[span])
         for label, span in design.layout.spans.items()

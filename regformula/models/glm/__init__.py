@@ -59,6 +59,8 @@ def probit(formula: str, data: object, **options: Unpack[Options]) -> Model:
 def poisson(formula: str, data: object, **options: Unpack[Options]) -> Model:
     """Make a Poisson regression with the log link.
 
+    Factors after ``|`` are absorbed, as in ``"trade ~ log(distance) | origin + destination"``.
+
     Parameters
     ----------
     formula, data
@@ -82,22 +84,29 @@ def glm(
     family: object = "gaussian",
     link: object = None,
     alpha: float | None = None,
+    var_power: float | None = None,
     **options: Unpack[Options],
 ) -> Model:
     """Make a generalised linear model.
+
+    Factors after ``|`` are absorbed, as in ``"y ~ x | firm + year"``.
 
     Parameters
     ----------
     formula, data
     family : str or statsmodels family
         "gaussian", "binomial", "poisson", "gamma", "inverse_gaussian", "negative_binomial",
-        "quasibinomial" or "quasipoisson".
+        "tweedie", "quasibinomial" or "quasipoisson".
     link : str or statsmodels link, optional
         "identity", "log", "logit", "probit", "cloglog", "loglog", "cauchit", "inverse",
-        "inverse_squared" or "sqrt". By default, the family's usual one.
+        "inverse_squared", "sqrt", or any power, as in "power(0.25)".
+        By default, the family's usual one.
     alpha : float, optional
         The negative binomial's dispersion, in the variance μ + αμ². If it is not given here or in
         a family object, it is estimated.
+    var_power : float, optional
+        The p of the Tweedie family's variance φμ^p. Between 1 and 2, the response is continuous
+        with exact zeros.
     **options
 
     Examples
@@ -108,6 +117,6 @@ def glm(
     >>> res.predict({"species": ["Adelie", "Gentoo"]}).round().tolist()
     [3701.0, 5076.0]
     """
-    distribution, function = family_of(family or "gaussian", link, alpha)
+    distribution, function = family_of(family or "gaussian", link, alpha, var_power)
     is_open = distribution.alpha == 0 and alpha is None and isinstance(family, str)
     return make_model(formula, data, GLM(distribution, function, estimates_alpha=is_open), options)

@@ -15,6 +15,7 @@ from regformula.core.working import Working
 from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.design import Design
+from regformula.errors import Error
 from regformula.inference.diagnostics import (
     Diagnostics,
     Test,
@@ -22,9 +23,10 @@ from regformula.inference.diagnostics import (
     is_binary,
     linear_tests,
 )
+from regformula.numerics.deviance import Likelihood
 from regformula.numerics.families import Family, FamilyRows
 from regformula.numerics.links import Link
-from regformula.numerics.newton import Likelihood, Objective
+from regformula.numerics.newton import Objective
 
 # At this η the mean has reached its limit, and unlike infinity it makes no NaN.
 _FAR = 1e150
@@ -93,7 +95,13 @@ class GLMDeviance(Deviance):
 
     def on_columns(self, fit: Fit, design: Design) -> tuple[float, float]:
         """Return the deviance and the residual degrees of freedom with fewer columns."""
-        if design.layout.names:
+        main = fit.working.main
+        if main.absorbed and main.separation:
+            raise Error(
+                "The separated rows were dropped, and a model without the separating terms would "
+                "need them. Remove those rows or terms, or test with a robust covariance."
+            )
+        if design.layout.names or main.absorbed:
             smaller = Fit.of(self.smaller, design)
             return self.of(smaller), smaller.df_resid
         family, link = self.distribution.family, self.distribution.link

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from regformula.compat.twins import GLMTwin
-from regformula.core.capabilities import Capability, Comparable, Conventions, Lacks, Scores
+from regformula.core.capabilities import Capability, Comparable, Conventions, Lacks, Profile, Scores
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working
@@ -21,7 +21,7 @@ from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.design.needs import Needs
 from regformula.design.schema import Schema
-from regformula.errors import ConvergenceError, Error, choose, count, listing
+from regformula.errors import Error, choose, count, listing
 from regformula.formula.terms import Formula
 from regformula.models.glm import statistics
 from regformula.models.glm.capabilities import (
@@ -33,15 +33,20 @@ from regformula.models.glm.capabilities import (
     residuals_of,
 )
 from regformula.models.least_squares.estimator import perfect_fit
-from regformula.numerics.families import Family, family_of
+from regformula.numerics.absorbed_search import AbsorbedSearch
+from regformula.numerics.deviance import Likelihood
+from regformula.numerics.families import Family
 from regformula.numerics.links import Link
-from regformula.numerics.newton import Likelihood, Point
 from regformula.numerics.overdispersion import estimate_alpha
-from regformula.numerics.search import Search
+from regformula.numerics.search import Optimum, Search
 from regformula.report.layout import MAXIMUM_LIKELIHOOD, METHOD, SummaryLayout
 
 # statsmodels' optimisers all aim at the same maximum, so their names all mean ours.
 _METHODS = ["newton", "irls", "bfgs", "lbfgs", "nm", "powell", "cg", "ncg", "firth"]
+# Firth's iteration converges only linearly.
+_MAXITER, _FIRTH_MAXITER = 200, 1000
+# Below so many observations for each absorbed level, the bias of a logit is 3% or more.
+_SHORT_PANEL = 30
 # Pearson's χ², as a share of the same sum for the means, below which it is rounding error.
 _PERFECT = 1e-28
 _LAYOUT = SummaryLayout(
@@ -53,6 +58,7 @@ _LAYOUT = SummaryLayout(
     classic_title="Generalized Linear Model",
     labels={**METHOD, "family_name": Label("Model Family", "%s", in_glance=False)},
 )
+_NO_PROFILE = "Profile intervals are not available with absorbed factors. Add them with C()."
 _NO_SANDWICH = 'Sandwich errors are not defined for Firth\'s method. Use cov_type="bootstrap".'
 
 
@@ -74,7 +80,7 @@ class GLM:
     name: str = "GLM"
     estimates_alpha: bool = False
 
-    supports = ROW_OPTIONS
+    supports = ROW_OPTIONS | {"absorbed"}
 
     def needs(self, formula: Formula) -> Needs:
         """Return the needs: a binomial response may be successes and failures."""
@@ -95,42 +101,45 @@ class GLM:
         method = (method or "newton").lower()
         choose("method", method, _METHODS)
         choose("scale", scale and str(scale).upper(), [None, "X2"])
-        glm, firth = self, method == "firth"
-        if scale and not self.family.has_scale:
-            glm = replace(glm, family=family_of(f"quasi{self.family.name}")[0], name="GLM")
-        if firth and (glm.family.has_scale or glm.family.alpha is not None):
+        firth, absorbs = method == "firth", bool(design.schema.inputs.absorbed)
+        if firth and (scale or self.family.has_scale or self.family.alpha is not None):
             raise Error('method="firth" is for binomial and Poisson models.')
+        if firth and absorbs:
+            raise Error('method="firth" is not available with absorbed factors. Add them with C().')
         if maxiter is None:
-            maxiter = 1000 if firth else 200
+            maxiter = _FIRTH_MAXITER if firth else _MAXITER
         with own_threads(design.entries):
-            likelihood = Likelihood(design.shifted(), glm.family, glm.link, firth)
-            return glm._estimate(Search(likelihood, maxiter, tol))
+            likelihood = Likelihood(design.shifted(), self.family, self.link, firth)
+            search = (AbsorbedSearch if absorbs else Search)(likelihood, maxiter, tol)
+            likelihood, point = search.run()
+            if self.estimates_alpha:
+                likelihood, point = estimate_alpha(likelihood, point, search.maximise)
+            glm = self
+            if scale:
+                # The dispersion changes the errors, but not the estimates.
+                likelihood = replace(likelihood, family=likelihood.family.with_scale())
+                glm = replace(self, name="GLM")
+            optimum = search.optimum(likelihood, point, observed=glm.name == "Probit")
+            return glm._estimate(optimum, firth)
 
-    def _estimate(self, search: Search) -> Estimate:
-        likelihood, point = search.run()
-        if self.estimates_alpha:
-            likelihood, point = estimate_alpha(likelihood, point, search.maximise)
-        if advice := search.boundary_advice(likelihood, point):
-            raise ConvergenceError(f"The fit has no interior optimum. {advice}")
-        family, firth, design = likelihood.family, likelihood.firth, likelihood.design
+    def _estimate(self, optimum: Optimum, firth: bool) -> Estimate:
+        design, family, absorbed = optimum.design, optimum.family, optimum.absorbed
         distribution = Distribution(family, self.link, observed=self.name == "Probit")
-        coef, final = point.coef + point.step, _at_optimum(likelihood, point, distribution)
-
-        design = design.restricted(None)
         predictor = LinearPredictor(
-            design.basis, null=search.factors.null, separation=search.separation
+            design.basis, null=optimum.null, separation=optimum.separation, absorbed=absorbed
         )
-        working = Working.of([predictor], coef, final.root @ final.root.T, root=final.root)
-        df_resid = design.nobs - len(search.factors.design.basis.kept)
+        root, df_resid = optimum.root, design.nobs - optimum.rank
+        working = Working.of([predictor], optimum.coef, root @ root.T, root=root)
         if family.has_scale:
             working = replace(working, scale=_dispersion(distribution, working, design, df_resid))
         values = {
-            "deviance": max(final.deviance, 0.0),
-            "iterations": search.iterations,
+            "deviance": optimum.deviance,
+            "iterations": optimum.iterations,
             "converged": True,
             "method": "Firth" if firth else "MLE",
             "k_params": working.rank + int(self.estimates_alpha),
             "alpha": family.alpha,
+            "var_power": family.var_power,
             "family_name": family.title if self.name == "GLM" else None,
         }
         if firth:
@@ -144,9 +153,11 @@ class GLM:
             use_t=family.has_scale,
             name=self.name,
             statistics=statistics.of(distribution) | values,
-            notes=self._notes(family, firth),
+            notes=self._notes(family, firth) + self._absorbed_notes(optimum),
             warnings=self._warnings(family, working, df_resid),
             capabilities=self._capabilities(distribution, firth, design.schema),
+            shown=range(absorbed.constant, len(working.params)) if absorbed else None,
+            fitted_on=design if absorbed else None,
         )
 
     def _notes(self, family: Family, firth: bool) -> list[str]:
@@ -154,10 +165,28 @@ class GLM:
             return [
                 "Estimated with Firth's penalty. The likelihood and deviance shown are unpenalised."
             ]
+        if family.var_power is not None:
+            return [f"The variance is scale * mu^{family.var_power:g}."]
         if family.alpha is None:
             return []
         how = "estimated, and held fixed for the errors" if self.estimates_alpha else "given"
         return [f"The variance is mu + alpha * mu^2, with alpha = {family.alpha:.6g} ({how})."]
+
+    def _absorbed_notes(self, optimum: Optimum) -> list[str]:
+        """Say what was absorbed, and warn of Neyman and Scott's incidental-parameter bias."""
+        design, absorbed = optimum.design, optimum.absorbed
+        if absorbed is None:
+            return []
+        notes, is_binomial = list(absorbed.notes), optimum.family.is_binomial
+        trials = design.weights.sum() if design.schema.inputs.trials else design.nobs
+        length = trials / max(absorbed.sizes)
+        if length < _SHORT_PANEL and (is_binomial or self.estimates_alpha):
+            what = "the coefficients away from 0" if is_binomial else "alpha towards 0"
+            notes.append(
+                f"With {length:.3g} observations for each absorbed level, incidental-parameter "
+                f"bias pushes {what}, by a share of order 1/{length:.3g}. More levels do not help."
+            )
+        return notes
 
     def _warnings(self, family: Family, working: Working, df_resid: float) -> list[str]:
         warnings, predictor = [], working.main
@@ -167,11 +196,15 @@ class GLM:
             warnings.append("The counts are not overdispersed, so this is the Poisson fit.")
         if separation := predictor.separation:
             diverging = np.flatnonzero(separation.coefficient_signs(predictor.null) != 0)
-            names = listing([predictor.names[i] for i in diverging], quote=False)
+            first = predictor.absorbed.constant if predictor.absorbed else 0
+            names = listing([predictor.names[i] for i in diverging if i >= first], quote=False)
+            way_out = 'fit(method="firth") gives finite ones.'
+            if predictor.absorbed:
+                way_out = "Those rows were dropped."
             warnings.append(
                 f"Separation: {count(separation.rows, 'row')} can be predicted perfectly, so "
                 f"there is no finite estimate for {names} (NaN if even the sign is open). "
-                'The other estimates are their limits. fit(method="firth") gives finite ones.'
+                f"The other estimates are their limits. {way_out}"
             )
         return warnings
 
@@ -183,14 +216,16 @@ class GLM:
         if is_discrete:
             headings = ("predicted", "se", "ci_lower", "ci_upper")
             conventions = replace(conventions, fittedvalues="linear", prediction_columns=headings)
+        profile: Capability = GLMProfile(distribution, firth)
+        if schema.inputs.absorbed:
+            profile = Lacks(Profile, _NO_PROFILE)
         given_alpha = None if self.estimates_alpha else family.alpha
-        differences = [given_alpha] * (given_alpha is not None) + ["firth"] * firth
         capabilities: list[Capability] = [
             conventions,
             MAXIMUM_LIKELIHOOD if is_discrete else _LAYOUT,
-            Comparable((family.name, self.link.name, *differences)),
+            Comparable((family.name, self.link.name, given_alpha, family.var_power, firth)),
             residuals_of(distribution),
-            GLMProfile(distribution, firth),
+            profile,
             GLMDiagnostics(family),
             GLMTwin(family, distribution.observed, firth, self.estimates_alpha, is_discrete),
             GLMScores(distribution),
@@ -200,18 +235,6 @@ class GLM:
         # As in R, a negative binomial's dispersion stays at the full model's when terms are tested.
         fixed = replace(self, family=family, estimates_alpha=False)
         return [*capabilities, GLMDeviance(distribution, fixed, self.estimates_alpha)]
-
-
-def _at_optimum(likelihood: Likelihood, point: Point, distribution: Distribution) -> Point:
-    """Return the deviance and information that the errors rest on."""
-    family = likelihood.family
-    # With a natural link, the last point of the search already has them.
-    if likelihood.firth or (family.is_natural(likelihood.link) and not family.has_scale):
-        return point
-    final = likelihood.point(point.coef + point.step, distribution.observed)
-    if final is None:
-        raise ConvergenceError("The information is singular at the optimum. Simplify the model.")
-    return final
 
 
 def _dispersion(

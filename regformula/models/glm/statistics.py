@@ -15,8 +15,9 @@ from regformula.core.fit import Fit
 from regformula.design.block import Block, times
 from regformula.models.glm.capabilities import Distribution
 from regformula.models.least_squares.statistics import ratio
+from regformula.numerics.deviance import Likelihood
 from regformula.numerics.families import FamilyRows
-from regformula.numerics.newton import Likelihood, minimise
+from regformula.numerics.newton import minimise
 
 
 def of(distribution: Distribution) -> dict[str, Any]:

@@ -84,7 +84,8 @@ def side_by_side(design: Design) -> tuple[Design, Columns]:
     joint, absorbed = design.with_basis(Basis.of(joint_shift)), None
     floor = np.zeros(len(joint.layout.names))
     if design.schema.inputs.absorbed:
-        joint, absorbed, floor = absorb(joint)
+        absorption = absorb(joint)
+        joint, absorbed, floor = absorption.design, absorption.absorbed, absorption.floor
     # Absorbed factors take the place of an intercept, which then has no cross-products.
     present = np.append(joint.basis.kept, -1)
     moments = np.zeros((len(floor) + 1,) * 2)

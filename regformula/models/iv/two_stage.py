@@ -29,8 +29,6 @@ ROUNDING = 1e-11
 # A residual sum of squares below this share of the terms that cancel in it has lost more than
 # four digits, and is summed from the rows instead.
 _CANCELLATION = 1e-4
-# How much more error than rounding the projection of absorbed factors may leave in the response.
-_PROJECTION_ERROR = 1e4
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +98,6 @@ def solve(design: Design) -> tuple[Design, TwoStages]:
     df_resid = design.nobs - x.rank
     if columns.absorbed:
         df_resid -= columns.absorbed.rank
-        size = max(size, (columns.absorbed.size * _PROJECTION_ERROR) ** 2)
     elif centre := x.basis.shift.response:
         # The response was rounded at its own size, before its centre was taken off.
         size += (centre / x.root[0, 0]) ** 2

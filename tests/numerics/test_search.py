@@ -1,0 +1,147 @@
+"""A shortcut may change the time, never the outcome; and extreme rows keep their pull."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from scipy import optimize, special
+from support import close
+
+import regformula as rf
+from regformula.numerics import head_start
+from regformula.numerics.cone import Cone, distinct_rays
+
+
+def awkward(kind, name, seed):
+    random, n = np.random.default_rng(seed), 10_000
+    x, z = random.normal(size=(2, n))
+    eta = 0.5 * x - 0.3 * z
+    y = random.poisson(np.exp(eta)) if name == "poisson" else 1 * (random.logistic(size=n) < eta)
+    if kind == "skewed":
+        x = np.exp(3 * x)
+    elif kind == "one wild value":
+        x[1] = 9999999
+    elif kind == "a wild row":
+        x[1] = z[1] = 9999999
+    elif kind == "a pattern":
+        y[::9] = 0
+    return pd.DataFrame({"x": x, "z": z, "y": y})
+
+
+@pytest.mark.parametrize("name", ["logit", "probit", "poisson"])
+@pytest.mark.parametrize("kind", ["plain", "skewed", "one wild value", "a wild row", "a pattern"])
+def test_the_head_start_changes_nothing(monkeypatch, kind, name, seeds=range(2)):
+    models = [getattr(rf, name)("y ~ x + z", awkward(kind, name, seed)) for seed in seeds]
+    quick = [model.fit() for model in models]
+    monkeypatch.setattr(head_start, "_FEWEST_ROWS", np.inf)
+    for model, res in zip(models, quick, strict=True):
+        full = model.fit()
+        close([res.params, res.bse], [full.params, full.bse], 1e-7)
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("name", ["logit", "poisson"])
+def test_a_skewed_column_gives_statsmodels_fit(name):
+    data = awkward("skewed", name, 0)
+    ours = getattr(rf, name)("y ~ x + z", data).fit()
+    theirs = getattr(smf, name)("y ~ x + z", data).fit(ours.params * 0.99, disp=0, tol=1e-13)
+    close([ours.params, ours.bse], [theirs.params, theirs.bse], 1e-8)
+
+
+LOG_LIKELIHOODS = {
+    "logit": lambda y, eta: special.log_expit((2 * y - 1) * eta),
+    "probit": lambda y, eta: special.log_ndtr((2 * y - 1) * eta),
+    "cloglog": lambda y, eta: np.where(y, np.log(-np.expm1(-np.exp(eta))), -np.exp(eta)),
+    "log": lambda y, eta: y * eta - np.exp(eta),
+}
+
+
+@pytest.mark.parametrize(
+    ("link", "wild_x", "wild_y"),
+    [("logit", 2000, 0), ("probit", -100, 1), ("cloglog", 15, 0), ("log", -4000, 1)],
+)
+def test_a_row_whose_probability_underflows_keeps_its_pull(link, wild_x, wild_y):
+    x, y = np.array([1, 1, -1, -1, wild_x]), np.array([1, 0, 1, 0, wild_y])
+    counts = np.array([9e6, 1e6, 2e6, 8e6, 1])
+    data, family = {"x": x, "y": y, "n": counts}, "poisson" if link == "log" else "binomial"
+    res = rf.glm("y ~ 0 + x", data, family, link, freq_weights="n").fit()
+
+    def slope(b):
+        with np.errstate(all="ignore"):
+            ahead, behind = (LOG_LIKELIHOODS[link](y, x * (b + h)) for h in (1e-6, -1e-6))
+        return counts @ (ahead - behind)
+
+    best = optimize.brentq(slope, 0.1, 3)
+    close(res.params, [best], 1e-7)
+    with np.errstate(all="ignore"):
+        close(res.llf, counts @ LOG_LIKELIHOODS[link](y, x * best))
+
+
+def test_separation_that_starts_far_out_is_found():
+    data = {"k": [1, 2, 0, 3, 0], "g": list("aabbc"), "o": [0, 0, 0, 0, -300]}
+    with pytest.warns(rf.RegressionWarning, match="Separation"):
+        assert rf.poisson("k ~ g", data, offset="o").fit().params["g[T.c]"] == -np.inf
+
+
+@pytest.mark.parametrize("unit", [1e-30, 1e15])
+def test_the_units_of_a_poisson_response(d, unit):
+    expected = smf.poisson("k ~ x", d).fit(disp=0).params.x
+    close(rf.poisson("k ~ x", d.assign(k=d.k * unit)).fit().params.x, expected)
+
+
+def test_a_second_peak_in_alpha_is_found_in_any_number_of_rows():
+    data = pd.DataFrame(
+        {"x": [0.3, 2.7, -1, -1.6, 1, 1, -0.5, -0.1], "k": [3, 94, 0, 0, 1, 14, 0, 4]}
+    )
+    theirs = smf.negativebinomial("k ~ x", data).fit([0.5, 1.4, 0.4], method="newton", disp=0)
+    res = rf.glm("k ~ x", pd.concat([data] * 100), "negative_binomial").fit()
+    close([*res.params, res.alpha], theirs.params, 1e-7)
+
+
+def test_the_signs_on_a_cone():
+    """The rays leave the directions between (1, 0) and (1, 1)."""
+    cone = Cone.of(distinct_rays(np.array([[0.0, 1], [1, -1], [2, 0], [1, 1]])))
+    functions = np.array([[3.0, -1], [-1, -5], [1, -2], [-1, 3], [0, 0], [0, 7]])
+    close(cone.signs(functions), [1, -1, np.nan, np.nan, 0, 1])
+
+
+@pytest.mark.filterwarnings("ignore::statsmodels.tools.sm_exceptions.ModelWarning")
+@pytest.mark.parametrize(
+    ("response", "family"),
+    [
+        pytest.param("loss", sm.families.Tweedie(var_power=1.5), id="tweedie"),
+        pytest.param("loss", sm.families.Tweedie(sm.families.links.Power(0.3), 1.2), id="power"),
+        pytest.param("pos", sm.families.Tweedie(var_power=2), id="tweedie that is gamma"),
+        pytest.param(
+            "pos",
+            sm.families.Gamma(sm.families.links.Power(-0.5), check_link=False),
+            id="gamma, power",
+        ),
+    ],
+)
+def test_tweedie_and_power_links_match_statsmodels(panel, response, family):
+    data, formula = panel.assign(loss=panel.s * panel.pos).dropna(), f"{response} ~ g + x"
+    ours = rf.glm(formula, data, family, var_weights="w").fit()
+    theirs = smf.glm(formula, data, family=family, var_weights=data.w)
+    theirs = theirs.fit(tol=1e-13, tol_criterion="params")
+    for name in "params bse llf aic deviance null_deviance scale".split():
+        close(getattr(ours, name), getattr(theirs, name), 1e-8)
+
+
+@pytest.mark.parametrize("power", [1.1, 1.5, 1.95])
+def test_a_tweedie_level_of_zeros_is_separated(panel, power):
+    data = panel.assign(loss=1e6 * panel.s * panel.pos * (panel.g != "b"))
+    with pytest.warns(rf.RegressionWarning, match="Separation"):
+        res = rf.glm("loss ~ g + x", data, "tweedie", var_power=power).fit()
+    limit = rf.glm("loss ~ g + x", data[data.g != "b"], "tweedie", var_power=power).fit()
+    close(res.params[["g[T.b]", "x"]], [-np.inf, limit.params.x])
+    close(res.deviance, limit.deviance)
+
+
+@pytest.mark.parametrize("alpha", [0.5, None])
+def test_a_negative_binomial_with_pearsons_scale(panel, alpha):
+    ours = rf.glm("k ~ x + g", panel, "negative_binomial", alpha=alpha).fit(scale="X2")
+    family = sm.families.NegativeBinomial(alpha=ours.alpha)
+    theirs = smf.glm("k ~ g + x", panel, family=family).fit(scale="X2", tol=1e-13)
+    close([ours.bse.x, ours.scale], [theirs.bse.x, theirs.scale], 1e-7)
