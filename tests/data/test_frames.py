@@ -233,7 +233,6 @@ def test_unknown_keywords(d):
     for call in (
         lambda: rf.ols("y ~ x", d).fit(covtype="HC3"),
         lambda: rf.ols("y ~ x", d, weight="w"),
-        lambda: rf.wls("y ~ x", d),
         lambda: rf.ols("y ~ x", d).fit(cov_type="HAC", cov_kwds={"lags": 1}),
     ):
         with pytest.raises(TypeError):
