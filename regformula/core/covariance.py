@@ -1,10 +1,19 @@
-"""A covariance of the working coefficients, with what its tests need."""
+"""A covariance of the working coefficients, with what its tests need.
+
+A sandwich may be singular. If a regressor is the only one to vary within its cluster, say, that
+cluster's residuals sum to zero, and the variance along some direction is only rounding error. A
+two-way covariance is a difference, and may be negative. Both are judged for each quantity by
+itself, so the verdict depends neither on units and codings nor on what else the model reports.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
+from scipy.linalg import lapack
 
 from regformula.core.capabilities import DegreesOfFreedom
 from regformula.data.values import Array
@@ -29,6 +38,15 @@ class Covariance:
     unknown : ndarray, optional
         Directions, one in each column, along which the variance could not be estimated. They
         have unit length in the metric of the inverse bread.
+    is_wishart : bool
+        Whether ``degrees`` takes it for a Wishart matrix, which makes joint tests Hotelling's T².
+    floor : ndarray, optional
+        For each coefficient, how much variance rounding alone may give. It is set only if
+        ``matrix`` falls below it in some direction.
+    reserve : ndarray, optional
+        What stands in for ``matrix`` where that gives no positive variance.
+    reason : str
+        Why a variance may be zero.
     """
 
     matrix: Array
@@ -41,3 +59,54 @@ class Covariance:
     degrees: DegreesOfFreedom | None = None
     unknown: Array | None = None
     warnings: tuple[str, ...] = ()
+    is_wishart: bool = False
+    floor: Array | None = None
+    reserve: Array | None = None
+    reason: str = "the residuals that would estimate it are zero, as in a level with one row"
+
+    def variances(self, gradients: Array) -> tuple[Array, Array]:
+        """Return the variance for each row of gradients, and where ``matrix`` gave none."""
+        variances = _quadratic(self.matrix, gradients)
+        if self.floor is None:
+            return variances, np.zeros(len(variances), dtype=bool)
+        floors = np.square(gradients) @ self.floor
+        failed = variances < floors
+        if self.reserve is not None:
+            variances[failed] = _quadratic(self.reserve, gradients[failed])
+        return np.where(variances < floors, np.nan, variances), failed
+
+    def jointly(self, gradients: Array) -> Array | None:
+        """Return the covariance of several quantities, or None if it is singular."""
+        if self.floor is None:
+            return np.asarray(gradients @ self.matrix @ gradients.T)
+        floors = (gradients * self.floor) @ gradients.T
+        for matrix in (self.matrix, self.reserve):
+            if matrix is not None:
+                joint: Array = gradients @ matrix @ gradients.T
+                if is_positive_definite(joint - floors):
+                    return joint
+        return None
+
+    def explain(self, lost: str | None, replaced: str | None = None) -> list[str]:
+        """Return the warnings for quantities that have no variance, or that of the reserve."""
+        warnings = []
+        if lost:
+            warnings.append(
+                f"The variance of {lost} cannot be estimated, so errors and tests are NaN: "
+                f"{self.reason}."
+            )
+        if replaced:
+            warnings.append(
+                f"The two-way variance of {replaced} is not positive, so the sum of the one-way "
+                "variances is used, which is conservative."
+            )
+        return warnings
+
+
+def is_positive_definite(matrix: Array) -> bool:
+    """Return whether a symmetric matrix has a Cholesky factor."""
+    return not len(matrix) or not lapack.dpotrf(matrix, lower=True)[1]
+
+
+def _quadratic(matrix: Array, rows: Array) -> Array:
+    return np.asarray(np.einsum("ij,ij->i", rows @ matrix, rows))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -27,12 +27,12 @@ from regformula.core.estimate import Estimate, Estimator
 from regformula.core.predictor import Predictor, ThroughLink
 from regformula.core.quantities import Quantities
 from regformula.core.working import LinearPredictor, Working
-from regformula.data.values import Array
+from regformula.data.values import Array, quotient
 from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.design.schema import Schema
 from regformula.design.stack import Stack
-from regformula.errors import Error, choose
+from regformula.errors import Error, choose, count, warn
 from regformula.numerics.links import Link, link_of
 from regformula.numerics.restrictions import orthonormal, standardised
 
@@ -238,10 +238,24 @@ class Fit:
         """Their covariance."""
         working, covariance = self.working, self.covariance
         cov = working.cov if covariance.is_own else working.covariance_of_params(covariance.matrix)
+        if covariance.floor is not None:
+            cov = self._with_judged_variances(cov)
         if covariance.unknown is not None:
             lost = self._is_unknown(working.gradients)
             cov = np.where(lost | lost[:, None], np.nan, cov)
         return np.asarray(cov[self.shown][:, self.shown])
+
+    def _with_judged_variances(self, cov: Array) -> Array:
+        """Return the parameters' covariance, with the variances that `infer` would give."""
+        working, covariance = self.working, self.covariance
+        variances, failed = covariance.variances(working.gradients)
+        if covariance.reserve is not None and np.isfinite(variances[failed]).any():
+            # With the reserve's correlations, the matrix is one that a distribution can have.
+            cov = working.covariance_of_params(covariance.reserve)
+            factors = _root(quotient(variances, cov.diagonal(), 0.0))
+            cov = cov * factors * factors[:, None]
+        lost = np.isnan(variances)
+        return np.where(lost | lost[:, None], np.nan, cov)
 
     @cached
     def bse(self) -> Array:
@@ -260,7 +274,12 @@ class Fit:
     def infer(self, values: Array, gradients: Array) -> Quantities:
         """Return estimates with errors by the delta method, given a gradient in each row."""
         covariance = self.covariance
-        variances = np.einsum("ij,ij->i", gradients @ covariance.matrix, gradients)
+        variances, failed = covariance.variances(gradients)
+        if failed.any():
+            lost = np.count_nonzero(np.isnan(variances[failed]))
+            counts = [count(n, "estimate") if n else None for n in (lost, failed.sum() - lost)]
+            for warning in covariance.explain(*counts):
+                warn(warning)
         errors = _root(np.where(self._is_unknown(gradients), np.nan, variances))
         df = covariance.degrees.each(self, gradients) if covariance.degrees else covariance.df
         return Quantities(values, errors, df, covariance.use_t)
@@ -287,7 +306,9 @@ class Fit:
         basis, rank = basis / units, len(basis) - start
         if not rank or (cov is None and self._is_unknown(basis).any()):
             return Wald(np.nan, rank, covariance.df)
-        matrix = basis @ (covariance.matrix if cov is None else cov) @ basis.T
+        matrix = covariance.jointly(basis) if cov is None else basis @ cov @ basis.T
+        if matrix is None:
+            return Wald(np.nan, rank, covariance.df)
         effects = standardised(basis @ self.working.coef - values, matrix)[start:]
         df = covariance.df
         if covariance.degrees and cov is None:
@@ -296,7 +317,15 @@ class Fit:
             tested = basis[start:] - shares.T @ basis[:start]
             # Satterthwaite's depend a little on how restrictions are written, so prefer those.
             df = covariance.degrees.joint(self, tested if start or len(rows) > rank else rows)
+            if covariance.is_wishart:
+                effects = effects * np.sqrt(df / (df + rank - 1))
         return Wald(float(effects @ effects), rank, df)
+
+    def explain(self, tests: Sequence[Wald]) -> None:
+        """Warn if the covariance was too singular for any of some tests."""
+        lost = [test for test in tests if test.rank and np.isnan(test.chi2)]
+        if lost and self.covariance.floor is not None:
+            warn(self.covariance.explain(f"all restrictions of {count(len(lost), 'test')}")[0])
 
     def _is_unknown(self, gradients: Array) -> Array:
         unknown = self.covariance.unknown

@@ -177,11 +177,12 @@ def _removing(predictor: LinearPredictor, labels: tuple[str, ...]) -> tuple[Arra
 
 def _wald_tests(fit: Fit, rows: list[_Row], kind: int, cov: Array | None) -> list[Wald]:
     """Return each term's test, under the fit's covariance unless ``cov`` replaces it."""
-    is_plain = cov is not None or not (fit.covariance.degrees or fit.covariance.unknown is not None)
+    is_plain = cov is not None or (fit.covariance.is_own and not fit.covariance.degrees)
     if kind == 1 and is_plain and len(fit.working.predictors) == 1:
         tests = _in_sequence(fit, rows, fit.covariance.matrix if cov is None else cov)
     else:
         tests = [_wald_test(fit, row, kind, cov) for row in rows]
+    fit.explain(tests)
     pairs = zip(tests, rows, strict=True)
     return [test._replace(chi2=np.nan) if _is_separated(fit, row) else test for test, row in pairs]
 

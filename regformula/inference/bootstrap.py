@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from numbers import Integral
 
 import numpy as np
+import pandas as pd
 
+from regformula.core.capabilities import Scores
 from regformula.core.covariance import Covariance
 from regformula.core.fit import Fit
 from regformula.core.working import Working
 from regformula.data.progress import progress_bar
 from regformula.data.values import Array
 from regformula.design.block import times
-from regformula.design.rows import Rows
+from regformula.design.design import Design
 from regformula.errors import ConvergenceError, DataError, Error, count
-from regformula.inference.sandwich import cluster_counts
+from regformula.inference.sandwich import FEW_CLUSTERS, describe_clusters, is_nested, one_way
 
 # Leaving out more resamples than this would misstate the spread.
 _MOST_FAILURES = 0.1
@@ -24,37 +26,71 @@ _MOST_FAILURES = 0.1
 
 def bootstrap(fit: Fit, reps: int = 999, seed: int = 0, progress: bool = True) -> Covariance:
     """Return the covariance of the refits to resampled rows or clusters."""
-    rows, clusters = fit.design.held("The bootstrap"), cluster_counts(fit)
-    if reps < 2:
-        raise Error(f"reps must be 2 or more, not {reps}.")
-    if len(clusters) > 1 or clusters == [1]:
-        raise DataError("The bootstrap takes one cluster variable, with two clusters or more.")
+    check_reps(reps)
     if any(predictor.separation for predictor in fit.working.predictors):
         raise Error('Separated estimates cannot be bootstrapped. Add method="firth".')
-    draw, draws = _sampler(rows, np.random.default_rng(seed)), []
+    random, covariance = np.random.default_rng(seed), fit.covariance
+    _check_groups_stay_whole(fit)
+    if fit.schema.inputs.clusters:
+        codes, clusters = one_way(fit, "The bootstrap")
+        describe_clusters(fit, [clusters])
+        draw, unit = partial(_by_cluster, fit.design, codes, clusters), count(clusters, "cluster")
+        covariance = replace(covariance, df=clusters - 1, reason=FEW_CLUSTERS)
+    else:
+        draw, unit = partial(_by_row, fit.design), "rows"
+
+    draws, failures = [], []
     with progress_bar("Bootstrap", "fits", reps, progress) as bar:
         for _ in range(reps):
-            # Samples with no estimate are counted below.
-            with suppress(Error, np.linalg.LinAlgError):
-                again = fit.refit(fit.design.with_rows(draw())).working
-                if np.array_equal(np.isfinite(again.params), np.isfinite(fit.working.params)):
-                    draws.append(_in_columns_of(fit.working, again))
+            try:
+                draws.append(_refitted(fit, draw(random)))
+            except (Error, np.linalg.LinAlgError) as error:
+                failures.append(str(error))
+            if len(failures) > _MOST_FAILURES * reps:
+                raise ConvergenceError(
+                    f"{len(failures):,} of the first {len(failures) + len(draws):,} bootstrap "
+                    "samples had no estimate. Merge rare levels, or use a sandwich covariance. "
+                    f"The first failure was: {failures[0]}"
+                )
             bar.update()
-    failed = reps - len(draws)
-    if failed > _MOST_FAILURES * reps or len(draws) < 2:
-        raise ConvergenceError(
-            f"{failed:,} of {reps:,} bootstrap samples had no estimate, as with rare levels "
-            "or separation. Merge the rare levels, or use a sandwich covariance."
-        )
-    unit = count(clusters[0], "cluster") if clusters else "rows"
-    left_out = f"{failed:,} bootstrap samples had no estimate and are left out."
+    left_out = f"Left out {count(len(failures), 'bootstrap sample')} that had no estimate."
     return replace(
-        fit.covariance,
+        covariance,
         matrix=np.atleast_2d(np.cov(np.array(draws).T)),
-        df=clusters[0] - 1 if clusters else fit.covariance.df,
         description=f"from {reps:,} bootstrap samples of {unit} (seed {seed})",
-        warnings=(left_out,) if failed else (),
+        warnings=(left_out,) if failures else (),
     )
+
+
+def check_reps(reps: int) -> None:
+    """Raise unless this is a possible number of bootstrap samples."""
+    if not isinstance(reps, Integral) or reps < 2:
+        raise Error(f"reps must be a whole number, 2 or more, not {reps!r}.")
+
+
+def _check_groups_stay_whole(fit: Fit) -> None:
+    """Raise if a resample would split groups whose rows depend on each other.
+
+    A model with scores is a sum over rows, and its groups are only strata.
+    """
+    rows = fit.design.held("The bootstrap")
+    if fit.find(Scores):
+        return
+    for name, item in fit.schema.inputs.groups.items():
+        if not (rows.clusters and is_nested(rows.groups[name], rows.clusters[0])):
+            raise DataError(
+                f"The rows of each {item.label} depend on each other, so the bootstrap must "
+                "resample whole groups. Give cluster=, with clusters that contain them."
+            )
+
+
+def _refitted(fit: Fit, design: Design) -> Array:
+    """Return a resample's working coefficients, or raise if it lacks any."""
+    again = fit.refit(design).working
+    is_finite = np.isfinite(fit.working.params)
+    if not np.array_equal(np.isfinite(again.params), is_finite):
+        raise DataError("A coefficient is not identified or is infinite, as with a rare level.")
+    return _in_columns_of(fit.working, again)
 
 
 def _in_columns_of(working: Working, other: Working) -> Array:
@@ -69,20 +105,33 @@ def _in_columns_of(working: Working, other: Working) -> Array:
     return np.concatenate(parts)
 
 
-def _sampler(rows: Rows, random: np.random.Generator) -> Callable[[], Rows]:
-    def by_cluster() -> Rows:
-        codes = rows.clusters[0]
-        size = int(codes.max()) + 1
-        return repeated(np.bincount(random.integers(size, size=size), minlength=size)[codes])
+def _by_row(design: Design, random: np.random.Generator) -> Design:
+    rows = design.held("The bootstrap")
+    if (frequencies := rows.frequencies) is None:
+        return design.with_rows(rows.select(random.integers(rows.size, size=rows.size)))
+    counts = random.multinomial(round(frequencies.sum()), frequencies / frequencies.sum())
+    weights = times(rows.weights, counts / frequencies)
+    rows = replace(rows, weights=weights, frequencies=counts.astype(float))
+    return design.with_rows(rows.select(np.flatnonzero(counts)))
 
-    def by_row() -> Rows:
-        if (frequencies := rows.frequencies) is None:
-            return rows.select(random.integers(rows.size, size=rows.size))
-        counts = random.multinomial(round(frequencies.sum()), frequencies / frequencies.sum())
-        weights = times(rows.weights, counts / frequencies)
-        return replace(rows, weights=weights, frequencies=1.0 * counts).select(counts.nonzero()[0])
 
-    def repeated(counts: Array) -> Rows:
-        return rows.select(np.repeat(np.arange(rows.size), counts))
+def _by_cluster(design: Design, codes: Array, clusters: int, random: np.random.Generator) -> Design:
+    """Resample clusters. The groups within a cluster that is drawn twice become distinct ones.
 
-    return by_cluster if rows.clusters else by_row
+    Absorbed levels need not: two copies of a level's rows would have the same effect anyway.
+    """
+    rows = design.held("The bootstrap")
+    repeats = np.bincount(random.integers(clusters, size=clusters), minlength=clusters)[codes]
+    positions = np.repeat(np.arange(rows.size), repeats)
+    nested = [name for name, groups in rows.groups.items() if is_nested(groups, codes)]
+    if not nested or design.origin is None:
+        return design.with_rows(rows.select(positions))
+    drawn, schema = rows.select(positions).part(0, len(positions)), design.schema
+    copy = np.arange(len(positions)) - np.repeat(repeats.cumsum() - repeats, repeats)
+    groups, levels, crossings = dict(drawn.groups), dict(schema.levels), dict(schema.crossings)
+    for name in nested:
+        item = schema.inputs.groups[name]
+        groups[name], levels[item] = pd.factorize(copy * len(schema.levels[item]) + groups[name])
+        crossings.pop(item, None)
+    origin = replace(design.origin, schema=replace(schema, levels=levels, crossings=crossings))
+    return replace(design.with_rows(replace(drawn, groups=groups)), origin=origin)

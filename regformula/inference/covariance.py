@@ -6,12 +6,23 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from regformula.core.capabilities import OwnCovariance
-from regformula.core.covariance import Covariance
+from regformula.core.covariance import Covariance, is_positive_definite
 from regformula.core.fit import Fit
+from regformula.data.values import quotient
 from regformula.errors import Error, choose, listing
+from regformula.inference.autocorrelation import newey_west
 from regformula.inference.bootstrap import bootstrap
-from regformula.inference.sandwich import clustered, heteroskedastic, newey_west
+from regformula.inference.few_clusters import leverage_adjusted
+from regformula.inference.sandwich import clustered, heteroskedastic
+
+# The share of the classical variance, or of its own if that is larger, that rounding may leave in
+# a sandwich. Products lose about 1e-16, and iterations that stop near the optimum a little more.
+_ROUNDING = 1e-12
+# The relative error of a fitted value, which is also in the residuals.
+_FITTED_ROUNDING = 16 * 2.0**-52
 
 
 class _Type(NamedTuple):
@@ -20,17 +31,20 @@ class _Type(NamedTuple):
     compute: Callable[..., Covariance]
     keywords: tuple[str, ...] = ()
     takes_clusters: bool = False
+    needs_clusters: bool = False
 
 
 def _as_it_is(fit: Fit) -> Covariance:
     return fit.covariance
 
 
+_LAGS = ("maxlags", "use_correction", "kernel")
 _TYPES = {
     "nonrobust": _Type(_as_it_is),
     **dict.fromkeys(["HC0", "HC1", "HC2", "HC3"], _Type(heteroskedastic)),
-    "cluster": _Type(clustered, ("use_correction", "df_correction"), takes_clusters=True),
-    "HAC": _Type(newey_west, ("maxlags", "use_correction", "kernel")),
+    "cluster": _Type(clustered, ("use_correction", "df_correction"), True, True),
+    **dict.fromkeys(["CR2", "CR3"], _Type(leverage_adjusted, (), True, True)),
+    "HAC": _Type(newey_west, _LAGS),
     "bootstrap": _Type(bootstrap, ("reps", "seed", "progress"), takes_clusters=True),
 }
 
@@ -47,7 +61,7 @@ def choose_type(
     if name not in own and (unknown := set(keywords) - set(_TYPES[name].keywords)):
         known = listing(_TYPES[name].keywords) or "none"
         raise TypeError(f"cov_kwds has {listing(unknown)}, but cov_type={name!r} takes {known}.")
-    if name == "cluster" and not is_clustered:
+    if name in _TYPES and _TYPES[name].needs_clusters and not is_clustered:
         raise Error('Clustered errors need the clusters, as in fit(cluster="firm").')
     if is_clustered and not (name in _TYPES and _TYPES[name].takes_clusters):
         raise Error(f"cov_type={name!r} does not use clusters. Leave out one of the two.")
@@ -71,8 +85,29 @@ def with_covariance(
         if cov_type != "nonrobust":
             own = replace(own, name=cov_type, is_own=False, degrees=None)
         covariance = _TYPES[cov_type].compute(replace(fit, covariance=own), **keywords)
+        if not (covariance.is_own or fit.is_perfect):
+            covariance = _judged(fit, covariance)
     use_t = covariance.use_t if use_t is None else use_t
     return replace(fit, covariance=replace(covariance, use_t=use_t, options=options))
+
+
+def _judged(fit: Fit, covariance: Covariance) -> Covariance:
+    """Return the covariance with its floor and warnings, if it falls below rounding error."""
+    working, matrix = fit.working, covariance.matrix
+    units = working.bread.diagonal()
+    squares_of_fit = quotient(working.coef**2, units, 0.0).sum()
+    floor = _ROUNDING * np.maximum(working.scale * units, np.abs(matrix.diagonal()))
+    floor += _FITTED_ROUNDING**2 * squares_of_fit * units
+    if not np.isfinite(floor).all() or is_positive_definite(matrix - np.diag(floor)):
+        return covariance
+    covariance = replace(covariance, floor=floor)
+    variances, failed = covariance.variances(fit.gradients)
+    failed &= np.isfinite(fit.params)
+    is_lost = np.isnan(variances)
+    lost, replaced = (
+        listing(fit.names[failed & mask], quote=False) for mask in (is_lost, ~is_lost)
+    )
+    return replace(covariance, warnings=(*covariance.warnings, *covariance.explain(lost, replaced)))
 
 
 def alike(fit: Fit, model: Fit) -> Fit:

@@ -127,14 +127,21 @@ def t_test(fit: Fit, hypothesis: Any) -> TTest:
     )
 
 
-def wald_test(fit: Fit, hypothesis: Any, use_f: bool) -> JointTest:
-    """Test the restrictions together."""
+def restrictions(fit: Fit, hypothesis: Any) -> tuple[Restrictions, Array, Array]:
+    """Return the restrictions, and R and q for which they are R θ = q, at least to first order."""
     found, gradients = _read(fit, hypothesis)
     if found.is_linear:
         targets = found.targets - found.gradients @ fit.working.origin[fit.shown]
     else:
         targets = gradients @ fit.working.coef - (found.effects - found.targets)
+    return found, gradients, targets
+
+
+def wald_test(fit: Fit, hypothesis: Any, use_f: bool) -> JointTest:
+    """Test the restrictions together."""
+    found, gradients, targets = restrictions(fit, hypothesis)
     test = fit.wald(gradients, targets)
+    fit.explain([test])
     statistic, name = (test.chi2 / test.rank, "F") if use_f else (test.chi2, "chi2")
     return JointTest(statistic, test.p_value(use_f), test.rank, test.df, name, found.labels)
 

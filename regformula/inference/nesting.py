@@ -207,6 +207,7 @@ def _wald(small: Fit, big: Fit) -> Wald:
             "The models differ in more than their coefficients, which a Wald test cannot judge. "
             "Compare them under their own covariance."
         )
+    big.explain([test])
     return test
 
 

@@ -1,4 +1,4 @@
-"""Sandwich covariances: robust to heteroskedasticity, clustered, and Newey-West.
+"""Sandwich covariances: robust to heteroskedasticity, and clustered.
 
 Each is B M B'. The bread B and the scores come from the estimate's `Scores`, and the meat M
 estimates the variance of the scores' sum (Zeileis 2006; Cameron and Miller 2015).
@@ -7,6 +7,7 @@ estimates the variance of the scores' sum (Zeileis 2006; Cameron and Miller 2015
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,11 +19,16 @@ from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.design.block import Block, summing
 from regformula.design.stack import Stack
-from regformula.errors import DataError, Error, choose, count, listing
+from regformula.errors import DataError, count
 from regformula.inference.leverage import check_has_leverage, leverage, room_left
 
+FEW_CLUSTERS = (
+    "too few clusters bear on it, as when a regressor marks one cluster or there are more "
+    "restrictions than clusters. Use finer clusters"
+)
 
-class _Scored:
+
+class Scored:
     """A fit's rows with their scores."""
 
     def __init__(self, fit: Fit) -> None:
@@ -45,13 +51,14 @@ class _Scored:
         return replace(covariance, matrix=bread @ meat @ bread.T)
 
 
-def _small_sample(fit: Fit, numerator: float, regained: int = 0) -> float:
+def small_sample(fit: Fit, numerator: float, regained: int = 0) -> float:
+    """Return a factor such as n / (n - k), where k leaves out ``regained`` parameters."""
     return numerator / (fit.df_resid + regained) if fit.df_resid > 0 else np.nan
 
 
 def heteroskedastic(fit: Fit) -> Covariance:
     """Return HC0 to HC3: M = Σ score score' / (1 - h)^power (MacKinnon and White 1985)."""
-    name, scored = fit.covariance.name, _Scored(fit)
+    name, scored = fit.covariance.name, Scored(fit)
     power = {"HC2": 1, "HC3": 2}.get(name, 0)
     if power:
         check_has_leverage(fit, name, "Use HC1 or clusters.")
@@ -70,7 +77,7 @@ def heteroskedastic(fit: Fit) -> Covariance:
         return stack.cross({(i, j): weights[i] * shares[j] for i, j in pairs}), pinned
 
     meat, pinned = scored.design.reduce(sums, wide=bool(power))
-    factor = _small_sample(fit, fit.design.nobs) if name == "HC1" else 1
+    factor = small_sample(fit, fit.design.nobs) if name == "HC1" else 1
     covariance = scored.around(factor * meat, f"robust to heteroskedasticity ({name})")
     if not pinned or fit.is_perfect:
         return covariance
@@ -100,15 +107,11 @@ class _ClusterSums:
         return _ClusterSums([keys], [summing(codes, len(keys), None) @ np.vstack(self.sums)])
 
 
-def cluster_counts(fit: Fit) -> list[int]:
-    """Return the number of clusters in each way of clustering."""
-    return [len(fit.schema.levels[item]) for item in fit.schema.inputs.clusters]
+def sums_by_cluster(scored: Scored, sizes: Sequence[int]) -> list[tuple[Array, Array]]:
+    """Return the codes that occur and their sums of scores: for each way, then for two crossed.
 
-
-def clustered(fit: Fit, use_correction: bool = True, df_correction: bool = True) -> Covariance:
-    """Return M = Σ u u' over the clusters' sums of scores u; two ways add, less their crossing."""
-    scored, sizes, absorbed = _Scored(fit), cluster_counts(fit), fit.working.main.absorbed
-    labels = [item.label for item in fit.schema.inputs.clusters]
+    ``sizes`` has the number of possible codes in each way of clustering.
+    """
 
     def sums(block: Block) -> tuple[_ClusterSums, ...]:
         (stack, weights), ways, parts = scored.of(block), list(block.rows.clusters), []
@@ -123,68 +126,76 @@ def clustered(fit: Fit, use_correction: bool = True, df_correction: bool = True)
                 parts.append(_ClusterSums([keys], [stack.sums_by(codes, len(keys), weights)]))
         return tuple(parts)
 
-    totals = [part.compact().sums[0] for part in scored.design.reduce(sums, wide=len(sizes) == 2)]
-    counts = [len(total) for total in totals]
-    for label, groups in zip(labels, counts, strict=False):
+    parts = [part.compact() for part in scored.design.reduce(sums, wide=len(sizes) == 2)]
+    return [(part.keys[0], part.sums[0]) for part in parts]
+
+
+def cluster_levels(fit: Fit) -> list[int]:
+    """Return the number of codes in each way of clustering. Dropped rows may have some alone."""
+    return [len(fit.schema.levels[item]) for item in fit.schema.inputs.clusters]
+
+
+def describe_clusters(fit: Fit, counts: Sequence[int]) -> str:
+    """Return words such as "firm (50 clusters)", or raise if a way has only one cluster."""
+    words = []
+    for item, groups in zip(fit.schema.inputs.clusters, counts, strict=False):
         if groups < 2:
             raise DataError(
-                f"{label} has one cluster in the fitted rows, and at least two are needed."
+                f"{item.label} has one cluster in the fitted rows, and at least two are needed."
             )
-    meat = np.zeros((totals[0].shape[1],) * 2)
-    for total, groups, sign in zip(totals, counts, (1, 1, -1), strict=False):
-        # statsmodels corrects each way by its own count, and fixest all by the smallest.
-        groups = min(counts) if absorbed else groups
-        meat += sign * (groups / (groups - 1) if use_correction else 1) * (total.T @ total)
+        words.append(f"{item.label} ({count(groups, 'cluster')})")
+    return " and ".join(words)
+
+
+def is_nested(inner: Array, outer: Array) -> bool:
+    """Return whether rows that share an ``inner`` code always share an ``outer`` one."""
+    owner = np.empty(int(inner.max()) + 1, dtype=outer.dtype)
+    owner[inner] = outer
+    return np.array_equal(owner[inner], outer)
+
+
+def one_way(fit: Fit, need: str) -> tuple[Array, int]:
+    """Return each fitted row's cluster, numbered without gaps, and the number of clusters."""
+    ways = fit.design.held(need).clusters
+    if len(ways) != 1:
+        raise DataError(f'{need} takes one cluster variable, as in fit(cluster="firm").')
+    is_used = np.bincount(ways[0]) > 0
+    codes = ways[0] if is_used.all() else (is_used.cumsum() - 1)[ways[0]]
+    return codes.astype(np.intp, copy=False), int(is_used.sum())
+
+
+def clustered(
+    fit: Fit, use_correction: bool | None = None, df_correction: bool = True
+) -> Covariance:
+    """Return M = Σ u u' over the clusters' sums of scores u; two ways add, less their crossing.
+
+    That difference may be negative along some directions. There the crossing is not subtracted
+    (Davezies, D'Haultfœuille and Guyonvarch 2021, "Empirical process results for exchangeable
+    arrays").
+    """
+    scored, absorbed = Scored(fit), fit.working.main.absorbed
+    if use_correction is None:
+        use_correction = fit.conventions.corrects_clusters
+    totals = [sums for _, sums in sums_by_cluster(scored, cluster_levels(fit))]
+    counts = [len(total) for total in totals]
+    description = f"clustered by {describe_clusters(fit, counts)}"
+    meats = [total.T @ total for total in totals]
     if use_correction:
         nested = absorbed.nested_rank(fit.design.held("Absorbing factors")) if absorbed else 0
-        meat *= _small_sample(fit, fit.design.nobs - 1, nested)
-    ways = [f"{label} ({count(n, 'cluster')})" for label, n in zip(labels, counts, strict=False)]
-    covariance = scored.around(meat, f"clustered by {' and '.join(ways)}")
-    if df_correction:
-        covariance = replace(covariance, df=min(counts) - 1)
-    return _repaired(fit, covariance) if len(labels) == 2 and not fit.is_perfect else covariance
+        for meat, groups in zip(meats, counts, strict=True):
+            # statsmodels corrects each way by its own count, and fixest all by the smallest.
+            groups = min(counts) if absorbed else groups
+            meat *= groups / (groups - 1) * small_sample(fit, fit.design.nobs - 1, nested)
+    if len(meats) == 1:
+        covariance = scored.around(meats[0], description)
+    else:
+        first, second, crossed = meats
+        reserve = scored.around(first + second, description).matrix
+        covariance = replace(scored.around(first + second - crossed, description), reserve=reserve)
+    df = min(counts) - 1 if df_correction else covariance.df
+    return replace(covariance, df=df, reason=FEW_CLUSTERS)
 
 
-def _repaired(fit: Fit, covariance: Covariance) -> Covariance:
-    """Deal with a two-way covariance, which being a difference can have negative variances."""
-    sizes = np.sqrt(fit.working.bread.diagonal())
-    spectrum = np.linalg.eigvalsh(covariance.matrix / sizes / sizes[:, None])
-    if not fit.working.main.absorbed or not (spectrum > 0).any():
-        negative = fit.names[replace(fit, covariance=covariance).cov_params.diagonal() < 0]
-        text = f"The two-way variance of {listing(negative)} is negative, so the error is NaN."
-        return replace(covariance, warnings=(text,)) if len(negative) else covariance
-    if spectrum[0] >= 0:
-        return covariance
-    to_raw = fit.working.gradients[fit.design.basis.kept]
-    values, vectors = np.linalg.eigh(to_raw @ covariance.matrix @ to_raw.T)
-    root = np.linalg.solve(to_raw, vectors * np.sqrt(np.maximum(values, 0)))
-    text = "The two-way covariance had negative eigenvalues, which are set to zero, as in fixest."
-    return replace(covariance, matrix=root @ root.T, warnings=(text,))
-
-
-def default_lags(rows: int) -> int:
-    """Return Newey and West's rule of thumb."""
-    return int(4 * (rows / 100) ** (2 / 9))
-
-
-def newey_west(
-    fit: Fit, maxlags: int | None = None, use_correction: bool = False, kernel: str = "bartlett"
-) -> Covariance:
-    """Return M = Σ (1 - |i - j| / (L + 1)) score_i score_j', over rows at most L apart."""
-    choose("kernel", kernel, ["bartlett"])
-    scored, rows = _Scored(fit), fit.design.held("Newey-West's covariance")
-    if rows.frequencies is not None:
-        raise Error(
-            "Newey-West errors need rows in time order, which frequency weights do not have."
-        )
-    lags = default_lags(rows.size) if maxlags is None else maxlags
-    if not 0 <= lags < rows.size or lags % 1:
-        raise Error(f"maxlags must be a whole number from 0 to {rows.size - 1:,}, not {maxlags}.")
-    scores = scored.design.collect(lambda block: Stack.dense(*scored.of(block)), wide=True)
-    # Bartlett's weights are the overlaps of moving windows, so one product does for all lags.
-    width = int(lags) + 1
-    windows = np.pad(scores, ((0, 0), (0, width - 1))).cumsum(axis=1)
-    windows[:, width:] -= windows[:, :-width]
-    factor = _small_sample(fit, fit.design.nobs) if use_correction else 1
-    description = f"Newey-West (HAC) with {count(lags, 'lag')}"
-    return replace(scored.around(factor * windows @ windows.T / width, description), use_t=False)
+def default_lags(periods: int) -> int:
+    """Return Newey and West's (1994) rule of thumb."""
+    return int(4 * (periods / 100) ** (2 / 9))

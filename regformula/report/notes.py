@@ -22,6 +22,8 @@ def notes_of(fit: Fit) -> list[str]:
             notes.append(f"{role}: {' + '.join(labels)}.")
     if is_uncentered(fit):
         notes.append("The model has no constant, so R-squared is uncentered.")
+    if fit.covariance.floor is not None and not fit.covariance.warnings:
+        notes.append("The covariance is not positive definite, so joint tests may be NaN.")
     return [*notes, *schema.notes, *fit.estimate.notes, *fit.warnings]
 
 

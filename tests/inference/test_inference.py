@@ -40,7 +40,9 @@ def test_covariances_match_sandwich(case):
     for i in range(4):
         close(model.fit(cov_type=f"HC{i}").bse, r["HC"][i], 1e-7)
     close(model.fit(cluster="site").bse, r["cluster"], 1e-7)
-    close(model.fit(cluster=["site", "w"]).bse, r["two_way"], 1e-7)
+    # R has no error where the two-way variance is negative.
+    two_way = np.array(r["two_way"], dtype=float)
+    close(model.fit(cluster=["site", "w"]).bse[two_way > 0], two_way[two_way > 0], 1e-7)
     close(model.fit(cov_type="HAC", cov_kwds={"maxlags": 3}).bse, r["newey_west"], 1e-7)
 
 
