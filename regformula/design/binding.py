@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from regformula import limits
-from regformula.data.frame import Frame
 from regformula.data.source import Chunk, Source
 from regformula.data.values import Array, Factor, Value, as_float, is_temporal
 from regformula.design.crossing import Crossing
@@ -20,8 +19,9 @@ from regformula.design.needs import unsupported
 from regformula.design.request import Request
 from regformula.design.response import Response, bind_response, response_variables
 from regformula.design.rows import offset_name
+from regformula.design.subset import subset_of
 from regformula.design.uses import columns_by_use
-from regformula.errors import DataError, FormulaError
+from regformula.errors import FormulaError
 from regformula.expressions.indicators import Indicators, split_indicators
 from regformula.expressions.learning import Learner
 from regformula.expressions.nodes import (
@@ -37,7 +37,6 @@ from regformula.expressions.transforms import POWER, PRODUCT
 from regformula.formula.expressions import Call
 from regformula.formula.terms import Formula, Term, Variable, in_order, term_label
 
-T = TypeVar("T")
 # A product of powers of atoms, as sorted (atom, exponent) pairs. Keeping this structure is what
 # lets powers be built on a shifted variable.
 Monomial: TypeAlias = tuple[tuple[int, int], ...]
@@ -144,7 +143,7 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
     whole = source.load(*columns_by_use(used, labels))
     source, chosen = whole, None
     if request.subset:
-        source, chosen = _subset(request.subset.label, condition, whole, columns)
+        source, chosen = subset_of(request.subset.label, condition, whole, columns)
     return _Binder(request, source, source.head(columns), nodes).binding(chosen, whole)
 
 
@@ -152,61 +151,9 @@ def _removed_calls(formula: Formula) -> list[Variable]:
     return [v for term in formula.removed for v in term if isinstance(v.tree, Call)]
 
 
-def _subset(
-    label: str, node: Node, source: Source, columns: list[str]
-) -> tuple[Source, Array | None]:
-    with blaming(f"subset={label}"):
-        head = source.head(node.columns)
-        filtered = _Filtered(source, Learner(source, head).learn(node))
-        chosen = filtered.positions(head)
-    if isinstance(source, Frame):
-        return Frame.of(source.head(columns).take(chosen)), chosen
-    return filtered, None
-
-
-@dataclass(frozen=True)
-class _Filtered:
-    """The rows of a source where a condition holds."""
-
-    source: Source
-    condition: Node
-    in_memory = False
-
-    @property
-    def names(self) -> Sequence[str]:
-        return self.source.names
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.source
-
-    def load(self, columns: Sequence[str], labels: Sequence[str] = ()) -> Source:
-        return self
-
-    def positions(self, chunk: Chunk) -> Array:
-        value = evaluate(self.condition, chunk)
-        if not isinstance(value, Factor) or value.kind != "logical":
-            if not np.isnan(as_float(value)).all():
-                raise DataError("it must be true or false in each row, as in subset='age > 30'")
-            return np.empty(0, dtype=int)
-        return np.flatnonzero(value.codes == 1)
-
-    def head(self, columns: Sequence[str]) -> Chunk:
-        head = self.source.head(self._with_condition(columns))
-        positions = self.positions(head)
-        return head.take(positions) if len(positions) else head
-
-    def reduce(self, columns: Sequence[str], function: Callable[[Chunk], T]) -> T | None:
-        condition = replace(self, source=None)  # type: ignore[arg-type]
-        return self.source.reduce(
-            self._with_condition(columns),
-            lambda chunk: function(chunk.take(condition.positions(chunk))),
-        )
-
-    def _with_condition(self, columns: Sequence[str]) -> list[str]:
-        return list(dict.fromkeys([*columns, *self.condition.columns]))
-
-
 class _Binder:
+    """Learns each variable, and numbers the distinct atoms and factors as it meets them."""
+
     def __init__(
         self, request: Request, source: Source, head: Chunk, nodes: dict[Variable, Node]
     ) -> None:

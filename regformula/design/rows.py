@@ -26,11 +26,22 @@ def offset_name(part: str) -> str:
 class Rows:
     """The evaluated inputs of some rows.
 
-    If ``positions`` is set, only those entries of each array count. Gaps are then skipped one
-    block at a time, and the data is never copied whole. ``absorbed`` has the codes of the absorbed
-    variables, and ``cells`` those of their terms. ``tangents`` has the derivatives that are not
-    zero: of atoms by their number, and of the offset under -1. ``groups`` has the codes, and
-    ``columns`` the numbers, that the model's `Needs` names.
+    Attributes
+    ----------
+    atoms, codes : sequence of ndarray
+        The numbers and the factors that the columns of the design are built from.
+    weights : ndarray, optional
+        The product of the variance weights, ``trials`` and ``frequencies``.
+    absorbed, cells : sequence of ndarray
+        The codes of the absorbed variables, and of their terms once those are absorbed.
+    tangents : dict
+        For slopes, the derivatives that are not zero: of atoms by their number, and of the offset
+        under -1.
+    positions : ndarray, optional
+        If set, only these entries of each array count. Gaps are then skipped one block at a time,
+        and the data is never copied whole.
+    groups, columns : dict
+        The codes and the numbers that the model's `Needs` names.
     """
 
     size: int

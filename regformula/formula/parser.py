@@ -1,11 +1,14 @@
-"""Split a formula into its sides, and each side into operands and operators."""
+"""Turn the text of a formula into a `Formula`.
+
+`sections` splits it at its bars. Here each side is grouped into operands, such as ``log(x)`` or
+``(1 | g)``, and the operators between them, which `algebra` then multiplies out into terms.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
 
 from formulaic.parser.types import Token as Piece
 
@@ -13,6 +16,7 @@ from regformula import limits
 from regformula.errors import FormulaError
 from regformula.formula.algebra import INFIX, Expansion, Operand, Sum, symbol
 from regformula.formula.expressions import Literal, Name, Operation, literal, read
+from regformula.formula.sections import CONDITIONS, Section, sections
 from regformula.formula.terms import (
     Formula,
     Grouped,
@@ -27,6 +31,7 @@ from regformula.formula.tokens import (
     CLOSERS,
     OPENERS,
     Token,
+    bracket_end,
     outermost,
     spell,
     split,
@@ -34,11 +39,8 @@ from regformula.formula.tokens import (
     too_deep,
 )
 
-# These mean nothing between terms, so what holds one is arithmetic, as in x + (z > 3).
-_CONDITIONS = frozenset(["<", "<=", ">", ">=", "==", "!=", "&"])
-_ARITHMETIC = _CONDITIONS | {"%%", "%/%", "%", "//"}
+_ARITHMETIC = CONDITIONS | {"%%", "%/%", "%", "//"}
 DOT = Variable(".", ".", Name("."))
-_MISSING = "A term is missing here. For an intercept alone, write 1."
 
 
 @lru_cache(maxsize=256)
@@ -187,51 +189,6 @@ def take_special(formula: Formula, function: str) -> tuple[Formula, tuple[Term, 
     return replace(formula, terms=tuple(kept)), tuple(taken)
 
 
-class Section(NamedTuple):
-    """The tokens between two bars, on each side of their ``~``. ``left`` may be empty."""
-
-    left: list[Token]
-    right: list[Token]
-
-
-def sections(text: str) -> list[Section]:
-    """Split a formula at its bars, and each section at its ``~``."""
-    tokens = tokenize(text)
-    if not tokens:
-        raise FormulaError('The formula is empty. Write one such as "y ~ x".')
-    tildes = [i for i, token in outermost(tokens) if token.text == "~"]
-    start = tildes[0] + 1 if tildes else 0
-    right = tokens[start:]
-    first, *others = split(right, "|")
-    outer = [token for _, token in outermost(right)]
-    bars = [token for token in outer if token.text == "|"]
-    for run, beside in zip([first, *others], [*bars, tokens[-1]], strict=True):
-        if not run:
-            raise beside.error(_MISSING)
-    if bars and any(token.text in _CONDITIONS for token in outer):
-        raise bars[0].error("This '|' would absorb what follows. For 'or', use I(a | b).")
-    for _, token in outermost(first):
-        if token.text == "~":
-            raise token.error(
-                "A formula has one '~' before its first '|'. For instruments, write "
-                'rf.iv("y ~ x | endogenous ~ z").'
-            )
-    return [Section(tokens[: max(start - 1, 0)], first), *map(_section, others)]
-
-
-def _section(tokens: list[Token]) -> Section:
-    is_wrapped = tokens[0].text == "(" and _bracket_end(tokens, 0) == len(tokens)
-    if is_wrapped and len(split(tokens[1:-1], "~")) > 1:
-        tokens = tokens[1:-1]
-    sides = split(tokens, "~")
-    if len(sides) == 1:
-        return Section([], tokens)
-    if len(sides) > 2 or not all(sides):
-        tildes = [token for _, token in outermost(tokens) if token.text == "~"]
-        raise tildes[-1].error("This part needs one '~', with terms on both sides of it.")
-    return Section(*sides)
-
-
 def _part(tokens: Sequence[Token], expansion: Expansion, dot: tuple[str, ...] | None) -> Formula:
     """Expand a right side, and set apart the terms that give no columns."""
     earlier = len(expansion.removed)
@@ -324,13 +281,13 @@ def _standing_for(enclosed: Grouped | Formula, code: str) -> Variable:
 def _opens_enclosed(tokens: Sequence[Token], start: int) -> bool:
     if tokens[start].text != "(" or _is_arithmetic(tokens, start):
         return tokens[start].text == "["
-    return len(split(tokens[start + 1 : _bracket_end(tokens, start) - 1], "|")) > 1
+    return len(split(tokens[start + 1 : bracket_end(tokens, start) - 1], "|")) > 1
 
 
 def _pieces(tokens: Sequence[Token], dot: tuple[str, ...] | None) -> list[Piece]:
     """Group tokens into operands and operators, and check that the two alternate."""
     outer = {token.text for _, token in outermost(tokens)}
-    if outer & _CONDITIONS and not outer & {"+", ":", "*"}:
+    if outer & CONDITIONS and not outer & {"+", ":", "*"}:
         return [_operand(tokens, dot)]
     pieces: list[Piece] = []
     position, signs, wants_operand = 0, 0, True
@@ -352,7 +309,7 @@ def _pieces(tokens: Sequence[Token], dot: tuple[str, ...] | None) -> list[Piece]
                 raise too_deep(token)
             pieces += [symbol("negate")] if token.text == "-" else []
         elif _opens_enclosed(tokens, position):
-            end = _bracket_end(tokens, position)
+            end = bracket_end(tokens, position)
             pieces.append(_enclosed(tokens[position:end]))
             wants_operand = False
         elif token.text == "(" and not _is_arithmetic(tokens, position):
@@ -377,7 +334,9 @@ def _not_an_operator(token: Token) -> str:
 
 
 def _exponent(tokens: Sequence[Token], start: int) -> tuple[float, int]:
-    end = _operand_end(tokens, start + (tokens[start].text == "-" and start + 1 < len(tokens)))
+    """Return the number that follows a power's operator, and the position after it."""
+    is_negative = tokens[start].text == "-" and start + 1 < len(tokens)
+    end = _operand_end(tokens, start + 1 if is_negative else start)
     inner = [token for token in tokens[start:end] if token.text not in ("(", ")")]
     if inner and inner[-1].kind == "number" and [t.text for t in inner[:-1]] in ([], ["-"]):
         if end < len(tokens) and tokens[end].text == "**":
@@ -386,16 +345,9 @@ def _exponent(tokens: Sequence[Token], start: int) -> tuple[float, int]:
     raise tokens[start].error("A power here must be a number. For others use I(), as in I(x**k).")
 
 
-def _bracket_end(tokens: Sequence[Token], start: int) -> int:
-    depth, end = 1, start + 1
-    while depth:
-        depth += (tokens[end].text in OPENERS) - (tokens[end].text in CLOSERS)
-        end += 1
-    return end
-
-
 def _is_arithmetic(tokens: Sequence[Token], start: int) -> bool:
-    end = _bracket_end(tokens, start)
+    """Return whether a bracket holds one value, as ``(x > 3)`` and ``(x + z).abs()`` do."""
+    end = bracket_end(tokens, start)
     if end < len(tokens) and _is_attribute(tokens[end]):
         return True
     return any(token.text in _ARITHMETIC for _, token in outermost(tokens[start + 1 : end - 1]))
@@ -406,15 +358,16 @@ def _is_attribute(token: Token) -> bool:
 
 
 def _operand_end(tokens: Sequence[Token], start: int) -> int:
+    """Return the position after an operand, with its calls, subscripts and attributes."""
     while tokens[start].text == "!" and start + 1 < len(tokens):
         start += 1
     first = tokens[start]
     if first.kind == "symbol" and first.text not in ("(", "."):
         raise first.error(f"Expected a term here, but found {first.text!r}.")
-    end = _bracket_end(tokens, start) if first.text == "(" else start + 1
+    end = bracket_end(tokens, start) if first.text == "(" else start + 1
     while end < len(tokens) and first.kind != "number":
         if tokens[end].text in ("(", "["):
-            end = _bracket_end(tokens, end)
+            end = bracket_end(tokens, end)
         elif _is_attribute(tokens[end]):
             end += 1
         elif tokens[end].text in ("%%", "%/%") and end + 1 < len(tokens):
@@ -439,7 +392,7 @@ def _operand(tokens: Sequence[Token], dot: tuple[str, ...] | None) -> Operand:
     if len(tokens) == 1 and first.kind == "string":
         raise first.error("A name goes in backticks or in Q(), not in bare quotes.")
     variable = _variable(tokens)
-    if first.text == "(" and _bracket_end(tokens, 0) == len(tokens):
+    if first.text == "(" and bracket_end(tokens, 0) == len(tokens):
         variable = replace(variable, label=variable.label[1:-1])
     elif first.text != "!" and any(t.text in _ARITHMETIC for _, t in outermost(tokens)):
         variable = replace(variable, code=f"({variable.code})")

@@ -100,10 +100,24 @@ def outermost(tokens: Sequence[Token]) -> Iterator[tuple[int, Token]]:
     """Yield the tokens that are inside no bracket, with their positions."""
     depth = 0
     for position, token in enumerate(tokens):
-        depth -= token.text in CLOSERS
+        if token.text in CLOSERS:
+            depth -= 1
         if depth == 0:
             yield position, token
-        depth += token.text in OPENERS
+        if token.text in OPENERS:
+            depth += 1
+
+
+def bracket_end(tokens: Sequence[Token], start: int) -> int:
+    """Return the position just past the bracket that closes the one at ``start``."""
+    depth, end = 1, start + 1
+    while depth:
+        if tokens[end].text in OPENERS:
+            depth += 1
+        elif tokens[end].text in CLOSERS:
+            depth -= 1
+        end += 1
+    return end
 
 
 def split(tokens: Sequence[Token], separator: str) -> list[list[Token]]:
