@@ -2,11 +2,13 @@
 
 from regformula import datasets
 from regformula.api import anova, compare, design_matrix, model
+from regformula.checking import check_estimator
 from regformula.compat.backend import Statsmodels
 from regformula.core.capabilities import (
     Capability,
     DegreesOfFreedom,
     Deviance,
+    Exemptions,
     Leverage,
     NewObservations,
     Profile,
@@ -62,6 +64,7 @@ __all__ = [
     "Error",
     "Estimate",
     "Estimator",
+    "Exemptions",
     "Fit",
     "FormulaError",
     "Leverage",
@@ -80,6 +83,7 @@ __all__ = [
     "Statsmodels",
     "Working",
     "anova",
+    "check_estimator",
     "compare",
     "coxph",
     "datasets",

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from scipy.linalg import block_diag
 
-from regformula.compat.twin import Arrays, Twin
-from regformula.core.capabilities import Comparable
+from regformula.compat.twin import Twin
+from regformula.core.capabilities import Comparable, OwnCovariance
 from regformula.core.estimate import Estimate
 from regformula.core.fit import Fit
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.values import Array
 from regformula.design.design import Design
+from regformula.design.rows import InMemory
 from regformula.errors import ConvergenceError, DataError, Error, SeparationError, count, listing
 from regformula.numerics.deviance import Likelihood
 from regformula.numerics.factorization import factorize
@@ -27,8 +31,11 @@ _STATISTICS = (
     "deviance null_deviance pearson_chi2 prsquared"
 ).split()
 _ARGUMENTS = {"weights": ("var_weights", "weights"), "offset": ("offset",)}
-# What the classes take through **kwargs.
-_SHARED = frozenset(["cov_type", "cov_kwds", "use_t", "tol", "gtol", "atol", "rtol"])
+# What the classes that are fitted by maximum likelihood take through **kwargs. The others accept
+# these too, but ignore them.
+_THROUGH_KWARGS = frozenset("cov_type cov_kwds use_t tol gtol atol rtol tol_criterion".split())
+# Options that have a value for each parameter, or for none, however long they are.
+_NOT_BY_ROW = ("start_params", "alpha")
 _SANDWICHES = ("HC0", "HC1", "HC2", "HC3")
 
 
@@ -44,7 +51,12 @@ class Statsmodels:
 
     Examples
     --------
-    >>> median = rf.model("y ~ x", data, estimator=rf.Statsmodels(sm.QuantReg, q=0.5)).fit()
+    >>> import regformula as rf
+    >>> import statsmodels.api as sm
+    >>> trimmed = rf.Statsmodels(sm.RLM, M=sm.robust.norms.TrimmedMean())
+    >>> data = {"y": [1.0, 2.0, 3.0, 4.0, 5.0, 900.0]}
+    >>> rf.model("y ~ 1", data, trimmed).fit().params.round(2).tolist()
+    [3.0]
     """
 
     def __init__(self, cls: type[Any], **fit_options: Any) -> None:
@@ -52,6 +64,7 @@ class Statsmodels:
         made, fitted = (inspect.signature(f).parameters for f in (cls.__init__, cls.fit))
         self.model_options = {k: v for k, v in fit_options.items() if k in made and k not in fitted}
         self.fit_options = {k: v for k, v in fit_options.items() if k not in self.model_options}
+        self._check_known(self.fit_options)
         if "disp" in fitted:
             self.fit_options.setdefault("disp", 0)
         # The classes take **kwargs and drop what they do not know, so only named ones count.
@@ -61,10 +74,24 @@ class Statsmodels:
         is_least_squares = cls.__name__ in ("OLS", "WLS")
         self.supports = frozenset([*self.arguments, *(_SANDWICHES if is_least_squares else ())])
 
+    def _check_known(self, options: Mapping[str, Any]) -> None:
+        from statsmodels.base.model import GenericLikelihoodModel
+        from statsmodels.discrete.discrete_model import DiscreteModel
+        from statsmodels.genmod.generalized_linear_model import GLM
+
+        parameters = inspect.signature(self.cls.fit).parameters.values()
+        known = {p.name for p in parameters if p.kind is not p.VAR_KEYWORD} - {"self"}
+        if issubclass(self.cls, (DiscreteModel, GenericLikelihoodModel, GLM)):
+            known |= _THROUGH_KWARGS
+        if unknown := options.keys() - known:
+            raise TypeError(
+                f"{self.cls.__name__} has no argument {listing(sorted(unknown))}, and would ignore "
+                f"it. Its fit() takes {listing(sorted(known), 20, quote=False)}."
+            )
+
     def fit(self, design: Design, **options: Any) -> Estimate:
         """Estimate the coefficients, without the aliased columns."""
-        if unknown := options.keys() - inspect.signature(self.cls.fit).parameters.keys() - _SHARED:
-            raise TypeError(f"{self.cls.__name__}.fit() has no argument {listing(unknown)}.")
+        self._check_known(options)
         factors = factorize(design.shifted())
         working, kept = factors.design, factors.design.basis.kept
         if not len(kept):
@@ -77,17 +104,25 @@ class Statsmodels:
         if unit != 1 or np.linalg.cond(exog.T @ exog) > 1e13:
             to_working = factors.root * np.sqrt(len(exog))
             exog = working.dot(to_working)
-        results = self.results(design, design.response / unit, exog, **options)
+        arguments = self.arguments_for(design)
+        try:
+            model = self.cls(design.response / unit, exog, **arguments)
+        except ValueError as error:
+            raise DataError(f"statsmodels' {self.cls.__name__} failed: {error}") from error
+        results = self.run(design, model, options)
         self._check_converged(results, {**self.fit_options, **options})
         if np.ndim(results.params) != 1:
             raise Error(f"{self.cls.__name__} has several equations, which is not supported.")
-        params, cov = results.params[: len(kept)], results.cov_params()[: len(kept), : len(kept)]
-        link = self._link(results, exog @ params + design.offset)
+        params, width = np.asarray(results.params), len(kept)
+        link = self._link(results, exog @ params[:width] + design.offset)
         _check_finite_optimum(design, link, np.asarray(results.predict()))
-        to_working = to_working * unit
-        settings = {k: v for k, v in {**self.fit_options, **options}.items() if k != "cov_type"}
+        # Parameters beyond the coefficients, such as alpha, are reported as they are.
+        further = [LinearPredictor.constant(name) for name in model.exog_names[width : len(params)]]
+        change = block_diag(to_working * unit, np.eye(len(further)))
+        cov = change @ np.asarray(results.cov_params()) @ change.T
+        settings = {k: v for k, v in {**self.fit_options, **options}.items() if "cov_" not in k}
         return Estimate.of(
-            Working.of([predictor], to_working @ params, to_working @ cov @ to_working.T),
+            Working.of([predictor, *further], change @ params, cov),
             results.df_resid,
             name=self.cls.__name__,
             use_t=bool(results.use_t),
@@ -97,6 +132,7 @@ class Statsmodels:
                 # Quantile regression stops iterating at a change of 1e-6, so differs from itself.
                 _BackendTwin(self, 4 if self.cls.__name__ == "QuantReg" else Twin.digits),
                 Comparable((self.cls.__name__, link.name, repr(sorted(settings.items())))),
+                *_own_covariance(results),
             ],
         )
 
@@ -105,14 +141,20 @@ class Statsmodels:
         spread = float(np.std(response))
         return spread if self.cls.__name__ == "QuantReg" and 0 < spread < 0.1 else 1.0
 
-    def results(self, design: Design, endog: Array, exog: Array, /, **options: Any) -> Any:
-        """Return statsmodels' own results on some arrays, with a design's weights and offset."""
+    def arguments_for(self, design: Design) -> dict[str, Any]:
+        """Return the class's keywords: those given, and a design's weights and offset."""
         inputs = design.schema.inputs
         given = {"weights": inputs.weights, "offset": inputs.offsets}
         arrays = {k: getattr(design, role) for role, k in self.arguments.items() if given[role]}
+        if twice := arrays.keys() & self.model_options.keys():
+            raise Error(f"{listing(twice)} is given to both the model and the estimator. Keep one.")
+        return arrays | _aligned(self.model_options, design)
+
+    def run(self, design: Design, model: Any, options: Mapping[str, Any]) -> Any:
+        """Return statsmodels' results for its model of a design's rows."""
+        options = _aligned({**self.fit_options, **options}, design)
         try:
-            model = self.cls(endog, exog, **arrays, **self.model_options)
-            return model.fit(**{**self.fit_options, **options})
+            return model.fit(**options)
         except (ValueError, np.linalg.LinAlgError) as error:
             raise DataError(f"statsmodels' {self.cls.__name__} failed: {error}") from error
 
@@ -168,13 +210,59 @@ class _BackendTwin(Twin):
     backend: Statsmodels
     digits: int
 
-    def results(self, fit: Fit, arrays: Arrays, **options: Any) -> Any:
-        options = {**fit.options, **options}
-        return self.backend.results(fit.design, arrays.response, arrays.matrix, **options)
+    def model_class(self, fit: Fit) -> Any:
+        return self.backend.cls
 
-    def standardised(self, fit: Fit) -> tuple[Array, Array, float]:
-        response = fit.design.response
-        return response, fit.design.offset, self.backend.unit(response)
+    def arguments(self, fit: Fit) -> dict[str, Any]:
+        return self.backend.arguments_for(fit.design)
+
+    def results(self, fit: Fit, model: Any, **covariance: Any) -> Any:
+        return self.backend.run(fit.design, model, fit.options)
+
+    def has_same_sandwich(self, fit: Fit) -> bool:
+        return False
+
+    def standardised_response(self, fit: Fit) -> tuple[Array, float]:
+        unit = self.backend.unit(fit.design.response)
+        return fit.design.response / unit, unit
+
+
+def _own_covariance(results: Any) -> list[OwnCovariance]:
+    name = getattr(results, "cov_type", "nonrobust")
+    if name == "nonrobust":
+        return []
+    df = getattr(results, "df_resid_inference", None)
+    return [OwnCovariance(name, f"of type {name}, from statsmodels", df)]
+
+
+def _aligned(options: Mapping[str, Any], design: Design) -> dict[str, Any]:
+    """Return options with each array that has a value for each row cut to the fitted rows."""
+    aligned = dict(options)
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            aligned[name] = _aligned(value, design)
+        elif name not in _NOT_BY_ROW and not isinstance(value, str) and np.ndim(value):
+            aligned[name] = _in_fitted_rows(name, value, design)
+    return aligned
+
+
+def _in_fitted_rows(name: str, values: Any, design: Design) -> Array:
+    table = design.table
+    if not isinstance(table, InMemory) or table.labels is None:
+        raise Error(
+            f"{name}= has a value for each row, so it cannot follow rows that are resampled or "
+            "read in chunks. Give weights, offsets and clusters to the model or to its fit()."
+        )
+    if isinstance(values, (pd.Series, pd.DataFrame)) and not values.index.equals(table.labels):
+        if not (values.index.is_unique and table.index.isin(values.index).all()):
+            raise DataError(f"{name}= lacks the labels of some fitted rows, or repeats them.")
+        return np.asarray(values.loc[table.index])
+    values = np.asarray(values)
+    if len(values) == len(table.labels):
+        return np.asarray(values[table.places])
+    if len(values) != table.rows.size:
+        raise DataError(f"{name}= has {len(values):,} values for {len(table.labels):,} rows.")
+    return np.asarray(values)
 
 
 def _statistics(results: Any) -> dict[str, Any]:

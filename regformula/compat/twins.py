@@ -7,49 +7,65 @@ from typing import Any
 
 import numpy as np
 
-from regformula.compat.twin import Arrays, Departure, Twin
+from regformula.compat.twin import Departure, Twin
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.design.block import times
 from regformula.errors import Error
 from regformula.numerics.families import GAUSSIAN, Family
 
-_NEED = "validate()"
+_NEED = "A fit by statsmodels"
 _LIKELIHOOD_CONSTANT = Departure(
     "with these weights the log-likelihood's constant is R's", ("llf", "aic")
 )
 
 
 class LeastSquaresTwin(Twin):
-    """statsmodels' WLS; or, since that has no frequency weights, its normal GLM."""
+    """statsmodels' OLS or WLS; or, since those have no frequency weights, its normal GLM."""
 
-    def results(self, fit: Fit, arrays: Arrays, **options: Any) -> Any:
-        """Return statsmodels' results."""
+    def model_class(self, fit: Fit) -> Any:
+        """Return statsmodels' class."""
         import statsmodels.api as sm
 
+        inputs = fit.schema.inputs
+        return sm.GLM if inputs.frequencies else sm.WLS if inputs.weights else sm.OLS
+
+    def response(self, fit: Fit) -> Array:
+        """Return the response less its offset, and less what absorbed factors explain."""
+        if fit.working.main.absorbed:
+            return self.standardised_response(fit)[0]
+        return np.asarray(fit.design.response - fit.design.offset)
+
+    def standardised_response(self, fit: Fit) -> tuple[Array, float]:
+        """Return the response less its centre too."""
+        return fit.design.collect(lambda block: block.target), 1.0
+
+    def arguments(self, fit: Fit) -> dict[str, Any]:
+        """Return the weights, and whether the columns span a constant."""
         if fit.schema.inputs.frequencies:
-            return GLMTwin(GAUSSIAN).results(fit, arrays, **options)
-        absorbed = fit.working.main.absorbed
-        has_constant = bool(fit.statistic("k_constant")) and not absorbed
-        response = arrays.response - arrays.offset
-        model = sm.WLS(response, arrays.matrix, fit.design.weights, hasconst=has_constant)
-        if absorbed:
+            return _weights(fit)
+        has_constant = bool(fit.statistic("k_constant")) and not fit.working.main.absorbed
+        weights = {"weights": fit.design.weights} if fit.schema.inputs.weights else {}
+        return {"hasconst": has_constant, **weights}
+
+    def results(self, fit: Fit, model: Any, **covariance: Any) -> Any:
+        """Fit statsmodels' model."""
+        if fit.working.main.absorbed:
             model.df_resid = fit.df_resid
-        return model.fit(use_t=fit.covariance.use_t, **options)
+        return model.fit(use_t=fit.covariance.use_t, **covariance)
+
+    def has_same_sandwich(self, fit: Fit) -> bool:
+        """Return whether statsmodels has this covariance."""
+        return fit.covariance.name in ("HC0", "HC1", "HC2", "HC3", "cluster", "HAC")
 
     def departures(self, fit: Fit) -> list[Departure]:
         """Return where statsmodels' numbers are meant to differ."""
         return [_LIKELIHOOD_CONSTANT] if fit.schema.inputs.frequencies else []
 
-    def standardised(self, fit: Fit) -> tuple[Array, Array, float]:
-        """Return the response less its centre, its offset and what is absorbed."""
-        target = fit.design.collect(lambda block: block.target)
-        return target, np.zeros(len(target)), 1.0
-
 
 @dataclass(frozen=True)
 class GLMTwin(Twin):
-    """statsmodels' GLM, or its Probit where the errors are from the observed information."""
+    """statsmodels' GLM; or its Logit, Probit or Poisson, where the fit follows one of those."""
 
     family: Family
     observed: bool = False
@@ -57,74 +73,109 @@ class GLMTwin(Twin):
     estimates_alpha: bool = False
     is_discrete: bool = False
 
+    def _has_discrete_class(self, fit: Fit) -> bool:
+        """Return whether a discrete model will do. They take no weights, and no shares."""
+        rows = fit.design.held(_NEED)
+        is_share = self.family.is_binomial and not np.isin(rows.response, (0, 1)).all()
+        is_plain = rows.weights is None and not (self.firth or is_share)
+        return self.is_discrete and is_plain and not fit.working.main.absorbed
+
+    def model_class(self, fit: Fit) -> Any:
+        """Return statsmodels' class."""
+        import statsmodels.api as sm
+
+        if not self._has_discrete_class(fit):
+            return sm.GLM
+        return {"logit": sm.Logit, "probit": sm.Probit, "log": sm.Poisson}[fit.link.name]
+
+    def response(self, fit: Fit) -> Array:
+        """Return the response; for Firth's method, that of the augmented data."""
+        if not self.firth:
+            return fit.design.response
+        added = self._firth_share(fit)
+        y = fit.design.response + added / 2
+        return np.asarray(y / (1 + added) if self.family.is_binomial else y)
+
+    def arguments(self, fit: Fit) -> dict[str, Any]:
+        """Return the family, weights and offset."""
+        arguments: dict[str, Any] = {}
+        if fit.working.main.absorbed:
+            # statsmodels gets the factors' effects ready-made, and the columns within them.
+            arguments["offset"] = fit.design.collect(fit.linear)[0] - fit.design.dot(
+                fit.working.coef
+            )
+        elif fit.schema.inputs.offsets:
+            arguments["offset"] = fit.design.offset
+        if self._has_discrete_class(fit):
+            return arguments
+        arguments |= {"family": self._family(fit), **_weights(fit)}
+        if self.firth and self.family.is_binomial:
+            arguments["var_weights"] = arguments["var_weights"] * (1 + self._firth_share(fit))
+        return arguments
+
+    def _family(self, fit: Fit) -> Any:
+        from statsmodels.genmod import families
+
+        ours, kind = self.family, getattr(families.links, fit.link.title)
+        link = kind(fit.link.power) if fit.link.title == "Power" else kind()
+        title = "Poisson" if ours.alpha == 0 else ours.title.removeprefix("Quasi")
+        shape = {"alpha": ours.alpha} if ours.alpha else {}
+        shape |= {} if ours.var_power is None else {"var_power": ours.var_power}
+        return getattr(families, title)(link, check_link=False, **shape)
+
+    def _firth_share(self, fit: Fit) -> Array:
+        """Return what Firth's penalty adds to each row, as a share of its weight: its leverage."""
+        if not self.family.is_natural(fit.link):
+            raise Error("statsmodels cannot check Firth's method with this link.")
+        family, weights = self._family(fit), fit.design.weights
+        information = weights * family.weights(family.fitted(fit.design.collect(fit.linear)[0]))
+        whitened = np.linalg.qr(fit.design.dense() * np.sqrt(information)[:, None])[0]
+        return np.asarray((whitened**2).sum(axis=1) / weights)
+
+    def results(self, fit: Fit, model: Any, **covariance: Any) -> Any:
+        """Fit statsmodels' model."""
+        options = {"use_t": fit.covariance.use_t, **covariance}
+        # Our answer is a start in the link's domain. statsmodels moves on if it is wrong.
+        eta = fit.design.collect(fit.linear)[0]
+        offset = getattr(model, "offset", None)
+        target = eta[np.isfinite(eta)] - (0 if offset is None else offset)
+        start = np.linalg.lstsq(model.exog, target)[0]
+        if fit.working.main.separation or fit.working.main.absorbed:
+            model.df_resid = fit.df_resid
+        if self._has_discrete_class(fit):
+            return model.fit(start, disp=0, tol=1e-12, maxiter=200, **options)
+        scale = "X2" if self.family.has_scale else 1.0
+        results = model.fit(start, 1000, tol=1e-13, tol_criterion="params", scale=scale, **options)
+        if self.observed and not self.firth:
+            return model.fit(results.params, method="newton", disp=0, **options)
+        return results
+
     def has_same_sandwich(self, fit: Fit) -> bool:
         """Return whether both use the same bread, and no correction that statsmodels lacks."""
         has_same_bread = self.family.is_natural(fit.link) or self.observed
-        is_plain = fit.covariance.name in ("HC0", "cluster", "HAC")
-        return has_same_bread and is_plain and fit.design.held(_NEED).weights is None
+        is_unweighted = fit.design.held(_NEED).weights is None
+        return has_same_bread and is_unweighted and super().has_same_sandwich(fit)
 
     def departures(self, fit: Fit) -> list[Departure]:
         """Return where statsmodels' numbers are meant to differ."""
         rows, found = fit.design.held(_NEED), []
         if fit.covariance.use_t and not self.is_discrete:
             found.append(Departure("tests use t, so statsmodels was given use_t=True"))
-        is_share = bool(fit.schema.inputs.trials) or not np.isin(rows.response, (0, 1)).all()
-        is_weighted_normal = self.family is GAUSSIAN and rows.weights is not None
-        if (self.family.is_binomial and is_share) or is_weighted_normal:
+        is_share = self.family.is_binomial and not np.isin(rows.response, (0, 1)).all()
+        has_other_constant = is_share or fit.schema.inputs.trials or self.family is GAUSSIAN
+        if has_other_constant and rows.weights is not None:
             found.append(_LIKELIHOOD_CONSTANT)
         if self.estimates_alpha:
             reason = "statsmodels was given our alpha, which our AIC counts as a parameter"
             found.append(Departure(reason, ("aic",)))
         if self.firth:
             reason = "statsmodels lacks Firth's method, so it fits the equivalent augmented data"
-            errors = () if self.family.is_binomial else ("bse", "pvalues")
-            measures = ("deviance", "pearson_chi2", "scale", "llf", "aic")
-            found.append(Departure(reason, errors, measures))
+            errors = () if self.family.is_binomial else ("bse",)
+            found.append(Departure(reason, errors, self.measures[1:]))
         return found
 
-    def results(self, fit: Fit, arrays: Arrays, **options: Any) -> Any:
-        """Return statsmodels' results."""
-        import statsmodels.api as sm
 
-        matrix, y, offset, used = arrays
-        rows, ours, options["use_t"] = fit.design.held(_NEED), self.family, fit.covariance.use_t
-        if self.observed and rows.weights is None and not self.firth:
-            model = sm.Probit(y[used], matrix[used], offset=offset[used])
-            return model.fit(disp=0, tol=1e-12, maxiter=200, **options)
-        link = getattr(sm.families.links, fit.link.title)()
-        title = "Poisson" if ours.alpha == 0 else ours.title.removeprefix("Quasi")
-        alpha = {"alpha": ours.alpha} if ours.alpha else {}
-        family = getattr(sm.families, title)(link, check_link=False, **alpha)
-        # Our answer is a start in the link's domain. statsmodels moves on if it is wrong.
-        eta = fit.design.collect(fit.linear)[0]
-        start = np.linalg.lstsq(matrix[used], (eta - offset)[used])[0]
-        weights, repeats = fit.design.weights, times(rows.frequencies, np.ones(len(y)))
-        if self.firth:
-            if not ours.is_natural(fit.link):
-                raise Error("statsmodels cannot check Firth's method with this link.")
-            y, weights = self._augmented(matrix, y, weights, family.weights(family.fitted(eta)))
-        model = sm.GLM(
-            y[used],
-            matrix[used],
-            family,
-            offset[used],
-            freq_weights=repeats[used],
-            var_weights=(weights / repeats)[used],
-        )
-        if fit.working.main.separation or fit.working.main.absorbed:
-            model.df_resid = fit.df_resid
-        scale = "X2" if ours.has_scale else 1.0
-        results = model.fit(start, 1000, tol=1e-13, tol_criterion="params", scale=scale, **options)
-        if self.observed and not self.firth:
-            return model.fit(results.params, method="newton", disp=0, **options)
-        return results
-
-    def _augmented(
-        self, matrix: Array, y: Array, weights: Array, information: Array
-    ) -> tuple[Array, Array]:
-        """Return the response and weights whose maximum likelihood is Firth's estimate."""
-        whitened = np.linalg.qr(matrix * np.sqrt(weights * information)[:, None])[0]
-        share = (whitened**2).sum(axis=1) / weights
-        if self.family.is_binomial:
-            return (y + share / 2) / (1 + share), weights * (1 + share)
-        return y + share / 2, weights
+def _weights(fit: Fit) -> dict[str, Array]:
+    weights = fit.design.weights
+    repeats = times(fit.design.held(_NEED).frequencies, np.ones(len(weights)))
+    return {"freq_weights": repeats, "var_weights": weights / repeats}

@@ -218,3 +218,10 @@ class Conventions(Capability):
     event: str | None = None
     cov_type: str | None = None
     corrects_clusters: bool = True
+
+
+@dataclass(frozen=True)
+class Exemptions(Capability):
+    """The checks of ``check_estimator`` that do not apply to this model, each with its reason."""
+
+    reasons: Mapping[str, str]

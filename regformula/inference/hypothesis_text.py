@@ -73,8 +73,20 @@ def _from_matrix(hypothesis: Any, names: Sequence[str], params: Array) -> Restri
             f"A restriction matrix needs one column for each of {listing(names)}, and one target "
             f"for each row; this has shape {matrix.shape} and {len(targets)} target(s)."
         )
-    labels = [f"c{i}" for i in range(len(matrix))]
+    labels = [
+        f"{_written_out(row, names)} = {target:g}"
+        for row, target in zip(matrix, targets + np.zeros(len(matrix)), strict=True)
+    ]
     return Restrictions(labels, matrix @ params, targets + np.zeros(len(matrix)), matrix, True)
+
+
+def _written_out(weights: Array, names: Sequence[str]) -> str:
+    """Return a row of a matrix by name, so that a reader sees which coefficients it tests."""
+    text = ""
+    for i in np.flatnonzero(weights).tolist():
+        size = "" if abs(weights[i]) == 1 else f"{abs(weights[i]):g}*"
+        text += f" {'-' if weights[i] < 0 else '+'} {size}{names[i]}"
+    return f"-{text[3:]}" if text.startswith(" -") else text[3:] or "0"
 
 
 def _from_text(text: str, names: Sequence[str], params: Array) -> Restrictions:

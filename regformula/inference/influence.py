@@ -44,6 +44,11 @@ class Influence:
         self.resid_studentized_internal = self.resid_studentized
         self._size = 2 * np.sqrt(fit.working.rank / fit.design.nobs)
 
+    @property
+    def resid(self) -> Array:
+        """The residuals, over their standard deviations at unit dispersion."""
+        return self._whitened.copy()
+
     @cached
     def _odds(self) -> Array:
         return np.asarray(self.hat_matrix_diag / self._room)

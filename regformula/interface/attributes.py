@@ -21,10 +21,6 @@ from regformula.inference.residuals import kinds_of, residuals
 
 # statsmodels' names for what has another name here.
 _RENAMED = {
-    **dict.fromkeys(["compare_f_test", "compare_lr_test"], "rf.anova(smaller, larger)"),
-    **dict.fromkeys([f"cov_HC{i}" for i in range(4)], "model.fit(cov_type=...).cov_params()"),
-    "get_robustcov_results": "model.fit(cov_type=...)",
-    "outlier_test": "get_influence()",
     "wald_test_terms": "anova()",
     "pseudo_rsquared": "prsquared",
     "resid_dev": "resid_deviance",

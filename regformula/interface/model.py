@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from regformula.compat.methods import MODEL_ATTRIBUTES, model_attribute
 from regformula.core.estimate import ROW_OPTIONS, Estimator
 from regformula.core.fit import Fit
 from regformula.data.source import Source
@@ -33,6 +34,16 @@ class Model:
     estimator
         What fits it.
     """
+
+    _fit: Fit | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Make a model; or, given arrays, statsmodels' OLS, as its tools do to refit one."""
+        if args and not isinstance(args[0], str):
+            import statsmodels.api as sm
+
+            return sm.OLS(*args, **kwargs)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -113,7 +124,7 @@ class Model:
     def showing(self, fit: Fit) -> Model:
         """Return a copy whose `endog`, `exog` and names are those of a fit's own rows."""
         fitted = copy.copy(self)
-        fitted._shown = fit.design
+        fitted._shown, fitted._fit = fit.design, fit
         return fitted
 
     def update(self, change: str) -> Model:
@@ -153,6 +164,15 @@ class Model:
     def _first_column(self) -> int:
         """1 if absorbed factors have taken the intercept's place."""
         return int(bool(self._shown.schema.formula.absorbed) and self._shown.layout.has_intercept)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in MODEL_ATTRIBUTES:
+                return object.__getattribute__(self, name)
+            if self._fit is None:
+                self._fit = Fit.of(self.estimator, self._design)
+            return model_attribute(self._fit, name)
 
     def __repr__(self) -> str:
         return f"<Model {self.formula!r}: call .fit() to estimate it>"

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from regformula.compat import validation
+from regformula.compat.columns import labels_from
+from regformula.compat.methods import StatsmodelsMethods, predict_from_matrix, with_given_covariance
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error, choose
@@ -39,7 +41,7 @@ if TYPE_CHECKING:
     from regformula.interface.model import Model
 
 
-class Result(Attributes):
+class Result(Attributes, StatsmodelsMethods):
     """A fitted model, whatever its estimator. It never changes.
 
     A statistic that a model lacks raises an `AttributeError` that names the nearest one it has.
@@ -109,6 +111,7 @@ class Result(Attributes):
         *,
         offset: Any = None,
         exposure: Any = None,
+        transform: bool = True,
         groups: bool = False,
     ) -> pd.Series:
         """Predict one value for each row, NaN where an input is missing.
@@ -125,7 +128,11 @@ class Result(Attributes):
         groups : bool
             In a mixed model, add the effects of each row's groups. By default the prediction is for
             the population, and so it is for a group that was not fitted.
+        transform : bool
+            If False, ``exog`` is a design matrix rather than data.
         """
+        if not transform and exog is not None:
+            return predict_from_matrix(self._fit, exog, which, offset, exposure)
         return prediction.predict(self._fit, exog, which, self._arrays(offset, exposure), groups)
 
     def get_prediction(
@@ -186,7 +193,7 @@ class Result(Attributes):
 
     # Tests
 
-    def t_test(self, r_matrix: Any) -> hypotheses.TTest:
+    def t_test(self, r_matrix: Any, cov_p: Any = None) -> hypotheses.TTest:
         """Test restrictions one at a time.
 
         Parameters
@@ -194,21 +201,27 @@ class Result(Attributes):
         r_matrix : str, list of str, array_like or tuple
             Such as ``"x1 = x2, C(g)[T.b] = 0"``; a matrix R; or a pair (R, q). A nonlinear
             restriction, such as ``"b / a = 1"``, is tested by the delta method.
+        cov_p : array_like, optional
+            Another covariance of the coefficients.
         """
-        return hypotheses.t_test(self._fit, r_matrix)
+        return hypotheses.t_test(with_given_covariance(self._fit, cov_p), r_matrix)
 
-    def f_test(self, r_matrix: Any) -> hypotheses.JointTest:
+    def f_test(self, r_matrix: Any, cov_p: Any = None) -> hypotheses.JointTest:
         """Test restrictions jointly by F. They are written as for `t_test`."""
-        return hypotheses.wald_test(self._fit, r_matrix, use_f=True)
+        return self.wald_test(r_matrix, use_f=True, cov_p=cov_p)
 
     def wald_test(
-        self, r_matrix: Any, use_f: bool | None = None, scalar: bool = True
+        self, r_matrix: Any, use_f: bool | None = None, scalar: bool = True, cov_p: Any = None
     ) -> hypotheses.JointTest:
         """Test restrictions jointly: by F if the fit uses t, else by χ², unless ``use_f`` says.
 
         The statistic is always a scalar; ``scalar`` is accepted for statsmodels' sake.
         """
-        return hypotheses.wald_test(self._fit, r_matrix, self.use_t if use_f is None else use_f)
+        return hypotheses.wald_test(
+            with_given_covariance(self._fit, cov_p),
+            r_matrix,
+            self.use_t if use_f is None else use_f,
+        )
 
     def anova(self, type: int | str = 2) -> pd.DataFrame:
         """Test each term: by sums of squares, or for a GLM by deviance.
@@ -349,6 +362,9 @@ class Result(Attributes):
         title: str | None = None,
         stars: bool = False,
         labels: Mapping[str, str] | None = None,
+        *,
+        xname: Sequence[str] | None = None,
+        yname: str | None = None,
     ) -> Report:
         """Return the summary in the layout of statsmodels' ``summary2``.
 
@@ -364,9 +380,12 @@ class Result(Attributes):
             Mark p < 0.1, 0.05 and 0.01.
         labels : dict, optional
             Other names for coefficients and the response.
+        xname, yname : optional
+            The same, as statsmodels takes them: a list in its order of columns, and a string.
         """
+        labels = labels_from(self._fit, xname, yname) | dict(labels or {})
         return summary.summary2(
-            self._fit, self._date, Style(alpha, float_format, stars, title, labels or {})
+            self._fit, self._date, Style(alpha, float_format, stars, title, labels)
         )
 
     def summary(
@@ -376,10 +395,14 @@ class Result(Attributes):
         title: str | None = None,
         stars: bool = False,
         labels: Mapping[str, str] | None = None,
+        *,
+        xname: Sequence[str] | None = None,
+        yname: str | None = None,
     ) -> Report:
         """Return the summary in statsmodels' classic layout. The arguments are `summary2`'s."""
+        labels = labels_from(self._fit, xname, yname) | dict(labels or {})
         return summary.classic(
-            self._fit, self._date, Style(alpha, float_format, stars, title, labels or {})
+            self._fit, self._date, Style(alpha, float_format, stars, title, labels)
         )
 
     def plot(
@@ -421,6 +444,10 @@ class Result(Attributes):
     def update(self, formula: str) -> Result:
         """Fit a changed formula in the same way. ``.`` stands for the present side."""
         return self.model.update(formula).fit(**self._options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default would name __class__, which may be made up for statsmodels' type checks.
+        return object.__new__, (type(self),), vars(self)
 
     def __repr__(self) -> str:
         return self.summary2().as_text()

@@ -8,7 +8,14 @@ from typing import NoReturn, Unpack
 import numpy as np
 
 from regformula.core.aliasing import aliasing_warnings
-from regformula.core.capabilities import Comparable, Conventions, Deviance, Lacks, Leverage
+from regformula.core.capabilities import (
+    Comparable,
+    Conventions,
+    Deviance,
+    Exemptions,
+    Lacks,
+    Leverage,
+)
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working
@@ -120,6 +127,7 @@ class Cox:
             notes=_strata_notes(sample),
             warnings=[*_monotone_warnings(working), *_aliasing_warnings(sample, predictor)],
             capabilities=[
+                Exemptions({"weights against repeats": "repeats tie, which changes Efron's sums"}),
                 Baseline.of(limit, point.risks),
                 answers.ScoreResiduals(),
                 answers.PartialProfile(),

@@ -15,6 +15,7 @@ from regformula import limits
 from regformula.core.capabilities import (
     Capability,
     Comparable,
+    Exemptions,
     Lacks,
     Leverage,
     OwnCovariance,
@@ -107,6 +108,7 @@ class LinearMixedModel:
             satterthwaite.SLOPES: satterthwaite_slopes,
         }
         capabilities = [
+            Exemptions({"weights against repeats": "weights scale only the residual variance"}),
             satterthwaite.Satterthwaite(),
             satterthwaite.EstimableFunctions(),
             Comparable(("gaussian", "identity")),

@@ -17,7 +17,14 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
-from regformula.core.capabilities import Comparable, Lacks, Leverage, OwnCovariance, Residuals
+from regformula.core.capabilities import (
+    Comparable,
+    Exemptions,
+    Lacks,
+    Leverage,
+    OwnCovariance,
+    Residuals,
+)
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.predictor import Predictor
 from regformula.core.statistics import Label
@@ -111,6 +118,9 @@ class QuantReg:
             tables={"Quantiles": pd.DataFrame(each).set_index("q")} if is_several else {},
             predictors=dict.fromkeys(["mean", "linear"], Quantiles(names)) if is_several else {},
             capabilities=[
+                Exemptions(
+                    {"scores": "they are steps, which have no slope and need not sum to zero"}
+                ),
                 CheckScores(tuple(levels), tuple(densities.bandwidths), kernel),
                 OwnCovariance("nonrobust", f'from a kernel density (vcov="{vcov}")'),
                 Comparable((self, *levels)),

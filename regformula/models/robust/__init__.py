@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike
 
 from regformula.core.capabilities import (
     Comparable,
+    Exemptions,
     Lacks,
     Leverage,
     OwnCovariance,
@@ -144,6 +145,9 @@ class Robust:
                 "iterations": root.iterations,
             },
             capabilities=[
+                Exemptions(
+                    {"weights against repeats": "weights scale the residuals that the norm judges"}
+                ),
                 RobustScores(self.norm, root.scale, bread),
                 OwnCovariance("nonrobust", f"Huber's {cov}"),
                 Comparable((type(self.norm), repr(vars(self.norm)), estimate_scale.bound)),

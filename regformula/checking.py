@@ -1,0 +1,282 @@
+"""Hold an estimator to its contract, by fitting the same model in ways that must agree."""
+
+from __future__ import annotations
+
+import pickle
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Unpack
+
+import narwhals as nw
+import numpy as np
+import pandas as pd
+
+from regformula.core.capabilities import Exemptions, Profile, Scores
+from regformula.core.estimate import Estimator
+from regformula.core.fit import Fit
+from regformula.data.values import Array
+from regformula.design.block import Block
+from regformula.design.stack import Stack
+from regformula.errors import DataError, Error, RegressionWarning
+from regformula.inference.prediction import fitted
+from regformula.interface.functions import make_model
+from regformula.interface.options import Options
+from regformula.interface.result import Result, fit_of
+
+# How far two fits may differ, in standard errors. It leaves room for an optimiser's tolerance.
+_TOLERANCE = 1e-3
+# The step of a numeric derivative, in standard errors.
+_STEP = 1e-2
+# The expected information may stand in for the scores' own slope, to within this factor.
+_INFORMATION_RATIO = 1.5
+
+
+def check_estimator(
+    estimator: Estimator, formula: str, data: Any, **options: Unpack[Options]
+) -> None:
+    """Check that an estimator keeps the contract, on some data.
+
+    The checks are: the covariance is symmetric and not negative; the order of the rows does not
+    matter; weights act as repeated rows; an offset is used; scores are the derivatives of the
+    deviance, sum to zero and match their bread; the derivatives of predictions are right; the
+    fitted rows are predicted as new rows are; chunks give the answer of memory; the estimate holds
+    no rows; and a result survives pickling. One that needs something that the estimator does not
+    declare is passed over.
+
+    Parameters
+    ----------
+    estimator
+        An object with a method ``fit(design)``, such as ``rf.ols(...).estimator``.
+    formula : str
+    data : DataFrame or dict
+        In memory. A few hundred ordinary rows are best.
+    **options
+        Any of a model's keywords that the formula needs, such as ``env``.
+
+    Raises
+    ------
+    Error
+        Naming each check that does not hold.
+
+    Examples
+    --------
+    >>> import regformula as rf
+    >>> formula, penguins = "body_mass_g ~ bill_length_mm + sex", rf.datasets.load("penguins")
+    >>> rf.check_estimator(rf.ols(formula, penguins).estimator, formula, penguins)
+    """
+    frame = pd.DataFrame(data) if isinstance(data, dict) else nw.from_native(data).to_pandas()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RegressionWarning)
+        trial = _Trial(estimator, formula, frame.reset_index(drop=True), options)
+        exemptions = trial.fit.find(Exemptions)
+        faults = [
+            f"- {name}: {fault}."
+            for name, check in _CHECKS.items()
+            if not (exemptions and name in exemptions.reasons) and (fault := check(trial))
+        ]
+    if faults:
+        raise Error("\n".join([f"{trial.fit.name} does not keep the contract:", *faults]))
+
+
+class _Trial:
+    """A fit, and the means to make it again in other ways."""
+
+    def __init__(
+        self, estimator: Estimator, formula: str, data: pd.DataFrame, options: Options
+    ) -> None:
+        self.estimator, self.formula, self.data, self.options = estimator, formula, data, options
+        self.supports = set(getattr(estimator, "supports", ())) - set(options)
+        self.result = self.again(data)
+        self.fit = fit_of(self.result)
+        self.random = np.random.default_rng(0)
+        self.counts = self.random.integers(1, 4, len(data))
+
+    def again(self, data: object, **options: Unpack[Options]) -> Result:
+        return make_model(self.formula, data, self.estimator, self.options | options).fit()
+
+    def repeated(self) -> Result:
+        return self.again(self.data.loc[self.data.index.repeat(self.counts)].reset_index(drop=True))
+
+
+def _difference(first: Result, second: Result, with_errors: bool = True) -> str:
+    """Say where two fits differ, or return ""."""
+    one, other = fit_of(first), fit_of(second)
+    if not one.names.equals(other.names):
+        return "the parameters have other names"
+    allowed = _TOLERANCE * np.nan_to_num(one.bse) + 1e-9 * np.nan_to_num(abs(one.params), posinf=0)
+    pairs = {"estimate": (one.params, other.params), "standard error": (one.bse, other.bse)}
+    for what, (ours, theirs) in list(pairs.items())[: 2 if with_errors else 1]:
+        differs = ~np.isclose(ours, theirs, rtol=0, atol=allowed, equal_nan=True)
+        if differs.any():
+            i = int(differs.argmax())
+            return f"the {what} of {one.names[i]} is {ours[i]:.6g}, and then {theirs[i]:.6g}"
+    return ""
+
+
+def _covariance(trial: _Trial) -> str:
+    cov = np.asarray(trial.fit.estimate.cov, dtype=float)
+    known = cov.diagonal() > 0
+    errors = np.sqrt(cov.diagonal()[known])
+    correlations = cov[np.ix_(known, known)] / errors / errors[:, None]
+    if not np.allclose(correlations, correlations.T, atol=1e-6):
+        return "it is not symmetric"
+    if (cov.diagonal() < 0).any() or np.linalg.eigvalsh(correlations).min(initial=0) < -1e-6:
+        return "it gives some combination a negative variance"
+    return ""
+
+
+def _row_order(trial: _Trial) -> str:
+    shuffled = trial.data.iloc[trial.random.permutation(len(trial.data))]
+    return _difference(trial.result, trial.again(shuffled))
+
+
+def _frequency_weights(trial: _Trial) -> str:
+    if "freq_weights" not in trial.supports:
+        return ""
+    return _difference(trial.repeated(), trial.again(trial.data, freq_weights=trial.counts))
+
+
+def _weights(trial: _Trial) -> str:
+    if "weights" not in trial.supports:
+        return ""
+    # Weights leave the number of rows as it is, so only the estimates are those of repeats.
+    weighted = trial.again(trial.data, weights=trial.counts)
+    return _difference(trial.repeated(), weighted, with_errors=False)
+
+
+def _offset(trial: _Trial) -> str:
+    if "offset" not in trial.supports:
+        return ""
+    eta = fitted(trial.fit, "linear")
+    size = np.std(eta[np.isfinite(eta)]) or 1.0
+    moved = trial.again(trial.data, offset=trial.random.uniform(0, size / 4, len(trial.data)))
+    return "" if _difference(trial.result, moved, with_errors=False) else "it is ignored"
+
+
+def _moved(fit: Fit, step: Array) -> Fit:
+    return replace(fit, working=replace(fit.working, coef=fit.working.coef + step))
+
+
+def _newton_step(fit: Fit, scores: Scores) -> Array:
+    """Return the bread times the sum of the scores."""
+    design, bases = scores.columns(fit)
+
+    def total(block: Block) -> Array:
+        return Stack(block, bases).tdot(np.atleast_2d(scores.weights(fit, block)))
+
+    return np.asarray(scores.bread(fit) @ design.reduce(total))
+
+
+def _unit_steps(fit: Fit) -> Array:
+    """Return uncorrelated steps of one standard error, in rows."""
+    return np.asarray(fit.working.triangle.T * np.sqrt(fit.scale))
+
+
+def _scores(trial: _Trial) -> str:
+    fit, scores = trial.fit, trial.fit.find(Scores)
+    if scores is None or fit.is_perfect or not np.isfinite(fit.bse).any():
+        return ""
+    steps = _unit_steps(fit)
+    if (left := np.abs(np.linalg.solve(steps.T, _newton_step(fit, scores))).max()) > _TOLERANCE:
+        return f"they do not sum to zero at the estimate, but point {left:.2g} standard errors away"
+    # After a small step away from the estimate, the bread times the scores leads back.
+    returns = [_newton_step(_moved(fit, _STEP * step), scores) for step in steps]
+    ratio = -np.trace(np.linalg.solve(steps.T, np.array(returns).T)) / _STEP / len(steps)
+    if not 1 / _INFORMATION_RATIO < ratio < _INFORMATION_RATIO:
+        return f"their numeric gradient is {ratio:.3g} times the inverse of the bread, not 1"
+    return ""
+
+
+def _gradient(trial: _Trial) -> str:
+    fit, profile = trial.fit, trial.fit.find(Profile)
+    if profile is None or fit.is_perfect:
+        return ""
+    objective, steps = profile.objective(fit), _unit_steps(fit)
+    # Away from the optimum, where any multiple of the true scores would be zero too.
+    away = fit.working.coef + steps.sum(axis=0) / (2 * np.sqrt(len(steps)))
+    for step in steps:
+        below, here, above = (objective(away + side * _STEP * step) for side in (-1, 0, 1))
+        if below and here and above:
+            numeric = (above.deviance - below.deviance) / (2 * _STEP * fit.scale)
+            given = -2 * here.score @ step / fit.scale
+            if abs(numeric - given) > _TOLERANCE:
+                return f"the scores give the deviance a slope of {given:.4g}, not {numeric:.4g}"
+    return ""
+
+
+def _prediction_derivatives(trial: _Trial) -> str:
+    fit = trial.fit
+    eta = fit.design.collect(fit.linear)[:, :100]
+    eta = eta[:, np.isfinite(eta).all(axis=0)]
+    # Each predictor moves by a small share of its own size, whatever its units.
+    steps = np.diag(1e-6 * np.abs(eta).max(axis=1, initial=0).clip(min=1e-3))[:, :, None]
+    for which, predictor in fit.predictors.items():
+        gradient = predictor.gradient(eta)
+        for k, step in enumerate(steps):
+            rise = (predictor.values(eta + step) - predictor.values(eta - step)) / 2
+            size = np.abs(rise).max(initial=0) + 1e-9 * np.abs(predictor.values(eta)).max(initial=0)
+            if np.abs(gradient[:, k] * step[k] - rise).max(initial=0) > _TOLERANCE * size:
+                return f"the gradient of {which!r} is not its numeric gradient"
+    return ""
+
+
+def _predictions(trial: _Trial) -> str:
+    old = trial.result.predict()
+    new = trial.result.predict(trial.data.loc[old.index])
+    size = float(np.nanmax(np.abs(old.to_numpy())))
+    if np.allclose(old, new, rtol=1e-7, atol=1e-9 * size, equal_nan=True):
+        return ""
+    return "the fitted values are not the predictions of the same rows given as new data"
+
+
+def _chunks(trial: _Trial) -> str:
+    def frames() -> Iterator[pd.DataFrame]:
+        for rows in np.array_split(np.arange(len(trial.data)), 3):
+            yield trial.data.iloc[rows]
+
+    try:
+        return _difference(trial.result, trial.again(frames))
+    except DataError as error:
+        # Refusing chunks by name is within the contract.
+        return "" if "chunks" in str(error) else str(error).rstrip(".")
+
+
+def _pickling(trial: _Trial) -> str:
+    try:
+        copy: Result = pickle.loads(pickle.dumps(trial.result))
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        return f"{error}. Define classes and functions at the top level of a module"
+    if str(copy.summary2()) != str(trial.result.summary2()):
+        return "the summary changes"
+    if not copy.predict(trial.data).equals(trial.result.predict(trial.data)):
+        return "the predictions change"
+    return ""
+
+
+def _rows(trial: _Trial) -> str:
+    try:
+        small, large = (pickle.dumps(fit_of(r).estimate) for r in (trial.result, trial.repeated()))
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return ""  # The check of pickling reports it.
+    added = trial.counts.sum() - len(trial.data)
+    # An array of floats with a value for each row would take 8 bytes of each.
+    if added >= 100 and len(large) - len(small) > 4 * added + 1000:
+        return "the estimate grows with the rows. Read them from the fit, in a function"
+    return ""
+
+
+_CHECKS: dict[str, Callable[[_Trial], str]] = {
+    "covariance": _covariance,
+    "row order": _row_order,
+    "frequency weights against repeats": _frequency_weights,
+    "weights against repeats": _weights,
+    "offset": _offset,
+    "scores": _scores,
+    "scores against numeric gradients": _gradient,
+    "derivatives of predictions": _prediction_derivatives,
+    "predictions against fitted values": _predictions,
+    "chunks against memory": _chunks,
+    "pickling": _pickling,
+    "holding no rows": _rows,
+}

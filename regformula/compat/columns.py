@@ -1,0 +1,122 @@
+"""Our columns as statsmodels' tools see them. patsy puts factors first, and we do not."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from regformula.core.fit import Fit
+from regformula.data.values import Array
+from regformula.errors import DataError, Error, listing, warn
+from regformula.formula.terms import Term, term_label
+
+
+def terms_in_patsy_order(fit: Fit) -> list[Term]:
+    """Return the terms in groups that share their numeric variables, those with none first."""
+    variables = fit.schema.variables
+    groups: dict[frozenset[str], list[Term]] = {frozenset(): []}
+    for term in fit.schema.formula.terms:
+        numeric = frozenset(v.label for v in term if not isinstance(variables[v.label], int))
+        groups.setdefault(numeric, []).append(term)
+    return [term for group in groups.values() for term in group]
+
+
+def names_in_patsy_order(fit: Fit) -> list[str]:
+    """Return the names of the reported parameters, in the order that statsmodels has them."""
+    layout = fit.design.layout
+    spans = [layout.spans[term_label(term)] for term in terms_in_patsy_order(fit)]
+    columns = [layout.names[i] for span in spans for i in span if layout.names[i] in fit.names]
+    return columns + [name for name in fit.names if name not in columns]
+
+
+def labels_from(fit: Fit, xname: Sequence[str] | None, yname: str | None) -> dict[str, str]:
+    """Return the labels that statsmodels' ``xname`` and ``yname`` give, by our names."""
+    labels = {} if yname is None else {fit.schema.response: yname}
+    if xname is None or sorted(xname) == sorted(fit.names):
+        return labels
+    names = names_in_patsy_order(fit)
+    if len(xname) != len(names):
+        raise Error(f"xname has {len(xname)} names, and needs one for each of {listing(names)}.")
+    if names != list(fit.names):
+        warn(
+            f"xname is read in statsmodels' order of columns, which is {listing(names)}. "
+            "labels={name: label} does not depend on the order."
+        )
+    return labels | dict(zip(names, xname, strict=True))
+
+
+def as_design_matrix(fit: Fit, exog: Any) -> pd.DataFrame:
+    """Return a ready-made design matrix with our columns, matched by name if it has names."""
+    ours = fit.design.layout.names
+    info = getattr(exog, "design_info", None)
+    if not isinstance(exog, pd.DataFrame):
+        exog = pd.DataFrame(np.atleast_2d(exog), columns=info and info.column_names)
+    if set(ours) <= set(exog.columns):
+        return exog[ours]
+    if exog.shape[1] != len(ours):
+        raise DataError(f"With transform=False, give a column for each of {listing(ours)}.")
+    if names_in_patsy_order(fit) != list(fit.names):
+        raise DataError(
+            "statsmodels has these columns in another order, so a matrix without their names is "
+            f"ambiguous. Give a DataFrame with the columns {listing(ours)}."
+        )
+    return exog.set_axis(ours, axis=1)
+
+
+@dataclass(frozen=True)
+class DesignInfo:
+    """The part of patsy's DesignInfo that ``anova_lm`` reads: its order of terms, our columns."""
+
+    column_names: list[str]
+    term_slices: dict[Any, slice]
+
+    @classmethod
+    def of(cls, fit: Fit) -> DesignInfo:
+        """Describe a fit's columns."""
+        import patsy
+
+        layout, slices = fit.design.layout, {}
+        for term in terms_in_patsy_order(fit):
+            span = layout.spans[term_label(term)]
+            factors = [patsy.LookupFactor(variable.label) for variable in term]
+            slices[patsy.Term(factors)] = slice(span.start, span.stop)
+        return cls(list(layout.names), slices)
+
+    @property
+    def design_info(self) -> DesignInfo:
+        """Itself: statsmodels asks this of whatever is not patsy's own class."""
+        return self
+
+    @property
+    def terms(self) -> list[Any]:
+        """The terms, as patsy's objects."""
+        return list(self.term_slices)
+
+    @property
+    def term_name_slices(self) -> dict[str, slice]:
+        """The columns of each term, by name."""
+        return {term.name(): columns for term, columns in self.term_slices.items()}
+
+    @property
+    def term_names(self) -> list[str]:
+        """The terms' names."""
+        return list(self.term_name_slices)
+
+    def slice(self, term: Any) -> Any:
+        """Return the columns of a term, or of its name."""
+        return self.term_name_slices[term] if isinstance(term, str) else self.term_slices[term]
+
+
+def effects(fit: Fit) -> Array:
+    """Return the response's coordinates as each column is added in patsy's order, in our places."""
+    order = fit.names.get_indexer(names_in_patsy_order(fit))
+    # R with R'R = X'X in that order is the inverse of the covariance's upper triangular root.
+    root = (fit.gradients @ fit.working.triangle)[order]
+    triangle = np.linalg.qr(np.linalg.inv(root)).R
+    values = np.empty(len(order))
+    values[order] = triangle @ fit.params[order]
+    return values

@@ -1,0 +1,187 @@
+"""Build a fit's model again in statsmodels: from its formula, or else from its columns."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from regformula.compat.twin import Twin
+from regformula.core.fit import Fit
+from regformula.data.values import Array, to_pandas
+from regformula.design.rows import InMemory
+from regformula.errors import warn
+from regformula.inference.covariance import with_covariance
+from regformula.inference.sandwich import default_lags
+
+# The difference, in standard errors, past which statsmodels' result is not the same fit.
+_SAME = 1e-4
+_FILTERS = threading.RLock()
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silence statsmodels. Python's filters are global, so threads must take turns with them."""
+    with _FILTERS, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def twin_of(fit: Fit) -> Twin:
+    """Return a fit's twin, or raise."""
+    return fit.require(Twin, "twin in statsmodels", "Use the result's own methods.")
+
+
+class Built(NamedTuple):
+    """statsmodels' model, and the place in our design of each of its columns."""
+
+    model: Any
+    columns: Array
+
+
+class Counterpart:
+    """A fit's data in the form that its twin takes.
+
+    Attributes
+    ----------
+    used : ndarray
+        Which of the fitted rows statsmodels gets: those that are not separated.
+    """
+
+    def __init__(self, fit: Fit, twin: Twin) -> None:
+        self.fit, self.twin, self.rows = fit, twin, fit.design.held("A fit by statsmodels")
+        self.used = np.ones(self.rows.size, dtype=bool)
+        if len(fit.working.predictors) == 1 and fit.working.main.separation:
+            self.used = np.isfinite(fit.design.collect(fit.linear)[0])
+
+    def covariance_arguments(self) -> dict[str, Any] | None:
+        """Return what asks statsmodels for the fit's covariance, or None if it has no equal."""
+        fit, rows, covariance = self.fit, self.rows, self.fit.covariance
+        if covariance.is_own:
+            return {}
+        main = fit.working.main
+        is_plain = not (main.absorbed or main.separation or rows.frequencies is not None)
+        is_as_computed = covariance.unknown is None and not covariance.warnings
+        if not (is_plain and is_as_computed and self.twin.has_same_sandwich(fit)):
+            return None
+        keywords = {k: v for k, v in covariance.options.items() if k not in ("cov_type", "use_t")}
+        if covariance.name == "cluster":
+            codes = [pd.factorize(way)[0] for way in rows.clusters]
+            keywords["groups"] = codes[0] if len(codes) == 1 else np.column_stack(codes)
+        if covariance.name == "HAC":
+            keywords.setdefault("maxlags", default_lags(rows.size))
+        return {"cov_type": covariance.name, "cov_kwds": keywords}
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments = self.twin.arguments(self.fit)
+        return {k: v[self.used] if isinstance(v, np.ndarray) else v for k, v in arguments.items()}
+
+    def on_arrays(self, response: Array, matrix: Array) -> Any:
+        """Return statsmodels' model of any response and columns."""
+        cls = self.twin.model_class(self.fit)
+        return cls(response[self.used], matrix[self.used], **self._arguments())
+
+    def on_columns(self) -> Built:
+        """Return the model of our own columns that have an estimate, in our order."""
+        design, main = self.fit.design, self.fit.working.main
+        columns = design.basis.kept
+        if main.absorbed:
+            matrix = design.dot(np.linalg.inv(main.gradients[columns]))
+        else:
+            matrix = design.with_layout(design.layout).dense()[:, columns]
+        index = design.index[self.used]
+        response = pd.Series(self.twin.response(self.fit)[self.used], index, name=self._label)
+        frame = pd.DataFrame(matrix[self.used], index, design.names)
+        cls = self.twin.model_class(self.fit)
+        return Built(cls(response, frame, **self._arguments()), columns)
+
+    @property
+    def _label(self) -> str:
+        return self.fit.schema.response
+
+    def from_formula(self, typed: str) -> Built | str:
+        """Return the model that patsy builds if its design is ours, or else the reason why not."""
+        import patsy
+
+        fit, design, origin = self.fit, self.fit.design, self.fit.design.origin
+        if len(design.names) < len(design.layout.names) or fit.working.main.absorbed:
+            return "its formula interface does not have this model"
+        # patsy runs a formula as Python, which is not safe for a stranger's or for odd names.
+        if origin is None or not origin.scope.trusted or "`" in typed:
+            return "this formula is not one to hand to patsy"
+        frame, response = self.frame(), self.twin.response(fit)
+        environment = patsy.EvalEnvironment([origin.scope.names, {"np": np, "pd": pd}])
+        expanded = str(replace(fit.schema.formula, removed=(), offsets=()))
+        reason = "its formula interface cannot read this formula"
+        for formula in dict.fromkeys([typed, expanded]):
+            try:
+                y, x = patsy.dmatrices(formula, frame, environment, return_type="dataframe")
+            except Exception:  # It runs the caller's functions, which may raise anything.
+                continue
+            if not self._is_our_design(x):
+                reason = "it builds another design from this formula, by a departure in the manual"
+                continue
+            if y.shape[1] > 1 or not np.allclose(y.iloc[:, 0], response, 1e-12, 0):
+                # It reads labels and counts in its own way, so it gets our numbers for them.
+                name = self._label if self._label.isidentifier() else "response"
+                frame, formula = (
+                    frame.assign(**{name: response}),
+                    f"{name} ~{formula.split('~')[1]}",
+                )
+            cls = self.twin.model_class(fit)
+            model = cls.from_formula(formula, frame, eval_env=environment, **self._arguments())
+            return Built(model, pd.Index(design.names).get_indexer(x.columns))
+        return reason
+
+    def frame(self) -> pd.DataFrame:
+        """Return the data's columns that the model uses, in the fitted rows."""
+        design = self.fit.design
+        assert design.origin and design.origin.head and isinstance(design.table, InMemory)
+        frame = pd.DataFrame({k: to_pandas(v) for k, v in design.origin.head.columns.items()})
+        positions = design.table.rows.positions
+        return (frame if positions is None else frame.iloc[positions]).set_axis(design.index)
+
+    def _is_our_design(self, matrix: pd.DataFrame) -> bool:
+        design = self.fit.design
+        if sorted(matrix.columns) != sorted(design.names) or len(matrix) != self.rows.size:
+            return False
+        ours = design.with_layout(design.layout).dense()
+        return bool(np.allclose(matrix[design.names], ours, 1e-9, 1e-12))
+
+
+def to_statsmodels(fit: Fit, formula: str) -> Any:
+    """Return statsmodels' own results for a fit, under the same covariance."""
+    counterpart = Counterpart(fit, twin := twin_of(fit))
+    with quietly():
+        built = counterpart.from_formula(formula)
+        model, columns = counterpart.on_columns() if isinstance(built, str) else built
+        arguments = counterpart.covariance_arguments()
+        results = twin.results(fit, model, **(arguments or {}))
+        if arguments is None and len(columns) == len(results.params):
+            _adopt_covariance(results, fit, columns)
+        params, cov = twin.estimates(fit, results, columns)
+    own = fit if arguments is not None or len(columns) == len(results.params) else None
+    errors = (own or with_covariance(fit)).bse
+    gaps = np.abs([params[fit.shown] - fit.params, np.sqrt(cov.diagonal())[fit.shown] - errors])
+    if own is None:
+        warn(f"statsmodels lacks these {fit.covariance.name} errors, so it has classical ones.")
+    if (gaps > max(_SAME, 10.0 ** (2 - twin.digits)) * errors).any() and not fit.is_perfect:
+        warn("statsmodels' estimates or errors differ from this fit's. validate() shows where.")
+    return results
+
+
+def _adopt_covariance(results: Any, fit: Fit, columns: Array) -> None:
+    """Give statsmodels' results a covariance that it cannot compute."""
+    from statsmodels.tools.tools import maybe_unwrap_results
+
+    inner, covariance = maybe_unwrap_results(results), fit.covariance
+    everything = replace(fit, estimate=replace(fit.estimate, shown=None)).cov_params
+    inner.cov_params_default = everything[np.ix_(columns, columns)]
+    inner.cov_type, inner.df_resid_inference = covariance.name, covariance.df
+    inner.cov_kwds = {"description": f"Standard errors are {covariance.description}."}

@@ -1,0 +1,246 @@
+"""The methods and attributes of statsmodels' results that scripts and its own tools use."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Any, Self
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pandas as pd
+
+from regformula.compat import columns
+from regformula.compat.counterpart import Counterpart, quietly, to_statsmodels, twin_of
+from regformula.core.capabilities import NewObservations
+from regformula.core.fit import Fit
+from regformula.data.values import Array
+from regformula.errors import Error, warn
+from regformula.inference.anova import has_sums_of_squares
+from regformula.inference.covariance import with_covariance
+from regformula.inference.nesting import check_nested, compare_nested
+
+# What a fitted model takes from statsmodels' model of the same columns.
+MODEL_ATTRIBUTES = frozenset(
+    "data family cdf pdf weights wexog wendog pinv_wexog normalized_cov_params predict loglike "
+    "score hessian k_constant df_model df_resid rank offset".split()
+)
+# Those models are kept beside their fits and not in them, since patsy's objects do not pickle.
+_MODELS: WeakKeyDictionary[Fit, Any] = WeakKeyDictionary()
+
+
+class StatsmodelsMethods:
+    """The part of a `Result` that is there for code written for statsmodels."""
+
+    _fit: Fit
+    _options: dict[str, Any]
+    model: Any
+
+    def to_statsmodels(self) -> Any:
+        """Return statsmodels' own results for this model, for tools that check types.
+
+        They come from the formula where patsy reads it as we do, with the columns in patsy's
+        order, and otherwise from our columns, less any that are aliased. They have this fit's
+        covariance.
+        """
+        return to_statsmodels(self._fit, self.model.formula)
+
+    def get_robustcov_results(
+        self, cov_type: str = "HC1", use_t: bool | None = None, **cov_kwds: Any
+    ) -> Self:
+        """Return the fit under another covariance, as ``model.fit(cov_type=...)`` does."""
+        use_t = self._fit.covariance.use_t if use_t is None else use_t
+        given = {"cov_type": cov_type, "cov_kwds": cov_kwds, "cluster": None, "use_t": use_t}
+        result: Self = self.model.fit(**{**self._options, **given})
+        return result
+
+    def outlier_test(self, method: str = "bonf", alpha: float = 0.05, **options: Any) -> Any:
+        """Test each row's studentised residual, with statsmodels' function of this name."""
+        from statsmodels.stats.outliers_influence import outlier_test
+
+        options.setdefault("labels", self._fit.design.index)
+        return outlier_test(self, method, alpha, **options)
+
+    def compare_f_test(self, restricted: Self) -> tuple[float, float, float]:
+        """Return the classical F against a nested model, its p-value and the restrictions' df."""
+        small, big = self._classical_pair(restricted)
+        row = compare_nested([small, big]).iloc[1]
+        if "F" not in row:
+            raise Error("This model has no F test. Use compare_lr_test, or rf.anova.")
+        return float(row["F"]), float(row["Pr(>F)"]), float(row["df_diff"])
+
+    def compare_lr_test(self, restricted: Self) -> tuple[float, float, float]:
+        """Return the likelihood ratio against a nested model, its p-value and its df."""
+        from scipy.special import chdtrc
+
+        small, big = self._classical_pair(restricted)
+        check_nested(small, big)
+        if big.statistic("llf") is None:
+            raise Error("This model has no likelihood. Use rf.anova(smaller, larger).")
+        ratio = 2 * (big.statistic("llf") - small.statistic("llf"))
+        df = small.df_resid - big.df_resid
+        return float(ratio), float(chdtrc(df, ratio)), df
+
+    def compare_lm_test(
+        self, restricted: Self, demean: bool = True, use_lr: bool = False
+    ) -> tuple[float, float, float]:
+        """Return statsmodels' Lagrange multiplier test against a nested linear model."""
+        from statsmodels.tools.tools import maybe_unwrap_results
+
+        if not has_sums_of_squares(self._fit):
+            raise Error("The Lagrange multiplier test is for linear models. Use rf.anova.")
+        check_nested(restricted._fit, self._fit)
+        smaller = maybe_unwrap_results(restricted.to_statsmodels())
+        test = self.to_statsmodels().compare_lm_test(smaller, demean, use_lr)
+        return float(test[0]), float(test[1]), float(test[2])
+
+    def _classical_pair(self, restricted: Self) -> tuple[Fit, Fit]:
+        if not isinstance(restricted, StatsmodelsMethods):
+            raise Error(f"Expected a fitted result, not {type(restricted).__name__}.")
+        small, big = restricted._fit, self._fit
+        if small.working.rank > big.working.rank:
+            raise Error("Call this on the larger model, and pass it the smaller one.")
+        if not (small.covariance.is_own and big.covariance.is_own):
+            warn("This test ignores the robust covariance. rf.anova(smaller, larger) uses it.")
+        return with_covariance(small), with_covariance(big)
+
+    def _robust_covariance(self, cov_type: str) -> Array:
+        try:
+            return with_covariance(self._fit, cov_type).cov_params.copy()
+        except Error as error:
+            raise AttributeError(f"This fit has no {cov_type} errors. {error}") from None
+
+    @property
+    def cov_HC0(self) -> Array:
+        """The covariance under ``cov_type="HC0"``."""
+        return self._robust_covariance("HC0")
+
+    @property
+    def cov_HC1(self) -> Array:
+        """The covariance under ``cov_type="HC1"``."""
+        return self._robust_covariance("HC1")
+
+    @property
+    def cov_HC2(self) -> Array:
+        """The covariance under ``cov_type="HC2"``."""
+        return self._robust_covariance("HC2")
+
+    @property
+    def cov_HC3(self) -> Array:
+        """The covariance under ``cov_type="HC3"``."""
+        return self._robust_covariance("HC3")
+
+    @property
+    def normalized_cov_params(self) -> pd.DataFrame:
+        """The classical covariance at unit dispersion."""
+        fit = self._fit
+        cov = fit.working.covariance_of_params(fit.working.bread)[fit.shown][:, fit.shown]
+        return pd.DataFrame(cov, fit.names, fit.names)
+
+    @property
+    def effects(self) -> Array:
+        """The roots of the sequential sums of squares, for statsmodels' ``anova_lm``."""
+        _check_is_plain(self._fit, "effects")
+        return columns.effects(self._fit)
+
+    @property
+    def _results(self) -> Any:
+        """What OLSInfluence and its kin unwrap a result to: statsmodels' own, on bare arrays."""
+        from statsmodels.tools.tools import maybe_unwrap_results
+
+        fit = self._fit
+        _check_is_plain(fit, "results in statsmodels' form")
+        with quietly():
+            return maybe_unwrap_results(twin_of(fit).results(fit, _statsmodels_model(fit)))
+
+    if not TYPE_CHECKING:
+
+        @property
+        def __class__(self) -> type:
+            # Some of statsmodels' tools, such as linear_reset, refuse by isinstance what they can
+            # use. That consults __class__, and by then statsmodels is imported.
+            fit = vars(self).get("_fit")
+            is_linear = fit and has_sums_of_squares(fit) and fit.find(NewObservations)
+            return _also_statsmodels(type(self)) if is_linear else type(self)
+
+
+def _also_statsmodels(cls: type) -> type:
+    module = sys.modules.get("statsmodels.regression.linear_model")
+    wrapper = getattr(module, "RegressionResultsWrapper", None)
+    return cls if wrapper is None else _subclass_of(cls, wrapper)
+
+
+@cache
+def _subclass_of(ours: type, theirs: type) -> type:
+    return type(ours.__name__, (ours, theirs), {"__module__": ours.__module__})
+
+
+def _check_is_plain(fit: Fit, name: str) -> None:
+    """Raise unless there is a finite parameter for each column, as statsmodels' tools assume."""
+    if list(fit.names) != fit.design.layout.names or not np.isfinite(fit.params).all():
+        raise AttributeError(
+            f"This fit has no {name}, since its parameters are not one finite number for each "
+            "column. Use the result's own anova(), get_influence() and plot(), or to_statsmodels()."
+        )
+
+
+def model_attribute(fit: Fit, name: str) -> Any:
+    """Return an attribute of statsmodels' model of our columns, in our order."""
+    if name not in ("family", "cdf", "pdf"):
+        _check_is_plain(fit, f"model.{name}")
+    if fit not in _MODELS:
+        try:
+            _MODELS[fit] = _statsmodels_model(fit)
+        except Error as error:
+            raise AttributeError(f"This model has no {name}. {error}") from None
+    model = _MODELS[fit]
+    if (
+        name in ("pinv_wexog", "normalized_cov_params", "rank")
+        and getattr(model, name, None) is None
+    ):
+        # statsmodels' least squares sets these as it fits.
+        with quietly():
+            model.fit()
+    return getattr(model, name)
+
+
+def _statsmodels_model(fit: Fit) -> Any:
+    counterpart = Counterpart(fit, twin_of(fit))
+    with quietly():
+        model = counterpart.on_columns().model
+    # statsmodels 0.14 has the first name, and 0.15 the second.
+    model.data.design_info = model.data.model_spec = columns.DesignInfo.of(fit)
+    model.data.frame = counterpart.frame()
+    return model
+
+
+def with_given_covariance(fit: Fit, cov_p: Any) -> Fit:
+    """Return the fit under a covariance of the reported parameters, if one is given."""
+    if cov_p is None:
+        return fit
+    if isinstance(cov_p, pd.DataFrame):
+        cov_p = cov_p.reindex(index=fit.names, columns=fit.names)
+    cov = np.asarray(cov_p, dtype=float)
+    if cov.shape != fit.cov_params.shape:
+        raise Error(f"cov_p must have the shape of cov_params(), {fit.cov_params.shape}.")
+    if np.array_equal(cov, fit.cov_params, equal_nan=True):
+        return fit
+    known = np.isfinite(fit.params)
+    to_working = np.linalg.pinv(fit.gradients[known], rcond=0)
+    matrix = to_working @ cov[np.ix_(known, known)] @ to_working.T
+    covariance = replace(fit.covariance, matrix=matrix, is_own=False, unknown=None, degrees=None)
+    return replace(fit, covariance=covariance)
+
+
+def predict_from_matrix(fit: Fit, exog: Any, which: str, offset: Any, exposure: Any) -> pd.Series:
+    """Return the predictions of a ready-made design matrix, as ``transform=False`` asks."""
+    if list(fit.names) != fit.design.layout.names or not np.isfinite(fit.params).all():
+        raise Error("transform=False needs a finite coefficient for each column. Give the data.")
+    if fit.schema.inputs.offsets and offset is None and exposure is None:
+        raise Error("The fit has an offset, so with transform=False give offset= or exposure=.")
+    matrix = columns.as_design_matrix(fit, exog)
+    eta = matrix.to_numpy(dtype=float) @ fit.params
+    eta += 0 if offset is None else np.asarray(offset, dtype=float)
+    eta += 0 if exposure is None else np.log(np.asarray(exposure, dtype=float))
+    return pd.Series(fit.predictor(which).values(eta[None])[0], matrix.index)
