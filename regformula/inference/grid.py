@@ -1,9 +1,10 @@
-"""The columns of the fitted data that a model varies with, and copies set to chosen values."""
+"""The columns of the fitted data that a prediction varies with, and copies set to chosen values."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from regformula.caching import cached
+from regformula.core.fit import Fit
 from regformula.data.frame import Frame
 from regformula.data.source import Chunk
 from regformula.data.values import (
@@ -25,83 +27,123 @@ from regformula.data.values import (
     label_array,
     take,
 )
-from regformula.design.design import Design
-from regformula.design.inputs import Input
-from regformula.design.rows import InMemory
-from regformula.errors import DataError, FormulaError, closest
+from regformula.design.inputs import Input, Inputs
+from regformula.design.rows import InMemory, Rows
+from regformula.design.schema import Schema
+from regformula.errors import DataError, FormulaError, closest, listing
 from regformula.expressions.levels import SeenLevels, recode
 from regformula.expressions.nodes import blaming
+from regformula.formula.terms import Term
+from regformula.inference.block_sums import Shares
 
 
 @dataclass(frozen=True, eq=False)
 class Predictors:
-    """The data's own columns in the fitted rows."""
+    """The data's own columns in the fitted rows. ``need`` says what for, in errors."""
 
-    design: Design
+    fit: Fit
     need: str
 
-    @cached
-    def _places(self) -> Array:
-        self.design.held(self.need)
-        assert isinstance(self.design.table, InMemory)
-        return self.design.table.places
+    @property
+    def schema(self) -> Schema:
+        """What the fit learned."""
+        return self.fit.schema
 
     @cached
-    def _source(self) -> Frame:
-        self.design.held(self.need)
-        assert self.design.origin is not None and isinstance(self.design.origin.source, Frame)
-        return self.design.origin.source
+    def rows(self) -> Rows:
+        """The fitted rows."""
+        return self.fit.design.held(self.need)
+
+    @cached
+    def parts(self) -> list[str]:
+        """The further parts of the formula that the linear predictors read."""
+        named = (predictor.part for predictor in self.fit.working.predictors)
+        return [part for part in dict.fromkeys(named) if part]
+
+    @cached
+    def terms(self) -> list[Term]:
+        """The terms of the formula and of those parts."""
+        formulas = [self.schema.formula, *(self.schema.parts[part] for part in self.parts)]
+        return [term for formula in formulas for term in formula.terms]
+
+    @cached
+    def inputs(self) -> Inputs:
+        """What a prediction reads."""
+        return self.schema.inputs.for_prediction(self.parts)
+
+    @cached
+    def readers(self) -> dict[str, list[Input]]:
+        """For each column that a prediction needs, the inputs that read it."""
+        found: dict[str, list[Input]] = {}
+        for item in self.inputs.all:
+            for name in item.node.columns:
+                found.setdefault(name, []).append(item)
+        return found
 
     @cached
     def chunk(self) -> Chunk:
         """The columns that a prediction needs."""
-        names = self.design.schema.inputs.for_prediction().columns
-        return Chunk({name: self.column(name) for name in names}, len(self._places))
-
-    def column(self, name: str) -> Value:
-        """Return any column of the data."""
-        if name not in self._source:
-            raise DataError(f"The data has no column {name!r}. {closest(name, self._source.names)}")
-        value = self._source.read(name)
-        return value if len(self._places) == len(value) else take(value, self._places)
+        return Chunk({name: self.column(name) for name in self.readers}, self.rows.size)
 
     @cached
     def names(self) -> list[str]:
         """The columns that the terms use, in the order of the formula."""
-        terms = self.design.schema.formula.terms
-        labels = (variable.label for term in terms for variable in term)
+        labels = dict.fromkeys(variable.label for term in self.terms for variable in term)
         return list(dict.fromkeys(name for label in labels for name in self.columns_of(label)))
+
+    @cached
+    def _origin(self) -> tuple[Frame, Array]:
+        """The data, and where in it the fitted rows are."""
+        design = self.fit.design
+        design.held(self.need)
+        source = design.origin.source if design.origin else None
+        if not isinstance(source, Frame) or not isinstance(design.table, InMemory):
+            raise DataError(f"{self.need} needs the data that the model was fitted on.")
+        return source, design.table.places
+
+    def column(self, name: str) -> Value:
+        """Return any column of the data."""
+        source = self._origin[0]
+        if name not in source:
+            raise DataError(f"The data has no column {name!r}. {closest(name, source.names)}")
+        return self._fitted(source.read(name))
+
+    def _fitted(self, value: Value) -> Value:
+        places = self._origin[1]
+        return value if len(places) == len(value) else take(value, places)
 
     def columns_of(self, label: str) -> list[str]:
         """Return the columns that one of the formula's variables reads."""
-        inputs, bound = self.design.schema.inputs, self.design.schema.variables[label]
+        inputs, bound = self.schema.inputs, self.schema.variables[label]
         if isinstance(bound, int):
             return list(inputs.factors[bound].node.columns)
-        atoms = (inputs.atoms[atom] for monomial in bound.monomials for atom, _ in monomial)
-        return list(dict.fromkeys(name for item in atoms for name in item.node.columns))
+        items = bound.inputs(inputs.atoms, inputs.factors)
+        return list(dict.fromkeys(name for item in items for name in item.node.columns))
 
     def find(self, name: str) -> str:
         """Return the column that a name means: itself, or ``g`` for ``C(g)``."""
-        if name in self.design.schema.inputs.for_prediction().columns:
+        if name in self.readers:
             return name
-        bound = self.design.schema.variables.get(name)
+        bound = self.schema.variables.get(name)
         if isinstance(bound, int) and len(columns := self.columns_of(name)) == 1:
             return columns[0]
         raise FormulaError(f"The model's terms use no column {name!r}. {closest(name, self.names)}")
 
     def _factor_of(self, name: str) -> Input | None:
-        return next(
-            (i for i in self.design.schema.inputs.factors if i.node.columns == (name,)), None
-        )
+        """Return the first factor that is computed from this column alone."""
+        factors = (item for item in self.readers[name] if item.is_factor)
+        return next((item for item in factors if item.node.columns == (name,)), None)
 
     def is_factor(self, name: str) -> bool:
         """Return whether a column is labels, or numbers that the model uses as labels."""
         if isinstance(self.chunk.columns[name], Factor):
             return True
         item = self._factor_of(name)
-        return item is not None and len(self._distinct(name)) == len(
-            self.design.schema.levels[item]
-        )
+        return item is not None and len(self._distinct(name)) == len(self.schema.levels[item])
+
+    def has_two_values(self, name: str) -> bool:
+        """Return whether a column of numbers has exactly two distinct values."""
+        return is_two_valued(as_float(self.chunk.columns[name]))
 
     def _distinct(self, name: str) -> Array:
         return SeenLevels.of(as_factor(self.chunk.columns[name])).in_order()
@@ -112,24 +154,74 @@ class Predictors:
         if item is None or not item.node.rowwise:
             return list(levels.tolist())
         probe = Chunk({name: self.filled(name, levels.tolist())}, len(levels))
-        order = recode(item.read(probe), self.design.schema.levels[item]).astype(int)
+        order = recode(item.read(probe), self.schema.levels[item]).astype(int)
         if reference_first:
-            factor = self.design.schema.inputs.factors.index(item)
-            codings = (c for g in self.design.layout.groups for f, c in g.codings if f == factor)
-            lookups = [
-                c.column_of for c in codings if c.column_of is not None and c.column_of.min() < 0
-            ]
-            order = lookups[0][order] if lookups else order
+            order = self._columns_of_levels(item)[order]
         return list(levels[np.argsort(order, kind="stable")].tolist())
 
+    def _columns_of_levels(self, item: Input) -> Array:
+        """Return for each level of a factor its column, or -1 for the reference if it has one."""
+        factors = self.schema.inputs.factors
+        for predictor in self.fit.working.predictors:
+            for group in predictor.basis.layout.groups:
+                for factor, coding in group.codings:
+                    lookup = coding.column_of
+                    if factors[factor] is item and lookup is not None and lookup.min() < 0:
+                        return lookup
+        return np.arange(len(self.schema.levels[item]))
+
+    @cached
+    def counts(self) -> Array:
+        """How many observations each row stands for: its frequency times its trials."""
+        rows = self.rows
+        may_be_trials = rows.weights is not None and rows.trials is None
+        if may_be_trials and self.fit.conventions.event and (rows.response % 1).any():
+            # A response of proportions has its trials as weights.
+            return np.asarray(rows.weights, dtype=float)
+        counts = np.ones(rows.size)
+        for repeats in (rows.frequencies, rows.trials):
+            if repeats is not None:
+                counts *= repeats
+        return counts
+
+    def shares(self, by: Sequence[str], weights: Any) -> tuple[Shares, list[dict[str, Any]]]:
+        """Return each row's share in the average of its group, and the groups' values of ``by``."""
+        counts = self.counts if weights is None else self.counts * self._weights(weights)
+        if not by:
+            return Shares(counts / counts.sum()), [{}]
+        codes, groups = np.zeros(self.rows.size, dtype=np.intp), [dict[str, Any]()]
+        for name in by:
+            factor = as_factor(self.column(name))
+            if (factor.codes < 0).any():
+                raise DataError(f"by={name!r} is missing in some fitted rows. Fill those first.")
+            levels = SeenLevels.of(factor).in_order()
+            codes, used = pd.factorize(codes * len(levels) + recode(factor, levels), sort=True)
+            pairs = zip(*np.divmod(used, len(levels)), strict=True)
+            groups = [groups[group] | {name: levels[level]} for group, level in pairs]
+        totals = np.bincount(codes, counts)
+        if not totals.all():
+            raise DataError(f"The weights are all zero where {groups[totals.argmin()]}.")
+        return Shares(counts / totals[codes], codes, len(groups)), groups
+
+    def _weights(self, weights: Any) -> Array:
+        if isinstance(weights, str):
+            value = self.column(weights)
+        else:
+            value = self._fitted(self._origin[0].attach("weights=", weights).read("weights="))
+        with blaming("weights="):
+            values = as_float(value)
+        if not (np.isfinite(values).all() and values.min() >= 0 and values.any()):
+            raise DataError("The weights must be zero or more in every fitted row, and not all 0.")
+        return values
+
     def mean(self, name: str) -> Any:
-        """Return a numeric or temporal column's mean."""
+        """Return a numeric or temporal column's mean over the observations."""
         value = self.chunk.columns[name]
+        known, x = ~is_missing(value), as_float(value)
+        mean = float(np.average(x[known], weights=self.counts[known]))
         if is_temporal(value):
-            return value.mean()
-        known, frequencies = ~is_missing(value), self.design.held("").frequencies
-        weights = None if frequencies is None else frequencies[known]
-        return float(np.average(as_float(value)[known], weights=weights))
+            return value.mean() + pd.Timedelta(days=mean - x[known].mean()).round("s")
+        return mean
 
     def filled(self, name: str, values: list[Any]) -> Value:
         """Return values in the form that a column has."""
@@ -137,38 +229,49 @@ class Predictors:
         if isinstance(like, Factor):
             given = Factor(np.arange(len(values)), label_array(values), "plain")
             if ((codes := recode(given, like.levels)) < 0).any():
-                known = self._distinct(name).tolist()
+                known = listing(self._distinct(name).tolist(), 12)
                 raise DataError(
-                    f"{name} has no level {values[codes.argmin()]!r}. Choose from {known[:12]}."
+                    f"{name} has no level {values[codes.argmin()]!r}. Choose from {known}."
                 )
             return replace(like, codes=codes)
+        if all(type(value) is float for value in values) and not is_temporal(like):
+            return np.array(values)
         with blaming(name):
             return from_pandas(pd.Series(values, dtype=like.dtype if is_temporal(like) else None))
 
-    def setting(self, values: Mapping[str, Any]) -> Chunk:
-        """Return the fitted rows with some columns set to one value each."""
-        everywhere = np.zeros(self.chunk.size, dtype=np.intp)
-        changed = {
-            name: take(self.filled(name, [value]), everywhere) for name, value in values.items()
-        }
-        return Chunk({**self.chunk.columns, **changed}, self.chunk.size)
+    def everywhere(self, name: str, value: Any) -> Value:
+        """Return a column that has one value in every fitted row."""
+        return take(self.filled(name, [value]), np.zeros(self.rows.size, dtype=np.intp))
 
     def crossing(self, values: Mapping[str, list[Any]]) -> Chunk:
         """Return one row for each combination of values, the last column varying fastest."""
-        sizes = [len(options) for options in values.values()]
-        places = np.indices(sizes).reshape(len(sizes), -1) if sizes else np.zeros((0, 1), dtype=int)
-        columns = {
-            k: take(self.filled(k, v), at)
-            for (k, v), at in zip(values.items(), places, strict=True)
-        }
-        return Chunk(columns, places.shape[1])
+        size = math.prod(map(len, values.values()))
+        columns, rest = {}, np.arange(size)
+        for name, options in reversed(list(values.items())):
+            rest, places = np.divmod(rest, len(options))
+            columns[name] = take(self.filled(name, options), places)
+        return Chunk({name: columns[name] for name in values}, size)
 
     def options(self, at: Mapping[str, Any] | None) -> dict[str, list[Any]]:
         """Return ``at=`` as a list of values for each column."""
         if at is not None and not isinstance(at, Mapping):
             raise DataError('at= takes a dict, as in at={"age": [30, 40]}.')
-        listed = pd.api.types.is_list_like
-        return {self.find(k): list(v) if listed(v) else [v] for k, v in (at or {}).items()}
+        options = {}
+        for name, values in (at or {}).items():
+            listed = list(values) if pd.api.types.is_list_like(values) else [values]
+            if not listed:
+                raise DataError(f"at= gives no value for {name}.")
+            options[self.find(name)] = listed
+        return options
+
+
+def is_two_valued(x: Array) -> bool:
+    """Return whether numbers have exactly two distinct values, besides gaps."""
+    first = x[:8]
+    if len(set(first[first == first].tolist())) > 2:
+        return False
+    low, high = np.nanmin(x), np.nanmax(x)
+    return bool(low < high and not ((x > low) & (x < high)).any())
 
 
 def combinations(values: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
@@ -177,6 +280,8 @@ def combinations(values: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
         yield dict(zip(values, chosen, strict=True))
 
 
-def as_list(names: Any) -> list[str]:
+def as_list(names: str | Sequence[str] | None) -> list[str]:
     """Return None, one name or several as a list."""
-    return [] if names is None else [names] if isinstance(names, str) else list(names)
+    if names is None:
+        return []
+    return [names] if isinstance(names, str) else list(names)

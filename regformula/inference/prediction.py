@@ -27,6 +27,7 @@ from regformula.design.rows import Rows
 from regformula.design.stack import Stack
 from regformula.design.weightless import weightless_rows
 from regformula.errors import DataError, Error, count, listing, warn
+from regformula.inference.estimability import estimable_linear
 from regformula.inference.residuals import residuals
 
 
@@ -80,15 +81,6 @@ class Points:
         """Return the linear predictors of a block of these rows, for a prediction."""
         eta = estimable_linear(fit, stack) if self.is_new else fit.working.linear(stack)
         return predictor.at_limits(eta, fit.working, stack)
-
-
-def estimable_linear(fit: Fit, stack: Stack) -> Array:
-    """Return the linear predictors of new rows: NaN where they rest on an aliased column."""
-    eta = fit.working.linear(stack)
-    for values, predictor, block in zip(eta, fit.working.predictors, stack.blocks, strict=True):
-        if predictor.null:
-            values[predictor.null.departures(block).any(axis=0)] = np.nan
-    return eta
 
 
 def _points(

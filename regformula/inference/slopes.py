@@ -1,184 +1,307 @@
-"""What a unit change does: derivatives and contrasts through the whole formula, averaged."""
+"""What a change in a column does to the prediction, through the whole formula, on average.
+
+What counts as the change depends on the column:
+
+- Labels, and numbers that the model uses as labels: each level against the reference.
+- Numbers with two values: the higher against the lower.
+- Other numbers: the derivative, with any steps held fixed.
+- Numbers that enter only through steps: each step is treated as if it were the column.
+
+Averages are over the observations, and errors are by the delta method, as in the R package
+marginaleffects (Arel-Bundock, Greifer and Heiss 2024, Journal of Statistical Software 111(9)).
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from regformula.core.capabilities import Focus
 from regformula.core.fit import Fit
-from regformula.core.quantities import Quantities
-from regformula.data.source import Chunk
-from regformula.data.values import Array, as_factor
-from regformula.design.block import Block, Tangent, times
-from regformula.design.new_rows import rows_of
-from regformula.design.rows import Rows
-from regformula.errors import DataError, warn
-from regformula.expressions.levels import SeenLevels, recode
-from regformula.inference.grid import Predictors, as_list, combinations
-from regformula.inference.prediction import estimable_linear
-from regformula.inference.tangents import with_tangents
+from regformula.data.values import Array, Factor, as_float
+from regformula.errors import DataError, choose
+from regformula.expressions.nodes import Column
+from regformula.formula.terms import term_label
+from regformula.inference.annotated import annotated, outcomes_of, scale_of
+from regformula.inference.averaging import Averager, through
+from regformula.inference.block_sums import is_linear
+from regformula.inference.equations import Move, equations_of
+from regformula.inference.estimability import Estimability, inferred
+from regformula.inference.grid import Predictors, as_list, combinations, is_two_valued
+from regformula.inference.linearised import Linearised
+from regformula.inference.moves import Scenario, typical_change
+
+_COMPARISONS = {"difference": "changes", "ratio": "ratios", "odds_ratio": "odds ratios"}
 
 
-def slopes(
-    fit: Fit, variable: Any, at: Mapping[str, Any] | None, by: Any, alpha: float
-) -> pd.DataFrame:
-    """Return average slopes and contrasts as a table."""
-    labels, settings, effects = averages(fit, variable, at, by)
-    table = effects.table(labels, alpha)
-    return pd.concat([pd.DataFrame(settings, table.index), table], axis=1) if at or by else table
+@dataclass(frozen=True)
+class Rules:
+    """How effects are measured.
+
+    Attributes
+    ----------
+    comparison : {"difference", "ratio", "odds_ratio"}
+        A ratio has no derivative, so a number is compared with itself plus one.
+    two_values : {"any", "0/1", "none"}
+        Which columns with two values get their change.
+    counts : bool
+        Whether whole numbers that are not negative get half the change from one less to one more.
+    is_elasticity : bool
+        Whether derivatives are in the logarithm of the column.
+    """
+
+    comparison: str = "difference"
+    two_values: str = "any"
+    counts: bool = False
+    is_elasticity: bool = False
 
 
-def averages(
-    fit: Fit, variable: Any, at: Mapping[str, Any] | None, by: Any
-) -> tuple[list[str], list[dict[str, Any]], Quantities]:
-    """Return each effect's name and setting, its average, and the error by the delta method."""
-    data = Predictors(fit.design, "An average slope")
-    averager = _Averager.of(fit, data, as_list(by))
-    labels, settings, sums = [], [], []
-    for name in [data.find(name) for name in as_list(variable)] or _shown(fit, data):
-        for setting in combinations(data.options(at)):
-            for label, total in averager.effects(name, setting):
-                if label in labels and not at:
-                    continue
-                labels += [label] * len(total)
-                settings += [setting | group for group in averager.groups]
-                sums.append(total)
-    stacked = np.vstack(sums) if sums else np.empty((0, len(fit.working.coef) + 1))
-    if lost := sorted({labels[i] for i in np.flatnonzero(np.isnan(stacked[:, -1]))}):
-        warn(f"The data does not determine the effect of {', '.join(lost)}, so it is NaN.")
-    return labels, settings, fit.infer(stacked[:, -1], stacked[:, :-1])
+class _Constant(NamedTuple):
+    """A column that is a term of its own and nothing else, so that δ is its coefficient."""
+
+    atom: int
 
 
-def _shown(fit: Fit, data: Predictors) -> list[str]:
-    focus = fit.find(Focus)
-    focal = focus.labels if focus else None
-    variables = data.design.schema.variables
-    labels = [k for k in variables if focal is None or any(k in term.split(":") for term in focal)]
-    wanted = {name for label in labels for name in data.columns_of(label)}
-    return [name for name in data.names if name in wanted or focal is None]
+class _Derivative(NamedTuple):
+    move: Callable[[], Move]
+
+
+class _Changes(NamedTuple):
+    """Moves to compare with the first of them, each over ``width`` units of the column."""
+
+    moves: list[Callable[[], Move]]
+    width: float = 1.0
+
+
+class _Effect(NamedTuple):
+    labels: list[str]
+    kind: _Constant | _Derivative | _Changes
 
 
 @dataclass(frozen=True, eq=False)
-class _Averager:
-    """Averages an effect and its gradient over the fitted rows, within groups."""
+class Effects:
+    """Finds the effects of columns in one scenario. Ratios come out as their logarithms."""
 
-    fit: Fit
-    data: Predictors
-    codes: Array
-    shares: Array
-    groups: list[dict[str, Any]]
+    scenario: Scenario
+    averager: Averager
+    rules: Rules
+    notes: list[str] = field(default_factory=list)
 
-    @classmethod
-    def of(cls, fit: Fit, data: Predictors, by: list[str]) -> _Averager:
-        codes, groups = np.zeros(data.chunk.size, dtype=np.intp), [dict[str, Any]()]
-        for name in by:
-            factor = as_factor(data.column(name))
-            levels = SeenLevels.of(factor).in_order()
-            if (factor.codes < 0).any():
-                raise DataError(f"by={name!r} is missing in some fitted rows. Fill those first.")
-            codes, used = pd.factorize(codes * len(levels) + recode(factor, levels), sort=True)
-            groups = [
-                groups[key // len(levels)] | {name: levels[key % len(levels)]} for key in used
-            ]
-        counts = times(fit.design.held("").frequencies, np.ones(len(codes)))
-        if fit.working.main.absorbed:
-            # The absorbed effects cancel from every difference of a linear model.
-            basis = replace(fit.design.basis, effects=())
-            predictor = replace(fit.working.main, basis=basis, absorbed=None)
-            working = replace(fit.working, predictors=(predictor,))
-            fit = replace(fit, design=fit.design.with_basis(basis), working=working)
-        return cls(fit, data, codes, counts / np.bincount(codes, counts)[codes], groups)
+    def of(self, names: Sequence[str]) -> tuple[list[str], Linearised]:
+        """Return the effects' labels, and for each in turn a row for each group and outcome."""
+        # A step of two columns, such as x > z, is an effect of both.
+        distinct = {tuple(e.labels): e for name in names for e in self._effects(name) if e.labels}
+        effects = list(distinct.values())
+        labels = [label for effect in effects for label in effect.labels]
+        parts, order = [], list[str]()
+        for kind, compute in (
+            (_Constant, self._constants),
+            (_Derivative, self._derivatives),
+            (_Changes, self._changes),
+        ):
+            if chosen := [effect for effect in effects if isinstance(effect.kind, kind)]:
+                parts += compute([effect.kind for effect in chosen])
+                order += [label for effect in chosen for label in effect.labels]
+        if not parts:
+            return [], next(self.averager.average([Move()]))[:0]
+        found = Linearised.join(parts)
+        if order != labels:
+            rows = dict(zip(order, np.arange(len(found)).reshape(len(order), -1), strict=True))
+            found = found[np.concatenate([rows[label] for label in labels])]
+        return labels, found
 
-    def effects(self, name: str, setting: dict[str, Any]) -> Iterator[tuple[str, Array]]:
-        """Yield each effect of a column: for each group, its gradient and then its value."""
-        data, schema = self.data, self.data.design.schema
-        if data.is_factor(name):
+    def _effects(self, name: str) -> Iterator[_Effect]:
+        scenario, data, rules = self.scenario, self.scenario.data, self.rules
+        atom = scenario.lone_atom(name)
+        if atom is None and data.is_factor(name):
             levels = data.levels(name, reference_first=True)
-            versions = (self._rows(data.setting(setting | {name: level})) for level in levels)
-            yield from self._contrasts(name, levels, versions)
-            return
-        chunk = data.setting(setting)
-        rows = self._rows(chunk) if setting else data.design.held("")
-        if any(name in i.node.columns for i in (*schema.inputs.atoms, *schema.inputs.offsets)):
-            yield name, self._average(with_tangents(rows, data, chunk, name), self._derivative)
-            return
-        # A number that enters only through steps has no slope, but the steps have effects.
-        for i, item in enumerate(schema.inputs.factors):
-            if name in item.node.columns:
-                levels = schema.levels[item].tolist()
-                codes = (
-                    [*rows.codes[:i], np.full(rows.size, k), *rows.codes[i + 1 :]]
-                    for k in range(len(levels))
-                )
-                yield from self._contrasts(
-                    item.label, levels, (replace(rows, codes=c) for c in codes)
-                )
+            moves = [partial(scenario.to_values, {name: level}) for level in levels]
+            yield _Effect([f"{name}[T.{level}]" for level in levels[1:]], _Changes([*moves]))
+        elif self._gets_change(name, atom):
+            low, high = sorted(data.levels(name))
+            if (low, high) != (0, 1):
+                self.notes.append(f"{name} changes from {low} to {high}.")
+            moves = [partial(scenario.to_values, {name: value}) for value in (low, high)]
+            yield _Effect([name], _Changes([*moves]))
+        elif atom is None and not scenario.fitted.varies_smoothly(name):
+            yield from self._effects_of_steps(name)
+        elif rules.comparison != "difference":
+            self.notes.append(f"{name} rises by 1.")
+            yield _Effect([name], _Changes([Move, partial(scenario.by_amount, name, 1)]))
+        elif rules.counts and _is_count(as_float(data.chunk.columns[name])):
+            moves = [partial(scenario.by_amount, name, amount) for amount in (-1, 1)]
+            yield _Effect([name], _Changes([*moves], width=2))
+        elif atom is not None and not rules.is_elasticity:
+            yield _Effect([name], _Constant(atom))
+        else:
+            move = partial(scenario.derivative, Column(name), rules.is_elasticity)
+            yield _Effect([name], _Derivative(move))
 
-    def _contrasts(
-        self, name: str, levels: list[Any], versions: Iterator[Rows]
-    ) -> Iterator[tuple[str, Array]]:
-        means = (self._average(rows, self._mean) for rows in versions)
-        reference = next(means)
-        for level, mean in zip(levels[1:], means, strict=True):
-            change = mean - reference
-            # A change that moves rows to or from a limit has no standard error.
-            change[np.abs(change[:, -1]) > 1e-12, :-2] = np.nan
-            yield f"{name}[T.{level}]", change[:, :-1]
+    def _gets_change(self, name: str, atom: int | None) -> bool:
+        data, wanted = self.scenario.data, self.rules.two_values
+        if wanted == "none" or (wanted == "any" and name in self.scenario.setting):
+            return False
+        x = as_float(data.chunk.columns[name] if atom is None else data.rows.atoms[atom])
+        return is_two_valued(x) and (wanted == "any" or (np.nanmin(x), np.nanmax(x)) == (0, 1))
 
-    def _rows(self, chunk: Chunk) -> Rows:
-        rows = rows_of(self.fit.design, chunk, quiet=True)
-        if rows.positions is not None:
-            raise DataError("The model cannot be evaluated at the values in at=.")
-        return rows
+    def _effects_of_steps(self, name: str) -> Iterator[_Effect]:
+        scenario = self.scenario
+        steps = scenario.steps(name)
+        if not steps:
+            raise DataError(
+                f"A small change in {name} changes no term, so it has no slope. Store the term "
+                "that uses it as a column, and ask for the slope of that."
+            )
+        for i, step in enumerate(steps):
+            tied = [other for other in steps if step.determines(other)]
+            if any(other in tied and other.determines(step) for other in steps[:i]):
+                # It is an earlier step in another spelling, as x <= 0 is of x > 0.
+                continue
+            if len(step.levels) > 2 and not isinstance(step.value, Factor):
+                if self.rules.comparison != "difference":
+                    raise DataError(f"To compare values of {step.label}, store it as a column.")
+                move = partial(scenario.derivative, step.node, self.rules.is_elasticity)
+                yield _Effect([step.label], _Derivative(move))
+                continue
+            moves = [partial(scenario.to_level, tied, row) for row in step.examples]
+            labels = [f"{step.label}[T.{level}]" for level in step.levels[1:]]
+            if not isinstance(step.value, Factor):
+                labels = [step.label] * len(labels)
+            yield _Effect(labels, _Changes([*moves]))
 
-    def _average(self, rows: Rows, function: Callable[[Block], Array]) -> Array:
-        rows = replace(rows, weights=self.shares, clusters=[self.codes])
-        return np.asarray(self.fit.design.with_rows(rows).reduce(function))
+    def _constants(self, constants: list[Any]) -> list[Linearised]:
+        """Return the slopes of all columns whose δ is the same in every row, from one pass."""
+        fit, fitted = self.averager.fit, self.scenario.data.rows
+        atoms = [constant.atom for constant in constants]
+        free, width = fit.once(Estimability.of), len(fit.working.coef)
+        changes = []
+        for equation in fit.once(equations_of):
+            groups, among = equation.predictor.basis.layout.groups, equation.groups_of_atom
+            present = [i for i, atom in enumerate(atoms) if atom in among]
+            columns = [groups[among[atoms[i]][0]].positions[0] for i in present]
+            values, gradients = np.zeros(len(atoms)), np.zeros((len(atoms), width))
+            drifts = np.zeros((len(atoms), free.count))
+            values[present] = equation.forms[columns, 0]
+            gradients[present, equation.span] = equation.to_shifted[columns]
+            if equation.directions.count:
+                sizes = np.array([typical_change(fitted.atoms[atoms[i]]) for i in present])
+                typical = equation.directions.cleaned(equation.forms[columns, 1:].T * sizes)
+                drifts[present, equation.drift_span] = (typical / sizes).T
+            changes.append(Linearised(values, gradients, drifts, np.abs(drifts)))
+        return [through(self.averager.sensitivities(), changes)]
 
-    def _sums(self, block: Block, weights: Array, values: Any) -> Array:
-        """Return by group the weighted sum of the columns and, last, the sum of the values."""
-        codes, size, shares = block.rows.clusters[0], len(self.groups), block.rows.weights
-        if size == 1:
-            return np.append(block.tdot(weights * shares), np.sum(values * shares))[None]
-        sums = block.sums_by(codes, size, weights * shares)
-        sums[:, -1] = np.bincount(codes, values * shares, size)
-        return sums
+    def _derivatives(self, derivatives: list[Any]) -> list[Linearised]:
+        return list(self.averager.along(derivative.move() for derivative in derivatives))
 
-    def _mean(self, block: Block) -> Array:
-        """Return the sums for the mean and, last, the share of rows that are at a limit."""
-        eta = self._predictor(block)
-        at_limit = np.isinf(eta)
-        slope = np.where(at_limit, 0, self.fit.link.slope(np.where(at_limit, 1, eta)))
-        limited = np.bincount(
-            block.rows.clusters[0], at_limit * block.rows.weights, len(self.groups)
-        )
-        return np.column_stack(
-            [self._sums(block, slope, self.fit.predictor().values(eta[None])[0]), limited]
-        )
+    def _changes(self, all_changes: list[Any]) -> list[Linearised]:
+        means = self.averager.average(move() for each in all_changes for move in each.moves)
+        found = []
+        for changes in all_changes:
+            reference, *others = map(self._on_scale, itertools.islice(means, len(changes.moves)))
+            found += [(mean - reference).scaled(1 / changes.width) for mean in others]
+        return found
 
-    def _predictor(self, block: Block) -> Array:
-        if self.data.design.basis.effects:
-            return np.asarray(self.fit.linear(block)[0])
-        return np.asarray(estimable_linear(self.fit, self.fit.stack(block))[0])
+    def _on_scale(self, mean: Linearised) -> Linearised:
+        """Return averages on the scale where the comparison is a difference."""
+        comparison, p = self.rules.comparison, mean.values
+        if comparison == "difference":
+            return mean
+        if (p < 0).any() or (comparison == "odds_ratio" and (p > 1).any()):
+            needed = "positive means" if comparison == "ratio" else "probabilities"
+            raise DataError(
+                f'comparison="{comparison}" needs {needed}, but the averages run from '
+                f'{np.nanmin(p):g} to {np.nanmax(p):g}. Use comparison="difference".'
+            )
+        with np.errstate(all="ignore"):
+            if comparison == "ratio":
+                return mean.mapped(np.log(p), 1 / p)
+            return mean.mapped(np.log(p) - np.log1p(-p), 1 / (p * (1 - p)))
 
-    def _derivative(self, block: Block) -> Array:
-        main, link = self.fit.working.main, self.fit.link
-        tangent = Tangent(block.rows, replace(block.basis, precise=False))
-        change = tangent.dot(self.fit.working.coef) + block.rows.tangents.get(-1, 0.0)
-        eta = self._predictor(block)
-        for null in (main.null, main.separation and main.separation.null):
-            if null:
-                reach = np.abs(tangent.dense()).T @ (
-                    1 / np.maximum(null.sizes[block.basis.kept], 1e-300)
-                )
-                moves = np.abs(tangent.shifted_dot(null.vectors)) > null.tolerance[:, None] * reach
-                change[moves.any(axis=0) & ~np.isinf(eta)] = np.nan
-        at_limit = np.isinf(eta)
-        eta = np.where(at_limit, 1, eta)
-        slope, bend = (np.where(at_limit, 0, f(eta)) for f in (link.slope, link.curvature))
-        return self._sums(tangent, slope, slope * change) + self._sums(block, bend * change, 0.0)
+
+def _is_count(x: Array) -> bool:
+    return bool(np.all(x % 1 == 0) and 0 <= x.min() < x.max() and x.max() > 1)
+
+
+def slopes(
+    fit: Fit,
+    variable: str | Sequence[str] | None,
+    at: Mapping[str, Any] | None,
+    by: str | Sequence[str] | None,
+    alpha: float,
+    comparison: str = "difference",
+    weights: Any = None,
+    which: str = "mean",
+) -> pd.DataFrame:
+    """Return average slopes and comparisons as a table."""
+    choose("comparison", comparison, _COMPARISONS)
+    data, predictor = Predictors(fit, "An average slope"), fit.predictor(which)
+    shares, groups = data.shares(as_list(by), weights)
+    names = [data.find(name) for name in as_list(variable)] or shown_columns(data)
+    cells = [group | outcome for group in groups for outcome in outcomes_of(fit, which)]
+    labels, settings, parts, notes = list[str](), [], [], list[str]()
+    for setting in combinations(data.options(at)):
+        scenario = Scenario(data, setting)
+        averager = Averager(fit, predictor, scenario.rows, shares)
+        found, part = Effects(scenario, averager, Rules(comparison), notes).of(names)
+        labels += [label for label in found for _ in cells]
+        settings += [setting | cell for _ in found for cell in cells]
+        parts.append(part)
+    rows = _rows_by_label(labels, labels if variable else in_focus(fit, labels))
+    labels, settings = [labels[i] for i in rows], [settings[i] for i in rows]
+    are_linear = is_linear(predictor) and comparison == "difference"
+    quantities = inferred(fit, Linearised.join(parts)[rows], labels, are_linear)
+    table, scale = quantities.table(labels, alpha), scale_of(fit, which)
+    weighted = "" if weights is None else "weighted "
+    if comparison == "difference":
+        notes.insert(0, f"Slopes and changes in {scale}, as {weighted}averages over the rows.")
+    else:
+        table = _exponentiated(table)
+        what = _COMPARISONS[comparison].capitalize()
+        notes.insert(0, f"{what} of {weighted}averages over the rows of {scale}.")
+        notes.append("Tests and intervals are on the log scale.")
+    return annotated(table, quantities, settings, list(dict.fromkeys(notes)), scale)
+
+
+def _rows_by_label(labels: list[str], wanted: list[str]) -> Array:
+    """Return the rows that have a wanted label, with those of one label together."""
+    rows: dict[str, list[int]] = {label: [] for label in wanted}
+    for row, label in enumerate(labels):
+        if label in rows:
+            rows[label].append(row)
+    return np.array([row for found in rows.values() for row in found], dtype=np.intp)
+
+
+def _exponentiated(table: pd.DataFrame) -> pd.DataFrame:
+    ends = {name: np.exp(table[name]) for name in ("estimate", "conf_low", "conf_high")}
+    return table.assign(**ends, std_error=ends["estimate"] * table["std_error"])
+
+
+def shown_columns(data: Predictors) -> list[str]:
+    """Return the columns that the terms use: only those of the focal terms, if there are such."""
+    focus, layout = data.fit.find(Focus), data.fit.design.layout
+    if focus is None:
+        return data.names
+    wanted: set[str] = set()
+    for term in data.schema.formula.terms:
+        own_labels = [term_label(term), *(layout.names[i] for i in layout.spans[term_label(term)])]
+        if not set(focus.labels).isdisjoint(own_labels):
+            wanted.update(name for variable in term for name in data.columns_of(variable.label))
+    return [name for name in data.names if name in wanted]
+
+
+def in_focus(fit: Fit, labels: list[str]) -> list[str]:
+    """Return the effects to show. Where single dummies are focal, a factor's others are not."""
+    if fit.find(Focus) is None:
+        return labels
+    focal = " ".join(fit.names)
+    shown = set()
+    for name, group in itertools.groupby(labels, key=lambda label: label.partition("[T.")[0]):
+        effects = list(group)
+        shown.update([label for label in effects if label.removeprefix(name) in focal] or effects)
+    return [label for label in labels if label in shown]

@@ -1,18 +1,26 @@
-"""Average slopes under the names of statsmodels' marginal effects."""
+"""Average slopes under the names and the defaults of statsmodels' marginal effects."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
 import pandas as pd
 
 from regformula.core.fit import Fit
+from regformula.core.quantities import Quantities
 from regformula.data.values import Array
-from regformula.errors import choose
-from regformula.inference.grid import Predictors
-from regformula.inference.slopes import averages
+from regformula.errors import Error
+from regformula.inference.marginal_effects import marginal_effects
 from regformula.report.formats import Style
 from regformula.report.notes import notes_of
 from regformula.report.report import Report
 from regformula.report.summary import coefficient_table
+
+# statsmodels' heading for each method.
+_HEADINGS = {"dydx": "dy/dx", "eyex": "d(lny)/d(lnx)", "dyex": "dy/d(lnx)", "eydx": "d(lny)/dx"}
 
 
 class Margins:
@@ -21,52 +29,88 @@ class Margins:
     Attributes
     ----------
     margeff, margeff_se, tvalues, pvalues : ndarray
-        The effects, their standard errors, test statistics and p-values.
+        The effects, their standard errors, test statistics and p-values. With several outcomes
+        each has a column, and with ``at="all"`` there is a first axis over the fitted rows.
     names : list of str
         What each one is the effect of.
     """
 
-    def __init__(self, fit: Fit, at: str) -> None:
-        choose("value for at=", at, ["overall", "mean"])
-        data = Predictors(fit.design, "A marginal effect")
-        fixed = (
-            {k: data.mean(k) for k in data.names if not data.is_factor(k)} if at == "mean" else None
+    def __init__(
+        self,
+        fit: Fit,
+        at: str,
+        method: str,
+        atexog: Mapping[int | str, Any] | None,
+        dummy: bool,
+        count: bool,
+    ) -> None:
+        self._fit, self._at, self._method = fit, at, method
+        self._outcomes = list(fit.predictor().outcomes)
+        self.names, self._effects, self._note = marginal_effects(
+            fit, at, method, atexog, dummy, count
         )
-        self._fit, self._at = fit, at
-        self.names, _, self._effects = averages(fit, None, fixed, None)
-        self.margeff, self.margeff_se = self._effects.values, self._effects.errors
-        self.tvalues = self._effects.statistics
-        self.pvalues = self._effects.p_values
+        self.margeff = self._shaped(self._effects.values)
+        self.margeff_se = self._shaped(self._effects.errors)
+
+    @property
+    def tvalues(self) -> Array:
+        """The t or z values."""
+        return self._shaped(self._effects.statistics)
+
+    @property
+    def pvalues(self) -> Array:
+        """The two-sided p-values."""
+        return self._shaped(self._effects.p_values)
+
+    def _shaped(self, values: Array) -> Array:
+        outcomes = (len(self._outcomes),) if self._outcomes else ()
+        if self._at == "all":
+            return values.reshape(len(self.names), -1, *outcomes).swapaxes(0, 1)
+        return values.reshape(len(self.names), *outcomes)
 
     def conf_int(self, alpha: float = 0.05) -> Array:
-        """Return the interval of each effect."""
-        return self._effects.intervals(alpha)
+        """Return the interval of each effect. Its two ends come before the axis of outcomes."""
+        ends = [self._shaped(end) for end in self._effects.intervals(alpha).T]
+        return np.stack(ends, axis=-2 if self._outcomes else -1)
+
+    def _by_outcome(self) -> list[Quantities]:
+        if self._at == "all":
+            raise Error('With at="all" there is an effect for each row, and no table. See margeff.')
+        effects, step = self._effects, max(len(self._outcomes), 1)
+        df = np.broadcast_to(effects.df, len(effects.values))
+        return [
+            replace(effects, values=effects.values[rows], errors=effects.errors[rows], df=df[rows])
+            for rows in (slice(start, None, step) for start in range(step))
+        ]
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Return the effects as a DataFrame."""
+        """Return the effects as a DataFrame, under statsmodels' headings."""
         letter = "t" if self._effects.use_t else "z"
-        columns = [
-            "dy/dx",
-            "Std. Err.",
-            letter,
-            f"Pr(>|{letter}|)",
-            "Conf. Int. Low",
-            "Cont. Int. Hi.",
-        ]
-        return pd.DataFrame(self._effects.columns(alpha), self.names, columns)
+        tests = [letter, f"Pr(>|{letter}|)", "Conf. Int. Low", "Cont. Int. Hi."]
+        index: Any = self.names
+        if self._outcomes:
+            index = pd.MultiIndex.from_product(
+                [self._named_outcomes, index], names=["endog", "exog"]
+            )
+        values = np.vstack([effects.columns(alpha) for effects in self._by_outcome()])
+        return pd.DataFrame(values, index, [_HEADINGS[self._method], "Std. Err.", *tests])
+
+    @property
+    def _named_outcomes(self) -> list[str]:
+        return [f"{self._fit.schema.response}={outcome}" for outcome in self._outcomes]
 
     def summary(self, alpha: float = 0.05) -> Report:
-        """Return the effects as a printed table."""
-        style, heads = Style(alpha, None, False, None, {}), ("dy/dx", "std err")
-        table = coefficient_table(self.names, self._effects, style, heads, "%.3f")
-        where = "Averaged over the fitted rows" + (
-            ", with each number at its mean" if self._at == "mean" else ""
-        )
-        note = f"{where}. A factor's effect is the change from its reference level."
-        return Report(f"{self._fit.name} Marginal Effects", [table], [note, *notes_of(self._fit)])
+        """Return the effects as a printed table, or one for each outcome."""
+        style, heads = Style(alpha, None, False, None, {}), (_HEADINGS[self._method], "std err")
+        tables = []
+        for effects, outcome in zip(self._by_outcome(), self._named_outcomes or [""], strict=True):
+            table = coefficient_table(self.names, effects, style, heads, "%.3f")
+            tables.append(replace(table, header=[outcome, *(table.header or [])[1:]]))
+        notes = [self._note, *notes_of(self._fit)]
+        return Report(f"{self._fit.name} Marginal Effects", tables, notes)
 
     def __repr__(self) -> str:
-        return self.summary().as_text()
+        return repr(self.margeff) if self._at == "all" else self.summary().as_text()
 
-    def _repr_html_(self) -> str:
-        return self.summary().as_html()
+    def _repr_html_(self) -> str | None:
+        return None if self._at == "all" else self.summary().as_html()

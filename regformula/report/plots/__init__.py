@@ -66,7 +66,7 @@ def _most_useful(fit: Fit) -> str:
         return "coefficients"
     if fit.find(Focus):
         return "partial" if len(fit.names) == 1 else "coefficients"
-    data = Predictors(fit.design, "A plot")
+    data = Predictors(fit, "A plot")
     factors = sum(map(data.is_factor, data.names))
     numbers = len(data.names) - factors
     is_whole = (numbers, factors) in ((1, 0), (1, 1), (2, 0), (0, 1), (0, 2))

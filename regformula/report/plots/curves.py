@@ -26,7 +26,7 @@ def draw(
     """Draw the prediction along a variable. Others are at their mean or commonest level."""
     if fit.working.main.absorbed:
         raise Error('With absorbed factors, plot "coefficients", or partial(term).plot().')
-    data = Predictors(fit.design, "This plot")
+    data = Predictors(fit, "This plot")
     if not data.names:
         raise Error("The model has no predictor to draw it along.")
     factors = [name for name in data.names if data.is_factor(name)]

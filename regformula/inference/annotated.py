@@ -1,0 +1,88 @@
+"""A DataFrame that says what it holds when it is printed."""
+
+from __future__ import annotations
+
+import html
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from regformula.core.fit import Fit
+from regformula.core.quantities import Quantities
+
+_LINE = 88
+_LINK_SCALES = {"logit": "log-odds", "log": "log", "cloglog": "complementary log-log"}
+
+
+class AnnotatedFrame(pd.DataFrame):  # type: ignore[misc]
+    """A DataFrame with sentences under it. What is derived from it is plain, except by `round`.
+
+    Attributes
+    ----------
+    notes : tuple of str
+    """
+
+    _metadata: ClassVar[list[str]] = ["notes"]
+    notes: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, frame: pd.DataFrame, notes: Sequence[str], **facts: Any) -> AnnotatedFrame:
+        """Return a frame with notes for readers, and in ``attrs`` the same facts for programs."""
+        annotated = cls(frame)
+        annotated.notes, annotated.attrs = tuple(notes), facts
+        return annotated
+
+    def round(self, *args: Any, **keywords: Any) -> AnnotatedFrame:
+        """Round as a DataFrame does, and keep the notes."""
+        return self.of(super().round(*args, **keywords), self.notes, **self.attrs)
+
+    def __repr__(self) -> str:
+        return "\n".join([super().__repr__(), *textwrap.wrap(" ".join(self.notes), _LINE)])
+
+    def _repr_html_(self) -> str | None:
+        table = super()._repr_html_()
+        return table and f"{table}\n<p>{html.escape(' '.join(self.notes))}</p>"
+
+
+def annotated(
+    table: pd.DataFrame,
+    quantities: Quantities,
+    settings: Sequence[Mapping[str, Any]],
+    notes: Sequence[str],
+    scale: str,
+    adjust: str = "none",
+) -> AnnotatedFrame:
+    """Return a table of estimates with each row's setting in front, and a note on its tests."""
+    dfs = np.atleast_1d(quantities.df) if quantities.use_t else np.array([np.inf])
+    if not len(dfs) or np.isinf(dfs).all():
+        df, tests = np.inf, "z tests."
+    elif (dfs == dfs[0]).all():
+        df, tests = float(dfs[0]), f"t tests with {dfs[0]:,.10g} df."
+    else:
+        df, tests, table = np.nan, "t tests with the df shown.", table.assign(df=dfs)
+    if any(settings):
+        table = pd.concat([pd.DataFrame(settings, table.index), table], axis=1)
+    return AnnotatedFrame.of(table, [*notes, tests], scale=scale, df=df, adjust=adjust)
+
+
+def scale_of(fit: Fit, which: str) -> str:
+    """Return in words what a model predicts under ``which=``."""
+    schema, link = fit.schema, fit.link
+    if which == "linear" and link.name != "identity":
+        return f"the {_LINK_SCALES.get(link.name, link.name)} scale of {schema.response}"
+    if which == "linear" and "mean" in fit.estimate.predictors:
+        return "the linear predictor"
+    if which not in ("mean", "linear"):
+        return f'the "{which}" prediction of {schema.response}'
+    if fit.predictor(which).outcomes and schema.outcomes:
+        return f"the probability of each outcome of {schema.response}"
+    event = fit.conventions.event
+    return f"the probability of {event}" if event else f"the mean of {schema.response}"
+
+
+def outcomes_of(fit: Fit, which: str) -> list[dict[str, Any]]:
+    """Return the setting that tells each outcome's rows apart: none, if there is one outcome."""
+    return [{"outcome": name} for name in fit.predictor(which).outcomes] or [{}]

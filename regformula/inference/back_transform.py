@@ -1,0 +1,89 @@
+"""From the scale that means are averaged on back to the response: by a link, or a logarithm."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from regformula.core.fit import Fit
+from regformula.expressions.nodes import Apply, Constant, Node
+from regformula.expressions.spelling import spell_node
+from regformula.inference.annotated import scale_of
+from regformula.inference.block_sums import is_linear
+from regformula.numerics.links import Curve
+
+# The logarithm of each function's base, and what it adds to its argument first.
+_LOGARITHMS = {
+    "log": (1.0, 0),
+    "log1p": (1.0, 1),
+    "log2": (math.log(2), 0),
+    "log10": (math.log(10), 0),
+}
+
+
+class BackTransform(NamedTuple):
+    """A function from the scale of the averages to that of the table, and its derivative."""
+
+    inverse: Curve
+    slope: Curve
+    scale: str
+
+
+def back_transform(fit: Fit, averaged: str, wanted: str) -> BackTransform | None:
+    """Return how to get from what was averaged to what is wanted, if they differ."""
+    predictor = fit.predictor(wanted)
+    if averaged != wanted:
+        return BackTransform(predictor.link.inverse, predictor.link.slope, scale_of(fit, wanted))
+    response = fit.schema.inputs.response
+    if wanted == "mean" and is_linear(predictor) and response is not None:
+        return _undoing(response.node)
+    return None
+
+
+def _undoing(response: Node) -> BackTransform | None:
+    """Return the inverse of a response such as ``log(y)``, ``log10(y + 1)`` or ``sqrt(y)``."""
+    if not isinstance(response, Apply) or not response.rowwise:
+        return None
+    name, (inner, *options) = response.function.name, response.children
+    inner, added = _less_constant(inner)
+    if name == "sqrt":
+        scale = f"the mean of {spell_node(inner)} by square roots"
+        return BackTransform(lambda u: np.maximum(u, 0) ** 2 - added, lambda u: 2 * u, scale)
+    if name not in _LOGARITHMS:
+        return None
+    log_base, one = _LOGARITHMS[name]
+    match options:
+        case [Constant(base)]:
+            log_base = math.log(base)
+        case [_, *_]:
+            return None
+    return BackTransform(
+        lambda u: np.exp(log_base * u) - one - added,
+        lambda u: log_base * np.exp(log_base * u),
+        f"the geometric mean of {spell_node(inner)}",
+    )
+
+
+def _less_constant(node: Node) -> tuple[Node, float]:
+    """Split ``y + 1`` into ``y`` and 1."""
+    if isinstance(node, Apply) and node.function.name == "+" and len(node.args) == 2:
+        for variable, other in (node.args, node.args[::-1]):
+            if isinstance(other, Constant):
+                return variable, float(other.value)
+    return node, 0.0
+
+
+def transformed(table: pd.DataFrame, back: BackTransform) -> pd.DataFrame:
+    """Return a table with its estimates, errors and intervals on the new scale."""
+    estimates = table["estimate"].to_numpy()
+    with np.errstate(all="ignore"):
+        ends = np.sort(back.inverse(table[["conf_low", "conf_high"]].to_numpy()), axis=1)
+        return table.assign(
+            estimate=back.inverse(estimates),
+            std_error=table["std_error"] * np.abs(back.slope(estimates)),
+            conf_low=ends[:, 0],
+            conf_high=ends[:, 1],
+        )

@@ -1,0 +1,134 @@
+"""Contrasts between adjusted means: all pairs, each against a control, or the user's own."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from regformula.core.fit import Fit
+from regformula.core.quantities import Quantities
+from regformula.data.values import Array
+from regformula.errors import DataError, Error, choose, count, listing
+from regformula.inference.annotated import annotated, scale_of
+from regformula.inference.block_sums import is_linear
+from regformula.inference.estimability import Estimability
+from regformula.inference.linearised import Linearised
+from regformula.inference.multiplicity import ADJUSTMENTS, adjusted
+
+_MOST_COMPARED = 200
+# By the kind of contrasts.
+_USUAL_ADJUSTMENTS = {"pairwise": "tukey", "control": "dunnett"}
+
+
+@dataclass(frozen=True, eq=False)
+class Means:
+    """Means on the scale that they were averaged on.
+
+    Attributes
+    ----------
+    labels : list of str
+        Each one's levels of the factors.
+    settings : list of dict
+        Each one's values of ``by=``, and its outcome. Contrasts stay within these.
+    which : str
+        The prediction that was averaged.
+    """
+
+    found: Linearised
+    labels: list[str]
+    settings: list[dict[str, Any]]
+    which: str
+    where: str
+
+
+def contrast_table(
+    fit: Fit,
+    found: Means,
+    contrasts: str | Mapping[str, Sequence[float]],
+    adjust: str | None,
+    alpha: float,
+) -> pd.DataFrame:
+    """Return contrasts within each setting, each set adjusted as a family of its own."""
+    kind = "custom" if isinstance(contrasts, Mapping) else contrasts
+    if not isinstance(contrasts, Mapping):
+        choose("value for contrasts=", contrasts, _USUAL_ADJUSTMENTS)
+    adjust = _USUAL_ADJUSTMENTS.get(str(kind), "none") if adjust is None else adjust
+    choose("adjustment", adjust, ADJUSTMENTS)
+    if adjust == "tukey" and kind != "pairwise":
+        raise Error('Tukey\'s method is for all pairs. Use adjust="dunnett" for other contrasts.')
+    families: dict[tuple[Any, ...], list[int]] = {}
+    for row, setting in enumerate(found.settings):
+        families.setdefault(tuple(setting.values()), []).append(row)
+    are_linear = found.which == "linear" or is_linear(fit.predictor(found.which))
+    tables, settings, dfs = [], [], []
+    for rows in families.values():
+        names, weights = _contrast_weights([found.labels[row] for row in rows], contrasts)
+        values = found.found[np.array(rows)].combined(weights)
+        values = fit.once(Estimability.of).judged(values, names, are_linear)
+        tests = fit.infer(values.values, values.gradients)
+        tables.append(_adjusted_table(fit, tests, values.gradients, weights, names, adjust, alpha))
+        settings += [found.settings[rows[0]]] * len(names)
+        dfs.append(np.broadcast_to(tests.df, len(names)))
+    scale = scale_of(fit, found.which)
+    notes = [f"{'Contrasts' if kind == 'custom' else 'Differences'} in {scale}, {found.where}."]
+    within = " within each group" if len(families) > 1 else ""
+    method = ADJUSTMENTS[adjust]
+    notes.append(f"Adjusted by {method}{within}." if method else "Not adjusted for multiplicity.")
+    tests = replace(tests, df=np.concatenate(dfs))
+    return annotated(pd.concat(tables), tests, settings, notes, scale, adjust)
+
+
+def _contrast_weights(
+    labels: list[str], contrasts: str | Mapping[str, Sequence[float]]
+) -> tuple[list[str], Array]:
+    """Return the name of each contrast, and its weights on the means."""
+    if isinstance(contrasts, Mapping):
+        if not contrasts:
+            raise DataError('contrasts= is empty. Give some, as in {"b - a": [-1, 1, 0]}.')
+        for name, given in contrasts.items():
+            is_numbers = np.asarray(given).dtype.kind in "fiu" and np.isfinite(given).all()
+            if np.shape(given) != (len(labels),) or not is_numbers:
+                raise DataError(
+                    f"The contrast {name!r} needs {count(len(labels), 'number')}: one for each of "
+                    f"the means {listing(labels)}."
+                )
+        return list(map(str, contrasts)), np.array(list(contrasts.values()), dtype=float)
+    if not 2 <= len(labels) <= _MOST_COMPARED:
+        raise DataError(
+            f"Comparisons take from 2 to {_MOST_COMPARED} means, and there are {len(labels):,}."
+        )
+    if contrasts == "pairwise":
+        pairs = list(itertools.combinations(range(len(labels)), 2))
+    else:
+        pairs = [(treated, 0) for treated in range(1, len(labels))]
+    identity, (first, second) = np.eye(len(labels)), np.transpose(pairs)
+    return [f"{labels[a]} - {labels[b]}" for a, b in pairs], identity[first] - identity[second]
+
+
+def _adjusted_table(
+    fit: Fit,
+    tests: Quantities,
+    gradients: Array,
+    weights: Array,
+    names: list[str],
+    adjust: str,
+    alpha: float,
+) -> pd.DataFrame:
+    """Return a family's table. Contrasts that have no test do not count as members."""
+    table, known = tests.table(names, alpha), np.isfinite(tests.p_values)
+    df = np.broadcast_to(tests.df, len(names))[known]
+    family = Quantities(tests.values[known], tests.errors[known], df, tests.use_t)
+    cov = np.empty(0)
+    if adjust == "dunnett":
+        cov = gradients[known] @ fit.covariance.matrix @ gradients[known].T
+    compared = int(np.count_nonzero(weights[known].any(axis=0)))
+    p_values, critical = adjusted(family, adjust, alpha, cov, compared)
+    width = critical * family.errors
+    columns = [p_values, family.values - width, family.values + width]
+    table.loc[known, ["p_value", "conf_low", "conf_high"]] = np.transpose(columns)
+    return table

@@ -1,0 +1,187 @@
+"""Whether the data determine a quantity: the one test behind slopes, means, predictions and tests.
+
+A *free direction* is a change of the coefficients that changes no fitted row. A quantity is
+estimable if it does not *drift*: if its derivative along every free direction is zero (Searle,
+Linear Models, 1971, section 5.4). There are these kinds, for each linear predictor:
+
+- **Aliased columns.** Each null vector v has Z v = 0, for the shifted columns Z. An empty cell and
+  a nested factor give these. With absorbed factors Z is taken within their levels, so a column
+  that they explain gives one too. A quantity that drifts is NaN.
+- **Separation.** The likelihood keeps rising along these. A linear quantity that drifts goes to
+  its limit, and any other is NaN.
+- **Absorbed effects** and **rows at a limit** have estimates but no standard errors. A quantity
+  that depends on them keeps its value and has no error. One arbitrary change of the absorbed
+  effects stands for all, since a quantity that depends on any is almost sure to move with it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from regformula.caching import cached
+from regformula.core.fit import Fit
+from regformula.core.quantities import Quantities
+from regformula.core.working import LinearPredictor
+from regformula.data.values import Array
+from regformula.design.block import Block
+from regformula.design.stack import Stack
+from regformula.errors import listing, warn
+from regformula.inference.linearised import Linearised
+
+# A drift this small beside its own terms is what rounding leaves when they cancel.
+_CANCELLED = 1e-7
+
+
+@dataclass(frozen=True, eq=False)
+class FreeDirections:
+    """The free directions of one linear predictor: aliased, then separating, then absorbed."""
+
+    predictor: LinearPredictor
+
+    @cached
+    def aliased(self) -> slice:
+        """Which of them come from aliased columns."""
+        null = self.predictor.null
+        return slice(0, null.vectors.shape[1] if null else 0)
+
+    @cached
+    def separating(self) -> slice:
+        """Which of them come from separation."""
+        separation, start = self.predictor.separation, self.aliased.stop
+        return slice(start, start + (separation.null.vectors.shape[1] if separation else 0))
+
+    @cached
+    def count(self) -> int:
+        """How many there are."""
+        return int(self.separating.stop + (1 if self.predictor.absorbed else 0))
+
+    @cached
+    def vectors(self) -> Array:
+        """Their weights on the shifted columns, one column each."""
+        predictor = self.predictor
+        vectors = np.zeros((len(predictor.basis.layout.names), self.count))
+        if predictor.null:
+            vectors[:, self.aliased] = predictor.null.vectors
+        if predictor.separation:
+            vectors[:, self.separating] = predictor.separation.null.vectors
+        return vectors
+
+    @cached
+    def _absorbed_changes(self) -> list[Array]:
+        random = np.random.default_rng(0)
+        return [random.uniform(1, 2, len(table)) for table in self.predictor.basis.effects]
+
+    def of_rows(self, block: Block) -> Array:
+        """Return each row's drift along each direction, with its rounding error."""
+        if not self.count:
+            return np.empty((0, block.size))
+        drifts = block.shifted_dot(self.vectors)
+        if self.predictor.absorbed:
+            for changes, cells in zip(self._absorbed_changes, block.rows.cells, strict=True):
+                drifts[-1] += changes[cells]
+        return drifts
+
+    def cleaned(self, drifts: Array) -> Array:
+        """Return the drifts of rows, or of a move of a typical size, without rounding error."""
+        predictor, drifts = self.predictor, drifts.copy()
+        if predictor.null:
+            drifts[self.aliased] = predictor.null.cleaned(drifts[self.aliased])
+        if predictor.separation:
+            drifts[self.separating] = predictor.separation.null.cleaned(drifts[self.separating])
+        return drifts
+
+    def limits(self, drifts: Array, values: Array) -> Array:
+        """Return linear quantities with the limits that separation drives them to."""
+        separation = self.predictor.separation
+        return separation.limits(drifts[self.separating], values) if separation else values
+
+    def are_undetermined(self, drifts: Array) -> Array:
+        """Return which quantities rest on aliased columns, given a column of drifts for each."""
+        return np.asarray(drifts[self.aliased].any(axis=0))
+
+
+@dataclass(frozen=True, eq=False)
+class Estimability:
+    """The free directions of a whole fit: each predictor's, and last the share of limiting rows."""
+
+    each: list[FreeDirections]
+    spans: list[slice]
+
+    @classmethod
+    def of(cls, fit: Fit) -> Estimability:
+        """Return those of a fit."""
+        each, spans, start = [FreeDirections(p) for p in fit.working.predictors], [], 0
+        for directions in each:
+            spans.append(slice(start, start + directions.count))
+            start += directions.count
+        return cls(each, spans)
+
+    @cached
+    def has_limits(self) -> bool:
+        """Whether some rows are at a limit."""
+        return any(directions.predictor.separation for directions in self.each)
+
+    @property
+    def count(self) -> int:
+        """How many drifts a quantity has."""
+        return int(self.spans[-1].stop + (1 if self.has_limits else 0))
+
+    def judged(self, quantities: Linearised, labels: Sequence[str], is_linear: bool) -> Linearised:
+        """Return quantities with NaN for each value or gradient that the data leave open.
+
+        It warns of those, by their labels. ``is_linear`` says that they are linear in θ.
+        """
+        if not self.count:
+            return quantities
+        has_drift = np.abs(quantities.drifts) > _CANCELLED * quantities.drift_sizes
+        drifts = np.where(has_drift, quantities.drifts, 0.0).T
+        values, rests_on_absorbed = quantities.values.copy(), np.zeros(len(quantities), dtype=bool)
+        for directions, span in zip(self.each, self.spans, strict=True):
+            if is_linear:
+                values = directions.limits(drifts[span], values)
+            else:
+                values[drifts[span][directions.separating].any(axis=0)] = np.nan
+            values[directions.are_undetermined(drifts[span])] = np.nan
+            if directions.predictor.absorbed:
+                rests_on_absorbed |= drifts[span][-1] != 0
+        has_no_error = rests_on_absorbed | ~np.isfinite(values)
+        if self.has_limits:
+            has_no_error |= drifts[-1] != 0
+        _warn_of(labels, np.isnan(values), _NOT_DETERMINED)
+        _warn_of(labels, rests_on_absorbed & ~np.isnan(values), _RESTS_ON_ABSORBED)
+        gradients = np.where(has_no_error[:, None], np.nan, quantities.gradients)
+        return Linearised(values, gradients, quantities.drifts, quantities.drift_sizes)
+
+
+def estimable_linear(fit: Fit, stack: Stack) -> Array:
+    """Return the linear predictors of new rows: NaN where they rest on an aliased column."""
+    eta = fit.working.linear(stack)
+    for values, free, block in zip(eta, fit.once(Estimability.of).each, stack.blocks, strict=True):
+        if free.predictor.null:
+            values[free.are_undetermined(free.cleaned(free.of_rows(block)))] = np.nan
+    return eta
+
+
+def inferred(fit: Fit, found: Linearised, labels: list[str], are_linear: bool) -> Quantities:
+    """Return quantities with their errors, or NaN where the data do not determine them."""
+    judged = fit.once(Estimability.of).judged(found, labels, are_linear)
+    return fit.infer(judged.values, judged.gradients)
+
+
+_NOT_DETERMINED = (
+    "The data does not determine {}, which is NaN: it rests on an aliased or absorbed column, "
+    "or on a cell that has no rows."
+)
+_RESTS_ON_ABSORBED = (
+    "The standard error of {} is NaN, since it depends on the absorbed effects, whose errors are "
+    "not estimated. To get it, write the factors as C() terms."
+)
+
+
+def _warn_of(labels: Sequence[str], chosen: Array, message: str) -> None:
+    if chosen.any():
+        names = dict.fromkeys(labels[i] for i in np.flatnonzero(chosen).tolist())
+        warn(message.format(listing(names, quote=False)))

@@ -1,0 +1,181 @@
+"""Slopes and means, against marginaleffects and emmeans (reference/effects.R) and statsmodels."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from support import close
+
+import regformula as rf
+
+R = json.loads((Path(__file__).parents[1] / "reference" / "effects.json").read_text())
+EFFECT = ["estimate", "std_error"]
+RATIO = ["estimate", "conf_low", "conf_high"]
+MEAN = ["estimate", "std_error", "conf_low", "conf_high", "p_value"]
+LOGIT = "b ~ tr * x + g * h + log(z + 2)"
+LINEAR = "log(y) ~ g * h + x + tr"
+NESTED = "y ~ g / sub + h + x"
+
+
+@pytest.fixture(scope="module")
+def data():
+    row = np.arange(240)
+
+    def wave(k):
+        return np.sin(k * (row + 1) ** 2)
+
+    d = pd.DataFrame({"x": wave(1), "z": wave(2), "w": 1 + row % 4, "tr": 1 * (wave(3) > 0.3)})
+    d["g"] = np.array(list("abc"))[np.digitize(wave(4), [-0.6, 0.5])]
+    d["h"] = np.where(wave(5) > 0.2, "u", "v")
+    d["sub"] = d.g + (1 + row % np.where(d.g == "a", 3, 2)).astype(str)
+    signal = d.x + 0.7 * d.tr + 0.4 * (d.g == "b") + 0.3 * d.z
+    d["y"] = np.exp(signal / 2 + wave(6))
+    d["b"] = 1 * (signal + 2 * wave(6) > 0.5)
+    d["k"] = 1 + np.digitize(signal + 2 * wave(7), [-0.3, 1.3])
+    d["n"] = np.floor(3 * d.y) * (d.z + 2 * wave(8) < 1)
+    return d
+
+
+@pytest.mark.parametrize(
+    ("case", "variable", "options", "columns"),
+    [
+        ("binary", "tr", {}, EFFECT),
+        ("logged_column", "z", {}, EFFECT),
+        ("weighted", "x", {"weights": "w"}, EFFECT),
+        ("weighted_by", "x", {"weights": "w", "by": "h"}, EFFECT),
+        ("ratio", "tr", {"comparison": "ratio"}, RATIO),
+        ("ratio_error", "tr", {"comparison": "ratio"}, EFFECT),
+        ("odds_ratio", "g", {"comparison": "odds_ratio"}, RATIO),
+        ("ratio_of_number", "x", {"comparison": "ratio"}, RATIO),
+    ],
+)
+def test_slopes_match_marginaleffects(data, case, variable, options, columns):
+    close(rf.logit(LOGIT, data).fit().slopes(variable, **options)[columns], R[case], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("case", "model", "formula", "variable"),
+    [
+        ("multinomial", rf.mnlogit, "k ~ x + g", "x"),
+        ("ordinal", rf.ordinal, "k ~ x + g", "x"),
+        ("inflated", rf.zeroinfl, "n ~ x + tr | z", None),
+    ],
+)
+def test_several_predictors_match_marginaleffects(data, case, model, formula, variable):
+    table = model(formula, data).fit().slopes(variable)
+    # R's optimisers and its numerical Hessians give about four digits.
+    close(table[EFFECT], R[case], 2e-4)
+    assert list(table.get("outcome", table.index)) in ([1, 2, 3], ["x", "tr", "z"])
+
+
+def test_standardised_means_match_marginaleffects(data):
+    res = rf.logit(LOGIT, data).fit()
+    close(res.means("g", over="rows")[EFFECT], R["standardised"], 1e-6)
+    options = {"by": "h", "weights": data.w}
+    changes = res.means("g", over="rows", contrasts="control", adjust="none", **options)
+    close(changes[MEAN], res.slopes("g", **options).sort_values("h", kind="stable")[MEAN])
+
+
+CUSTOM = {"first": [2, -1, -1], "second": [0, 1, -1]}
+
+
+@pytest.mark.filterwarnings("ignore:Aliased")
+@pytest.mark.parametrize(
+    ("case", "model", "formula", "factor", "options", "tolerance"),
+    [
+        ("logit_by", rf.logit, LOGIT, "g", {"by": "h"}, 1e-6),
+        ("logged", rf.ols, LINEAR, "g", {}, 1e-7),
+        ("shifted_log", rf.ols, "log10(y + 1) ~ g + x", "g", {}, 1e-7),
+        ("root", rf.ols, "sqrt(y) ~ g + x", "g", {}, 1e-7),
+        ("custom", rf.ols, LINEAR, "g", {"contrasts": CUSTOM}, 1e-7),
+        ("nest", rf.ols, NESTED, "g", {}, 1e-7),
+        ("beside_nest", rf.ols, NESTED, "h", {}, 1e-7),
+        ("within_nest", rf.ols, NESTED, "sub", {}, 1e-7),
+        ("nest", rf.ols, "y ~ g + sub + h + x", "g", {}, 1e-7),
+        # R's quantiles of the range and of the multivariate t are good to about four digits.
+        ("pairs_by", rf.ols, LINEAR, "g", {"by": "h", "pairwise": True}, 1e-3),
+        ("control", rf.ols, LINEAR, "g", {"contrasts": "control"}, 1e-3),
+    ],
+)
+def test_means_match_emmeans(data, case, model, formula, factor, options, tolerance):
+    table = model(formula, data).fit().means(factor, **options)
+    close(table[MEAN], R[case], tolerance, tolerance / 10)
+
+
+def test_means_of_several_outcomes_match_emmeans(data):
+    table = rf.ordinal("k ~ x + g", data).fit().means("g")
+    close(table[EFFECT], np.array(R["ordinal_means"])[:, :2], 2e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dummy": True},
+        {"count": True},
+        {"dummy": True, "count": True, "at": "mean"},
+        {"at": "median"},
+        {"at": "zero"},
+        {"method": "eyex"},
+        {"method": "dyex", "at": "mean"},
+        {"method": "eydx"},
+        {"atexog": {1: 0.5, 2: 1}},
+        {"atexog": {1: 0.5}, "at": "mean"},
+    ],
+    ids=str,
+)
+def test_margeff_matches_statsmodels(data, options):
+    ours, theirs = (
+        api.logit("b ~ x + tr + w", data).fit(disp=0, tol=1e-13).get_margeff(**options)
+        for api in (rf, smf)
+    )
+    close(ours.margeff, theirs.margeff, 1e-7)
+    close(ours.margeff_se, theirs.margeff_se, 1e-6)
+    assert list(ours.summary_frame()) == list(theirs.summary_frame())
+
+
+def test_margeff_has_statsmodels_shapes(data):
+    ours, theirs = (api.mnlogit("k ~ x + z", data).fit(disp=0).get_margeff() for api in (rf, smf))
+    close(ours.conf_int(), theirs.conf_int(), 1e-6)
+    close(ours.summary_frame(), theirs.summary_frame(), 1e-5)
+    assert list(ours.summary_frame().index) == list(theirs.summary_frame().index)
+    assert "k=3" in str(ours)
+    fits = [api.probit("b ~ g + x", data).fit(disp=0, tol=1e-13) for api in (rf, smf)]
+    for options in ({"at": "all"}, {"at": "mean"}, {"at": "median"}, {"atexog": {1: 0, 2: 1}}):
+        close(*(fit.get_margeff(**options).margeff[..., -1] for fit in fits), 1e-7)
+    with pytest.raises(rf.Error, match="one level"):
+        fits[0].get_margeff(atexog={1: 1, 2: 1})
+
+
+def test_tables_say_what_they_hold(data):
+    res = rf.logit("b ~ g + x", data).fit()
+    pairs = res.means("g", pairwise=True, adjust="holm")
+    assert isinstance(pairs, pd.DataFrame)
+    assert pairs.attrs == {"scale": "the log-odds scale of b", "df": np.inf, "adjust": "holm"}
+    for text in (str(pairs), pairs._repr_html_(), str(pickle.loads(pickle.dumps(pairs.round(2))))):
+        assert all(word in text for word in ("log-odds", "Holm", "z tests"))
+    assert "probability of b = 1" in str(res.means("g"))
+    assert "log-odds" not in str(np.exp(pairs[["estimate"]]))
+    renamed = rf.ols("`<y>` ~ x", data.rename(columns={"y": "<y>"})).fit().slopes()
+    assert "238 df" in str(renamed)
+    assert "<y>" not in renamed._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "message"),
+    [
+        ("slopes", {"comparison": "odds_ratio"}, "probabilities"),
+        ("slopes", {"weights": "x"}, "zero or more"),
+        ("means", {"weights": "w"}, 'over="rows"'),
+        ("means", {"adjust": "holm"}, "goes with contrasts"),
+        ("means", {"contrasts": {"short": [1, -1]}}, "3 numbers"),
+        ("means", {"contrasts": "control", "adjust": "tukey"}, "all pairs"),
+        ("means", {"by": "x"}, "numeric"),
+    ],
+)
+def test_options_that_cannot_hold_are_refused(data, method, options, message):
+    with pytest.raises(rf.Error, match=message):
+        getattr(rf.ols("y ~ g + x", data).fit(), method)("g", **options)
