@@ -19,6 +19,8 @@ from regformula.inference.linearised import Linearised
 
 # How many moves share a pass over the rows. Each holds a few columns of its own meanwhile.
 _MOVES_PER_PASS = 32
+# In smaller blocks, setting up each move would take longer than its arithmetic.
+_LEAST_ROWS = 4096
 _ROW_NUMBER = "row number"
 
 
@@ -65,7 +67,7 @@ class Averager:
 
         numbered = {**self.rows.columns, _ROW_NUMBER: np.arange(self.rows.size)}
         design = self.fit.design.with_rows(replace(self.rows, columns=numbered))
-        return tuple(design.reduce(on_block))
+        return tuple(design.reduce(on_block, least=_LEAST_ROWS))
 
 
 @dataclass(frozen=True, eq=False)

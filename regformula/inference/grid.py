@@ -234,7 +234,7 @@ class Predictors:
                     f"{name} has no level {values[codes.argmin()]!r}. Choose from {known}."
                 )
             return replace(like, codes=codes)
-        if all(type(value) is float for value in values) and not is_temporal(like):
+        if all(type(value) in (int, float) for value in values) and not is_temporal(like):
             return np.array(values)
         with blaming(name):
             return from_pandas(pd.Series(values, dtype=like.dtype if is_temporal(like) else None))
