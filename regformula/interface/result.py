@@ -7,13 +7,14 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from regformula.compat import validation
 from regformula.compat.columns import labels_from
 from regformula.compat.methods import StatsmodelsMethods, predict_from_matrix, with_given_covariance
 from regformula.core.fit import Fit
 from regformula.data.values import Array
-from regformula.errors import Error, choose
+from regformula.errors import Error
 from regformula.inference import (
     anova,
     diagnostics,
@@ -260,39 +261,74 @@ class Result(Attributes, StatsmodelsMethods):
         at: Mapping[str, Any] | None = None,
         by: str | Sequence[str] | None = None,
         alpha: float = 0.05,
+        *,
+        comparison: str = "difference",
+        weights: str | ArrayLike | None = None,
+        which: str = "mean",
     ) -> pd.DataFrame:
-        """Return what a unit change does to the mean, averaged over the fitted rows.
+        """Return what a change in a column does to the mean, averaged over the fitted rows.
 
         Parameters
         ----------
         variable : str or list of str, optional
-            Columns of the data; by default all that the terms use. For a factor, the result is
-            each level's change from the reference.
+            Columns of the data; by default all that the terms use. A factor gets each level's
+            change from the reference, a column with two values the change from the lower to the
+            higher, and any other number its derivative.
         at : dict, optional
             Columns to set in every row first, each to a value or to each of a list.
         by : str or list of str, optional
             Average within the groups of these columns.
         alpha : float
             0.05 gives 95% intervals.
+        comparison : {"difference", "ratio", "odds_ratio"}
+            How two averages are compared. For a ratio, a number is raised by 1.
+        weights : str or array_like, optional
+            Weights for the average. Frequencies and trials always count.
+        which : str
+            The prediction, as in `predict`.
         """
-        return slopes.slopes(self._fit, variable, at, by, alpha)
+        return slopes.slopes(self._fit, variable, at, by, alpha, comparison, weights, which)
 
-    def get_margeff(self, at: str = "overall", method: str = "dydx") -> Margins:
-        """Return `slopes` under statsmodels' names: averaged, or ``at="mean"`` of each number."""
-        choose("method", method, ["dydx"])
-        return Margins(self._fit, at)
+    def get_margeff(
+        self,
+        at: str = "overall",
+        method: str = "dydx",
+        atexog: Mapping[int | str, Any] | None = None,
+        dummy: bool = False,
+        count: bool = False,
+    ) -> Margins:
+        """Return `slopes` under statsmodels' names and defaults.
+
+        Parameters
+        ----------
+        at : {"overall", "mean", "median", "zero", "all"}
+            Averaged over the rows, at one typical row, or in each row.
+        method : {"dydx", "eyex", "dyex", "eydx"}
+            An "e" takes the logarithm of the mean or of the column, for an elasticity.
+        atexog : dict, optional
+            Values for some columns, by name or by position in ``params``.
+        dummy : bool
+            Give a 0/1 column its change instead of its derivative.
+        count : bool
+            Give a column of counts half the change from one less to one more.
+        """
+        return Margins(self._fit, at, method, atexog, dummy, count)
 
     def means(
         self,
         factor: str | Sequence[str],
         at: Mapping[str, Any] | None = None,
         *,
+        over: str = "grid",
+        by: str | Sequence[str] | None = None,
+        weights: str | ArrayLike | None = None,
         pairwise: bool = False,
-        adjust: str = "tukey",
+        contrasts: str | Mapping[str, Sequence[float]] | None = None,
+        adjust: str | None = None,
         which: str = "mean",
         alpha: float = 0.05,
     ) -> pd.DataFrame:
-        """Return adjusted means: other factors count equally, and covariates are at their means.
+        """Return the adjusted mean at each level of a factor, or contrasts between those.
 
         Parameters
         ----------
@@ -300,18 +336,29 @@ class Result(Attributes, StatsmodelsMethods):
             The column, or columns, whose levels get a mean each.
         at : dict, optional
             Other values for any column.
+        over : {"grid", "rows"}
+            On the grid, other factors count equally and covariates are at their means, as in
+            emmeans. Over the rows, each fitted row is given each level: a standardised mean.
+        by : str or list of str, optional
+            Give the means, and compare them, within each level of these columns.
+        weights : str or array_like, optional
+            Weights for the average over the rows.
         pairwise : bool
-            Return the differences between means instead, on the scale of the linear predictor.
-        adjust : {"tukey", "holm", "bonferroni", "none"}
-            Their correction for multiple comparisons.
-        which : {"mean", "linear"}
-            For a GLM, the scale of the means.
+            Return the difference of each pair of means instead.
+        contrasts : "control" or dict, optional
+            Return instead each mean less the first, or named weights on the means. On the grid,
+            contrasts are on the scale of the linear predictor.
+        adjust : {"tukey", "dunnett", "holm", "bonferroni", "none"}, optional
+            By default Tukey's for pairs, Dunnett's against a control, and otherwise none.
+        which : str
+            The prediction, as in `predict`. "linear" undoes neither a link nor a logged response.
         alpha : float
             0.05 gives 95% intervals.
         """
-        if pairwise:
-            return means.pairwise(self._fit, factor, at, adjust, alpha)
-        return means.means(self._fit, factor, at, which, alpha)
+        if pairwise and contrasts is not None:
+            raise Error("Give pairwise=True or contrasts=, not both.")
+        wanted = "pairwise" if pairwise else contrasts
+        return means.means(self._fit, factor, at, which, alpha, over, by, weights, wanted, adjust)
 
     def partial(self, term: str | Sequence[str]) -> Result:
         """Return the partitioned fit of one term, or several, with all others as controls."""
