@@ -39,26 +39,29 @@ class Crossing:
         columns = list(dict.fromkeys(name for item in factors for name in item.node.columns))
         seen = None if source.in_memory else source.reduce(columns, look)
         levels = [found.in_order() for found in seen or look(head)]
-        names = [item.label for item in factors]
-        if math.prod(len(known) + 1 for known in levels) > np.iinfo(np.int64).max:
+        return cls([item.label for item in factors], levels)
+
+    def __post_init__(self) -> None:
+        if math.prod(len(known) + 1 for known in self.levels) > np.iinfo(np.int64).max:
             raise DataError(
-                f"{':'.join(names)} has too many possible combinations to number. "
+                f"{':'.join(self.names)} has too many possible combinations to number. "
                 "Store the groups as one column of the data."
             )
-        return cls(names, levels)
 
     def keys(self, *values: Value) -> Array:
         """Return the key of each row, masked where one of the variables is missing."""
-        keys = np.zeros(len(values[0]), dtype=np.int64)
-        missing = np.zeros(len(keys), dtype=bool)
-        for value, known in zip(values, self.levels, strict=True):
-            factor = as_factor(value)
-            codes = recode(factor, known).astype(np.int64)
-            codes[codes < 0] = len(known)
-            keys *= len(known) + 1
-            keys += codes
-            missing |= factor.codes < 0
+        factors = [as_factor(value) for value in values]
+        keys = self.keys_of_codes(list(map(recode, factors, self.levels)))
+        missing = np.logical_or.reduce([factor.codes < 0 for factor in factors])
         return np.ma.array(keys, mask=missing) if missing.any() else keys
+
+    def keys_of_codes(self, codes: Sequence[Array]) -> Array:
+        """Return the key of each row, given its position in each variable's levels or -1."""
+        keys = np.zeros(len(codes[0]), dtype=np.int64)
+        for digits, known in zip(codes, self.levels, strict=True):
+            keys *= len(known) + 1
+            keys += np.where(digits < 0, np.int64(len(known)), digits)
+        return keys
 
     def labels(self, keys: Array) -> pd.MultiIndex:
         """Return the combinations that some keys stand for."""

@@ -16,10 +16,12 @@ import pandas as pd
 from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.basis import Basis
+from regformula.design.crossing import Crossing
 from regformula.design.design import Design
 from regformula.design.rows import InMemory, Rows
+from regformula.design.schema import Schema
 from regformula.errors import DataError, SeparationError, count
-from regformula.formula.terms import term_label
+from regformula.formula.terms import Term, term_label
 from regformula.numerics.dummies import Dummies
 from regformula.numerics.projection import TOLERANCE, within
 from regformula.numerics.pruning import Pruning, prune
@@ -38,44 +40,43 @@ class Cells:
     ----------
     parts : list of int
         Which absorbed variables it crosses.
-    keys : list of pd.Index
-        After each further variable, the combinations so far that occur.
+    keys : pd.Index, optional
+        If those are several, the `Crossing`'s keys of the combinations that occur.
     """
 
     label: str
     parts: list[int]
-    levels: list[Array]
-    keys: list[pd.Index]
+    crossing: Crossing
+    keys: pd.Index | None
 
     @classmethod
-    def of(
-        cls, label: str, parts: list[int], levels: list[Array], rows: Rows
-    ) -> tuple[Cells, Array]:
-        """Return the cells that occur in the rows, and each row's cell."""
-        codes, keys = rows.absorbed[parts[0]].astype(np.intp, copy=False), []
-        for part, known in zip(parts[1:], levels[1:], strict=True):
-            codes, found = pd.factorize(codes * len(known) + rows.absorbed[part], sort=True)
-            keys.append(pd.Index(found))
-        return cls(label, parts, levels, keys), codes
+    def of(cls, term: Term, schema: Schema, rows: Rows) -> tuple[Cells, Array]:
+        """Return a term's cells that occur in the rows, and each row's cell."""
+        inputs, names = schema.inputs.absorbed, [variable.label for variable in term]
+        parts = [[item.label for item in inputs].index(name) for name in names]
+        crossing = Crossing(names, [schema.levels[inputs[part]] for part in parts])
+        if len(parts) == 1:
+            codes = rows.absorbed[parts[0]].astype(np.intp, copy=False)
+            return cls(term_label(term), parts, crossing, None), codes
+        keys = crossing.keys_of_codes([rows.absorbed[part] for part in parts])
+        codes, found = pd.factorize(keys, sort=True)
+        return cls(term_label(term), parts, crossing, pd.Index(found)), codes
 
     def __len__(self) -> int:
-        return len(self.keys[-1] if self.keys else self.levels[0])
+        return len(self.crossing.levels[0] if self.keys is None else self.keys)
 
     def find(self, rows: Rows) -> Array:
         """Return the cell of each new row, or -1."""
-        codes = rows.absorbed[self.parts[0]].astype(np.intp)
-        for part, known, keys in zip(self.parts[1:], self.levels[1:], self.keys, strict=True):
-            codes = keys.get_indexer(codes * len(known) + rows.absorbed[part])
-        return codes
+        codes = [rows.absorbed[part] for part in self.parts]
+        if self.keys is None:
+            return codes[0].astype(np.intp)
+        return np.asarray(self.keys.get_indexer(self.crossing.keys_of_codes(codes)))
 
     def index(self) -> pd.Index:
         """Return the cells' labels."""
-        codes, labels = np.arange(len(self)), []
-        for known, keys in zip(self.levels[:0:-1], self.keys[::-1], strict=True):
-            codes, last = np.divmod(keys.to_numpy()[codes], len(known))
-            labels.append(known[last])
-        labels.append(self.levels[0][codes])
-        return pd.MultiIndex.from_arrays(labels[::-1]) if self.keys else pd.Index(labels[0])
+        if self.keys is None:
+            return pd.Index(self.crossing.levels[0])
+        return self.crossing.labels(self.keys.to_numpy())
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,12 +195,7 @@ def absorb(
     A level is dropped if its responses all equal one of ``ends``. So are the rows in ``leave_out``.
     """
     rows, schema = design.held("Absorbing factors"), design.schema
-    labels = [item.label for item in schema.inputs.absorbed]
-    found = []
-    for term in schema.formula.absorbed:
-        parts = [labels.index(variable.label) for variable in term]
-        levels = [schema.levels[schema.inputs.absorbed[part]] for part in parts]
-        found.append(Cells.of(term_label(term), parts, levels, rows))
+    found = [Cells.of(term, schema, rows) for term in schema.formula.absorbed]
     cells, sizes = [item for item, _ in found], [len(item) for item, _ in found]
     rows = replace(rows, cells=[codes for _, codes in found])
     wanted = np.ones(rows.size, dtype=bool) if leave_out is None else ~leave_out

@@ -196,10 +196,11 @@ def test_aliased_columns_are_named(data):
     assert_allclose(result.tidy().dropna(), rf.iv(ONE, data).fit().tidy(), 1e-9)
 
 
-def test_a_perfect_fit_has_no_tests(data):
+@pytest.mark.parametrize("formula", [ONE, "y ~ x | firm + year | e1 ~ z1 + z2"])
+def test_a_perfect_fit_has_no_tests(data, formula):
     with pytest.warns(rf.RegressionWarning, match="perfect"):
-        result = rf.iv(ONE, data.assign(y=3 + 2 * data.e1 - data.x)).fit()
-    assert_allclose(result.params, [3, -1, 2], 1e-13)
+        result = rf.iv(formula, data[3:].assign(y=3 + 2 * data.e1 - data.x)).fit()
+    assert_allclose(result.params[["x", "e1"]], [-1, 2], 1e-12)
     assert result.diagnostics().statistic.isna().tolist() == [False, True, True]
 
 

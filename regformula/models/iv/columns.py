@@ -63,6 +63,9 @@ class Columns:
         A = Q_z' Q_x. Its singular values are the canonical correlations of X and Z.
     total : float
         y'y.
+    errors : ndarray
+        The norm of what projecting out absorbed factors has left wrong in each joint column, and
+        last in y.
     """
 
     x: Side
@@ -71,6 +74,7 @@ class Columns:
     cosines: Array
     total: float
     absorbed: Absorbed | None
+    errors: Array
 
     def basis_of(self, combinations: Array) -> Basis:
         """Return the basis whose columns are these combinations of the joint columns."""
@@ -83,9 +87,11 @@ def side_by_side(design: Design) -> tuple[Design, Columns]:
     joint_shift, places = _joined(shifts)
     joint, absorbed = design.with_basis(Basis.of(joint_shift)), None
     floor = np.zeros(len(joint.layout.names))
+    errors = np.zeros(len(floor) + 1)
     if design.schema.inputs.absorbed:
         absorption = absorb(joint)
         joint, absorbed, floor = absorption.design, absorption.absorbed, absorption.floor
+        errors = absorption.errors
     # Absorbed factors take the place of an intercept, which then has no cross-products.
     present = np.append(joint.basis.kept, -1)
     moments = np.zeros((len(floor) + 1,) * 2)
@@ -111,7 +117,8 @@ def side_by_side(design: Design) -> tuple[Design, Columns]:
         cross = joint.with_basis(both).moments()[x.rank : -1, : x.rank]
     else:
         cross = moments[np.ix_(places[1][z.basis.kept], places[0][x.basis.kept])]
-    columns = Columns(x, z, basis, z.root.T @ cross @ x.root, float(moments[-1, -1]), absorbed)
+    cosines = z.root.T @ cross @ x.root
+    columns = Columns(x, z, basis, cosines, float(moments[-1, -1]), absorbed, errors)
     return replace(joint, basis=x.basis, parts=design.parts), columns
 
 

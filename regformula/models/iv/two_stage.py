@@ -101,7 +101,8 @@ def solve(design: Design) -> tuple[Design, TwoStages]:
     elif centre := x.basis.shift.response:
         # The response was rounded at its own size, before its centre was taken off.
         size += (centre / x.root[0, 0]) ** 2
-    if df_resid <= 0 or ssr <= (4 * _EPSILON) ** 2 * size:
+    noise = 4 * _EPSILON * np.sqrt(size) + columns.errors @ np.append(np.abs(x.combined(theta)), 1)
+    if df_resid <= 0 or ssr <= noise**2:
         ssr = 0.0
     root = x.root @ inverse * np.sign(inverse.diagonal())
     return design, TwoStages(columns, endogenous, excluded, theta, root, float(ssr), df_resid)
