@@ -52,7 +52,7 @@ def draw(fit: Fit, data: object, by: str | None, ax: Any, alpha: float) -> Any:
 
 def _typical_rows(fit: Fit, by: str | None) -> tuple[pd.DataFrame, str]:
     """Return a row for each curve, with numbers at their means and labels at their commonest."""
-    data, inputs = Predictors(fit.design, "This plot"), fit.schema.inputs
+    data, inputs = Predictors(fit, "This plot"), fit.schema.inputs
     strata = [name for item in inputs.groups.values() for name in item.node.columns]
     shown = [by if by in strata else data.find(by)] if by else strata
     held = {}
