@@ -209,7 +209,7 @@ def _in_order(design: Design, floor: Array | None, moments: Array) -> Factorizat
         aliased += basis.kept[sweep.aliased].tolist()
         vectors += list(sweep.shifted[:, sweep.aliased].T)
         keep = ~sweep.aliased
-        change = keep & (sweep.amplification >= columns.limits[basis.kept])
+        change = _to_replace(sweep, moments.diagonal()[:-1], columns.limits[basis.kept])
         precise = basis.precise or _cancels(sweep, basis, columns)
         residuals = sweep.weights[:, change]
         if precise:
@@ -309,6 +309,23 @@ def _sweep(basis: Basis, gram: Array, columns: _Columns) -> _Sweep:
             # Among dummies alone there is no "nearly", so no second look is needed.
             aliased[j] = terms[is_numeric].sum() <= _ONLY_DUMMIES * terms.sum()
     return _Sweep(weights, shifted, residuals, amplification, aliased)
+
+
+def _to_replace(sweep: _Sweep, squares: Array, limits: Array) -> Array:
+    """Return the columns that would amplify too much even once the earlier ones are replaced.
+
+    Every column after two near-duplicates has huge weights on that pair, but is harmless itself.
+    """
+    replaced, squares = np.zeros(len(squares), dtype=bool), squares.copy()
+    for j in np.flatnonzero(~sweep.aliased & (sweep.amplification >= limits)):
+        weights = sweep.weights[:, j].copy()
+        for i in np.flatnonzero(replaced)[::-1]:
+            weights[:i] -= weights[i] * sweep.weights[:i, i]
+        pivot = sweep.residuals[j] ** 2
+        is_sure = sweep.amplification[j] == np.inf or not replaced.any()
+        if is_sure or squares @ weights**2 >= limits[j] * pivot:
+            replaced[j], squares[j] = True, pivot
+    return replaced
 
 
 def _cancels(sweep: _Sweep, basis: Basis, columns: _Columns) -> bool:
