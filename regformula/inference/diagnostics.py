@@ -201,8 +201,17 @@ def _hosmer_lemeshow(p: Array, events: Array, sizes: Array) -> _Numbers:
 def pred_table(fit: Fit, threshold: float) -> Array:
     """Return the counts of observed (rows) against predicted (columns) outcomes."""
     rows = fit.design.held("A table of predictions")
+    if fit.predictor().outcomes:
+        if threshold != 0.5:
+            raise Error(
+                "With several outcomes the likeliest is predicted, so there is no threshold."
+            )
+        probabilities = fitted(fit, "mean")
+        size = len(probabilities)
+        cells = rows.response.astype(np.intp) * size + probabilities.argmax(axis=0)
+        return np.bincount(cells, rows.frequencies, size**2).reshape(size, size).astype(float)
     if not _predicts_probability(fit):
-        raise Error("pred_table() is for binomial models.")
+        raise Error("pred_table() is for models of a binomial response, or of labels.")
     if is_binary(fit):
         rows = replace(rows, weights=rows.frequencies)
     p, events, others = _outcomes(fit, rows)

@@ -17,7 +17,7 @@ from regformula.core.fit import Fit
 from regformula.core.quantities import check_alpha
 from regformula.data.values import Array
 from regformula.errors import ConvergenceError, Error, listing, warn
-from regformula.numerics.factorization import inverse_root
+from regformula.numerics.ascent import safe_root
 from regformula.numerics.newton import Objective, Point, minimise
 
 
@@ -94,12 +94,10 @@ class _Profile:
                 return None
             slopes[values.tobytes()] = -2 * point.score @ self.path
             information = self.free.T @ point.information @ self.free
-            root = inverse_root(information)
-            return (
-                None
-                if root is None
-                else Point(values, point.deviance, point.score @ self.free, information, root)
-            )
+            score = point.score @ self.free
+            # Far from the estimate, a likelihood need not be concave.
+            root = safe_root(score, information, np.inf)
+            return Point(values, point.deviance, score, information, root)
 
         start = objective(others)
         if start is None:

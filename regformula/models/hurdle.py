@@ -33,6 +33,7 @@ from regformula.models.counts import LEAST_LOG_MEAN, ZERO, CountRows, Counts
 from regformula.numerics.likelihood import Equation, Start
 from regformula.numerics.links import LINKS
 from regformula.numerics.row_likelihood import Derivatives
+from regformula.report.equation import LeftSides
 
 
 @model_function
@@ -144,6 +145,7 @@ class Hurdle:
             "HurdleNegativeBinomial" if self.has_alpha else "HurdlePoisson",
             notes=["The coefficients zero_... are log odds of a count above zero."],
             warnings=warnings,
+            capabilities=[LeftSides(("log(mu)", f"logit(P({design.schema.response} > 0))"))],
             predictors={
                 "mean-main": ThroughLink(LINKS["log"]),
                 "prob-main": ThroughLink(LINKS["logit"], position=1),

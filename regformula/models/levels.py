@@ -6,13 +6,18 @@ from abc import abstractmethod
 
 import numpy as np
 
+from regformula.core.capabilities import Residuals
+from regformula.core.fit import Fit
 from regformula.core.predictor import Predictor
 from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.errors import SeparationError, listing
+from regformula.inference.prediction import fitted
 from regformula.numerics.links import LINKS
 
+# As in statsmodels' discrete models.
+PREDICTION_COLUMNS = ("predicted", "se", "ci_lower", "ci_upper")
 # Beyond this logit a probability has rounded to 0 or 1.
 _FAR = 800.0
 
@@ -37,6 +42,17 @@ def level_totals(design: Design) -> Array:
 def null_loglik(totals: Array) -> float:
     """Return the log-likelihood if each level has the same probability in every row."""
     return float(totals @ np.log(totals / totals.sum()))
+
+
+def _residuals(fit: Fit) -> Array:
+    """Return 1 - p for each row's own level and -p for the others, with a line for each level."""
+    probabilities = fitted(fit, "mean")
+    return np.asarray(
+        (fit.design.response == np.arange(len(probabilities))[:, None]) - probabilities
+    )
+
+
+RESIDUALS = Residuals({"response": _residuals})
 
 
 class LevelProbabilities(Predictor):

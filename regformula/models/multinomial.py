@@ -28,12 +28,21 @@ from regformula.design.needs import Needs
 from regformula.design.stack import Stack
 from regformula.errors import DataError, listing
 from regformula.formula.terms import Formula
+from regformula.inference.shapes import ByOutcome
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
-from regformula.models.levels import LevelProbabilities, level_totals, null_loglik, rest_of
+from regformula.models.levels import (
+    PREDICTION_COLUMNS,
+    RESIDUALS,
+    LevelProbabilities,
+    level_totals,
+    null_loglik,
+    rest_of,
+)
 from regformula.numerics.likelihood import Equation
 from regformula.numerics.row_likelihood import Derivatives, RowLikelihood
+from regformula.report.equation import LeftSides
 from regformula.report.layout import MAXIMUM_LIKELIHOOD
 
 # A level whose linear predictor is this far below another's has probability 0.
@@ -169,6 +178,7 @@ class Multinomial:
         response, levels = design.schema.response, design.schema.outcomes
         reference, totals = self._code_of_reference(response, levels), level_totals(design)
         others = [level for k, level in enumerate(levels) if k != reference]
+        base = f"{response} = {levels[reference]}"
         equations = [Equation(f"{response}={level}") for level in others]
         log_odds = np.log(np.delete(totals, reference) / totals[reference])
         start = dict(zip([equation.name for equation in equations], log_odds, strict=True))
@@ -177,12 +187,19 @@ class Multinomial:
             name="MNLogit",
             link="logit",
             statistics={"method": "MLE", "llnull": null_loglik(totals)},
-            notes=[f"The coefficients are log odds against {response} = {levels[reference]}."],
+            notes=[f"The coefficients are log odds against {base}."],
             predictors={
                 "mean": MultinomialProbabilities(reference, levels),
                 "linear": LogOdds(others),
             },
-            capabilities=[MAXIMUM_LIKELIHOOD, Conventions("linear"), Comparable("MNLogit")],
+            capabilities=[
+                MAXIMUM_LIKELIHOOD,
+                Conventions("linear", PREDICTION_COLUMNS),
+                Comparable("MNLogit"),
+                RESIDUALS,
+                ByOutcome(tuple(map(str, others))),
+                LeftSides(tuple(f"log(P({response} = {k}) / P({base}))" for k in others)),
+            ],
         )
 
     def _code_of_reference(self, response: str | None, levels: list[Hashable]) -> int:

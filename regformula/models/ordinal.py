@@ -23,7 +23,7 @@ import numpy as np
 from scipy import special
 
 from regformula import limits
-from regformula.core.capabilities import Comparable
+from regformula.core.capabilities import Comparable, Conventions
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.fit import Fit
 from regformula.core.maximum import check_method, maximize
@@ -40,10 +40,17 @@ from regformula.inference.diagnostics import Diagnostics, Test
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
-from regformula.models.levels import LevelProbabilities, level_totals, null_loglik
+from regformula.models.levels import (
+    PREDICTION_COLUMNS,
+    RESIDUALS,
+    LevelProbabilities,
+    level_totals,
+    null_loglik,
+)
 from regformula.numerics.likelihood import Equation
 from regformula.numerics.links import LINKS, Link
 from regformula.numerics.row_likelihood import Derivatives, RowLikelihood
+from regformula.report.equation import LeftSides
 from regformula.report.layout import MAXIMUM_LIKELIHOOD
 
 # A bound this far out acts as an infinite one, but makes no NaN.
@@ -246,6 +253,9 @@ class Ordinal:
             },
             capabilities=[
                 MAXIMUM_LIKELIHOOD,
+                Conventions(prediction_columns=PREDICTION_COLUMNS),
+                RESIDUALS,
+                LeftSides((f"cut_j - {self.link.name}(P({design.schema.response} <= j))",), False),
                 OrdinalDiagnostics(),
                 Comparable(("Ordinal", self.link.name)),
             ],

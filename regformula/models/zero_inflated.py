@@ -35,6 +35,7 @@ from regformula.models.counts import ZERO, CountRows, Counts
 from regformula.numerics.likelihood import Equation, Start
 from regformula.numerics.links import LINKS
 from regformula.numerics.row_likelihood import Derivatives
+from regformula.report.equation import LeftSides
 
 _LOGIT = LINKS["logit"]
 # In a sample this small, a few rows can make a peak of their own, so more starts are tried.
@@ -147,6 +148,7 @@ class ZeroInflated:
             "ZeroInflatedNegativeBinomial" if self.has_alpha else "ZeroInflatedPoisson",
             notes=["The coefficients inflate_... are log odds of a zero for certain."],
             warnings=warnings,
+            capabilities=[LeftSides(("log(mu)", "logit(P(zero for certain))"))],
             predictors={"mean-main": ThroughLink(LINKS["log"]), "prob-main": ProbabilityOfCount()},
         )
 

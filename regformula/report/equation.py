@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from regformula.core.capabilities import Focus
+from regformula.core.capabilities import Capability, Focus
 from regformula.core.fit import Fit
 from regformula.report.notes import mean_label
 from regformula.report.render import printable
@@ -36,20 +38,74 @@ class Equation(str):
         return f"$${self.latex}$$"
 
 
+@dataclass(frozen=True)
+class LeftSides(Capability):
+    """What each of several linear predictors equals, such as ``log(mu)``.
+
+    Attributes
+    ----------
+    with_intercept : bool
+        False if the intercept belongs to the left side, as an ordinal model's cuts do.
+    """
+
+    labels: tuple[str, ...]
+    with_intercept: bool = True
+
+
+class _Line(NamedTuple):
+    """One equation: its left side, each column's coefficient, and what else is added."""
+
+    left: str
+    coefficients: list[tuple[str, float]]
+    others: list[str]
+
+
 def equation(fit: Fit, digits: int) -> Equation:
-    """Return the equation, with coefficients to some significant digits."""
-    left, terms = _sides(fit, digits, printable, " * ", str)
-    result = Equation(f"{left} = {' '.join(terms)}")
-    left, terms = _sides(
-        fit,
-        digits,
-        _as_math,
-        r"\,",
-        lambda n: re.sub(r"e\+?(-?)0*(\d+)", r" \\times 10^{\1\2}", n).replace("inf", r"\infty"),
-    )
-    lines = r" \\ &\quad ".join(" ".join(terms[i : i + 3]) for i in range(0, len(terms), 3))
-    result.latex = rf"\begin{{aligned}} {left} &= {lines} \end{{aligned}}"
+    """Return an equation for each linear predictor, with so many significant digits."""
+    texts, typeset = [], []
+    for line in _lines(fit):
+        texts.append(
+            f"{printable(line.left)} = {' '.join(_terms(line, digits, printable, ' * ', str))}"
+        )
+        terms = _terms(line, digits, _as_math, r"\,", _number_as_math)
+        right = r" \\ &\quad ".join(" ".join(terms[i : i + 3]) for i in range(0, len(terms), 3))
+        typeset.append(f"{_as_math(line.left)} &= {right}")
+    result, body = Equation("\n".join(texts)), r" \\ ".join(typeset)
+    result.latex = rf"\begin{{aligned}} {body} \end{{aligned}}"
     return result
+
+
+def _lines(fit: Fit) -> list[_Line]:
+    working, sides, left = fit.working, fit.find(LeftSides), mean_label(fit)
+    if fit.link.name != "identity":
+        left = f"{fit.link.name}({left if left.startswith('P(') else f'E[{left}]'})"
+    others = [item.label for item in fit.schema.inputs.offsets]
+    if fit.find(Focus):
+        others.append("controls")
+    if working.main.absorbed:
+        others.append("fixed effects")
+    if len(working.predictors) == 1 and sides is None:
+        return [_Line(left, list(zip(fit.names, fit.params.tolist(), strict=True)), others)]
+    pairs = [
+        pair
+        for pair in zip(working.predictors, working.spans, strict=True)
+        if not pair[0].is_constant
+    ]
+    sides = sides or LeftSides((left, *(predictor.name for predictor, _ in pairs[1:])))
+    lines = []
+    for label, (predictor, span) in zip(sides.labels, pairs, strict=True):
+        values = predictor.params(working.coef[span]).tolist()
+        columns = zip(predictor.basis.layout.names, values, strict=True)
+        shown = [pair for pair in columns if sides.with_intercept or pair[0] != "Intercept"]
+        added = others
+        if predictor.part:
+            added = [offset.label for offset in fit.schema.parts[predictor.part].offsets]
+        lines.append(_Line(label, shown, added if predictor.has_offset else []))
+    return lines
+
+
+def _number_as_math(number: str) -> str:
+    return re.sub(r"e\+?(-?)0*(\d+)", r" \\times 10^{\1\2}", number).replace("inf", r"\infty")
 
 
 def _as_math(name: str) -> str:
@@ -57,22 +113,15 @@ def _as_math(name: str) -> str:
     return "".join(_SYMBOLS.get(piece) or rf"\text{{{piece}}}" for piece in pieces if piece)
 
 
-def _sides(
-    fit: Fit, digits: int, word: Callable[[str], str], times: str, number: Callable[[str], str]
-) -> tuple[str, list[str]]:
-    schema, left = fit.schema, mean_label(fit)
-    if fit.link.name != "identity":
-        left = f"{fit.link.name}({left if left.startswith('P(') else f'E[{left}]'})"
+def _terms(
+    line: _Line, digits: int, word: Callable[[str], str], times: str, number: Callable[[str], str]
+) -> list[str]:
+    """Return the terms of a right side, each but the first with its sign."""
     terms = [
         f"{'-' if value < 0 else '+'} {number(f'{abs(value):.{digits}g}')}"
         + ("" if name == "Intercept" else times + word(name))
-        for name, value in zip(fit.names, fit.params.tolist(), strict=True)
+        for name, value in line.coefficients
         if not math.isnan(value)
     ]
-    others = [item.label for item in schema.inputs.offsets]
-    if fit.find(Focus):
-        others.append("controls")
-    if fit.working.main.absorbed:
-        others.append("fixed effects")
-    first, *rest = [*terms, *(f"+ {word(text)}" for text in others)] or ["+ 0"]
-    return word(left), [first[2:] if first[0] == "+" else "-" + first[2:], *rest]
+    first, *rest = [*terms, *(f"+ {word(text)}" for text in line.others)] or ["+ 0"]
+    return [first[2:] if first[0] == "+" else "-" + first[2:], *rest]
