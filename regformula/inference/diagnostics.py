@@ -201,11 +201,9 @@ def _hosmer_lemeshow(p: Array, events: Array, sizes: Array) -> _Numbers:
 def pred_table(fit: Fit, threshold: float) -> Array:
     """Return the counts of observed (rows) against predicted (columns) outcomes."""
     rows = fit.design.held("A table of predictions")
-    if fit.predictor().outcomes:
+    if fit.schema.outcomes and fit.predictor().outcomes:
         if threshold != 0.5:
-            raise Error(
-                "With several outcomes the likeliest is predicted, so there is no threshold."
-            )
+            raise Error("The likeliest label is predicted, so there is no threshold.")
         probabilities = fitted(fit, "mean")
         size = len(probabilities)
         cells = rows.response.astype(np.intp) * size + probabilities.argmax(axis=0)
