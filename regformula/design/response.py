@@ -146,6 +146,16 @@ def check_labels(kind: ResponseKind, item: Input, seen: SeenLevels, levels: Arra
     return None
 
 
+def empty_labels(item: Input, seen: SeenLevels) -> list[str]:
+    """Return a note on the response's declared categories that no fitted row has, if any."""
+    if seen.like.kind != "category":
+        return []
+    empty = pd.Index(seen.like.levels).difference(pd.Index(seen.used), sort=False).tolist()
+    if not empty:
+        return []
+    return [f"Categories of {item.label} that no fitted row has are left out: {listing(empty)}."]
+
+
 def _has_order(item: Input, factor: Factor, labels: list[object]) -> bool:
     if not any(isinstance(label, str) for label in labels):
         return True

@@ -21,7 +21,7 @@ from regformula.design.coder import Coder, TooWide, too_wide
 from regformula.design.crossing import Crossing
 from regformula.design.inputs import Input, Inputs, Tally
 from regformula.design.layout import Codings, Layout, combination_of, typical, width_of
-from regformula.design.response import Censoring, check_labels
+from regformula.design.response import Censoring, check_labels, empty_labels
 from regformula.design.rows import Rows
 from regformula.errors import listing, warn
 from regformula.expressions.contrasts import Contrast, Sum, Treatment
@@ -174,6 +174,7 @@ def learn_schema(binding: Binding) -> Schema:
         event = check_labels(
             response.kind, response.values, seen[response.values], levels[response.values]
         )
+        notes += empty_labels(response.values, seen[response.values])
     return Schema(
         formula=binding.formula,
         variables=binding.variables,

@@ -64,13 +64,14 @@ fits <- list(
   offsets = art ~ mar + ment + offset(log(phd)) | kid5 + offset(-ment / 10))
 for (model in c("zeroinfl", "hurdle")) for (dist in c("poisson", "negbin")) for (name in names(fits)) {
   control <- get(paste0(model, ".control"))(reltol = 1e-16)
-  d$weight <- if (name == "offsets") d$w else 1
-  m <- do.call(model, list(fits[[name]], d, dist = dist, control = control, weights = d$weight))
+  # With weights, pscl stops short of the optimum in theta, so it gets the rows repeated.
+  repeated <- d[rep(seq_len(nrow(d)), if (name == "offsets") d$w else 1), ]
+  m <- do.call(model, list(fits[[name]], repeated, dist = dist, control = control))
   theta <- unname(m$theta)
   found <- list(
     coef = unname(c(coef(m), 1 / theta)),
     se = unname(c(errors(vcov(m)), m$SE.logtheta / theta)), llf = c(logLik(m)), aic = AIC(m),
-    mean = unname(fitted(m)[c(1, 400, 900)]))
+    mean = unname(predict(m, d[c(1, 400, 900), ])))
   if (name == "plain") found <- c(found, list(
     pearson = unname(residuals(m, "pearson")[c(1, 400, 900)]),
     probs = rows(predict(m, d[c(1, 400, 900), ], "prob", at = 0:2)),
