@@ -71,9 +71,9 @@ def test_counts_that_are_not_overdispersed_give_poisson(mean):
     d = pd.DataFrame({"x": random.normal(size=200), "y": random.binomial(int(2 * mean), 0.5, 200)})
     with pytest.warns(rf.RegressionWarning, match="Poisson fit|alpha is 0"):
         ours = rf.negativebinomial("y ~ x", d).fit()
-    poisson = smf.glm("y ~ x", d, family=sm.families.Poisson()).fit(tol=1e-12)
+    poisson = smf.poisson("y ~ x", d).fit([np.log(mean), 0], disp=0)
     assert_allclose(table(ours).T, [[*poisson.params, 0], [*poisson.bse, np.nan]], 1e-8)
-    assert_allclose(ours.predict(), poisson.mu, 1e-9)
+    assert_allclose(ours.predict(), poisson.predict(), 1e-9)
     assert ours.llf == pytest.approx(poisson.llf, 1e-9)
 
 
