@@ -81,7 +81,9 @@ def their_ordinal(data):
 
 def their_zeroinfl(data):
     x = sm.add_constant(data[COLUMNS])
-    return of_x1(sm.ZeroInflatedPoisson(data.y, x, exog_infl=x).fit(maxiter=500, disp=0))
+    result = sm.ZeroInflatedPoisson(data.y, x, exog_infl=x).fit(maxiter=500, disp=0)
+    # Its errors leave out the covariance of the two parts.
+    return of_x1(result)[0], None
 
 
 def sklearn_multinomial(data):

@@ -163,10 +163,11 @@ def to_statsmodels(fit: Fit, formula: str) -> Any:
         model, columns = counterpart.on_columns() if isinstance(built, str) else built
         arguments = counterpart.covariance_arguments()
         results = twin.results(fit, model, **(arguments or {}))
-        if arguments is None and len(columns) == len(results.params):
+        is_plain = fit.working.jacobian is None and len(columns) == np.size(results.params)
+        if arguments is None and is_plain:
             _adopt_covariance(results, fit, columns)
         params, cov = twin.estimates(fit, results, columns)
-    own = fit if arguments is not None or len(columns) == len(results.params) else None
+    own = fit if arguments is not None or is_plain else None
     errors = (own or with_covariance(fit)).bse
     gaps = np.abs([params[fit.shown] - fit.params, np.sqrt(cov.diagonal())[fit.shown] - errors])
     if own is None:

@@ -15,7 +15,7 @@ from regformula.core.grouped import GroupEffects
 from regformula.core.statistics import LABELS, Statistics
 from regformula.data.values import Array
 from regformula.errors import Error, closest
-from regformula.inference import partial, prediction
+from regformula.inference import partial, prediction, shapes
 from regformula.inference.covariance import with_covariance
 from regformula.inference.residuals import kinds_of, residuals
 
@@ -54,7 +54,7 @@ class Attributes(Statistics):
     # Parameters
 
     def _labelled(self, values: Array) -> pd.Series:
-        return pd.Series(values.copy(), self._fit.names.view(), copy=False)
+        return shapes.labelled(self._fit, values)
 
     @property
     def params(self) -> pd.Series:
@@ -158,7 +158,10 @@ class Attributes(Statistics):
         kinds = kinds_of(self._fit)
         if kind not in kinds:
             raise self._lacks(name, "See resid." if "response" in kinds else "See predict().")
-        return pd.Series(residuals(self._fit, kind), self._fit.design.index, copy=False)
+        values, index = residuals(self._fit, kind), self._fit.design.index
+        if values.ndim == 2:
+            return pd.DataFrame(values.T, index, list(self._fit.predictor().outcomes), copy=False)
+        return pd.Series(values, index, copy=False)
 
     @property
     def resid(self) -> pd.Series:

@@ -17,6 +17,7 @@ from typing import Unpack
 
 import numpy as np
 
+from regformula.compat.discrete_twins import MultinomialTwin, if_comparable
 from regformula.core.capabilities import Comparable, Conventions
 from regformula.core.estimate import Estimate
 from regformula.core.maximum import check_method, maximize
@@ -197,6 +198,7 @@ class Multinomial:
                 Conventions("linear", PREDICTION_COLUMNS),
                 Comparable("MNLogit"),
                 RESIDUALS,
+                if_comparable(MultinomialTwin(reference), design, maximum.working),
                 ByOutcome(tuple(map(str, others))),
                 LeftSides(tuple(f"log(P({response} = {k}) / P({base}))" for k in others)),
             ],

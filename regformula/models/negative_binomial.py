@@ -11,6 +11,7 @@ from typing import Unpack
 
 import numpy as np
 
+from regformula.compat.discrete_twins import NegativeBinomialTwin, if_comparable
 from regformula.core.capabilities import Conventions
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.maximum import check_method, maximize
@@ -96,5 +97,8 @@ class NegativeBinomial:
             df_resid=design.nobs - maximum.working.main.rank,
             notes=["The variance is mu + alpha * mu^2."],
             warnings=warnings,
-            capabilities=[Conventions("linear", ("predicted", "se", "ci_lower", "ci_upper"))],
+            capabilities=[
+                Conventions("linear", ("predicted", "se", "ci_lower", "ci_upper")),
+                if_comparable(NegativeBinomialTwin(), design, maximum.working),
+            ],
         )

@@ -23,6 +23,7 @@ import numpy as np
 from scipy import special
 
 from regformula import limits
+from regformula.compat.discrete_twins import OrdinalTwin, if_comparable
 from regformula.core.capabilities import Comparable, Conventions
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.fit import Fit
@@ -255,6 +256,7 @@ class Ordinal:
                 MAXIMUM_LIKELIHOOD,
                 Conventions(prediction_columns=PREDICTION_COLUMNS),
                 RESIDUALS,
+                if_comparable(OrdinalTwin(), design, maximum.working),
                 LeftSides((f"cut_j - {self.link.name}(P({design.schema.response} <= j))",), False),
                 OrdinalDiagnostics(),
                 Comparable(("Ordinal", self.link.name)),

@@ -20,6 +20,7 @@ from typing import Unpack
 import numpy as np
 from scipy import special
 
+from regformula.compat.discrete_twins import ZeroInflatedTwin, if_comparable
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.maximum import check_method, maximize
 from regformula.core.predictor import Predictor, ThroughLink
@@ -148,7 +149,10 @@ class ZeroInflated:
             "ZeroInflatedNegativeBinomial" if self.has_alpha else "ZeroInflatedPoisson",
             notes=["The coefficients inflate_... are log odds of a zero for certain."],
             warnings=warnings,
-            capabilities=[LeftSides(("log(mu)", "logit(P(zero for certain))"))],
+            capabilities=[
+                LeftSides(("log(mu)", "logit(P(zero for certain))")),
+                if_comparable(ZeroInflatedTwin(self.has_alpha), design, maximum.working),
+            ],
             predictors={"mean-main": ThroughLink(LINKS["log"]), "prob-main": ProbabilityOfCount()},
         )
 
