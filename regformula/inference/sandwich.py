@@ -53,7 +53,11 @@ class Scored:
 
 def small_sample(fit: Fit, numerator: float, regained: int = 0) -> float:
     """Return a factor such as n / (n - k), where k leaves out ``regained`` parameters."""
-    return numerator / (fit.df_resid + regained) if fit.df_resid > 0 else np.nan
+    remaining = fit.df_resid
+    if len(fit.working.predictors) > 1:
+        # A further parameter counts here, even if df_resid follows a convention that omits it.
+        remaining = min(remaining, fit.design.nobs - fit.working.rank)
+    return numerator / (remaining + regained) if remaining > 0 else np.nan
 
 
 def heteroskedastic(fit: Fit) -> Covariance:

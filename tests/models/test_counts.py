@@ -182,3 +182,21 @@ def test_zero_models_refuse_fractions_and_unknown_families(chemists):
         rf.zeroinfl("phd ~ ment", chemists).fit()
     with pytest.raises(rf.Error, match="Unknown family 'negbin'"):
         rf.hurdle("art ~ ment", chemists, family="negbin")
+
+
+@pytest.mark.parametrize("cluster", [None, "block"], ids=["classical", "clustered"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(partial(rf.negativebinomial, "art ~ ment + fem"), id="negativebinomial"),
+        pytest.param(partial(rf.zeroinfl, "art ~ ment + fem | kid5"), id="zeroinfl"),
+    ],
+)
+def test_validate(chemists, make, cluster):
+    assert make(chemists, exposure="phd").fit(cluster=cluster).validate().ok
+
+
+@pytest.mark.parametrize("model", ["zeroinfl", "hurdle"])
+def test_slopes_go_through_both_parts(chemists, model):
+    slope = getattr(rf, model)(FORMULAS["plain"], chemists).fit().slopes("ment").iloc[0]
+    assert_allclose([slope.estimate, slope.std_error], R[model]["poisson"]["plain"]["slope"], 1e-3)

@@ -207,3 +207,29 @@ def test_equations(sample):
 def test_refusals(sample, call, message):
     with pytest.raises(rf.Error, match=message):
         call(sample).fit()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(lambda d: rf.mnlogit("y ~ x + g", d, reference=20), id="mnlogit"),
+        pytest.param(lambda d: rf.ordinal("y ~ x + g", d, link="cloglog"), id="ordinal"),
+    ],
+)
+def test_validate(sample, make):
+    assert make(sample).fit().validate().ok
+
+
+def test_slopes_of_each_level_agree_with_statsmodels(sample):
+    ours = rf.mnlogit("y ~ x", sample).fit().slopes("x")
+    theirs = smf.mnlogit("y ~ x", sample).fit(disp=0).get_margeff()
+    assert_allclose(ours[["estimate", "std_error"]].T, [*theirs.margeff, *theirs.margeff_se], 1e-7)
+
+
+def test_contrasts_of_each_level_agree_with_marginaleffects(housing):
+    ours = rf.mnlogit(FORMULA, housing, freq_weights="Freq").fit().slopes("Cont")
+    r = R["multinomial"]
+    expected = [
+        [r[name][level] for level in ("Low", "Medium", "High")] for name in ("slopes", "slopes_se")
+    ]
+    assert_allclose(ours[["estimate", "std_error"]].T, expected, 1e-4)
