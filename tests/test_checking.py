@@ -39,6 +39,7 @@ BUILT_IN = {
     "absorbed": lambda d: rf.ols("y ~ x | unit + g", d),
     "partitioned": lambda d: rf.partitioned("y ~ x", d, "z + g"),
     "polynomial": lambda d: rf.polynomial("y ~ x + g", d, 3),
+    "iv": lambda d: rf.iv("y ~ g | x ~ z + I(x**3)", d),
     "logit": lambda d: rf.logit("b ~ x + g", d),
     "probit": lambda d: rf.probit("b ~ x + g", d),
     "poisson": lambda d: rf.poisson("k ~ x + g", d),

@@ -69,6 +69,8 @@ def weightless_rows(design: Design) -> Weightless | None:
     is_known = np.ones(chunk.size, dtype=bool)
     for codes in (*rows.codes, *rows.absorbed):
         is_known &= codes >= 0
+    if inputs.response and inputs.response.is_factor:
+        is_known &= rows.response >= 0
     for is_faulty in find_gaps(inputs.for_prediction().all, chunk)[1].values():
         is_known &= ~is_faulty
     return Weightless(rows.select(np.flatnonzero(is_known)), is_weightless, index)

@@ -25,7 +25,7 @@ from regformula.design.design import Design
 from regformula.design.new_rows import as_table, read_new, rows_of
 from regformula.design.rows import Rows
 from regformula.design.stack import Stack
-from regformula.design.weightless import weightless_rows
+from regformula.design.weightless import Weightless, weightless_rows
 from regformula.errors import DataError, Error, count, listing, warn
 from regformula.inference.estimability import estimable_linear
 from regformula.inference.residuals import residuals
@@ -154,19 +154,29 @@ def predict(
     return pd.Series(values[0], index, copy=False)
 
 
-def labelled_residuals(fit: Fit, kind: str) -> pd.Series:
+def labelled_residuals(fit: Fit, kind: str) -> pd.Series | pd.DataFrame:
     """Return the residuals of the fitted rows and of those of weight 0, on the data's index."""
-    values, weightless = residuals(fit, kind), weightless_rows(fit.design)
-    if weightless is None:
-        return pd.Series(values, fit.design.index, copy=False)
-    others: Array | float = np.nan
+    values, index = residuals(fit, kind), fit.design.index
+    if weightless := weightless_rows(fit.design):
+        values = weightless.among(values, _weightless_residuals(fit, kind, weightless))
+        index = weightless.index
+    if values.ndim == 2:
+        return pd.DataFrame(values.T, index, list(fit.predictor().outcomes), copy=False)
+    return pd.Series(values, index, copy=False)
+
+
+def _weightless_residuals(fit: Fit, kind: str, weightless: Weightless) -> Array | float:
     if kind in ("whitened", "pearson", "deviance"):
-        others = 0.0  # They have the root of the weight as a factor.
-    elif kind == "response" and fit.schema.inputs.response and not fit.schema.censoring:
-        points = Points.located(fit, weightless.rows, weightless.size)
-        means = _values(fit, points, "mean", fit.find(GroupEffects))
-        others = (points.collect(lambda block: block.response) - means)[0]
-    return pd.Series(weightless.among(values, others), weightless.index, copy=False)
+        return 0.0  # They have the root of the weight as a factor.
+    if kind != "response" or fit.schema.censoring or not fit.schema.inputs.response:
+        return np.nan
+    points = Points.located(fit, weightless.rows, weightless.size)
+    response = points.collect(lambda block: block.response)
+    means = _values(fit, points, "mean", fit.find(GroupEffects))
+    if fit.predictor().outcomes:
+        indicators = response == np.arange(len(means))[:, None]
+        return np.asarray(indicators - means)
+    return np.asarray(response[0] - means[0])
 
 
 class Prediction:

@@ -17,7 +17,7 @@ from regformula.data.values import Array
 from regformula.errors import Error, closest
 from regformula.inference import partial, prediction, shapes
 from regformula.inference.covariance import with_covariance
-from regformula.inference.residuals import kinds_of, residuals
+from regformula.inference.residuals import kinds_of
 
 # statsmodels' names for what has another name here.
 _RENAMED = {
@@ -158,10 +158,7 @@ class Attributes(Statistics):
         kinds = kinds_of(self._fit)
         if kind not in kinds:
             raise self._lacks(name, "See resid." if "response" in kinds else "See predict().")
-        values, index = residuals(self._fit, kind), self._fit.design.index
-        if values.ndim == 2:
-            return pd.DataFrame(values.T, index, list(self._fit.predictor().outcomes), copy=False)
-        return pd.Series(values, index, copy=False)
+        return prediction.labelled_residuals(self._fit, kind)
 
     @property
     def resid(self) -> pd.Series:

@@ -41,3 +41,10 @@ def test_a_level_with_no_weight_has_no_fitted_value(data, formula):
     assert_allclose(
         fitted.dropna(), rf.ols(formula, others.query("w > 0"), weights="w").fit().predict(others)
     )
+
+
+def test_with_several_outcomes_they_have_a_residual_for_each(data):
+    data = data.dropna().assign(level=lambda d: d.y % 3)
+    result = rf.mnlogit("level ~ x", data, freq_weights="w").fit()
+    expected = pd.get_dummies(data.level).to_numpy() - result.predict(data).to_numpy()
+    assert_allclose(result.resid, expected, atol=1e-12)
