@@ -262,6 +262,12 @@ class Statistics:
         return float(self._statistic("alpha"))
 
     @property
+    @_shown("Variance power", in_glance=False)
+    def var_power(self) -> float:
+        """The p of the Tweedie family's variance φμ^p."""
+        return float(self._statistic("var_power"))
+
+    @property
     @_shown("Degree", "%d", in_glance=False)
     def degree(self) -> int:
         """A polynomial's degree."""

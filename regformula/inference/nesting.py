@@ -11,7 +11,7 @@ import pandas as pd
 from scipy import special
 from scipy.linalg import block_diag, null_space
 
-from regformula.core.capabilities import Comparable, Deviance
+from regformula.core.capabilities import Comparable, Deviance, Leverage
 from regformula.core.comparisons import Comparisons
 from regformula.core.fit import Fit, Wald
 from regformula.core.working import LinearPredictor
@@ -216,13 +216,18 @@ def _restrictions(
 ) -> tuple[Array, Array]:
     """Return R and q such that the ``outer`` predictor is the ``inner`` one where R θ = q."""
     rows, basis = big.design.held("Comparing models"), outer.basis
-    block, gram = Block(rows, basis), big.design.with_basis(basis).gram()
+    leverage = big.find(Leverage)
+    if outer.absorbed and leverage and not leverage.is_exact:
+        # The columns are orthogonal to the absorbed factors only under the fit's own weights.
+        rows = replace(rows, weights=leverage.information(big, Block(rows, basis)))
+    design = big.design.with_rows(rows).with_basis(basis)
+    block, gram = Block(rows, basis), design.gram()
     # The smaller model's columns, and last its own offset, in the larger model's.
     gap = _offset(inner, small.design.held("Comparing models")) - _offset(outer, rows)
     columns = [*small.design.with_basis(inner.basis).dense().T, gap]
     if basis.layout.has_intercept and 0 not in basis.kept:
         # The constant is no coefficient, as in Cox's model, so columns count only about their mean.
-        weights = big.design.weights
+        weights = design.weights
         sums = block.tdot(weights)
         gram = gram - np.outer(sums, sums) / weights.sum()
         columns = [column - np.average(column, weights=weights) for column in columns]

@@ -20,6 +20,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -243,8 +244,6 @@ def _negative_binomial_saturated(alpha: float, y: Array, weights: Any, *_: Any) 
 
 def negative_binomial(alpha: float) -> Family:
     """Return the family with variance μ + αμ²."""
-    if not 0 <= alpha < np.inf:
-        raise Error(f"alpha must be zero or more, not {alpha}.")
     family = replace(POISSON, name="negative_binomial", title="NegativeBinomial", alpha=alpha)
     if alpha == 0:
         return family
@@ -260,8 +259,6 @@ def negative_binomial(alpha: float) -> Family:
 
 def _tweedie(power: float) -> Family:
     """Return the family with variance φμ^p. Its likelihood is known at 0, in (1, 2], and at 3."""
-    if not 0 <= power < np.inf:
-        raise Error(f"var_power must be zero or more, not {power}.")
 
     def saturated(y: Array, weights: Any, _: Any, scale: float) -> Array:
         return tweedie.saturated(power, y, np.broadcast_to(scale / weights, y.shape))
@@ -353,12 +350,18 @@ def _named(name: str, alpha: float | None, var_power: float | None) -> Family:
     if name.startswith("quasi"):
         return _named(name.removeprefix("quasi"), alpha, var_power).with_scale()
     if name == "negative_binomial":
-        return negative_binomial(alpha or 0)
+        return negative_binomial(0 if alpha is None else _checked("alpha", alpha))
     if name != "tweedie":
         return _FIXED[name]
     if var_power is None:
         raise Error("The Tweedie family needs its variance's power, such as var_power=1.5.")
-    return _tweedie(float(var_power))
+    return _tweedie(_checked("var_power", var_power))
+
+
+def _checked(name: str, value: object) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) < np.inf:
+        raise Error(f"{name} must be a number, zero or more, not {value!r}.")
+    return float(value)
 
 
 def family_of(

@@ -52,6 +52,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.filterwarnings("ignore:.*depends on the absorbed effects")
 def test_equals_the_model_with_dummies(panel, name):
     response, options = MODELS[name]
     response = f"I({response})" if "*" in response else response
@@ -66,6 +67,9 @@ def test_equals_the_model_with_dummies(panel, name):
     new = panel.dropna().tail(30).assign(x=0.5)
     close(pickle.loads(pickle.dumps(ours)).predict(new), theirs.predict(new), 1e-7)
     close(ours.fixed_effects["year"][1:], theirs.params.filter(like="year"), 1e-6, 1e-9)
+    close(ours.slopes("x")["estimate"], theirs.slopes("x")["estimate"], 1e-7)
+    close(ours.slopes("x", which="linear"), theirs.slopes("x", which="linear"), 1e-6)
+    assert ours.validate().ok
 
 
 @pytest.mark.parametrize("kind", [1, 2, 3])
@@ -74,6 +78,15 @@ def test_anova_equals_that_with_dummies(panel, kind):
     ours = rf.poisson("k ~ x * g | state", data).fit().anova(kind)
     theirs = rf.poisson("k ~ C(state) + x * g", data[data.state != 3]).fit().anova(kind)
     close(ours, theirs.loc[ours.index], 1e-6)
+
+
+@pytest.mark.parametrize("covariance", [{}, {"cov_type": "HC1"}], ids=["classical", "robust"])
+def test_nested_models_compare_as_with_dummies(panel, covariance):
+    def test(factor):
+        formulas = [f"k ~ x + offset(w / 9) {factor}", f"k ~ x * g + w {factor}"]
+        return rf.anova(*(rf.poisson(f, panel).fit(**covariance) for f in formulas))
+
+    close(test("| state"), test("+ C(state)"), 1e-7)
 
 
 def test_no_regressors(panel):
@@ -193,6 +206,8 @@ def test_what_is_refused(panel):
         model.fit(method="firth")
     with pytest.raises(rf.Error, match="Profile.*absorbed"):
         model.fit().conf_int(method="profile")
+    with pytest.warns(rf.RegressionWarning, match="depends on the absorbed effects"):
+        assert model.fit().slopes()["std_error"].isna().all()
     with pytest.raises(rf.SeparationError, match="Complete"):
         rf.logit("x + state / 9 > 2 ~ x | state", panel).fit()
     with pytest.raises(rf.SeparationError, match="Complete"):

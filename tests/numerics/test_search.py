@@ -127,6 +127,7 @@ def test_tweedie_and_power_links_match_statsmodels(panel, response, family):
     theirs = theirs.fit(tol=1e-13, tol_criterion="params")
     for name in "params bse llf aic deviance null_deviance scale".split():
         close(getattr(ours, name), getattr(theirs, name), 1e-8)
+    assert ours.validate().ok
 
 
 @pytest.mark.parametrize("power", [1.1, 1.5, 1.95])
@@ -145,3 +146,4 @@ def test_a_negative_binomial_with_pearsons_scale(panel, alpha):
     family = sm.families.NegativeBinomial(alpha=ours.alpha)
     theirs = smf.glm("k ~ g + x", panel, family=family).fit(scale="X2", tol=1e-13)
     close([ours.bse.x, ours.scale], [theirs.bse.x, theirs.scale], 1e-7)
+    assert ours.validate().ok

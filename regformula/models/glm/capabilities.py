@@ -148,7 +148,7 @@ class GLMDiagnostics(Diagnostics):
             return tests
         chi2, df = fit.statistic("pearson_chi2"), fit.df_resid
         dispersion = chi2 / df if df > 0 else np.nan
-        if family.is_open or family.name == "gaussian":
+        if family.is_open or family.name in ("gaussian", "tweedie"):
             return {"Dispersion": Test(dispersion, df, np.nan, "Pearson chi2 / df")}
         question = "Is Pearson chi2 / df above 1?"
         return tests | {"Overdispersion": Test(dispersion, df, special.chdtrc(df, chi2), question)}
