@@ -211,6 +211,8 @@ class Conventions(Capability):
         The covariance that ``fit`` gives when none is asked for, if not the estimate's own.
     corrects_clusters : bool
         The default of ``use_correction`` for clustered errors.
+    mean : str, optional
+        In words, what the prediction "mean" is, if it is not the mean of the response.
     """
 
     fittedvalues: str = "mean"
@@ -218,6 +220,7 @@ class Conventions(Capability):
     event: str | None = None
     cov_type: str | None = None
     corrects_clusters: bool = True
+    mean: str | None = None
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 
 from regformula.core.fit import Fit
+from regformula.core.predictor import ThroughLink
 from regformula.core.quantities import Quantities
 
 _LINE = 88
-_LINK_SCALES = {"logit": "log-odds", "log": "log", "cloglog": "complementary log-log"}
 
 
 class AnnotatedFrame(pd.DataFrame):  # type: ignore[misc]
@@ -70,17 +70,22 @@ def annotated(
 
 def scale_of(fit: Fit, which: str) -> str:
     """Return in words what a model predicts under ``which=``."""
-    schema, link = fit.schema, fit.link
-    if which == "linear" and link.name != "identity":
-        return f"the {_LINK_SCALES.get(link.name, link.name)} scale of {schema.response}"
-    if which == "linear" and "mean" in fit.estimate.predictors:
-        return "the linear predictor"
+    schema, conventions = fit.schema, fit.conventions
     if which not in ("mean", "linear"):
         return f'the "{which}" prediction of {schema.response}'
-    if fit.predictor(which).outcomes and schema.outcomes:
-        return f"the probability of each outcome of {schema.response}"
-    event = fit.conventions.event
-    return f"the probability of {event}" if event else f"the mean of {schema.response}"
+    if which == "linear" and fit.predictor("mean") != ThroughLink(fit.link):
+        return "the linear predictor"
+    if conventions.event:
+        mean = f"the probability of {conventions.event}"
+    elif fit.predictor(which).outcomes and schema.outcomes:
+        mean = f"the probability of each outcome of {schema.response}"
+    else:
+        mean = conventions.mean or f"the mean of {schema.response}"
+    if which == "mean" or fit.link.name == "identity":
+        return mean
+    if fit.link.name == "logit" and conventions.event:
+        return f"the log-odds of {conventions.event}"
+    return f"the {fit.link.name} of {mean}"
 
 
 def outcomes_of(fit: Fit, which: str) -> list[dict[str, Any]]:

@@ -162,7 +162,7 @@ class BlockSums:
                 # A row that is at its limit has no further to go.
                 own[:, equation.directions.separating, point.at_limit[k]] = 0
         if point.at_limit is not None and not move.is_derivative:
-            terms[:, -1] = point.at_limit.any(axis=0)
+            terms[:, -1] = point.at_limit.sum(axis=0)
         return terms
 
     @cached

@@ -28,7 +28,7 @@ from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.stack import Stack
-from regformula.errors import listing, warn
+from regformula.errors import Error, listing, warn
 from regformula.inference.linearised import Linearised
 
 # A drift this small beside its own terms is what rounding leaves when they cancel.
@@ -136,7 +136,7 @@ class Estimability:
         """
         if not self.count:
             return quantities
-        has_drift = np.abs(quantities.drifts) > _CANCELLED * quantities.drift_sizes
+        has_drift = _has_drift(quantities.drifts, quantities.drift_sizes)
         drifts = np.where(has_drift, quantities.drifts, 0.0).T
         values, rests_on_absorbed = quantities.values.copy(), np.zeros(len(quantities), dtype=bool)
         for directions, span in zip(self.each, self.spans, strict=True):
@@ -149,7 +149,9 @@ class Estimability:
                 rests_on_absorbed |= drifts[span][-1] != 0
         has_no_error = rests_on_absorbed | ~np.isfinite(values)
         if self.has_limits:
-            has_no_error |= drifts[-1] != 0
+            # With no gradient at all, every row that matters is at a limit.
+            rests_on_limits = (drifts[-1] != 0) | ~quantities.gradients.any(axis=1)
+            has_no_error |= rests_on_limits
         _warn_of(labels, np.isnan(values), _NOT_DETERMINED)
         _warn_of(labels, rests_on_absorbed & ~np.isnan(values), _RESTS_ON_ABSORBED)
         gradients = np.where(has_no_error[:, None], np.nan, quantities.gradients)
@@ -165,6 +167,33 @@ def estimable_linear(fit: Fit, stack: Stack) -> Array:
     return eta
 
 
+def check_testable(fit: Fit, weights: Array, is_linear: bool) -> None:
+    """Raise if hypotheses use a coefficient that has no estimate, unless they do not drift.
+
+    ``weights`` has a row for each hypothesis and a column for each reported parameter. If
+    z = 2x is aliased, ``x + 2*z`` can be tested although ``z`` cannot.
+    """
+    working, lost = fit.working, (weights != 0) & ~np.isfinite(fit.params)
+    if is_linear and lost.any() and working.jacobian is None and not working.is_separated:
+        on_all = np.zeros((len(weights), len(working.params)))
+        on_all[:, fit.shown] = weights
+        is_excused, start = np.zeros(on_all.shape, dtype=bool), 0
+        for predictor in working.predictors:
+            own = on_all[:, start : start + len(predictor.names)]
+            if predictor.null:
+                vectors = predictor.null.raw()
+                has_drift = _has_drift(own @ vectors, np.abs(own) @ np.abs(vectors))
+                is_excused[np.ix_(~has_drift.any(axis=1), start + predictor.null.columns)] = True
+            start += own.shape[1]
+        lost &= ~is_excused[:, fit.shown]
+    if lost.any():
+        raise Error(f"{listing(fit.names[lost.any(axis=0)])} has no finite estimate to test.")
+
+
+def _has_drift(drifts: Array, sizes: Array) -> Array:
+    return np.asarray(np.abs(drifts) > _CANCELLED * sizes)
+
+
 def inferred(fit: Fit, found: Linearised, labels: list[str], are_linear: bool) -> Quantities:
     """Return quantities with their errors, or NaN where the data do not determine them."""
     judged = fit.once(Estimability.of).judged(found, labels, are_linear)
@@ -172,8 +201,8 @@ def inferred(fit: Fit, found: Linearised, labels: list[str], are_linear: bool) -
 
 
 _NOT_DETERMINED = (
-    "The data does not determine {}, which is NaN: it rests on an aliased or absorbed column, "
-    "or on a cell that has no rows."
+    "The data does not determine {}, which is NaN: it rests on a column that is aliased, "
+    "separated or constant within absorbed levels, or on a cell that has no rows."
 )
 _RESTS_ON_ABSORBED = (
     "The standard error of {} is NaN, since it depends on the absorbed effects, whose errors are "

@@ -141,6 +141,11 @@ class Predictors:
         item = self._factor_of(name)
         return item is not None and len(self._distinct(name)) == len(self.schema.levels[item])
 
+    def is_absorbed(self, value: Value) -> bool:
+        """Return whether a column is constant within the levels of an absorbed term."""
+        values = value.codes if isinstance(value, Factor) else as_float(value)
+        return any(determines(cells, values) for cells in self.rows.cells)
+
     def has_two_values(self, name: str) -> bool:
         """Return whether a column of numbers has exactly two distinct values."""
         return is_two_valued(as_float(self.chunk.columns[name]))
@@ -272,6 +277,14 @@ def is_two_valued(x: Array) -> bool:
         return False
     low, high = np.nanmin(x), np.nanmax(x)
     return bool(low < high and not ((x > low) & (x < high)).any())
+
+
+def determines(codes: Array, values: Array) -> bool:
+    """Return whether all the rows that share a code share a value."""
+    # The last slot takes the code -1.
+    partner = np.empty(codes.max() + 2, dtype=values.dtype)
+    partner[codes] = values
+    return np.array_equal(partner[codes], values, equal_nan=True)
 
 
 def combinations(values: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:

@@ -13,6 +13,7 @@ from regformula.core.fit import Fit, Wald
 from regformula.core.quantities import Quantities
 from regformula.data.values import Array
 from regformula.inference import hypothesis_text
+from regformula.inference.estimability import check_testable
 from regformula.inference.hypothesis_text import Restrictions
 
 
@@ -107,6 +108,7 @@ class JointTest(_Shown):
 def _read(fit: Fit, hypothesis: Any) -> tuple[Restrictions, Array]:
     """Return the restrictions, and their gradients in the working coefficients."""
     found = hypothesis_text.read(hypothesis, list(fit.names), fit.params)
+    check_testable(fit, found.gradients, found.is_linear)
     return found, found.gradients @ fit.gradients
 
 

@@ -48,8 +48,6 @@ def read(hypothesis: Any, names: Sequence[str], params: Array) -> Restrictions:
     known = np.where(np.isfinite(params), params, 0)
     reader = _from_text if isinstance(hypothesis, str) else _from_matrix
     found = reader(hypothesis, names, known)
-    if len(lost := np.flatnonzero(found.gradients.any(axis=0) & ~np.isfinite(params))):
-        raise Error(f"{listing(names[i] for i in lost.tolist())} has no finite estimate to test.")
     if not found.gradients.any(axis=1).all():
         raise Error("Each restriction must involve a coefficient.")
     return found

@@ -22,7 +22,7 @@ from regformula.expressions.levels import SeenLevels, check_known, recode
 from regformula.expressions.nodes import Apply, Column, blaming, evaluate, walk
 from regformula.expressions.spelling import spell_node
 from regformula.inference.equations import Move, equations_of
-from regformula.inference.grid import Predictors
+from regformula.inference.grid import Predictors, determines
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class Step:
 
     def determines(self, other: Step) -> bool:
         """Return whether another step cannot stand still while this one moves."""
-        return np.array_equal(other.codes[self.examples][self.codes], other.codes)
+        return determines(self.codes, other.codes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +92,19 @@ class Scenario:
     def _to_columns(self, columns: Mapping[str, Value]) -> Move:
         chunk = Chunk({**self.chunk.columns, **columns}, self.chunk.size)
         readers = {item for name in columns for item in self.data.readers[name]}
-        return self._moved(self.rows, chunk, readers)[1]
+        move = self._moved(self.rows, chunk, readers)[1]
+        return self._unless_absorbed(move, [self.data.chunk.columns[name] for name in columns])
+
+    def _unless_absorbed(self, move: Move, fitted: list[Value]) -> Move:
+        """Return a move that predicts NaN, if absorbed effects hide part of what it does.
+
+        In ``y ~ x:arm | id``, the effects of id include that of arm, whether or not it is written.
+        """
+        if move.rows is None or not move.rows.cells or move.changes_cells:
+            return move
+        if not any(map(self.data.is_absorbed, fitted)):
+            return move
+        return replace(move, rows=replace(move.rows, offset=np.full(move.rows.size, np.nan)))
 
     def to_level(self, steps: Collection[Step], row: int) -> Move:
         """Return the move that gives some steps, in every row, the values that they have in one."""
@@ -108,7 +120,8 @@ class Scenario:
                 item.read(chunk)
             elif not item.node.rowwise:
                 raise DataError(f"The effect of a step inside {item.label} cannot be told.")
-        return self._moved(self.rows, chunk, changed)[1]
+        move = self._moved(self.rows, chunk, changed)[1]
+        return self._unless_absorbed(move, [step.value for step in steps])
 
     def _moved(self, rows: Rows, chunk: Chunk, changed: Collection[Input]) -> tuple[Rows, Move]:
         """Return the rows with some inputs read again from a chunk, and that as a move."""
@@ -181,7 +194,8 @@ class Scenario:
         )
         fitted = as_float(evaluate(variable, self.data.chunk))
         typical = 1.0 if is_elasticity else typical_change(fitted)
-        return Move(rows, frozenset(of_atoms), is_derivative=True, size=typical)
+        move = Move(rows, frozenset(of_atoms), is_derivative=True, size=typical)
+        return self._unless_absorbed(move, [fitted])
 
     @property
     def fitted(self) -> Scenario:

@@ -21,7 +21,7 @@ from regformula.data.values import Array, as_factor, is_temporal, label_array, t
 from regformula.errors import DataError
 from regformula.expressions.levels import recode
 from regformula.inference.block_sums import Shares
-from regformula.inference.grid import Predictors
+from regformula.inference.grid import Predictors, determines
 
 _MOST_CELLS = 1_000_000
 
@@ -146,7 +146,7 @@ class ReferenceGrid:
 
         def is_within(b: str, a: str) -> bool:
             # Data that are nested under crossed terms always leave aliased columns.
-            return terms_of[b] <= terms_of[a] or (is_aliased and _determines(codes[b], codes[a]))
+            return terms_of[b] <= terms_of[a] or (is_aliased and determines(codes[b], codes[a]))
 
         parents: dict[str, list[str]] = {}
         for b, a in itertools.permutations(factors, 2):
@@ -163,13 +163,6 @@ class ReferenceGrid:
             if len(used) > 1 and (touched := [group for group in sets if group & used]):
                 sets = [group for group in sets if not group & used] + [set.union(*touched)]
         return [sorted(group) for group in sets]
-
-
-def _determines(fine: Array, coarse: Array) -> bool:
-    """Return whether each code of one factor goes with a single code of another."""
-    partner = np.empty(fine.max() + 2, dtype=coarse.dtype)
-    partner[fine] = coarse
-    return np.array_equal(partner[fine], coarse)
 
 
 def _too_large() -> DataError:

@@ -154,7 +154,7 @@ def test_tables_say_what_they_hold(data):
     res = rf.logit("b ~ g + x", data).fit()
     pairs = res.means("g", pairwise=True, adjust="holm")
     assert isinstance(pairs, pd.DataFrame)
-    assert pairs.attrs == {"scale": "the log-odds scale of b", "df": np.inf, "adjust": "holm"}
+    assert pairs.attrs == {"scale": "the log-odds of b = 1", "df": np.inf, "adjust": "holm"}
     for text in (str(pairs), pairs._repr_html_(), str(pickle.loads(pickle.dumps(pairs.round(2))))):
         assert all(word in text for word in ("log-odds", "Holm", "z tests"))
     assert "probability of b = 1" in str(res.means("g"))

@@ -95,7 +95,12 @@ def test_grouped_counts_weigh_as_their_trials():
 
 @pytest.mark.filterwarnings("ignore:Aliased")
 def test_absorbed_and_aliased_effects(units):
-    for formula in ("y ~ x * arm | id", "y ~ x * tr | id", "y ~ x * arm + C(id)"):
+    for formula in (
+        "y ~ x * arm | id",
+        "y ~ x * tr | id",
+        "y ~ x * arm + C(id)",
+        "y ~ x / arm | id",
+    ):
         res = rf.ols(formula, units).fit()
         with pytest.warns(rf.RegressionWarning, match="does not determine"):
             table = res.slopes(["x", formula.split()[4]])
@@ -120,6 +125,17 @@ def test_a_copy_of_a_column_leaves_its_slope_open_in_any_units(units, unit):
         assert list(table["estimate"].isna()) == [True, True, False]
     found = rf.logit("b ~ u + I(2 * u)", data).fit().slopes()
     close(found[EFFECT] * unit, rf.logit("b ~ x", data).fit().slopes()[EFFECT], 1e-7)
+
+
+@pytest.mark.filterwarnings("ignore:Aliased")
+def test_an_estimable_hypothesis_may_name_an_aliased_coefficient(units):
+    res = rf.ols("y ~ x + t + v", units.assign(v=2 * units.x + 3)).fit()
+    expected = rf.ols("y ~ x + t", units).fit()
+    close(res.t_test("x + 2 * v = 1").tvalue, expected.t_test("x = 1").tvalue)
+    close(res.f_test("Intercept + 3 * v = 1, t").fvalue, expected.f_test("Intercept = 1, t").fvalue)
+    for hypothesis in ("v", "x + v", "x + 2 * v, v", "exp(x + 2 * v) = 1"):
+        with pytest.raises(rf.Error, match="'v' has no finite estimate"):
+            res.t_test(hypothesis)
 
 
 @pytest.mark.filterwarnings("ignore:Aliased")

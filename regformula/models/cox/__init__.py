@@ -167,7 +167,12 @@ def _conventions(sample: Sample) -> Conventions:
     """Follow R, which takes fractional weights for sampling weights, and so uses the sandwich."""
     weights = variance_weights(sample.rows)
     is_fractional = weights is not None and not np.allclose(weights, np.round(weights), 1e-12, 0)
-    return Conventions("linear", cov_type="HC0" if is_fractional else None, corrects_clusters=False)
+    return Conventions(
+        "linear",
+        cov_type="HC0" if is_fractional else None,
+        corrects_clusters=False,
+        mean="the relative hazard",
+    )
 
 
 def _no_scatter(*_: object) -> NoReturn:

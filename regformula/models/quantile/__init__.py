@@ -19,6 +19,7 @@ import pandas as pd
 
 from regformula.core.capabilities import (
     Comparable,
+    Conventions,
     Exemptions,
     Lacks,
     Leverage,
@@ -121,6 +122,7 @@ class QuantReg:
                 Exemptions(
                     {"scores": "they are steps, which have no slope and need not sum to zero"}
                 ),
+                Conventions(mean="the quantile"),
                 CheckScores(tuple(levels), tuple(densities.bandwidths), kernel),
                 OwnCovariance("nonrobust", f'from a kernel density (vcov="{vcov}")'),
                 Comparable((self, *levels)),
