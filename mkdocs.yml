@@ -36,6 +36,7 @@ nav:
       - ISLR: gallery/islr.ipynb
       - Wooldridge: gallery/wooldridge.ipynb
       - Card and Mroz: gallery/instruments.ipynb
+      - A gravity model: gallery/gravity.ipynb
   - Evidence:
       - Accuracy: accuracy.md
       - Speed: speed.md

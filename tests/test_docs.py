@@ -41,6 +41,14 @@ def test_penguins():
     close(n["by_hand"].bse.iloc[1], 0.1528835387)
 
 
+def test_gravity():
+    """The values are from fixest 0.14's fepois and feols."""
+    n = notebook("gravity")
+    close([*n["gravity"].params, *n["logged"].params], [-1.052436706, -1.159724249])
+    close(n["gravity"].bse, [0.04317607], 1e-5)
+    close(n["totals"].fitted, n["totals"].migrants)
+
+
 def test_shapes():
     n = notebook("shapes")
     same(n["line"], smf.ols("line ~ x", n["data"]).fit())
