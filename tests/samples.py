@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 
+import regformula as rf
+
 
 def small():
     return pd.DataFrame(
@@ -52,3 +54,10 @@ def panel(n=1500):
     )
     frame.loc[::97, "z"] = np.nan
     return frame
+
+
+def fatalities():
+    """Fourteen states over seven years, with gaps."""
+    frame = rf.datasets.load("AER::Fatalities")[:98]
+    frame = frame[np.arange(1, 99) % 9 != 0]
+    return frame.assign(rate=1e4 * frame.fatal / frame["pop"], w=frame["pop"] / 1e6)

@@ -40,3 +40,8 @@ def exact_least_squares(columns, y, weights=None):
     scale = inner(residuals, residuals) / (len(y) - p)
     errors = [float(scale * rows[i][p + 1 + i]) ** 0.5 for i in range(p)]
     return np.array(beta, float), np.array(errors), np.array(fitted, float)
+
+
+def reference(topic):
+    """Return the values that tests/reference/TOPIC.R stored."""
+    return json.loads((Path(__file__).parent / "reference" / f"{topic}.json").read_text())

@@ -65,6 +65,9 @@ class Counterpart:
         fit, rows, covariance = self.fit, self.rows, self.fit.covariance
         if covariance.is_own:
             return {}
+        # It lacks CR2 and CR3, and its panel covariances depend on the order of the rows.
+        if covariance.name in ("CR2", "CR3", "hac-panel", "hac-groupsum"):
+            return None
         main = fit.working.main
         is_plain = not (main.absorbed or main.separation or rows.frequencies is not None)
         is_as_computed = covariance.unknown is None and not covariance.warnings

@@ -115,9 +115,9 @@ class Frame:
         with naming(name):
             value = self._convert(values)
         self._check_length(value, name)
-        return self._with({name: value.copy() if self._keep else value})
+        return self.with_columns({name: value.copy() if self._keep else value})
 
-    def _with(self, columns: Mapping[str, Value]) -> Self:
+    def with_columns(self, columns: Mapping[str, Value]) -> Self:
         """Return a frame with further columns, and leave this one as it is."""
         frame = object.__new__(type(self))
         vars(frame).update(vars(self), _columns={**self._columns, **columns})

@@ -234,7 +234,7 @@ class Loaded(Frame):
         }
         if not wanted:
             return self
-        frame = self._with(self._read_for(wanted))
+        frame = self.with_columns(self._read_for(wanted))
         frame._uses = {**self._uses, **wanted}
         return frame
 

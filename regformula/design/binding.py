@@ -16,6 +16,7 @@ from regformula.data.values import Array, Factor, Value, as_float, is_temporal
 from regformula.design.crossing import Crossing
 from regformula.design.inputs import Input, Inputs, as_column, columns_of
 from regformula.design.needs import unsupported
+from regformula.design.panel import Panel, PanelResolver
 from regformula.design.request import Request
 from regformula.design.response import Response, bind_response, response_variables
 from regformula.design.rows import offset_name
@@ -107,7 +108,9 @@ def multiply(*monomials: Monomial) -> Monomial:
 def bind(request: Request, source: Source, scope: Scope) -> Binding:
     """Bind every variable of a request. All are checked before any is evaluated."""
     formula = request.formula
-    resolver = Resolver(source, scope)
+    resolver = (
+        PanelResolver(source, scope, *request.panel) if request.panel else Resolver(source, scope)
+    )
     if formula.has_further_parts:
         raise unsupported(formula)
     formulas = [formula, *request.parts.values()]
@@ -140,11 +143,15 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
             condition = resolver.variable(request.subset.tree)
         used.append(condition)
     labels = [nodes[variable] for variable in for_labels if variable]
-    whole = source.load(*columns_by_use(used, labels))
+    whole: Source
+    if isinstance(resolver, PanelResolver):
+        whole, panel = resolver.attach(*columns_by_use(used, labels))
+    else:
+        whole, panel = source.load(*columns_by_use(used, labels)), None
     source, chosen = whole, None
     if request.subset:
         source, chosen = subset_of(request.subset.label, condition, whole, columns)
-    return _Binder(request, source, source.head(columns), nodes).binding(chosen, whole)
+    return _Binder(request, source, source.head(columns), nodes).binding(chosen, whole, panel)
 
 
 def _removed_calls(formula: Formula) -> list[Variable]:
@@ -165,7 +172,7 @@ class _Binder:
         self.crossings: dict[Input, Crossing] = {}
         self.notes: list[str] = []
 
-    def binding(self, chosen: Array | None, whole: Source) -> Binding:
+    def binding(self, chosen: Array | None, whole: Source, panel: Panel | None) -> Binding:
         """Bind everything. ``whole`` is the data before any subset."""
         request = self.request
         formula = self._bind_terms(request.formula)
@@ -195,7 +202,10 @@ class _Binder:
             groups=groups,
             numbers=numbers,
             on_request=self._on_request(formula, read_for) if read_for else {},
+            panel=panel,
         )
+        if panel:
+            self.notes.append(panel.note)
         return Binding(
             formula,
             self.variables,

@@ -16,6 +16,7 @@ from regformula.caching import cached
 from regformula.data.source import Chunk
 from regformula.data.threads import map_reduce, own_threads
 from regformula.data.values import Array, Factor, as_factor, as_float, is_missing
+from regformula.design.panel import Panel
 from regformula.errors import DataError, FormulaError, count, listing
 from regformula.expressions.foreign import Handle
 from regformula.expressions.nodes import (
@@ -131,6 +132,8 @@ class Inputs:
         read only for its sake.
     skipped : frozenset of Input
         The atoms and factors that are not read. They keep their places in the numbering.
+    panel : Panel, optional
+        How rows are placed in time, and which of the columns that are read are lags.
     """
 
     atoms: Sequence[Input]
@@ -147,6 +150,7 @@ class Inputs:
     numbers: Mapping[str, Input] = field(default_factory=dict)
     on_request: Mapping[str, Sequence[Input]] = field(default_factory=dict)
     skipped: frozenset[Input] = frozenset()
+    panel: Panel | None = None
 
     @cached
     def weightings(self) -> list[Input]:

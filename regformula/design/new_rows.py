@@ -41,6 +41,8 @@ def read_new(
         return data, pd.RangeIndex(data.size)
     schema, frame = design.schema, Frame(as_table(data), keep=False)
     columns = schema.inputs.for_prediction(also).columns
+    if schema.inputs.panel:
+        frame = schema.inputs.panel.completed(frame, columns)
     if unused := [name for name in arrays if name not in columns]:
         raise DataError(f"The fit had no array as {unused[0]}, so the new rows take none.")
     for name in columns:

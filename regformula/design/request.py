@@ -19,6 +19,8 @@ class Request:
 
     Attributes
     ----------
+    panel : tuple, optional
+        The variables that name a row's unit, and its time.
     response, parts, groups, columns, predicts_with
         As in `Needs`, but with all text parsed.
     """
@@ -35,6 +37,7 @@ class Request:
     groups: Mapping[str, Term] = field(default_factory=dict)
     columns: Mapping[str, Variable] = field(default_factory=dict)
     predicts_with: tuple[str, ...] = ()
+    panel: tuple[Term, Variable] | None = None
 
 
 def expand(text: str, source: Source, sharing: Sequence[object] = ()) -> Formula:

@@ -184,6 +184,7 @@ UNSUPPORTED = {
         ["sw", "sw0", "csw", "csw0", "mvsw"],
         "Fit each model with update(), and set them side by side with rf.compare",
     ),
+    **dict.fromkeys(["l", "f", "d"], 'For lags, give the model panel=("id", "year")'),
     "sunab": "For cohort-by-period effects write i(period, i.cohort), with ref= and ref2=",
     "Error": 'For repeated measures use rf.mixedlm, as in "y ~ x + (1 | subject)"',
     "strata": "It belongs in rf.coxph. Elsewhere, absorb the factor after |",

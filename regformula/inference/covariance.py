@@ -13,7 +13,7 @@ from regformula.core.covariance import Covariance, is_positive_definite
 from regformula.core.fit import Fit
 from regformula.data.values import quotient
 from regformula.errors import Error, choose, listing
-from regformula.inference.autocorrelation import newey_west
+from regformula.inference.autocorrelation import across_units, newey_west, within_units
 from regformula.inference.bootstrap import bootstrap
 from regformula.inference.few_clusters import leverage_adjusted
 from regformula.inference.sandwich import clustered, heteroskedastic
@@ -45,6 +45,8 @@ _TYPES = {
     "cluster": _Type(clustered, ("use_correction", "df_correction"), True, True),
     **dict.fromkeys(["CR2", "CR3"], _Type(leverage_adjusted, (), True, True)),
     "HAC": _Type(newey_west, _LAGS),
+    "hac-panel": _Type(within_units, (*_LAGS, "time"), takes_clusters=True),
+    "hac-groupsum": _Type(across_units, (*_LAGS, "time")),
     "bootstrap": _Type(bootstrap, ("reps", "seed", "progress"), takes_clusters=True),
 }
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from regformula.data.source import Source
 from regformula.design.design import Design
 from regformula.design.needs import Needs, unsupported
+from regformula.design.panel import expand_ranges
 from regformula.design.request import Request, expand, other_columns
 from regformula.errors import Error, FormulaError
 from regformula.expressions.scope import Scope
@@ -25,10 +26,11 @@ def compile_for(
         raise FormulaError(
             f'The formula has no response. Write it as "y ~ {formula.lstrip(" ~")[:60]}".'
         )
-    needs = _needs_of(estimator, request.formula)
+    needs = _needs_of(estimator, expand_ranges(request.formula, request, source, scope))
     if equations := [needs.parts[name] for name in needs.predicts_with if name in needs.parts]:
         # What a second equation uses is still among "all other columns" of the first.
-        needs = _needs_of(estimator, expand(formula, source, sharing=equations))
+        shared = expand(formula, source, sharing=equations)
+        needs = _needs_of(estimator, expand_ranges(shared, request, source, scope))
     request, source = _with_needs(request, needs, source)
     _check_supported(estimator, request)
     design = Design.compile(request, source, scope)

@@ -35,6 +35,9 @@ offset, exposure : str or array_like, optional
     Added to the linear predictor; the exposure as its logarithm.
 subset : str or array_like, optional
     Which rows to use, as booleans or as labels.
+panel : (unit, time) or time, optional
+    The columns that place each row. The formula can then use ``l(x)``, ``f(x)`` and ``d(x)`` for
+    lags, leads and differences, as in ``l(x, 1:3)``, and HAC errors go by time, not by position.
 missing : {"drop", "raise"}
     What to do with rows that have a missing value.
 env : dict, optional

@@ -71,8 +71,9 @@ class Model:
 
         Parameters
         ----------
-        cov_type : {"nonrobust", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC", "bootstrap"}
-            The covariance of the coefficients.
+        cov_type : str, optional
+            The covariance of the coefficients: "nonrobust", "HC0" to "HC3", "cluster", "CR2",
+            "CR3", "HAC", "hac-panel", "hac-groupsum" or "bootstrap".
         cov_kwds : dict, optional
             ``groups`` for clusters; ``maxlags`` for HAC; ``use_correction`` for both; ``reps``,
             ``seed`` and ``progress`` for the bootstrap.

@@ -28,6 +28,7 @@ class Options(TypedDict, total=False):
     offset: Any
     exposure: Any
     subset: Any
+    panel: Any
     missing: str
     env: Mapping[str, Any] | None
 
@@ -58,7 +59,22 @@ def make_request(formula: Formula, source: Source, options: Options) -> tuple[Re
     request = Request(
         formula, weights, found.get("freq_weights"), tuple(offsets), subset=found.get("subset")
     )
+    if (panel := options.get("panel")) is not None:
+        request, source = _with_panel(request, source, panel)
     return replace(request, missing=missing), source
+
+
+def _with_panel(request: Request, source: Source, panel: Any) -> tuple[Request, Source]:
+    """Add ``(unit, time)``, or the time alone for one series."""
+    terms: list[Term] = []
+    ways = panel if isinstance(panel, (list, tuple)) and len(panel) <= 3 else [panel]
+    for position, way in enumerate(ways, 1):
+        found, source = as_groups("time" if position == len(ways) else "unit", way, source)
+        terms += found
+    if not 0 < len(terms) <= 2 or len(terms[-1]) > 1:
+        raise Error('panel= takes a unit and a time, as in panel=("id", "year"), or a time alone.')
+    unit = terms[0] if len(terms) == 2 else ()
+    return replace(request, panel=(unit, terms[-1][0])), source
 
 
 def as_variable(role: str, value: Any, source: Source) -> tuple[Variable, Source]:

@@ -28,6 +28,7 @@ from regformula.inference import (
     random_effects,
     slopes,
     survival,
+    wild,
 )
 from regformula.interface.attributes import Attributes
 from regformula.report import layout, summary
@@ -223,6 +224,26 @@ class Result(Attributes, StatsmodelsMethods):
             r_matrix,
             self.use_t if use_f is None else use_f,
         )
+
+    def wild_test(
+        self, r_matrix: Any, reps: int = 9999, seed: int = 0, weights: str = "rademacher"
+    ) -> wild.WildTest:
+        """Test linear restrictions by the wild cluster bootstrap, with the null imposed.
+
+        The fit must be least squares, clustered one way.
+
+        Parameters
+        ----------
+        r_matrix : str, list of str, array_like or tuple
+            As for `t_test`. Several restrictions are tested jointly.
+        reps : int
+            The number of draws. If no more than that are possible, each is made once.
+        seed : int
+        weights : {"rademacher", "webb"}
+            What multiplies a cluster's residuals: ±1, or Webb's six values, which give finer
+            p-values with about ten clusters or fewer.
+        """
+        return wild.wild_test(self._fit, r_matrix, reps, seed, weights)
 
     def anova(self, type: int | str = 2) -> pd.DataFrame:
         """Test each term: by sums of squares, or for a GLM by deviance.

@@ -1,0 +1,248 @@
+"""Panels: each row's unit and period, and the lags, leads and differences that they give.
+
+``l(x, 2)`` is computed once, on all the data and before any subset, and then is a column named
+"l(x, 2)" like any other. So slopes and means can hold it fixed or vary it. New rows get theirs from
+each other, as in fixest.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from regformula.caching import cached
+from regformula.data.frame import Frame
+from regformula.data.source import Chunk, Source
+from regformula.data.values import Array, Factor, Value, as_factor, as_float, is_temporal, take
+from regformula.design.clock import MOST_PERIODS, Clock
+from regformula.design.request import Request
+from regformula.errors import DataError, FormulaError, count
+from regformula.expressions.learning import Learner
+from regformula.expressions.nodes import Constant, Node, blaming, evaluate
+from regformula.expressions.scope import Resolver, Scope
+from regformula.expressions.spelling import spell, spell_node
+from regformula.formula.expressions import Call, Expression, Name
+from regformula.formula.parser import arguments, parse_expression
+from regformula.formula.terms import Formula, Term, Variable, term_key
+
+# The most lags that one range may stand for.
+_MOST_LAGS = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """Rows by their unit, from 0, and period. A row that lacks either is in no unit (-1)."""
+
+    units: Array
+    periods: Array
+
+    @classmethod
+    def of(cls, units: Array, periods: Array) -> Grid:
+        """Return the grid of codes that are -1 and periods that are NaN where they are missing."""
+        units = np.where(np.isnan(periods), -1, units.astype(np.int64))
+        return cls(units, np.nan_to_num(periods).astype(np.int64))
+
+    @cached
+    def _keys(self) -> pd.Index:
+        # Each row with no unit gets a negative key of its own.
+        placed = self.units * 2 * MOST_PERIODS + MOST_PERIODS + self.periods
+        return pd.Index(np.where(self.units < 0, -1 - np.arange(len(placed)), placed))
+
+    def check_distinct(self) -> None:
+        """Raise if a unit has a time twice."""
+        if not self._keys.is_unique:
+            repeats = self._keys.duplicated()
+            raise DataError(
+                f"a unit has the same time twice, in {count(repeats.sum(), 'row')}, the first at "
+                f"position {repeats.argmax():,}. Remove the repeats, or name a finer unit"
+            )
+
+    def earlier(self, lag: int) -> Array:
+        """Return the position of the row that is so many periods before each, or -1."""
+        if abs(lag) >= MOST_PERIODS / 2:
+            return np.full(len(self.units), -1)
+        return np.where(self.units < 0, -1, self._keys.get_indexer(self._keys - lag))
+
+
+class Lag(NamedTuple):
+    """A column that is another's value some periods before, or its change since then."""
+
+    name: str
+    node: Node
+    periods: int
+    is_difference: bool
+
+    def values(self, chunk: Chunk, grid: Grid) -> Value:
+        """Return the column."""
+        value, rows = evaluate(self.node, chunk), grid.earlier(self.periods)
+        if getattr(value, "ndim", 1) != 1 or len(value) != chunk.size:
+            raise FormulaError("only a single column can be lagged")
+        if isinstance(value, Factor) and not self.is_difference:
+            return value.with_codes(np.where(rows < 0, -1, value.codes[rows]))
+        if is_temporal(value) and not self.is_difference:
+            return take(value, rows).where(rows >= 0)
+        numbers = as_float(value)
+        before = np.where(rows < 0, np.nan, numbers[rows])
+        return numbers - before if self.is_difference else before
+
+
+@dataclass(frozen=True, eq=False)
+class Panel:
+    """What was learned of a panel. With no ``unit``, all rows are one series."""
+
+    unit: tuple[Node, ...]
+    time: Node
+    clock: Clock
+    lags: tuple[Lag, ...] = ()
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that place a row."""
+        return [name for node in (*self.unit, self.time) for name in node.columns]
+
+    @property
+    def note(self) -> str:
+        """A sentence for the summary."""
+        unit = "^".join(map(spell_node, self.unit)) or "one series"
+        return f"Panel: {unit} over {spell_node(self.time)}, in steps of {self.clock}."
+
+    def grid(self, chunk: Chunk) -> Grid:
+        """Return each row's unit and period."""
+        units = np.zeros(chunk.size, dtype=np.int64)
+        with blaming("panel="):
+            for node in self.unit:
+                factor = as_factor(evaluate(node, chunk))
+                crossed = pd.factorize(units * len(factor.levels) + factor.codes)[0]
+                units = np.where((units < 0) | (factor.codes < 0), -1, crossed)
+            grid = Grid.of(units, self.clock.periods(evaluate(self.time, chunk)))
+            grid.check_distinct()
+        return grid
+
+    def completed(self, frame: Frame, names: Sequence[str]) -> Frame:
+        """Return new rows with the lags among ``names`` that they do not bring themselves."""
+        for lag in self.lags:
+            if lag.name not in names or lag.name in frame:
+                continue
+            frame, needed = (
+                self.completed(frame, lag.node.columns),
+                [*self.columns, *lag.node.columns],
+            )
+            if absent := [name for name in needed if name not in frame]:
+                raise DataError(
+                    f"The new data needs the column {absent[0]!r} to compute {lag.name}, or else "
+                    f"a column named {lag.name!r}."
+                )
+            chunk = frame.head(needed)
+            with blaming(lag.name):
+                frame = frame.with_columns({lag.name: lag.values(chunk, self.grid(chunk))})
+        return frame
+
+
+def expand_ranges(formula: Formula, request: Request, source: Source, scope: Scope) -> Formula:
+    """Return a formula with one term for each lag in a range, if the request has a panel."""
+    if request.panel is None:
+        return formula
+    return PanelResolver(source, scope, *request.panel).without_ranges(formula)
+
+
+class PanelResolver(Resolver):
+    """Resolves ``l()``, ``f()`` and ``d()`` to the columns that `attach` then computes."""
+
+    def __init__(self, source: Source, scope: Scope, unit: Term, time: Variable) -> None:
+        super().__init__(source, scope)
+        self._lags: dict[str, Lag] = {}
+        with blaming("panel="):
+            self._unit = tuple(self.variable(variable.tree) for variable in unit)
+            self._time = self.variable(time.tree)
+
+    def resolve(self, tree: Expression) -> Node:
+        """Return the node of any expression."""
+        if not (isinstance(tree, Call) and (function := self._function_of(tree))):
+            return super().resolve(tree)
+        periods = self._periods(tree)
+        if len(periods) > 1:
+            raise FormulaError("a range of lags must stand as a term, not inside an expression")
+        lag = -periods[0] if function == "f" else periods[0]
+        name, node = spell(tree), self.variable(tree.args[0])
+        self._lags[name] = Lag(name, node, lag, function == "d")
+        return self.column(name)
+
+    def _function_of(self, call: Call) -> str | None:
+        """Return "l", "f" or "d" for a call of that, unless the caller has such a function."""
+        name = call.function.text if isinstance(call.function, Name) else ""
+        return name if name in ("l", "f", "d") and not callable(self.scope.peek(name)) else None
+
+    def _periods(self, call: Call) -> list[int]:
+        given = [*call.args[1:], *(value for _, value in call.keywords)]
+        if not call.args or len(given) > 1 or any(key != "k" for key, _ in call.keywords):
+            raise FormulaError("it takes a column and a number of periods, as in l(x, 2)")
+        if not given:
+            return [1]
+        node = self.resolve(given[0])
+        if not node.columns:
+            node = Learner(self.source, Chunk({}, 0)).learn(node)
+        values = np.ravel(node.value).tolist() if isinstance(node, Constant) else []
+        are_whole = all(type(k) in (int, float) and k % 1 == 0 for k in values)
+        if not are_whole or not 0 < len(values) <= _MOST_LAGS:
+            raise FormulaError(f"the periods must be whole numbers, at most {_MOST_LAGS:,} of them")
+        return [int(k) for k in values]
+
+    def without_ranges(self, formula: Formula) -> Formula:
+        """Return a formula with ``l(x, 1) + l(x, 2)`` for ``l(x, 1:2)``, in all its parts."""
+
+        def expanded(terms: Sequence[Term]) -> tuple[Term, ...]:
+            products = (itertools.product(*map(self._each_lag, term)) for term in terms)
+            return tuple({term_key(term): term for term in itertools.chain(*products)}.values())
+
+        removed = expanded(formula.removed)
+        gone = {term_key(term) for term in removed} - {term_key(term) for term in formula.terms}
+        return replace(
+            formula,
+            terms=tuple(term for term in expanded(formula.terms) if term_key(term) not in gone),
+            removed=removed,
+            left=expanded(formula.left),
+            bars=tuple(map(self.without_ranges, formula.bars)),
+            brackets=tuple(map(self.without_ranges, formula.brackets)),
+        )
+
+    def _each_lag(self, variable: Variable) -> list[Variable]:
+        if not (isinstance(variable.tree, Call) and (function := self._function_of(variable.tree))):
+            return [variable]
+        with blaming(variable.label):
+            periods = self._periods(variable.tree)
+        if len(periods) == 1:
+            return [variable]
+        column = arguments(variable)[0][0].code
+        return [parse_expression(f"{function}({column}, {k})") for k in periods]
+
+    def attach(self, values: Sequence[str], labels: Sequence[str]) -> tuple[Frame, Panel]:
+        """Load the columns that a model uses, and add the lags that have been resolved."""
+        lagged = [name for lag in self._lags.values() for name in lag.node.columns]
+        of_unit = [name for node in self._unit for name in node.columns]
+        frame = self.source.load(
+            [name for name in (*values, *lagged, *self._time.columns) if name not in self._lags],
+            [name for name in (*labels, *of_unit) if name not in self._lags],
+        )
+        if not isinstance(frame, Frame):
+            raise DataError(
+                "panel= needs all rows at once, but the data is read in chunks. Store the lags as "
+                "columns, or load the data into memory."
+            )
+        head = frame.head([*of_unit, *self._time.columns])
+        with blaming("panel="):
+            *unit, time = map(Learner(frame, head).learn, (*self._unit, self._time))
+            panel = Panel(tuple(unit), time, Clock.of(evaluate(time, head)))
+        grid = panel.grid(head)
+        # A lag of a lag was resolved after it, and so finds its column.
+        for lag in self._lags.values():
+            with blaming(lag.name):
+                head = frame.head(lag.node.columns)
+                lag = lag._replace(node=Learner(frame, head).learn(lag.node))
+                frame = frame.with_columns({lag.name: lag.values(head, grid)})
+            panel = replace(panel, lags=(*panel.lags, lag))
+        return frame, panel
