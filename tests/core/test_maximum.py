@@ -11,11 +11,12 @@ from statsmodels.othermod.betareg import BetaModel
 
 import regformula as rf
 from regformula.core.estimate import ROW_OPTIONS
-from regformula.core.fit import Fit
 from regformula.core.maximum import maximize
 from regformula.numerics import likelihood
 from regformula.numerics.likelihood import Equation
 from regformula.numerics.row_likelihood import RowLikelihood
+
+pytestmark = pytest.mark.filterwarnings("ignore::regformula.RegressionWarning")
 
 
 class Bernoulli(RowLikelihood):
@@ -75,9 +76,7 @@ WITH_SIGMA = (Equation(), Equation.positive("sigma"))
 
 
 def fit(formula, data, *estimator, maxiter=None, **options):
-    estimator = Estimator(*estimator)
-    design = rf.model(formula, data, estimator, **options)._design
-    return Fit.of(estimator, design, maxiter=maxiter)
+    return rf.model(formula, data, Estimator(*estimator), **options).fit(maxiter=maxiter)._fit
 
 
 @pytest.fixture
@@ -106,6 +105,20 @@ def test_differences_give_statsmodels_beta_regression(data):
     np.testing.assert_allclose(ours.bse, theirs.bse, 1e-8)
     for name in ("llf", "aic", "bic", "df_model", "df_resid"):
         assert ours.statistic(name) == pytest.approx(getattr(theirs, name), 1e-10)
+
+
+def test_a_users_likelihood_gets_clusters_and_tests(data):
+    estimator = Estimator(Beta(), (Equation(), Equation.constant("precision")))
+    model, groups = rf.model("share ~ x + z", data, estimator), np.arange(200) % 20
+    options = {"method": "newton", "tol": 1e-13, "disp": 0}
+    ours = model.fit()
+    theirs = BetaModel(data.share.to_numpy(), columns(data)).fit(
+        ours.params, cov_type="cluster", cov_kwds={"groups": groups}, **options
+    )
+    np.testing.assert_allclose(model.fit(cluster=groups).bse, theirs.bse, 1e-7)
+    without = BetaModel(data.share.to_numpy(), columns(data)[:, :2]).fit([0, 0.5, 2], **options)
+    assert ours.anova().loc["z", "chi2"] == pytest.approx(2 * (theirs.llf - without.llf), 1e-7)
+    rf.check_estimator(estimator, "share ~ x + z", data)
 
 
 def test_weights_and_offset_give_statsmodels_poisson(data):
