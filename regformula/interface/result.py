@@ -511,6 +511,8 @@ class Result(Attributes, StatsmodelsMethods):
 
     def update(self, formula: str) -> Result:
         """Fit a changed formula in the same way. ``.`` stands for the present side."""
+        if type(self._fit.estimator) is not type(self.model.estimator):
+            raise Error("This fit is a part of another, as a first stage is. Update that one.")
         return self.model.update(formula).fit(**self._options)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -137,6 +137,8 @@ def test_a_first_stage_is_least_squares_on_the_same_rows(data):
     assert_allclose(stage.tidy(), expected.tidy(), 1e-9)
     assert_allclose(stage.predict(data[["g", "z1", "x"]]), expected.predict(data), 1e-9)
     assert stage.model.endog_names == "e1:x"
+    with pytest.raises(rf.Error, match="Update that one"):
+        stage.update("+ w")
 
 
 @pytest.mark.parametrize("kind", ["nonrobust", "HC1", "HC3", "cluster"])
