@@ -41,6 +41,7 @@ from regformula.models.censored.likelihood import (
     scale_of,
 )
 from regformula.numerics.links import IDENTITY, Link, link_of
+from regformula.report.equation import LeftSides
 from regformula.report.layout import SummaryLayout
 
 
@@ -130,6 +131,7 @@ class SurvReg:
         times = Times(distribution, self.fixed_scale, link_of(link))
         # The exponential is nested in the Weibull, but one fixed scale is not in another.
         kin = distribution, link, design.schema.censoring, self.fixed_scale or 1.0
+        u = "log(time)" if likelihood.takes_log else "time"
         return maximum.estimate(
             name="SurvReg",
             link=link,
@@ -140,7 +142,7 @@ class SurvReg:
                 "events": census.observed,
             },
             predictors={"median": Median(times, times.link), "expected": Mean(times, times.link)},
-            capabilities=[times, *CAPABILITIES, Comparable(kin), _LAYOUT],
+            capabilities=[times, *CAPABILITIES, LeftSides((f"{u} - scale * Z",)), Comparable(kin), _LAYOUT],
         )
 
 

@@ -41,6 +41,7 @@ from regformula.models.censored.likelihood import (
     fit_censored,
     scale_of,
 )
+from regformula.report.equation import LeftSides
 from regformula.report.layout import SummaryLayout
 
 # So many standard deviations out, the normal density is 0 in floating point.
@@ -120,7 +121,7 @@ class Tobit:
             },
             notes=[f"Values {' or '.join(limits)} are censored."] if limits else [],
             predictors={"latent": ThroughLink(), "observed": ObservedMean(self.left, self.right)},
-            capabilities=[*CAPABILITIES, Comparable(self), _LAYOUT],
+            capabilities=[*CAPABILITIES, LeftSides((f"E[latent {design.schema.response}]",)), Comparable(self), _LAYOUT],
         )
 
 

@@ -33,7 +33,9 @@ from regformula.models.cox.baseline import Baseline
 from regformula.models.cox.monotone import separation_of
 from regformula.models.cox.sample import Sample
 from regformula.models.cox.search import maximise
+from regformula.models.cox.twin import CoxTwin
 from regformula.numerics.dense import variance_weights
+from regformula.report.equation import LeftSides
 from regformula.report.layout import SummaryLayout
 from regformula.report.plots import Plots
 
@@ -134,6 +136,9 @@ class Cox:
                 answers.HazardChecks(),
                 answers.RESIDUALS,
                 Deviance(),
+                LeftSides(("log(hazard / baseline)",), with_intercept=False),
+                Exemptions({"weights against repeats": _WEIGHTED_TIES} if self.ties == "efron" else {}),
+                CoxTwin(),
                 Comparable(self),
                 Lacks(Leverage, _NO_LEVERAGE),
                 _conventions(sample),
@@ -143,6 +148,7 @@ class Cox:
         )
 
 
+_WEIGHTED_TIES = "Repeats of an event tie with each other, and one weighted event does not."
 _NO_LEVERAGE = (
     "A Cox model has no leverages. For robust errors use HC0 or clusters, and to check the fit see "
     "resid_deviance and proportional_hazards()."

@@ -41,8 +41,10 @@ from regformula.models.quantile import plot
 from regformula.models.quantile.covariance import CheckScores, Densities, root_of
 from regformula.models.quantile.density import KERNELS, RULES
 from regformula.models.quantile.programme import Vertex, minimise_check_loss
+from regformula.models.quantile.twin import QuantRegTwin
 from regformula.numerics.dense import Dense, variance_weights
 from regformula.numerics.order_statistics import quantile
+from regformula.report.equation import LeftSides
 from regformula.report.layout import SummaryLayout
 from regformula.report.plots import Plots
 
@@ -127,6 +129,9 @@ class QuantReg:
                 OwnCovariance("nonrobust", f'from a kernel density (vcov="{vcov}")'),
                 Comparable((self, *levels)),
                 Lacks(Leverage, "A quantile fit has no leverages. For robust errors use HC1."),
+                QuantRegTwin(all(vertex.is_unique for vertex in vertices)),
+                Exemptions({"scores": "They are steps, which have no gradient or exact root."}),
+                LeftSides(tuple(f"Q{level:g}[{design.schema.response}]" for level in levels)),
                 Residuals({}),
                 _LAYOUT,
                 Plots({"quantiles": plot.draw}, "quantiles") if is_several else Plots({}),

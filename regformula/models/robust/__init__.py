@@ -40,6 +40,7 @@ from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
 from regformula.models.robust.irls import Equations, HuberT, Norm, Root, Scale
+from regformula.models.robust.twin import RobustTwin
 from regformula.numerics.dense import Dense, gram, variance_weights
 from regformula.report.layout import SummaryLayout
 
@@ -152,6 +153,8 @@ class Robust:
                 OwnCovariance("nonrobust", f"Huber's {cov}"),
                 Comparable((type(self.norm), repr(vars(self.norm)), estimate_scale.bound)),
                 Lacks(Leverage, _NO_LEVERAGE),
+                RobustTwin(self.norm),
+                Exemptions({"weights against repeats": "Weights rescale the residuals."}),
                 Residuals({}),
                 _LAYOUT,
             ],

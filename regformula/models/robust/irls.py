@@ -121,7 +121,8 @@ class Equations:
         x, frequencies, norm = self.x, self.frequencies, self.norm
         resid, size, newton = self.y - np.dot(coef, x), np.inf, None
         drift, may_hurry = 0.0, getattr(norm, "continuous", 0) > 0
-        typical = quantile(np.abs(self.y), 0.5)
+        sizes = np.abs(self.y[self.y != 0])
+        typical = quantile(sizes, 0.5) if len(sizes) else 0.0
         for iteration in range(1, maxiter + 1):
             rounding = _ROUNDING * (typical + np.sqrt(gram_x.diagonal() @ coef**2))
             if scale <= 10 * rounding:
