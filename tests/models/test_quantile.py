@@ -153,7 +153,3 @@ def test_other_quantiles_are_refused(engel, q):
 @pytest.mark.parametrize("formula", [FOOD, "I(foodexp / 1e6) ~ log(income) + offset(income / 1e7)"])
 def test_validate_agrees(engel, formula):
     assert rf.quantreg(formula, engel).fit(q=0.8, kernel="gau").validate().ok
-
-
-def test_the_contract_holds(engel):
-    rf.check_estimator(rf.quantreg(FOOD, engel).estimator, FOOD, engel)

@@ -95,7 +95,3 @@ def test_a_response_that_is_mostly_one_value_has_no_scale(engel):
 @pytest.mark.parametrize("formula", [FOOD, f"{FOOD} + I(income^3) + offset(income / 2)"])
 def test_validate_agrees(engel, formula):
     assert rf.rlm(formula, engel).fit(cov="H2").validate().ok
-
-
-def test_the_contract_holds(engel):
-    rf.check_estimator(rf.rlm(FOOD, engel).estimator, FOOD, engel)

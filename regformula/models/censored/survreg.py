@@ -142,7 +142,13 @@ class SurvReg:
                 "events": census.observed,
             },
             predictors={"median": Median(times, times.link), "expected": Mean(times, times.link)},
-            capabilities=[times, *CAPABILITIES, LeftSides((f"{u} - scale * Z",)), Comparable(kin), _LAYOUT],
+            capabilities=[
+                times,
+                *CAPABILITIES,
+                LeftSides((f"{u} - scale * Z",)),
+                Comparable(kin),
+                _LAYOUT,
+            ],
         )
 
 

@@ -121,7 +121,12 @@ class Tobit:
             },
             notes=[f"Values {' or '.join(limits)} are censored."] if limits else [],
             predictors={"latent": ThroughLink(), "observed": ObservedMean(self.left, self.right)},
-            capabilities=[*CAPABILITIES, LeftSides((f"E[latent {design.schema.response}]",)), Comparable(self), _LAYOUT],
+            capabilities=[
+                *CAPABILITIES,
+                LeftSides((f"E[latent {design.schema.response}]",)),
+                Comparable(self),
+                _LAYOUT,
+            ],
         )
 
 

@@ -129,7 +129,6 @@ class Cox:
             notes=_strata_notes(sample),
             warnings=[*_monotone_warnings(working), *_aliasing_warnings(sample, predictor)],
             capabilities=[
-                Exemptions({"weights against repeats": "repeats tie, which changes Efron's sums"}),
                 Baseline.of(limit, point.risks),
                 answers.ScoreResiduals(),
                 answers.PartialProfile(),
@@ -137,7 +136,7 @@ class Cox:
                 answers.RESIDUALS,
                 Deviance(),
                 LeftSides(("log(hazard / baseline)",), with_intercept=False),
-                Exemptions({"weights against repeats": _WEIGHTED_TIES} if self.ties == "efron" else {}),
+                Exemptions(_EFRON_EXEMPTION if self.ties == "efron" else {}),
                 CoxTwin(),
                 Comparable(self),
                 Lacks(Leverage, _NO_LEVERAGE),
@@ -148,7 +147,7 @@ class Cox:
         )
 
 
-_WEIGHTED_TIES = "Repeats of an event tie with each other, and one weighted event does not."
+_EFRON_EXEMPTION = {"weights against repeats": "repeats tie, which changes Efron's sums"}
 _NO_LEVERAGE = (
     "A Cox model has no leverages. For robust errors use HC0 or clusters, and to check the fit see "
     "resid_deviance and proportional_hazards()."

@@ -130,7 +130,6 @@ class QuantReg:
                 Comparable((self, *levels)),
                 Lacks(Leverage, "A quantile fit has no leverages. For robust errors use HC1."),
                 QuantRegTwin(all(vertex.is_unique for vertex in vertices)),
-                Exemptions({"scores": "They are steps, which have no gradient or exact root."}),
                 LeftSides(tuple(f"Q{level:g}[{design.schema.response}]" for level in levels)),
                 Residuals({}),
                 _LAYOUT,

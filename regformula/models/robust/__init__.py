@@ -154,7 +154,6 @@ class Robust:
                 Comparable((type(self.norm), repr(vars(self.norm)), estimate_scale.bound)),
                 Lacks(Leverage, _NO_LEVERAGE),
                 RobustTwin(self.norm),
-                Exemptions({"weights against repeats": "Weights rescale the residuals."}),
                 Residuals({}),
                 _LAYOUT,
             ],
