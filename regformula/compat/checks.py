@@ -220,7 +220,7 @@ class _Comparison:
             no_error = self._is_excused("bse") or bool(np.isnan([error, other_error]).all())
             floor = largest if fit.is_perfect else other_error
             found += [
-                Check(f"params[{name}]", value, other, floor),
+                Check(f"params[{name}]", value, other, floor, self._is_excused("params")),
                 Check(f"bse[{name}]", error, other_error, 0.0, no_error),
                 Check(f"pvalues[{name}]", p, other_p, 0.1, no_error or self._is_excused("pvalues")),
             ]
