@@ -12,9 +12,11 @@ prepared <- function(d) {
   d$o <- (row %% 5) / 10
   d[row %% 7 != 0, ]
 }
+# MASS has corrected one count since the copy that the tests load was made.
+epil <- transform(MASS::epil, y = replace(y, 31, 21))
 sets <- lapply(list(
   "lme4::sleepstudy" = sleepstudy, "lme4::Penicillin" = Penicillin, "lme4::Pastes" = Pastes,
-  "MASS::oats" = MASS::oats, "lme4::cbpp" = cbpp, "MASS::epil" = MASS::epil,
+  "MASS::oats" = MASS::oats, "lme4::cbpp" = cbpp, "MASS::epil" = epil,
   "nlme::Machines" = transform(nlme::Machines, Worker = as.character(Worker))
 ), prepared)
 

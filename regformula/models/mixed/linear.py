@@ -120,6 +120,7 @@ class LinearPoint(Point):
 
         self.value = criterion.constant + self.system.factors.log_determinant
         self.value += criterion.df * np.log(2 * np.pi * self.scale) + self.squares / self.scale
+        self.noise = 4 * criterion.nobs * self.system.rounding
         if criterion.reml:
             self.value += 2 * np.log(factor.diagonal()[:-1]).sum()
 

@@ -29,6 +29,8 @@ from regformula.models.mixed.parameters import Parameters, Spread, triangle
 _CONVERGED = 1e-11
 # Below this decrement, rounding may hide whether the criterion falls, and a stalled search is done.
 _CLOSE = 1e-6
+# The same where the criterion is noisy: still within a hundredth of a standard error.
+_ROUGHLY_CLOSE = 2e-4
 # Below this one the criterion is nearly quadratic, so that the last step tells its curvature.
 _QUADRATIC = 10.0
 # Curvature below this share of the largest is rounding error: the criterion is flat that way.
@@ -47,7 +49,8 @@ _SMALL_SCALE, _NO_WORSE = 1e-2, 1e-14
 _FEW_ROWS, _SHARP, _OTHER_STARTS = 2_000, 2.5, (0.03, 5.0)
 _FAILURE = (
     "The variances did not converge: the gradient of the likelihood is not zero at the best values "
-    "found. The random effects may be more than the data can determine."
+    "found. The random effects may be more than the data can determine, or may fit the response "
+    "exactly, as they do if it is constant within groups."
 )
 _CHEAP_STEPS, _EXACT_STEPS, _HALVINGS = 25, 100, 30
 
@@ -56,10 +59,14 @@ Slopes: TypeAlias = tuple[list[Array], Array]
 
 
 class Point(ABC):
-    """The criterion's ``value`` at some ``parameters``. Derivatives are computed on demand."""
+    """The criterion's ``value`` at some ``parameters``. Derivatives are computed on demand.
+
+    ``noise`` is how much rounding may have changed the value, if that is more than usual.
+    """
 
     parameters: Parameters
     value: float
+    noise: float = 0.0
 
     @abstractmethod
     def derivatives(self) -> Slopes:
@@ -164,9 +171,9 @@ def _is_sharp(point: Point) -> bool:
 def minimise(criterion: Criterion[P], point: P) -> P:
     """Return a local minimum, with the scales that belong at zero exactly there."""
     point, decrement = _descend(criterion, point, exact=False)
-    if decrement > _CONVERGED:
+    if decrement > np.clip(point.noise, _CONVERGED, _ROUGHLY_CLOSE):
         point, decrement = _descend(criterion, point, exact=True)
-    if not decrement < _CLOSE:
+    if not decrement < np.clip(point.noise, _CLOSE, _ROUGHLY_CLOSE):
         raise ConvergenceError(_FAILURE)
     return _onto_boundary(criterion, point)
 
@@ -223,13 +230,15 @@ def _newton_step(point: Point, curvature: Array) -> tuple[Array, float]:
 
 
 def _search(criterion: Criterion[P], point: P, step: Array, decrement: float) -> P | None:
-    """Halve a step until the criterion falls."""
-    for _ in range(_HALVINGS if decrement > _CLOSE else 2):
+    """Halve a step until the criterion falls or, where rounding hides that, the gradient does."""
+    is_close = decrement < max(_CLOSE, point.noise)
+    for _ in range(2 if is_close else _HALVINGS):
         trial = criterion(point.parameters.moved(step), point)
-        if trial is not None and trial.value < point.value:
-            return trial
-        if trial is not None and decrement < _CLOSE and _steepness(trial) < _steepness(point) / 2:
-            return trial
+        if trial is not None:
+            if is_close and _steepness(trial) < _steepness(point) / 2:
+                return trial
+            if trial.value < point.value - (point.noise if is_close else 0.0):
+                return trial
         step = step / 2
     return None
 
@@ -247,7 +256,7 @@ def _onto_boundary(criterion: Criterion[P], point: P) -> P:
             trial = criterion(
                 point.parameters.with_spread(term, Spread(spread.axes, scales)), point
             )
-            if trial is None or trial.value > point.value + _NO_WORSE * max(abs(point.value), 1e4):
+            if trial is None or trial.value > point.value + max(_NO_WORSE * (abs(point.value) + 1e4), point.noise):
                 break
             point = trial
     return point

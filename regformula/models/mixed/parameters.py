@@ -123,11 +123,16 @@ class Parameters:
         """The length of a step."""
         return int(self.spans[-1].stop) + len(self.free)
 
-    @property
+    @cached
+    def sizes(self) -> Array:
+        """For each entry of a step, the scale of the axis that it moves along; 0 if it is free."""
+        scales = [spread.scales[triangle(len(spread.scales))[0]] for spread in self.spreads]
+        return np.concatenate([*scales, np.zeros(len(self.free))])
+
+    @cached
     def units(self) -> Array:
         """The size of a large step in each entry, given that all columns are standardised."""
-        scales = [spread.scales[triangle(len(spread.scales))[0]] for spread in self.spreads]
-        return np.asarray(np.concatenate([*scales, np.ones(len(self.free))]).clip(min=1.0))
+        return np.asarray(np.maximum(self.sizes, 1.0))
 
     def moved(self, step: Array) -> Parameters:
         """Return the parameters after a step."""

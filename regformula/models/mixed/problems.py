@@ -28,7 +28,7 @@ from regformula.numerics.links import Link
 
 # If the random effects leave less than this share of the sum of squares, what they leave has fewer
 # than four digits, and is as good as zero.
-_EXACT_FIT = 1e-12
+_EXACT_FIT = 1e-11
 # The scale at which a generalised model's effects start, in units of the linear predictor.
 _START = 0.7
 
@@ -102,8 +102,9 @@ class LinearProblem(Problem):
         point = lowest_minimum(self.criterion, self.criterion.start(), self.rows)
         if point.squares < _EXACT_FIT * self.criterion.moments[-1, -1]:
             raise ConvergenceError(
-                "The fixed and random effects fit the response exactly, so the residual variance "
-                "is zero. If rows are copies of each other, keep one of each."
+                "The fixed and random effects fit the response exactly, or to five digits, so the "
+                "residual variance cannot be estimated. If the response is constant within "
+                "groups, keep one row of each and use rf.ols."
             )
         root, coef = self.root @ point.root, self.coef + self.root @ point.coef
         return point, Working.of([self.predictor], coef, root @ root.T, float(point.scale), root)

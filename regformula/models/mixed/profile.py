@@ -69,6 +69,7 @@ class _Pulled(Point, Generic[P]):
         self.inner, self.parameters, self._stiffness = inner, inner.parameters, stiffness
         self.reached, self._in_spreads, self._in_free = quantity.at(inner.parameters)
         self.value = inner.value + stiffness * (self.reached - target) ** 2
+        self.noise = inner.noise
         self._force = 2 * stiffness * (self.reached - target)
 
     def derivatives(self) -> Slopes:

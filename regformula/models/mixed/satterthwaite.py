@@ -32,15 +32,17 @@ from regformula.models.mixed.optimiser import curved_directions, neighbour
 
 # The name of the statistic that holds the Dₖ, so that they are computed when first needed.
 SLOPES = "cov_params_slopes"
-# The step of a central difference, in standard errors. Its error is about the square of this.
-_STEP = 3e-4
+# The least relative step of a central difference, whose error is about the square of this.
+_STEP = 1e-4
 
 
 def covariance_slopes(point: LinearPoint) -> Array:
     """Return the Dₖ at the optimum, along the first axis."""
     criterion, units = point.criterion, point.parameters.units
     curvatures = np.abs(point.information + point.bend).diagonal()
-    sizes = _STEP / np.maximum(np.sqrt(curvatures), 1 / units)
+    # A parameter's natural size is its scale or, if that is near zero, its standard error.
+    natural = np.maximum(point.parameters.sizes, 1 / np.maximum(np.sqrt(curvatures), 1 / units))
+    sizes = natural * max(_STEP, np.cbrt(point.system.rounding))
     hessian, slopes = [], []
     for size, step in zip(sizes, np.diag(sizes), strict=True):
         above, gradient_above = neighbour(criterion, point, step)

@@ -16,11 +16,16 @@ from __future__ import annotations
 
 import numpy as np
 
+from regformula.caching import cached
 from regformula.data.values import Array
-from regformula.models.mixed.batches import inner, outer, premultiplied, sandwiched, transposed
+from regformula.models.mixed.batches import inner, premultiplied, sandwiched, transposed
 from regformula.models.mixed.elimination import Elimination
 from regformula.models.mixed.parameters import Spread
 from regformula.models.mixed.structure import Blocks, Effects, Structure
+
+_EPSILON = 2.0**-52
+# A difference from 1 that is below this has lost too many digits.
+_CANCELS = 1e-2
 
 
 def total_inner(left: Effects, right: Effects) -> Array:
@@ -41,6 +46,12 @@ class System:
             for (f, g), block in gram.items()
         }
         self.factors = Elimination(structure, self._scaled)
+
+    @cached
+    def rounding(self) -> float:
+        """The relative error of what H is used for. Large variances make its terms cancel."""
+        largest = max(float(self._scaled[f, f].max()) for f in range(len(self.spreads)))
+        return _EPSILON * (1 + largest)
 
     def scaled(self, sums: Effects) -> Effects:
         """Return Λ'v."""
@@ -69,16 +80,26 @@ class System:
     def determinant_slopes(self) -> list[Array]:
         """Return the derivative of log |H| in each Σ: the sum of Z'V⁻¹Z over a term's levels.
 
-        Z'V⁻¹Z = Λ⁻ᵀ H⁻¹(H − I) Λ⁻¹. Unlike I − H⁻¹, that product does not cancel as Σ nears zero.
+        Z'V⁻¹Z = Λ⁻ᵀ(I − H⁻¹)Λ⁻¹. Along an axis whose scale is near zero that difference cancels,
+        and the same entry of the product H⁻¹(H − I) is taken instead.
         """
-        sums = [np.zeros(spread.axes.shape) for spread in self.spreads]
+        slopes = []
+        for f, spread in enumerate(self.spreads):
+            inverse = self.factors.inverse[f, f]
+            total = (np.eye(len(inverse))[:, :, None] - inverse).sum(axis=2)
+            for axis in np.flatnonzero(total.diagonal() < _CANCELS * inverse.shape[2]):
+                total[axis, axis] = self._trace_of_product(f, axis)
+            slopes.append(spread.inverse_root @ total @ spread.inverse_root.T)
+        return slopes
+
+    def _trace_of_product(self, term: int, axis: int) -> float:
+        total = 0.0
         for (f, g), inverse in self.factors.inverse.items():
-            sums[f] += outer(inverse, self._scaled[f, g])
-            if f != g:
-                sums[g] += outer(transposed(inverse), transposed(self._scaled[f, g]))
-        pairs = zip(self.spreads, sums, strict=True)
-        slopes = [spread.inverse_root @ total @ spread.inverse_root.T for spread, total in pairs]
-        return [(slope + slope.T) / 2 for slope in slopes]
+            if f == term:
+                total += float(np.vdot(inverse[axis], self._scaled[f, g][axis]))
+            elif g == term:
+                total += float(np.vdot(inverse[:, axis], self._scaled[f, g][:, axis]))
+        return total
 
     def shifts(self, scores: Effects) -> Effects:
         """Return c = (∂Σ/∂θ) a for each entry of θ, given one vector a of scores.
