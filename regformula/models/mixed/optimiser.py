@@ -237,14 +237,14 @@ def _search(criterion: Criterion[P], point: P, step: Array, decrement: float) ->
         if trial is not None:
             if is_close and _steepness(trial) < _steepness(point) / 2:
                 return trial
-            if trial.value < point.value - (point.noise if is_close else 0.0):
+            if trial.value < point.value:
                 return trial
         step = step / 2
     return None
 
 
 def _steepness(point: Point) -> float:
-    return float(np.linalg.norm(point.gradient * point.parameters.units))
+    return _newton_step(point, point.information + point.bend)[1]
 
 
 def _onto_boundary(criterion: Criterion[P], point: P) -> P:
