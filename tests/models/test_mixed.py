@@ -190,6 +190,18 @@ def test_statsmodels_keywords_and_names(sleep):
     assert list(by_array.cov_re) == ["Group", "Days"]
 
 
+@pytest.mark.parametrize(
+    ("data", "formula"),
+    [
+        ("lme4::sleepstudy", "Reaction ~ Days + offset(o) + (Days | Subject)"),
+        ("lme4::Pastes", "strength ~ o + (1 | batch/cask)"),
+    ],
+    ids=["slopes", "nested"],
+)
+def test_validate_agrees_with_statsmodels(data, formula):
+    assert rf.mixedlm(formula, unbalanced(data)).fit().validate().ok
+
+
 def test_predictions_are_for_the_population_or_for_known_groups(sleep, slopes):
     close(slopes.predict({"Days": [0, 1]}), np.cumsum(slopes.params))
     close(slopes.predict(sleep, groups=True), slopes.fittedvalues)
@@ -287,6 +299,15 @@ def test_a_correlation_of_one_is_exact():
     with pytest.warns(rf.RegressionWarning, match="Intercept and x in .* is exactly -1"):
         res = rf.mixedlm("y ~ x + (x | g)", data).fit()
     assert res.variances().loc[("g", "Intercept, x"), "correlation"] == -1
+
+
+def test_a_tiny_residual_variance_keeps_its_digits():
+    random, g = np.random.default_rng(0), np.repeat(np.arange(200), 5)
+    y = pd.Series(random.normal(size=200)[g] + 1e-4 * random.normal(size=1000))
+    res = rf.mixedlm("y ~ (1 | g)", {"y": y, "g": g}).fit()
+    # In a balanced design, REML gives the analysis of variance.
+    close(res.scale, y.groupby(g).var().mean(), 1e-6)
+    close(res.df_params, [199], 1e-3)
 
 
 def test_variances_that_are_not_identified_are_nan(sleep, slopes):

@@ -1,4 +1,4 @@
-"""The criteria of mixed models against their definitions: dense matrices, integrals, differences."""
+"""The criteria of mixed models against dense matrices, integrals and differences."""
 
 import numpy as np
 import pytest

@@ -19,6 +19,7 @@ from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.errors import Error, warn
+from regformula.inference.annotated import AnnotatedFrame
 from regformula.inference.nesting import check_nested, same_rows
 from regformula.models.mixed.batches import premultiplied
 from regformula.models.mixed.parameters import Parameters
@@ -61,11 +62,11 @@ class LikelihoodRatios(Comparisons):
             "chi2": chi2,
             "Pr(>Chisq)": special.chdtrc(np.abs(df), chi2),
         }
-        frame = pd.DataFrame(table)
-        frame.columns.name = "REML" if fits[0].statistic("reml") else "ML"
-        if is_refitted:
-            frame.columns.name = "refitted by ML"
-        return frame
+        method = "REML" if fits[0].statistic("reml") else "ML"
+        notes = [_REFITTED if is_refitted else f"The likelihoods are those of {method}."]
+        if len({tuple(fit.design.parts) for fit in fits}) > 1:
+            notes.append("A variance cannot be below 0, so the p-value of one is on the high side.")
+        return AnnotatedFrame.of(pd.DataFrame(table), notes, method=method)
 
     def notes(self, fits: Sequence[Fit]) -> list[str]:
         """Say if the likelihoods that are shown do not compare."""

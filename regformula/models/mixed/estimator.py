@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from regformula import limits
+from regformula.compat.twin import Twin
 from regformula.core.capabilities import (
     Capability,
     Comparable,
@@ -45,6 +46,7 @@ from regformula.models.mixed.effects import MixedEffects
 from regformula.models.mixed.problems import GeneralisedProblem, LinearProblem, Problem
 from regformula.models.mixed.statistics import STATISTICS
 from regformula.models.mixed.terms import needs_of
+from regformula.models.mixed.twin import MixedTwin
 from regformula.numerics.families import Family
 from regformula.numerics.links import Link
 
@@ -113,6 +115,7 @@ class LinearMixedModel:
             satterthwaite.EstimableFunctions(),
             Comparable(("gaussian", "identity")),
             display.LINEAR_LAYOUT,
+            MixedTwin(),
         ]
         estimate = _estimate(design, problem, working, effects, point.value, 1)
         return _extended(replace(estimate, name="MixedLM"), statistics, capabilities)
@@ -169,6 +172,7 @@ class GeneralisedMixedModel:
             Comparable((self.family.name, self.link.name, *given_alpha)),
             problem.conventions,
             display.GENERALISED_LAYOUT,
+            Lacks(Twin, "statsmodels fits no mixed GLM by maximum likelihood. Use lme4 in R."),
         ]
         estimate = _estimate(design, problem, working, effects, point.value, int(self.has_alpha))
         estimate = replace(

@@ -234,11 +234,10 @@ def _search(criterion: Criterion[P], point: P, step: Array, decrement: float) ->
     is_close = decrement < max(_CLOSE, point.noise)
     for _ in range(2 if is_close else _HALVINGS):
         trial = criterion(point.parameters.moved(step), point)
-        if trial is not None:
-            if is_close and _steepness(trial) < _steepness(point) / 2:
-                return trial
-            if trial.value < point.value:
-                return trial
+        if trial is not None and (
+            trial.value < point.value or (is_close and _steepness(trial) < _steepness(point) / 2)
+        ):
+            return trial
         step = step / 2
     return None
 
@@ -249,6 +248,7 @@ def _steepness(point: Point) -> float:
 
 def _onto_boundary(criterion: Criterion[P], point: P) -> P:
     """Set to zero each small scale that the criterion cannot tell from zero."""
+    rounding = max(_NO_WORSE * (abs(point.value) + 1e4), point.noise)
     for term, spread in enumerate(point.parameters.spreads):
         for axis in np.flatnonzero(spread.scales < _SMALL_SCALE)[::-1]:
             scales = spread.scales.copy()
@@ -256,7 +256,7 @@ def _onto_boundary(criterion: Criterion[P], point: P) -> P:
             trial = criterion(
                 point.parameters.with_spread(term, Spread(spread.axes, scales)), point
             )
-            if trial is None or trial.value > point.value + max(_NO_WORSE * (abs(point.value) + 1e4), point.noise):
+            if trial is None or trial.value > point.value + rounding:
                 break
             point = trial
     return point
