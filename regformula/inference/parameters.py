@@ -1,0 +1,107 @@
+"""What each reported parameter is: a coefficient of which column, term and equation, if any.
+
+Tables and plots need this to line up several models, to choose terms, and to leave thresholds and
+dispersions as they are where coefficients become ratios.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from regformula.core.fit import Fit
+from regformula.core.working import LinearPredictor
+from regformula.formula.terms import Term, term_label
+from regformula.inference.survival import ProportionalHazards, SurvivalCurves
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One row of ``tidy``.
+
+    Attributes
+    ----------
+    name : str
+        As in ``params``, such as "inflate_x:g[T.b]".
+    equation : str
+        The name of its linear predictor, "inflate", if the model has several.
+    column : str or None
+        The design's column, "x:g[T.b]". A further parameter, such as a threshold, has none.
+    term : Term
+        The variables of that column's term.
+    """
+
+    name: str
+    equation: str = ""
+    column: str | None = None
+    term: Term = ()
+
+    @property
+    def pieces(self) -> list[str]:
+        """The column's name for each variable of its term: "x" and "g[T.b]"."""
+        column = self.column or self.name
+        if len(self.term) < 2:
+            return [column]
+        pattern = ":".join(rf"({re.escape(variable.label)}(?:\[.*\])?)" for variable in self.term)
+        match = re.fullmatch(pattern, column, re.DOTALL)
+        return list(match.groups()) if match else [column]
+
+    @property
+    def key(self) -> Hashable:
+        """What makes it the same in two models, where ``a:b`` is ``b:a``."""
+        return self.equation, self.column is None, frozenset(self.pieces)
+
+
+def parameters_of(fit: Fit) -> list[Parameter]:
+    """Return the reported parameters, in the order of ``fit.names``."""
+    raw = [each for predictor in fit.working.predictors for each in _coefficients(fit, predictor)]
+    positions = np.arange(len(fit.working.params))[fit.shown]
+    found = []
+    for name, position in zip(fit.names.tolist(), positions.tolist(), strict=True):
+        if fit.working.jacobian is not None:
+            # A parameter is a coefficient only if it is that one alone, unchanged.
+            row = fit.working.jacobian[position]
+            used = np.flatnonzero(row)
+            position = used[0] if len(used) == 1 and row[used[0]] == 1 else None
+        same = None if position is None else raw[position]
+        if same is None or same.column is None:
+            found.append(Parameter(name))
+        elif name.endswith(same.column):
+            found.append(Parameter(name, same.equation, same.column, same.term))
+        else:
+            # The estimator gave the coefficient a name of its own.
+            found.append(Parameter(name, "", name, same.term))
+    return found
+
+
+def _coefficients(fit: Fit, predictor: LinearPredictor) -> list[Parameter]:
+    layout, schema = predictor.basis.layout, fit.schema
+    if predictor.is_constant and predictor.part is None and predictor is not fit.working.main:
+        return [Parameter(predictor.name)]
+    formulas = [schema.formula, *schema.parts.values()]
+    terms = {term_label(term): term for formula in formulas for term in formula.terms}
+    term_of = {i: terms.get(label, ()) for label, span in layout.spans.items() for i in span}
+    return [
+        Parameter(name, predictor.name, column, term_of.get(i, ()))
+        for i, (name, column) in enumerate(zip(predictor.names, layout.names, strict=True))
+    ]
+
+
+def ratio_name(fit: Fit) -> str | None:
+    """Return what an exponentiated coefficient is, if the link makes it a ratio."""
+    if fit.find(ProportionalHazards):
+        return "Hazard ratio"
+    if fit.link.name == "logit":
+        return "Odds ratio"
+    if fit.link.name != "log":
+        return None
+    if fit.find(SurvivalCurves):
+        return "Time ratio"
+    if any(predictor.part for predictor in fit.working.predictors[1:]):
+        return "Ratio"
+    if fit.conventions.event:
+        return "Risk ratio"
+    return "Rate ratio" if fit.schema.inputs.offsets else "Ratio of means"
