@@ -22,6 +22,10 @@ class Comparisons(Capability, ABC):
     def table(self, fits: Sequence[Fit]) -> pd.DataFrame:
         """Test each fit against the one before it, or raise if they are not nested."""
 
+    def for_other_terms(self, fit: Fit) -> Fit:
+        """Return a fit whose likelihood compares with those of models that have other terms."""
+        return fit
+
     def notes(self, fits: Sequence[Fit]) -> list[str]:
         """Return what a reader must know before setting these fits' measures side by side."""
         return []

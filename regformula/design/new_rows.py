@@ -23,7 +23,7 @@ from regformula.data.values import (
 from regformula.design.design import Design
 from regformula.design.inputs import Input, find_gaps
 from regformula.design.rows import Rows
-from regformula.errors import DataError, closest, count, warn
+from regformula.errors import DataError, closest, count, listing, warn
 from regformula.expressions.levels import check_known, recode
 from regformula.expressions.nodes import Apply, blaming, evaluate, walk
 from regformula.expressions.operations import as_date
@@ -99,30 +99,51 @@ def _describe(value: Value) -> str:
     return count(value.shape[1], "column") if getattr(value, "ndim", 1) > 1 else "numbers or labels"
 
 
-def rows_of(design: Design, chunk: Chunk, quiet: bool = False, also: Collection[str] = ()) -> Rows:
+def rows_of(
+    design: Design,
+    chunk: Chunk,
+    quiet: bool = False,
+    also: Collection[str] = (),
+    unseen: str = "raise",
+) -> Rows:
     """Return a chunk's rows. ``positions`` leaves out those that cannot be predicted.
 
-    ``also`` is as in `read_new`. A group that the fit did not see has the code -1.
+    ``also`` is as in `read_new`. A group that the fit did not see has the code -1. Any other
+    level that it did not see is an error, unless ``unseen`` is "nan".
     """
     schema = design.schema
     inputs = schema.inputs.for_prediction(also)
     for item in inputs.all:
         read_input(item, design, chunk)
     gaps, faults = find_gaps(inputs.all, chunk)
-    for item in inputs.all:
-        if item.is_factor and item not in inputs.groups.values():
-            value, levels = item.read(chunk), schema.levels[item]
-            with blaming(item.label):
-                check_known(value, recode(value, levels), levels)
+    strangers = [
+        _rows_with_unseen_levels(item, chunk, schema.levels[item], may_have=unseen == "nan")
+        for item in inputs.all
+        if item.is_factor and item not in inputs.groups.values()
+    ]
     if not quiet:
         for label, rows in faults.items():
             warn(f"{label} is infinite or undefined in {count(rows.sum(), 'row')}, which get NaN.")
         for label, rows in gaps.items():
             _warn_if_outside_bins(label, rows, inputs.all, chunk)
         _warn_if_extrapolating(inputs.all, chunk)
-    unusable = [*gaps.values(), *faults.values()]
+    unusable = [*gaps.values(), *faults.values(), *(rows for rows in strangers if rows.any())]
     positions = np.flatnonzero(~np.logical_or.reduce(unusable)) if unusable else None
     return schema.rows(inputs, chunk, positions)
+
+
+def _rows_with_unseen_levels(item: Input, chunk: Chunk, levels: Array, may_have: bool) -> Array:
+    value = item.read(chunk)
+    codes = recode(value, levels)
+    is_unseen = np.asarray((codes < 0) & (value.codes >= 0))
+    if not is_unseen.any():
+        return is_unseen
+    if not may_have:
+        with blaming(item.label):
+            check_known(value, codes, levels)
+    labels = listing(value.levels[np.unique(value.codes[is_unseen])].tolist(), 4)
+    warn(f"{count(is_unseen.sum(), 'row')} get NaN: {item.label} was not fitted at {labels}.")
+    return is_unseen
 
 
 def read_input(item: Input, design: Design, chunk: Chunk) -> Value:

@@ -13,6 +13,7 @@ from regformula.core.fit import Fit, Wald
 from regformula.core.quantities import Quantities
 from regformula.data.values import Array
 from regformula.inference import hypothesis_text
+from regformula.inference.coefficients import exponentiated
 from regformula.inference.estimability import check_testable
 from regformula.inference.hypothesis_text import Restrictions
 
@@ -152,11 +153,7 @@ def odds_ratios(fit: Fit, alpha: float) -> pd.DataFrame:
     """Return the exponentiated coefficients, with errors by the delta method."""
     if fit.link.name != "logit":
         raise AttributeError(f"Odds ratios need the logit link, not {fit.link.name}. See tidy().")
-    table = fit.coefficients.table(fit.names, alpha)
-    with np.errstate(over="ignore"):
-        for column in ("estimate", "conf_low", "conf_high"):
-            table[column] = np.exp(table[column])
-    return table.assign(std_error=table["std_error"] * table["estimate"])
+    return exponentiated(fit.coefficients.table(fit.names, alpha))
 
 
 def slopes_are_zero(fit: Fit) -> Wald:

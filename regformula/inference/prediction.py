@@ -26,7 +26,7 @@ from regformula.design.new_rows import as_table, read_new, rows_of
 from regformula.design.rows import Rows
 from regformula.design.stack import Stack
 from regformula.design.weightless import Weightless, weightless_rows
-from regformula.errors import DataError, Error, count, listing, warn
+from regformula.errors import DataError, Error, choose, count, listing, warn
 from regformula.inference.estimability import estimable_linear
 from regformula.inference.residuals import residuals
 
@@ -46,9 +46,16 @@ class Points:
         return cls(fit.design, fit.design.table.tally.rows)
 
     @classmethod
-    def of(cls, fit: Fit, chunk: Chunk, quiet: bool = False, also: Collection[str] = ()) -> Points:
-        """Return the rows of a chunk of new data. ``also`` is as in `read_new`."""
-        rows = rows_of(fit.design, chunk, quiet, also)
+    def of(
+        cls,
+        fit: Fit,
+        chunk: Chunk,
+        quiet: bool = False,
+        also: Collection[str] = (),
+        unseen: str = "raise",
+    ) -> Points:
+        """Return the rows of a chunk of new data. The options are those of `rows_of`."""
+        rows = rows_of(fit.design, chunk, quiet, also, unseen)
         points = cls.located(fit, rows, chunk.size)
         if lost := rows.size - points.design.table.tally.rows:
             warn(
@@ -84,14 +91,18 @@ class Points:
 
 
 def _points(
-    fit: Fit, data: Any, arrays: Mapping[str, Any], also: Collection[str] = ()
+    fit: Fit,
+    data: Any,
+    arrays: Mapping[str, Any],
+    also: Collection[str] = (),
+    unseen: str = "raise",
 ) -> tuple[Points, pd.Index]:
     if data is None:
         if arrays:
             raise Error(f"{listing(arrays, quote=False)} goes with new data.")
         return Points.fitted(fit), fit.design.index
     chunk, index = read_new(fit.design, data, arrays, also)
-    return Points.of(fit, chunk, also=also), index
+    return Points.of(fit, chunk, also=also, unseen=unseen), index
 
 
 def _warn_of_unknown(fit: Fit, points: Points, values: Array) -> None:
@@ -133,15 +144,21 @@ def fitted(fit: Fit, which: str) -> Array:
 
 
 def predict(
-    fit: Fit, data: Any, which: str, arrays: Mapping[str, Any], groups: bool = False
+    fit: Fit,
+    data: Any,
+    which: str,
+    arrays: Mapping[str, Any],
+    groups: bool = False,
+    unseen: str = "raise",
 ) -> pd.Series | pd.DataFrame:
     """Return the predictions of new data or of the fitted rows; a column for each outcome.
 
     The latter include the rows of weight 0. With ``groups``, the predictions include the
     random effects of each row's groups.
     """
+    choose("value for unseen=", unseen, ["raise", "nan"])
     outcomes, effects = fit.predictor(which).outcomes, group_effects(fit) if groups else None
-    points, index = _points(fit, data, arrays, effects.inputs if effects else ())
+    points, index = _points(fit, data, arrays, effects.inputs if effects else (), unseen)
     values = _values(fit, points, which, effects)
     if effects and points.is_new:
         _warn_of_new_groups(points)

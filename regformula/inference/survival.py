@@ -17,6 +17,7 @@ from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.new_rows import read_new, rows_of
 from regformula.errors import DataError, Error, count, warn
+from regformula.inference.coefficients import exponentiated
 
 
 class Curve(NamedTuple):
@@ -56,11 +57,7 @@ class ProportionalHazards(Capability, ABC):
 def hazard_ratios(fit: Fit, alpha: float) -> pd.DataFrame:
     """Return the exponentiated coefficients."""
     fit.require(ProportionalHazards, "hazard ratios", "Use rf.coxph, or see tidy().")
-    table = fit.coefficients.table(fit.names, alpha)
-    with np.errstate(over="ignore"):
-        for column in ("estimate", "conf_low", "conf_high"):
-            table[column] = np.exp(table[column])
-    return table.assign(std_error=table["std_error"] * table["estimate"])
+    return exponentiated(fit.coefficients.table(fit.names, alpha))
 
 
 def proportional_hazards(fit: Fit, transform: str) -> pd.DataFrame:

@@ -12,13 +12,15 @@ from regformula.core.estimate import ROW_OPTIONS, Estimator
 from regformula.core.fit import Fit
 from regformula.data.source import Source
 from regformula.data.values import Array
-from regformula.design.design import Design
+from regformula.design.design import Design, Origin
 from regformula.design.request import Request, expand
 from regformula.design.rows import InMemory
 from regformula.errors import Error, warn
 from regformula.expressions.scope import Scope
 from regformula.formula import parser
+from regformula.formula.terms import Variable
 from regformula.inference.covariance import choose_type, with_covariance
+from regformula.interface.by_group import Results, fit_by
 from regformula.interface.compiling import compile_for
 from regformula.interface.options import with_clusters
 from regformula.interface.result import Result
@@ -128,13 +130,48 @@ class Model:
         fitted._shown, fitted._fit = fit.design, fit
         return fitted
 
+    def fit_by(self, by: Any, **options: Any) -> Results:
+        """Fit each group of rows on its own.
+
+        Parameters
+        ----------
+        by : str, list of str or array_like
+            The columns whose values make the groups, or a label for each row.
+        **options
+            As for `fit`.
+
+        Returns
+        -------
+        Results
+            A mapping from each label to the `Result` of that group alone, with ``tidy()`` and
+            ``glance()`` for all. A group that cannot be fitted is in its ``failures``.
+        """
+        return fit_by(self, self._design, by, options)
+
     def update(self, change: str) -> Model:
         """Return the model with another formula, in which ``.`` stands for the present side."""
+        return self._with_formula(parser.update(replace(self._request.formula, removed=()), change))
+
+    def _with_formula(self, text: str) -> Model:
         origin = self._design.origin
         assert origin is not None
-        text = parser.update(replace(self._request.formula, removed=()), change)
         request = replace(self._request, formula=expand(text, origin.source))
         return Model(text, request, origin.source, origin.scope.reopened(), self.estimator)
+
+    def _restricted(self, subset: Variable, origin: Origin, design: Design | None) -> Model:
+        """Return the model of another subset, which is compiled unless its design is given."""
+        request = replace(self._request, subset=subset)
+        if design is None:
+            return Model(self.formula, request, origin.source, origin.scope, self.estimator)
+        origin = replace(origin, request=replace(origin.request, subset=subset))
+        model = copy.copy(self)
+        model._request, model._fit = request, None
+        model._design = model._shown = replace(design, origin=origin)
+        return model
+
+    def _estimated(self, **options: Any) -> Fit:
+        """Return the fit under the estimator's own covariance, with no warnings."""
+        return Fit.of(self.estimator, self._design, **options)
 
     @property
     def endog(self) -> Array:
@@ -172,7 +209,7 @@ class Model:
             if name not in MODEL_ATTRIBUTES:
                 return object.__getattribute__(self, name)
             if self._fit is None:
-                self._fit = Fit.of(self.estimator, self._design)
+                self._fit = self._estimated()
             return model_attribute(self._fit, name)
 
     def __repr__(self) -> str:

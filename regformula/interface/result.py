@@ -17,6 +17,7 @@ from regformula.data.values import Array
 from regformula.errors import Error
 from regformula.inference import (
     anova,
+    coefficients,
     diagnostics,
     hypotheses,
     inflation,
@@ -30,8 +31,10 @@ from regformula.inference import (
     survival,
     wild,
 )
+from regformula.interface import cross_validation, stepwise
 from regformula.interface.attributes import Attributes
 from regformula.report import layout, summary
+from regformula.report.boxcox import BoxCox
 from regformula.report.equation import Equation, equation
 from regformula.report.formats import Style
 from regformula.report.margins import Margins
@@ -85,9 +88,22 @@ class Result(Attributes, StatsmodelsMethods):
         """Return the covariance matrix of the coefficients."""
         return pd.DataFrame(self._fit.cov_params, self._fit.names, self._fit.names, copy=True)
 
-    def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Return the coefficients with their tests and intervals, under broom's column names."""
-        return self._fit.coefficients.table(self._fit.names, alpha)
+    def tidy(
+        self, alpha: float = 0.05, *, exponentiate: bool = False, standardize: bool = False
+    ) -> pd.DataFrame:
+        """Return the coefficients with their tests and intervals, under broom's column names.
+
+        Parameters
+        ----------
+        alpha : float
+            0.05 gives 95% intervals.
+        exponentiate : bool
+            Give odds, rate or hazard ratios. A further parameter, such as alpha, stays as it is.
+        standardize : bool
+            Give each coefficient per standard deviation of its column and, in a linear model, in
+            standard deviations of the response.
+        """
+        return coefficients.tidy(self._fit, alpha, exponentiate, standardize)
 
     def odds_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return `tidy` for the exponentiated coefficients of a model with the logit link.
@@ -115,6 +131,7 @@ class Result(Attributes, StatsmodelsMethods):
         exposure: Any = None,
         transform: bool = True,
         groups: bool = False,
+        unseen: str = "raise",
     ) -> pd.Series:
         """Predict one value for each row, NaN where an input is missing.
 
@@ -130,12 +147,15 @@ class Result(Attributes, StatsmodelsMethods):
         groups : bool
             In a mixed model, add the effects of each row's groups. By default the prediction is for
             the population, and so it is for a group that was not fitted.
+        unseen : {"raise", "nan"}
+            What to do with a level that was not fitted. "nan" counts such rows in a warning.
         transform : bool
             If False, ``exog`` is a design matrix rather than data.
         """
         if not transform and exog is not None:
             return predict_from_matrix(self._fit, exog, which, offset, exposure)
-        return prediction.predict(self._fit, exog, which, self._arrays(offset, exposure), groups)
+        arrays = self._arrays(offset, exposure)
+        return prediction.predict(self._fit, exog, which, arrays, groups, unseen)
 
     def get_prediction(
         self,
@@ -420,6 +440,47 @@ class Result(Attributes, StatsmodelsMethods):
         ``quantile([0.025, 0.975])`` are percentile intervals.
         """
         return random_effects.parametric_bootstrap(self._fit, reps, seed, progress)
+
+    # Other models
+
+    def step(self, criterion: str = "aic", direction: str = "backward") -> Result:
+        """Return the fit of the terms that a stepwise search keeps.
+
+        Every model is fitted to this fit's rows, and none has an interaction without the terms
+        within it. The result's ``steps`` and its summary show the path.
+
+        Parameters
+        ----------
+        criterion : {"aic", "bic"}
+        direction : {"backward", "both", "forward"}
+            "both" may take back a term that it dropped. "forward" starts from the intercept.
+        """
+        model, with_history = stepwise.step(self.model, self._fit, criterion, direction)
+        chosen = model.fit(**self._options)
+        return Result(chosen.model, with_history(chosen._fit), chosen._options)
+
+    def cross_validate(self, folds: Any = 10, seed: int = 0) -> pd.DataFrame:
+        """Return the error on each fold of the model made afresh from the other rows.
+
+        Parameters
+        ----------
+        folds : int, "loo", str or array_like
+            How many folds to deal the rows into, or the clusters if the errors are clustered.
+            "loo" leaves out each in turn. A column or an array gives each row's fold.
+        seed : int
+            For the dealing.
+
+        Returns
+        -------
+        DataFrame
+            A row for each fold, with ``rmse``, or ``log_loss`` where the model gives
+            probabilities. ``attrs`` has the same over all rows.
+        """
+        return cross_validation.cross_validate(self.model, self._fit, folds, seed)
+
+    def boxcox(self) -> BoxCox:
+        """Return the power of the response that best suits a linear model, with its interval."""
+        return BoxCox(self._fit)
 
     # Output
 

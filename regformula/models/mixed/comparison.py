@@ -68,6 +68,10 @@ class LikelihoodRatios(Comparisons):
             notes.append("A variance cannot be below 0, so the p-value of one is on the high side.")
         return AnnotatedFrame.of(pd.DataFrame(table), notes, method=method)
 
+    def for_other_terms(self, fit: Fit) -> Fit:
+        """Return the fit by ML, since a REML criterion depends on the fixed terms."""
+        return _by_ml(fit)
+
     def notes(self, fits: Sequence[Fit]) -> list[str]:
         """Say if the likelihoods that are shown do not compare."""
         if _likelihoods_compare(fits):

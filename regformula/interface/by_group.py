@@ -1,0 +1,143 @@
+"""One fit for each group of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from regformula.core.quantities import BROOM
+from regformula.data.values import Array
+from regformula.design.design import Design
+from regformula.design.learned import learned_variables
+from regformula.design.rows import InMemory
+from regformula.errors import DataError, Error, count, listing, warn
+from regformula.interface.result import Result, fit_of
+from regformula.interface.splitting import Splitting, group_codes, in_memory
+from regformula.report.layout import glance
+
+if TYPE_CHECKING:
+    from regformula.interface.model import Model
+
+
+class Results(Mapping[Hashable, Result]):
+    """The fits of the groups, by label.
+
+    Attributes
+    ----------
+    failures : dict
+        The error of each group that could not be fitted. Those are not in the mapping.
+    """
+
+    def __init__(
+        self, names: list[Any], results: dict[Hashable, Result], failures: dict[Hashable, Error]
+    ) -> None:
+        self._names, self._results, self.failures = names, results, failures
+
+    def __getitem__(self, label: Hashable) -> Result:
+        if label in self.failures:
+            raise KeyError(f"The fit of {label!r} failed: {self.failures[label]}")
+        return self._results[label]
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._results)
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    def _index(self) -> pd.Index:
+        labels = list(self._results)
+        if len(self._names) > 1:
+            return pd.MultiIndex.from_tuples(labels, names=self._names)
+        return pd.Index(labels, name=self._names[0], tupleize_cols=False)
+
+    def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return every group's coefficients, indexed by group and term."""
+        fits = [fit_of(result) for result in self._results.values()]
+        index = self._index().repeat([len(fit.names) for fit in fits]).to_frame(index=False)
+        index["term"] = [name for fit in fits for name in fit.names.tolist()]
+        values = np.vstack([fit.coefficients.columns(alpha) for fit in fits])
+        return pd.DataFrame(values, pd.MultiIndex.from_frame(index), BROOM)
+
+    def glance(self) -> pd.DataFrame:
+        """Return the measures of fit, with a row for each group."""
+        return pd.DataFrame([glance(fit_of(r)) for r in self._results.values()], self._index())
+
+    def __repr__(self) -> str:
+        failed = f"; {len(self.failures):,} failed, see .failures" if self.failures else ""
+        return f"<{count(len(self), 'fit')} by {listing(self._names)}{failed}. See tidy().>"
+
+
+def fit_by(model: Model, design: Design, by: Any, options: Mapping[str, Any]) -> Results:
+    """Fit a model to each group of its design's rows."""
+    origin, source, table = in_memory(design, "fit_by()")
+    subset = table.places
+    if table.tally.missing or table.tally.weightless:
+        # Each group gets its dropped rows too, so that it can report them.
+        subset = np.arange(source.size) if origin.chosen is None else origin.chosen
+    codes = np.full(source.size, -1)
+    codes[subset], labels = group_codes(source, "group", by, subset)
+    if unlabelled := np.count_nonzero(codes[subset] < 0):
+        warn(f"{count(unlabelled, 'row')} have no group, and so are in no fit.")
+    splitting, sharing = Splitting.of(model, design, codes), _Sharing(design, codes, len(labels))
+    results: dict[Hashable, Result] = {}
+    failures: dict[Hashable, Error] = {}
+    for code, label in enumerate(labels.tolist()):
+        try:
+            results[label] = splitting.model_of(code, sharing.design_of(code)).fit(**options)
+        except Error as error:
+            failures[label] = error
+        except np.linalg.LinAlgError as error:
+            failures[label] = DataError(f"The estimator failed: {error}.")
+    if failures:
+        label, reason = next(iter(failures.items()))
+        if not results:
+            raise type(reason)(f"No group could be fitted. In {label!r}: {reason}")
+        warn(
+            f"{count(len(failures), 'group')} could not be fitted ({listing(failures, 5)}); "
+            f".failures has each reason. In {label!r}: {reason}"
+        )
+    return Results(list(labels.names), results, failures)
+
+
+class _Sharing:
+    """Gives a group its rows of the compiled design, if compiling it alone would give the same.
+
+    That is so if nothing is learned from the data but levels, and the group has all of those and
+    has dropped no row.
+    """
+
+    def __init__(self, design: Design, codes: Array, size: int) -> None:
+        self._design, self._is_shared = design, np.zeros(size, dtype=bool)
+        table, inputs, origin = design.table, design.schema.inputs, design.origin
+        has_groups = inputs.absorbed or inputs.clusters or inputs.groups or inputs.numbers
+        if not isinstance(table, InMemory) or not origin or has_groups or design.schema.notes:
+            return
+        if learned_variables(origin):
+            return
+        fitted = codes[table.places]
+        sizes = np.bincount(fitted + 1, minlength=size + 1)
+        order = np.argsort(fitted, kind="stable")
+        self._members = np.split(order, np.cumsum(sizes)[:-1])[1:]
+        is_shared = sizes[1:] == np.bincount(codes + 1, minlength=size + 1)[1:]
+        rows = design.held("fit_by()")
+        factors = list(zip(inputs.factors, rows.codes, strict=True))
+        if inputs.response and inputs.response.is_factor:
+            factors.append((inputs.response, rows.response.astype(int)))
+        for item, values in factors:
+            levels = len(design.schema.levels[item])
+            cells = pd.unique((fitted + 1) * np.int64(levels) + values)
+            is_shared &= np.bincount(cells // levels, minlength=size + 1)[1:] == levels
+        self._table, self._is_shared = table, is_shared & (sizes[1:] > len(design.names))
+
+    def design_of(self, code: int) -> Design | None:
+        """Return a group's design, or None if it must be compiled."""
+        if not self._is_shared[code] or self._table.tally.weightless:
+            return None
+        rows = self._table.rows.select(self._members[code])
+        return replace(
+            self._design, table=replace(self._table, rows=rows, tally=InMemory.of(rows).tally)
+        )

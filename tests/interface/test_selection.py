@@ -1,0 +1,104 @@
+"""Stepwise choice, cross-validation, Box-Cox and rescaled coefficients, against R."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import statsmodels.formula.api as smf
+from support import close
+
+import regformula as rf
+
+R = json.loads((Path(__file__).parents[1] / "reference" / "selection.json").read_text())
+LINEAR = "bwt ~ (age + lwt + smoke)^2 + race + ptl + ht + ui + ftv"
+LOGIT = "low ~ age * smoke + lwt + race + ptl + ht + ui + ftv"
+
+
+@pytest.fixture(scope="module")
+def births():
+    data = rf.datasets.load("MASS::birthwt").reset_index(drop=True)
+    return data.assign(race=data.race.astype("category"), fold=(data.index + 1) % 5)
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        ("aic", {}),
+        ("bic", {"criterion": "bic"}),
+        ("forward", {"direction": "forward"}),
+        ("logit", {}),
+    ],
+)
+def test_step_chooses_as_r_does(births, case, options):
+    model = rf.logit(LOGIT, births) if case == "logit" else rf.ols(LINEAR, births)
+    res = model.fit().step(**options)
+    assert set(res.anova().index) - {"Residual"} == set(R["steps"][case]["terms"])
+    close(res.llf, R["steps"][case]["loglik"], 1e-8)
+    assert "stepwise" in str(res)
+
+
+def test_step_keeps_one_set_of_rows_and_the_covariance(births):
+    gappy = births.assign(ftv=births.ftv.mask(births.index < 9))
+    res = rf.ols("bwt ~ ftv + ui", gappy).fit(cov_type="HC3").step()
+    close(res.bse, smf.ols("bwt ~ ui", births[9:]).fit(cov_type="HC3").bse)
+    assert "Dropped 9 rows" in str(res)
+
+
+def test_step_compares_mixed_models_by_maximum_likelihood(panel):
+    data = panel.dropna()
+    res = rf.mixedlm("y ~ x + w + (1 | firm)", data).fit().step()
+    close(res.steps.iloc[0], rf.mixedlm("y ~ x + w + (1 | firm)", data).fit(reml=False).aic)
+
+
+@pytest.mark.filterwarnings("ignore:.*extrapolated")
+def test_each_fold_learns_its_own_transforms(births):
+    linear = rf.ols("bwt ~ ns(lwt, 3) + race", births).fit().cross_validate("fold")
+    close(linear["rmse"], R["folds"]["rmse"])
+    logit = rf.logit("low ~ scale(lwt) + race", births).fit().cross_validate("fold")
+    close(logit["log_loss"], R["folds"]["log_loss"], 1e-7)
+
+
+def test_leave_one_out_is_statsmodels_press(births):
+    table = rf.ols("bwt ~ poly(lwt, 2) + race", births).fit().cross_validate("loo")
+    press = smf.ols("bwt ~ lwt + I(lwt**2) + race", births).fit().get_influence().resid_press
+    close(table["rmse"], np.abs(press))
+    close(table.attrs["rmse"], np.sqrt(np.mean(press**2)))
+    refits = rf.glm("bwt ~ lwt + I(lwt**2) + race", births[:150:4]).fit().cross_validate("loo")
+    exact = smf.ols("bwt ~ lwt + I(lwt**2) + race", births[:150:4]).fit().get_influence()
+    close(refits["rmse"], np.abs(exact.resid_press), 1e-7)
+
+
+def test_folds_keep_clusters_whole_and_count_lost_rows(births):
+    res = rf.ols("bwt ~ lwt", births).fit(cluster="race")
+    assert sorted(res.cross_validate(3)["nobs"]) == sorted(births.race.value_counts())
+    with pytest.warns(rf.RegressionWarning, match="1 row could not be predicted"):
+        table = rf.ols("bwt ~ C(ptl)", births).fit().cross_validate("fold")
+    assert table["nobs"].sum() == len(births) - 1
+
+
+def test_boxcox():
+    trees = rf.datasets.load("datasets::trees")
+    power = rf.ols("Volume ~ log(Height) + log(Girth)", trees).fit().boxcox()
+    close([power.lmbda, *power.interval], R["boxcox"], 0, 1e-5)  # R's grid has steps of 1e-5.
+    x, y = power.plot().axes[0].lines[0].get_data()
+    assert abs(x[np.argmax(y)] - power.lmbda) <= x[1] - x[0]
+    with pytest.raises(rf.DataError, match="zero or negative"):
+        rf.ols("I(Volume - 20) ~ Height", trees).fit().boxcox()
+
+
+def test_standardised_and_exponentiated_coefficients(births):
+    table = rf.ols("bwt ~ lwt + smoke", births).fit().tidy(standardize=True)
+    close(table.iloc[1:, :2], R["standardized"])
+    assert table.loc["Intercept", "estimate"] == 0
+    ours = rf.negativebinomial("ftv ~ age", births).fit().tidy(exponentiate=True)
+    theirs = smf.negativebinomial("ftv ~ age", births).fit(disp=0, method="newton")
+    close(ours[["conf_low", "conf_high"]][:2], np.exp(theirs.conf_int()[:2]), 1e-6)
+    close(ours.loc["alpha", "estimate"], theirs.params["alpha"], 1e-6)
+
+
+def test_unseen_levels_are_counted_if_asked(births):
+    res = rf.ols("bwt ~ C(ptl)", births[births.ptl < 2]).fit()
+    with pytest.warns(rf.RegressionWarning, match="6 rows get NaN"):
+        predicted = res.predict(births, unseen="nan")
+    close(predicted, births.groupby("ptl").bwt.transform("mean").where(births.ptl < 2))
