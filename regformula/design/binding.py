@@ -23,6 +23,7 @@ from regformula.design.rows import offset_name
 from regformula.design.subset import subset_of
 from regformula.design.uses import columns_by_use
 from regformula.errors import FormulaError
+from regformula.expressions.derivatives import restores_sign
 from regformula.expressions.indicators import Indicators, split_indicators
 from regformula.expressions.learning import Learner
 from regformula.expressions.nodes import (
@@ -317,7 +318,8 @@ class _Binder:
 
     def _monomial(self, label: str, node: Node) -> Monomial:
         if isinstance(node, Apply) and not node.keywords:
-            if node.function == PRODUCT and all(arg.columns for arg in node.args):
+            is_product = node.function == PRODUCT and all(arg.columns for arg in node.args)
+            if is_product and not restores_sign(node):
                 return multiply(*(self._monomial(label, arg) for arg in node.args))
             if node.function == POWER and isinstance(node.args[-1], Constant):
                 exponent = node.args[-1].value

@@ -85,7 +85,8 @@ class Differentiator:
     def derivative(self, node: Node, chunk: Chunk) -> Numbers:
         """Return the derivative in each row, of a node whose variation is not unknown.
 
-        It is infinite or NaN where there is none, as for ``sqrt(x)`` at 0.
+        It is infinite where there is none, as for ``sqrt(x)`` at 0. It is NaN where the chain rule
+        gives ∞ × 0 and cannot tell, as for ``sqrt(pmax(x, 0))`` below 0.
         """
         if self.is_variable(node):
             return 1.0
@@ -104,7 +105,7 @@ class Differentiator:
             return inner
         if inner is Variation.STEPS or self._is_step(node):
             return Variation.STEPS
-        if not node.rowwise or node.function.name not in _RULES:
+        if not node.rowwise or node.function.name not in _RULES or restores_sign(node):
             return Variation.UNKNOWN
         return inner
 
@@ -120,6 +121,8 @@ class Differentiator:
             return not self._changes_nothing(node)
         if name in _CHOICES:
             return all(map(self._is_flat, _Call(node, self.fitted).nodes("test", "yes", "no")[1:]))
+        if name in _RECODINGS:
+            return len(node.columns) == 1 and is_two_valued(as_float(value))
         if name == "replace":
             return not np.any(_replace(_Call(node, self.fitted), [1.0]))
         if name == "spline":
@@ -135,6 +138,27 @@ class Differentiator:
             return False
         after = as_float(evaluate(node, self.fitted))
         return np.array_equal(_in_days(before), after, equal_nan=True)
+
+
+def is_two_valued(x: Array) -> bool:
+    """Return whether numbers have exactly two distinct values, besides gaps."""
+    first = x[:8]
+    if len(set(first[~np.isnan(first)].tolist())) > 2:
+        return False
+    low, high = np.nanmin(x), np.nanmax(x)
+    return bool(low < high and not ((x > low) & (x < high)).any())
+
+
+def restores_sign(node: Apply) -> bool:
+    """Return whether a node is a product such as ``sign(x) * log1p(abs(x))``.
+
+    It may be smooth at 0, where holding the sign fixed would give it a slope of 0.
+    """
+    if node.function.name not in ("*", "multiply"):
+        return False
+    signs = [arg for arg in node.args if isinstance(arg, Apply) and arg.function.name == "sign"]
+    others = {name for arg in node.args if arg not in signs for name in arg.columns}
+    return any(others.intersection(sign.columns) for sign in signs)
 
 
 @dataclass(frozen=True)
@@ -187,9 +211,10 @@ def _by_row(*values: Numbers) -> list[Numbers]:
 
 
 def _chain(partial_derivative: Numbers, change: Numbers) -> Numbers:
-    """Return ∂f/∂u · du/dx. Where u stands still so does f, even if ∂f/∂u is infinite there."""
-    partial_derivative, change = _by_row(partial_derivative, change)
-    return np.where(change == 0, 0.0, partial_derivative * change)
+    """Return ∂f/∂u · du/dx. A u that does not depend on x adds nothing, whatever ∂f/∂u is."""
+    if np.ndim(change) == 0 and change == 0:
+        return 0.0
+    return np.multiply(*_by_row(partial_derivative, change))
 
 
 def _total(parts: Sequence[Numbers]) -> Numbers:
@@ -314,6 +339,8 @@ _ROUNDINGS = frozenset(
     "round rint floor ceil trunc truncated // floor_divide astype int float dt.days "
     "read_numbers".split()
 )
+# These recode a count as a dummy if they leave two values, as t %% 2 and pmin(visits, 1) do.
+_RECODINGS = frozenset(["%", "remainder", "pmin", "pmax", "minimum", "maximum", "clip"])
 _CHOICES = frozenset(["if", "ifelse", "where"])
 
 # The partial derivatives of each function, in the order of its operands.

@@ -2,7 +2,7 @@
 
 The central difference D(h) = (f(x + h) − f(x − h)) / 2h is taken at ever shorter steps h. A row's
 derivative is accepted when two successive D agree, and the bend f(x + h) − 2 f(x) + f(x − h) has
-shrunk. Across a jump neither happens, since D grows as 1/h and the bend stays, so a jump is never
+shrunk in step. Across a jump neither happens, since D grows as 1/h and the bend stays, so a jump is never
 mistaken for a slope. At a corner both happen, and D is the mean of the two sides.
 """
 
@@ -52,8 +52,9 @@ def verified_slopes(function: Callable[[Array], Array], x: Array, spread: float)
             fine = _difference(function, x, middle, step)
             allowed = _AGREEMENT * np.abs(fine.slope) + noise / fine.width
             agrees = np.abs(fine.slope - coarse.slope) <= allowed
-            is_continuous = fine.bend <= coarse.bend / 2 + noise + _AGREEMENT * fine.width * np.abs(
-                fine.slope
+            is_continuous = (
+                fine.bend
+                <= coarse.bend * 2 / _SHRINK + noise + _AGREEMENT * fine.width * np.abs(fine.slope)
             )
             has_settled = is_open & agrees & is_continuous & np.isfinite(allowed)
             slopes[has_settled] = fine.slope[has_settled]

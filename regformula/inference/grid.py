@@ -31,6 +31,7 @@ from regformula.design.inputs import Input, Inputs
 from regformula.design.rows import InMemory, Rows
 from regformula.design.schema import Schema
 from regformula.errors import DataError, FormulaError, closest, listing
+from regformula.expressions.derivatives import is_two_valued
 from regformula.expressions.levels import SeenLevels, recode
 from regformula.expressions.nodes import blaming
 from regformula.formula.terms import Term
@@ -268,15 +269,6 @@ class Predictors:
                 raise DataError(f"at= gives no value for {name}.")
             options[self.find(name)] = listed
         return options
-
-
-def is_two_valued(x: Array) -> bool:
-    """Return whether numbers have exactly two distinct values, besides gaps."""
-    first = x[:8]
-    if len(set(first[first == first].tolist())) > 2:
-        return False
-    low, high = np.nanmin(x), np.nanmax(x)
-    return bool(low < high and not ((x > low) & (x < high)).any())
 
 
 def determines(codes: Array, values: Array) -> bool:

@@ -240,6 +240,9 @@ class Scenario:
                 match differentiator.variation(item.node):
                     case Variation.SMOOTH:
                         tangent = differentiator.derivative(item.node, self.chunk)
+                        if (is_open := np.isnan(tangent)).any():
+                            found = self._by_differences(item, variable)
+                            tangent = np.where(is_open, found, tangent)
                     case Variation.UNKNOWN:
                         tangent = self._by_differences(item, variable)
                     case _:

@@ -26,10 +26,10 @@ ADJUSTMENTS = {
 }
 # The quadrature of the studentised range is good to about 1e-11. Below this, Bonferroni's bound
 # is the more accurate.
-_SMALLEST_RANGE_TAIL = 1e-9
+_RANGE_ACCURACY = 1e-9
 # The multivariate t is integrated at this many quasi-random points, to about 1e-4, so Bonferroni's
 # bound takes over sooner.
-_POINTS, _SMALLEST_JOINT_TAIL = 20_000, 1e-4
+_POINTS, _JOINT_ACCURACY = 10_000, 1e-4
 # So many degrees of freedom make t the normal distribution, to the accuracy of that integral.
 _NORMAL_DF = 1e7
 
@@ -56,14 +56,14 @@ def adjusted(
 
     dfs = np.broadcast_to(tests.df if tests.use_t else np.inf, count)
     narrowest = np.broadcast_to(tests.critical(alpha), count)
-    smallest = _SMALLEST_RANGE_TAIL if adjust == "tukey" else _SMALLEST_JOINT_TAIL
+    accuracy = _RANGE_ACCURACY if adjust == "tukey" else _JOINT_ACCURACY
     p_values, critical = bounds.copy(), np.empty(count)
     for df in np.unique(dfs):
         tail = _range_tail(means, df) if adjust == "tukey" else _joint_tail(cov, df)
         rows = np.flatnonzero(dfs == df)
-        for row in rows[bounds[rows] >= smallest]:
+        for row in rows[bounds[rows] >= accuracy]:
             p_values[row] = max(tail(abs(tests.statistics[row])), plain[row])
-        critical[rows] = _quantile(tail, alpha, narrowest[rows[0]], widest[rows[0]])
+        critical[rows] = _quantile(tail, alpha, narrowest[rows[0]], widest[rows[0]], accuracy)
     return np.minimum(p_values, bounds), critical
 
 
@@ -88,7 +88,9 @@ def _joint_tail(cov: Array, df: float) -> Callable[[float], float]:
     return tail
 
 
-def _quantile(tail: Callable[[float], float], alpha: float, low: float, high: float) -> float:
+def _quantile(
+    tail: Callable[[float], float], alpha: float, low: float, high: float, accuracy: float
+) -> float:
     """Return the t with a tail of alpha. It lies between the plain one and Bonferroni's."""
     from scipy.optimize import brentq
 
@@ -98,4 +100,4 @@ def _quantile(tail: Callable[[float], float], alpha: float, low: float, high: fl
 
     if excess(high) >= 0:
         return high
-    return low if excess(low) <= 0 else float(brentq(excess, low, high, rtol=1e-10))
+    return low if excess(low) <= 0 else float(brentq(excess, low, high, rtol=accuracy / 10))

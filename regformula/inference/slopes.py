@@ -26,6 +26,7 @@ from regformula.core.capabilities import Focus
 from regformula.core.fit import Fit
 from regformula.data.values import Array, Factor, as_float
 from regformula.errors import DataError, choose
+from regformula.expressions.derivatives import is_two_valued
 from regformula.expressions.nodes import Column
 from regformula.formula.terms import term_label
 from regformula.inference.annotated import annotated, outcomes_of, scale_of
@@ -33,7 +34,7 @@ from regformula.inference.averaging import Averager, through
 from regformula.inference.block_sums import is_linear
 from regformula.inference.equations import Move, equations_of
 from regformula.inference.estimability import Estimability, inferred
-from regformula.inference.grid import Predictors, as_list, combinations, is_two_valued
+from regformula.inference.grid import Predictors, as_list, combinations
 from regformula.inference.linearised import Linearised
 from regformula.inference.moves import Scenario, typical_change
 

@@ -86,7 +86,7 @@ def test_the_chain_rule_agrees_with_differences(text):
         ("ifelse(k > 0, k, 0)", "k", [0, 0, 0.5, 1, 1]),
         ("ifelse(k > 0, k + 5, 0)", "k", [0, 0, 0, 1, 1]),
         ("ifelse(k > 0, log(k), 7)", "k", [0, 0, 0, 1, 0.5]),
-        ("sqrt(k * (k >= 0))", "k", [0, 0, np.inf, 0.5, 8**-0.5]),
+        ("sqrt(k * (k >= 0))", "k", [np.nan, np.nan, np.inf, 0.5, 8**-0.5]),
         ("(day - day.min()).dt.days", "day", [1] * 5),
         ("(day - '2020-01-01') / pd.Timedelta(days=4)", "day", [0.25] * 5),
     ],

@@ -46,6 +46,11 @@ def curve(values):
         ("k + sign(k)", "k", "k + sign(t - 2)"),
         ("round(k) + I(k**2)", "k", "poly(k, 2)"),
         ("k.astype(int)", "k", "k"),
+        ("t + I(t %% 2)", "t", "t + I(t %% 2 == 1)"),
+        ("pmin(t, 1)", "t", "I(t > 0)"),
+        ("I(sign(k) * abs(k))", "k", "k"),
+        ("np.cbrt(k**3)", "k", "k"),
+        ("sqrt(pmax(x, 0))", "x", "ifelse(x > 0, sqrt(x), 0)"),
         ("floor(x)", "x", "floored"),
         ("curve(x)", "x", "I(x + sin(x))"),
         ("x.apply(np.tanh)", "x", "tanh(x)"),
@@ -62,7 +67,16 @@ def test_spellings_of_a_term(units, model, response, terms, variable, plain):
 
 
 @pytest.mark.parametrize(
-    "term", ["np.cbrt(k)", "sqrt(t)", "k + step(k)", "x.rank()", "ifelse(k, x, 0)"]
+    "term",
+    [
+        "np.cbrt(k)",
+        "sqrt(t)",
+        "sqrt(abs(k))",
+        "I(sign(k) * sqrt(abs(k)))",
+        "k + step(k)",
+        "x.rank()",
+        "ifelse(k, x, 0)",
+    ],
 )
 def test_what_has_no_slope_is_refused(units, term):
     with pytest.raises(rf.DataError, match=r"no derivative|other rows|no slope"):
