@@ -2,8 +2,8 @@
 
 The central difference D(h) = (f(x + h) − f(x − h)) / 2h is taken at ever shorter steps h. A row's
 derivative is accepted when two successive D agree, and the bend f(x + h) − 2 f(x) + f(x − h) has
-shrunk in step. Across a jump neither happens, since D grows as 1/h and the bend stays, so a jump is never
-mistaken for a slope. At a corner both happen, and D is the mean of the two sides.
+shrunk with h. Across a jump neither happens, since D grows as 1/h and the bend stays, so a jump is
+never mistaken for a slope. At a corner both happen, and D is the mean of the two sides.
 """
 
 from __future__ import annotations

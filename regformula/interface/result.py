@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from regformula.compat import validation
 from regformula.compat.columns import labels_from
 from regformula.compat.methods import StatsmodelsMethods, predict_from_matrix, with_given_covariance
+from regformula.core.capabilities import Focus
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error
@@ -574,7 +575,9 @@ class Result(Attributes, StatsmodelsMethods):
         """Fit a changed formula in the same way. ``.`` stands for the present side."""
         if type(self._fit.estimator) is not type(self.model.estimator):
             raise Error("This fit is a part of another, as a first stage is. Update that one.")
-        return self.model.update(formula).fit(**self._options)
+        updated, focus = self.model.update(formula).fit(**self._options), self._fit.find(Focus)
+        # The model knows nothing of a focus that partial() gave this result.
+        return updated.partial(focus.labels) if focus and not updated._fit.find(Focus) else updated
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default would name __class__, which may be made up for statsmodels' type checks.

@@ -182,3 +182,8 @@ def test_partial_slopes_are_those_of_the_focal_column(units):
     res = rf.ols("y ~ C(t) + x", units).fit()
     close(res.partial("C(t)[T.2]").slopes(), res.tidy().loc[["C(t)[T.2]"]])
     assert len(res.partial("C(t)").slopes()) == 5
+
+
+def test_update_keeps_the_focal_term(units):
+    updated = rf.ols("y ~ x + t", units).fit().partial("x").update(". ~ . + tr")
+    close(updated.tidy(), rf.ols("y ~ x + t + tr", units).fit().tidy().loc[["x"]])
