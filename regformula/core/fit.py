@@ -325,7 +325,7 @@ class Fit:
         """Warn if the covariance was too singular for any of some tests."""
         lost = [test for test in tests if test.rank and np.isnan(test.chi2)]
         if lost and self.covariance.floor is not None:
-            warn(self.covariance.explain(f"all restrictions of {count(len(lost), 'test')}")[0])
+            warn(self.covariance.explain(f"the restrictions in {count(len(lost), 'test')}")[0])
 
     def _is_unknown(self, gradients: Array) -> Array:
         unknown = self.covariance.unknown

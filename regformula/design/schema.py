@@ -24,7 +24,7 @@ from regformula.design.layout import Codings, Layout, combination_of, typical, w
 from regformula.design.response import Censoring, check_labels, empty_labels
 from regformula.design.rows import Rows
 from regformula.errors import listing, warn
-from regformula.expressions.contrasts import Contrast, Sum, Treatment
+from regformula.expressions.contrasts import Contrast, Treatment
 from regformula.expressions.levels import SeenLevels, recode
 from regformula.expressions.nodes import blaming
 from regformula.formula.terms import Formula
@@ -87,13 +87,6 @@ class Schema:
         """The label of the response."""
         assert self.formula.response is not None
         return self.formula.response.label
-
-    def sum_coded(self, part: str | None = None) -> Layout:
-        """Return the layout, or a part's, in which every factor's effects sum to zero."""
-        levels = [self.levels[item] for item in self.inputs.factors]
-        coder = Coder(self.variables, levels, [Sum()] * len(levels))
-        formula = self.formula if part is None else self.parts[part]
-        return coder.layout(formula.terms, self.layout.centres, self.layout.coarse)
 
     def evaluate(self, chunk: Chunk) -> tuple[Rows, Tally]:
         """Return the usable rows of a chunk of the fitted data."""

@@ -22,8 +22,7 @@ from regformula.core.comparisons import TermHypotheses
 from regformula.core.fit import Fit, Wald
 from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
-from regformula.design.design import Design
-from regformula.design.layout import Layout
+from regformula.design.sum_coding import sum_coded
 from regformula.errors import choose
 from regformula.formula.terms import term_key, term_label
 from regformula.inference.covariance import alike
@@ -49,8 +48,10 @@ def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
     kind = _TYPES[kind]
     focus = fit.find(Focus)
     if kind == 3 and fit.schema.inputs.factors:
-        layouts = {part: fit.schema.sum_coded(part) for part in _parts(fit)}
-        fit = alike(fit.refit(_with_layouts(fit.design, layouts)), fit)
+        design = fit.design
+        for part in _parts(fit):
+            design = sum_coded(design, part, has_gaps=bool(_readers(fit, part)[0][0].null))
+        fit = alike(fit.refit(design), fit)
     rows = [row for part in _parts(fit) for row in _rows(fit, part, kind)]
     labels = [_prefix(fit, row.part) + row.label for row in rows]
     # Where each test has its own degrees of freedom, F is more accurate than the likelihood ratio.
@@ -133,12 +134,6 @@ def _rows(fit: Fit, part: str | None, kind: int) -> list[_Row]:
         if keys[label] or tests_intercept:
             rows.append(_Row(part, label, tuple(left_out)))
     return rows
-
-
-def _with_layouts(design: Design, layouts: dict[str | None, Layout]) -> Design:
-    for part, layout in layouts.items():
-        design = design.with_layout(layout) if part is None else design.with_part(part, layout)
-    return design
 
 
 # Wald tests
@@ -271,7 +266,9 @@ def _deviances(fit: Fit, deviance: Deviance, rows: list[_Row], kind: int) -> Col
             return deviance.of(fit), fit.df_resid
         layout = fit.design.layout if part is None else fit.design.parts[part]
         smaller = layout.only(set(layout.spans) - labels)
-        return deviance.on_columns(fit, _with_layouts(fit.design, {part: smaller}))
+        if part is None:
+            return deviance.on_columns(fit, fit.design.with_layout(smaller))
+        return deviance.on_columns(fit, fit.design.with_part(part, smaller))
 
     with_term = [without(row.part, frozenset(row.left_out)) for row in rows]
     without_term = [without(row.part, frozenset([row.label, *row.left_out])) for row in rows]

@@ -18,7 +18,8 @@ from regformula.data.values import Array
 from regformula.design.block import times
 from regformula.design.design import Design
 from regformula.errors import ConvergenceError, DataError, Error, count
-from regformula.inference.sandwich import FEW_CLUSTERS, describe_clusters, is_nested, one_way
+from regformula.inference.sandwich import FEW_CLUSTERS, describe_clusters, one_way
+from regformula.numerics.absorbed import is_nested
 
 # Leaving out more resamples than this would misstate the spread.
 _MOST_FAILURES = 0.1

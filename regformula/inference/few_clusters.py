@@ -31,13 +31,8 @@ from regformula.data.values import Array, quotient
 from regformula.design.block import Block, summing, times
 from regformula.errors import DataError, Error, count
 from regformula.inference.leverage import room_left
-from regformula.inference.sandwich import (
-    FEW_CLUSTERS,
-    Scored,
-    describe_clusters,
-    is_nested,
-    one_way,
-)
+from regformula.inference.sandwich import FEW_CLUSTERS, Scored, describe_clusters, one_way
+from regformula.numerics.absorbed import is_nested
 
 # The most levels of absorbed factors that cross the clusters, and the most levels times rows.
 _MOST_LEVELS, _MOST_ENTRIES = 2000, 10**8

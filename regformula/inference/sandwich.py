@@ -151,13 +151,6 @@ def describe_clusters(fit: Fit, counts: Sequence[int]) -> str:
     return " and ".join(words)
 
 
-def is_nested(inner: Array, outer: Array) -> bool:
-    """Return whether rows that share an ``inner`` code always share an ``outer`` one."""
-    owner = np.empty(int(inner.max()) + 1, dtype=outer.dtype)
-    owner[inner] = outer
-    return np.array_equal(owner[inner], outer)
-
-
 def one_way(fit: Fit, need: str) -> tuple[Array, int]:
     """Return each fitted row's cluster, numbered without gaps, and the number of clusters."""
     ways = fit.design.held(need).clusters

@@ -119,7 +119,7 @@ class Absorbed:
         nested = [
             (codes, len(cells))
             for codes, cells in zip(rows.cells, self.cells, strict=True)
-            if any(_is_nested(codes, len(cells), clusters) for clusters in rows.clusters)
+            if any(is_nested(codes, clusters) for clusters in rows.clusters)
         ]
         if len(nested) == len(self.cells):
             return self.rank - 1
@@ -158,10 +158,11 @@ class Absorbed:
         }
 
 
-def _is_nested(codes: Array, size: int, clusters: Array) -> bool:
-    owner = np.empty(size, dtype=clusters.dtype)
-    owner[codes] = clusters
-    return np.array_equal(owner[codes], clusters)
+def is_nested(inner: Array, outer: Array) -> bool:
+    """Return whether rows that share an ``inner`` code always share an ``outer`` one."""
+    owner = np.empty(int(inner.max()) + 1, dtype=outer.dtype)
+    owner[inner] = outer
+    return np.array_equal(owner[inner], outer)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,21 +1,19 @@
 """Tests of terms and of nested models. The values come from R, by tests/reference/anova.R."""
 
-import json
-from pathlib import Path
+import re
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from scipy import stats
-from support import close
+from scipy.linalg import null_space
+from support import close, reference
 
 import regformula as rf
-from regformula.models.multinomial import mnlogit
-from regformula.models.ordinal import ordinal
-from regformula.models.zero_inflated import zeroinfl
 
-R = json.loads((Path(__file__).parents[1] / "reference" / "anova.json").read_text())
+R = reference("anova")
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +36,7 @@ def veteran():
 
 @pytest.mark.parametrize(
     ("model", "name", "df"),
-    [(mnlogit, "multinomial", [4, 2, 4]), (ordinal, "ordinal", [2, 1, 2])],
+    [(rf.mnlogit, "multinomial", [4, 2, 4]), (rf.ordinal, "ordinal", [2, 1, 2])],
     ids=["multinomial", "ordinal"],
 )
 def test_a_term_leaves_every_equation(housing, model, name, df):
@@ -56,20 +54,20 @@ def test_a_term_leaves_every_equation(housing, model, name, df):
 
 
 def test_each_part_has_its_rows(students):
-    model = zeroinfl("art ~ kid5 + ment | mar + ment", students)
+    model = rf.zeroinfl("art ~ kid5 + ment | mar + ment", students)
     table = model.fit().anova()
     assert list(table.index) == ["kid5", "ment", "inflate_mar", "inflate_ment"]
     close(table["chi2"], R["zeroinfl"], 1e-6)
     close(model.fit().anova(3)["chi2"], R["zeroinfl"], 1e-6)
-    small = zeroinfl("art ~ ment | mar", students).fit()
+    small = rf.zeroinfl("art ~ ment | mar", students).fit()
     close(rf.anova(small, model.fit(cov_type="HC0"))["chi2"][1], R["zeroinfl_HC0"], 1e-3)
 
 
 @pytest.mark.parametrize("zero", ["kid5", "mar + offset(kid5)"], ids=["term", "offset"])
 def test_nesting_is_checked_in_every_part(students, zero):
-    big = zeroinfl("art ~ kid5 + ment | mar + ment", students).fit()
+    big = rf.zeroinfl("art ~ kid5 + ment | mar + ment", students).fit()
     with pytest.raises(rf.Error, match=r"kid5.*is not nested"):
-        rf.anova(zeroinfl(f"art ~ ment | {zero}", students).fit(), big)
+        rf.anova(rf.zeroinfl(f"art ~ ment | {zero}", students).fit(), big)
 
 
 def test_cox_has_no_intercept_to_test(veteran):
@@ -107,3 +105,47 @@ def test_wald_tables_say_so_and_show_their_df(panel):
     close(table.loc["g", "PR(>F)"], stats.f.sf(table.loc["g", "F"], table.loc["g", "df"], 11))
     nested = rf.anova(rf.ols("y ~ x", data).fit(), res)
     assert (nested.columns.name, nested["df_denom"][1]) == ("Wald (cluster)", 11)
+
+
+@pytest.fixture
+def nested():
+    y = [1, 2, 2, 4, 5, 7, 6, 9, 3, 4, 8, 8]
+    return pd.DataFrame({"y": y, "a": np.repeat(list("pqr"), 4), "b": np.repeat(list("ABCDEF"), 2)})
+
+
+@pytest.mark.filterwarnings("ignore::regformula.RegressionWarning")
+def test_type_3_of_a_nested_factor(nested):
+    # By hand: the means of a are 2.25, 6.75 and 5.75, on four rows each.
+    table = rf.ols("y ~ a / b", nested).fit().anova(3)
+    close(table.loc[["a", "a:b"], ["df", "sum_sq"]], [[2, 134 / 3], [3, 24.75]])
+
+
+@pytest.mark.parametrize("model", [rf.ols, rf.poisson], ids=["ols", "poisson"])
+@pytest.mark.parametrize("labels", ["AABBCDDEFFGG", "AABBCAABAABB"], ids=["own", "shared"])
+@pytest.mark.filterwarnings("ignore::regformula.RegressionWarning")
+def test_type_3_compares_plain_averages_of_cells(nested, model, labels):
+    data = nested.assign(a=list("pppppqqqrrrr"), b=list(labels))
+    data["cell"] = data.a + data.b
+    averages = np.array([[2, 2, 2, -3, -3, 0, 0], [0, 0, 0, 1, 1, -1, -1]])
+    if model is rf.ols:
+        expected = smf.ols("y ~ 0 + cell", data).fit().f_test(averages).fvalue
+    else:
+        cells = pd.get_dummies(data.cell).to_numpy(float)
+        fits = [sm.Poisson(data.y, x).fit(disp=0) for x in (cells, cells @ null_space(averages))]
+        expected = 2 * (fits[0].llf - fits[1].llf)
+    row = model("y ~ a / b", data).fit().anova(3).loc["a"]
+    close([row["df"], row["F" if model is rf.ols else "chi2"]], [2, expected], 1e-7)
+
+
+@pytest.mark.parametrize("terms", ["a / b / c", "(a / b) * c", "(a / b) * x", "a / (b * c)"])
+@pytest.mark.filterwarnings("ignore::regformula.RegressionWarning")
+def test_type_3_does_not_depend_on_the_labels_of_nested_levels(terms):
+    random = np.random.default_rng(0)
+    data = pd.DataFrame(random.choice(list("uv"), (150, 3)), columns=list("abc"))
+    data[["x", "y"]] = random.normal(size=(150, 2))
+    data.loc[3, "y"] = np.nan
+    expected = sm.stats.anova_lm(
+        smf.ols("y ~ " + re.sub(r"\b([abc])\b", r"C(\1, Sum)", terms), data).fit(), typ=3
+    )
+    table = rf.ols(f"y ~ {terms}", data.assign(b=data.a + data.b)).fit().anova(3)
+    close(np.sort(table["sum_sq"]), np.sort(expected["sum_sq"]), 1e-8)
