@@ -37,7 +37,7 @@ from regformula.models.levels import (
     PREDICTION_COLUMNS,
     RESIDUALS,
     LevelProbabilities,
-    level_totals,
+    level_names, level_totals,
     null_loglik,
     rest_of,
 )
@@ -179,8 +179,9 @@ class Multinomial:
         response, levels = design.schema.response, design.schema.outcomes
         reference, totals = self._code_of_reference(response, levels), level_totals(design)
         others = [level for k, level in enumerate(levels) if k != reference]
-        base = f"{response} = {levels[reference]}"
-        equations = [Equation(f"{response}={level}") for level in others]
+        names = level_names(levels)
+        base = f"{response} = {names.pop(reference)}"
+        equations = [Equation(f"{response}={name}") for name in names]
         log_odds = np.log(np.delete(totals, reference) / totals[reference])
         start = dict(zip([equation.name for equation in equations], log_odds, strict=True))
         maximum = maximize(MultinomialRows(reference), design, equations, [start], maxiter)
@@ -199,8 +200,8 @@ class Multinomial:
                 Comparable("MNLogit"),
                 RESIDUALS,
                 if_comparable(MultinomialTwin(reference), design, maximum.working),
-                ByOutcome(tuple(map(str, others))),
-                LeftSides(tuple(f"log(P({response} = {k}) / P({base}))" for k in others)),
+                ByOutcome(tuple(names)),
+                LeftSides(tuple(f"log(P({response} = {k}) / P({base}))" for k in names)),
             ],
         )
 

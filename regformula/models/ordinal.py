@@ -45,7 +45,7 @@ from regformula.models.levels import (
     PREDICTION_COLUMNS,
     RESIDUALS,
     LevelProbabilities,
-    level_totals,
+    level_names, level_totals,
     null_loglik,
 )
 from regformula.numerics.likelihood import Equation
@@ -231,7 +231,7 @@ class Ordinal:
         """Estimate β and the cuts."""
         check_method(method, tol)
         levels, totals = design.schema.outcomes, level_totals(design)
-        cuts = [f"{low}|{high}" for low, high in itertools.pairwise(levels)]
+        cuts = [f"{low}|{high}" for low, high in itertools.pairwise(level_names(levels))]
         equations = [Equation(), *map(Equation.constant, cuts[1:])]
         values = self.link.forward(totals.cumsum()[:-1] / totals.sum())
         start = {"": -values[0], **dict(zip(cuts[1:], values[1:] - values[0], strict=True))}
