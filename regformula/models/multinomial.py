@@ -37,7 +37,8 @@ from regformula.models.levels import (
     PREDICTION_COLUMNS,
     RESIDUALS,
     LevelProbabilities,
-    level_names, level_totals,
+    level_names,
+    level_totals,
     null_loglik,
     rest_of,
 )

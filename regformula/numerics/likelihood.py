@@ -157,6 +157,8 @@ class Coordinates:
         The pass at the origin.
     weight : float
         The average weight of a row.
+    units : ndarray
+        By how much a move of length 1 can change each linear predictor, as a root mean square.
     """
 
     likelihood: Likelihood
@@ -165,6 +167,7 @@ class Coordinates:
     axes: Array
     first: Sums
     weight: float
+    units: Array
 
     def coef(self, position: Array) -> Array:
         """Return θ."""
@@ -295,12 +298,12 @@ class Search:
                 "response is in the model's range, and that the offset is on the link's scale."
             )
         weight = self._weight / self.design.table.tally.rows
+        units = np.sqrt(weight / np.where(first.curvatures > 0, first.curvatures, self._weight))
         axes = np.zeros((len(origin), len(origin)))
         spans = spans_of(self.likelihood.bases)
-        for factors, span, total in zip(self.factors, spans, first.curvatures, strict=True):
-            curvature = total / self._weight or 1.0
-            axes[span, span] = factors.root * np.sqrt(weight / curvature)
-        return Coordinates(self.likelihood, design, origin, axes, first, weight)
+        for factors, span, unit in zip(self.factors, spans, units, strict=True):
+            axes[span, span] = factors.root * (unit * np.sqrt(self._weight))
+        return Coordinates(self.likelihood, design, origin, axes, first, weight, units)
 
     def _origin(self, start: Start) -> Array:
         """Return the coefficients that come closest to some starting values."""

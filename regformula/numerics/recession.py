@@ -16,20 +16,17 @@ import numpy as np
 
 from regformula.data.values import Array
 from regformula.design.block import Block
-from regformula.design.design import Design
 from regformula.design.stack import Stack, spans_of
-from regformula.errors import SeparationError, listing
+from regformula.errors import SeparationError
 from regformula.numerics.cone import Cone, distinct_rays
 from regformula.numerics.factorization import NullSpace
 from regformula.numerics.likelihood import Summit
-from regformula.numerics.separation import Separation
+from regformula.numerics.separation import Separation, column_sizes, complete
 
 # The share of a flat direction's effect that may be error. Numerical derivatives give 1e-10.
 _NOISE = 1e-7
 # Information at the start below this is none.
 _UNIDENTIFIED = 1e-11
-# Any term can lend the direction a little, so an error names those with this share of the largest.
-_MAIN_TERM = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,28 +46,19 @@ def separations(summit: Summit) -> list[Separation | None]:
         return [None] * len(bases)
     if peak.flat.shape[1] == len(peak.flat):
         raise _complete(summit)
-    flat = _echelon(peak.flat)
-    directions, spans = coordinates.axes @ flat, spans_of(bases)
-    # By how much a unit of the standard coordinates moves each predictor, in a typical row.
-    columns = [design.with_basis(basis) for basis in bases]
-    weight = coordinates.weight * design.table.tally.rows
-    units = [
-        _column_sizes(x, weight)[0] * abs(coordinates.axes[span.start, span.start])
-        if x.names
-        else 0
-        for x, span in zip(columns, spans, strict=True)
-    ]
-    cone, rows = _cone(summit, flat, np.array(units))
+    directions = _sparse_basis(coordinates.axes, peak.flat)
+    cone, rows = _cone(summit, directions)
     found: list[Separation | None] = []
-    for x, span, unit in zip(columns, spans, units, strict=True):
-        if not flat[span].any():
+    for basis, span, unit in zip(bases, spans_of(bases), coordinates.units, strict=True):
+        if not directions[span].any():
             found.append(None)
             continue
-        sizes = _column_sizes(x.with_basis(x.basis.only_shifted()), weight)
-        vectors = x.basis.to_shifted(directions[span])
+        sizes = column_sizes(design.with_basis(basis))
+        vectors = basis.to_shifted(directions[span])
         vectors[np.abs(vectors) * sizes[:, None] < _NOISE * unit] = 0
-        noise = np.full(flat.shape[1], _NOISE * unit / 30)
-        null = NullSpace(x.basis.shift, np.empty(0, dtype=int), vectors, sizes, noise)
+        # A null space takes thirty times its noise for the least move that is real.
+        noise = np.full(vectors.shape[1], _NOISE * unit / 30)
+        null = NullSpace(basis.shift, np.empty(0, dtype=int), vectors, sizes, noise)
         found.append(JointSeparation(null, cone, rows))
     return found
 
@@ -83,23 +71,29 @@ def combine(weights: Array, moves: Array) -> Array:
     )
 
 
-def _column_sizes(design: Design, weight: float) -> Array:
-    return np.asarray(np.sqrt(design.gram().diagonal() / weight))
+def _sparse_basis(axes: Array, flat: Array) -> Array:
+    """Return the flat directions in θ, combined so that each moves few coefficients.
 
-
-def _echelon(flat: Array) -> Array:
-    """Return a basis of the same directions in which unrelated causes are apart."""
+    Unrelated causes, such as two levels of a factor, then have a direction each. Like the columns
+    of ``flat``, each has length 1 in the standard coordinates.
+    """
     from scipy.linalg import qr
 
-    pivots = qr(flat.T, mode="r", pivoting=True)[1][: flat.shape[1]]
-    reduced = np.linalg.solve(flat[pivots].T, flat.T).T
-    return np.where(np.abs(reduced) < _NOISE, 0.0, reduced)
+    errors = np.linalg.norm(axes, axis=1)[:, None]
+    scaled = axes @ flat / errors
+    pivots = qr(scaled.T, mode="r", pivoting=True)[1][: flat.shape[1]]
+    mixes = np.linalg.inv(scaled[pivots])
+    echelon = scaled @ mixes
+    echelon[np.abs(echelon) < _NOISE] = 0
+    return np.asarray(echelon * errors / np.linalg.norm(mixes, axis=0))
 
 
-def _cone(summit: Summit, flat: Array, units: Array) -> tuple[Cone, int]:
+def _cone(summit: Summit, directions: Array) -> tuple[Cone, int]:
     """Return the cone, and the number of rows that have a ray in it."""
     coordinates, likelihood = summit.coordinates, summit.coordinates.likelihood
-    directions, of_rows = coordinates.axes @ flat, likelihood.of_rows
+    of_rows, units = likelihood.of_rows, coordinates.units
+    # The way that the climb took is inside the cone.
+    flat = np.linalg.solve(coordinates.axes, directions)
     taken = np.linalg.lstsq(flat, summit.peak.point.coef, rcond=None)[0]
     taken /= np.abs(taken).max() or 1
     at_start = directions.T @ coordinates.first.information @ directions / coordinates.weight
@@ -124,17 +118,11 @@ def _cone(summit: Summit, flat: Array, units: Array) -> tuple[Cone, int]:
 
 def _complete(summit: Summit) -> SeparationError:
     """Return the error for a likelihood that is flat in every direction."""
-    coordinates, parts = summit.coordinates, dict[str, float]()
-    bases, design = coordinates.likelihood.bases, coordinates.design
-    for basis, span in zip(bases, spans_of(bases), strict=True):
-        sizes = _column_sizes(design.with_basis(basis.only_shifted()), 1.0)
-        shares = basis.to_shifted(summit.coef[span]) * sizes
-        for label, columns in basis.layout.spans.items():
-            if label != "Intercept" and columns:
-                parts[label] = max(parts.get(label, 0), float(np.linalg.norm(shares[columns])))
-    terms = [label for label, part in parts.items() if part > _MAIN_TERM * max(parts.values())]
-    cause = f"by {listing(terms, quote=False)}" if terms else "because it never varies"
-    return SeparationError(
-        f"Complete separation: {design.schema.response} is predicted perfectly {cause}, so no "
-        "finite estimate exists. Remove those terms, or merge levels."
+    bases, position = summit.coordinates.likelihood.bases, summit.peak.point.coef
+    # The terms are named after the predictor that went furthest, if there is one with terms.
+    basis, span = max(
+        zip(bases, spans_of(bases), strict=True),
+        key=lambda pair: (len(pair[0].kept) > 1, np.linalg.norm(position[pair[1]])),
     )
+    design = summit.coordinates.design.with_basis(basis)
+    return complete(design, basis.to_shifted(summit.coef[span]), "Remove those terms.")

@@ -167,7 +167,11 @@ def cone_of(design: Design, null: NullSpace, link: Link) -> Cone:
     return Cone.of(np.unique(np.concatenate(design.reduce(rays, wide=True)), axis=0))
 
 
-def complete(design: Design, direction: Array) -> SeparationError:
+def complete(
+    design: Design,
+    direction: Array,
+    advice: str = 'Use fit(method="firth"), or remove those terms.',
+) -> SeparationError:
     """Return the error for a model whose shifted columns separate every row along ``direction``."""
     shares = np.abs(direction) * column_sizes(design)
     parts = {
@@ -179,5 +183,5 @@ def complete(design: Design, direction: Array) -> SeparationError:
     cause = f"by {listing(terms, quote=False)}" if terms else "because it never varies"
     return SeparationError(
         f"Complete separation: {design.schema.response} is predicted perfectly {cause}, so no "
-        'finite estimate exists. Use fit(method="firth"), or remove those terms.'
+        f"finite estimate exists. {advice}"
     )
