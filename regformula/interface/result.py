@@ -28,6 +28,7 @@ from regformula.inference import (
     partial,
     prediction,
     random_effects,
+    shapes,
     slopes,
     survival,
     wild,
@@ -83,11 +84,12 @@ class Result(Attributes, StatsmodelsMethods):
         method : {"wald", "profile"}
             From the standard errors, or from the profile likelihood. Some models have others.
         """
-        return intervals.intervals(self._fit, alpha, method)
+        return shapes.labelled_ends(self._fit, intervals.intervals(self._fit, alpha, method))
 
     def cov_params(self) -> pd.DataFrame:
         """Return the covariance matrix of the coefficients."""
-        return pd.DataFrame(self._fit.cov_params, self._fit.names, self._fit.names, copy=True)
+        labels = shapes.index_of(self._fit)
+        return pd.DataFrame(self._fit.cov_params, labels, labels, copy=True)
 
     def tidy(
         self, alpha: float = 0.05, *, exponentiate: bool = False, standardize: bool = False
@@ -211,7 +213,7 @@ class Result(Attributes, StatsmodelsMethods):
         return influence.Influence(self._fit)
 
     def pred_table(self, threshold: float = 0.5) -> Array:
-        """Return the 2-by-2 counts of observed (rows) against predicted (columns) outcomes."""
+        """Return the counts of observed (rows) against predicted (columns) outcomes."""
         return diagnostics.pred_table(self._fit, threshold)
 
     # Tests
