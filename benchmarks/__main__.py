@@ -5,7 +5,7 @@ import importlib
 import sys
 import warnings
 
-SUITES = ["fits", "methods", "streams", "survival", "accuracy"]
+SUITES = ["fits", "methods", "streams", "categories", "survival", "accuracy"]
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"some of {', '.join(SUITES)}; by default all")
 parser.add_argument("--match", nargs="*", default=[], help="only rows whose title has all these")
