@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from regformula.core.fit import Fit
+from regformula.core.grouped import GroupEffects
 from regformula.core.predictor import ThroughLink
 from regformula.core.quantities import Quantities
 
@@ -70,6 +71,11 @@ def annotated(
 
 def scale_of(fit: Fit, which: str) -> str:
     """Return in words what a model predicts under ``which=``."""
+    population = " in the population (random effects at 0)" if fit.find(GroupEffects) else ""
+    return _scale_of(fit, which) + population
+
+
+def _scale_of(fit: Fit, which: str) -> str:
     schema, conventions = fit.schema, fit.conventions
     if which not in ("mean", "linear"):
         return f'the "{which}" prediction of {schema.response}'

@@ -157,6 +157,8 @@ def predict(
     random effects of each row's groups.
     """
     choose("value for unseen=", unseen, ["raise", "nan"])
+    if not isinstance(groups, (bool, np.bool_)):
+        raise Error("groups= is True or False. The new rows' groups are among their columns.")
     outcomes, effects = fit.predictor(which).outcomes, group_effects(fit) if groups else None
     points, index = _points(fit, data, arrays, effects.inputs if effects else (), unseen)
     values = _values(fit, points, which, effects)

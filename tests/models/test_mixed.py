@@ -144,6 +144,14 @@ def test_random_effects_are_tested_by_reml_or_against_least_squares(oats):
     close(table.loc[1, ["df_diff", "chi2"]], [1, R["oats"]["ratio_to_ols"]], 1e-7)
 
 
+def test_a_mixed_glm_is_tested_against_the_glm():
+    herds = unbalanced("lme4::cbpp")
+    plain = rf.logit(HERDS.removesuffix("+ (1 | herd)"), herds).fit()
+    table = rf.anova(plain, rf.mixedglm(HERDS, herds).fit())
+    expected = [1, 2 * (R["general"]["logit"]["llf"] - plain.llf)]
+    close(table.loc[1, ["df_diff", "chi2"]], expected, 1e-6)
+
+
 def test_random_effects_that_are_not_nested_are_refused(sleep):
     terms = ("(1 | Subject)", "(0 + Days | Subject)")
     with pytest.raises(rf.Error, match="not nested"):
@@ -195,8 +203,9 @@ def test_statsmodels_keywords_and_names(sleep):
     [
         ("lme4::sleepstudy", "Reaction ~ Days + offset(o) + (Days | Subject)"),
         ("lme4::Pastes", "strength ~ o + (1 | batch/cask)"),
+        ("lme4::sleepstudy", "Reaction ~ Days + (I(Days + 2000) | Subject)"),
     ],
-    ids=["slopes", "nested"],
+    ids=["slopes", "nested", "far origin"],
 )
 def test_validate_agrees_with_statsmodels(data, formula):
     assert rf.mixedlm(formula, unbalanced(data)).fit().validate().ok
@@ -204,6 +213,7 @@ def test_validate_agrees_with_statsmodels(data, formula):
 
 def test_predictions_are_for_the_population_or_for_known_groups(sleep, slopes):
     close(slopes.predict({"Days": [0, 1]}), np.cumsum(slopes.params))
+    assert "in the population" in repr(slopes.slopes())
     close(slopes.predict(sleep, groups=True), slopes.fittedvalues)
     with pytest.warns(rf.RegressionWarning, match="1 row, Subject has a level that was not fit"):
         new = slopes.predict({"Days": 1, "Subject": [309, 1, None]}, groups=True)
@@ -341,6 +351,8 @@ def test_options_that_do_not_apply_are_refused(sleep):
         rf.mixedlm(SLOPES, sleep).fit(cov_type="HC1")
     with pytest.raises(rf.Error, match="needs a single random effect"):
         rf.mixedglm("Reaction > 290 ~ (Days | Subject)", sleep).fit(points=5)
+    with pytest.raises(rf.ConvergenceError, match="raise maxiter"):
+        rf.mixedlm(SLOPES, sleep).fit(maxiter=1)
     with pytest.raises(rf.Error, match="not gamma"):
         rf.mixedglm(SLOPES, sleep, family="gamma")
     with pytest.raises(rf.Error, match="rf.mixedlm"):

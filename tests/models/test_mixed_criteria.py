@@ -38,9 +38,9 @@ SPREADS = [Spread.of(0.4 * RANDOM.normal(size=(term.width, term.width))) for ter
 
 
 def check_gradient(criterion, at):
-    steps = 1e-5 * np.eye(at.size)
+    steps = 1e-5 * np.random.default_rng(1).normal(size=(3, at.size))
     rises = [criterion(at.moved(step)).value - criterion(at.moved(-step)).value for step in steps]
-    close(criterion(at).gradient, np.array(rises) / 2e-5, 1e-6, 1e-6)
+    close(2 * steps @ criterion(at).gradient, rises, 1e-6)
 
 
 def test_nested_terms_stay_out_of_the_dense_matrix():

@@ -46,7 +46,8 @@ def mixedlm(
     re_formula : str, optional
         The effects that vary between the ``groups``, such as ``"~x"``. By default, the intercept.
     groups : str or array_like, optional
-        statsmodels' way to write a random term: a column's name, or each row's label.
+        statsmodels' way to write a random term: a column's name, or each row's label. Only with a
+        name can ``predict(new, groups=True)`` find the groups of new rows.
     **options
 
     Examples

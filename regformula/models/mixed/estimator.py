@@ -32,6 +32,7 @@ from regformula.design.design import Design
 from regformula.design.needs import Needs
 from regformula.errors import Error, choose, count, listing
 from regformula.formula.terms import Formula
+from regformula.inference.diagnostics import Diagnostics, Test
 from regformula.inference.random_effects import parametric_covariance
 from regformula.models.mixed import display, satterthwaite
 from regformula.models.mixed.comparison import LikelihoodRatios
@@ -43,6 +44,7 @@ from regformula.models.mixed.distributions import (
     satterthwaite_slopes,
 )
 from regformula.models.mixed.effects import MixedEffects
+from regformula.models.mixed.optimiser import MAXITER
 from regformula.models.mixed.problems import GeneralisedProblem, LinearProblem, Problem
 from regformula.models.mixed.statistics import STATISTICS
 from regformula.models.mixed.terms import needs_of
@@ -67,6 +69,15 @@ _LACKS = (
 )
 
 
+@dataclass(frozen=True)
+class _NoDiagnostics(Diagnostics):
+    def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
+        raise Error(
+            "The usual diagnostic tests take the rows as independent, which a mixed model's are "
+            'not. See plot("diagnostics") and plot("groups").'
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class LinearMixedModel:
     """A linear mixed model. ``groups`` and ``re_formula`` add a random term as statsmodels does."""
@@ -85,6 +96,7 @@ class LinearMixedModel:
         design: Design,
         reml: bool = True,
         method: str | Sequence[str] = "newton",
+        maxiter: int = MAXITER,
         cov_type: str | None = None,
         cov_kwds: Mapping[str, Any] | None = None,
     ) -> Estimate:
@@ -93,10 +105,10 @@ class LinearMixedModel:
         for name in [method] if isinstance(method, str) else method:
             choose("method", name.lower(), _METHODS)
         if cov_type:
-            return _bootstrapped(self, design, {"reml": reml}, cov_kwds or {})
+            return _bootstrapped(self, design, {"reml": reml, "maxiter": maxiter}, cov_kwds or {})
         with own_threads(design.entries), np.errstate(all="ignore"):
             problem = LinearProblem.of(design, reml)
-            point, working = problem.solve()
+            point, working = problem.solve(maxiter)
             effects = NormalEffects(
                 components_of(problem, point, working.scale),
                 effects_of(problem, point, working.scale, design),
@@ -139,6 +151,7 @@ class GeneralisedMixedModel:
         self,
         design: Design,
         points: int = 1,
+        maxiter: int = MAXITER,
         cov_type: str | None = None,
         cov_kwds: Mapping[str, Any] | None = None,
     ) -> Estimate:
@@ -149,10 +162,12 @@ class GeneralisedMixedModel:
                 f"not {points!r}."
             )
         if cov_type:
-            return _bootstrapped(self, design, {"points": points}, cov_kwds or {})
+            return _bootstrapped(
+                self, design, {"points": points, "maxiter": maxiter}, cov_kwds or {}
+            )
         with own_threads(design.entries), np.errstate(all="ignore"):
             problem = GeneralisedProblem.of(design, self.family, self.link, self.has_alpha, points)
-            point, working = problem.solve()
+            point, working = problem.solve(maxiter)
             effects = GeneralisedEffects(
                 components_of(problem, point, 1.0),
                 effects_of(problem, point, 1.0, design),
@@ -167,9 +182,12 @@ class GeneralisedMixedModel:
             "family_name": self.family.title,
             "alpha": point.family.alpha,
         }
-        given_alpha = [] if self.has_alpha or self.family.alpha is None else [self.family.alpha]
+        given_alpha = None if self.has_alpha else self.family.alpha
         capabilities = [
-            Comparable((self.family.name, self.link.name, *given_alpha)),
+            # That of the GLM which it extends.
+            Comparable(
+                (self.family.name, self.link.name, given_alpha, self.family.var_power, False)
+            ),
             problem.conventions,
             display.GENERALISED_LAYOUT,
             Lacks(Twin, "statsmodels fits no mixed GLM by maximum likelihood. Use lme4 in R."),
@@ -237,6 +255,7 @@ def _estimate(
             Residuals({kind: partial(residuals, kind) for kind in kinds}),
             LikelihoodRatios(),
             display.PLOTS,
+            _NoDiagnostics(),
             *_LACKS,
         ],
     )

@@ -52,7 +52,7 @@ _FAILURE = (
     "found. The random effects may be more than the data can determine, or may fit the response "
     "exactly, as they do if it is constant within groups."
 )
-_CHEAP_STEPS, _EXACT_STEPS, _HALVINGS = 25, 100, 30
+MAXITER, _CHEAP_STEPS, _HALVINGS = 150, 25, 30
 
 # A function's derivatives in each Σ, and in the free parameters.
 Slopes: TypeAlias = tuple[list[Array], Array]
@@ -138,7 +138,7 @@ def curved_directions(curvature: Array, units: Array) -> Array:
     return np.asarray(units[:, None] * vectors[:, is_curved] / np.sqrt(values[is_curved]))
 
 
-def lowest_minimum(criterion: Criterion[P], start: Parameters, rows: int) -> P:
+def lowest_minimum(criterion: Criterion[P], start: Parameters, rows: int, maxiter: int) -> P:
     """Return the minimum. In few rows there may be several, so a vague one is tried again."""
     widths = [len(spread.scales) for spread in start.spreads]
     starts, found = [start], []
@@ -149,11 +149,11 @@ def lowest_minimum(criterion: Criterion[P], start: Parameters, rows: int) -> P:
         if point is None:
             continue
         with suppress(ConvergenceError):
-            found.append(minimise(criterion, point))
+            found.append(minimise(criterion, point, maxiter))
             if parameters is start and (len(starts) == 1 or _is_sharp(found[0])):
                 break
     if not found:
-        raise ConvergenceError(_FAILURE)
+        raise ConvergenceError(_FAILURE + (" Or raise maxiter." if maxiter < MAXITER else ""))
     lowest = min(point.value for point in found)
     return next(point for point in found if point.value < lowest + _CLOSE)
 
@@ -168,20 +168,19 @@ def _is_sharp(point: Point) -> bool:
     return True
 
 
-def minimise(criterion: Criterion[P], point: P) -> P:
+def minimise(criterion: Criterion[P], point: P, maxiter: int = MAXITER) -> P:
     """Return a local minimum, with the scales that belong at zero exactly there."""
-    point, decrement = _descend(criterion, point, exact=False)
+    point, decrement = _descend(criterion, point, min(maxiter, _CHEAP_STEPS), exact=False)
     if decrement > np.clip(point.noise, _CONVERGED, _ROUGHLY_CLOSE):
-        point, decrement = _descend(criterion, point, exact=True)
+        point, decrement = _descend(criterion, point, maxiter - _CHEAP_STEPS, exact=True)
     if not decrement < np.clip(point.noise, _CLOSE, _ROUGHLY_CLOSE):
         raise ConvergenceError(_FAILURE)
     return _onto_boundary(criterion, point)
 
 
-def _descend(criterion: Criterion[P], point: P, exact: bool) -> tuple[P, float]:
+def _descend(criterion: Criterion[P], point: P, steps_left: int, exact: bool) -> tuple[P, float]:
     """Take Newton's steps while they help. Return the last point, and its decrement."""
     previous, decrement = None, np.inf
-    steps_left = _EXACT_STEPS if exact else _CHEAP_STEPS
     while True:
         if exact:
             curvature = hessian(criterion, point)
@@ -190,7 +189,7 @@ def _descend(criterion: Criterion[P], point: P, exact: bool) -> tuple[P, float]:
         else:
             curvature = point.information + point.bend
         step, decrement = _newton_step(point, curvature)
-        if decrement <= _CONVERGED or not steps_left:
+        if decrement <= _CONVERGED or steps_left <= 0:
             return point, decrement
         better = _search(criterion, point, step, decrement)
         if better is None:

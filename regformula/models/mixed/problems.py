@@ -97,9 +97,9 @@ class LinearProblem(Problem):
         rows = design.table.tally.rows
         return cls(random, identification, predictor, root, rows, criterion, coef)
 
-    def solve(self) -> tuple[LinearPoint, Working]:
+    def solve(self, maxiter: int) -> tuple[LinearPoint, Working]:
         """Return the minimum, and the fixed effects there."""
-        point = lowest_minimum(self.criterion, self.criterion.start(), self.rows)
+        point = lowest_minimum(self.criterion, self.criterion.start(), self.rows, maxiter)
         if point.squares < _EXACT_FIT * self.criterion.moments[-1, -1]:
             raise ConvergenceError(
                 "The fixed and random effects fit the response exactly, or to five digits, so the "
@@ -207,12 +207,12 @@ class GeneralisedProblem(Problem):
             plain.conventions,
         )
 
-    def solve(self) -> tuple[LaplacePoint, Working]:
+    def solve(self, maxiter: int) -> tuple[LaplacePoint, Working]:
         """Return the minimum, and the fixed effects there.
 
         As in lme4, their covariance comes from the Hessian in β and Σ together, with α held fixed.
         """
-        point = lowest_minimum(self.criterion, self.start, self.rows)
+        point = lowest_minimum(self.criterion, self.start, self.rows, maxiter)
         at = point.parameters
         varied = np.arange(at.size)
         if self.criterion.rows.has_alpha:

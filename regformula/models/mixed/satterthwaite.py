@@ -34,6 +34,8 @@ from regformula.models.mixed.optimiser import curved_directions, neighbour
 SLOPES = "cov_params_slopes"
 # The least relative step of a central difference, whose error is about the square of this.
 _STEP = 1e-4
+# Within this relative error of a whole number, df are the exact ones of a balanced design.
+_WHOLE = 1e-6
 
 
 def covariance_slopes(point: LinearPoint) -> Array:
@@ -70,15 +72,18 @@ class Satterthwaite(DegreesOfFreedom):
         squares = np.zeros(len(gradients))
         for slope in fit.statistic(SLOPES):
             squares += quotient(_quadratic(slope, gradients), variances, np.nan) ** 2
-        return 2 / squares
+        df = 2 / squares
+        return np.where(np.abs(df - np.round(df)) < _WHOLE * df, np.round(df), df)
 
     def joint(self, fit: Fit, gradients: Array) -> float:
         """Return those that give F the mean of the average of its uncorrelated t²."""
         _, axes = np.linalg.eigh(gradients @ fit.working.bread @ gradients.T)
         df = self.each(fit, axes.T @ gradients)
+        if np.ptp(df) <= _WHOLE * df[0]:
+            return float(df[0])
         if df.min() <= 2:
-            # F then has no mean. lmerTest gives 2, unless all agree, and then F is exact.
-            return float(df.mean()) if np.allclose(df, df[0]) else 2.0
+            # F then has no mean, and lmerTest takes the limit.
+            return 2.0
         mean = np.sum(df / (df - 2))
         return float(2 * mean / np.sum(2 / (df - 2)))
 
@@ -97,7 +102,7 @@ class EstimableFunctions(TermHypotheses):
         gradients = np.vstack([term, left_out])
         # Each coefficient less its regression on the later ones, under least squares' covariance.
         roots = gradients @ np.linalg.inv(np.linalg.cholesky(gram)).T
-        triangle = np.linalg.qr(roots[::-1].T, mode="r").T[::-1, ::-1]
+        triangle = np.linalg.qr(roots[::-1].T).R.T[::-1, ::-1]
         return np.asarray(solve_triangular(triangle / triangle.diagonal(), gradients)[: len(term)])
 
 

@@ -88,7 +88,7 @@ class System:
             inverse = self.factors.inverse[f, f]
             total = (np.eye(len(inverse))[:, :, None] - inverse).sum(axis=2)
             for axis in np.flatnonzero(total.diagonal() < _CANCELS * inverse.shape[2]):
-                total[axis, axis] = self._trace_of_product(f, axis)
+                total[axis, axis] = self._trace_of_product(f, int(axis))
             slopes.append(spread.inverse_root @ total @ spread.inverse_root.T)
         return slopes
 

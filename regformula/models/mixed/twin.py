@@ -22,6 +22,8 @@ from regformula.models.mixed.structure import Partition
 
 # Crossed effects make all rows one group, and past so many MixedLM takes minutes.
 _MOST_CROSSED_ROWS = 1_000
+# Past this condition number it fails on the effects' own columns, and gets an equivalent basis.
+_ILL_CONDITIONED = 1e3
 
 
 class _OnArrays:
@@ -35,7 +37,9 @@ class _OnArrays:
     def from_formula(self, formula: str, frame: pd.DataFrame, **keywords: Any) -> Any:
         from statsmodels.regression.mixed_linear_model import MixedLM
 
-        return super(MixedLM, MixedLM).from_formula(formula, frame, **keywords)
+        # MixedLM's own from_formula would build the random effects from formulas too.
+        inherited: Any = super(MixedLM, MixedLM)
+        return inherited.from_formula(formula, frame, **keywords)
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,9 @@ class MixedTwin(Twin):
             names = [outermost.group if n == "Intercept" else n for n in outermost.names]
             arguments["groups"] = labels[design.group(outermost.group)]
             columns = design.part(outermost.part).dense()
+            if np.linalg.cond(columns) > _ILL_CONDITIONED:
+                columns = np.linalg.qr(columns).Q * np.sqrt(len(columns))
+                names = [f"{name} (standardised)" for name in names]
             arguments["exog_re"] = pd.DataFrame(columns, design.index, names)
         elif len(design.index) > _MOST_CROSSED_ROWS:
             raise Error(
