@@ -184,6 +184,13 @@ def test_aliased_columns_are_nan(lung, extra, plain, reason):
     assert res.df_model == 2
 
 
+def test_an_interaction_with_strata_fits_each_stratum_alone(lung):
+    res = rf.coxph("Surv(time, status) ~ age:strata(sex)", lung).fit()
+    alone = [rf.coxph("Surv(time, status) ~ age", part).fit() for _, part in lung.groupby("sex")]
+    close(res.tidy(), pd.concat([fit.tidy() for fit in alone]), 1e-8)
+    close(res.survival(lung[:1], 300), alone[0].survival(lung[:1], 300), 1e-8)
+
+
 def test_a_stratum_without_events_adds_nothing(lung):
     res = rf.coxph(f"{BASE} + strata(idle)", lung).fit()
     same_fit(res, rf.coxph(BASE, lung, subset="!idle").fit())

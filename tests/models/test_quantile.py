@@ -77,6 +77,7 @@ def test_the_median_of_an_even_number_is_the_lower_and_says_so():
     with pytest.warns(rf.RegressionWarning, match="not unique"):
         res = rf.quantreg("y ~ 1", {"y": [8, 1, 4, 2, 16, 32]}).fit()
     close(res.params, [4])
+    assert res.validate().ok
 
 
 @pytest.mark.parametrize("q", [0.5, 0.97])

@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from regformula.core.capabilities import Conventions, Lacks, Leverage, Residuals
+from regformula.core.capabilities import Lacks, Leverage, Residuals
 from regformula.core.maximum import Maximum, maximize
 from regformula.core.working import Working
 from regformula.data.values import Array
@@ -40,10 +40,9 @@ LOG_SCALE = "Log(scale)"
 LEFT, OBSERVED, RIGHT = -1.0, 0.0, 1.0
 # A scale below this share of the response's spread is rounding error.
 _ROUNDING = 1e-13
-# Censored residuals do not suit a linear model's checks, and R's clusters have no correction.
+# Censored residuals do not suit a linear model's checks.
 CAPABILITIES = (
     Residuals({}),
-    Conventions(corrects_clusters=False),
     Lacks(
         Leverage, "A censored model has no leverages. For robust errors use HC0, HC1 or clusters."
     ),

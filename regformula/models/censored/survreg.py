@@ -13,7 +13,7 @@ from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from regformula.core.capabilities import Comparable
+from regformula.core.capabilities import Comparable, Conventions
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.fit import Fit
 from regformula.core.predictor import Predictor
@@ -94,7 +94,8 @@ def survreg(
     [272.0, 405.0]
     """
     choose("value for dist=", dist, _FAMILIES)
-    if scale is not None and (dist == "exponential" or not 0 < scale < np.inf):
+    is_positive = isinstance(scale, int | float) and 0 < scale < np.inf
+    if scale is not None and (dist == "exponential" or not is_positive):
         raise Error("scale must be a positive number, and the exponential's is always 1.")
     return make_model(
         formula, data, SurvReg(dist, 1.0 if dist == "exponential" else scale), options
@@ -132,6 +133,7 @@ class SurvReg:
         # The exponential is nested in the Weibull, but one fixed scale is not in another.
         kin = distribution, link, design.schema.censoring, self.fixed_scale or 1.0
         u = "log(time)" if likelihood.takes_log else "time"
+        predicted = "the time scale exp(x·b)" if likelihood.takes_log else "the mean time"
         return maximum.estimate(
             name="SurvReg",
             link=link,
@@ -145,6 +147,7 @@ class SurvReg:
             capabilities=[
                 times,
                 *CAPABILITIES,
+                Conventions(corrects_clusters=False, mean=predicted),
                 LeftSides((f"{u} - scale * Z",)),
                 Comparable(kin),
                 _LAYOUT,

@@ -17,7 +17,7 @@ from typing import Unpack
 import numpy as np
 from scipy import special
 
-from regformula.core.capabilities import Comparable
+from regformula.core.capabilities import Comparable, Conventions
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.predictor import Predictor, ThroughLink
 from regformula.core.statistics import Label
@@ -123,6 +123,7 @@ class Tobit:
             predictors={"latent": ThroughLink(), "observed": ObservedMean(self.left, self.right)},
             capabilities=[
                 *CAPABILITIES,
+                Conventions(corrects_clusters=False, mean=f"the latent {design.schema.response}"),
                 LeftSides((f"E[latent {design.schema.response}]",)),
                 Comparable(self),
                 _LAYOUT,

@@ -23,8 +23,8 @@ from regformula.data.threads import own_threads
 from regformula.design.design import Design
 from regformula.design.needs import Needs
 from regformula.errors import Error, FormulaError, choose, count, listing
-from regformula.formula.parser import take_special
-from regformula.formula.terms import Formula, in_order
+from regformula.formula.parser import arguments, parse_expression, take_special
+from regformula.formula.terms import Formula, Term, Variable, in_order, is_call
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
@@ -77,11 +77,11 @@ class Cox:
 
     def needs(self, formula: Formula) -> Needs:
         """Take out the strata and the clusters."""
-        formula, strata = take_special(formula, "strata")
+        formula, strata = take_special(_with_strata_as_factors(formula), "strata")
         formula, clusters = take_special(formula, "cluster")
         # The baseline hazard is the intercept, so factors are coded as they are beside one.
         formula = replace(formula, terms=in_order([(), *formula.terms]))
-        crossed = tuple(variable for term in strata for variable in term)
+        crossed = tuple(dict.fromkeys(variable for term in strata for variable in term))
         groups = {"strata": crossed} if crossed else {}
         return Needs(formula, "censored", groups=groups, clusters=clusters)
 
@@ -166,6 +166,23 @@ _LAYOUT = SummaryLayout(
         "ph_pvalue": Label("Prop. hazards p", "%#.4g"),
     },
 )
+
+
+def _with_strata_as_factors(formula: Formula) -> Formula:
+    """Read ``x:strata(g)`` as R does: as ``x:C(g) + strata(g)``."""
+
+    def as_factors(variable: Variable) -> list[Variable]:
+        if not is_call(variable, "strata"):
+            return [variable]
+        return [parse_expression(f"C({column.code})") for column in arguments(variable)[0]]
+
+    terms: list[Term] = []
+    for term in formula.terms:
+        if len(term) > 1:
+            terms += [(variable,) for variable in term if is_call(variable, "strata")]
+            term = tuple(factor for variable in term for factor in as_factors(variable))
+        terms.append(term)
+    return replace(formula, terms=in_order(terms))
 
 
 def _conventions(sample: Sample) -> Conventions:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from regformula.compat.twin import Twin
+from regformula.compat.twin import Departure, Twin
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error
@@ -28,8 +28,6 @@ class QuantRegTwin(Twin):
 
         if fit.design.held("A fit by statsmodels").weights is not None or fit.predictor().outcomes:
             raise Error("statsmodels' QuantReg takes one quantile at a time, and no weights.")
-        if not self.is_unique:
-            raise Error("This fit is not unique, so statsmodels would give another one.")
         return QuantReg
 
     def response(self, fit: Fit) -> Array:
@@ -45,6 +43,11 @@ class QuantRegTwin(Twin):
     def results(self, fit: Fit, model: Any, **covariance: Any) -> Any:
         """Fit with the same options, and for longer."""
         return model.fit(**{**fit.options, "max_iter": 20_000, "p_tol": 1e-10})
+
+    def departures(self, fit: Fit) -> list[Departure]:
+        """Return that only the loss must agree, if several fits have it."""
+        reason = "the fit is not unique, so statsmodels may give another with the same loss"
+        return [] if self.is_unique else [Departure(reason, ("params", "bse"))]
 
     def has_same_sandwich(self, fit: Fit) -> bool:
         """Return False: it takes no ``cov_type``."""
