@@ -40,7 +40,8 @@ class Case(NamedTuple):
 MODELS = [
     ("Tobit", "tobit", "hours", {"R": 5}),
     ("Weibull", "survreg", "Surv(time, event)", {"R": 5}),
-    ("Cox", "coxph", "Surv(time, event)", {"R": 5, "lifelines": 5}),
+    # lifelines loops over the distinct times, which here would take it half a minute.
+    ("Cox", "coxph", "Surv(time, event)", {"R": 5}),
     ("Cox, tied days", "coxph", "Surv(days, event)", {"R": 5, "lifelines": 5}),
     ("Median", "quantreg", "y", {"statsmodels": 7, "R": 2}),
     ("Huber", "rlm", "y", {"statsmodels": 7, "R": 2}),

@@ -121,14 +121,7 @@ class PartialLikelihood:
     def __call__(self, coef: Array) -> CoxPoint | None:
         """Return −2 log L and its derivatives, or None where they cannot be computed."""
         with np.errstate(all="ignore"):
-            risks = self.at(coef)
-            if not np.isfinite(risks.loglike):
-                return None
-            score, information = risks.score, risks.information()
-        root = inverse_root(information) if np.isfinite(information).all() else None
-        if root is None:
-            return None
-        return CoxPoint(coef, -2 * risks.loglike, score, information, root, risks)
+            return CoxPoint.of(coef, self.at(coef))
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,6 +129,17 @@ class CoxPoint(Point):
     """A point of Newton's method, with the sums that gave it."""
 
     risks: Risks
+
+    @classmethod
+    def of(cls, coef: Array, risks: Risks) -> CoxPoint | None:
+        """Return the point at some coefficients' risks, or None if those overflow."""
+        if not np.isfinite(risks.loglike):
+            return None
+        information = risks.information()
+        root = inverse_root(information) if np.isfinite(information).all() else None
+        if root is None:
+            return None
+        return cls(coef, -2 * risks.loglike, risks.score, information, root, risks)
 
 
 class Risks:
@@ -149,6 +153,7 @@ class Risks:
         self._event_weights = likelihood.event_weights
         self._sets, self._turns = sets, turns = likelihood.sets, likelihood.turns
         self._weights = likelihood.weights
+        self._tied_sums: dict[tuple[int, int], Array] = {}
         self.risk = np.exp(eta)
         self._mass = self._weights * self.risk
         self._total = sets.over_rows(self._mass)
@@ -256,8 +261,10 @@ class Risks:
 
     def _over_tied(self, power: int, power_of_gone: int) -> Array:
         """Return Σ w̄ (S0 / s)^power f^power_of_gone over the further turns of each tied time."""
-        turns = self._turns
-        terms = self._growth**power
-        if power_of_gone:
-            terms *= turns.gone**power_of_gone
-        return np.asarray(turns.weight[turns.tied] * turns.total(terms))
+        turns, key = self._turns, (power, power_of_gone)
+        if key not in self._tied_sums:
+            terms = self._growth**power
+            if power_of_gone:
+                terms *= turns.gone**power_of_gone
+            self._tied_sums[key] = turns.weight[turns.tied] * turns.total(terms)
+        return self._tied_sums[key]

@@ -14,12 +14,12 @@ import numpy as np
 from regformula.data.values import Array
 from regformula.errors import ConvergenceError, count
 from regformula.models.cox.monotone import limit_of
-from regformula.models.cox.partial_likelihood import CoxPoint
+from regformula.models.cox.partial_likelihood import CoxPoint, Risks
 from regformula.models.cox.sample import Sample
 from regformula.numerics.newton import descend
 
-# Newton's decrement for each event at which the linear predictor is right to about 1e-10.
-_DECREMENT = 1e-20
+# Newton's decrement for each event at which the linear predictor is right to about 3e-10.
+_DECREMENT = 1e-19
 # The same where rounding error stops the descent first.
 _STALLED_DECREMENT = 1e-14
 _SCORE_STEPS, _STEPS_BEFORE_DOUBT = 15, 10
@@ -56,8 +56,9 @@ def _search(sample: Sample, maxiter: int, decrement: float) -> Optimum | None:
     likelihood = sample.likelihood
     events = float(likelihood.event_weights.sum())
     unit = events / len(sample.sets.events)
-    coef, steps = _approach(sample, events, decrement)
-    start = likelihood(coef) or likelihood(np.zeros(len(coef)))
+    with np.errstate(all="ignore"):
+        coef, risks, steps = _approach(sample, events, decrement)
+        start = CoxPoint.of(coef, risks) or likelihood(np.zeros(len(coef)))
     if start is None:
         return None
     for iteration, point in enumerate(descend(likelihood, start, lambda _: unit)):
@@ -68,27 +69,26 @@ def _search(sample: Sample, maxiter: int, decrement: float) -> Optimum | None:
     return None
 
 
-def _approach(sample: Sample, events: float, decrement: float) -> tuple[Array, int]:
-    """Return coefficients near the optimum, and the number of steps taken."""
+def _approach(sample: Sample, events: float, decrement: float) -> tuple[Array, Risks, int]:
+    """Return coefficients near the optimum, their risks, and the number of steps taken."""
     likelihood = sample.likelihood
     # With no effects, the information is about the columns' covariance for each event.
     inverse = sample.root @ sample.root.T * (sample.totals[:-1].sum() / events)
     coef = np.zeros(len(inverse))
-    with np.errstate(all="ignore"):
-        risks = likelihood.at(coef)
-        score = risks.score
-        for steps in range(_SCORE_STEPS):
-            step = inverse @ score
-            if not step @ score > decrement * events:
-                return coef, steps
-            trial = likelihood.at(coef + step)
-            change = score - trial.score
-            curvature = step @ change
-            # The second test stands in for the first where rounding hides the gain.
-            is_better = trial.loglike > risks.loglike or step @ trial.score > -(step @ score) / 2
-            if not (np.isfinite(trial.loglike) and curvature > 0 and is_better):
-                return coef, steps
-            turn = np.eye(len(coef)) - np.outer(step, change) / curvature
-            inverse = turn @ inverse @ turn.T + np.outer(step, step) / curvature
-            coef, risks, score = coef + step, trial, trial.score
-    return coef, _SCORE_STEPS
+    risks = likelihood.at(coef)
+    for steps in range(_SCORE_STEPS):
+        step = inverse @ risks.score
+        slope = step @ risks.score
+        if not slope > decrement * events:
+            return coef, risks, steps
+        trial = likelihood.at(coef + step)
+        change = risks.score - trial.score
+        curvature = step @ change
+        # The second test stands in for the first where rounding hides the gain.
+        is_better = trial.loglike > risks.loglike or step @ trial.score > -slope / 2
+        if not (np.isfinite(trial.loglike) and curvature > 0 and is_better):
+            return coef, risks, steps
+        update = np.eye(len(coef)) - np.outer(step, change) / curvature
+        inverse = update @ inverse @ update.T + np.outer(step, step) / curvature
+        coef, risks = coef + step, trial
+    return coef, risks, _SCORE_STEPS
