@@ -1,11 +1,11 @@
-"""Run the benchmarks: python benchmarks [fits|methods|streams|survival|accuracy]... [--write]."""
+"""Run the benchmarks: python benchmarks [SUITE]... [--write]."""
 
 import argparse
 import importlib
 import sys
 import warnings
 
-SUITES = ["fits", "methods", "streams", "categories", "survival", "accuracy"]
+SUITES = ["fits", "methods", "streams", "categories", "survival", "mixed", "accuracy"]
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"some of {', '.join(SUITES)}; by default all")
 parser.add_argument("--match", nargs="*", default=[], help="only rows whose title has all these")
