@@ -32,6 +32,7 @@ from regformula.numerics.projection import within
 from regformula.numerics.search import Optimum, Search
 from regformula.numerics.separation import Separation
 from regformula.numerics.starts import first_point
+from regformula.numerics.stopping import is_drifting
 from regformula.numerics.weighted import AbsorbedPoint
 
 # Newton's step moves a separated row's η by about 1, and the others by about the decrement.
@@ -61,6 +62,16 @@ class AbsorbedSearch(Search):
         factors = replace(self._factors, design=_written_out(design))
         likelihood = replace(self._whole, design=factors.design)
         return likelihood, first_point(likelihood, factors, self._response.mean)
+
+    def _may_end_adrift(self, likelihood: Likelihood, point: Point) -> bool:
+        """Return whether only the effects drift.
+
+        A level whose 0s and 1s are far apart has a finite effect, halfway between them. That may be
+        hundreds of steps away, while its rows are already fitted to the last digit.
+        """
+        coef = point.coef[: len(point.root)]
+        slopes = Point(coef, point.deviance, point.score, point.information, point.root)
+        return self._may_separate and not is_drifting(replace(likelihood, dummies=None), slopes)
 
     def _without_separated(
         self, likelihood: Likelihood, point: Point

@@ -40,7 +40,7 @@ class Likelihood:
         """What the coefficients multiply."""
         if self.dummies is None:
             return Columns(self.design)
-        return ColumnsAndFactors(self.design, self.dummies)
+        return ColumnsAndFactors(self.design, self.dummies, is_damped=self.link.power is None)
 
     def fitted(self, coef: Array) -> Callable[[Block], FamilyRows]:
         """Return the function that evaluates the family on a block."""

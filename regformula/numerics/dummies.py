@@ -30,8 +30,13 @@ from regformula.data.threads import in_parallel
 from regformula.data.values import Array, quotient
 from regformula.errors import ConvergenceError
 
-# Conjugate gradients get so many steps. A small system gets few, since it is quick to factorise.
-_STEPS, _STEPS_IF_SMALL, _SMALL = 1000, 40, 2000
+# Conjugate gradients get as many steps as would take as long as factorising, within these limits.
+_FEW_STEPS, _MANY_STEPS = 40, 1000
+# Factorising a full S of order m takes about as long as visiting m³ / 100 cells of C. A sparse S is
+# sure to be quick only up to the second order.
+_FACTORISING, _SMALL = 100, 2000
+# From so many cells of C, two threads share the columns.
+_WORTH_THREADS = 20_000
 # S is not multiplied out if it may have more entries than this.
 _MOST_ENTRIES = 2e8
 # The share of each level's weight that is added to S to make it regular. It must exceed the
@@ -46,12 +51,14 @@ _REPEATS = 0.05
 class Dummies:
     """The dummies of several factors, given each row's level in each.
 
-    What does not depend on the weights is worked out once, for all `equations`.
+    What does not depend on the weights is worked out once, for all `equations`. So is whether
+    conjugate gradients are too slow for these factors.
     """
 
     def __init__(self, codes: Sequence[Array], sizes: Sequence[int]) -> None:
         self.codes, self.sizes = codes, sizes
         self.first, *self.others = sorted(range(len(sizes)), key=lambda i: -sizes[i])
+        self.needs_factorising = False
 
     @cached
     def crossings(self) -> dict[tuple[int, int], _Crossing]:
@@ -78,7 +85,7 @@ class Dummies:
 
     def equations(self, weights: Array | None) -> NormalEquations:
         """Return the normal equations under some weights, none of them negative."""
-        return NormalEquations(self, weights)
+        return NormalEquations(self, weights, self.totals(weights))
 
     def regress(self, values: Array, weights: Array | None, tolerance: float) -> list[Array]:
         """Return the effects of one value for each row, to a share of their norm."""
@@ -122,15 +129,12 @@ class _Crossing:
 class NormalEquations:
     """The equations of the module's docstring, under given weights.
 
-    Attributes
-    ----------
-    counts : list of ndarray
-        For each factor, the total weight in each level.
+    ``counts`` has each factor's diagonal of N: the total weight in each level, or more for a ridge.
     """
 
-    def __init__(self, dummies: Dummies, weights: Array | None) -> None:
+    def __init__(self, dummies: Dummies, weights: Array | None, counts: list[Array]) -> None:
         self._first, self._others = first, others = dummies.first, dummies.others
-        self.counts = dummies.totals(weights)
+        self._dummies, self.counts = dummies, counts
         self._inverse = quotient(1, self.counts[first], 0.0)[:, None]
         if not others:
             return
@@ -170,18 +174,23 @@ class NormalEquations:
             return [means]
         right = np.vstack([totals[j] for j in others])
 
+        has_factorised: list[bool] = []
+
         def solve_some(columns: slice) -> tuple[Array, Array]:
             own_means = np.ascontiguousarray(means[:, columns])
             reduced = right[:, columns] - self._across.T @ own_means
             solution = self._iterate(reduced, tolerances[columns])
             if solution is None:
                 solution = self._solve_directly(reduced, tolerances[columns])
+                has_factorised.append(True)
             return own_means - self._inverse * (self._across @ solution), solution
 
         half = (len(tolerances) + 1) // 2
-        is_worth_threads = len(tolerances) > 1 and self._across.nnz > 10 * _SMALL
+        is_worth_threads = len(tolerances) > 1 and self._across.nnz > _WORTH_THREADS
         parts = [slice(half), slice(half, None)] if is_worth_threads else [slice(None)]
         of_first, of_others = map(np.hstack, zip(*in_parallel(solve_some, parts), strict=True))
+        # Noted only now, so that the method does not depend on which thread is first.
+        self._dummies.needs_factorising |= bool(has_factorised) and self._is_sparse
         cuts = np.cumsum([len(self.counts[j]) for j in others])[:-1]
         effects = {first: of_first, **dict(zip(others, np.split(of_others, cuts), strict=True))}
         return [effects[i] for i in range(len(effects))]
@@ -204,20 +213,29 @@ class NormalEquations:
 
     @cached
     def _preconditioner(self) -> Array:
-        """Jacobi's: the inverse of the diagonal of S, or of N₂ if that is all that is at hand."""
-        if not self._is_sparse:
-            return self._inverse_diagonal
+        """Jacobi's: the inverse of the diagonal of S, or less if C lists a cell twice."""
+        across = self._across
+        squares = sparse.csr_array((across.data**2, across.indices, across.indptr), across.shape)
+        diagonal = self._diagonal - squares.T @ self._inverse[:, 0]
         # A level whose rows never leave it is fully explained by the first factor.
-        diagonal = self.schur.diagonal()
         diagonal[diagonal < _RIDGE * self._diagonal] = 0
         return quotient(1, diagonal, 0.0)[:, None]
+
+    @property
+    def _steps(self) -> int:
+        order = len(self._diagonal)
+        if self._dummies.needs_factorising:
+            return 0
+        if self._is_sparse:
+            return _FEW_STEPS if order <= _SMALL else _MANY_STEPS
+        return int(np.clip(order**3 / _FACTORISING / self._across.nnz, _FEW_STEPS, _MANY_STEPS))
 
     def _iterate(self, right: Array, tolerances: Array) -> Array | None:
         """Solve for all columns at once by conjugate gradients, or return None if that is slow."""
         solution, residual = np.zeros_like(right), right.copy()
         active = np.arange(len(tolerances))
         direction, previous = np.zeros_like(residual), np.ones(len(active))
-        for _ in range(_STEPS_IF_SMALL if len(right) <= _SMALL else _STEPS):
+        for _ in range(self._steps):
             going = self._sizes(residual) > tolerances[active]
             if not going.any():
                 return solution

@@ -100,8 +100,11 @@ class Search:
         previous = np.inf
         for steps, point in enumerate(descend(likelihood, start, stopping.unit)):
             self._iterations += 1
-            if stopping.is_met(point) and not is_drifting(likelihood, point):
-                return likelihood, point
+            if stopping.is_met(point):
+                if not is_drifting(likelihood, point):
+                    return likelihood, point
+                if self._may_end_adrift(likelihood, point):
+                    break
             if self._may_separate and point.decrement > _SLOW * previous:
                 self._check_not_complete(point)
                 if point.decrement < look_at:
@@ -115,11 +118,15 @@ class Search:
             steps < self._maxiter and point.decrement < _STALLED * stopping.unit(point)
         )
         drifts = is_drifting(likelihood, point)
-        if is_flat and not drifts:
-            return likelihood, point
         if drifts and self._may_separate and (rest := self._without_separated(likelihood, point)):
             return self._from(*rest)
+        if is_flat and (not drifts or self._may_end_adrift(likelihood, point)):
+            return likelihood, point
         raise self._failure(likelihood, point, is_flat, is_out_of_steps=steps >= self._maxiter)
+
+    def _may_end_adrift(self, likelihood: Likelihood, point: Point) -> bool:
+        """Return whether a drifting point will do, provided that no rows prove separated."""
+        return False
 
     def optimum(self, likelihood: Likelihood, point: Point, observed: bool) -> Optimum:
         """Take the last step, and return the estimate with its observed or expected information."""

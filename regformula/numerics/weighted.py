@@ -29,7 +29,7 @@ from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.errors import ConvergenceError
-from regformula.numerics.dummies import Dummies
+from regformula.numerics.dummies import Dummies, NormalEquations
 from regformula.numerics.factorization import inverse_root
 from regformula.numerics.newton import ROUNDING_OF_DECREMENT, Point
 from regformula.numerics.projection import TOLERANCE, block_length, level_sums
@@ -38,6 +38,8 @@ from regformula.numerics.projection import TOLERANCE, block_length, level_sums
 # of the distance that is left, which keeps the convergence quadratic (Dembo, Eisenstat and
 # Steihaug 1982, "Inexact Newton methods").
 _ROUGH, _FORCING = 1e-3, 1e-2
+# A damped level steps by about this much at most, plus this share of its effect.
+_REACH, _FURTHER_REACH = 4.0, 0.5
 
 
 class Terms(NamedTuple):
@@ -113,9 +115,15 @@ class AbsorbedPoint(Point):
 
 @dataclass(frozen=True, eq=False)
 class ColumnsAndFactors(Columns):
-    """η = Wβ + Dα. The coefficients are β, and then each factor's α."""
+    """η = Wβ + Dα. The coefficients are β, and then each factor's α.
+
+    A level whose rows are all far out in a tail has next to no information, and its step would be
+    so long that halving it would stop all others too. If ``is_damped``, such a level gets a ridge,
+    as in Levenberg's method. That needs an η without units, and vanishes with the level's score.
+    """
 
     dummies: Dummies
+    is_damped: bool = False
 
     def split(self, coef: Array) -> tuple[Array, list[Array]]:
         """Return β, and each factor's α."""
@@ -154,11 +162,15 @@ class ColumnsAndFactors(Columns):
         gram = moments.matrix(design.basis.slots)[:-1, :-1]
         if not np.isfinite(deviance + gram.trace() + totals[0].sum()):
             return None
-        equations = dummies.equations(np.concatenate(weights))
-        counts, stacked = np.concatenate(equations.counts), np.vstack(totals)
+        weights, stacked = np.concatenate(weights), np.vstack(totals)
+        counts = np.concatenate(dummies.totals(weights))
         # The observed information may be negative.
         if counts.min() < 0 or (gram.diagonal() < 0).any():
             return None
+        if self.is_damped:
+            reach = _REACH + _FURTHER_REACH * np.abs(coef[len(score) :])
+            counts = np.maximum(counts, np.abs(stacked[:, -1]) / reach)
+        equations = NormalEquations(dummies, weights, dummies.by_factor(counts))
         try:
             tolerances = _tolerances(deviance, gram, stacked[:, -1], counts)
             solved = np.vstack(equations.solve(totals, tolerances))

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
+from scipy import stats
 from scipy.optimize import linprog
 from support import close
 
@@ -212,3 +213,18 @@ def test_what_is_refused(panel):
         rf.logit("x + state / 9 > 2 ~ x | state", panel).fit()
     with pytest.raises(rf.SeparationError, match="Complete"):
         rf.logit("state > 9 ~ x | state", panel).fit()
+
+
+@pytest.mark.parametrize("link", ["logit", "probit"])
+@pytest.mark.parametrize("column", ["x", "skewed"])
+def test_levels_whose_rows_are_far_out_in_the_tails(link, column):
+    """The likelihood is concave, so a zero score marks its maximum."""
+    random, rows = np.random.default_rng(1), np.arange(4000)
+    data = pd.DataFrame({"id": rows // 4, "t": rows % 4, "x": random.normal(size=4000)})
+    data["y"] = 1 * (random.logistic(size=4000) < (8 if column == "x" else 1) * data.x)
+    data["v"] = data.x if column == "x" else np.exp(2 * data.x)
+    res = getattr(rf, link)("y ~ v | id + t", data).fit()
+    used, cdf = data.loc[res.fittedvalues.index], stats.norm if link == "probit" else stats.logistic
+    sign = 2 * used.y - 1
+    score = sign * np.exp(cdf.logpdf(res.fittedvalues) - cdf.logcdf(sign * res.fittedvalues))
+    close([score @ used.v, score.groupby(used.id).sum().abs().max()], [0, 0], atol=1e-7)
