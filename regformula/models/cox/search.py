@@ -18,8 +18,8 @@ from regformula.models.cox.partial_likelihood import CoxPoint, Risks
 from regformula.models.cox.sample import Sample
 from regformula.numerics.newton import descend
 
-# Newton's decrement for each event at which the linear predictor is right to about 3e-10.
-_DECREMENT = 1e-19
+# Newton's decrement for each event at which the linear predictor is right to about 1e-10.
+_DECREMENT = 1e-20
 # The same where rounding error stops the descent first.
 _STALLED_DECREMENT = 1e-14
 _SCORE_STEPS, _STEPS_BEFORE_DOUBT = 15, 10
