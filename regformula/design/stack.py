@@ -22,6 +22,8 @@ from regformula.design.block import Block
 
 # How many products of two columns are held at once.
 _PAIR_PRODUCTS = 2**19
+# Those products pay if there are at most so many columns for each row of weights.
+_WIDTH = 6
 
 
 def spans_of(bases: Sequence[Basis]) -> list[slice]:
@@ -106,7 +108,7 @@ class Stack:
             left, right = self._dense(first), self._dense(second)
             return [np.dot(left * row, right.T) for row in weights]
         slots = first.basis.slots
-        if slots.grouped or 2 * len(weights) < len(first.basis.kept):
+        if slots.grouped or len(weights) == 1 or _WIDTH * len(weights) < len(first.basis.kept):
             return [first.moments(row).matrix(slots)[:-1, :-1] for row in weights]
         return _all_products(self._dense(first), np.array(weights))
 

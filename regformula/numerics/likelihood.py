@@ -25,6 +25,7 @@ from regformula.data.values import Array
 from regformula.design.basis import Basis
 from regformula.design.block import Block, times
 from regformula.design.design import Design
+from regformula.design.layout import Layout
 from regformula.design.rows import InMemory, Rows
 from regformula.design.stack import Stack, spans_of
 from regformula.errors import ConvergenceError, DataError, Error, choose
@@ -47,7 +48,7 @@ _SAME_HEIGHT = 1e-11
 # How far a restart moves the linear predictors, in their natural units.
 _SCATTER = 1.0
 # How many second derivatives a block of rows may hold at once.
-_BLOCK = 2**19
+_BLOCK = 2**18
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,10 @@ class Equation:
     def positive(cls, name: str) -> Equation:
         """Return a further parameter above zero. The likelihood is handed its logarithm."""
         return cls(name, has_offset=False, is_constant=True, is_logarithm=True)
+
+    def layout(self, design: Design) -> Layout:
+        """Return the raw columns of its part of the formula."""
+        return design.layout if self.part is None else design.parts[self.part]
 
     def offset(self, rows: Rows) -> Array | None:
         """Return its offset in some rows."""
@@ -141,7 +146,7 @@ class Likelihood:
                 return Sums(block.total(loglik), first, -stack.cross(second), np.array(curvatures))
 
         pairs = len(self.equations) * (1 + sum(not e.is_constant for e in self.equations) // 2)
-        is_wide = any(equation.part for equation in self.equations)
+        is_wide = len({basis for basis in self.bases if len(basis.kept) > 1}) > 1
         sums = Sums(*design.reduce(of_block, wide=is_wide, most=_BLOCK // pairs))
         is_valid = np.isfinite(sums.loglik + sums.score.sum() + sums.information.sum())
         return sums if is_valid else None
@@ -231,7 +236,8 @@ class Search:
         known: dict[object, Factorization] = {}
         self.factors = []
         for equation in equations:
-            key = (equation.is_constant, equation.part, equation.where)
+            # Equations with the same columns share them, and so the work on each block.
+            key = (equation.is_constant, tuple(equation.layout(design).names), equation.where)
             if key not in known:
                 known[key] = self._factorize(of_rows, design, equation)
             self.factors.append(known[key])
@@ -401,8 +407,7 @@ def _agree(ends: list[Summit | ConvergenceError]) -> bool:
 
 
 def _check_size(design: Design, equations: Sequence[Equation]) -> None:
-    layouts = [design.parts[e.part] if e.part else design.layout for e in equations]
-    widths = [1 if e.is_constant else len(x.names) for e, x in zip(equations, layouts, strict=True)]
+    widths = [1 if e.is_constant else len(e.layout(design).names) for e in equations]
     if sum(widths) > limits.COLUMNS:
         raise DataError(
             f"The model has {sum(widths):,} coefficients in {len(equations):,} linear predictors, "
