@@ -49,6 +49,13 @@ def test_gravity():
     close(n["totals"].fitted, n["totals"].migrants)
 
 
+def test_mixed():
+    """The values are from lme4 2.0, and from R's aov with Error(B/V)."""
+    n = notebook("mixed")
+    close(-2 * n["lines"].llf, 1743.628272)
+    close(n["split"].anova()["F"], [37.68565, 1.48534, 0.30282], 2e-5)
+
+
 def test_shapes():
     n = notebook("shapes")
     same(n["line"], smf.ols("line ~ x", n["data"]).fit())
