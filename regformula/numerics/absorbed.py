@@ -23,7 +23,7 @@ from regformula.design.schema import Schema
 from regformula.errors import DataError, SeparationError, count
 from regformula.formula.terms import Term, term_label
 from regformula.numerics.dummies import Dummies
-from regformula.numerics.projection import TOLERANCE, within
+from regformula.numerics.projection import TOLERANCE, Projection, within
 from regformula.numerics.pruning import Pruning, prune
 from regformula.numerics.redundancy import connected_sets, rank_of
 
@@ -166,22 +166,11 @@ def is_nested(inner: Array, outer: Array) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Absorption:
-    """A design within its absorbed factors.
+class Absorption(Projection):
+    """The projection of the rows that are kept, with the factors and those rows' dummies."""
 
-    Attributes
-    ----------
-    design : Design
-        The rows that are kept, with the factors projected out of the shifted columns.
-    floor, errors : ndarray
-        As in `Projection`.
-    """
-
-    design: Design
     absorbed: Absorbed
     dummies: Dummies
-    floor: Array
-    errors: Array
 
     def error_in_residuals(self, shifted: Array) -> float:
         """Return the norm that the projection leaves in a perfect fit with these coefficients."""
@@ -200,29 +189,47 @@ def absorb(
     cells, sizes = [item for item, _ in found], [len(item) for item, _ in found]
     rows = replace(rows, cells=[codes for _, codes in found])
     wanted = np.ones(rows.size, dtype=bool) if leave_out is None else ~leave_out
-    pruning = prune(rows, Dummies(rows.cells, sizes), ends, wanted)
+    dummies = Dummies(rows.cells, sizes)
+    pruning = prune(rows, dummies, ends, wanted)
     if not pruning.kept.any():
         raise _nothing_left(schema.response, is_separated=pruning.singletons < rows.size)
-    design = _with_kept(design, rows, pruning.kept)
-    dummies = Dummies(design.held("Absorbing factors").cells, sizes)
-    projection = within(design, dummies)
+    design = _with_rows(design, rows)
+    if pruning.saturated or leave_out is not None:
+        design = _with_kept(design, pruning.kept)
+        rows = design.held("Absorbing factors")
+        dummies = Dummies(rows.cells, sizes)
+        projection = within(_with_rows(design, rows), dummies)
+    else:
+        # A singleton is fitted exactly, so it may stay for the projection, which spares a copy.
+        projection = within(design, dummies)
+        if pruning.singletons:
+            projection = replace(projection, design=_with_kept(projection.design, pruning.kept))
+            dummies = Dummies([codes[pruning.kept] for codes in rows.cells], sizes)
     components, rank, redundancy = _overlaps(dummies, pruning.used)
     constant, notes = int(design.layout.has_intercept), _notes(cells, pruning, schema.response)
     absorbed = Absorbed(cells, pruning.used, components, redundancy, rank, constant, notes)
-    return Absorption(projection.design, absorbed, dummies, projection.floor, projection.errors)
+    return Absorption(**vars(projection), absorbed=absorbed, dummies=dummies)
 
 
-def _with_kept(design: Design, rows: Rows, kept: Array) -> Design:
-    """Return the design on some of its rows, which are given with their cells and no gaps."""
-    table = design.table
-    if not isinstance(table, InMemory):
+def _table(design: Design) -> InMemory:
+    if not isinstance(design.table, InMemory):
         raise TypeError("Factors are absorbed in memory.")
+    return design.table
+
+
+def _with_rows(design: Design, rows: Rows) -> Design:
+    """Return the design on a copy of its rows that has no gaps, under the same labels."""
+    table = _table(design)
     places = table.chosen if table.rows.positions is None else table.places
-    if not kept.all():
-        positions = np.flatnonzero(kept)
-        rows, places = rows.select(positions).part(0, len(positions)), table.places[positions]
+    return replace(design, table=replace(table, rows=rows, chosen=places))
+
+
+def _with_kept(design: Design, kept: Array) -> Design:
+    """Return the design on some of its rows."""
+    table = _table(design)
+    rows = table.rows.select(np.flatnonzero(kept))
     tally = replace(table.tally, rows=rows.size, observations=InMemory.of(rows).tally.observations)
-    return replace(design, table=replace(table, rows=rows, tally=tally, chosen=places))
+    return replace(design, table=replace(table, rows=rows, tally=tally))
 
 
 def _overlaps(

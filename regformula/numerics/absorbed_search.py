@@ -49,8 +49,8 @@ class AbsorbedSearch(Search):
     def __init__(self, likelihood: Likelihood, maxiter: int, tol: float) -> None:
         super().__init__(likelihood, maxiter, tol)
         self._ends = likelihood.link.limits if self._may_separate else ()
-        self._first = self._absorption = absorb(likelihood.design, self._ends)
-        self._first_factors = self._factors = factorize(self._first.design, self._first.floor)
+        self._first = self._absorption = first = absorb(likelihood.design, self._ends)
+        self._first_factors = self._factors = factorize(first.design, first.floor, first.moments)
 
     def run(self) -> tuple[Likelihood, Point]:
         """Return the maximum, and the likelihood of the rows that are not dropped."""

@@ -75,7 +75,7 @@ def regress(design: Design) -> Regression:
     design, absorption = design.shifted(response=True), None
     if design.origin and design.schema.inputs.absorbed:
         absorption = absorb(design)
-        factors = factorize(absorption.design, absorption.floor)
+        factors = factorize(absorption.design, absorption.floor, absorption.moments)
     else:
         factors = factorize(design)
     design, root, moments = factors.design, factors.root, factors.moments

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from regformula.data.threads import in_parallel
 from regformula.data.values import Array
 from regformula.design.basis import Basis
 from regformula.design.block import Block
@@ -26,6 +25,9 @@ _USUAL_ERROR, _WORST_ERROR = 1e-11, 1e-8
 # A column that keeps less than this share of its norm is projected again, so that its error is
 # small beside what is left of it, and not only beside what it was.
 _LITTLE_LEFT = 1e-3
+# If every column keeps this share of its terms, x'Λx - (D'Λx)'α loses under two digits. That spares
+# a pass, which is worth it for a design of so many numbers.
+_MUCH_LEFT, _WORTH_A_PASS = 0.15, 500_000
 # The rounding error of x - Dα, as a share of the terms.
 _ROUNDING = 4 * 2.0**-52
 # The level sums of a block have at most so many numbers for it to be worth making blocks longer.
@@ -42,36 +44,44 @@ class Projection:
         For each column, the norm that the projection may leave if the factors explain all of it.
     errors : ndarray
         The norm of the error that it usually leaves: in each column and, last, in the response.
+    moments : ndarray, optional
+        The design's cross-products, if they follow accurately from those before the projection.
     """
 
     design: Design
     floor: Array
     errors: Array
+    moments: Array | None
 
 
 def within(design: Design, dummies: Dummies) -> Projection:
     """Project some factors out of a design in memory, whose rows have their cells."""
     basis, constant = Basis.of(design.basis.shift), int(design.layout.has_intercept)
     design = design.with_basis(basis)
-    weights = design.held("Absorbing factors").weights
-    jobs = [lambda: _sums(design, dummies), lambda: dummies.equations(weights)]
-    results: list[Any] = in_parallel(lambda job: job(), jobs)
-    (norms, totals), equations = results
-    effects = equations.solve(totals, TOLERANCE * norms)
-    projected = norms.copy()
-    explained = sum(np.einsum("ij,ij->j", *pair) for pair in zip(effects, totals, strict=True))
-    again = norms**2 - explained < (_LITTLE_LEFT * norms) ** 2
+    equations = dummies.equations(design.held("Absorbing factors").weights)
+    moments, totals = _sums(design, dummies)
+    norms = np.sqrt(moments.diagonal())
+    effects, projected = equations.solve(totals, TOLERANCE * norms), norms.copy()
+    explained = sum(total.T @ effect for total, effect in zip(totals, effects, strict=True))
+    moments = moments - explained
+    again = moments.diagonal() < (_LITTLE_LEFT * norms) ** 2
     again[:constant] = False
     if again.any():
         left, totals = _sums(design.with_basis(replace(basis, effects=tuple(effects))), dummies)
-        corrections = equations.solve([t[:, again] for t in totals], TOLERANCE * left[again])
+        projected[again] = np.sqrt(left.diagonal()[again])
+        corrections = equations.solve([t[:, again] for t in totals], TOLERANCE * projected[again])
         for effect, correction in zip(effects, corrections, strict=True):
             effect[:, again] += correction
-        projected[again] = left[again]
-    rounding = _ROUNDING * (norms + _effect_norms(equations, effects))
-    design = design.with_basis(replace(basis, kept=basis.kept[constant:], effects=tuple(effects)))
-    floor = (_WORST_ERROR * projected + rounding)[:-1] + basis.shift.noise(norms[:-1])
-    return Projection(design, floor, _USUAL_ERROR * projected + rounding)
+    terms = norms + _effect_norms(equations, effects)
+    floor = (_WORST_ERROR * projected + _ROUNDING * terms)[:-1] + basis.shift.noise(norms[:-1])
+    moments = (moments + moments.T)[constant:, constant:] / 2
+    cancels = (moments.diagonal() <= (_MUCH_LEFT * terms[constant:]) ** 2).any()
+    return Projection(
+        design.with_basis(replace(basis, kept=basis.kept[constant:], effects=tuple(effects))),
+        floor,
+        _USUAL_ERROR * projected + _ROUNDING * terms,
+        None if cancels or design.entries < _WORTH_A_PASS else moments,
+    )
 
 
 def block_length(design: Design, dummies: Dummies) -> int:
@@ -86,14 +96,14 @@ def level_sums(block: Block, dummies: Dummies, weights: Array | None) -> tuple[A
 
 
 def _sums(design: Design, dummies: Dummies) -> tuple[Array, tuple[Array, ...]]:
-    """Return the norms of the columns and the response, and their `level_sums`."""
+    """Return the cross-products of the columns and the response, and their `level_sums`."""
 
     def sums(block: Block) -> tuple[Any, ...]:
         weights = block.rows.weights
         return block.moments(weights), level_sums(block, dummies, weights)
 
     moments, totals = design.reduce(sums, least=block_length(design, dummies))
-    return np.sqrt(moments.matrix(design.basis.slots).diagonal()), totals
+    return moments.matrix(design.basis.slots), totals
 
 
 def _effect_norms(equations: NormalEquations, effects: list[Array]) -> Array:

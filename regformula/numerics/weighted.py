@@ -151,19 +151,20 @@ class ColumnsAndFactors(Columns):
         def sums(block: Block) -> tuple[Any, ...]:
             own = terms(block)
             totals = level_sums(block, dummies, own.information)
-            # The sums of the score take the place of the response's.
-            for total, codes in zip(totals, block.rows.cells, strict=True):
-                total[:, -1] = np.bincount(codes, own.score, len(total))
             weights = np.ones(block.size) if own.information is None else own.information
-            return *_sums(block, own), totals, [weights]
+            counts = []
+            for total, codes in zip(totals, block.rows.cells, strict=True):
+                # The sums of the score take the place of the response's.
+                total[:, -1] = np.bincount(codes, own.score, len(total))
+                counts.append(np.bincount(codes, weights, len(total)))
+            return *_sums(block, own), totals, np.concatenate(counts), [weights]
 
         reduced = design.reduce(sums, wide, least=block_length(design, dummies))
-        deviance, score, moments, totals, weights = reduced
+        deviance, score, moments, totals, counts, weights = reduced
         gram = moments.matrix(design.basis.slots)[:-1, :-1]
         if not np.isfinite(deviance + gram.trace() + totals[0].sum()):
             return None
         weights, stacked = np.concatenate(weights), np.vstack(totals)
-        counts = np.concatenate(dummies.totals(weights))
         # The observed information may be negative.
         if counts.min() < 0 or (gram.diagonal() < 0).any():
             return None

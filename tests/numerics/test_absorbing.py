@@ -7,7 +7,7 @@ import statsmodels.formula.api as smf
 from support import close
 
 import regformula as rf
-from regformula.numerics import redundancy
+from regformula.numerics import projection, redundancy
 
 
 @pytest.fixture
@@ -101,3 +101,15 @@ def test_what_the_factors_explain_may_dwarf_the_rest(units, column, size):
     res = rf.ols("y ~ x | id + t", data).fit(cov_type="HC1")
     # Rounding to the last bit of the large part is all that may be lost.
     close([res.params, res.bse], [expected.params, expected.bse], max(1e-14 * size, 1e-9))
+
+
+def test_sparing_the_second_pass_changes_nothing(monkeypatch, panel):
+    data = panel.assign(sum=panel.x + 2 * panel.z + panel.year / 9)
+    plain = rf.ols("y ~ x + z + g | firm + year", data, weights="w")
+    expected = plain.fit()
+    monkeypatch.setattr(projection, "_WORTH_A_PASS", 0)
+    res = plain.fit()
+    close([res.params, res.bse], [expected.params, expected.bse], 1e-11)
+    with pytest.warns(rf.RegressionWarning, match="sum = x . 2.z . fixed effects"):
+        res = rf.ols("y ~ x + z + g + sum | firm + year", data, weights="w").fit()
+    close(res.params[:-1], expected.params, 1e-11)
