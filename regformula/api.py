@@ -18,9 +18,8 @@ from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options, make_request
 from regformula.interface.result import Result, fit_of
-from regformula.report.comparison import comparison
+from regformula.report.comparison import Choices, Comparison, comparison
 from regformula.report.formats import Style
-from regformula.report.report import Report
 
 
 @model_function
@@ -93,12 +92,21 @@ def compare(
     results: Sequence[Result] | Mapping[str, Result],
     names: Sequence[str] | None = None,
     *,
-    float_format: Any = "%.4f",
-    stars: bool = True,
-    title: str | None = None,
+    keep: str | Sequence[str] | None = None,
+    drop: str | Sequence[str] | None = None,
+    order: str | Sequence[str] | None = None,
     labels: Mapping[str, str] | None = None,
-) -> Report:
-    """Set models side by side: coefficients, errors, n, R², AIC and BIC.
+    statistics: str | Sequence[str] | Mapping[str, str] | None = None,
+    rows: Mapping[str, object] | None = None,
+    show: str | Sequence[str] | None = "se",
+    stars: bool | Sequence[float] = True,
+    exponentiate: bool | Sequence[bool] | None = None,
+    alpha: float = 0.05,
+    float_format: Any = "%.4f",
+    title: str | None = None,
+    notes: bool | str | Sequence[str] = True,
+) -> Comparison:
+    """Set models side by side, as a journal prints them. The table's ``plot()`` draws them.
 
     Parameters
     ----------
@@ -106,15 +114,40 @@ def compare(
         A dict's keys head the columns.
     names : list of str, optional
         Other headings.
-    float_format, stars, title, labels
+    keep, drop, order : str or list of str, optional
+        The coefficients to show, to leave out, and to put first. Each is named by itself, its
+        term, its equation or its label, or else by a regular expression. ``drop`` also takes the
+        other lines, such as "Model".
+    labels : dict, optional
+        Other names for coefficients, variables, responses, groups and lines. Interactions and
+        notes use them too.
+    statistics : list of str or dict, optional
+        The measures of fit, by the names of their attributes, as in ``["nobs", "rsquared"]``. A
+        dict gives each a label.
+    rows : dict, optional
+        Further lines, as in ``{"Controls": ["No", "Yes"]}``.
+    show : {"se", "ci", "t", "p"}, a list of those, or None
+        What stands under each estimate.
+    stars : bool or list of float
+        Mark p < 0.1, 0.05 and 0.01, or below other levels.
+    exponentiate : bool or list of bool, optional
+        Show odds, rate or hazard ratios: in all models, or in those that a list marks. Further
+        parameters, such as thresholds, stay as they are.
+    alpha : float
+        0.05 gives 95% intervals.
+    float_format, title
         As for `Result.summary2`.
+    notes : bool or list of str
+        False leaves only the key to the table. Sentences replace the other notes.
     """
+    if isinstance(results, Result):
+        results = [results]
     if isinstance(results, Mapping):
         names = names or list(results.keys())
         results = list(results.values())
     names = [f"({i + 1})" for i in range(len(results))] if names is None else list(map(str, names))
     if not results or len(names) != len(results):
         raise Error("Give one or more results, and as many names.")
-    return comparison(
-        [fit_of(r) for r in results], names, Style(0.05, float_format, stars, title, labels or {})
-    )
+    style = Style(alpha, float_format, stars, title, labels or {})
+    choices = Choices(keep, drop, order, statistics, rows or {}, show, exponentiate, notes)
+    return comparison([fit_of(result) for result in results], names, style, choices)

@@ -47,6 +47,8 @@ class Covariance:
         What stands in for ``matrix`` where that gives no positive variance.
     reason : str
         Why a variance may be zero.
+    clusters : mapping
+        For each way of clustering, by its label, the number of clusters.
     """
 
     matrix: Array
@@ -63,6 +65,7 @@ class Covariance:
     floor: Array | None = None
     reserve: Array | None = None
     reason: str = "the residuals that would estimate it are zero, as in a level with one row"
+    clusters: Mapping[str, int] = field(default_factory=dict)
 
     def variances(self, gradients: Array) -> tuple[Array, Array]:
         """Return the variance for each row of gradients, and where ``matrix`` gave none."""

@@ -18,7 +18,7 @@ from regformula.data.values import Array
 from regformula.design.block import times
 from regformula.design.design import Design
 from regformula.errors import ConvergenceError, DataError, Error, count
-from regformula.inference.sandwich import FEW_CLUSTERS, describe_clusters, one_way
+from regformula.inference.sandwich import FEW_CLUSTERS, by_label, describe_clusters, one_way
 from regformula.numerics.absorbed import is_nested
 
 # Leaving out more resamples than this would misstate the spread.
@@ -36,7 +36,9 @@ def bootstrap(fit: Fit, reps: int = 999, seed: int = 0, progress: bool = True) -
         codes, clusters = one_way(fit, "The bootstrap")
         describe_clusters(fit, [clusters])
         draw, unit = partial(_by_cluster, fit.design, codes, clusters), count(clusters, "cluster")
-        covariance = replace(covariance, df=clusters - 1, reason=FEW_CLUSTERS)
+        covariance = replace(
+            covariance, df=clusters - 1, reason=FEW_CLUSTERS, clusters=by_label(fit, [clusters])
+        )
     else:
         draw, unit = partial(_by_row, fit.design), "rows"
 

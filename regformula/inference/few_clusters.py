@@ -31,7 +31,7 @@ from regformula.data.values import Array, quotient
 from regformula.design.block import Block, summing, times
 from regformula.errors import DataError, Error, count
 from regformula.inference.leverage import room_left
-from regformula.inference.sandwich import FEW_CLUSTERS, Scored, describe_clusters, one_way
+from regformula.inference.sandwich import FEW_CLUSTERS, Scored, by_label, describe_clusters, one_way
 from regformula.numerics.absorbed import is_nested
 
 # The most levels of absorbed factors that cross the clusters, and the most levels times rows.
@@ -148,7 +148,12 @@ def leverage_adjusted(fit: Fit) -> Covariance:
     clusters = len(axes.scores)
     description = f"clustered by {describe_clusters(fit, [clusters])} and adjusted by {name}"
     covariance = replace(
-        fit.covariance, description=description, df=clusters - 1, use_t=True, reason=FEW_CLUSTERS
+        fit.covariance,
+        description=description,
+        df=clusters - 1,
+        use_t=True,
+        reason=FEW_CLUSTERS,
+        clusters=by_label(fit, [clusters]),
     )
     if fit.is_perfect:
         return covariance

@@ -139,6 +139,12 @@ def cluster_levels(fit: Fit) -> list[int]:
     return [len(fit.schema.levels[item]) for item in fit.schema.inputs.clusters]
 
 
+def by_label(fit: Fit, counts: Sequence[int]) -> dict[str, int]:
+    """Return the number of clusters under the label of each way of clustering."""
+    ways = zip(fit.schema.inputs.clusters, counts, strict=False)
+    return {item.label: int(groups) for item, groups in ways}
+
+
 def describe_clusters(fit: Fit, counts: Sequence[int]) -> str:
     """Return words such as "firm (50 clusters)", or raise if a way has only one cluster."""
     words = []
@@ -190,7 +196,7 @@ def clustered(
         reserve = scored.around(first + second, description).matrix
         covariance = replace(scored.around(first + second - crossed, description), reserve=reserve)
     df = min(counts) - 1 if df_correction else covariance.df
-    return replace(covariance, df=df, reason=FEW_CLUSTERS)
+    return replace(covariance, df=df, reason=FEW_CLUSTERS, clusters=by_label(fit, counts))
 
 
 def default_lags(periods: int) -> int:

@@ -492,7 +492,7 @@ class Result(Attributes, StatsmodelsMethods):
         alpha: float = 0.05,
         float_format: Any = "%.4f",
         title: str | None = None,
-        stars: bool = False,
+        stars: bool | Sequence[float] = False,
         labels: Mapping[str, str] | None = None,
         *,
         xname: Sequence[str] | None = None,
@@ -508,8 +508,8 @@ class Result(Attributes, StatsmodelsMethods):
             Such as ``"%.2f"`` or ``"{:.2f}"``. A value that it would show as zero gets an exponent.
         title : str, optional
             Replaces the usual one.
-        stars : bool
-            Mark p < 0.1, 0.05 and 0.01.
+        stars : bool or list of float
+            Mark p < 0.1, 0.05 and 0.01, or below other levels.
         labels : dict, optional
             Other names for coefficients and the response.
         xname, yname : optional
@@ -525,7 +525,7 @@ class Result(Attributes, StatsmodelsMethods):
         alpha: float = 0.05,
         float_format: Any = None,
         title: str | None = None,
-        stars: bool = False,
+        stars: bool | Sequence[float] = False,
         labels: Mapping[str, str] | None = None,
         *,
         xname: Sequence[str] | None = None,
@@ -543,6 +543,10 @@ class Result(Attributes, StatsmodelsMethods):
         variable: str | None = None,
         *,
         by: str | None = None,
+        at: Mapping[str, Any] | None = None,
+        terms: str | Sequence[str] | None = None,
+        exponentiate: bool | None = None,
+        labels: Mapping[str, str] | None = None,
         exog: Any = None,
         ax: Any = None,
         alpha: float = 0.05,
@@ -551,12 +555,22 @@ class Result(Attributes, StatsmodelsMethods):
 
         Parameters
         ----------
-        kind : {"fit", "effect", "coefficients", "diagnostics", "partial", "survival"}, optional
-            By default, the most useful for this model.
+        kind : str, optional
+            "fit", "effect", "coefficients", "event", "diagnostics", "partial", "survival", or one
+            of the model's own. By default, the most useful for this model.
         variable : str, optional
-            For "fit" and "effect", the column along the horizontal axis.
+            For "fit", "effect" and "event", the column along the horizontal axis.
         by : str, optional
-            For those two and "survival", a factor whose levels get a line each.
+            For "fit", "effect" and "survival", a column whose levels get a line each. A number
+            with many values gets one at its 10th, 50th and 90th percentile.
+        at : dict, optional
+            For those three, values of any column, as in `means`.
+        terms : str or list of str, optional
+            For "coefficients", which to draw and in what order, as ``keep=`` in ``compare``.
+        exponentiate : bool, optional
+            For "coefficients", whether to draw ratios. By default, under a log or logit link.
+        labels : dict, optional
+            Other names for coefficients, columns and levels.
         exog : table or dict, optional
             For "survival", the rows whose curves to draw.
         ax : matplotlib Axes, optional
@@ -564,9 +578,10 @@ class Result(Attributes, StatsmodelsMethods):
         alpha : float
             0.05 gives 95% bands.
         """
-        from regformula.report.plots import plot
+        from regformula.report.plots import PlotOptions, plot
 
-        figure: Figure = plot(self._fit, kind, variable, by, ax, alpha, exog)
+        options = PlotOptions(variable, by, at, exog, terms, exponentiate, labels, alpha)
+        figure: Figure = plot(self._fit, kind, ax, options)
         return figure
 
     def validate(self) -> validation.Validation:

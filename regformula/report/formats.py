@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+import numbers
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from regformula.caching import cached
 from regformula.errors import Error
 
-STARS_NOTE = "* p < 0.1, ** p < 0.05, *** p < 0.01."
+_USUAL_STARS = (0.1, 0.05, 0.01)
+# From this size, a number in a fixed format is a wall of digits.
+_TOO_LONG = 1e10
 
 
 @dataclass(frozen=True)
@@ -17,8 +20,8 @@ class Style:
     """The user's choices for a table."""
 
     alpha: float
-    float_format: Any
-    stars: bool
+    float_format: str | Callable[[float], str] | None
+    stars: bool | Sequence[float]
     title: str | None
     labels: Mapping[str, str]
 
@@ -41,14 +44,33 @@ class Style:
     def number(self, value: float, default: str = "%.4f") -> str:
         """Return `plain`, but with an exponent if that would show zero or a wall of digits."""
         text = self.plain(value, default)
-        is_lost = (value and not text.strip("-+0.,")) or (
-            1e10 <= abs(value) < math.inf and "e" not in text
-        )
-        return f"{value:.3e}" if is_lost else text
+        is_zeroed = value != 0 and not text.strip("-+0.,")
+        is_long = _TOO_LONG <= abs(value) < math.inf and "e" not in text
+        return f"{value:.3e}" if is_zeroed or is_long else text
+
+    @cached
+    def star_levels(self) -> list[float]:
+        """The p-values below which an estimate gets one star, two stars, and so on."""
+        if not self.stars or self.stars is True:
+            return list(_USUAL_STARS) if self.stars else []
+        levels = list(self.stars) if isinstance(self.stars, list | tuple) else [self.stars]
+        found = {float(p) for p in levels if isinstance(p, numbers.Real) and 0 < float(p) < 1}
+        if len(found) < len(levels):
+            raise Error(
+                "stars= takes True, False or distinct levels between 0 and 1, as in [0.05, 0.01], "
+                f"not {self.stars!r}."
+            )
+        return sorted(found, reverse=True)
 
     def mark(self, p_value: float) -> str:
         """Return the stars for a p-value, if they are wanted."""
-        return "*" * sum(p_value < level for level in (0.1, 0.05, 0.01)) if self.stars else ""
+        return "".join("*" for level in self.star_levels if p_value < level)
+
+    @property
+    def stars_note(self) -> str:
+        """The sentence that explains the stars."""
+        parts = [f"{'*' * n} p < {level:g}" for n, level in enumerate(self.star_levels, start=1)]
+        return ", ".join(parts) + "."
 
 
 def statistic(value: float, pattern: str) -> str:

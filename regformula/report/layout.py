@@ -32,6 +32,8 @@ class SummaryLayout(Capability):
         What the two call the model, if not by its name.
     labels : mapping
         How to show the statistics that only this model has. ``glance`` has them too.
+    hints : tuple of str
+        Notes on how to use the result. The summaries print them, and ``compare`` does not.
     """
 
     summary2: str = (
@@ -44,6 +46,7 @@ class SummaryLayout(Capability):
     title: str | None = None
     classic_title: str | None = None
     labels: Mapping[str, Label] = field(default_factory=dict)
+    hints: tuple[str, ...] = ()
 
     def label(self, name: str) -> Label:
         """Return how to show a statistic."""

@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
+
 from regformula.core.fit import Fit
+
+# What stands before and after the name of a variable in a note, as in "by firm (50 clusters)".
+_BEFORE_NAME = r"(?:^|[:,+] |\(|\b(?:by|in|is|of|and|for|against|where) )"
+_AFTER_NAME = r"(?=$|[.,;](?: |$)|\)| [(=+]| (?:and|is|has|never) )"
 
 
 def notes_of(fit: Fit) -> list[str]:
@@ -25,6 +32,19 @@ def notes_of(fit: Fit) -> list[str]:
     if fit.covariance.floor is not None and not fit.covariance.warnings:
         notes.append("The covariance is not positive definite, so joint tests may be NaN.")
     return [*notes, *schema.notes, *fit.estimate.notes, *fit.warnings]
+
+
+def relabelled(note: str, labels: Mapping[str, str]) -> str:
+    """Return a note with labels in place of names.
+
+    A name may also be a word, so it is replaced only where a name would stand: "t" changes in
+    "clustered by t (9 clusters)", and stays in "tests use t with 8 degrees of freedom".
+    """
+    if not labels:
+        return note
+    names = "|".join(re.escape(str(name)) for name in sorted(labels, key=lambda k: -len(str(k))))
+    pattern = f"({_BEFORE_NAME})({names}){_AFTER_NAME}"
+    return re.sub(pattern, lambda match: f"{match[1]}{labels.get(match[2], match[2])}", note)
 
 
 def is_uncentered(fit: Fit) -> bool:

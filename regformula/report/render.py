@@ -1,4 +1,4 @@
-"""Tables as text, HTML, LaTeX and Markdown. Every cell is text, and is escaped as such."""
+"""Tables as text, HTML and Markdown. Every cell is text, and is escaped as such."""
 
 from __future__ import annotations
 
@@ -8,37 +8,28 @@ import unicodedata
 from collections.abc import Sequence
 from html import escape
 
+from regformula.report.decimals import fills, spaced
 from regformula.report.table import Table
 
-_LATEX = str.maketrans(
-    {character: "\\" + character for character in "&%$#_{}"}
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "`": r"\textasciigrave{}",
-        # At the start of a row, these would be read as arguments of the line break before it.
-        "[": "{[}",
-        "]": "{]}",
-        "*": "{*}",
-    }
-)
+_NO_BREAK = "\N{NO-BREAK SPACE}"
+_LEAST_NOTE_WIDTH = 60
 _MARKDOWN = str.maketrans(
     {character: "\\" + character for character in "\\`*[]|#"}
     | {"&": "&amp;", "<": "&lt;", ">": "&gt;", "$": "&#36;", "~": "&#126;", "^": "&#94;"}
 )
 # Colours are inherited, so that the table reads in a light theme and in a dark one.
 _CSS = (
-    ".regformula{display:inline-block;max-width:100%;overflow-x:auto;font-variant-numeric:tabular-nums}"
+    ".regformula{display:inline-block;max-width:100%;overflow-x:auto;"
+    "font-variant-numeric:tabular-nums;font-kerning:none}"
     "div.regformula table{border-collapse:collapse;width:100%;margin:0;table-layout:auto;"
     "color:inherit;font-size:inherit;border:0;border-top:1px solid #888}"
     "div.regformula table tr{background:none}"
     "div.regformula table td,div.regformula table th{padding:.15em .6em;border:0;white-space:pre;"
     "max-width:none;text-align:right}"
     "div.regformula table .l{text-align:left}"
+    "div.regformula table .d{text-align:center}"
+    "div.regformula .d::before{content:attr(data-left);visibility:hidden}"
+    "div.regformula .d::after{content:attr(data-right);visibility:hidden}"
     "div.regformula tbody th{font-weight:normal}"
     "div.regformula table thead tr{border-bottom:1px solid #8886}"
     "div.regformula table tr.break{border-top:1px solid #8886}"
@@ -58,26 +49,30 @@ def printable(cell: str) -> str:
 
 
 def width(cell: str) -> int:
-    """Return how many columns of a terminal some text takes."""
+    """Return how many columns of a terminal some printable text takes."""
     if cell.isascii():
         return len(cell)
-    visible = (c for c in cell if unicodedata.category(c) not in ("Mn", "Me", "Cf"))
-    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in visible)
+    from wcwidth import wcswidth
+
+    return int(wcswidth(cell))
 
 
-def _cells(table: Table) -> list[list[str]]:
+def cells_of(table: Table) -> list[list[str]]:
+    """Return the header, if there is one, and the rows."""
     rows = table.rows if table.header is None else [table.header, *table.rows]
     return [[printable(cell) for cell in row] for row in rows]
 
 
 def _pad(cell: str, size: int, side: str) -> str:
     space = " " * (size - width(cell))
+    if side == "d":
+        return space[: len(space) // 2] + cell + space[len(space) // 2 :]
     return cell + space if side == "l" else space + cell
 
 
 def text(title: str, tables: Sequence[Table], notes: Sequence[str], rule: str) -> str:
     """Return plain text, with every table spread to the same width."""
-    grids = [_cells(table) for table in tables]
+    grids = [spaced(cells_of(table), table) for table in tables]
     sizes = [[max(map(width, column)) for column in zip(*grid, strict=True)] for grid in grids]
     title = printable(title)
     total = max(width(title), *(sum(row) + 2 * (len(row) - 1) for row in sizes))
@@ -94,68 +89,41 @@ def text(title: str, tables: Sequence[Table], notes: Sequence[str], rule: str) -
             )
     lines += ["=" * total, *(["Notes:"] if notes else [])]
     for i, note in enumerate(notes, start=1):
-        lines += textwrap.wrap(
-            f"[{i}] {printable(note)}",
-            max(total, 60),
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
+        lines += _wrapped(f"[{i}] {printable(note)}", max(total, _LEAST_NOTE_WIDTH))
     return "\n".join(lines)
+
+
+def _wrapped(note: str, size: int) -> list[str]:
+    """Break a note into lines, but not within "* p < 0.05"."""
+    joined = re.sub(r"(\*) p < ", rf"\1{_NO_BREAK}p{_NO_BREAK}<{_NO_BREAK}", note)
+    lines = textwrap.wrap(joined, size, break_long_words=False, break_on_hyphens=False)
+    return [line.replace(_NO_BREAK, " ") for line in lines]
 
 
 def html(title: str, tables: Sequence[Table], notes: Sequence[str]) -> str:
     """Return an HTML fragment."""
-
-    def row_of(cells: list[str], table: Table, n: int) -> str:
-        parts = []
-        for i, (cell, side) in enumerate(zip(cells, table.align, strict=True)):
-            tag = "th" if n < 0 or (i == 0 and table.header is not None) else "td"
-            parts.append(f"<{tag}{' class=l' * (side == 'l')}>{escape(cell)}</{tag}>")
-        row = f"<tr{' class=break' * (n in table.breaks)}>{''.join(parts)}</tr>"
-        return f"<thead>{row}</thead>" if n < 0 else row
-
     # The two other classes keep MathJax from typesetting what stands between dollar signs.
     lines = [f'<div class="regformula tex2jax_ignore mathjax_ignore"><style>{_CSS}</style>']
     lines += [f'<div class="title">{escape(title)}</div>'] if title else []
-    for table in tables:
-        rows = enumerate(_cells(table), start=-(table.header is not None))
-        lines += [
-            '<table class="block">',
-            *(row_of(cells, table, n) for n, cells in rows),
-            "</table>",
-        ]
-    lines.append(
-        f'<div class="notes">{"".join(f"<div>{escape(note)}</div>" for note in notes)}</div></div>'
-    )
-    return "\n".join(lines)
+    lines += map(_html_table, tables)
+    paragraphs = "".join(f"<div>{escape(note)}</div>" for note in notes)
+    return "\n".join([*lines, f'<div class="notes">{paragraphs}</div></div>'])
 
 
-def escape_latex(cell: str) -> str:
-    """Return text that LaTeX prints as it is."""
-    return re.sub(r"([-',])(?=\1)", r"\1{}", printable(cell).translate(_LATEX))
-
-
-def latex(title: str, tables: Sequence[Table], notes: Sequence[str]) -> str:
-    """Return a table environment with booktabs' rules."""
-
-    def cell_of(cell: str) -> str:
-        return (
-            "$-$" + escape_latex(cell[1:])
-            if re.fullmatch(r"-[\d.]+(e.\d+)?\** *", cell)
-            else escape_latex(cell)
-        )
-
-    lines = [r"\begin{table}[htbp]", r"\centering\small"]
-    lines += [rf"\caption{{{escape_latex(title)}}}"] if title else []
-    for table in tables:
-        lines += [rf"\begin{{tabular}}{{{table.align}}}", r"\toprule"]
-        for n, row in enumerate(_cells(table), start=-(table.header is not None)):
-            if n in table.breaks or (n == 0 and table.header is not None):
-                lines.append(r"\midrule")
-            lines.append(" & ".join(map(cell_of, row)) + r" \\")
-        lines += [r"\bottomrule", r"\end{tabular}\par\medskip"]
-    lines += [rf"{{\footnotesize {escape_latex(note)}\par}}" for note in notes]
-    return "\n".join([*lines, r"\end{table}"])
+def _html_table(table: Table) -> str:
+    grid = cells_of(table)
+    filled, lines = fills(grid, table), ['<table class="block">']
+    for i, row in enumerate(grid):
+        n, parts = i - (table.header is not None), []
+        for j, (cell, side) in enumerate(zip(row, table.align, strict=True)):
+            tag = "th" if n < 0 or (j == 0 and table.header is not None) else "td"
+            attributes = "" if side == "r" else f" class={side}"
+            if fill := filled.get((i, j)):
+                attributes += f' data-left="{escape(fill.left)}" data-right="{fill.right}"'
+            parts.append(f"<{tag}{attributes}>{escape(cell)}</{tag}>")
+        line = f"<tr{' class=break' if n in table.breaks else ''}>{''.join(parts)}</tr>"
+        lines.append(f"<thead>{line}</thead>" if n < 0 else line)
+    return "\n".join([*lines, "</table>"])
 
 
 def _escape_markdown(cell: str) -> str:
@@ -163,26 +131,35 @@ def _escape_markdown(cell: str) -> str:
     return re.sub(r"(?<![^\W_])_|_(?![^\W_])", r"\\_", printable(cell).translate(_MARKDOWN))
 
 
+def _markdown_fill(fill: str) -> str:
+    """Return no-break spaces about as wide as some characters. A digit is two spaces wide."""
+    return "".join(_NO_BREAK * 2 if character.isdigit() else _NO_BREAK for character in fill)
+
+
+def _markdown_cells(table: Table) -> list[list[str]]:
+    """Return the escaped cells, with their numbers lined up both as source and when rendered."""
+    grid = [[_escape_markdown(cell) for cell in row] for row in cells_of(table)]
+    for (i, j), fill in fills(cells_of(table), table).items():
+        grid[i][j] = _markdown_fill(fill.left) + grid[i][j] + _markdown_fill(fill.right)
+    return spaced(grid, table)
+
+
 def markdown(title: str, tables: Sequence[Table], notes: Sequence[str]) -> str:
     """Return Markdown with one pipe table for each table."""
     parts = [f"**{_escape_markdown(title)}**"] if title else []
     for table in tables:
-        grid = [[_escape_markdown(cell) for cell in row] for row in _cells(table)]
-        grid = [[""] * len(table.align), *grid] if table.header is None else grid
+        grid = _markdown_cells(table)
+        if table.header is None:
+            grid.insert(0, [""] * len(table.align))
         widths = [max(3, *map(width, column)) for column in zip(*grid, strict=True)]
-        grid.insert(
-            1,
-            [
-                ":".ljust(n, "-") if side == "l" else ":".rjust(n, "-")
-                for n, side in zip(widths, table.align, strict=True)
-            ],
-        )
-        parts.append(
-            "\n".join(f"| {' | '.join(map(_pad, row, widths, table.align))} |" for row in grid)
-        )
-    parts += (
-        ["\n".join(f"{i}. {_escape_markdown(note)}" for i, note in enumerate(notes, 1))]
-        if notes
-        else []
-    )
+        rules = [
+            ("-" if side == "r" else ":") + "-" * (size - 2) + ("-" if side == "l" else ":")
+            for size, side in zip(widths, table.align, strict=True)
+        ]
+        grid.insert(1, rules)
+        lines = (" | ".join(map(_pad, row, widths, table.align)) for row in grid)
+        parts.append("\n".join(f"| {line} |" for line in lines))
+    if notes:
+        numbered = (f"{i}. {_escape_markdown(note)}" for i, note in enumerate(notes, start=1))
+        parts.append("\n".join(numbered))
     return "\n\n".join(parts)

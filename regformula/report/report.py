@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from regformula.report import render
+from regformula.report import latex, render
 from regformula.report.table import Table
 
 
@@ -40,9 +40,18 @@ class Report:
         """Return HTML that takes its colours from the page."""
         return render.html(self.title, self.blocks, self.notes)
 
-    def as_latex(self) -> str:
-        """Return a LaTeX table. It needs the package booktabs."""
-        return render.latex(self.title, self.blocks, self.notes)
+    def as_latex(self, caption: str | None = None, label: str | None = None) -> str:
+        r"""Return a LaTeX table. It needs the package booktabs.
+
+        Parameters
+        ----------
+        caption : str, optional
+            By default, the title. Like all other text, it is escaped.
+        label : str, optional
+            The key for ``\ref``, such as "tab:wages".
+        """
+        caption = self.title if caption is None else caption
+        return latex.latex(caption, label, self.blocks, self.notes)
 
     def as_markdown(self) -> str:
         """Return Markdown, with pipe tables."""

@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from datetime import datetime
 
+import numpy as np
 import pandas as pd
 
 from regformula.core.fit import Fit
 from regformula.core.quantities import Quantities
-from regformula.report.formats import STARS_NOTE, Style, statistic
+from regformula.inference.parameters import parameters_of
+from regformula.report.formats import Style, statistic
 from regformula.report.layout import SummaryLayout, layout_of
-from regformula.report.notes import is_uncentered, notes_of
+from regformula.report.notes import is_uncentered, notes_of, relabelled
 from regformula.report.report import Report
 from regformula.report.table import Table
+from regformula.report.terms import label_of
 
 # Past this size, a statistic is written with an exponent whatever its format.
 _WALL_OF_DIGITS = 1e12
@@ -25,7 +28,9 @@ def summary2(fit: Fit, date: datetime, style: Style) -> Report:
     lines = _Lines(fit, layout, date, style, is_classic=False)
     blocks = [
         Table.of_pairs(lines.of(layout.summary2), "ll"),
-        coefficient_table(fit.names, fit.coefficients, style, ("Coef.", "Std.Err."), "%.4f"),
+        coefficient_table(
+            _names(fit, style), fit.coefficients, style, ("Coef.", "Std.Err."), "%.4f"
+        ),
     ]
     if footer := lines.of(layout.footer):
         blocks.append(Table.of_pairs(footer, "ll"))
@@ -40,7 +45,7 @@ def classic(fit: Fit, date: datetime, style: Style) -> Report:
     left, right = lines.of(layout.left), lines.of(layout.right)
     blocks = [
         Table.of_pairs(left + right, "lr", len(left)),
-        coefficient_table(fit.names, fit.coefficients, style, ("coef", "std err"), "%.3f"),
+        coefficient_table(_names(fit, style), fit.coefficients, style, ("coef", "std err"), "%.3f"),
     ]
     if footer := lines.of(layout.footer):
         blocks.append(Table.of_pairs(footer, "lr"))
@@ -49,8 +54,15 @@ def classic(fit: Fit, date: datetime, style: Style) -> Report:
     return Report(title, blocks + _own_tables(fit, style), _notes(fit, style), rule="=")
 
 
+def _names(fit: Fit, style: Style) -> list[str]:
+    if not style.labels:
+        return list(fit.names.tolist())
+    return [label_of(parameter, style.labels) for parameter in parameters_of(fit)]
+
+
 def _notes(fit: Fit, style: Style) -> list[str]:
-    return [*notes_of(fit), STARS_NOTE] if style.stars else notes_of(fit)
+    notes = [relabelled(note, style.labels) for note in (*notes_of(fit), *layout_of(fit).hints)]
+    return [*notes, style.stars_note] if style.stars else notes
 
 
 class _Lines:
@@ -98,20 +110,30 @@ def coefficient_table(
     header = ["", *heads, letter, f"P>|{letter}|", f"[{tail:.10g}", f"{1 - tail:.10g}]"]
     rows = [
         [
-            style.label(name),
+            name,
             style.number(estimate),
             style.number(error, digits),
             style.number(t, digits) if abs(t) > 1 else style.plain(t, digits),
             style.plain(p, digits),
             style.number(low, digits),
             style.number(high, digits),
-            *([style.mark(p)] if style.stars else []),
         ]
         for name, (estimate, error, t, p, low, high) in zip(
             list(names), values.tolist(), strict=True
         )
     ]
-    return Table(rows, "lrrrrrr" + "l" * style.stars, header + [""] * style.stars, values)
+    align = "lrrrrrr"
+    if quantities.use_t and np.ndim(quantities.df):
+        # Each test has degrees of freedom of its own.
+        header, align = [*header, "df"], align + "r"
+        values = np.column_stack([values, quantities.df])
+        for row, df in zip(rows, values[:, -1].tolist(), strict=True):
+            row.append(statistic(df, "%.1f"))
+    if style.stars:
+        header, align = [*header, ""], align + "l"
+        for row, p in zip(rows, quantities.p_values.tolist(), strict=True):
+            row.append(style.mark(p))
+    return Table(rows, align, header, values)
 
 
 def _own_tables(fit: Fit, style: Style) -> list[Table]:

@@ -16,7 +16,7 @@ class Table:
     Attributes
     ----------
     align : str
-        "l" or "r" for each column.
+        For each column "l", "r", or "d" to line up numbers on their decimal points.
     header : list of str, optional
         With a header, the first column labels the rows.
     values : array_like, optional

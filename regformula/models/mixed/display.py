@@ -17,7 +17,7 @@ from regformula.models.mixed.effects import effects_in
 from regformula.report.layout import METHOD, SummaryLayout
 from regformula.report.plots import Plots, canvas
 
-POPULATION = (
+_POPULATION = (
     "predict(), slopes, means and plots are for the population: a group whose random effects are "
     "0. fittedvalues, resid and predict(groups=True) include each group's effects."
 )
@@ -37,6 +37,7 @@ LINEAR_LAYOUT = SummaryLayout(
     title="Linear mixed model",
     classic_title="Mixed Linear Model",
     labels=_LABELS,
+    hints=(_POPULATION,),
 )
 GENERALISED_LAYOUT = SummaryLayout(
     f"model family_name link response date nobs method {_SHARES} deviance llf aic bic",
@@ -45,6 +46,7 @@ GENERALISED_LAYOUT = SummaryLayout(
     title="Generalized linear mixed model",
     classic_title="Generalized Linear Mixed Model",
     labels=_LABELS,
+    hints=(_POPULATION,),
 )
 # A caterpillar with more levels has no room for their names, and one with too many is thinned.
 _MOST_NAMED, _MOST_DRAWN = 50, 1000

@@ -246,7 +246,6 @@ def _estimate(
         working,
         design.nobs - working.rank,
         statistics=statistics,
-        notes=[display.POPULATION],
         warnings=warnings_of(problem, effects.components),
         tables={"Random effects": display.variance_table},
         capabilities=[

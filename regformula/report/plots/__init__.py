@@ -9,10 +9,16 @@ from typing import Any
 from regformula.core.capabilities import Capability, Focus
 from regformula.core.fit import Fit
 from regformula.core.quantities import check_alpha
+from regformula.design.event_terms import event_terms
 from regformula.design.rows import InMemory
-from regformula.errors import Error, choose
+from regformula.errors import choose
 from regformula.inference.grid import Predictors
-from regformula.report.plots import canvas, curves, panels, survival
+from regformula.report.plots import canvas, curves, diagnostics, event, forest, partial, survival
+from regformula.report.plots.options import PlotOptions
+
+__all__ = ["PlotOptions", "Plots", "canvas", "plot"]
+
+_KINDS = ("fit", "effect", "coefficients", "event", "diagnostics", "partial", "survival")
 
 
 @dataclass(frozen=True)
@@ -27,53 +33,51 @@ class Plots(Capability):
     default: str | None = None
 
 
-def plot(
-    fit: Fit,
-    kind: str | None,
-    variable: str | None,
-    by: str | None,
-    ax: Any,
-    alpha: float,
-    exog: object = None,
-) -> Any:
+def plot(fit: Fit, kind: str | None, ax: Any, options: PlotOptions) -> Any:
     """Draw one kind of plot, and return its figure."""
-    check_alpha(alpha)
+    check_alpha(options.alpha)
     own = fit.find(Plots) or Plots({})
-    if not kind and not variable and (exog is not None or own.default == "survival"):
-        kind = "survival"
-    kind = kind or ("effect" if variable or by else own.default or _most_useful(fit))
-    usual = ["fit", "effect", "coefficients", "diagnostics", "partial", "survival"]
-    choose("kind of plot", kind, dict.fromkeys([*usual, *own.kinds]))
-    if exog is not None and kind != "survival":
-        raise Error(f'exog= is for "survival", not for "{kind}".')
+    kind = kind or _implied(options, own) or own.default or _most_useful(fit)
+    choose("kind of plot", kind, dict.fromkeys([*_KINDS, *own.kinds]))
+    options.check(kind, kind in own.kinds)
     if kind in own.kinds:
-        figure = own.kinds[kind](fit, variable, by, ax, alpha)
+        figure = own.kinds[kind](fit, options.variable, options.by, ax, options.alpha)
     elif kind in ("fit", "effect"):
-        figure = curves.draw(fit, variable, by, ax, alpha, with_data=kind == "fit")
-    elif kind == "survival" and not variable:
-        figure = survival.draw(fit, exog, by, ax, alpha)
-    elif variable or by:
-        raise Error(f'variable= and by= are for "fit" and "effect", not for "{kind}".')
+        figure = curves.draw(fit, ax, options, with_data=kind == "fit")
+    elif kind == "survival":
+        figure = survival.draw(fit, ax, options)
     elif kind == "coefficients":
-        figure = panels.coefficients(fit, ax, alpha)
+        figure = forest.draw_one(fit, ax, options)
+    elif kind == "event":
+        figure = event.draw(fit, ax, options)
+    elif kind == "partial":
+        figure = partial.draw(fit, ax)
     else:
-        figure = panels.partial(fit, ax) if kind == "partial" else panels.diagnostics(fit, ax)
+        figure = diagnostics.draw(fit, ax)
     return canvas.shown_once(figure)
 
 
+def _implied(options: PlotOptions, own: Plots) -> str | None:
+    """Return the kind of plot that the arguments ask for, if they tell."""
+    if options.terms is not None or options.exponentiate is not None:
+        return "coefficients"
+    if not options.variable and (options.exog is not None or own.default == "survival"):
+        return "survival"
+    return "effect" if options.variable or options.by or options.at else None
+
+
 def _most_useful(fit: Fit) -> str:
+    if fit.find(Focus) is None and event.is_event_study(event_terms(fit.schema)):
+        return "event"
     if not isinstance(fit.design.table, InMemory):
         return "coefficients"
     if fit.find(Focus):
         return "partial" if len(fit.names) == 1 else "coefficients"
+    if fit.working.main.absorbed or not all(i.node.rowwise for i in fit.schema.inputs.all):
+        return "coefficients"
     data = Predictors(fit, "A plot")
-    factors = sum(map(data.is_factor, data.names))
-    numbers = len(data.names) - factors
-    is_whole = (numbers, factors) in ((1, 0), (1, 1), (2, 0), (0, 1), (0, 2))
-    few_levels = all(
-        len(data.levels(k)) <= curves.MOST_LINES for k in data.names if data.is_factor(k)
-    )
-    is_predictable = not fit.working.main.absorbed and all(
-        i.node.rowwise for i in fit.schema.inputs.all
-    )
-    return "fit" if is_whole and few_levels and is_predictable else "coefficients"
+    factors = [name for name in data.names if curves.is_discrete(data, name)]
+    numbers = len(data.names) - len(factors)
+    is_whole = (numbers, len(factors)) in ((1, 0), (1, 1), (2, 0), (0, 1), (0, 2))
+    few_levels = all(len(data.levels(name)) <= curves.MOST_LINES for name in factors)
+    return "fit" if is_whole and few_levels else "coefficients"

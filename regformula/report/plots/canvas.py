@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +13,10 @@ from regformula.data.values import Array
 from regformula.errors import require
 
 MOST_POINTS = 5000
+GUIDE = {"color": "0.5", "linewidth": 0.8, "linestyle": "--"}
+# The size of a point's label, and the width of its widest usual characters, in points.
+_FONT, _CHARACTER = 8, 5.2
+_LONGEST_LABEL = 24
 
 
 def pyplot() -> Any:
@@ -23,11 +29,11 @@ def axes(
 ) -> Any:
     """Return the axes of a new figure. Fixed margins draw twice as fast as a layout engine."""
     if "layout" not in options:
-        margins = {"left": 0.85 / size[0], "right": 0.97, "bottom": 0.6 / size[1]}
+        margins = {"left": 0.95 / size[0], "right": 0.97, "bottom": 0.6 / size[1]}
         options["gridspec_kw"] = margins | {
             "top": 1 - 0.4 / size[1],
             "hspace": 0.32,
-            "wspace": 0.22,
+            "wspace": 0.28,
         }
     figure, grid = pyplot().subplots(rows, columns, figsize=size, **options)
     for ax in figure.axes:
@@ -59,6 +65,47 @@ def say_if_sampled(ax: Any, size: int) -> None:
         ax.set_title(
             f"{MOST_POINTS:,} of {size:,} rows drawn", loc="right", y=1, fontsize=7, color="grey"
         )
+
+
+def legend(ax: Any, handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
+    """Draw a legend. matplotlib's own would leave out a label that starts with an underscore."""
+    drawn = ax.legend(handles, ["label"] * len(labels), frameon=False, **options)
+    for text, label in zip(drawn.get_texts(), labels, strict=True):
+        text.set_text(label)
+
+
+def name_ticks(ax: Any, labels: Sequence[str]) -> None:
+    """Name the positions 0, 1, ... of the horizontal axis, slanted if the names would touch."""
+    room = ax.get_position().width * ax.figure.get_figwidth() * 72 / len(labels)
+    step = int(np.ceil(2 * _FONT / room))
+    is_tight = 1.3 * _CHARACTER * max(map(len, labels)) > room * step
+    slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if is_tight else {}
+    ax.set_xticks(range(0, len(labels), step), labels[::step], **slant)
+    ax.set_xlim(-0.5, len(labels) - 0.5)
+
+
+def label_points(ax: Any, x: Array, y: Array, labels: Sequence[object]) -> None:
+    """Write each label beside its point, where it is inside the axes and clear of the others."""
+    box_of = require("matplotlib.transforms", "plot").Bbox.from_bounds
+    ax.autoscale_view()
+    to_points = 72 / ax.figure.dpi
+    frame = box_of(*(np.array(ax.bbox.bounds) * to_points))
+    places = ax.transData.transform(np.column_stack([x, y])) * to_points
+    taken = [box_of(across - 2, up - 2, 4, 4) for across, up in places]
+    for point, (across, up), label in zip(zip(x, y, strict=True), places, labels, strict=True):
+        text = str(label)
+        if len(text) > _LONGEST_LABEL:
+            text = text[: _LONGEST_LABEL - 1] + "…"
+        width = _CHARACTER * len(text)
+        for rise, side in itertools.product((0, -1, 1, -2, 2, -3, 3), ("left", "right")):
+            offset = (4 if side == "left" else -4, rise * (_FONT + 3))
+            left = across + offset[0] - (0 if side == "left" else width)
+            box = box_of(left, up + offset[1] - _FONT / 2 - 1, width, _FONT + 2)
+            if frame.count_contains(box.corners()) == 4 and not box.count_overlaps(taken):
+                break
+        taken.append(box)
+        style = {"textcoords": "offset points", "ha": side, "va": "center", "fontsize": _FONT}
+        ax.annotate(literal(text), point, offset, **style)
 
 
 def shown_once(figure: Any) -> Any:

@@ -1,142 +1,290 @@
-"""The fitted mean along one predictor or over two, with or without the data."""
+"""The adjusted mean along one predictor or over two, with or without the data.
+
+Every value that is drawn comes from `means`: other factors are averaged over with equal weights,
+and other numbers are at their means.
+"""
 
 from __future__ import annotations
 
+import textwrap
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from regformula.caching import cached
 from regformula.core.fit import Fit
+from regformula.core.grouped import GroupEffects
 from regformula.data.values import Array, as_factor, as_float, is_temporal, label_array, take
-from regformula.errors import Error, listing, require
+from regformula.errors import Error, listing
 from regformula.expressions.levels import recode
+from regformula.inference.back_transform import back_transform
+from regformula.inference.block_sums import is_linear
 from regformula.inference.grid import Predictors
-from regformula.inference.prediction import Prediction, predict
-from regformula.report.notes import mean_label
+from regformula.inference.means import means
+from regformula.inference.reference_grid import reference_values
+from regformula.report.notes import mean_label, relabelled
 from regformula.report.plots import canvas
 from regformula.report.plots.canvas import literal
+from regformula.report.plots.options import PlotOptions
+from regformula.report.plots.scale import Scale, spanning
 
 MOST_LINES = 10
+_POINTS_ON_CURVE, _POINTS_ON_EDGE = 200, 25
+# Where a moderator with many values gets a line, as in R's visreg.
+_QUANTILES = (0.1, 0.5, 0.9)
+_BINS = 8
 
 
-def draw(
-    fit: Fit, variable: str | None, by: str | None, ax: Any, alpha: float, with_data: bool
-) -> Any:
-    """Draw the prediction along a variable. Others are at their mean or commonest level."""
+def is_discrete(data: Predictors, name: str) -> bool:
+    """Return whether a column is drawn level by level: a factor, or a number with two values."""
+    if data.is_factor(name):
+        return True
+    return not is_temporal(data.chunk.columns[name]) and data.has_two_values(name)
+
+
+def moderator_values(data: Predictors, name: str) -> list[Any]:
+    """Return the values of ``by=`` that get a line: all, or three quantiles of many numbers."""
+    column = data.chunk.columns[name]
+    if data.is_factor(name) or len(np.unique(as_float(column))) <= MOST_LINES:
+        return data.levels(name)
+    if is_temporal(column):
+        return list(dict.fromkeys(pd.Series(column).quantile(_QUANTILES, "nearest")))
+    x = as_float(column)
+    values = np.nanquantile(x, _QUANTILES, method="nearest")
+    # They are rounded to about a hundredth of the spread, so that the legend shows them exactly.
+    decimals = 1 - int(np.floor(np.log10(np.ptp(values) or np.nanstd(x))))
+    rounded = values.round(decimals)
+    is_inside = (np.nanmin(x) <= rounded) & (rounded <= np.nanmax(x))
+    return list(np.unique(np.where(is_inside, rounded, values)).tolist())
+
+
+def draw(fit: Fit, ax: Any, options: PlotOptions, with_data: bool) -> Any:
+    """Draw the mean along a variable: a line for each level of ``by=``, or for each outcome."""
     if fit.working.main.absorbed:
         raise Error('With absorbed factors, plot "coefficients", or partial(term).plot().')
     data = Predictors(fit, "This plot")
     if not data.names:
         raise Error("The model has no predictor to draw it along.")
-    factors = [name for name in data.names if data.is_factor(name)]
+    plot = _Plot(data, options, data.options(options.at), with_data)
+    factors = [name for name in data.names if is_discrete(data, name)]
     numbers = [name for name in data.names if name not in factors]
-    is_surface = (
-        len(numbers) == 2
-        and not factors
-        and not any(is_temporal(data.chunk.columns[k]) for k in numbers)
-    )
-    if with_data and is_surface and not variable and not by:
-        return _surface(fit, data, numbers, ax)
-    along = data.find(variable) if variable else (numbers or factors)[0]
-    few = [name for name in factors if name != along and len(data.levels(name)) <= MOST_LINES]
-    by = data.find(by) if by else few[0] if with_data and few else None
-    levels = data.levels(by) if by else [None]
-    if len(levels) > MOST_LINES or by == along:
-        raise Error(
-            f"by= needs another column with at most {MOST_LINES} values, which {by} is not."
-        )
-    ax = ax or canvas.axes()
-    held = _typical(data, {along, by})
-    is_factor = along in factors
-    points = data.levels(along) if is_factor else None
-    groups = (
-        recode(as_factor(data.chunk.columns[by]), label_array(levels))
-        if by
-        else np.zeros(data.chunk.size, int)
-    )
-    handles, drawn = [], canvas.some_rows(data.chunk.size)
-    response = fit.design.response if with_data else None
-    for i, level in enumerate(levels):
-        colour, dodge = f"C{i}", 0.6 * (i + 0.5) / len(levels) - 0.3
-        values = points or _range(take(data.chunk.columns[along], groups == i), 200)
-        grid = data.crossing({along: values} | held | ({by: [level]} if by else {}))
-        prediction = Prediction(fit, grid, {}, None)
-        mean, (low, high) = prediction.predicted_mean, prediction.conf_int(alpha=alpha).T
-        if response is not None:
-            rows = drawn[groups[drawn] == i]
-            x = take(data.chunk.columns[along], rows)
-            if points:
-                jitter = np.random.default_rng(i).uniform(-0.2, 0.2, len(rows)) / len(levels)
-                x = recode(as_factor(x), label_array(points)) + dodge + jitter
-            ax.scatter(
-                x if is_temporal(x) else as_float(x),
-                response[rows],
-                color=colour,
-                **canvas.dots(data.chunk.size),
+    if with_data and len(numbers) == 2 and not factors and plot.is_surface:
+        return plot.surface(numbers, ax)
+    free = [name for name in (*numbers, *factors) if name not in plot.at] or data.names
+    by = data.find(options.by) if options.by else None
+    along = next((name for name in free if name != by), free[0])
+    along = data.find(options.variable) if options.variable else along
+    if by is None:
+        candidates = [name for name, values in plot.at.items() if len(values) > 1]
+        if with_data:
+            few = [k for k in factors if k not in plot.at and len(data.levels(k)) <= MOST_LINES]
+            candidates += few
+        by = next((name for name in candidates if name != along), None)
+    return plot.curves(along, by, ax)
+
+
+@dataclass(frozen=True, eq=False)
+class _Plot:
+    """One plot of a fit's means. ``at`` has the values that the user gave."""
+
+    data: Predictors
+    options: PlotOptions
+    at: dict[str, list[Any]]
+    with_data: bool
+
+    @property
+    def fit(self) -> Fit:
+        return self.data.fit
+
+    @cached
+    def outcomes(self) -> list[Any]:
+        return list(self.fit.predictor().outcomes)
+
+    @property
+    def which(self) -> str:
+        """The prediction. Beside the data, a response such as log(y) is not transformed back."""
+        return "linear" if self.with_data and is_linear(self.fit.predictor()) else "mean"
+
+    @property
+    def is_surface(self) -> bool:
+        has_times = any(is_temporal(column) for column in self.data.chunk.columns.values())
+        is_chosen = self.options.variable or self.options.by or self.at
+        return not (has_times or is_chosen or self.outcomes)
+
+    def means(self, along: str, values: list[Any], others: dict[str, list[Any]]) -> Array:
+        """Return the estimate and its two ends, with shape (outcomes, 3, values)."""
+        at = self.at | others | {along: values}
+        table = means(self.fit, along, at, self.which, self.options.alpha)
+        size = max(len(self.outcomes), 1)
+        # A nested factor has only some of its levels at each level of another.
+        position = {str(value): i for i, value in enumerate(values)}
+        found = np.full((len(values), size, 3), np.nan)
+        columns = table[["estimate", "conf_low", "conf_high"]].to_numpy().reshape(-1, size, 3)
+        found[[position[label] for label in table.index[::size]]] = columns
+        return np.where(np.isfinite(found), found, np.nan).transpose(1, 2, 0)
+
+    def curves(self, along: str, by: str | None, ax: Any) -> Any:
+        data, options = self.data, self.options
+        levels = (self.at.get(by) or moderator_values(data, by)) if by else [None]
+        if len(levels) > MOST_LINES or by == along:
+            raise Error(
+                f"by= needs another column, and at most {MOST_LINES} of its values. Choose some "
+                f"of {by} with at=."
             )
-        if is_factor:
-            x = np.arange(len(values)) + dodge
-            ax.vlines(x, low, high, color="black" if with_data else colour)
-            handles += ax.plot(x, mean, "o", color=colour, markeredgecolor="black")
+        points = None
+        if is_discrete(data, along) or len(self.at.get(along, ())) == 1:
+            points = self.at.get(along) or data.levels(along)
+        scale = Scale(along, data.chunk.columns[along], points)
+        has_panels = bool(by and self.outcomes)
+        panels = self._panels(ax, len(self.outcomes) if has_panels else 1, scale)
+        series = len(levels) if by else max(len(self.outcomes), 1)
+        groups, handles = self._groups(by, levels), {}
+        for i, level in enumerate(levels):
+            values = points or self._range(along, groups == i)
+            x = scale.places(data.filled(along, values))
+            for k, found in enumerate(self.means(along, values, {by: [level]} if by else {})):
+                n, panel = i if by else k, panels[k if has_panels else 0]
+                dodge = 0.4 * ((n + 0.5) / series - 0.5) if points else 0.0
+                if self.with_data and self.fit.schema.outcomes and self.outcomes:
+                    self._shares(panel, scale, groups == i, k, f"C{n}", dodge)
+                elif self.with_data and (by or not self.outcomes):
+                    self._scatter(panel, scale, groups == i, f"C{n}", dodge, series)
+                handles[n] = self._line(panel, x + dodge, found, f"C{n}", bool(points), series > 1)
+        if self.with_data and not self.fit.schema.outcomes[2:]:
+            # Rows that belong to no one line.
+            others = groups < 0 if by or not self.outcomes else groups == 0
+            for panel in panels if others.any() else []:
+                self._scatter(panel, scale, others, "0.5", 0.0, 1)
+        for i, panel in enumerate(panels):
+            scale.finish(panel, options)
+            if has_panels:
+                panel.set_title(options.label(self.outcomes[i]), fontsize=10)
+        if series > 1 or by:
+            names = [options.label(name) for name in (levels if by else self.outcomes)]
+            title = options.label(by) if by else None
+            canvas.legend(panels[-1], list(handles.values()), names, title=title)
+        panels[0].set_ylabel(self._ylabel())
+        if has_panels:
+            panels[0].figure.suptitle(self._held({along, by}), x=0.01, ha="left", fontsize=9)
         else:
-            ax.fill_between(values, low, high, color=colour, alpha=0.2, linewidth=0)
-            handles += ax.plot(values, mean, color=colour, linewidth=2)
-    if points:
-        ax.set_xticks(range(len(points)), [literal(point) for point in points])
-    elif is_temporal(column := data.chunk.columns[along]) and column.dtype.kind == "M":
-        dates = require("matplotlib.dates", "plot")
-        ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(ax.xaxis.get_major_locator()))
-    if by:
-        legend = ax.legend(handles, ["level"] * len(levels), title=literal(by), frameon=False)
-        # Set afterwards, since a legend would leave out a label that starts with an underscore.
-        for text, level in zip(legend.get_texts(), levels, strict=True):
-            text.set_text(literal(level))
-    ax.set(xlabel=literal(along), ylabel=literal(mean_label(fit)))
-    if held:
-        settings = [
-            f"{k} = {v:.4g}" if isinstance(v, float) else f"{k} = {v}" for k, (v,) in held.items()
-        ]
-        ax.set_title(literal(f"At {listing(settings, 3, quote=False)}"), loc="left", fontsize=9)
-    canvas.say_if_sampled(ax, data.chunk.size * with_data)
-    return ax.figure
+            panels[0].set_title(self._held({along, by}), loc="left", fontsize=9)
+        canvas.say_if_sampled(panels[-1], data.chunk.size if self.with_data else 0)
+        return panels[0].figure
 
+    def _panels(self, ax: Any, count: int, scale: Scale) -> list[Any]:
+        if count == 1:
+            # Only the names of levels may need more room than the fixed margins give.
+            return [ax or (canvas.axes(layout="constrained") if scale.levels else canvas.axes())]
+        if ax is not None:
+            raise Error("With by=, each outcome has a panel, so this plot takes no ax=.")
+        return list(canvas.axes(1, count, (1 + 3 * count, 3.8), layout="constrained", sharey=True))
 
-def _typical(data: Predictors, varied: set[str | None]) -> dict[str, list[Any]]:
-    held = {}
-    for name, value in data.chunk.columns.items():
-        if name not in varied and data.is_factor(name):
-            factor = as_factor(value)
-            held[name] = [
-                factor.levels.tolist()[np.bincount(factor.codes[factor.codes >= 0]).argmax()]
-            ]
-        elif name not in varied:
-            held[name] = [data.mean(name)]
-    return held
+    def _groups(self, by: str | None, levels: list[Any]) -> Array:
+        """Return for each fitted row the number of its line, or -1."""
+        if by is None:
+            return np.zeros(self.data.chunk.size, dtype=int)
+        column = self.data.chunk.columns[by]
+        if not self.data.is_factor(by) and len(np.unique(as_float(column))) > MOST_LINES:
+            return np.full(self.data.chunk.size, -1)
+        return recode(as_factor(column), label_array(levels))
 
+    def _range(self, along: str, rows: Array) -> list[Any]:
+        """Return values over the range of ``at=``, or else over that of a line's own rows."""
+        if along in self.at:
+            given = self.data.filled(along, self.at[along])
+            between = spanning(given, _POINTS_ON_CURVE)
+            return between if is_temporal(given) else sorted({*between, *as_float(given).tolist()})
+        column = self.data.chunk.columns[along]
+        own = spanning(take(column, rows), _POINTS_ON_CURVE) if rows.any() else []
+        return own if len(own) > 1 else spanning(column, _POINTS_ON_CURVE)
 
-def _range(value: Any, size: int) -> list[Any]:
-    if is_temporal(value):
-        maker = pd.date_range if value.dtype.kind == "M" else pd.timedelta_range
-        return list(maker(value.min(), value.max(), periods=size).as_unit(value.dt.unit))
-    x: Array = as_float(value)
-    return list(np.linspace(np.nanmin(x), np.nanmax(x), size).tolist())
+    def _line(
+        self, ax: Any, x: Array, found: Array, colour: str, has_levels: bool, is_joined: bool
+    ) -> Any:
+        mean, low, high = found
+        if not has_levels:
+            ax.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
+            return ax.plot(x, mean, color=colour, linewidth=2)[0]
+        ax.vlines(x, low, high, color="black" if self.with_data else colour)
+        edge = "black" if self.with_data else colour
+        return ax.plot(x, mean, "o-" if is_joined else "o", color=colour, markeredgecolor=edge)[0]
 
+    def _scatter(
+        self, ax: Any, scale: Scale, chosen: Array, colour: str, dodge: float, series: int
+    ) -> None:
+        size = self.data.chunk.size
+        rows = canvas.some_rows(size)
+        rows = rows[chosen[rows]]
+        x = scale.places(take(scale.column, rows)) + dodge
+        if scale.levels is not None:
+            x += np.random.default_rng(0).uniform(-0.16, 0.16, len(rows)) / series
+        ax.scatter(x, self.fit.design.response[rows], color=colour, **canvas.dots(size))
 
-def _surface(fit: Fit, data: Predictors, names: list[str], ax: Any) -> Any:
-    if ax is not None and ax.name != "3d":
-        raise Error('A surface needs axes with projection="3d". For a curve, give variable=.')
-    ax = ax or canvas.axes(size=(6.4, 5.4), layout="constrained", subplot_kw={"projection": "3d"})
-    grid = data.crossing(
-        {k: _range(data.chunk.columns[k], 25) for k in names} | _typical(data, {*names})
-    )
-    mean = predict(fit, grid, "mean", {}).to_numpy()
-    x, y, z = (np.reshape(values, (25, 25)) for values in (*(grid.columns[k] for k in names), mean))
-    ax.plot_surface(x, y, z, cmap="viridis", alpha=0.5, linewidth=0)
-    rows = canvas.some_rows(data.chunk.size)
-    points = (as_float(data.chunk.columns[name][rows]) for name in names)
-    ax.scatter(*points, fit.design.response[rows], color="0.2", **canvas.dots(data.chunk.size))
-    ax.set(xlabel=literal(names[0]), ylabel=literal(names[1]), zlabel=literal(mean_label(fit)))
-    ax.set_box_aspect(None, zoom=0.88)
-    canvas.say_if_sampled(ax, data.chunk.size)
-    return ax.figure
+    def _shares(
+        self, ax: Any, scale: Scale, chosen: Array, outcome: int, colour: str, dodge: float
+    ) -> None:
+        """Mark how often an outcome was seen: at each level, or in bins with equally many rows."""
+        x = scale.places(scale.column)
+        rows = pd.DataFrame({"x": x, "seen": self.fit.design.response == outcome})[chosen]
+        if rows["x"].nunique() > _BINS and scale.levels is None:
+            bins = pd.qcut(rows["x"], _BINS, labels=False, duplicates="drop")
+        else:
+            bins = rows["x"]
+        weights = pd.Series(self.fit.design.weights)[chosen]
+        shares = (
+            rows.mul(weights, axis=0).groupby(bins).sum().div(weights.groupby(bins).sum(), axis=0)
+        )
+        ax.scatter(shares["x"] + dodge, shares["seen"], color=colour, marker="x", s=22)
+
+    def _ylabel(self) -> str:
+        fit, labels = self.fit, self.options.labels or {}
+        if self.outcomes and fit.schema.outcomes:
+            return f"Probability of {self.options.label(fit.schema.response)}"
+        back = back_transform(fit, self.which, self.which)
+        words = back.scale if back else None if self.with_data else fit.conventions.mean
+        if words is None:
+            return literal(relabelled(mean_label(fit), labels))
+        words = words.removeprefix("the ")
+        return literal(relabelled(words[0].upper() + words[1:], labels))
+
+    def _held(self, varied: set[str | None]) -> str:
+        """Say what became of the columns that are not drawn."""
+        grid = {k: v for k, v in reference_values(self.data, self.at).items() if k not in varied}
+        fixed = {name: values[0] for name, values in grid.items() if len(values) == 1}
+        averaged = [self.options.label(name) for name in grid if name not in fixed]
+        parts = [f"at {self.options.settings(fixed)}"] if fixed else []
+        if averaged:
+            parts.append(f"averaged over {listing(averaged, 3, quote=False)}")
+        if self.fit.find(GroupEffects):
+            parts.append("for the population: random effects at 0")
+        words = "; ".join(parts)
+        is_sampled = self.with_data and self.data.chunk.size > canvas.MOST_POINTS
+        return textwrap.fill(words[:1].upper() + words[1:], 50 if is_sampled else 78)
+
+    def surface(self, names: list[str], ax: Any) -> Any:
+        if ax is not None and ax.name != "3d":
+            raise Error('A surface needs axes with projection="3d". For a curve, give variable=.')
+        if ax is None:
+            margins = {"left": 0.0, "right": 0.94, "bottom": 0.05, "top": 0.95}
+            ax = canvas.axes(
+                size=(6.8, 5.6), layout="none", subplot_kw={"projection": "3d"}, gridspec_kw=margins
+            )
+        columns, size = self.data.chunk.columns, self.data.chunk.size
+        edges = {name: spanning(columns[name], _POINTS_ON_EDGE) for name in names}
+        x, y = np.meshgrid(*edges.values(), indexing="ij")
+        mean = means(self.fit, names, edges, self.which, self.options.alpha)["estimate"].to_numpy()
+        ax.plot_surface(x, y, mean.reshape(x.shape), cmap="viridis", alpha=0.5, linewidth=0)
+        rows = canvas.some_rows(size)
+        points = (as_float(columns[name][rows]) for name in names)
+        ax.scatter(*points, self.fit.design.response[rows], color="0.2", **canvas.dots(size))
+        ax.locator_params(nbins=5)
+        ax.tick_params(labelsize=8)
+        ax.tick_params(axis="z", pad=6)
+        ax.set_xlabel(self.options.label(names[0]), labelpad=8)
+        ax.set_ylabel(self.options.label(names[1]), labelpad=10)
+        ax.set_zlabel(self._ylabel(), labelpad=14)
+        ax.set_box_aspect(None, zoom=0.92)
+        canvas.say_if_sampled(ax, size)
+        return ax.figure

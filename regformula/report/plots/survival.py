@@ -14,18 +14,20 @@ from regformula.inference.grid import Predictors
 from regformula.inference.survival import SurvivalCurves, curves_of
 from regformula.report.plots import canvas
 from regformula.report.plots.canvas import literal
+from regformula.report.plots.curves import is_discrete, moderator_values
+from regformula.report.plots.options import PlotOptions
 
 _MOST_CURVES = 10
 
 
-def draw(fit: Fit, data: object, by: str | None, ax: Any, alpha: float) -> Any:
+def draw(fit: Fit, ax: Any, options: PlotOptions) -> Any:
     """Draw the curves of new rows, or else of a typical row in each stratum or level of ``by``."""
     model = fit.require(SurvivalCurves, "survival curves", "Use rf.coxph or rf.survreg.")
-    title = ""
+    data, alpha, title = options.exog, options.alpha, ""
     if data is None:
-        data, title = _typical_rows(fit, by)
-    elif by:
-        raise Error("Give the rows as exog=, or a column as by=, but not both.")
+        data, title = _typical_rows(fit, options)
+    elif options.by or options.at:
+        raise Error("Give the rows as exog=, or use by= and at=, but not both.")
     labels, curves = curves_of(fit, data, None, alpha, {})
     if len(labels) > _MOST_CURVES:
         raise Error(f"At most {_MOST_CURVES} curves can be drawn. Give that many rows as exog=.")
@@ -41,45 +43,56 @@ def draw(fit: Fit, data: object, by: str | None, ax: Any, alpha: float) -> Any:
         style = "steps-post" if model.is_stepped else "default"
         handles += ax.plot(time, survival, drawstyle=style, color=f"C{i}", linewidth=1.8)
     if len(labels) > 1:
-        legend = ax.legend(handles, ["curve"] * len(labels), frameon=False)
-        # Set afterwards, since a legend would leave out a label that starts with an underscore.
-        for text, label in zip(legend.get_texts(), labels, strict=True):
-            text.set_text(literal(label))
+        # The labels of typical rows are ready to draw.
+        canvas.legend(ax, handles, labels if options.exog is None else list(map(literal, labels)))
     ax.set(xlabel="Time", ylabel=f"Survival, with {100 * (1 - alpha):g}% band", ylim=(0, 1.02))
-    ax.set_title(literal(title), loc="left", fontsize=9)
+    ax.set_title(title, loc="left", fontsize=9)
     return ax.figure
 
 
-def _typical_rows(fit: Fit, by: str | None) -> tuple[pd.DataFrame, str]:
+def _typical_rows(fit: Fit, options: PlotOptions) -> tuple[pd.DataFrame, str]:
     """Return a row for each curve, with numbers at their means and labels at their commonest."""
-    data, inputs = Predictors(fit, "This plot"), fit.schema.inputs
+    data, inputs, by = Predictors(fit, "This plot"), fit.schema.inputs, options.by
     strata = [name for item in inputs.groups.values() for name in item.node.columns]
-    shown = [by if by in strata else data.find(by)] if by else strata
-    held = {}
-    for name in dict.fromkeys([*strata, *data.chunk.columns]):
-        if name not in shown:
-            is_labels = name in strata or data.is_factor(name)
-            held[name] = _commonest(data, name) if is_labels else data.mean(name)
+    at = dict(options.at or {})
+    given = {name: np.ravel(at.pop(name)).tolist() for name in strata if name in at}
+    given |= data.options(at)
+    if by and by not in strata:
+        by = data.find(by)
+        given.setdefault(by, moderator_values(data, by))
+    varied = [name for name, values in given.items() if len(values) > 1]
+    observed = [name for name in ([by] if by else [] if varied else strata) if name not in given]
+    shown, held = [*observed, *varied], {}
+    for name in dict.fromkeys([*given, *strata, *data.chunk.columns]):
+        if name in shown:
+            continue
+        if name in given:
+            held[name] = given[name][0]
+        elif name in strata or is_discrete(data, name):
+            held[name] = _commonest(data, name)
+        else:
+            held[name] = data.mean(name)
     rows = pd.DataFrame(index=[0])
-    if shown:
-        factors = {name: as_factor(data.column(name)) for name in shown}
+    if observed:
+        factors = {name: as_factor(data.column(name)) for name in observed}
         seen = pd.DataFrame({name: factor.codes for name, factor in factors.items()})
-        seen = seen.drop_duplicates().sort_values(shown)
+        if not by:
+            # A stratum such as age > 60 has many values of its column, and one row stands for all.
+            seen = seen[~pd.DataFrame(fit.design.held("This plot").groups).duplicated()]
+        seen = seen.drop_duplicates().sort_values(observed)
         rows = pd.DataFrame({name: factor.levels[seen[name]] for name, factor in factors.items()})
-        rows.index = [_settings(row) for row in rows.to_dict("records")]
+    for name in varied:
+        rows = rows.merge(pd.DataFrame({name: given[name]}), how="cross")
+    if shown:
+        rows.index = [options.settings(row) for row in rows.to_dict("records")]
     if len(rows) > _MOST_CURVES:
         raise Error(
             f"There are {len(rows):,} values of {listing(shown, quote=False)}, and at most "
             f"{_MOST_CURVES} curves can be drawn. Give some rows as exog=."
         )
-    return rows.assign(**held), f"At {_settings(held)}" if held else ""
+    return rows.assign(**held), f"At {options.settings(held)}" if held else ""
 
 
 def _commonest(data: Predictors, name: str) -> Any:
     factor = as_factor(data.column(name))
     return factor.levels.tolist()[np.bincount(factor.codes[factor.codes >= 0]).argmax()]
-
-
-def _settings(values: dict[str, Any]) -> str:
-    parts = [f"{k} = {v:.4g}" if isinstance(v, float) else f"{k} = {v}" for k, v in values.items()]
-    return listing(parts, 3, quote=False)

@@ -1,0 +1,120 @@
+"""The coefficient plot: estimates with their intervals, of one model or of several."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from regformula.core.fit import Fit
+from regformula.data.values import Array
+from regformula.errors import Error, require
+from regformula.inference.parameters import ratio_name
+from regformula.report.estimates import Estimates
+from regformula.report.plots import canvas
+from regformula.report.plots.canvas import literal
+from regformula.report.plots.options import PlotOptions
+from regformula.report.terms import Row, lined_up, matching
+
+_MOST_TERMS = 60
+_SPLINE = re.compile(r"(splines::)?(bs|ns|cr|cc)\(")
+_MARKERS = "osD^vP"
+# Ratios past this overflow a logarithmic axis.
+_LARGEST_RATIO = 1e100
+
+
+def draw_one(fit: Fit, ax: Any, options: PlotOptions) -> Any:
+    """Draw the coefficients of one fit: by default as ratios, if its link makes them so."""
+    every = lined_up([fit], options.labels or {})
+    rows = usual(every) if options.terms is None else matching(every, options.terms, "terms")
+    models: Sequence[Estimates] = [Estimates(fit, "", bool(options.exponentiate), options.alpha)]
+    if options.exponentiate is None:
+        models = on_best_scale(models, rows)
+    return draw(models, rows, ax)
+
+
+def usual(rows: Sequence[Row]) -> Sequence[Row]:
+    """Leave out what means little beside the slopes, unless nothing else is left."""
+    coefficients = [row for row in rows if row.parameter.column is not None]
+    slopes = [row for row in coefficients if row.parameter.column != "Intercept"]
+    plain = [row for row in slopes if not any(_SPLINE.match(v.label) for v in row.parameter.term)]
+    return plain or slopes or coefficients or rows
+
+
+def on_best_scale(models: Sequence[Estimates], rows: Sequence[Row]) -> Sequence[Estimates]:
+    """Return the models as ratios if all have them, and all the rows are coefficients."""
+    if all(ratio_name(model.fit) for model in models) and all(r.parameter.column for r in rows):
+        return [replace(model, as_ratios=True) for model in models]
+    return models
+
+
+def draw(models: Sequence[Estimates], rows: Sequence[Row], ax: Any) -> Any:
+    """Draw a line for each row, with the models side by side on it."""
+    if not rows:
+        raise Error("There is no coefficient to draw.")
+    as_ratios = models[0].as_ratios
+    if any(model.as_ratios != as_ratios for model in models):
+        raise Error("Ratios and coefficients cannot share an axis. Give exponentiate= one value.")
+    if as_ratios and (further := [row.label for row in rows if row.parameter.column is None]):
+        raise Error(f"{further[0]} is not a ratio. Leave it out, or use exponentiate=False.")
+    total, rows = len(rows), rows[:_MOST_TERMS]
+    if ax is None:
+        height = 1.2 + len(rows) * (0.2 + 0.12 * len(models))
+        width = 5.4 + 0.07 * max(len(row.label) for row in rows)
+        ax = canvas.axes(size=(width, max(height, 0.6 + 0.25 * len(models))), layout="constrained")
+    ax.axvline(1 if as_ratios else 0, **canvas.GUIDE)
+    handles = []
+    for i, model in enumerate(models):
+        estimate, low, high = _drawn_values(model, [row.positions.get(i) for row in rows]).T
+        places = np.arange(len(rows)) + 0.7 * ((i + 0.5) / len(models) - 0.5)
+        ax.hlines(places, low, high, linewidth=2, color=f"C{i}")
+        handles += ax.plot(estimate, places, _MARKERS[i % len(_MARKERS)], color=f"C{i}")
+    ax.set_yticks(range(len(rows)), [_row_label(row, models) for row in rows])
+    scales = {model.scale for model in models}
+    scale = scales.pop() if len(scales) == 1 else "Ratio"
+    xlabel = f"{scale}, with {100 * (1 - models[0].alpha):g}% interval"
+    ax.set(ylim=(len(rows) - 0.5, -0.5), xlabel=xlabel)
+    if as_ratios:
+        _ratio_axis(ax)
+    if len(models) > 1:
+        names = [literal(model.name) for model in models]
+        canvas.legend(ax, handles, names, loc="upper left", bbox_to_anchor=(1, 1))
+    if total > len(rows):
+        ax.set_title(f"The first {len(rows)} of {total:,}", loc="right", fontsize=8)
+    return ax.figure
+
+
+def _drawn_values(model: Estimates, positions: list[int | None]) -> Array:
+    """Return each row's estimate and the ends of its interval, NaN where there is none."""
+    values = np.full((len(positions), 3), np.nan)
+    for i, position in enumerate(positions):
+        if position is not None and np.isfinite(model.fit.params[position]):
+            values[i] = model.values[position, [0, 4, 5]]
+    return values.clip(1 / _LARGEST_RATIO, _LARGEST_RATIO) if model.as_ratios else values
+
+
+def _row_label(row: Row, models: Sequence[Estimates]) -> str:
+    """Return a row's label, with the reason if no model has a point on it."""
+    values = [models[i].fit.params[position] for i, position in row.positions.items()]
+    if np.isfinite(values).any():
+        return literal(row.label)
+    return f"{literal(row.label)} ({'not estimated' if np.isnan(values[0]) else values[0]})"
+
+
+def _ratio_axis(ax: Any) -> None:
+    """Make the axis logarithmic, with a few round ticks whatever its range."""
+    ticker = require("matplotlib.ticker", "plot")
+    ax.set_xscale("log")
+    low, high = ax.get_xlim()
+    if high / low < 5:
+        locator = ticker.MaxNLocator(6, steps=[1, 2, 5, 10])
+    elif high / low < 1000:
+        locator = ticker.LogLocator(subs=(1, 2, 5), numticks=20)
+    else:
+        locator = ticker.LogLocator(numticks=7)
+    ax.xaxis.set_major_locator(locator)
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_locator(ticker.NullLocator())

@@ -1,0 +1,147 @@
+"""Which coefficients a table or a plot shows, and under what names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from regformula.core.fit import Fit
+from regformula.errors import Error, closest
+from regformula.formula.expressions import Call, Name
+from regformula.formula.terms import Variable, term_label
+from regformula.inference.parameters import Parameter, parameters_of
+
+Patterns: TypeAlias = str | Sequence[str] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """One parameter across several models.
+
+    Attributes
+    ----------
+    parameter : Parameter
+        As the first model that has it names it.
+    positions : dict
+        For the number of each model that has it, its position among that model's parameters.
+    names : set of str
+        All that a user may call it by: its name in each model, its term, and its label.
+    """
+
+    parameter: Parameter
+    label: str
+    positions: dict[int, int]
+    names: set[str]
+
+
+def lined_up(fits: Sequence[Fit], labels: Mapping[str, str]) -> list[Row]:
+    """Return a row for each parameter of any model: equation by equation, further ones last."""
+    found: dict[Hashable, dict[int, tuple[int, Parameter]]] = {}
+    for model, fit in enumerate(fits):
+        for position, parameter in enumerate(parameters_of(fit)):
+            found.setdefault(parameter.key, {})[model] = position, parameter
+    rows = []
+    for in_models in found.values():
+        spellings = [parameter for _, parameter in in_models.values()]
+        first = next((each for each in spellings if each.name in labels), spellings[0])
+        label = label_of(first, labels)
+        names = {label}.union(*map(_names_of, spellings))
+        rows.append(Row(first, label, {k: i for k, (i, _) in in_models.items()}, names))
+    equations = list(dict.fromkeys(["", *(row.parameter.equation for row in rows)]))
+
+    def place(row: Row) -> tuple[bool, int]:
+        return row.parameter.column is None, equations.index(row.parameter.equation)
+
+    return sorted(rows, key=place)
+
+
+def _names_of(parameter: Parameter) -> set[str]:
+    if parameter.column is None:
+        return {parameter.name}
+    names = {parameter.name, parameter.column, parameter.equation} - {""}
+    if parameter.term:
+        names |= {term_label(parameter.term), term_label(parameter.term[::-1])}
+        names.add(":".join(map(_factor_name, parameter.term)))
+    return names
+
+
+def _factor_name(variable: Variable) -> str:
+    """Return "g" for ``C(g)``, and otherwise the variable's label."""
+    tree = variable.tree
+    is_factor = isinstance(tree, Call) and tree.function in (Name("C"), Name("factor"))
+    column = re.match(r"\w+\(([\w.]+)[,)]", variable.label) if is_factor else None
+    return column[1] if column else variable.label
+
+
+def label_of(parameter: Parameter, labels: Mapping[str, str]) -> str:
+    """Return a parameter's own label, or one made from those of its equation and variables."""
+    if parameter.name in labels or parameter.column is None:
+        return str(labels.get(parameter.name, parameter.name))
+    pieces = parameter.pieces
+    if len(pieces) == len(parameter.term) and parameter.column not in labels:
+        shown = [_piece_label(*pair, labels) for pair in zip(pieces, parameter.term, strict=True)]
+    else:
+        pieces = [parameter.column]
+        shown = [str(labels.get(parameter.column, parameter.column))]
+    if shown == pieces and parameter.equation not in labels:
+        return parameter.name
+    column = " × ".join(shown)
+    equation = labels.get(parameter.equation, parameter.equation)
+    return f"{equation}: {column}" if equation else column
+
+
+def _piece_label(piece: str, variable: Variable, labels: Mapping[str, str]) -> str:
+    """Return "Group: b" for ``g[T.b]``, given a label for g."""
+    if piece in labels:
+        return str(labels[piece])
+    label = labels.get(variable.label, labels.get(_factor_name(variable)))
+    level = re.fullmatch(r"\[(?:T\.)?(.*)\]", piece.removeprefix(variable.label), re.DOTALL)
+    return f"{label}: {level[1]}" if label and level else piece
+
+
+def as_patterns(patterns: Patterns) -> list[str]:
+    """Return None, one pattern or several as a list."""
+    if patterns is None:
+        return []
+    return [patterns] if isinstance(patterns, str) else [str(pattern) for pattern in patterns]
+
+
+def matching(rows: Sequence[Row], patterns: Patterns, argument: str) -> list[Row]:
+    """Return the rows that some patterns name, pattern by pattern.
+
+    A pattern is the name of a coefficient, a term or an equation, or a label. If it is none of
+    those, it is a regular expression. Each must match something.
+    """
+    chosen: list[Row] = []
+    for pattern in as_patterns(patterns):
+        found = [row for row in rows if pattern in row.names] or _searched(rows, pattern)
+        if not found:
+            known = dict.fromkeys(row.parameter.name for row in rows)
+            raise Error(
+                f"{argument}= has {pattern!r}, which matches no coefficient or term. "
+                f"{closest(pattern, known)}"
+            )
+        chosen += found
+    return list(dict.fromkeys(chosen))
+
+
+def _searched(rows: Sequence[Row], pattern: str) -> list[Row]:
+    try:
+        expression = re.compile(pattern)
+    except re.error:
+        return [row for row in rows if pattern in row.parameter.name]
+    # The start of a name, such as "C(g)[T.", is meant as it stands even if it is an expression.
+    return [
+        row
+        for row in rows
+        if pattern in row.parameter.name or expression.search(row.parameter.name)
+    ]
+
+
+def selected(rows: Sequence[Row], keep: Patterns, drop: Patterns, order: Patterns) -> list[Row]:
+    """Return the rows that are kept and not dropped, with those in ``order`` first."""
+    kept = set(rows if keep is None else matching(rows, keep, "keep"))
+    kept -= set(matching(rows, drop, "drop"))
+    return [row for row in dict.fromkeys([*matching(rows, order, "order"), *rows]) if row in kept]
