@@ -26,6 +26,7 @@ nav:
       - Files: files.md
       - Large data: large-data.md
       - From statsmodels: statsmodels.md
+      - Choosing a model: selection.md
       - Your own estimator: estimators.md
       - API: api.md
   - Gallery:

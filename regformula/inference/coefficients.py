@@ -9,30 +9,30 @@ import pandas as pd
 
 from regformula.core.fit import Fit
 from regformula.core.predictor import ThroughLink
-from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.design.design import Design
+from regformula.design.layout import Layout
 from regformula.errors import Error
 from regformula.inference.annotated import AnnotatedFrame
+from regformula.inference.parameters import Parameter, parameters_of
+from regformula.inference.survival import ProportionalHazards
 
 
 def tidy(fit: Fit, alpha: float, exponentiate: bool, standardize: bool) -> pd.DataFrame:
     """Return each reported parameter with its test and interval."""
     if not (exponentiate or standardize):
         return fit.coefficients.table(fit.names, alpha)
-    notes, owners = [], _owners(fit)
-    is_further = np.array([owner is None or owner[0].is_constant for owner in owners], dtype=bool)
+    notes, parameters = [], parameters_of(fit)
     quantities = fit.coefficients
     if standardize:
-        factors, note = _standardising_factors(fit, owners)
+        factors, note = _standardising_factors(fit, parameters)
         errors = np.where(factors > 0, quantities.errors * factors, np.nan)
         quantities = replace(quantities, values=quantities.values * factors + 0.0, errors=errors)
         notes.append(note)
     table = quantities.table(fit.names, alpha)
     if exponentiate:
-        # A threshold between outcomes is on the scale of the coefficients; a variance is not.
-        stays = is_further if not fit.predictor().outcomes else np.zeros(len(table), dtype=bool)
+        stays = np.array([parameter.column is None for parameter in parameters], dtype=bool)
         table = table.where(np.broadcast_to(stays[:, None], table.shape), exponentiated(table))
         but = f", except {', '.join(fit.names[stays])}" if stays.any() else ""
         notes.append(
@@ -49,31 +49,25 @@ def exponentiated(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(**ratios, std_error=table["std_error"] * ratios["estimate"])
 
 
-def _owners(fit: Fit) -> list[tuple[LinearPredictor, int] | None]:
-    """Return the predictor and column of each reported parameter; None if it mixes several."""
-    working = fit.working
-    raw = [(p, column) for p in working.predictors for column in range(len(p.basis.layout.names))]
-    places = np.arange(len(working.params))[fit.shown].tolist()
-    if working.jacobian is None:
-        return [raw[i] for i in places]
-    entries = [np.flatnonzero(working.jacobian[i]) for i in places]
-    return [raw[entry[0]] if len(entry) == 1 else None for entry in entries]
+def hazard_ratios(fit: Fit, alpha: float) -> pd.DataFrame:
+    """Return the exponentiated coefficients of a model of proportional hazards."""
+    fit.require(ProportionalHazards, "hazard ratios", "Use rf.coxph, or see tidy().")
+    return exponentiated(fit.coefficients.table(fit.names, alpha))
 
 
-def _standardising_factors(
-    fit: Fit, owners: list[tuple[LinearPredictor, int] | None]
-) -> tuple[Array, str]:
+def _standardising_factors(fit: Fit, parameters: list[Parameter]) -> tuple[Array, str]:
     """Return what to multiply each parameter by, and a sentence that says so."""
     if fit.working.main.absorbed and fit.link.name != "identity":
         raise Error("Standardised coefficients are not available for a GLM with absorbed factors.")
-    deviations: dict[object, Array] = {}
-    factors = np.full(len(owners), np.nan)
-    for i, owner in enumerate(owners):
-        if owner and not owner[0].is_constant:
-            layout = owner[0].basis.layout
+    layouts = {predictor.name: predictor.basis.layout for predictor in fit.working.predictors}
+    deviations: dict[Layout, Array] = {}
+    factors = np.full(len(parameters), np.nan)
+    for i, parameter in enumerate(parameters):
+        layout = layouts.get(parameter.equation, fit.design.layout)
+        if parameter.column in layout.names:
             if layout not in deviations:
                 deviations[layout] = _deviations(fit.design.with_layout(layout))
-            factors[i] = deviations[layout][owner[1]]
+            factors[i] = deviations[layout][layout.names.index(parameter.column)]
     is_linear = fit.predictor() == ThroughLink() and not fit.schema.censoring
     if not (is_linear and deviations):
         note = "Each coefficient is per standard deviation of its column, dummies included."

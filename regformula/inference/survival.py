@@ -17,7 +17,6 @@ from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.new_rows import read_new, rows_of
 from regformula.errors import DataError, Error, count, warn
-from regformula.inference.coefficients import exponentiated
 
 
 class Curve(NamedTuple):
@@ -52,12 +51,6 @@ class ProportionalHazards(Capability, ABC):
     @abstractmethod
     def test(self, fit: Fit, transform: str) -> pd.DataFrame:
         """Return for each term the test that its effect does not change with a function of time."""
-
-
-def hazard_ratios(fit: Fit, alpha: float) -> pd.DataFrame:
-    """Return the exponentiated coefficients."""
-    fit.require(ProportionalHazards, "hazard ratios", "Use rf.coxph, or see tidy().")
-    return exponentiated(fit.coefficients.table(fit.names, alpha))
 
 
 def proportional_hazards(fit: Fit, transform: str) -> pd.DataFrame:

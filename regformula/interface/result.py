@@ -101,7 +101,8 @@ class Result(Attributes, StatsmodelsMethods):
         alpha : float
             0.05 gives 95% intervals.
         exponentiate : bool
-            Give odds, rate or hazard ratios. A further parameter, such as alpha, stays as it is.
+            Give odds, rate or hazard ratios. A further parameter, such as alpha or a
+            threshold, stays as it is.
         standardize : bool
             Give each coefficient per standard deviation of its column and, in a linear model, in
             standard deviations of the response.
@@ -117,7 +118,7 @@ class Result(Attributes, StatsmodelsMethods):
 
     def hazard_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return `tidy` for the exponentiated coefficients of a Cox model."""
-        return survival.hazard_ratios(self._fit, alpha)
+        return coefficients.hazard_ratios(self._fit, alpha)
 
     def glance(self) -> pd.DataFrame:
         """Return the measures of fit as one row."""

@@ -16,8 +16,9 @@ from regformula.data.values import Array
 from regformula.design.basis import Basis
 from regformula.design.block import Block
 from regformula.design.design import Design
+from regformula.inference.coefficients import hazard_ratios
 from regformula.inference.diagnostics import Diagnostics, Test
-from regformula.inference.survival import ProportionalHazards, hazard_ratios
+from regformula.inference.survival import ProportionalHazards
 from regformula.models.cox import diagnostics
 from regformula.models.cox.monotone import limit_of
 from regformula.models.cox.partial_likelihood import Risks
