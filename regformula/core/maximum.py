@@ -24,11 +24,12 @@ from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.errors import Error, FormulaError, choose, listing
 from regformula.numerics.ascent import safe_root
-from regformula.numerics.likelihood import Equation, Likelihood, Search, Start
+from regformula.numerics.likelihood import Equation, Likelihood, Start
 from regformula.numerics.newton import Objective, Point
 from regformula.numerics.recession import combine, separations
 from regformula.numerics.row_likelihood import RowLikelihood
 from regformula.numerics.separation import at_limits
+from regformula.numerics.summits import Search
 
 MAXITER = 200
 # statsmodels' optimisers all aim at the same maximum, so their names all mean ours.

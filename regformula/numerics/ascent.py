@@ -39,6 +39,10 @@ _SLOW = 0.02
 _CREEPING = 1e-7
 # Information below these is a suspect, is flat, and is lost in the rounding of the eigenvalues.
 _SUSPECT, _FLAT, _LOST = 1e-5, 1e-8, 1e-14
+# A step shorter than this changes nothing that matters.
+_STILL = 1e-3
+# A sample's peak with less information than this may not be one of all rows.
+_CURVED = 1e-3
 # The ratio of eigenvalues that sets one group of suspects apart from the next.
 _GAP = 30
 # A step moves the linear predictors by at most this, on average and in their natural units.
@@ -100,7 +104,7 @@ class Ascent:
         steps = descend(lambda trial: self._point(trial, None), point, lambda _: 1.0)
         for _, point in zip(range(self._maxiter), steps, strict=False):
             if point.decrement < decrement:
-                is_curved = np.linalg.eigvalsh(point.information)[0] > np.sqrt(_SUSPECT)
+                is_curved = np.linalg.eigvalsh(point.information)[0] > _CURVED
                 return point if is_curved else None
         return None
 
@@ -214,21 +218,19 @@ class Ascent:
     def _check(self, peak: Peak, path: list[Point]) -> None:
         """Raise unless the steps ended at a peak."""
         point = peak.point
+        least = _spectrum(point.information, _complement(peak.flat))[0].min(initial=np.inf)
+        # Little information is no fault if the steps have shrunk too.
+        is_slow = len(path) > 1 and point.decrement > _SLOW * path[-2].decrement
+        is_moving = is_slow and np.linalg.norm(point.step) > _STILL
+        if least < -_LOST or (least < _SUSPECT and is_moving):
+            raise ConvergenceError(
+                "The fit found no finite optimum: some estimates keep moving towards infinity, "
+                "where the likelihood cannot be computed precisely. Simplify the model."
+            )
         if point.decrement > _STALLED:
             raise ConvergenceError(
-                "The fit did not converge: no step improves the likelihood. "
-                "Look for extreme rows, or simplify the model."
-            )
-        values = _spectrum(point.information, _complement(peak.flat))[0]
-        if not len(values) or values.min() > _SUSPECT:
-            return
-        # Little information is no fault if the steps have shrunk too.
-        is_moving = np.linalg.norm(point.step) > 1e-3
-        is_slow = len(path) > 1 and point.decrement > _SLOW * path[-2].decrement
-        if (is_moving and is_slow) or values.min() < -_LOST:
-            raise ConvergenceError(
-                "The fit has no finite optimum: some estimates keep moving while the likelihood "
-                "stays the same. Simplify the model."
+                "The fit did not converge: no step improves the likelihood. Look for extreme "
+                "rows or for a parameter at the edge of its range, or simplify the model."
             )
 
 
