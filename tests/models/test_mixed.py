@@ -346,6 +346,12 @@ def test_models_that_cannot_be_estimated_say_why(sleep, formula, message):
         rf.mixedlm(formula, sleep.assign(one=1)).fit()
 
 
+@pytest.mark.parametrize("group", ["Subject", "Subject:Days"], ids=["constant", "single rows"])
+def test_binary_outcomes_must_vary_within_groups(sleep, group):
+    with pytest.raises(rf.SeparationError, match="all 0 or all 1 within each level"):
+        rf.mixedglm(f"Subject > 335 ~ Days + (1 | {group})", sleep).fit()
+
+
 def test_options_that_do_not_apply_are_refused(sleep):
     with pytest.raises(rf.Error, match="no sandwich errors"):
         rf.mixedlm(SLOPES, sleep).fit(cov_type="HC1")

@@ -1,5 +1,6 @@
 # Makes mixed.json, the values of lme4, lmerTest and emmeans that the tests of mixed models expect:
 #   Rscript mixed.R
+# At these tolerances glmer.nb takes some minutes.
 suppressMessages({library(lme4); library(lmerTest); library(emmeans); library(jsonlite)})
 exact <- lmerControl("bobyqa", optCtrl = list(rhoend = 1e-10))
 exact_glm <- glmerControl("bobyqa", tolPwrss = 1e-13, optCtrl = list(rhoend = 1e-9))

@@ -44,6 +44,7 @@ from regformula.models.mixed.distributions import (
     satterthwaite_slopes,
 )
 from regformula.models.mixed.effects import MixedEffects
+from regformula.models.mixed.laplace import LaplacePoint
 from regformula.models.mixed.optimiser import MAXITER
 from regformula.models.mixed.problems import GeneralisedProblem, LinearProblem, Problem
 from regformula.models.mixed.statistics import STATISTICS
@@ -54,6 +55,8 @@ from regformula.numerics.links import Link
 
 # statsmodels' optimisers all aim at the same maximum, so their names all mean ours.
 _METHODS = ["newton", "bfgs", "lbfgs", "cg", "ncg", "nm", "powell"]
+# A standard deviation of the linear predictor past which a binomial fit is not to be trusted.
+_SATURATING = 10.0
 _LACKS = (
     Lacks(
         Scores,
@@ -199,7 +202,7 @@ class GeneralisedMixedModel:
             link=self.link,
             use_t=False,
             notes=[*self._alpha_notes(point.family), *estimate.notes],
-            warnings=[*estimate.warnings, *self._warnings(point.family, working)],
+            warnings=[*estimate.warnings, *self._warnings(point, working)],
         )
         return _extended(estimate, statistics, capabilities)
 
@@ -212,8 +215,14 @@ class GeneralisedMixedModel:
             f"with alpha = {family.alpha:.6g} ({how})."
         ]
 
-    def _warnings(self, family: Family, working: Working) -> list[str]:
-        warnings, predictor = [], working.main
+    def _warnings(self, point: LaplacePoint, working: Working) -> list[str]:
+        warnings, predictor, family = [], working.main, point.family
+        if family.is_binomial and max(spread.scales[0] for spread in point.spreads) > _SATURATING:
+            warnings.append(
+                "The random effects are so large that nearly every probability is 0 or 1. The "
+                "approximation to the likelihood is poor there, and so are the estimates: use "
+                "fewer random effects, or more points=."
+            )
         if self.has_alpha and not family.alpha:
             warnings.append("Within groups the counts are not overdispersed: alpha is exactly 0.")
         if separation := predictor.separation:

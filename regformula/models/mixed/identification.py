@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from regformula.data.values import Array
-from regformula.errors import DataError
+from regformula.errors import DataError, SeparationError
 from regformula.models.mixed.batches import outer
 from regformula.models.mixed.parameters import Parameters
 from regformula.models.mixed.structure import Blocks, Effects
@@ -80,4 +80,23 @@ def check_not_fixed(random: RandomDesign, gram: Blocks, sums: Effects) -> None:
                 f"The fixed effects already give each level of {coding.group} its own "
                 f"coefficient, which leaves nothing to estimate the variance in {coding.part} "
                 "from. Keep either the fixed term or the random one."
+            )
+
+
+def check_outcomes_vary(random: RandomDesign, response: Array) -> None:
+    """Raise if some term's intercepts can predict every binary outcome.
+
+    The likelihood then rises for ever with their variance, or with one row in each level is flat.
+    Laplace's approximation has a maximum all the same, which means nothing.
+    """
+    if ((response > 0) & (response < 1)).any():
+        return
+    for term, coding in zip(random.structure.terms, random.codings, strict=True):
+        if "Intercept" not in coding.names:
+            continue
+        if np.array_equal(term.levels.spread(response[term.levels.examples]), response):
+            raise SeparationError(
+                f"The response is all 0 or all 1 within each level of {coding.group}, so the "
+                f"variance in {coding.part} has no finite estimate. Remove the term, and keep one "
+                "row of each level or cluster the errors."
             )

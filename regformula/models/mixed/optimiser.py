@@ -39,6 +39,8 @@ _FLAT = 1e-10
 _DIFFERENCE = 1e-6
 # Curvature below this, up or down, changes the criterion by next to nothing.
 _SADDLE = 1e-5
+# Downward curvature past this share of the largest is more than the error of a difference.
+_NO_MINIMUM = 1e-3
 # The longest step in any direction, in `Parameters.units`.
 _LONGEST = 1.0
 # A step whose curvature is not within this factor of the information was too long to learn from.
@@ -134,6 +136,8 @@ def hessian(criterion: Criterion[P], point: P) -> Array:
 def curved_directions(curvature: Array, units: Array) -> Array:
     """Return R with RR' the inverse of a Hessian, leaving out directions in which it is flat."""
     values, vectors = np.linalg.eigh(curvature * units * units[:, None])
+    if values[0] < -_NO_MINIMUM * max(values[-1], 1.0):
+        raise ConvergenceError(_FAILURE)
     is_curved = values > _SADDLE
     return np.asarray(units[:, None] * vectors[:, is_curved] / np.sqrt(values[is_curved]))
 

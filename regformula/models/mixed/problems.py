@@ -14,7 +14,12 @@ from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.errors import ConvergenceError, DataError, Error
 from regformula.models.glm.estimator import GLM
-from regformula.models.mixed.identification import Identification, check_not_fixed, identify
+from regformula.models.mixed.identification import (
+    Identification,
+    check_not_fixed,
+    check_outcomes_vary,
+    identify,
+)
 from regformula.models.mixed.laplace import LaplacePoint, Observations
 from regformula.models.mixed.linear import LinearCriterion, LinearPoint
 from regformula.models.mixed.optimiser import curved_directions, hessian, lowest_minimum
@@ -165,6 +170,8 @@ class GeneralisedProblem(Problem):
         response, weights = design.response, design.weights
         random = RandomDesign.of(design, squares=weights.sum())
         structure = random.structure
+        if family.is_binomial:
+            check_outcomes_vary(random, response)
         if points > 1 and [term.width for term in structure.terms] != [1]:
             raise Error(
                 "points= above 1 needs a single random effect, such as (1 | g). "
