@@ -27,6 +27,7 @@ from regformula.models.mixed.parameters import Parameters
 from regformula.models.mixed.quadrature import LaplaceCriterion
 from regformula.models.mixed.structure import Effects
 from regformula.models.mixed.terms import RandomDesign
+from regformula.numerics.dense import held_densely
 from regformula.numerics.families import Family
 from regformula.numerics.least_squares import regress
 from regformula.numerics.links import Link
@@ -162,7 +163,7 @@ class GeneralisedProblem(Problem):
         cls, design: Design, family: Family, link: Link, has_alpha: bool, points: int
     ) -> GeneralisedProblem:
         """Gather the rows. Those that the fixed effects separate tell nothing, and are left out."""
-        design.held("A mixed model")
+        held_densely(design, "A mixed GLM")
         plain = Fit.of(GLM(family, link), design)
         design, predictor = plain.design, plain.working.main
         if predictor.separation:
