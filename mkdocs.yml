@@ -21,6 +21,7 @@ nav:
       - Instruments: instruments.md
       - Quantile and robust regression: quantiles.md
       - Survival and censoring: survival.md
+      - Mixed models: mixed.md
       - Inference: inference.md
       - Tables and plots: output.md
       - Files: files.md
@@ -38,6 +39,7 @@ nav:
       - Wooldridge: gallery/wooldridge.ipynb
       - Card and Mroz: gallery/instruments.ipynb
       - A gravity model: gallery/gravity.ipynb
+      - Sleep and oats: gallery/mixed.ipynb
   - Evidence:
       - Accuracy: accuracy.md
       - Speed: speed.md
