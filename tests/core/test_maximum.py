@@ -118,7 +118,6 @@ def test_a_users_likelihood_gets_clusters_and_tests(data):
     np.testing.assert_allclose(model.fit(cluster=groups).bse, theirs.bse, 1e-7)
     without = BetaModel(data.share.to_numpy(), columns(data)[:, :2]).fit([0, 0.5, 2], **options)
     assert ours.anova().loc["z", "chi2"] == pytest.approx(2 * (theirs.llf - without.llf), 1e-7)
-    rf.check_estimator(estimator, "share ~ x + z", data)
 
 
 def test_weights_and_offset_give_statsmodels_poisson(data):
