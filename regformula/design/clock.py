@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from regformula.data.values import Array, Factor, Value, as_float, is_temporal
 from regformula.errors import DataError
@@ -48,7 +49,7 @@ class Clock:
             return cls(0.0, 1.0, levels=time.levels)
         unit = "" if not is_temporal(time) else "month" if _is_monthly(time) else "day"
         numbers = cls(0.0, 1.0, unit)._numbers(time)
-        distinct = np.unique(numbers[np.isfinite(numbers)])
+        distinct = np.sort(pd.unique(numbers[np.isfinite(numbers)]))
         if len(distinct) < 2:
             raise DataError("a panel needs two times or more")
         gaps = np.diff(distinct)

@@ -48,25 +48,29 @@ class Grid:
         return cls(units, np.nan_to_num(periods).astype(np.int64))
 
     @cached
-    def _keys(self) -> pd.Index:
-        # Each row with no unit gets a negative key of its own.
-        placed = self.units * 2 * MOST_PERIODS + MOST_PERIODS + self.periods
-        return pd.Index(np.where(self.units < 0, -1 - np.arange(len(placed)), placed))
+    def _sorted(self) -> tuple[Array, Array]:
+        """The positions of the rows that have a unit, by unit and period, and a key for each."""
+        rows = np.flatnonzero(self.units >= 0)
+        keys = self.units[rows] * 2 * MOST_PERIODS + self.periods[rows]
+        order = np.argsort(keys)
+        return rows[order], keys[order]
 
     def check_distinct(self) -> None:
         """Raise if a unit has a time twice."""
-        if not self._keys.is_unique:
-            repeats = self._keys.duplicated()
+        rows, keys = self._sorted
+        if len(repeats := rows[1:][keys[1:] == keys[:-1]]):
             raise DataError(
-                f"a unit has the same time twice, in {count(repeats.sum(), 'row')}, the first at "
-                f"position {repeats.argmax():,}. Remove the repeats, or name a finer unit"
+                f"a unit has the same time twice, in {count(len(repeats), 'row')}, such as that at "
+                f"position {repeats.min():,}. Remove the repeats, or name a finer unit"
             )
 
     def earlier(self, lag: int) -> Array:
         """Return the position of the row that is so many periods before each, or -1."""
-        if abs(lag) >= MOST_PERIODS / 2:
-            return np.full(len(self.units), -1)
-        return np.where(self.units < 0, -1, self._keys.get_indexer(self._keys - lag))
+        (rows, keys), positions = self._sorted, np.full(len(self.units), -1)
+        if abs(lag) < MOST_PERIODS / 2:
+            found = np.searchsorted(keys, keys - lag).clip(max=len(keys) - 1)
+            positions[rows] = np.where(keys[found] == keys - lag, rows[found], -1)
+        return positions
 
 
 class Lag(NamedTuple):
