@@ -76,13 +76,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--ties", choices=["efron", "breslow"], help="how coxph counts tied events")
     add("--weights", metavar="COLUMN", help="inverse-variance weights")
     add("--subset", metavar="CONDITION", help='the rows to use, such as "age > 30"')
+    add("--panel", metavar="UNIT+TIME", help="the columns that place each row, for lags and HAC")
     add(
         "--cluster",
         metavar="COLUMN",
         action="append",
         help="cluster the errors; twice for two ways",
     )
-    add("--cov-type", "--cov", metavar="TYPE", help="HC0, HC1, HC2, HC3, HAC or bootstrap")
+    add("--cov-type", "--cov", metavar="TYPE", help="such as HC1, HC3, CR2, HAC or bootstrap")
     add("--firth", action="store_true", help="use Firth's penalty in a binomial or Poisson model")
     add("--format", choices=["text", "html", "latex", "markdown", "json"], default="text")
     add("--version", action="version", version=f"regformula {rf.__version__}")
@@ -96,7 +97,11 @@ def _data(name: str) -> Any:
 
 
 def _run(args: argparse.Namespace) -> str:
-    options = {k: v for k in (*_OWNERS, "weights", "subset") if (v := getattr(args, k)) is not None}
+    options = {
+        k: v
+        for k in (*_OWNERS, "weights", "subset", "panel")
+        if (v := getattr(args, k)) is not None
+    }
     model = args.model or next((_OWNERS[k][0] for k in _OWNERS if k in options), "ols")
     for option in options.keys() & _OWNERS:
         if model not in _OWNERS[option]:

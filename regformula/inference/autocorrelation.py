@@ -133,16 +133,28 @@ def _correction(fit: Fit, kind: bool | str, default: str, groups: int) -> float:
     return groups / (groups - 1) * small_sample(fit, fit.design.nobs - 1)
 
 
+def panel_grid(fit: Fit) -> Grid | None:
+    """Return the fitted rows' units and periods, if the model was given ``panel=``."""
+    origin, table = fit.design.origin, fit.design.table
+    if (
+        origin is None
+        or not (panel := origin.schema.inputs.panel)
+        or not isinstance(table, InMemory)
+    ):
+        return None
+    whole = panel.grid(origin.source.head(panel.columns))
+    return Grid(whole.units[table.places], whole.periods[table.places])
+
+
 def _grid(fit: Fit, time: ArrayLike | None) -> Grid:
     """Return the fitted rows' units and periods: from ``panel=``, or as statsmodels takes them."""
     origin, table, inputs = fit.design.origin, fit.design.table, fit.schema.inputs
     if origin is None or not isinstance(origin.source, Frame) or not isinstance(table, InMemory):
         raise DataError(f"{_NEED} needs the data in memory.")
-    if inputs.panel:
+    if (placed := panel_grid(fit)) is not None:
         if time is not None or inputs.clusters:
-            raise Error("Give the units and times once: as panel=, or in cov_kwds.")
-        whole = inputs.panel.grid(origin.source.head(inputs.panel.columns))
-        grid = Grid(whole.units[table.places], whole.periods[table.places])
+            raise Error("panel= already gives the units and times. Leave out the groups and time.")
+        grid = placed
     elif time is not None:
         values = _in_fitted_rows(time, origin.source, table)
         with blaming("time"):

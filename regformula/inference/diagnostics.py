@@ -17,8 +17,10 @@ from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.design.block import times
 from regformula.design.design import Design
+from regformula.design.panel import Grid
 from regformula.design.rows import Rows
 from regformula.errors import Error
+from regformula.inference.autocorrelation import panel_grid
 from regformula.inference.prediction import fitted
 from regformula.inference.residual_shape import Shape
 from regformula.inference.residuals import kinds_of, residuals
@@ -86,6 +88,8 @@ def linear_tests(fit: Fit, lags: int) -> dict[str, Test]:
         errors = residuals(fit, "whitened")
         errors = errors / (np.abs(errors).max() or 1)
         shape = Shape.of(fit.design.with_rows(replace(rows, response=errors)), lambda b: b.response)
+        if grid := panel_grid(fit):
+            shape = shape.in_time(errors, grid)
         columns = list(fit.design.dense().T)
         varying = [column for column in columns if np.ptp(column)]
         repeats = rows.frequencies
@@ -98,7 +102,7 @@ def linear_tests(fit: Fit, lags: int) -> dict[str, Test]:
         if not fit.working.main.absorbed:
             reset = _reset(fit, columns, rows)
             if repeats is None:
-                serial = _breusch_godfrey(columns, errors, rows, lags)
+                serial = _breusch_godfrey(columns, errors, rows, lags, grid)
     normality = (shape.jarque_bera, 2, shape.jarque_bera_pvalue)
     return {
         "Breusch-Pagan": Test(*variance, "Does the variance follow the predictors?"),
@@ -147,11 +151,15 @@ def _reset(fit: Fit, columns: list[Array], rows: Rows) -> _Numbers:
     return statistic, df, special.fdtrc(df, wider.df_resid, statistic)
 
 
-def _breusch_godfrey(columns: list[Array], errors: Array, rows: Rows, lags: int) -> _Numbers:
+def _breusch_godfrey(
+    columns: list[Array], errors: Array, rows: Rows, lags: int, grid: Grid | None
+) -> _Numbers:
     """Return n times the share of the residuals that their own lags explain."""
     roots = None if rows.weights is None else np.sqrt(rows.weights)
     whitened = [times(roots, column) for column in columns]
-    earlier = [np.concatenate([np.zeros(k), errors[:-k]]) for k in range(1, lags + 1)]
+    grid = grid or Grid(np.zeros(rows.size, dtype=np.int64), np.arange(rows.size))
+    # A residual with none before it gets 0, which is put last.
+    earlier = [np.append(errors, 0.0)[grid.earlier(k)] for k in range(1, lags + 1)]
     like = Rows(rows.size, (), response=errors)
     explained, _, wider = _effects([*whitened, *earlier], like, len(columns))
     statistic = rows.size * explained / (explained + wider.ssr)

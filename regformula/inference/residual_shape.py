@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.design.design import Design
+from regformula.design.panel import Grid
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,16 @@ class Shape:
         third = m3 - 3 * m1 * m2 + 2 * m1**3
         fourth = m4 - 4 * m1 * m3 + 6 * m1**2 * m2 - 3 * m1**4
         return cls(n, third / variance**1.5, fourth / variance**2, run.steps / (n * m2))
+
+    def in_time(self, residuals: Array, grid: Grid) -> Shape:
+        """Return the shape with Durbin-Watson's steps taken within units, one period apart.
+
+        This is the statistic of Bhargava, Franzini and Narendranathan (1982).
+        """
+        earlier = grid.earlier(1)
+        steps = (residuals - residuals[earlier])[earlier >= 0]
+        value = float(steps @ steps / (residuals @ residuals)) if len(steps) else math.nan
+        return replace(self, durbin_watson=value)
 
     @property
     def jarque_bera(self) -> float:

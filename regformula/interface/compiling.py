@@ -31,6 +31,9 @@ def compile_for(
         # What a second equation uses is still among "all other columns" of the first.
         shared = expand(formula, source, sharing=equations)
         needs = _needs_of(estimator, expand_ranges(shared, request, source, scope))
+    if request.panel:
+        # The estimator may have added terms of its own.
+        needs = replace(needs, formula=expand_ranges(needs.formula, request, source, scope))
     request, source = _with_needs(request, needs, source)
     _check_supported(estimator, request)
     design = Design.compile(request, source, scope)

@@ -6,6 +6,8 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from samples import fatalities
+from statsmodels.stats.diagnostic import acorr_breusch_godfrey
+from statsmodels.stats.stattools import durbin_watson
 from support import close, reference
 
 import regformula as rf
@@ -75,8 +77,20 @@ def test_ranges_in_other_parts_and_from_files(states, tmp_path):
     ours = rf.iv("rate ~ 1 | unemp ~ l(unemp, 1:2)", tmp_path / "states.csv", panel=PANEL).fit()
     data = states.assign(one=lagged(states, "unemp"), two=lagged(states, "unemp", 2))
     close(ours.params, rf.iv("rate ~ 1 | unemp ~ one + two", data).fit().params)
+    partitioned = rf.partitioned("rate ~ unemp", states, controls="l(unemp, 1:2)", panel=PANEL)
+    close(partitioned.fit().params, smf.ols("rate ~ unemp + one + two", data).fit().params["unemp"])
     fewer = rf.ols("rate ~ l(unemp, 1:2)", states, panel=PANEL).fit().update(". ~ . - l(unemp, 2)")
     close(fewer.params, smf.ols("rate ~ one", data).fit().params)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_serial_correlation_goes_by_time(states):
+    series = states[states.state == "al"].sort_values("year")
+    theirs = smf.ols("rate ~ unemp", series).fit()
+    res = rf.ols("rate ~ unemp", series.sort_values("unemp"), panel="year").fit()
+    statistics = res.diagnostics()["statistic"]
+    close([res.durbin_watson, statistics["Durbin-Watson"]], [durbin_watson(theirs.resid)] * 2)
+    close(statistics["Breusch-Godfrey"], acorr_breusch_godfrey(theirs, 1)[0])
 
 
 @pytest.mark.parametrize("name", ["hac-panel", "hac-groupsum"])

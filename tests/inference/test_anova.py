@@ -48,7 +48,7 @@ def test_a_term_leaves_every_equation(housing, model, name, df):
     small = res.update(". ~ Infl + Cont")
     close(rf.anova(small, res).loc[1, ["df_diff", "chi2"]], [df[-1], R[name][-1]], 1e-7)
     robust = res.model.fit(cov_type="HC0")
-    tested = robust.cov_params().index.str.contains(r"Infl.*:Cont")
+    tested = robust.tidy().index.str.contains(r"Infl.*:Cont")
     expected = robust.wald_test(np.eye(len(tested))[tested]).statistic
     close([robust.anova()["chi2"].iloc[-1], rf.anova(small, robust)["chi2"][1]], [expected] * 2)
 

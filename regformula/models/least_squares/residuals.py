@@ -11,6 +11,7 @@ from regformula.core.fit import Fit
 from regformula.core.statistics import Label
 from regformula.data.values import Array
 from regformula.design.block import Block
+from regformula.inference.autocorrelation import panel_grid
 from regformula.inference.residual_shape import Shape
 from regformula.inference.residuals import whiten
 
@@ -43,7 +44,9 @@ def _shape(fit: Fit) -> Shape:
     if fit.is_perfect:
         return Shape(fit.design.nobs, math.nan, math.nan, math.nan)
     unit = math.sqrt(fit.scale)
-    return Shape.of(fit.design, lambda block: _whitened_in_block(fit, block) / unit)
+    shape = Shape.of(fit.design, lambda block: _whitened_in_block(fit, block) / unit)
+    grid = panel_grid(fit)
+    return shape if grid is None else shape.in_time(_whitened(fit) / unit, grid)
 
 
 def _of_shape(name: str, fit: Fit) -> float:
