@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 import narwhals.stable.v1 as nw
 import numpy as np
 import pandas as pd
 
+from regformula.data import sharing
 from regformula.data.arrow import from_arrow, from_series, is_polars_categorical
 from regformula.data.source import Chunk, Source
 from regformula.data.threads import in_parallel
@@ -18,8 +20,7 @@ from regformula.errors import DataError, count, listing, require
 
 T = TypeVar("T")
 
-# From this many rows, copying the columns is worth a pool of threads.
-_PARALLEL_ROWS = 200_000
+_COPY_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
 # The size of a dict of arrays before any of them is read.
 _UNKNOWN = -1
 
@@ -27,8 +28,7 @@ _UNKNOWN = -1
 class Frame:
     """A table whose columns are converted on first use.
 
-    A column is copied when it is read. Sharing is not safe with any library, since the NumPy
-    array under a table can be edited without the table's knowledge.
+    A column is safe from later edits: it is copied, or if it is large, shared and watched.
 
     Parameters
     ----------
@@ -43,6 +43,7 @@ class Frame:
     def __init__(self, data: Any, keep: bool = True) -> None:
         self._keep = keep
         self._is_sealed = False
+        self.shared: list[sharing.Shared] = []
         self._columns: dict[str, Value] = {}
         self._index: pd.Index | None = None
         self._table: Any
@@ -131,11 +132,28 @@ class Frame:
         self._check_same_rows(names[0])
         keys = self._current_keys()
         values = [self._value_of(name, keys) for name in names]
-        if self._keep and self.size >= _PARALLEL_ROWS:
-            values = in_parallel(lambda value: value.copy(), values)
-        elif self._keep:
-            values = [value.copy() for value in values]
-        return dict(zip(names, values, strict=True))
+        columns = dict(zip(names, values, strict=True))
+        if not self._keep:
+            return columns
+        if self.size < sharing.LEAST_ROWS:
+            return {name: value.copy() for name, value in columns.items()}
+        is_pandas = isinstance(self._table, pd.DataFrame)
+        is_guarded = _COPY_ON_WRITE if is_pandas else isinstance(self._table, nw.DataFrame)
+
+        def secured(name: str) -> Value:
+            value = columns[name]
+            if not (is_guarded and sharing.can_share(value)):
+                return value.copy()
+            return sharing.Shared(name, value, sharing.checksum(value))
+
+        is_long = self.size >= sharing.PARALLEL_ROWS
+        kept = in_parallel(secured, names) if is_long else map(secured, names)
+        for name, value in zip(names, kept, strict=True):
+            if isinstance(value, sharing.Shared):
+                self.shared.append(replace(value, owner=self._table[keys[name]]))
+            else:
+                columns[name] = value
+        return columns
 
     def _value_of(self, name: str, keys: Mapping[str, Any]) -> Value:
         """Return a column of the user's table as it is now, perhaps sharing its memory."""
@@ -145,9 +163,8 @@ class Frame:
             if column.ndim > 1:
                 raise _repeated(name, column.shape[1])
             # Plain numbers need no conversion, and are most of a small fit's columns.
-            numbers = column.values
-            if type(numbers) is np.ndarray and numbers.dtype.kind in "fiu":
-                return numbers
+            if isinstance(dtype := column.dtype, np.dtype) and dtype.kind in "fiu":
+                return column.values
             with naming(f"Column {name!r}"):
                 return from_pandas(column)
         with naming(f"Column {name!r}"):

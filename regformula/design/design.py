@@ -11,6 +11,7 @@ import pandas as pd
 
 from regformula.caching import cached
 from regformula.data.frame import Frame
+from regformula.data.sharing import check_unchanged
 from regformula.data.source import Chunk, Source
 from regformula.data.threads import map_reduce, own_threads
 from regformula.data.values import Array
@@ -77,6 +78,8 @@ class Design:
     @classmethod
     def compile(cls, request: Request, source: Source, scope: Scope) -> Design:
         """Learn a schema from the data, and return the design that it gives."""
+        if isinstance(source, Frame):
+            check_unchanged(source.shared)
         binding = bind(request, source, scope)
         source, schema = binding.whole, learn_schema(binding)
         table: Table
@@ -201,6 +204,7 @@ class Design:
         ``least`` if it needs blocks of so many rows to be efficient, and ``most`` if it holds so
         much for each row that blocks must be smaller.
         """
+        self.check_unchanged()
         step, table = max(self._block_rows(wide, most), least), self.table
         if isinstance(table, InMemory) and table.rows.size <= step and self.where is None:
             with own_threads(self.entries):
@@ -254,7 +258,15 @@ class Design:
                 f"{need} needs all rows at once, but the data is read in chunks. "
                 "Load it into memory, for example with pd.read_parquet."
             )
+        self.check_unchanged()
         return self.table.rows.part(0, self.table.rows.size)
+
+    def check_unchanged(self) -> None:
+        """Raise if the fitted rows lie in the user's memory, and that has been edited."""
+        # Rows with no labels are new ones, or were taken from the fitted ones after this check.
+        is_fitted = isinstance(self.table, InMemory) and self.table.labels is not None
+        if is_fitted and self.origin and isinstance(self.origin.source, Frame):
+            check_unchanged(self.origin.source.shared)
 
     def shifted(self, response: bool = False) -> Design:
         """Return the design on shifted atoms, and with a shifted response if asked."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from regformula.compat.methods import MODEL_ATTRIBUTES, model_attribute
 from regformula.core.estimate import ROW_OPTIONS, Estimator
 from regformula.core.fit import Fit
+from regformula.data.sharing import already_checked
 from regformula.data.source import Source
 from regformula.data.values import Array
 from regformula.design.design import Design, Origin
@@ -38,6 +39,7 @@ class Model:
     """
 
     _fit: Fit | None = None
+    _has_been_fitted = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Make a model; or, given arrays, statsmodels' OLS, as its tools do to refit one."""
@@ -104,11 +106,16 @@ class Model:
             design = self._clustered(cluster)
         if cov_type in own_types:
             options |= {"cov_type": cov_type} | ({"cov_kwds": keywords} if keywords else {})
-        fit = Fit.of(self.estimator, design, **options)
-        if not is_chosen:
-            cov_type = fit.conventions.cov_type or cov_type
-        given = {"cov_type": cov_type, "cov_kwds": keywords, "cluster": cluster, "use_t": use_t}
-        fit = with_covariance(fit, cov_type, use_t, **keywords)
+        # A first fit follows at once on the reading of the data, and so needs no second look.
+        if self._has_been_fitted:
+            design.check_unchanged()
+        self._has_been_fitted = True
+        with already_checked():
+            fit = Fit.of(self.estimator, design, **options)
+            if not is_chosen:
+                cov_type = fit.conventions.cov_type or cov_type
+            given = {"cov_type": cov_type, "cov_kwds": keywords, "cluster": cluster, "use_t": use_t}
+            fit = with_covariance(fit, cov_type, use_t, **keywords)
         for warning in fit.warnings:
             warn(warning)
         result = Result(self.showing(fit), fit, {**options, **given})
@@ -165,7 +172,7 @@ class Model:
             return Model(self.formula, request, origin.source, origin.scope, self.estimator)
         origin = replace(origin, request=replace(origin.request, subset=subset))
         model = copy.copy(self)
-        model._request, model._fit = request, None
+        model._request, model._fit, model._has_been_fitted = request, None, False
         model._design = model._shown = replace(design, origin=origin)
         return model
 

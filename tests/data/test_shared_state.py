@@ -24,11 +24,31 @@ OVER_ARRAYS = {
 
 
 @pytest.mark.parametrize("library", OVER_ARRAYS)
-def test_editing_the_array_under_a_frame(library):
-    arrays = dict(zip("xy", np.random.default_rng(0).normal(size=(2, 20_000)), strict=True))
+@pytest.mark.parametrize("rows", [500, 30_000])
+@pytest.mark.parametrize("edit", ["one value", "one sign", "two places"])
+def test_editing_the_array_under_a_frame(library, rows, edit):
+    arrays = dict(zip("xy", np.random.default_rng(0).normal(size=(2, rows)), strict=True))
     theirs = smf.ols("y ~ x", pd.DataFrame(arrays, copy=True)).fit()
-    ours = rf.ols("y ~ x", OVER_ARRAYS[library](arrays)).fit()
-    arrays["y"][7] = 1000
+    ours, y = rf.ols("y ~ x", OVER_ARRAYS[library](arrays)).fit(), arrays["y"]
+    y[[7, 9]] = {"one value": (1000, y[9]), "one sign": (-y[7], y[9]), "two places": y[[9, 7]]}[
+        edit
+    ]
+    close(ours.params, theirs.params)
+    for ask, expected in (
+        (lambda: ours.HC1_se, theirs.HC1_se),
+        (lambda: ours.model.fit(cov_type="HC3").params, theirs.params),
+    ):
+        try:
+            close(ask(), expected)
+        except (rf.DataError, AttributeError) as error:
+            assert rows > 500
+            assert "has been edited" in str(error)
+
+
+def test_editing_a_large_frame_itself_changes_nothing():
+    data = pd.DataFrame(np.random.default_rng(0).normal(size=(30_000, 2)), columns=["x", "y"])
+    theirs, ours = smf.ols("y ~ x", data).fit(), rf.ols("y ~ x", data).fit()
+    data.loc[7, "y"] = 1000
     close(ours.HC1_se, theirs.HC1_se)
 
 
