@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 
 import regformula as rf
+from regformula.core.grouped import GroupEffects
+from regformula.interface.result import fit_of
 
 _MODELS = (
     "ols wls partitioned polynomial iv quantreg rlm logit probit poisson glm mnlogit ordinal "
@@ -122,6 +124,10 @@ def _run(args: argparse.Namespace) -> str:
     if args.format != "json":
         return str(getattr(summary, f"as_{args.format}")())
     parts = {"coefficients": result.tidy().T, "statistics": result.glance().iloc[0]}
+    if fit_of(result).find(GroupEffects):
+        variances = result.variances()
+        labels = [f"{term} | {group}" if term else group for group, term in variances.index]
+        parts["variances"] = variances.set_axis(labels).T
     tables = {
         key: json.loads(json.dumps(part.to_dict()), parse_constant=_unbounded)
         for key, part in parts.items()

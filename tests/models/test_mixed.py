@@ -12,6 +12,7 @@ import pytest
 from support import close
 
 import regformula as rf
+from regformula.cli import main
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 R = json.loads((REFERENCE / "mixed.json").read_text())
@@ -237,6 +238,13 @@ def test_the_caterpillar_draws_the_sorted_effects(slopes):
     close(left.lines[-1].get_xdata(), effects["Subject"])
     close(right.lines[-1].get_xdata(), effects["Days"])
     assert [tick.get_text() for tick in left.get_yticklabels()] == list(map(str, effects.index))
+
+
+def test_the_command_gives_the_variances_as_json(capsys):
+    assert main([SLOPES, "lme4::sleepstudy", "--model", "mixedlm", "--format", "json"]) == 0
+    variances = json.loads(capsys.readouterr().out)["variances"]
+    # As lme4 prints them for the whole data.
+    close([variances[k]["std_dev"] for k in ("Days | Subject", "Residual")], [5.922, 25.592], 1e-4)
 
 
 def test_a_result_can_be_pickled(slopes):
