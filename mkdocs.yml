@@ -19,6 +19,7 @@ nav:
       - Formulas: grammar.md
       - Models: models.md
       - Instruments: instruments.md
+      - Panels: panels.md
       - Quantile and robust regression: quantiles.md
       - Survival and censoring: survival.md
       - Mixed models: mixed.md

@@ -30,7 +30,10 @@ def notes_of(fit: Fit) -> list[str]:
     if is_uncentered(fit):
         notes.append("The model has no constant, so R-squared is uncentered.")
     if fit.covariance.floor is not None and not fit.covariance.warnings:
-        notes.append("The covariance is not positive definite, so joint tests may be NaN.")
+        notes.append(
+            "The covariance is not positive definite, so joint tests may be NaN, and the error of "
+            "any dummy for a single cluster or row is too small."
+        )
     return [*notes, *schema.notes, *fit.estimate.notes, *fit.warnings]
 
 
