@@ -35,7 +35,7 @@ _STEPS = 12
 _PROGRESS = 0.1
 # The information is renewed if a pass leaves more than this share; and for the last pass, which is
 # foreseen by taking the latest share times the second number.
-_GOOD_PROGRESS, _CAUTION = 1e-2, 10
+_GOOD_PROGRESS, _CAUTION = 1e-2, 3
 
 
 def maximum(likelihood: Likelihood, stopping: Stopping, maxiter: int) -> tuple[Point, int] | None:
