@@ -104,4 +104,5 @@ def ratio_name(fit: Fit) -> str | None:
         return "Ratio"
     if fit.conventions.event:
         return "Risk ratio"
-    return "Rate ratio" if fit.schema.inputs.offsets else "Ratio of means"
+    # Models of counts have an exposure, or a dispersion that is fixed at 1.
+    return "Rate ratio" if fit.schema.inputs.offsets or fit.scale == 1 else "Ratio of means"

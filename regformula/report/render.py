@@ -140,7 +140,8 @@ def _markdown_cells(table: Table) -> list[list[str]]:
     """Return the escaped cells, with their numbers lined up both as source and when rendered."""
     grid = [[_escape_markdown(cell) for cell in row] for row in cells_of(table)]
     for (i, j), fill in fills(cells_of(table), table).items():
-        grid[i][j] = _markdown_fill(fill.left) + grid[i][j] + _markdown_fill(fill.right)
+        number = grid[i][j].replace("&lt;", "<")  # Before a digit, it opens no tag.
+        grid[i][j] = _markdown_fill(fill.left) + number + _markdown_fill(fill.right)
     return spaced(grid, table)
 
 

@@ -21,6 +21,7 @@ from regformula.core.capabilities import (
 )
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.fit import Fit
+from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.threads import own_threads
 from regformula.data.values import Array
@@ -65,7 +66,11 @@ class TwoStageLeastSquares:
             working,
             stages.df_resid,
             name="2SLS",
-            statistics={**statistics_of(stages), "first_stage": instrumented.first_stages},
+            statistics={
+                **statistics_of(stages),
+                "first_stage": instrumented.first_stages,
+                "first_stage_f": instrumented.weakest_first_stage,
+            },
             notes=[*_roles(stages), *(absorbed.notes if absorbed else ())],
             warnings=_warnings(stages),
             tables={"Check": instrumented.table} if stages.endogenous else {},
@@ -124,6 +129,10 @@ class _Instrumented(Scores, Leverage, Diagnostics):
     def first_stages(self, fit: Fit) -> dict[str, Fit]:
         return {name: first_stage(fit, name) for name in self.stages.endogenous}
 
+    def weakest_first_stage(self, fit: Fit) -> float | None:
+        checks_of_each = fit.once(self._first_stage_tests).values()
+        return float(np.min([c.statistic for c in checks_of_each])) if checks_of_each else None
+
     def cautions(self, fit: Fit) -> list[str]:
         return checks.weakness(self.stages, fit.once(self._first_stage_tests))
 
@@ -170,6 +179,6 @@ _CAPABILITIES = (
         left="response model method date time cov",
         right=f"nobs df_resid df_model {R_SQUAREDS} fvalue f_pvalue",
         title="Two-stage least squares",
-        labels=METHOD,
+        labels={**METHOD, "first_stage_f": Label("First-stage F", "%.2f", compared="%.2f")},
     ),
 )

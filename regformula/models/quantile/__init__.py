@@ -10,7 +10,7 @@ with one joint covariance, so they can be tested against each other.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
@@ -118,7 +118,7 @@ class QuantReg:
             _warnings(levels, vertices, densities.bandwidths),
             name="QuantReg",
             statistics={**own, "iterations": iterations, "converged": True},
-            tables={"Quantiles": pd.DataFrame(each).set_index("q")} if is_several else {},
+            tables={"Quantiles": _quantile_table(each)} if is_several else {},
             predictors=dict.fromkeys(["mean", "linear"], Quantiles(names)) if is_several else {},
             capabilities=[
                 Exemptions(
@@ -208,3 +208,8 @@ def _warnings(levels: list[float], vertices: list[Vertex], bandwidths: list[floa
             "residuals have no density and the standard errors are NaN."
         )
     return warnings
+
+
+def _quantile_table(each: Mapping[str, object]) -> pd.DataFrame:
+    """Return each quantile's statistics, under the labels that a single fit gives them."""
+    return pd.DataFrame(each).set_index("q").rename(columns=lambda name: _LAYOUT.label(name).text)

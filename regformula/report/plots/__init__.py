@@ -37,7 +37,8 @@ def plot(fit: Fit, kind: str | None, ax: Any, options: PlotOptions) -> Any:
     """Draw one kind of plot, and return its figure."""
     check_alpha(options.alpha)
     own = fit.find(Plots) or Plots({})
-    kind = kind or _implied(options, own) or own.default or _most_useful(fit)
+    default = own.default or ("survival" if fit.schema.censoring else None)
+    kind = kind or _implied(options, default) or default or _most_useful(fit)
     choose("kind of plot", kind, dict.fromkeys([*_KINDS, *own.kinds]))
     options.check(kind, kind in own.kinds)
     if kind in own.kinds:
@@ -57,11 +58,11 @@ def plot(fit: Fit, kind: str | None, ax: Any, options: PlotOptions) -> Any:
     return canvas.shown_once(figure)
 
 
-def _implied(options: PlotOptions, own: Plots) -> str | None:
+def _implied(options: PlotOptions, default: str | None) -> str | None:
     """Return the kind of plot that the arguments ask for, if they tell."""
     if options.terms is not None or options.exponentiate is not None:
         return "coefficients"
-    if not options.variable and (options.exog is not None or own.default == "survival"):
+    if not options.variable and (options.exog is not None or default == "survival"):
         return "survival"
     return "effect" if options.variable or options.by or options.at else None
 

@@ -29,7 +29,7 @@ def axes(
 ) -> Any:
     """Return the axes of a new figure. Fixed margins draw twice as fast as a layout engine."""
     if "layout" not in options:
-        margins = {"left": 0.95 / size[0], "right": 0.97, "bottom": 0.6 / size[1]}
+        margins = {"left": 1.05 / size[0], "right": 0.97, "bottom": 0.6 / size[1]}
         options["gridspec_kw"] = margins | {
             "top": 1 - 0.4 / size[1],
             "hspace": 0.32,
@@ -105,7 +105,9 @@ def label_points(ax: Any, x: Array, y: Array, labels: Sequence[object]) -> None:
                 break
         taken.append(box)
         style = {"textcoords": "offset points", "ha": side, "va": "center", "fontsize": _FONT}
-        ax.annotate(literal(text), point, offset, **style)
+        # A label that had to move away is tied to its point.
+        tie = {"arrowstyle": "-", "color": "0.4", "lw": 0.5, "shrinkA": 0} if rise else None
+        ax.annotate(literal(text), point, offset, arrowprops=tie, **style)
 
 
 def shown_once(figure: Any) -> Any:

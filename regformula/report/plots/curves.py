@@ -53,9 +53,9 @@ def moderator_values(data: Predictors, name: str) -> list[Any]:
         return list(dict.fromkeys(pd.Series(column).quantile(_QUANTILES, "nearest")))
     x = as_float(column)
     values = np.nanquantile(x, _QUANTILES, method="nearest")
-    # They are rounded to about a hundredth of the spread, so that the legend shows them exactly.
+    # They are rounded to two digits of their spread, so that the legend shows them exactly.
     decimals = 1 - int(np.floor(np.log10(np.ptp(values) or np.nanstd(x))))
-    rounded = values.round(decimals)
+    rounded = values.round(decimals) + 0.0  # Not -0.
     is_inside = (np.nanmin(x) <= rounded) & (rounded <= np.nanmax(x))
     return list(np.unique(np.where(is_inside, rounded, values)).tolist())
 
@@ -257,6 +257,8 @@ class _Plot:
         parts = [f"at {self.options.settings(fixed)}"] if fixed else []
         if averaged:
             parts.append(f"averaged over {listing(averaged, 3, quote=False)}")
+        if self.with_data and self.outcomes and self.fit.schema.outcomes:
+            parts.append("crosses mark the observed shares")
         if self.fit.find(GroupEffects):
             parts.append("for the population: random effects at 0")
         words = "; ".join(parts)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from regformula.core.capabilities import Leverage
+from regformula.core.capabilities import Deviance, Leverage
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error
@@ -41,7 +41,7 @@ def draw(fit: Fit, ax: Any) -> Any:
     if fit.predictor().outcomes:
         raise Error('With several outcomes, a row has no one residual. Plot "fit" instead.')
     eta, leverage = prediction.fitted(fit, "linear")[0], fit.find(Leverage)
-    if leverage is None or instruments(fit) is not None:
+    if leverage is None or instruments(fit) is not None or fit.working.main.absorbed:
         panels, is_linear = _without_leverage(fit, eta), False
     else:
         is_linear = fit.link.name == "identity" and leverage.is_exact
@@ -101,6 +101,9 @@ def _with_leverage(fit: Fit, eta: Array, is_linear: bool) -> list[_Panel]:
 
 def _without_leverage(fit: Fit, eta: Array) -> list[_Panel]:
     kind = next((kind for kind in ("deviance", "pearson") if kind in kinds_of(fit)), "response")
+    if kind == "response" and fit.find(Deviance):
+        # A likelihood without scaled residuals, as of censored data, where raw ones mislead.
+        raise Error(f'A {fit.name} fit has no residuals to diagnose it by. Plot "fit" instead.')
     errors = np.where(np.isfinite(eta), residuals(fit, kind), np.nan)
     name = "Residuals" if kind == "response" else f"{kind.capitalize()} residuals"
     extreme = _largest(np.abs(errors))

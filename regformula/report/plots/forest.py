@@ -109,8 +109,10 @@ def _ratio_axis(ax: Any) -> None:
     ticker = require("matplotlib.ticker", "plot")
     ax.set_xscale("log")
     low, high = ax.get_xlim()
-    if high / low < 5:
+    if high / low < 2.5:
         locator = ticker.MaxNLocator(6, steps=[1, 2, 5, 10])
+    elif high / low < 12:
+        locator = ticker.LogLocator(subs=(1, 1.5, 2, 3, 5, 7), numticks=20)
     elif high / low < 1000:
         locator = ticker.LogLocator(subs=(1, 2, 5), numticks=20)
     else:
