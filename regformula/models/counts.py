@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from regformula import limits
 from regformula.core.capabilities import Comparable, Residuals
 from regformula.core.estimate import Estimate
 from regformula.core.fit import Fit
@@ -171,13 +172,14 @@ def count_estimate(
     statistics: dict[str, object] = {"method": "MLE", **fields.pop("statistics", {})}
     if rows.has_alpha:
         statistics["alpha"] = float(np.exp(working.params[-1]))
-    predictors = {
+    predictors: dict[str, Predictor] = {
         "mean": Mean(rows),
         "var": Variance(rows),
-        "prob": Probability(rows, range(int(counts.largest) + 1)),
         "prob-zero": ProbabilityOfZero(rows),
         "mean-nonzero": PositiveMean(rows),
     }
+    if counts.largest <= limits.COLUMNS:
+        predictors["prob"] = Probability(rows, range(int(counts.largest) + 1))
     residuals = Residuals({"pearson": _pearson, "whitened": _pearson})
     shared = [MAXIMUM_LIKELIHOOD, residuals, Comparable((name, rows))]
     return maximum.estimate(
@@ -199,11 +201,10 @@ def _pearson(fit: Fit) -> Array:
         eta = mean.at_limits(fit.working.linear(stack), fit.working, stack)
         weights = 1.0 if rows.weights is None else rows.weights
         weights = weights if rows.frequencies is None else weights / rows.frequencies
-        deviation = np.sqrt(variance.values(eta)[0] / weights)
+        errors = (block.response - mean.values(eta)[0]) * np.sqrt(weights)
+        deviations = np.sqrt(variance.values(eta)[0])
         # A separated row has no variance, and no residual either.
-        return np.asarray(
-            (block.response - mean.values(eta)[0]) / np.where(deviation, deviation, 1)
-        )
+        return np.asarray(errors / np.where(deviations == 0, 1, deviations))
 
     return fit.design.collect(of_block)
 

@@ -144,6 +144,14 @@ class MultinomialProbabilities(LevelProbabilities):
         gradient[levels, levels] = p * rest_of(p)
         return np.delete(gradient, self.reference, axis=1)
 
+    def curvature(self, eta: Array, direction: Array) -> Array:
+        """Return how `gradient` changes as ``eta`` moves along ``direction``."""
+        p, moves = self.values(eta), np.insert(direction, self.reference, 0, axis=0)
+        change, levels = p * (moves - (p * moves).sum(axis=0)), np.arange(len(p))
+        curvature = -change[:, None] * p - p[:, None] * change
+        curvature[levels, levels] += change
+        return np.delete(curvature, self.reference, axis=1)
+
 
 @dataclass(frozen=True)
 class LogOdds(Predictor):

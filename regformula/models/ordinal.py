@@ -187,9 +187,17 @@ class OrdinalProbabilities(LevelProbabilities):
 
     def gradient(self, eta: Array) -> Array:
         """Return the derivatives of F(u) - F(l)."""
-        of_bounds = _bounds(np.eye(len(eta)))[:, :, None]
-        cumulative = self.distribution.slope(_bounds(eta))[:, None] * of_bounds
-        return np.asarray(np.diff(cumulative, axis=0, prepend=0, append=0))
+        return _by_level(self.distribution.slope(_bounds(eta)))
+
+    def curvature(self, eta: Array, direction: Array) -> Array:
+        """Return how `gradient` changes as ``eta`` moves along ``direction``."""
+        return _by_level(self.distribution.curvature(_bounds(eta)) * _bounds(direction))
+
+
+def _by_level(in_bounds: Array) -> Array:
+    """Turn derivatives of P(y ≤ j) in its bound into those of P(y = j) in each predictor."""
+    cumulative = in_bounds[:, None] * _bounds(np.eye(len(in_bounds)))[:, :, None]
+    return np.asarray(np.diff(cumulative, axis=0, prepend=0, append=0))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
+from scipy import stats
+from statsmodels.tools.numdiff import approx_fprime
 
 import regformula as rf
 
@@ -56,9 +58,10 @@ def test_mnlogit_has_statsmodels_numbers_and_shapes(sample):
         assert_frame_equal(getattr(ours, name), getattr(theirs, name), rtol=1e-8)
     assert_frame_equal(ours.conf_int(), theirs.conf_int(), rtol=1e-8)
     assert_frame_equal(ours.cov_params(), theirs.cov_params(), rtol=1e-8)
-    for name in "llf llnull llr_pvalue aic bic prsquared df_model df_resid resid_response".split():
+    for name in "llf llnull llr_pvalue aic bic prsquared df_model df_resid".split():
         assert_allclose(getattr(ours, name), getattr(theirs, name), 1e-7, err_msg=name)
     assert_allclose(ours.predict(sample), theirs.predict(sample), 1e-8)
+    assert_allclose(ours.resid, pd.get_dummies(sample.y) - theirs.predict(), 1e-8)
     assert ours.predict().columns.tolist() == [0, 10, 20, 30]
     assert_allclose(ours.pred_table(), theirs.pred_table())
 
@@ -233,3 +236,19 @@ def test_contrasts_of_each_level_agree_with_marginaleffects(housing):
         [r[name][level] for level in ("Low", "Medium", "High")] for name in ("slopes", "slopes_se")
     ]
     assert_allclose(ours[["estimate", "std_error"]].T, expected, 1e-4)
+
+
+@pytest.mark.parametrize("link", ["logit", "probit", "cloglog", "loglog"])
+def test_errors_of_ordinal_slopes_follow_the_delta_method(sample, link):
+    ours = rf.ordinal("y ~ x", sample, link=link).fit()
+    distribution = {"logit": stats.logistic, "probit": stats.norm, "cloglog": stats.gumbel_l}
+    density = distribution.get(link, stats.gumbel_r).pdf
+
+    def slopes(params):
+        at_cuts = density(params[1:] - params[0] * sample[["x"]].to_numpy()).mean(axis=0)
+        return -params[0] * np.diff([0, *at_cuts, 0])
+
+    params = ours.params.to_numpy()
+    jacobian = approx_fprime(params, slopes, centered=True)
+    errors = np.sqrt(np.diag(jacobian @ ours.cov_params().to_numpy() @ jacobian.T))
+    assert_allclose(ours.slopes()[["estimate", "std_error"]].T, [slopes(params), errors], 1e-6)
