@@ -150,7 +150,7 @@ class MultinomialProbabilities(LevelProbabilities):
         change, levels = p * (moves - (p * moves).sum(axis=0)), np.arange(len(p))
         curvature = -change[:, None] * p - p[:, None] * change
         curvature[levels, levels] += change
-        return np.delete(curvature, self.reference, axis=1)
+        return np.asarray(np.delete(curvature, self.reference, axis=1))
 
 
 @dataclass(frozen=True)
