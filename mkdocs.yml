@@ -40,6 +40,9 @@ nav:
       - Wooldridge: gallery/wooldridge.ipynb
       - Card and Mroz: gallery/instruments.ipynb
       - A gravity model: gallery/gravity.ipynb
+      - An event study: gallery/event-study.ipynb
+      - An economics table: gallery/union-wages.ipynb
+      - An epidemiological study: gallery/smoking.ipynb
       - Sleep and oats: gallery/mixed.ipynb
   - Evidence:
       - Accuracy: accuracy.md

@@ -101,6 +101,28 @@ def test_wooldridge():
         same(n[name], getattr(smf, name)(n["formula"].replace("^", "**"), n["mroz"]).fit(disp=0))
 
 
+def test_event_study():
+    """The values are from fixest's feols."""
+    n = notebook("event-study")
+    close(
+        n["event"].params,
+        [-0.002942307692, 0.006296153846, -0.021565384615, -0.020292307692, -0.022165384615],
+    )
+
+
+def test_union_wages():
+    """The values are from table 14.2 of Wooldridge's book."""
+    n = notebook("union-wages")
+    close([n["pooled"].params["union"], n["within"].params["union"]], [0.182, 0.080], atol=5e-4)
+
+
+def test_smoking():
+    """The values are from R's glm and marginaleffects."""
+    n = notebook("smoking")
+    close(n["risks"]["estimate"], [0.2338758893, 0.4372987664], 1e-7)
+    close(n["ratio"]["estimate"], [1.86978986], 1e-7)
+
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -23,7 +23,7 @@ def load(name: str) -> pd.DataFrame:
     name : str
         ``"penguins"``, which is bundled; ``"wooldridge::wage1"`` and the like; or an R package's
         data set, such as ``"ISLR::Auto"``. The last two need the ``datasets`` extra. R's row names
-        become the index. R's order of levels is lost, so levels are alphabetical.
+        become the index. The source does not keep R's order of levels, so they are alphabetical.
     """
     if name == "penguins":
         with resources.files(__name__).joinpath("penguins.csv").open("rb") as file:
