@@ -20,6 +20,7 @@ nav:
       - Models: models.md
       - Instruments: instruments.md
       - Panels: panels.md
+      - Labels and counts: categories.md
       - Quantile and robust regression: quantiles.md
       - Survival and censoring: survival.md
       - Mixed models: mixed.md
