@@ -19,6 +19,7 @@ from regformula.design.design import Design
 from regformula.numerics.newton import Objective
 
 if TYPE_CHECKING:
+    from regformula.core.estimate import Estimator
     from regformula.core.fit import Fit
 
 
@@ -177,6 +178,16 @@ class Comparable(Capability):
     """
 
     key: Hashable
+
+
+@dataclass(frozen=True)
+class RefittedBy(Capability):
+    """The estimator for other rows or codings of the fitted design, if not the fit's own.
+
+    One that builds its own terms, as a polynomial does, must not build them a second time.
+    """
+
+    estimator: Estimator
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from regformula.core.capabilities import (
     Deviance,
     Lacks,
     OwnCovariance,
+    RefittedBy,
     Scores,
 )
 from regformula.core.covariance import Covariance
@@ -105,7 +106,9 @@ class Fit:
 
     def refit(self, design: Design) -> Fit:
         """Fit other rows or other columns in the same way, under the estimator's covariance."""
-        return Fit.of(self.estimator, design.with_layout(design.layout), **self.options)
+        other = self.find(RefittedBy)
+        estimator = other.estimator if other else self.estimator
+        return Fit.of(estimator, design.with_layout(design.layout), **self.options)
 
     def own_covariance(self) -> Covariance:
         """Return the covariance that the estimator gave."""

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from regformula import limits
+from regformula.core.capabilities import RefittedBy
 from regformula.core.estimate import Estimate
 from regformula.core.fit import Fit
 from regformula.design.binding import Numeric
@@ -114,8 +115,12 @@ def _fit(design: Design, degree: int) -> Fit:
 
 
 def _estimate_of(fit: Fit, degree: int) -> Estimate:
-    statistics = {**fit.estimate.statistics, "degree": degree}
-    return replace(fit.estimate, statistics=statistics, fitted_on=fit.design)
+    return replace(
+        fit.estimate,
+        statistics={**fit.estimate.statistics, "degree": degree},
+        capabilities=[*fit.estimate.capabilities, RefittedBy(LeastSquares())],
+        fitted_on=fit.design,
+    )
 
 
 def _numeric_variables(design: Design) -> list[Variable]:
