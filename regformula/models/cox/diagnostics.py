@@ -91,8 +91,10 @@ def proportional_hazards(
     variance = square - cross @ np.linalg.solve(risks.information(), cross)
     tests = []
     for columns in terms.values():
-        whiten = _whitening(columns.T @ square @ columns, 0)
-        directions = columns @ whiten
+        # At one length, or a column in large units would make the others look like nothing.
+        lengths = np.sqrt((columns * (square @ columns)).sum(axis=0))
+        scaled = columns / np.where(lengths > 0, lengths, 1)
+        directions = scaled @ _whitening(scaled.T @ square @ scaled, 0)
         directions = directions @ _whitening(directions.T @ variance @ directions, 1)
         effects = score @ directions
         tests.append((effects @ effects if len(effects) else np.nan, len(effects)))
