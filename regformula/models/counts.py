@@ -198,7 +198,7 @@ def _pearson(fit: Fit) -> Array:
 
     def of_block(block: Block) -> Array:
         rows, stack = block.rows, fit.stack(block)
-        eta = mean.at_limits(fit.working.linear(stack), fit.working, stack)
+        eta = variance.at_limits(fit.working.linear(stack), fit.working, stack)
         weights = 1.0 if rows.weights is None else rows.weights
         weights = weights if rows.frequencies is None else weights / rows.frequencies
         errors = (block.response - mean.values(eta)[0]) * np.sqrt(weights)

@@ -15,6 +15,7 @@ from regformula.compat.discrete_twins import NegativeBinomialTwin, if_comparable
 from regformula.core.capabilities import Conventions
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.maximum import check_method, maximize
+from regformula.core.predictor import ThroughLink
 from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.interface.functions import make_model, model_function
@@ -22,6 +23,7 @@ from regformula.interface.model import Model
 from regformula.interface.options import Options
 from regformula.models.counts import CountRows, Counts, count_estimate
 from regformula.numerics.likelihood import Equation
+from regformula.numerics.links import LINKS
 from regformula.numerics.row_likelihood import Derivatives
 
 # In a sample this small, the likelihood may peak both at α = 0 and further out.
@@ -97,6 +99,8 @@ class NegativeBinomial:
             df_resid=design.nobs - maximum.working.main.rank,
             notes=["The variance is mu + alpha * mu^2."],
             warnings=warnings,
+            # As in a GLM, so that adjusted means are averaged on the scale of the link.
+            predictors={"mean": ThroughLink(LINKS["log"])},
             capabilities=[
                 Conventions("linear", ("predicted", "se", "ci_lower", "ci_upper")),
                 if_comparable(NegativeBinomialTwin(), design, maximum.working),
