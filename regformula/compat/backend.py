@@ -12,7 +12,7 @@ import pandas as pd
 from scipy.linalg import block_diag
 
 from regformula.compat.twin import Twin
-from regformula.core.capabilities import Comparable, OwnCovariance
+from regformula.core.capabilities import Comparable, Conventions, OwnCovariance
 from regformula.core.estimate import Estimate
 from regformula.core.fit import Fit
 from regformula.core.working import LinearPredictor, Working
@@ -121,11 +121,13 @@ class Statsmodels:
         change = block_diag(to_working * unit, np.eye(len(further)))
         cov = change @ np.asarray(results.cov_params()) @ change.T
         settings = {k: v for k, v in {**self.fit_options, **options}.items() if "cov_" not in k}
+        # The HC errors that a model's fit() asks of least squares keep t, as in `ols`.
+        use_t = self.fit_options.get("use_t", True) if "cov_type" in options else results.use_t
         return Estimate.of(
             Working.of([predictor, *further], change @ params, cov),
             results.df_resid,
             name=self.cls.__name__,
-            use_t=bool(results.use_t),
+            use_t=bool(use_t),
             link=link,
             statistics=_statistics(results),
             capabilities=[
@@ -133,6 +135,7 @@ class Statsmodels:
                 _BackendTwin(self, 4 if self.cls.__name__ == "QuantReg" else Twin.digits),
                 Comparable((self.cls.__name__, link.name, repr(sorted(settings.items())))),
                 *_own_covariance(results),
+                _conventions(self.cls),
             ],
         )
 
@@ -225,6 +228,12 @@ class _BackendTwin(Twin):
     def standardised_response(self, fit: Fit) -> tuple[Array, float]:
         unit = self.backend.unit(fit.design.response)
         return fit.design.response / unit, unit
+
+
+def _conventions(cls: type[Any]) -> Conventions:
+    from statsmodels.discrete.discrete_model import DiscreteModel
+
+    return Conventions("linear" if issubclass(cls, DiscreteModel) else "mean")
 
 
 def _own_covariance(results: Any) -> list[OwnCovariance]:

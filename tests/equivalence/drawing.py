@@ -1,0 +1,144 @@
+"""Draws a model at random: its data, its terms, and what crosses them, such as weights."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+import regformula as rf
+
+ROWS = 240
+TERMS = (
+    "x + treated + g",
+    "x * treated + g",
+    "x + treated * g",
+    "treated + x * g",
+    "x + I(x**2) + treated + g",
+    "x + log(size) * treated + g",
+)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A model function, with what it needs. In the template, {} stands for the drawn terms."""
+
+    function: object
+    template: str
+    keywords: dict = field(default_factory=dict)
+    fit: dict = field(default_factory=dict)
+    refuses: tuple = ()
+    terms: tuple = TERMS
+    # Closed forms and Newton's method reach rounding error. Other searches stop earlier.
+    tolerance: float = 1e-6
+
+
+MIXED = {"tolerance": 2e-4}
+KINDS = {
+    "ols": Kind(rf.ols, "y ~ {}"),
+    "wls": Kind(rf.wls, "y ~ {}", {"weights": "w"}),
+    "absorbed ols": Kind(rf.ols, "y ~ {} | site + wave"),
+    "partitioned": Kind(rf.partitioned, "y ~ {}", {"controls": "v"}),
+    "polynomial": Kind(rf.polynomial, "y ~ {}", terms=("x + treated:g + g",)),
+    "iv": Kind(rf.iv, "y ~ {} | e ~ v + u"),
+    "absorbed iv": Kind(rf.iv, "y ~ {} | site | e ~ v + u"),
+    "logit": Kind(rf.logit, "event ~ {}"),
+    "probit": Kind(rf.probit, "event ~ {}"),
+    "absorbed logit": Kind(rf.logit, "event ~ {} | site"),
+    "poisson": Kind(rf.poisson, "visits ~ {}"),
+    "absorbed poisson": Kind(rf.poisson, "visits ~ {} | site + wave"),
+    "gamma": Kind(rf.glm, "time ~ {}", {"family": "gamma", "link": "log"}),
+    "glm.nb": Kind(rf.glm, "visits ~ {}", {"family": "negative_binomial"}),
+    "mnlogit": Kind(rf.mnlogit, "grade ~ {}", refuses=("offset",)),
+    "ordinal": Kind(rf.ordinal, "grade ~ {}"),
+    "negativebinomial": Kind(rf.negativebinomial, "visits ~ {}"),
+    "zeroinfl": Kind(rf.zeroinfl, "claims ~ {} | v"),
+    "hurdle": Kind(rf.hurdle, "claims ~ {} | v"),
+    "tobit": Kind(rf.tobit, "np.maximum(y, 0) ~ {}"),
+    "survreg": Kind(rf.survreg, "Surv(time, seen) ~ {}"),
+    "coxph": Kind(rf.coxph, "Surv(time, seen) ~ {}"),
+    "quantreg": Kind(rf.quantreg, "y ~ {}", fit={"q": 0.37}),
+    "rlm": Kind(rf.rlm, "y ~ {}"),
+    "mixedlm": Kind(rf.mixedlm, "y ~ {} + (1 | site)", **MIXED),
+    "mixedglm": Kind(rf.mixedglm, "event ~ {} + (1 | site)", **MIXED),
+}
+
+
+@dataclass(frozen=True)
+class Writing:
+    """One way to write a model.
+
+    `new` has the rows to predict. `renamed` maps patterns in this writing's labels to the plain
+    writing's words, and x is measured in `unit` of the plain writing's units.
+    """
+
+    kind: Kind
+    formula: str
+    data: object
+    keywords: dict
+    new: pd.DataFrame
+    renamed: dict = field(default_factory=dict)
+    unit: float = 1.0
+
+    def model(self):
+        return self.kind.function(self.formula, self.data, **self.keywords)
+
+    def with_columns(self, **columns):
+        """Change columns, by functions of the table, in the fitted rows and the new ones alike."""
+        return replace(self, data=self.data.assign(**columns), new=self.new.assign(**columns))
+
+    def with_keywords(self, **keywords):
+        """Add keywords, or with None remove them."""
+        merged = {k: v for k, v in (self.keywords | keywords).items() if v is not None}
+        return self if merged == self.keywords else replace(self, keywords=merged)
+
+
+def draw(name, seed):
+    """Return the plain writing of a model of this kind."""
+    kind = KINDS[name]
+    random = np.random.RandomState([seed, *name.encode()])
+    keywords = dict(kind.keywords)
+    for keyword, column in {"weights": "w", "offset": "shift"}.items():
+        if random.rand() < 0.4 and keyword not in kind.refuses:
+            keywords[keyword] = column
+    data = table(random)
+    formula = kind.template.format(random.choice(kind.terms))
+    return Writing(kind, formula, data, keywords, data.iloc[[3, 50, 111, 200]])
+
+
+def table(random):
+    """Return rows with a response for each kind of model, in 12 sites and 4 waves."""
+    x, v, u, noise, shared = random.normal(size=(5, ROWS))
+    site, wave = random.randint(0, 12, ROWS), random.randint(0, 4, ROWS)
+    treated = random.binomial(1, 0.45, ROWS)
+    g = random.choice(list("abc"), ROWS, p=[0.4, 0.35, 0.25])
+    eta = 0.4 * x + 0.5 * treated - 0.3 * (g == "b") + np.linspace(-0.9, 0.9, 12)[site]
+    e = v + 0.7 * u + shared
+    counts = random.poisson(np.exp(0.8 + eta / 2) * random.gamma(2, 1 / 2, ROWS))
+    event = random.binomial(1, expit(1.3 * eta - 0.2))
+    # Each site has both outcomes. An absorbed one that did not would be dropped.
+    site[:24], event[:24] = np.arange(24) // 2, np.arange(24) % 2
+    columns = {
+        "x": x,
+        "v": v,
+        "u": u,
+        "e": e,
+        "treated": treated,
+        "g": g,
+        "size": random.lognormal(size=ROWS),
+        "site": site,
+        "wave": wave,
+        "town": random.randint(0, 20, ROWS),
+        "month": random.randint(0, 12, ROWS),
+        "w": random.uniform(0.5, 2, ROWS),
+        "shift": random.uniform(-0.3, 0.3, ROWS),
+        "repeats": random.randint(1, 4, ROWS),
+        "y": 0.5 + eta + 0.3 * e + noise * (1 + 0.3 * treated),
+        "event": event,
+        "visits": counts,
+        "claims": random.poisson(np.exp(1 + eta / 2)) * random.binomial(1, expit(0.8 + v)),
+        "grade": np.digitize(eta + random.logistic(size=ROWS), [-0.5, 0.9]),
+        "time": random.gamma(3, np.exp(eta / 2)),
+        "seen": random.binomial(1, 0.75, ROWS),
+    }
+    return pd.DataFrame(columns)
