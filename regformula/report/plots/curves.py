@@ -103,6 +103,11 @@ class _Plot:
         return list(self.fit.predictor().outcomes)
 
     @property
+    def has_labels(self) -> bool:
+        """Whether the outcomes are labels of the response, each with its probability."""
+        return bool(self.outcomes and self.fit.schema.outcomes)
+
+    @property
     def which(self) -> str:
         """The prediction. Beside the data, a response such as log(y) is not transformed back."""
         return "linear" if self.with_data and is_linear(self.fit.predictor()) else "mean"
@@ -126,6 +131,7 @@ class _Plot:
         return np.where(np.isfinite(found), found, np.nan).transpose(1, 2, 0)
 
     def curves(self, along: str, by: str | None, ax: Any) -> Any:
+        """Draw a line for each level of ``by``, or else for each outcome. Both need panels."""
         data, options = self.data, self.options
         levels = (self.at.get(by) or moderator_values(data, by)) if by else [None]
         if len(levels) > MOST_LINES or by == along:
@@ -147,31 +153,35 @@ class _Plot:
             for k, found in enumerate(self.means(along, values, {by: [level]} if by else {})):
                 n, panel = i if by else k, panels[k if has_panels else 0]
                 dodge = 0.4 * ((n + 0.5) / series - 0.5) if points else 0.0
-                if self.with_data and self.fit.schema.outcomes and self.outcomes:
+                if self.with_data and self.has_labels:
                     self._shares(panel, scale, groups == i, k, f"C{n}", dodge)
                 elif self.with_data and (by or not self.outcomes):
                     self._scatter(panel, scale, groups == i, f"C{n}", dodge, series)
                 handles[n] = self._line(panel, x + dodge, found, f"C{n}", bool(points), series > 1)
-        if self.with_data and not self.fit.schema.outcomes[2:]:
+        if self.with_data and not self.has_labels:
             # Rows that belong to no one line.
             others = groups < 0 if by or not self.outcomes else groups == 0
             for panel in panels if others.any() else []:
                 self._scatter(panel, scale, others, "0.5", 0.0, 1)
-        for i, panel in enumerate(panels):
-            scale.finish(panel, options)
-            if has_panels:
-                panel.set_title(options.label(self.outcomes[i]), fontsize=10)
         if series > 1 or by:
             names = [options.label(name) for name in (levels if by else self.outcomes)]
             title = options.label(by) if by else None
             canvas.legend(panels[-1], list(handles.values()), names, title=title)
-        panels[0].set_ylabel(self._ylabel())
-        if has_panels:
-            panels[0].figure.suptitle(self._held({along, by}), x=0.01, ha="left", fontsize=9)
-        else:
-            panels[0].set_title(self._held({along, by}), loc="left", fontsize=9)
-        canvas.say_if_sampled(panels[-1], data.chunk.size if self.with_data else 0)
+        self._describe(panels, scale, self._held({along, by}))
         return panels[0].figure
+
+    def _describe(self, panels: list[Any], scale: Scale, title: str) -> None:
+        """Name the axes, and the outcome of each panel if there are several."""
+        for panel in panels:
+            scale.finish(panel, self.options)
+        panels[0].set_ylabel(self._ylabel())
+        if len(panels) == 1:
+            panels[0].set_title(title, loc="left", fontsize=9)
+        else:
+            panels[0].figure.suptitle(title, x=0.01, ha="left", fontsize=9)
+            for panel, outcome in zip(panels, self.outcomes, strict=True):
+                panel.set_title(self.options.label(outcome), fontsize=10)
+        canvas.say_if_sampled(panels[-1], self.data.chunk.size if self.with_data else 0)
 
     def _panels(self, ax: Any, count: int, scale: Scale) -> list[Any]:
         if count == 1:
@@ -240,7 +250,7 @@ class _Plot:
 
     def _ylabel(self) -> str:
         fit, labels = self.fit, self.options.labels or {}
-        if self.outcomes and fit.schema.outcomes:
+        if self.has_labels:
             return f"Probability of {self.options.label(fit.schema.response)}"
         back = back_transform(fit, self.which, self.which)
         words = back.scale if back else None if self.with_data else fit.conventions.mean
@@ -257,7 +267,7 @@ class _Plot:
         parts = [f"at {self.options.settings(fixed)}"] if fixed else []
         if averaged:
             parts.append(f"averaged over {listing(averaged, 3, quote=False)}")
-        if self.with_data and self.outcomes and self.fit.schema.outcomes:
+        if self.with_data and self.has_labels:
             parts.append("crosses mark the observed shares")
         if self.fit.find(GroupEffects):
             parts.append("for the population: random effects at 0")
@@ -266,6 +276,7 @@ class _Plot:
         return textwrap.fill(words[:1].upper() + words[1:], 50 if is_sampled else 78)
 
     def surface(self, names: list[str], ax: Any) -> Any:
+        """Draw the mean over two numbers, among the data."""
         if ax is not None and ax.name != "3d":
             raise Error('A surface needs axes with projection="3d". For a curve, give variable=.')
         if ax is None:

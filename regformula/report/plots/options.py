@@ -48,12 +48,14 @@ class PlotOptions:
 
     def settings(self, values: Mapping[str, object]) -> str:
         """Return words such as "age = 41.3, sex = male"."""
-        parts = [f"{self.label(name)} = {self.label(value)}" for name, value in values.items()]
+        # An array that was given as exposure= has that for its name.
+        parts = [f"{self.label(k).removesuffix('=')} = {self.label(v)}" for k, v in values.items()]
         return listing(parts, 3, quote=False)
 
 
 def short(value: object) -> str:
     """Return a value as text, a number with about four digits."""
     if isinstance(value, float):
-        return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+        # A mean year of 2003.5 is not 2004.
+        return f"{round(value, 1):.10g}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
     return str(value).removesuffix(" 00:00:00")
