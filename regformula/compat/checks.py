@@ -16,6 +16,7 @@ from regformula.core.fit import Fit
 from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
 from regformula.inference.covariance import with_covariance
+from regformula.numerics.algebra import quadratic_forms
 from regformula.numerics.factorization import factorize
 from regformula.numerics.families import family_of
 
@@ -30,6 +31,8 @@ _FAMILIES_BY_LINK = {
 }
 # Differences of larger numbers, whose own digits mean little when they are near zero.
 _FLOORS = {"llf": 1.0, "aic": 1.0, "rsquared": 1e-3, "rsquared_adj": 1e-3, "fvalue": 1e-3}
+# The least size of the scores, as a share of the response's, that a check is measured against.
+_PERFECT = 1e-6
 
 
 @dataclass(frozen=True)
@@ -190,7 +193,7 @@ class _Comparison:
         to_raw = predictor.to_raw(root / sizes) * unit
         coef, cov = Twin.placed(len(root), np.arange(len(root)), results)
         params = to_raw @ coef + fit.working.origin
-        variances = np.einsum("ij,ij->i", to_raw @ cov, to_raw)
+        variances = quadratic_forms(cov, to_raw)
         return self._coefficients(results, params, variances) + self._measures(results) + balance
 
     def _balance(self) -> Check:
@@ -200,7 +203,7 @@ class _Comparison:
         cells = self.counterpart.rows.cells
         means = [np.bincount(codes, values) / np.bincount(codes).clip(1) for codes in cells]
         # In a perfect fit the scores are rounding error, which is on the scale of the response.
-        size = float(np.std(values)) + 1e-6 * float(np.linalg.norm(fit.design.response))
+        size = float(np.std(values)) + _PERFECT * float(np.linalg.norm(fit.design.response))
         return Check("largest mean score", max(np.abs(m).max() for m in means), 0.0, size)
 
     def _is_excused(self, name: str) -> bool:

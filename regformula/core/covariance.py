@@ -17,6 +17,7 @@ from scipy.linalg import lapack
 
 from regformula.core.capabilities import DegreesOfFreedom
 from regformula.data.values import Array
+from regformula.numerics.algebra import quadratic_forms
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,13 +70,13 @@ class Covariance:
 
     def variances(self, gradients: Array) -> tuple[Array, Array]:
         """Return the variance for each row of gradients, and where ``matrix`` gave none."""
-        variances = _quadratic(self.matrix, gradients)
+        variances = quadratic_forms(self.matrix, gradients)
         if self.floor is None:
             return variances, np.zeros(len(variances), dtype=bool)
         floors = np.square(gradients) @ self.floor
         failed = variances < floors
         if self.reserve is not None:
-            variances[failed] = _quadratic(self.reserve, gradients[failed])
+            variances[failed] = quadratic_forms(self.reserve, gradients[failed])
         return np.where(variances < floors, np.nan, variances), failed
 
     def jointly(self, gradients: Array) -> Array | None:
@@ -109,7 +110,3 @@ class Covariance:
 def is_positive_definite(matrix: Array) -> bool:
     """Return whether a symmetric matrix has a Cholesky factor."""
     return not len(matrix) or not lapack.dpotrf(matrix, lower=True)[1]
-
-
-def _quadratic(matrix: Array, rows: Array) -> Array:
-    return np.asarray(np.einsum("ij,ij->i", rows @ matrix, rows))

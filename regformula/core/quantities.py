@@ -70,3 +70,8 @@ def check_alpha(alpha: float) -> None:
     """Raise unless ``alpha`` is a significance level."""
     if not 0 < alpha < 1:
         raise Error(f"alpha must be between 0 and 1, as 0.05 for a 95% interval, not {alpha}.")
+
+
+def ratio(numerator: float, denominator: float) -> float:
+    """Divide two numbers, with NaN unless the denominator is positive."""
+    return float(numerator / denominator) if denominator > 0 else np.nan

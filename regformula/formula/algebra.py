@@ -120,7 +120,6 @@ class Expansion:
                 total = self._raise(total, right.value, right.origin)
             else:
                 total = self._combine(operator, total, self._expand(right))
-        assert isinstance(total, Sum)
         return total
 
     def _known(self, operand: Sum) -> Sum:

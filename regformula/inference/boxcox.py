@@ -22,6 +22,8 @@ from regformula.numerics.least_squares import regress
 
 # Powers beyond this have no use, and overflow for a response of any range.
 LARGEST_POWER = 10.0
+# How closely λ is found. A function is flat at its peak, so that is known less well than a root.
+_PEAK_ACCURACY, _END_ACCURACY = 1e-7, 1e-8
 
 
 class PowerProfile:
@@ -48,7 +50,9 @@ class PowerProfile:
         self._log_mean = float(np.average(self._logs, weights=self._rows.frequencies))
         self.at = cache(self._log_likelihood)
         bounds = (-LARGEST_POWER, LARGEST_POWER)
-        found = minimize_scalar(lambda x: -self.at(x), bounds=bounds, options={"xatol": 1e-7})
+        found = minimize_scalar(
+            lambda x: -self.at(x), bounds=bounds, options={"xatol": _PEAK_ACCURACY}
+        )
         self.best = float(found.x)
 
     def _log_likelihood(self, power: float) -> float:
@@ -78,6 +82,6 @@ class PowerProfile:
             def excess(power: float) -> float:
                 return float(np.sqrt(max(peak - self.at(power), 0)) - drop)
 
-            return float(brentq(excess, self.best, limit, xtol=1e-8))
+            return float(brentq(excess, self.best, limit, xtol=_END_ACCURACY))
 
         return end(-LARGEST_POWER), end(LARGEST_POWER)

@@ -18,6 +18,9 @@ from regformula.inference.annotated import AnnotatedFrame
 from regformula.inference.parameters import Parameter, parameters_of
 from regformula.inference.survival import ProportionalHazards
 
+# A deviation below this share of the mean is the rounding of the mean of a constant column.
+_CONSTANT = 1e-14
+
 
 def tidy(fit: Fit, alpha: float, exponentiate: bool, standardize: bool) -> pd.DataFrame:
     """Return each reported parameter with its test and interval."""
@@ -89,5 +92,4 @@ def _deviations(design: Design) -> Array:
     means = (sums / total)[:, None]
     squares = design.reduce(lambda b: (values(b) - means) ** 2 @ weights(b), wide=True)
     deviations = np.sqrt(squares / total * design.nobs / (design.nobs - 1))
-    # What is left of a constant column is the rounding of its mean.
-    return np.where(deviations > 1e-14 * np.abs(means[:, 0]), deviations, 0.0)
+    return np.where(deviations > _CONSTANT * np.abs(means[:, 0]), deviations, 0.0)

@@ -1,4 +1,15 @@
-"""Checks of a model's assumptions, as one table."""
+"""Checks of a model's assumptions, as one table.
+
+With e the residuals at unit dispersion, most are a regression on further columns:
+
+- Breusch and Pagan (1979), in Koenker's (1981) form: n R² of e² on the model's columns.
+- White (1980): the same, with their squares and products.
+- Ramsey's (1969) RESET: the F of the square and the cube of the fitted values.
+- Breusch (1978) and Godfrey (1978): n R² of e on the model's columns and its own lags.
+
+Probabilities get the area under the ROC curve, Brier's (1950) score, and the test of Hosmer and
+Lemeshow (1980).
+"""
 
 from __future__ import annotations
 
@@ -32,6 +43,8 @@ _UNDEFINED: _Numbers = (np.nan, np.nan, np.nan)
 # White's test squares the number of columns; past so many columns, or entries, it is left out.
 _MOST_PRODUCTS, _MOST_ENTRIES = 600, 2e8
 _NEED = "A diagnostic test"
+# A rank this little below a whole number is that number, but for rounding.
+_WHOLE = 1e-9
 
 
 class Test(NamedTuple):
@@ -191,10 +204,10 @@ def binary_tests(fit: Fit) -> dict[str, Test]:
 
 
 def _hosmer_lemeshow(p: Array, events: Array, sizes: Array) -> _Numbers:
+    """Return Σ (observed - expected)² / variance over deciles of the sorted probabilities."""
     ends = np.cumsum(sizes)
-    deciles = p[
-        np.searchsorted(ends, np.floor((ends[-1] - 1) * np.arange(1, 10) / 10 + 1e-9), side="right")
-    ]
+    ranks = np.floor((ends[-1] - 1) * np.arange(1, 10) / 10 + _WHOLE)
+    deciles = p[np.searchsorted(ends, ranks, side="right")]
     edges = np.unique(deciles[deciles > p[0]])
     groups = np.searchsorted(edges, p, side="left")
     observed, expected, size = (

@@ -17,8 +17,17 @@ from regformula.core.fit import Fit
 from regformula.core.quantities import check_alpha
 from regformula.data.values import Array
 from regformula.errors import ConvergenceError, Error, listing, warn
+from regformula.numerics.algebra import complement
 from regformula.numerics.ascent import safe_root
 from regformula.numerics.newton import Objective, Point, minimise
+
+_MOST_STEPS = 200
+# A relative step this small is the last. Newton's method leaves about its square as the error.
+_CONVERGED = 1e-6
+# If even this share of the distance cannot be covered, the profile has left the valid range.
+_SHORTEST_STEP = 1e-7
+# If the rise is still too small this many standard errors out, the interval has no end.
+_UNBOUNDED = 1e6
 
 
 def intervals(fit: Fit, alpha: float) -> Array:
@@ -57,31 +66,41 @@ class _Profile:
     def of(cls, likelihood: Objective, best: Point, row: Array, scale: float) -> _Profile:
         whitened = row @ best.root
         error = float(np.linalg.norm(whitened))
-        free = best.root @ np.linalg.qr(whitened[:, None], mode="complete")[0][:, 1:]
+        free = best.root @ complement(whitened[:, None])
         return cls(likelihood, best, best.root @ whitened / error, free, error, scale)
 
     def reach(self, distance: float) -> float:
         """Solve for the move at which the signed root of the deviance's rise is ``distance``."""
-        inner, outer, last, move = 0.0, np.inf * distance, 0.0, distance
+        # The solution lies between inner and outer. Newton's guess is taken only if it does too.
+        inner, outer = 0.0, np.inf * distance
+        last, move = 0.0, distance
         others = np.zeros(self.free.shape[1])
-        for _ in range(200):
+        for _ in range(_MOST_STEPS):
             found = self._at(move, others)
             if found is None:
                 # The other coefficients are too far from valid ones, so go there in shorter steps.
-                if abs(move - last) < 1e-7 * abs(distance):
+                if abs(move - last) < _SHORTEST_STEP * abs(distance):
                     break
                 move = (last + move) / 2
                 continue
             last, (others, rise, slope) = move, found
-            height = np.copysign(np.sqrt(max(rise, 1e-300)), distance)
-            inner, outer = (move, outer) if abs(height) < abs(distance) else (inner, move)
+            height = np.copysign(np.sqrt(max(rise, np.finfo(float).tiny)), distance)
+            if abs(height) < abs(distance):
+                inner = move
+            else:
+                outer = move
             guess = move + (distance - height) * 2 * height / (slope or np.nan)
-            if abs(guess - move) < 1e-6 * abs(move):
+            if abs(guess - move) < _CONVERGED * abs(move):
                 return float(guess * self.error)
-            if abs(move) > 1e6:
+            if abs(move) > _UNBOUNDED:
                 return float(outer)
             is_inside = abs(inner) < guess * np.sign(distance) < min(abs(outer), 4 * abs(move))
-            move = guess if is_inside else (inner + outer) / 2 if np.isfinite(outer) else 2 * move
+            if is_inside:
+                move = guess
+            elif np.isfinite(outer):
+                move = (inner + outer) / 2
+            else:
+                move *= 2
         return np.nan
 
     def _at(self, move: float, others: Array) -> tuple[Array, float, float] | None:

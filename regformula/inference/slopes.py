@@ -32,6 +32,7 @@ from regformula.formula.terms import term_label
 from regformula.inference.annotated import annotated, outcomes_of, scale_of
 from regformula.inference.averaging import Averager, through
 from regformula.inference.block_sums import is_linear
+from regformula.inference.coefficients import exponentiated
 from regformula.inference.equations import Move, equations_of
 from regformula.inference.estimability import Estimability, inferred
 from regformula.inference.grid import Predictors, as_list, combinations
@@ -262,7 +263,7 @@ def slopes(
     if comparison == "difference":
         notes.insert(0, f"Slopes and changes in {scale}, as {weighted}averages over the rows.")
     else:
-        table = _exponentiated(table)
+        table = exponentiated(table)
         what = _COMPARISONS[comparison].capitalize()
         notes.insert(0, f"{what} of {weighted}averages over the rows of {scale}.")
         notes.append("Tests and intervals are on the log scale.")
@@ -276,11 +277,6 @@ def _rows_by_label(labels: list[str], wanted: list[str]) -> Array:
         if label in rows:
             rows[label].append(row)
     return np.array([row for found in rows.values() for row in found], dtype=np.intp)
-
-
-def _exponentiated(table: pd.DataFrame) -> pd.DataFrame:
-    ends = {name: np.exp(table[name]) for name in ("estimate", "conf_low", "conf_high")}
-    return table.assign(**ends, std_error=ends["estimate"] * table["std_error"])
 
 
 def shown_columns(data: Predictors) -> list[str]:

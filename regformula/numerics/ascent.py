@@ -22,6 +22,7 @@ import numpy as np
 
 from regformula.data.values import Array
 from regformula.errors import ConvergenceError, count
+from regformula.numerics.algebra import complement
 from regformula.numerics.factorization import inverse_root
 from regformula.numerics.newton import Point, descend
 
@@ -51,6 +52,8 @@ _REACH = 2.0
 _JUMPS, _MOST_JUMPS = (4.0, 1.5, 1.2), 10
 # A jump may raise the deviance by this much, which the other directions must then regain.
 _JUMP_COST = 1e-2
+# The share of the deviance that may be rounding error.
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +132,7 @@ class Ascent:
 
         Return the last few points, and whether the steps ended.
         """
-        free, path = _complement(peak.flat), list[Point]()
+        free, path = _free_directions(peak.flat), list[Point]()
         for point in descend(lambda trial: self._point(trial, free), peak.point, lambda _: 1.0):
             previous = path[-1].decrement if path else np.inf
             path = [*path[-5:], point]
@@ -152,7 +155,7 @@ class Ascent:
 
     def _escape(self, peak: Peak) -> Peak | None:
         """Return a clearly better point, if this one is a saddle or on a plateau."""
-        point, free = peak.point, _complement(peak.flat)
+        point, free = peak.point, _free_directions(peak.flat)
         values, vectors = _spectrum(point.information, free)
         if not len(values) or values.min() > _SUSPECT:
             return None
@@ -169,7 +172,7 @@ class Ascent:
 
     def _limit(self, peak: Peak, path: list[Point]) -> Peak | None:
         """Return the limit along further flat directions, if there are any."""
-        for suspects in _suspects(peak.point.information, _complement(peak.flat)):
+        for suspects in _suspects(peak.point.information, _free_directions(peak.flat)):
             # The way from the start leads to infinity as a rule, and else the latest steps do.
             for way in (peak.point.coef, _stretched(path, suspects)):
                 jumps = list(self._jumps(peak, suspects, way))
@@ -182,7 +185,7 @@ class Ascent:
 
     def _holding(self, flat: Array, point: Point) -> Peak:
         """Return the point with a step that leaves the flat directions alone."""
-        root = self._root(point.coef, point.score, point.information, _complement(flat))
+        root = self._root(point.coef, point.score, point.information, _free_directions(flat))
         return Peak(replace(point, root=root), flat)
 
     def _jumps(self, peak: Peak, suspects: Array, way: Array) -> Iterator[Peak]:
@@ -190,7 +193,7 @@ class Ascent:
         far = Peak(peak.point, np.hstack([peak.flat, suspects]))
         move, width = suspects @ (way @ suspects), far.flat.shape[1]
         for _ in range(_MOST_JUMPS):
-            free = _complement(far.flat)
+            free = _free_directions(far.flat)
             trials = (self._point(far.point.coef + (factor - 1) * move, free) for factor in _JUMPS)
             trial = next(filter(None, trials), None)
             if trial is None or trial.deviance > peak.point.deviance + _JUMP_COST:
@@ -218,7 +221,7 @@ class Ascent:
     def _check(self, peak: Peak, path: list[Point]) -> None:
         """Raise unless the steps ended at a peak."""
         point = peak.point
-        least = _spectrum(point.information, _complement(peak.flat))[0].min(initial=np.inf)
+        least = _spectrum(point.information, _free_directions(peak.flat))[0].min(initial=np.inf)
         # Little information is no fault if the steps have shrunk too.
         is_slow = len(path) > 1 and point.decrement > _SLOW * path[-2].decrement
         is_moving = is_slow and np.linalg.norm(point.step) > _STILL
@@ -244,11 +247,11 @@ def safe_root(score: Array, information: Array, reach: float) -> Array:
     return np.asarray(vectors / np.sqrt(np.maximum(sizes, _LOST * sizes.max() or _LOST)))
 
 
-def _complement(flat: Array) -> Array | None:
+def _free_directions(flat: Array) -> Array | None:
     """Return orthonormal directions at right angles to the flat ones, or None for all."""
     if not flat.shape[1]:
         return None
-    return np.asarray(np.linalg.qr(flat, mode="complete")[0][:, flat.shape[1] :])
+    return complement(flat)
 
 
 def _spectrum(information: Array, free: Array | None) -> tuple[Array, Array]:
@@ -288,4 +291,4 @@ def _is_clearly_better(trial: Point, point: Point) -> bool:
 
 def _rounding(point: Point) -> float:
     """Return how far rounding error may move the deviance, which sums terms that cancel."""
-    return 1e-12 * abs(point.deviance) + _STALLED
+    return _ROUNDING * abs(point.deviance) + _STALLED

@@ -22,9 +22,9 @@ from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.design.extended import DoubleDouble
 from regformula.numerics.absorbed import Absorbed, absorb
+from regformula.numerics.algebra import EPSILON
 from regformula.numerics.factorization import Factorization, NullSpace, factorize
 
-_EPSILON = 2.0**-52
 # The relative error that a coefficient may have, which leaves it 12 or 13 digits.
 _TOLERANCE = 5e-13
 # Up to this many numbers in the design, extended precision takes a few milliseconds.
@@ -34,6 +34,8 @@ _CANCELLATION = 1e-4
 # Refinement ends when a correction explains this share of the residual sum of squares.
 _REFINED = 1e-20
 _MOST_REFINEMENTS = 4
+# A coefficient within this many standard errors of zero may be exactly zero.
+_NEARLY_ZERO = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +98,7 @@ def regress(design: Design) -> Regression:
     df_resid, absorbed = design.nobs - len(coef), absorption.absorbed if absorption else None
     # The response was rounded at its own size, before its centre was taken off.
     centre_norm = abs(centre) * np.sqrt(moments[0, 0]) if centre and not absorption else 0.0
-    noise = 4 * _EPSILON * np.hypot(size, centre_norm)
+    noise = 4 * EPSILON * np.hypot(size, centre_norm)
     if absorption:
         df_resid -= absorption.absorbed.rank
         noise += absorption.error_in_residuals(design.basis.to_shifted(coef))
@@ -117,12 +119,12 @@ def _is_accurate(
     factors: Factorization, coef: Array, params: Array, ssr: float, size: float
 ) -> bool:
     """Estimate, for each coefficient, what rounding in the cross-products has done to it."""
-    if not 2 * _EPSILON * size**2 < _TOLERANCE * ssr:
+    if not 2 * EPSILON * size**2 < _TOLERANCE * ssr:
         return False
     basis, root, rows = factors.design.basis, factors.root, factors.design.table.tally.rows
     sensitivity = np.square(_to_raw(factors, root @ root.T))
-    error = 2 * _EPSILON * size * np.sqrt(np.dot(sensitivity, factors.moments.diagonal()[:-1]))
-    error += _EPSILON * basis.shift.to_raw(np.abs(basis.to_shifted(coef)), absolute=True)
+    error = 2 * EPSILON * size * np.sqrt(np.dot(sensitivity, factors.moments.diagonal()[:-1]))
+    error += EPSILON * basis.shift.to_raw(np.abs(basis.to_shifted(coef)), absolute=True)
     doubtful = error > _TOLERANCE * np.abs(params)
     if not doubtful.any():
         return True
@@ -132,7 +134,8 @@ def _is_accurate(
     natural_size = np.linalg.norm(_to_raw(factors, root)[doubtful], axis=1) * np.sqrt(ssr)
     standard_errors = natural_size / rows**0.5
     # One that is nearly zero even in standard errors may be exactly so, which is cheap to find.
-    if rows * len(params) <= _CHEAP and (np.abs(params[doubtful]) < 1e-3 * standard_errors).any():
+    is_nearly_zero = np.abs(params[doubtful]) < _NEARLY_ZERO * standard_errors
+    if rows * len(params) <= _CHEAP and is_nearly_zero.any():
         return False
     return bool((error[doubtful] < _TOLERANCE * natural_size).all())
 

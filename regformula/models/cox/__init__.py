@@ -39,6 +39,9 @@ from regformula.report.equation import LeftSides
 from regformula.report.layout import SummaryLayout
 from regformula.report.plots import Plots
 
+# A weight within this share of a whole number is one, but for rounding.
+_WHOLE = 1e-12
+
 
 @model_function
 def coxph(formula: str, data: object, ties: str = "efron", **options: Unpack[Options]) -> Model:
@@ -188,7 +191,7 @@ def _with_strata_as_factors(formula: Formula) -> Formula:
 def _conventions(sample: Sample) -> Conventions:
     """Follow R, which takes fractional weights for sampling weights, and so uses the sandwich."""
     weights = variance_weights(sample.rows)
-    is_fractional = weights is not None and not np.allclose(weights, np.round(weights), 1e-12, 0)
+    is_fractional = weights is not None and not np.allclose(weights, np.round(weights), _WHOLE, 0)
     return Conventions(
         "linear",
         cov_type="HC0" if is_fractional else None,

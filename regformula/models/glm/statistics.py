@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from regformula.core.fit import Fit
+from regformula.core.quantities import ratio
 from regformula.design.block import Block, times
 from regformula.models.glm.capabilities import Distribution
-from regformula.models.least_squares.statistics import ratio
 from regformula.numerics.deviance import Likelihood
 from regformula.numerics.families import FamilyRows
 from regformula.numerics.newton import minimise

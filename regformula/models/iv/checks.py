@@ -20,7 +20,8 @@ from regformula.core.fit import Fit, Wald
 from regformula.data.values import Array
 from regformula.errors import listing
 from regformula.models.iv.auxiliary import Auxiliary, covariance_like, fitted_under, on_instruments
-from regformula.models.iv.two_stage import ROUNDING, TwoStages, complement
+from regformula.models.iv.two_stage import ROUNDING, TwoStages
+from regformula.numerics.algebra import complement
 
 # Staiger and Stock's (1997) rule of thumb for the first-stage F.
 _WEAK_BELOW = 10.0

@@ -12,9 +12,10 @@ from scipy.linalg import solve_triangular
 
 from regformula.core.derived import constant
 from regformula.core.fit import Fit
+from regformula.core.quantities import ratio
 from regformula.inference.hypotheses import slopes_are_zero
 from regformula.models.iv.two_stage import TwoStages
-from regformula.models.least_squares.statistics import STATISTICS, ratio
+from regformula.models.least_squares.statistics import STATISTICS
 
 _AS_IN_LEAST_SQUARES = "centered_tss uncentered_tss rsquared rsquared_adj scale mse_resid mse_total"
 

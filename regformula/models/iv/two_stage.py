@@ -21,8 +21,8 @@ from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.errors import DataError, count, listing
 from regformula.models.iv.columns import Columns, side_by_side
+from regformula.numerics.algebra import EPSILON, complement
 
-_EPSILON = 2.0**-52
 # The share of a column's sum of squares that rounding in the cross-products may leave unexplained
 # or explain. Working columns amplify the machine precision by up to a few thousand.
 ROUNDING = 1e-11
@@ -101,16 +101,11 @@ def solve(design: Design) -> tuple[Design, TwoStages]:
     elif centre := x.basis.shift.response:
         # The response was rounded at its own size, before its centre was taken off.
         size += (centre / x.root[0, 0]) ** 2
-    noise = 4 * _EPSILON * np.sqrt(size) + columns.errors @ np.append(np.abs(x.combined(theta)), 1)
+    noise = 4 * EPSILON * np.sqrt(size) + columns.errors @ np.append(np.abs(x.combined(theta)), 1)
     if df_resid <= 0 or ssr <= noise**2:
         ssr = 0.0
     root = x.root @ inverse * np.sign(inverse.diagonal())
     return design, TwoStages(columns, endogenous, excluded, theta, root, float(ssr), df_resid)
-
-
-def complement(vectors: Array) -> Array:
-    """Return orthonormal columns that span what is orthogonal to some independent ones."""
-    return np.asarray(np.linalg.qr(vectors, mode="complete")[0][:, vectors.shape[1] :])
 
 
 def _unexplained(columns: Columns, coordinates: Array) -> Array:

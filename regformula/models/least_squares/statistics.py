@@ -11,16 +11,12 @@ from scipy.linalg import solve_triangular
 
 from regformula.core.derived import constant
 from regformula.core.fit import Fit, Wald
+from regformula.core.quantities import ratio
 from regformula.design.block import Block, times
 from regformula.inference.hypotheses import slopes_are_zero
 
 # A share of the explained sum of squares that is the square of rounding error.
 _ROUNDING = 1e-29
-
-
-def ratio(numerator: float, denominator: float) -> float:
-    """Divide, with NaN where the ratio is undefined."""
-    return float(numerator / denominator) if denominator > 0 else np.nan
 
 
 def _explained_by_columns(fit: Fit) -> float:

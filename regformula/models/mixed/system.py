@@ -22,8 +22,8 @@ from regformula.models.mixed.batches import inner, premultiplied, sandwiched, tr
 from regformula.models.mixed.elimination import Elimination
 from regformula.models.mixed.parameters import Spread
 from regformula.models.mixed.structure import Blocks, Effects, Structure
+from regformula.numerics.algebra import EPSILON
 
-_EPSILON = 2.0**-52
 # A difference from 1 that is below this has lost too many digits.
 _CANCELS = 1e-2
 
@@ -51,7 +51,7 @@ class System:
     def rounding(self) -> float:
         """The relative error of what H is used for. Large variances make its terms cancel."""
         largest = max(float(self._scaled[f, f].max()) for f in range(len(self.spreads)))
-        return _EPSILON * (1 + largest)
+        return EPSILON * (1 + largest)
 
     def scaled(self, sums: Effects) -> Effects:
         """Return Λ'v."""
