@@ -1,7 +1,7 @@
 """Regression with R-style formulas: right by default, familiar and fast."""
 
 from regformula import datasets
-from regformula.api import anova, compare, design_matrix, model
+from regformula.api import anova, compare, design_matrix, load, model
 from regformula.checking import check_estimator
 from regformula.compat.backend import Statsmodels
 from regformula.core.capabilities import (
@@ -91,6 +91,7 @@ __all__ = [
     "glm",
     "hurdle",
     "iv",
+    "load",
     "logit",
     "maximize",
     "mixedglm",

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from typing import Any, Unpack
 
 import pandas as pd
 
+from regformula import saving
 from regformula.core.estimate import Estimator
 from regformula.data.opening import open_source
 from regformula.design.design import Design
@@ -42,6 +44,26 @@ def model(formula: str, data: object, estimator: Estimator, **options: Unpack[Op
     [23.0]
     """
     return make_model(formula, data, estimator, options)
+
+
+def load(path: str | PathLike[str], env: Mapping[str, Any] | None = None) -> Result:
+    """Read a fit that `Result.save` wrote. No code in the file is run.
+
+    Its summary, tests and predictions are the fit's own. What needs the rows raises a `DataError`.
+
+    Parameters
+    ----------
+    path : str or path
+    env : dict, optional
+        Your own functions that the formula calls, by name. None is taken from the caller.
+
+    Raises
+    ------
+    Error
+        If the file is truncated, edited, too large, or in a newer format.
+    """
+    fit, formula, date = saving.load(path, env or {})
+    return Result(Model._loaded(formula, fit), fit, {}, date)
 
 
 def design_matrix(

@@ -11,8 +11,10 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 
 import regformula as rf
+from regformula import scoring
 from regformula.core.grouped import GroupEffects
 from regformula.interface.result import fit_of
+from regformula.saving.file import replace_file
 
 _MODELS = (
     "ols wls partitioned polynomial iv quantreg rlm logit probit poisson glm mnlogit ordinal "
@@ -34,6 +36,8 @@ _EXAMPLES = """examples:
   regformula "body_mass_g ~ flipper_length_mm + species" penguins
   regformula "died ~ age + sex" patients.csv --model logit --cov-type HC1
   regformula "sales ~ price" "sales/*.parquet" --cluster store --format json
+  regformula "sales ~ price + store" past.csv --save model.json
+  regformula score model.json new.csv --output scores.csv    (see: regformula score --help)
 """
 
 
@@ -88,8 +92,50 @@ def _parser() -> argparse.ArgumentParser:
     add("--cov-type", "--cov", metavar="TYPE", help="such as HC1, HC3, CR2, HAC or bootstrap")
     add("--firth", action="store_true", help="use Firth's penalty in a binomial or Poisson model")
     add("--format", choices=["text", "html", "latex", "markdown", "json"], default="text")
+    add("--save", metavar="FILE", help="also save the model, for rf.load or regformula score")
     add("--version", action="version", version=f"regformula {rf.__version__}")
     return parser
+
+
+def _score_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="regformula score", description="Predict each row of a file, and write CSV."
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a file that --save or save() wrote")
+    add("data", metavar="DATA", help="the rows to predict, in any format that a fit reads")
+    add("--output", metavar="FILE", help="where to write; by default, the standard output")
+    add("--keep", metavar="COLUMN", action="append", help="a column to copy; by default, all")
+    add("--which", default="mean", help="what to predict, such as mean or linear")
+    add("--groups", action="store_true", help="add a mixed model's effects of each row's groups")
+    add(
+        "--unseen",
+        choices=["raise", "nan"],
+        default="raise",
+        help="for a level that was not fitted: stop, or leave the prediction empty",
+    )
+    return parser
+
+
+def _score(args: argparse.Namespace) -> None:
+    result, data = rf.load(args.model), _data(args.data)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", rf.RegressionWarning)
+        table = scoring.scored(result, data, args.keep, args.which, args.groups, args.unseen)
+    for warning in caught:
+        _write(f"regformula: warning: {warning.message}", sys.stderr)
+    text = scoring.as_csv(table)
+    if args.output:
+        _check_is_not_input(args.output, args.model, args.data)
+        # Without the byte-order mark, Excel would not read it as UTF-8.
+        replace_file(args.output, text.encode("utf-8-sig"))
+    else:
+        sys.stdout.buffer.write(text.encode("utf-8"))
+
+
+def _check_is_not_input(output: str, *inputs: str) -> None:
+    if os.path.realpath(output) in map(os.path.realpath, inputs):
+        raise rf.Error(f"{output!r} is also read, so it would be lost. Write to another file.")
 
 
 def _data(name: str) -> Any:
@@ -120,6 +166,9 @@ def _run(args: argparse.Namespace) -> str:
         settings["q"] = levels if len(levels) > 1 else levels[0]
     made = getattr(rf, model)(args.formula, _data(args.data), env={}, **options)
     result = made.fit(cov_type=args.cov_type, cluster=args.cluster, **settings)
+    if args.save:
+        _check_is_not_input(args.save, args.data)
+        result.save(args.save)
     summary = result.summary2()
     if args.format != "json":
         return str(getattr(summary, f"as_{args.format}")())
@@ -152,8 +201,12 @@ def _write(text: str, stream: TextIO | None, escapes: str = "backslashreplace") 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    args = _parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
+        if words[:1] == ["score"]:
+            _score(_score_parser().parse_args(words[1:]))
+            return 0
+        args = _parser().parse_args(words)
         with warnings.catch_warnings():
             # The summary's notes say the same.
             warnings.simplefilter("ignore", rf.RegressionWarning)

@@ -95,3 +95,11 @@ def require(module: str, extra: str) -> Any:
             f"This needs {module.split('.')[0]}, from the extra regformula[{extra}]. "
             f'In your clone of regformula, run: pip install ".[{extra}]"'
         ) from error
+
+
+def needs_rows(what: str = "This") -> DataError:
+    """Return the error for what a loaded model cannot do."""
+    return DataError(
+        f"{what} needs the rows of the data, which a saved model does not hold. "
+        "Fit the model again on its data."
+    )

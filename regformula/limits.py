@@ -27,3 +27,7 @@ CURVE_POINTS = 20_000_000
 CROSSED_EFFECTS = 8_000
 EFFECTS_PER_LEVEL = 30
 QUADRATURE_POINTS = 100
+# A saved model: its size, the values that it unfolds into, and how deeply they nest.
+SAVED_BYTES = 100_000_000
+SAVED_VALUES = 20_000_000
+SAVED_NESTING = 250

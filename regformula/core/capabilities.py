@@ -142,6 +142,10 @@ class DegreesOfFreedom(Capability, ABC):
     def joint(self, fit: Fit, gradients: Array) -> float:
         """Return those of the denominator of F, for independent restrictions."""
 
+    def without_rows(self, fit: Fit) -> DegreesOfFreedom | None:
+        """Return what gives the same in a saved fit, or None if only the rows can."""
+        return self
+
 
 @dataclass(frozen=True)
 class Residuals(Capability):

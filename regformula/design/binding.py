@@ -38,6 +38,7 @@ from regformula.expressions.scope import Resolver, Scope
 from regformula.expressions.transforms import POWER, PRODUCT
 from regformula.formula.expressions import Call
 from regformula.formula.terms import Formula, Term, Variable, in_order, term_label
+from regformula.records import named
 
 # A product of powers of atoms, as sorted (atom, exponent) pairs. Keeping this structure is what
 # lets powers be built on a shifted variable.
@@ -332,5 +333,6 @@ class _Binder:
         return ((self.atoms[node][0], 1),)
 
 
+@named("transform.add-up")
 def _add_up(*values: Value) -> Array:
     return np.asarray(np.sum([as_float(value) for value in values], axis=0))

@@ -22,13 +22,12 @@ from regformula.expressions.foreign import Handle
 from regformula.expressions.nodes import (
     Apply,
     Constant,
-    Function,
     Node,
     blaming,
     evaluate,
     went_out_of_domain,
 )
-from regformula.expressions.transforms import STACK
+from regformula.expressions.transforms import COLUMN, STACK
 
 # Beyond these magnitudes, sums of squares or variances leave the range of float64.
 _LARGEST, _SMALLEST = 1e140, 1e-140
@@ -71,14 +70,7 @@ def columns_of(node: Node, value: Array) -> list[Node]:
         return list(node.args)
     if value.shape[1] > limits.COLUMNS:
         raise FormulaError(f"it has more than the limit of {limits.COLUMNS:,} columns")
-    return [Apply(_COLUMN, (node, Constant(i))) for i in range(value.shape[1])]
-
-
-def _column(matrix: Array, i: int) -> Array:
-    return matrix[:, i]
-
-
-_COLUMN = Function("column", _column)
+    return [Apply(COLUMN, (node, Constant(i))) for i in range(value.shape[1])]
 
 
 @dataclass(frozen=True)

@@ -188,9 +188,9 @@ def _beside_fitted_rows(item: Input, design: Design, new: Chunk) -> Value:
 
     after, before = stacked(old, new), stacked(new, old)
     is_steady = (
-        _same(after[: old.size], before[new.size :])
-        and _same(after[old.size :], before[: new.size])
-        and _same(after[: old.size], design.origin.foreign[item])
+        is_close(after[: old.size], before[new.size :])
+        and is_close(after[old.size :], before[: new.size])
+        and is_close(after[: old.size], design.origin.foreign[item])
     )
     if not is_steady:
         raise DataError(
@@ -200,7 +200,8 @@ def _beside_fitted_rows(item: Input, design: Design, new: Chunk) -> Value:
     return after[old.size :]
 
 
-def _same(first: Value, second: Value) -> bool:
+def is_close(first: Value, second: Value) -> bool:
+    """Return whether two columns have the same labels, or the same numbers but for rounding."""
     if isinstance(first, Factor):
         codes = recode(first, second.levels)
         return np.array_equal(codes, second.codes) and np.array_equal(codes < 0, first.codes < 0)

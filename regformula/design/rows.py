@@ -13,6 +13,7 @@ import pandas as pd
 from regformula.data.source import Chunk, Source
 from regformula.data.values import Array
 from regformula.design.inputs import Tally
+from regformula.errors import needs_rows
 
 _first_pass_lock = threading.Lock()
 
@@ -136,6 +137,22 @@ class InMemory:
     def reduce(self, function: Callable[[Rows], Any]) -> Any:
         """Apply a function to the rows."""
         return function(self.rows)
+
+
+@dataclass(frozen=True, eq=False)
+class NoRows:
+    """The table of a loaded model, which knows only how many rows there were."""
+
+    tally: Tally
+
+    @property
+    def index(self) -> pd.Index:
+        """Refuse."""
+        raise needs_rows()
+
+    def reduce(self, function: Callable[[Rows], Any]) -> Any:
+        """Refuse."""
+        raise needs_rows()
 
 
 @dataclass(eq=False)

@@ -27,6 +27,7 @@ from regformula.expressions.levels import check_known, plain_text, positions_in,
 from regformula.expressions.nodes import Apply, Constant, Function, Node
 from regformula.expressions.operations import combine, whole_number
 from regformula.expressions.sample import Sample
+from regformula.records import named
 
 # Seventeen digits tell any two float64 apart.
 _MOST_DIGITS = 17
@@ -86,6 +87,7 @@ def factor(x: Sample, levels: Any = None, labels: Any = None, ordered: bool = Fa
     return x.apply(_factor, levels, labels, ordered)
 
 
+@named("transform.factor")
 def _factor(value: Value, levels: Any, labels: Any, ordered: bool) -> Factor:
     result = _labelled(value)
     if levels is not None:
@@ -115,6 +117,7 @@ def relevel(x: Sample, ref: Any) -> Node:
     return x.apply(_relevel, ref)
 
 
+@named("transform.relevel")
 def _relevel(value: Value, reference: Any) -> Factor:
     return replace(_labelled(value), reference=reference)
 
@@ -136,10 +139,12 @@ def as_integer(x: Sample) -> Node:
     return replace(x, node=as_numeric(x)).apply(_truncated)
 
 
+@named("transform.truncated")
 def _truncated(value: Value) -> Array:
     return np.asarray(np.trunc(as_float(value)))
 
 
+@named("transform.read-numbers")
 def _read_numbers(value: Value) -> Array:
     text = as_factor(value)
     return text.spread(
@@ -154,6 +159,7 @@ def _known_codes(levels: Array, value: Value) -> Array:
     return codes
 
 
+@named("transform.level-numbers")
 def _level_numbers(value: Value, levels: Array) -> Array:
     codes = _known_codes(levels, value)
     return np.where(codes < 0, np.nan, codes + 1.0)
@@ -181,6 +187,7 @@ def cross(parts: Sequence[Sample], label: Callable[[tuple[Any, ...]], Any], sep:
     return Apply(Function("interaction", _interaction), arguments)
 
 
+@named("transform.interaction")
 def _interaction(levels: list[Array], labels: Array, *values: Value) -> Factor:
     codes = np.array([_known_codes(*pair) for pair in zip(levels, values, strict=True)])
     cells = np.ravel_multi_index(tuple(codes), [len(v) for v in levels], mode="clip", order="F")
@@ -227,6 +234,7 @@ def _interval_labels(edges: Array, fewest: int, right: bool, include_lowest: boo
     return labels
 
 
+@named("transform.cut-into")
 def _cut_into(
     value: Value, edges: Array, labels: Any, right: bool, include_lowest: bool, ordered: bool
 ) -> Value:
@@ -265,5 +273,6 @@ def _check_precision(options: dict[str, Any]) -> None:
     whole_number(options.get("precision", 0), "precision", -_MOST_DIGITS, _MOST_DIGITS)
 
 
+@named("transform.pandas-bins")
 def _pandas_bins(value: Value, options: dict[str, Any]) -> Value:
     return from_pandas(pd.cut(pd.Series(as_float(value)), **options))

@@ -27,6 +27,7 @@ from regformula.errors import DataError, FormulaError
 from regformula.expressions.nodes import Node
 from regformula.expressions.operations import whole_number
 from regformula.expressions.sample import Sample
+from regformula.records import named
 
 _MOST_KNOTS = 500
 
@@ -78,6 +79,7 @@ class Spline:
         return replace(self, coefficients=self.coefficients @ rotation[:, len(constraints) :])
 
 
+@named("transform.spline")
 def spline(value: Value, basis: Spline) -> Array:
     """Return a learned basis at some rows, with each column contiguous."""
     return np.asfortranarray(basis.values(as_float(value)))

@@ -26,6 +26,7 @@ from regformula.errors import DataError, FormulaError
 from regformula.expressions.nodes import Apply, Constant, Function, Node
 from regformula.expressions.operations import OPERATORS, column_of, stack, whole_number
 from regformula.expressions.sample import Sample, Spread, present
+from regformula.records import named
 
 POWER = Function("**", OPERATORS["**"])
 PRODUCT = Function("*", OPERATORS["*"])
@@ -91,6 +92,7 @@ def quantile(
     return _in_units_of(x, np.quantile(values, np.divide(wanted, of)))
 
 
+@named("transform.rescale")
 def _rescale(value: Value, centre: float, divisor: float) -> Array:
     return (as_float(value) - centre) / divisor
 
@@ -184,6 +186,7 @@ def _next_norm(
     return float(squared.sum()), float(squared @ (x - centre))
 
 
+@named("transform.orthonormal")
 def _orthonormal(value: Value, centre: float, steps: list[tuple[float, float]]) -> Array:
     u = as_float(value) - centre
     columns = np.empty((len(u), len(steps) - 1), order="F")

@@ -33,6 +33,7 @@ from regformula.errors import DataError, Error, count
 from regformula.inference.leverage import room_left
 from regformula.inference.sandwich import FEW_CLUSTERS, Scored, by_label, describe_clusters, one_way
 from regformula.numerics.absorbed import is_nested
+from regformula.records import record
 
 # The most levels of absorbed factors that cross the clusters, and the most levels times rows.
 _MOST_LEVELS, _MOST_ENTRIES = 2000, 10**8
@@ -40,6 +41,8 @@ _MOST_LEVELS, _MOST_ENTRIES = 2000, 10**8
 _REDUNDANT = 1e-10
 # How many numbers are held at once while degrees of freedom are found.
 _BATCH = 2**21
+# The cross-products of a smaller cluster would give its rows away.
+_FEWEST_ROWS_TO_SAVE = 3
 
 
 def crossing_columns(fit: Fit, clusters: Array, weights: Array | None, need: str) -> Array:
@@ -77,6 +80,16 @@ def crossing_columns(fit: Fit, clusters: Array, weights: Array | None, need: str
     return np.asarray(columns @ (axes[:, is_new] / np.sqrt(squares[is_new])))
 
 
+@record(
+    "cluster-axes",
+    vectors="float[axes, columns]",
+    squares="float[axes]",
+    owners="int[axes]",
+    scores="float[clusters, none]",
+    is_valid=lambda axes: (
+        0 <= axes.owners.min() <= axes.owners.max() < len(axes.scores) <= len(axes.owners)
+    ),
+)
 class _Axes(NamedTuple):
     """The singular vectors of all the Q_g, one in each row.
 
@@ -177,12 +190,24 @@ def leverage_adjusted(fit: Fit) -> Covariance:
     return replace(covariance, warnings=(warning,) if lost.any() else ())
 
 
+@record("degrees.cr2", "axes")
 @dataclass(frozen=True)
 class _Wishart(DegreesOfFreedom):
-    """The degrees of freedom of tests under CR2."""
+    """The degrees of freedom of tests under CR2. A saved fit holds the clusters' ``axes``."""
+
+    axes: _Axes | None = None
+
+    def without_rows(self, fit: Fit) -> DegreesOfFreedom | None:
+        if self.axes:
+            return self
+        sizes = np.bincount(one_way(fit, "CR2")[0])
+        if sizes[sizes > 0].min() < _FEWEST_ROWS_TO_SAVE:
+            return None
+        axes = fit.once(_axes)
+        return _Wishart(axes._replace(scores=axes.scores[:, :0]))
 
     def each(self, fit: Fit, gradients: Array) -> Array:
-        axes, contrasts = fit.once(_axes), gradients @ fit.working.triangle
+        axes, contrasts = self.axes or fit.once(_axes), gradients @ fit.working.triangle
         df, step = np.full(len(contrasts), np.nan), max(_BATCH // axes.vectors.size, 1)
         valid = np.flatnonzero(np.isfinite(contrasts).all(axis=1) & contrasts.any(axis=1))
         for start in range(0, len(valid), step):
@@ -192,7 +217,7 @@ class _Wishart(DegreesOfFreedom):
 
     def joint(self, fit: Fit, gradients: Array) -> float:
         contrasts = gradients @ fit.working.triangle
-        df = _wishart_df(fit.once(_axes), contrasts[None])[0] - len(contrasts) + 1
+        df = _wishart_df(self.axes or fit.once(_axes), contrasts[None])[0] - len(contrasts) + 1
         return float(df) if df > 0 else np.nan
 
 

@@ -17,7 +17,7 @@ from regformula.core.fit import Fit, Wald
 from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
 from regformula.design.block import Block, times
-from regformula.design.rows import Rows, offset_name
+from regformula.design.rows import NoRows, Rows, offset_name
 from regformula.errors import DataError, Error
 from regformula.inference.anova import (
     dispersion_of,
@@ -106,6 +106,9 @@ def _key(fit: Fit) -> Hashable:
 def same_rows(first: Fit, second: Fit) -> bool:
     """Return whether two fits have rows of the same labels, in the same order."""
     one, other = first.design, second.design
+    if isinstance(one.table, NoRows) or isinstance(other.table, NoRows):
+        # A saved fit knows only how many rows it used, and why it dropped others.
+        return one.table.tally == other.table.tally
     return one.nobs == other.nobs and one.index.equals(other.index)
 
 

@@ -131,6 +131,14 @@ class Model:
         request, source = with_clusters(origin.request, origin.source, self._design.table, cluster)
         return Design.compile(request, source, origin.scope)
 
+    @classmethod
+    def _loaded(cls, formula: str, fit: Fit) -> Model:
+        """Return the model of a loaded fit, which has nothing left to compile."""
+        model: Model = cls.__new__(cls)
+        model.formula, model.estimator = formula, fit.estimator
+        model._request, model._design = Request(fit.schema.formula), fit.design
+        return model.showing(fit)
+
     def showing(self, fit: Fit) -> Model:
         """Return a copy whose `endog`, `exog` and names are those of a fit's own rows."""
         fitted = copy.copy(self)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from regformula import saving
 from regformula.compat import validation
 from regformula.compat.columns import labels_from
 from regformula.compat.methods import StatsmodelsMethods, predict_from_matrix, with_given_covariance
@@ -63,8 +65,10 @@ class Result(Attributes, StatsmodelsMethods):
     _options: dict[str, Any]
     _date: datetime
 
-    def __init__(self, model: Model, fit: Fit, options: dict[str, Any]) -> None:
-        vars(self).update(model=model, _fit=fit, _options=options, _date=datetime.now())
+    def __init__(
+        self, model: Model, fit: Fit, options: dict[str, Any], date: datetime | None = None
+    ) -> None:
+        vars(self).update(model=model, _fit=fit, _options=options, _date=date or datetime.now())
 
     # Coefficients
 
@@ -596,6 +600,13 @@ class Result(Attributes, StatsmodelsMethods):
         updated, focus = self.model.update(formula).fit(**self._options), self._fit.find(Focus)
         # The model knows nothing of a focus that partial() gave this result.
         return updated.partial(focus.labels) if focus and not updated._fit.find(Focus) else updated
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the fit as JSON, for `regformula.load`. If that fails, an older file stays whole.
+
+        The file has no rows of the data, but it has the names of levels and any groups' effects.
+        """
+        saving.save(saving.Saved(self._fit, self.model.formula, self._date), path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default would name __class__, which may be made up for statsmodels' type checks.

@@ -34,6 +34,7 @@ from regformula.numerics.counts import dispersion, log_probability
 from regformula.numerics.likelihood import Equation
 from regformula.numerics.links import LINKS
 from regformula.numerics.row_likelihood import Derivatives, RowLikelihood
+from regformula.records import record
 from regformula.report.layout import MAXIMUM_LIKELIHOOD
 
 ZERO = "zero"
@@ -232,6 +233,7 @@ class _OfCounts(Predictor):
         return np.clip(eta, -_FAR, _FAR)
 
 
+@record("counts.mean", "rows")
 class Mean(_OfCounts):
     """E y."""
 
@@ -240,6 +242,7 @@ class Mean(_OfCounts):
         return self.rows.log_mean(eta)[None]
 
 
+@record("counts.positive-mean", "rows")
 class PositiveMean(_OfCounts):
     """E(y | y > 0)."""
 
@@ -248,6 +251,7 @@ class PositiveMean(_OfCounts):
         return self.rows.log_positive_mean(eta)[None]
 
 
+@record("counts.variance", "rows")
 class Variance(_OfCounts):
     """Var y = E y (1 + μ + αμ - E y)."""
 
@@ -258,6 +262,7 @@ class Variance(_OfCounts):
         return np.asarray(log_mean + np.log1p(mean - np.exp(log_mean) + alpha * mean))
 
 
+@record("counts.zero", "rows")
 class ProbabilityOfZero(_OfCounts):
     """P(y = 0)."""
 
@@ -269,6 +274,7 @@ class ProbabilityOfZero(_OfCounts):
         return np.asarray(log_zero - self.rows.log_positive(eta))[None]
 
 
+@record("counts.probability", "rows", "outcomes")
 @dataclass(frozen=True)
 class Probability(_OfCounts):
     """P(y = k), for each k up to the largest count that was fitted."""

@@ -33,6 +33,7 @@ from regformula.models.counts import LEAST_LOG_MEAN, ZERO, CountRows, Counts
 from regformula.numerics.likelihood import Equation, Start
 from regformula.numerics.links import LINKS
 from regformula.numerics.row_likelihood import Derivatives
+from regformula.records import record
 from regformula.report.equation import LeftSides
 
 
@@ -63,6 +64,7 @@ def hurdle(
     return make_model(formula, data, Hurdle(counts.has_alpha(family)), options)
 
 
+@record("hurdle.rows", "has_alpha")
 class HurdleRows(CountRows):
     """The two parts. Their predictors are log μ, ζ and perhaps log α."""
 

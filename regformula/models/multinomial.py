@@ -44,6 +44,7 @@ from regformula.models.levels import (
 )
 from regformula.numerics.likelihood import Equation
 from regformula.numerics.row_likelihood import Derivatives, RowLikelihood
+from regformula.records import record
 from regformula.report.equation import LeftSides
 from regformula.report.layout import MAXIMUM_LIKELIHOOD
 
@@ -112,6 +113,7 @@ class MultinomialRows(RowLikelihood):
         return np.asarray(y == np.array(codes, dtype=float), dtype=float)
 
 
+@record("mnlogit.probabilities", "reference", "outcomes")
 @dataclass(frozen=True)
 class MultinomialProbabilities(LevelProbabilities):
     """p_k for each level, the reference among them."""
@@ -153,6 +155,7 @@ class MultinomialProbabilities(LevelProbabilities):
         return np.asarray(np.delete(curvature, self.reference, axis=1))
 
 
+@record("mnlogit.log-odds", "outcomes")
 @dataclass(frozen=True)
 class LogOdds(Predictor):
     """η_k for each level but the reference."""

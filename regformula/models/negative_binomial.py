@@ -25,6 +25,7 @@ from regformula.models.counts import CountRows, Counts, count_estimate
 from regformula.numerics.likelihood import Equation
 from regformula.numerics.links import LINKS
 from regformula.numerics.row_likelihood import Derivatives
+from regformula.records import record
 
 # In a sample this small, the likelihood may peak both at α = 0 and further out.
 _SMALL_SAMPLE = 500
@@ -52,6 +53,7 @@ def negativebinomial(formula: str, data: object, **options: Unpack[Options]) -> 
     return make_model(formula, data, NegativeBinomial(), options)
 
 
+@record("negativebinomial.rows", "has_alpha")
 @dataclass(frozen=True)
 class NegativeBinomialRows(CountRows):
     """The distribution as it is, with c = 1."""

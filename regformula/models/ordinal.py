@@ -52,6 +52,7 @@ from regformula.models.levels import (
 from regformula.numerics.likelihood import Equation
 from regformula.numerics.links import LINKS, Link
 from regformula.numerics.row_likelihood import Derivatives, RowLikelihood
+from regformula.records import record
 from regformula.report.equation import LeftSides
 from regformula.report.layout import MAXIMUM_LIKELIHOOD
 
@@ -164,6 +165,7 @@ def _bounds_at_limits(working: Working, stack: Stack) -> Array:
     return working.combinations(stack, _bounds(np.eye(len(working.predictors))))
 
 
+@record("ordinal.probabilities", "distribution", "outcomes")
 @dataclass(frozen=True)
 class OrdinalProbabilities(LevelProbabilities):
     """P(y = j) for each level."""
@@ -200,6 +202,7 @@ def _by_level(in_bounds: Array) -> Array:
     return np.asarray(np.diff(cumulative, axis=0, prepend=0, append=0))
 
 
+@record("ordinal.cumulative", "outcomes", "link")
 @dataclass(frozen=True)
 class Cumulative(Predictor):
     """P(y ≤ j) for each cut, through a link; with the identity, cut_j - xβ itself."""

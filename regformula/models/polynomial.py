@@ -26,8 +26,11 @@ from regformula.interface.model import Model
 from regformula.interface.options import Options
 from regformula.models.least_squares import residuals
 from regformula.models.least_squares.estimator import LeastSquares
+from regformula.records import row_free
 
 _HEADINGS = ["Df Resid.", "R-squared", "AIC", "BIC", "LOOCV"]
+
+row_free("selection")
 
 
 @model_function

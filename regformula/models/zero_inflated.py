@@ -36,6 +36,7 @@ from regformula.models.counts import ZERO, CountRows, Counts
 from regformula.numerics.likelihood import Equation, Start
 from regformula.numerics.links import LINKS
 from regformula.numerics.row_likelihood import Derivatives
+from regformula.records import record
 from regformula.report.equation import LeftSides
 
 _LOGIT = LINKS["logit"]
@@ -70,6 +71,7 @@ def zeroinfl(
     return make_model(formula, data, ZeroInflated(counts.has_alpha(family)), options)
 
 
+@record("zeroinfl.rows", "has_alpha")
 class ZeroInflatedRows(CountRows):
     """The mixture. Its predictors are log μ, ζ and perhaps log α."""
 
@@ -107,6 +109,7 @@ class ZeroInflatedRows(CountRows):
         return np.asarray(self.log_untruncated(eta) - counts.log_sum(0.0, eta[1]))
 
 
+@record("zeroinfl.count")
 @dataclass(frozen=True)
 class ProbabilityOfCount(Predictor):
     """1 - π, which statsmodels calls "prob-main"."""

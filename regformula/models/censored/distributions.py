@@ -18,6 +18,7 @@ import numpy as np
 from scipy import special
 
 from regformula.data.values import Array
+from regformula.records import record
 
 # A logarithm, and its first two derivatives.
 Terms: TypeAlias = tuple[Array, Array, Array]
@@ -52,6 +53,7 @@ class Distribution(ABC):
         """Return log E exp(scale Z)."""
 
 
+@record("errors.normal")
 @dataclass(frozen=True)
 class Normal(Distribution):
     """The standard normal."""
@@ -75,6 +77,7 @@ class Normal(Distribution):
         return np.asarray(scale**2 / 2)
 
 
+@record("errors.logistic")
 @dataclass(frozen=True)
 class Logistic(Distribution):
     """The standard logistic, whose density is F S."""
@@ -99,6 +102,7 @@ class Logistic(Distribution):
         return np.where(scale < 1, -np.log(np.abs(np.sinc(scale))), np.inf)
 
 
+@record("errors.extreme-value")
 @dataclass(frozen=True)
 class ExtremeValue(Distribution):
     """The smallest extreme value."""

@@ -41,6 +41,7 @@ from regformula.models.censored.likelihood import (
     scale_of,
 )
 from regformula.numerics.links import IDENTITY, Link, link_of
+from regformula.records import record
 from regformula.report.equation import LeftSides
 from regformula.report.layout import SummaryLayout
 
@@ -159,6 +160,7 @@ def _read(censored_side: float, rows: Rows) -> tuple[Array, Array]:
     return rows.response, np.where(rows.columns["event"] > 0, OBSERVED, censored_side)
 
 
+@record("survreg.times", "distribution", "fixed_scale", "link")
 @dataclass(frozen=True)
 class Times(SurvivalCurves):
     """The distribution of the time, given μ and perhaps log σ."""
@@ -197,6 +199,7 @@ class Times(SurvivalCurves):
         return Curve(times, survival, density * estimates.errors, low, high)
 
 
+@record("survreg.median", "times", "link")
 @dataclass(frozen=True)
 class Median(Predictor):
     """The time by which half have had their event."""
@@ -210,6 +213,7 @@ class Median(Predictor):
         return np.asarray(eta[:1] + self.times.scale(eta) * middle)
 
 
+@record("survreg.mean", "times", "link")
 @dataclass(frozen=True)
 class Mean(Predictor):
     """The mean time."""

@@ -41,6 +41,7 @@ from regformula.models.censored.likelihood import (
     fit_censored,
     scale_of,
 )
+from regformula.records import record
 from regformula.report.equation import LeftSides
 from regformula.report.layout import SummaryLayout
 
@@ -131,6 +132,7 @@ class Tobit:
         )
 
 
+@record("tobit.observed-mean", "left", "right")
 @dataclass(frozen=True)
 class ObservedMean(Predictor):
     """E y, as a function of μ and log σ."""

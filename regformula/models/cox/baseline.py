@@ -24,8 +24,22 @@ from regformula.inference.survival import Curve, SurvivalCurves
 from regformula.models.cox.partial_likelihood import Risks
 from regformula.models.cox.sample import Sample
 from regformula.numerics.factorization import NullSpace
+from regformula.records import record
 
 
+@record(
+    "coxph.baseline",
+    times="float[times]",
+    strata="int[times]",
+    cohorts="int[times]",
+    hazard="float[times]",
+    variance="float[times]",
+    slope="float[times, working]",
+    means="float[cohorts, raw]",
+    offsets="float[cohorts]",
+    ends="float[strata]",
+    is_valid=lambda saved: np.isin(saved.cohorts, np.arange(len(saved.means))).all(),
+)
 @dataclass(frozen=True, eq=False)
 class Baseline(SurvivalCurves):
     """The hazard at each event time, for the mean row of the cohort that was at risk then.

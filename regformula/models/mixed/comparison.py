@@ -24,6 +24,7 @@ from regformula.inference.nesting import check_nested, same_rows
 from regformula.models.mixed.batches import premultiplied
 from regformula.models.mixed.parameters import Parameters
 from regformula.models.mixed.terms import RandomDesign
+from regformula.records import record
 
 # The share of a probe that a larger model may leave unexplained by rounding alone.
 _ROUNDING = 1e-7
@@ -33,6 +34,7 @@ _REFITTED = (
 )
 
 
+@record("mixed.comparisons")
 @dataclass(frozen=True)
 class LikelihoodRatios(Comparisons):
     """Compares mixed models by their likelihoods."""

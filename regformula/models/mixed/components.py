@@ -16,8 +16,17 @@ from regformula.models.mixed.batches import premultiplied, sandwiched, transpose
 from regformula.models.mixed.laplace import LaplacePoint
 from regformula.models.mixed.linear import LinearPoint
 from regformula.models.mixed.problems import Problem
+from regformula.records import record
 
 
+@record(
+    "mixed.component",
+    "part",
+    "group",
+    names="[effects]",
+    root="float[effects, rank]",
+    unknown="bool[effects, effects]",
+)
 @dataclass(frozen=True, eq=False)
 class Component:
     """The covariance of one term's effects.
@@ -64,6 +73,12 @@ class Component:
         return list(itertools.combinations(range(len(self.names)), 2))
 
 
+@record(
+    "mixed.levels",
+    "group",
+    modes="float[effects, levels]",
+    covariances="float[effects, effects, levels]",
+)
 @dataclass(frozen=True, eq=False)
 class LevelEffects:
     """The effects of one group's levels, for the K columns of all its terms in turn.

@@ -18,6 +18,7 @@ from regformula.models.mixed.problems import GeneralisedProblem, LinearProblem
 from regformula.models.mixed.satterthwaite import covariance_slopes
 from regformula.models.mixed.statistics import mean_over_rows
 from regformula.numerics.families import Family, FamilyRows, negative_binomial
+from regformula.records import record
 
 # The variance of the error in the latent-variable form of a binary model.
 _LATENT_VARIANCE = {
@@ -40,6 +41,7 @@ def _at(criterion: Criterion[P], parameters: Parameters) -> P:
     return point
 
 
+@record("mixedlm.effects", "components", "levels", left_out=("parameters",))
 @dataclass(frozen=True, eq=False)
 class NormalEffects(MixedEffects):
     """The random side of a linear mixed model."""
@@ -72,6 +74,7 @@ def satterthwaite_slopes(fit: Fit) -> Array:
     return np.asarray(problem.root @ slopes @ problem.root.T)
 
 
+@record("mixedglm.effects", "components", "levels", "has_alpha", left_out=("parameters", "family"))
 @dataclass(frozen=True, eq=False)
 class GeneralisedEffects(MixedEffects):
     """The random side of a generalised linear mixed model.

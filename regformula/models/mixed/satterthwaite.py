@@ -29,9 +29,11 @@ from regformula.core.fit import Fit
 from regformula.data.values import Array, quotient
 from regformula.models.mixed.linear import LinearPoint
 from regformula.models.mixed.optimiser import curved_directions, neighbour
+from regformula.records import record, row_free
 
 # The name of the statistic that holds the Dₖ, so that they are computed when first needed.
 SLOPES = "cov_params_slopes"
+row_free(SLOPES)
 # The least relative step of a central difference, whose error is about the square of this.
 _STEP = 1e-4
 # Within this relative error of a whole number, df are the exact ones of a balanced design.
@@ -62,6 +64,7 @@ def _covariance(point: LinearPoint) -> Array:
     return np.asarray(point.scale * point.root @ point.root.T)
 
 
+@record("degrees.satterthwaite")
 @dataclass(frozen=True)
 class Satterthwaite(DegreesOfFreedom):
     """The degrees of freedom of a linear mixed model's tests."""

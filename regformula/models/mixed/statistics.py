@@ -25,6 +25,7 @@ from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.models.mixed.components import LevelEffects
 from regformula.models.mixed.effects import effects_in
+from regformula.records import named
 
 
 def mean_over_rows(fit: Fit, function: Callable[[Block], Array | float]) -> float:
@@ -78,6 +79,7 @@ def _names(fit: Fit, group: str) -> list[str]:
     return [group if name == "Intercept" else prefix + name for name in names]
 
 
+@named("mixed.cov-re")
 def _cov_re(fit: Fit) -> pd.DataFrame:
     effects = effects_in(fit)
     groups = [levels.group for levels in effects.levels]
@@ -95,6 +97,7 @@ def _each_level(fit: Fit) -> Iterator[tuple[Hashable, pd.Index, LevelEffects, in
             yield label if len(groups) == 1 else (levels.group, label), names, levels, code
 
 
+@named("mixed.random-effects")
 def _random_effects(fit: Fit) -> dict[Hashable, pd.Series]:
     return {
         key: pd.Series(levels.modes[:, code], names, copy=True)
@@ -102,6 +105,7 @@ def _random_effects(fit: Fit) -> dict[Hashable, pd.Series]:
     }
 
 
+@named("mixed.random-effects-cov")
 def _random_effects_cov(fit: Fit) -> dict[Hashable, pd.DataFrame]:
     return {
         key: pd.DataFrame(levels.covariances[:, :, code], names, names, copy=True)
@@ -109,14 +113,17 @@ def _random_effects_cov(fit: Fit) -> dict[Hashable, pd.DataFrame]:
     }
 
 
+@named("mixed.fe-params")
 def _fe_params(fit: Fit) -> pd.Series:
     return pd.Series(fit.params, fit.names, copy=True)
 
 
+@named("mixed.bse-fe")
 def _bse_fe(fit: Fit) -> pd.Series:
     return pd.Series(fit.bse, fit.names, copy=True)
 
 
+@named("mixed.df-params")
 def _df_params(fit: Fit) -> pd.Series | None:
     if not fit.covariance.use_t:
         return None

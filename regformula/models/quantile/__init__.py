@@ -44,6 +44,7 @@ from regformula.models.quantile.programme import Vertex, minimise_check_loss
 from regformula.models.quantile.twin import QuantRegTwin
 from regformula.numerics.dense import Dense, variance_weights
 from regformula.numerics.order_statistics import quantile
+from regformula.records import record
 from regformula.report.equation import LeftSides
 from regformula.report.layout import SummaryLayout
 from regformula.report.plots import Plots
@@ -138,6 +139,7 @@ class QuantReg:
         )
 
 
+@record("quantreg.quantiles", "outcomes")
 @dataclass(frozen=True)
 class Quantiles(Predictor):
     """Several quantiles, each of which is its own linear predictor."""

@@ -1,0 +1,103 @@
+"""Score a file with a saved model, as the command does, and write the result as CSV."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+
+import pandas as pd
+
+from regformula.core.grouped import GroupEffects
+from regformula.data.opening import open_source
+from regformula.data.source import Chunk, Source
+from regformula.data.values import to_pandas
+from regformula.design.uses import columns_by_use
+from regformula.errors import DataError, closest
+from regformula.expressions.levels import plain_text
+from regformula.interface.result import Result, fit_of
+
+# What a spreadsheet would run as a formula, unless it is a number such as -1.5.
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def scored(
+    result: Result, data: object, keep: Sequence[str] | None, which: str, groups: bool, unseen: str
+) -> pd.DataFrame:
+    """Return the columns to keep, by default all, and then the predictions."""
+    source = open_source(data, result.model.formula)
+    kept = _read(source, [], source.names if keep is None else keep)
+    features = _features(result, source, groups)
+    predicted = pd.DataFrame(result.predict(features, which, groups=groups, unseen=unseen))
+    outcomes = fit_of(result).predictor(which).outcomes
+    names = [f"prediction[{outcome}]" for outcome in outcomes] or ["prediction"]
+    if taken := [name for name in names if name in kept]:
+        raise DataError(f"The data already has a column {taken[0]!r}. Choose others with --keep.")
+    return pd.concat([kept, predicted.set_axis(names, axis=1)], axis=1)
+
+
+def _features(result: Result, source: Source, groups: bool) -> pd.DataFrame:
+    """Read the columns that predictions need, each as labels or numbers as the fit did."""
+    fit = fit_of(result)
+    effects, panel = fit.find(GroupEffects), fit.schema.inputs.panel
+    inputs = fit.schema.inputs.for_prediction(effects.inputs if effects and groups else ())
+    grouping = [*inputs.absorbed, *inputs.groups.values()]
+    nodes = [item.node for item in inputs.all if item not in grouping]
+    label_nodes = [item.node for item in grouping]
+    if panel:
+        nodes += [panel.time, *(lag.node for lag in panel.lags)]
+        label_nodes += panel.unit
+    # predict() says which columns are lacking, and computes the lags.
+    values, labels = (
+        [name for name in names if name in source] for names in columns_by_use(nodes, label_nodes)
+    )
+    # In this file, a column that was text may happen to hold only digits.
+    as_text = [
+        item.node.columns[0]
+        for item in inputs.all
+        if item.is_factor and len(item.node.columns) == 1 and item.node.columns[0] in source
+        if item.label in (item.node.columns[0], f"C({item.node.columns[0]})")
+        if all(isinstance(level, str) for level in fit.schema.levels[item])
+    ]
+    values = [name for name in values if name not in as_text]
+    table = _read(
+        source, values, [*labels, *as_text] if values or labels or as_text else source.names
+    )
+    for name in as_text:
+        if table[name].dtype.kind in "iuf":
+            table[name] = table[name].astype(object).map(plain_text, na_action="ignore")
+    return table
+
+
+def _read(source: Source, values: Sequence[str], labels: Sequence[str]) -> pd.DataFrame:
+    names = list(dict.fromkeys([*values, *labels]))
+    for name in names:
+        if name not in source:
+            raise DataError(f"The data has no column {name!r}. {closest(name, source.names)}")
+
+    def as_table(chunk: Chunk) -> list[pd.DataFrame]:
+        return [pd.DataFrame({name: to_pandas(chunk.columns[name]) for name in names})]
+
+    tables = source.load(values, labels).reduce(names, as_table)
+    if not tables:
+        raise DataError("The data has no rows to score.")
+    return pd.concat(tables, ignore_index=True)
+
+
+def as_csv(table: pd.DataFrame) -> str:
+    """Return CSV in which an apostrophe precedes any text that a spreadsheet would run."""
+    text = io.StringIO()
+    # With this line end, a carriage return inside a cell is quoted too.
+    writer = csv.writer(text, lineterminator="\r\n")
+    writer.writerow(map(_cell, table.columns))
+    cells = table.astype(object).where(table.notna(), None)
+    writer.writerows(map(_cell, row) for row in cells.itertuples(index=False))
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
+        return f"'{value}"
+    return value

@@ -1,0 +1,280 @@
+"""A loaded model gives the fit's own answers to the last bit, or says that it needs the rows."""
+
+import datetime
+import functools
+import inspect
+import pickle
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pytest
+import saved_models
+from saved_models import DATA, FILES, FITS, PANEL
+from scipy import special
+
+import regformula as rf
+from regformula.records import RECORDS
+from regformula.saving.fields import defaults_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::regformula.RegressionWarning")
+
+NEW = DATA.iloc[18:45]
+NEEDS_ROWS = "which a saved model does not hold"
+fitted = functools.cache(saved_models.fit)
+
+
+@pytest.fixture
+def reload(tmp_path):
+    def through_a_file(result, env=None):
+        result.save(tmp_path / "model.json")
+        return rf.load(tmp_path / "model.json", env)
+
+    return through_a_file
+
+
+def answers(result, new=NEW):
+    """Return all that needs no rows, by name."""
+    fit, size = result._fit, len(result.tidy())
+    tested = np.eye(size)[np.isfinite(fit.params)][-2:]
+    found = {
+        "tidy": result.tidy(),
+        "cov": result.cov_params(),
+        "glance": result.glance(),
+        "t": result.t_test(tested.sum(axis=0)).pvalue,
+        "joint": result.wald_test(tested).pvalue,
+    }
+    for which in fit.predictors:
+        found[which] = result.predict(new, which)
+        if not fit.working.main.absorbed:
+            found[which, "intervals"] = result.get_prediction(new, which=which).summary_frame()
+    if "random_effects" in fit.estimate.statistics:
+        found["groups"], found["cov_re"] = result.predict(new, groups=True), result.cov_re
+        found["effects"], found["variances"] = result.group_effects(), result.variances()
+    if fit.schema.censoring:
+        found["survival"] = result.survival(new[:3], [1, 2.5])
+    if fit.working.main.absorbed:
+        found |= result.fixed_effects
+    return {name: pd.DataFrame(v if np.ndim(v) else [v]) for name, v in found.items()}
+
+
+def check_same(loaded, original, new=NEW):
+    assert repr(loaded) == repr(original)
+    assert loaded.summary().as_latex() == original.summary().as_latex()
+    assert loaded.model.formula == original.model.formula
+    found = answers(loaded, new)
+    for name, expected in answers(original, new).items():
+        assert found[name].equals(expected), name
+
+
+def test_every_model_function_has_a_case():
+    functions = {name: getattr(rf, name) for name in rf.__all__}
+    models = {
+        name
+        for name, item in functions.items()
+        if inspect.isfunction(item) and item.__annotations__.get("return") == "Model"
+    }
+    assert models == {name.split("-")[0] for name in FITS}
+    assert set(FITS) <= {path.name.split(".")[0] for path in FILES.iterdir()}
+
+
+def test_every_field_of_a_record_is_saved_or_left_out_on_purpose():
+    for tag, record in RECORDS.items():
+        assert set(defaults_of(record.kind)) == {*record.fields, *record.left_out}, tag
+
+
+def test_the_manual_lists_every_record():
+    manual = (FILES.parents[2] / "docs" / "saving.md").read_text("utf-8")
+    assert [tag for tag in RECORDS if f"`{tag}`" not in manual] == []
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_each_model(name, reload):
+    check_same(reload(fitted(name)), fitted(name))
+
+
+@pytest.mark.parametrize("path", sorted(FILES.iterdir()), ids=lambda path: path.stem)
+def test_kept_files_agree_with_a_fresh_fit(path):
+    """The fresh fits are checked against R and statsmodels in tests/models."""
+    loaded = rf.load(path)
+    found, expected = answers(loaded), answers(fitted(path.name.split(".")[0]))
+    assert "Coef." in repr(loaded)
+    # A later version may give more statistics.
+    expected["glance"] = expected["glance"][found["glance"].columns]
+    for name, table in expected.items():
+        assert list(found[name].index) == list(table.index), name
+        # Searches stop at slightly different points on other machines.
+        np.testing.assert_allclose(found[name], table, rtol=1e-4, atol=1e-7, err_msg=str(name))
+
+
+COVARIANCES = {
+    **{name: {"cov_type": name} for name in ("HC0", "HC2")},
+    **{name: {"cov_type": name, "cluster": "h"} for name in ("cluster", "CR2", "CR3")},
+    **{
+        name: {"cov_type": name, "cov_kwds": {"maxlags": 2}}
+        for name in ("HAC", "hac-panel", "hac-groupsum")
+    },
+    "bootstrap": {"cov_type": "bootstrap", "cov_kwds": {"reps": 12, "progress": False}},
+}
+
+
+@pytest.mark.parametrize("name", COVARIANCES)
+def test_each_covariance(name, reload):
+    result = rf.poisson("c ~ x + g", DATA, panel=PANEL).fit(**COVARIANCES[name])
+    check_same(reload(result), result)
+
+
+KNOTS = np.array([-0.5, 0.5])
+WEIGHTS = {"a": 1.0, "b": 4.0, "c": 9.0}
+LABELLED = DATA.assign(
+    date=[datetime.date(2020, 1, 1 + k) for k in DATA.k],
+    money=[Decimal(int(k)) / 4 for k in DATA.k],
+    month=pd.PeriodIndex([f"2020-{k + 1}" for k in DATA.k], freq="M"),
+    local=DATA.day.dt.tz_convert("Europe/Paris"),
+    wait=pd.to_timedelta(DATA.t, "h"),
+    bins=pd.cut(DATA.u, 3),
+    small=DATA.u.astype("float32"),
+    **{"a b": DATA.g + "é\n"},
+)
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        "ns(x, 3) + cr(z, df=3, constraints='center') + cc(u, df=3) + bs(w, knots=KNOTS)",
+        "poly(x, z, degree=2) + poly(u, 2, raw=TRUE) + center(w) + standardize(t) + c^2",
+        "C(g, Helmert) + C(k, Poly) + C(m, Diff) + C(year, contr.sum) + C(e, Treatment(1))",
+        "C(g, [[1, 0], [0, 2], [-1, -1]]) + relevel(m, 'mid') + ordered(k) + factor(e)",
+        "pd.cut(x, 3) + pd.qcut(z, 3) + cut(u, c(0, 2, Inf)) + interaction(g, e)",
+        "as.numeric(m) + as.integer(u) + as.numeric(x) + k.astype(str) + e.astype(float)",
+        "g.map(WEIGHTS) + x.clip(0) + np.where(z > 0, z, 0) + I(k %in% 1:2) + np.log(u)",
+        "i(year, i.g, ref=0) + i(k) + cbind(x, z)",
+        "local + wait + local.dt.month + I(day > median(day))",
+        "C(date) + bins + small + `a b`",
+        "C(month) + I(day - min(day))",
+        "C(money) + C(t > 3)",
+        "x + I(x + 1e-9 * z) + I(w + 1e9) + poly(u, 8, raw=TRUE)",
+    ],
+)
+def test_the_formula_language(terms, reload):
+    result = rf.ols(f"y ~ {terms}", LABELLED).fit()
+    check_same(reload(result), result, LABELLED[18:45])
+
+
+def test_chunks_gaps_and_arrays(reload):
+    d = DATA.assign(x=DATA.x.mask(DATA.k == 0), u=DATA.u.mask(DATA.h == 0, 0))
+    streamed = rf.logit("b ~ x + g", lambda: [d[:90], d[90:]], weights="u").fit()
+    check_same(reload(streamed), streamed)
+    given = rf.poisson("c ~ x", d, offset=d.z.to_numpy(), subset="year > 0").fit(cluster=d.h)
+    assert reload(given).predict(d, offset=d.z).equals(given.predict(d, offset=d.z))
+
+
+def test_parts_of_fits_and_loaded_fits_are_saved_too(reload):
+    for result in (fitted("iv").first_stage["w"], fitted("ols").partial("x"), reload(fitted("iv"))):
+        check_same(reload(result), result)
+
+
+def test_a_loaded_fit_pickles_and_compares(reload):
+    originals = [fitted(name) for name in ("ols", "logit", "mixedlm")]
+    loaded = [pickle.loads(pickle.dumps(reload(result))) for result in originals]
+    assert str(rf.compare(loaded)) == str(rf.compare(originals))
+    assert loaded[0].anova().equals(originals[0].anova())
+    assert loaded[0].equation() == originals[0].equation()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda r: r.resid,
+        lambda r: r.predict(),
+        lambda r: r.anova(),
+        lambda r: r.slopes(),
+        lambda r: r.means("g"),
+        lambda r: r.conf_int(method="profile"),
+        lambda r: r.diagnostics(),
+        lambda r: r.get_influence().hat_matrix_diag,
+        lambda r: r.update(". ~ . + z"),
+        lambda r: r.model.fit(),
+        lambda r: r.model.exog,
+        lambda r: r.validate(),
+    ],
+    ids="resid fitted anova slopes means profile checks influence update fit exog validate".split(),
+)
+def test_what_needs_rows_says_so(use):
+    with pytest.raises(rf.Error, match=NEEDS_ROWS):
+        use(rf.load(FILES / "logit.v1.json"))
+
+
+def test_cr2_with_tiny_clusters_keeps_only_the_coefficients_tests(reload):
+    result = rf.ols("y ~ x + z", DATA.assign(pair=DATA.index // 2)).fit(
+        cov_type="CR2", cluster="pair"
+    )
+    loaded = reload(result)
+    assert loaded.tidy().equals(result.tidy())
+    with pytest.raises(rf.Error, match=NEEDS_ROWS):
+        loaded.t_test("x = z")
+
+
+def test_the_file_does_not_grow_with_the_rows(tmp_path):
+    random = np.random.default_rng(0)
+    d = pd.DataFrame(random.normal(size=(5000, 6)), columns=list("yabcde"))
+    d["g"], d["who"] = random.integers(14, size=5000), [f"secret{i // 2}" for i in range(5000)]
+    for model in (rf.ols, rf.rlm):
+        result = model("y ~ a + b + c + d + e + C(g)", d.astype({"who": "category"})).fit(
+            cluster="who"
+        )
+        result.save(tmp_path / "model.json")
+        text = (tmp_path / "model.json").read_text()
+        assert len(result.params) == 19 and len(text) < 15_000 and "secret" not in text
+
+
+def test_the_callers_functions_are_given_again(reload):
+    def f(x):
+        return x**3
+
+    result = rf.ols("y ~ f(x) + erf(z)", DATA, env={"f": f, "erf": special.erf}).fit()
+    check_same(reload(result, {"f": f, "erf": special.erf}), result)
+    with pytest.raises(rf.FormulaError, match=r"f\(\) is unknown.*env="):
+        reload(result, {"erf": special.erf})
+    with pytest.raises(rf.DataError, match="function has changed"):
+        reload(result, {"f": np.abs.__call__, "erf": special.erf}).predict(NEW)
+
+
+@pytest.mark.parametrize("term", ["share(u)", "above(u)", "u.shift(1)"])
+def test_a_term_that_looks_at_other_rows_predicts_nothing(term, reload):
+    env = {"share": lambda u: u / u.max(), "above": lambda u: u > u.median()}
+    result = rf.ols(f"y ~ {term}", DATA, env=env).fit()
+    loaded = reload(result, env)
+    assert repr(loaded) == repr(result)
+    with pytest.raises(rf.DataError, match=NEEDS_ROWS):
+        loaded.predict(NEW)
+
+
+def test_a_formula_that_env_forbids_is_refused_at_once(reload):
+    with pytest.raises(rf.FormulaError, match="cannot be saved.*apply"):
+        reload(rf.ols("y ~ u.apply(np.log)", DATA).fit())
+
+
+class Ridge:
+    def __init__(self, **more):
+        self.more = more
+
+    def fit(self, design):
+        inverse = np.linalg.inv(design.gram() + np.eye(len(design.names)))
+        params = inverse @ design.tdot(design.response)
+        statistics = {"penalty": 1.0, "each_row": design.response}
+        return rf.Estimate(params, inverse, design.nobs - 2, statistics=statistics, **self.more)
+
+
+class Doubled(rf.Predictor):
+    def index(self, eta):
+        return 2 * eta
+
+
+def test_plug_ins(reload):
+    result = rf.model("y ~ x", DATA, Ridge()).fit()
+    check_same(reload(result), result)
+    with pytest.raises(rf.Error, match=NEEDS_ROWS):
+        _ = reload(result).each_row
+    with pytest.raises(rf.Error, match="cannot be saved: it needs Doubled"):
+        reload(rf.model("y ~ x", DATA, Ridge(predictors={"mean": Doubled()})).fit())
