@@ -182,11 +182,33 @@ def take_special(formula: Formula, function: str) -> tuple[Formula, tuple[Term, 
                 f"{function}() cannot be part of an interaction. Add it with '+', and use C() "
                 "in the interaction."
             )
-        positional, keywords = arguments(term[0])
-        if keywords or not positional:
-            raise FormulaError(f"{function}() takes columns alone, as in {function}(g).")
-        taken.append(tuple(positional))
+        taken.append(crossed_in(term[0], function))
     return replace(formula, terms=tuple(kept)), tuple(taken)
+
+
+def crossed_in(call: Variable, function: str) -> Term:
+    """Return the variables whose combinations a call such as ``cluster(state^year)`` names.
+
+    Operators between columns mean what they do in `parse_groups`. With a number, as in
+    ``strata(age %/% 10)``, they are arithmetic.
+    """
+    positional, keywords = arguments(call)
+    if keywords or not positional:
+        raise FormulaError(f"{function}() takes columns alone, as in {function}(g).")
+    crossed: list[Variable] = []
+    for argument in positional:
+        tree = argument.tree
+        joins = isinstance(tree, Operation) and tree.symbol in ("**", "*", ":", "+")
+        if isinstance(tree, Operation) and any(isinstance(arg, Literal) for arg in tree.args):
+            joins = False
+        groupings = parse_groups(argument.code) if joins else ((argument,),)
+        if len(groupings) > 1:
+            raise FormulaError(
+                f"{call.code} could mean several things. For the combinations of columns, write "
+                f"{function}(a^b). Put arithmetic in I()."
+            )
+        crossed += groupings[0]
+    return tuple(crossed)
 
 
 def _part(tokens: Sequence[Token], expansion: Expansion, dot: tuple[str, ...] | None) -> Formula:

@@ -114,3 +114,20 @@ def test_a_backend_has_the_conventions_of_the_built_in_model(trial):
     robust = rf.model("x ~ t", trial, rf.Statsmodels(sm.OLS)).fit(cov_type="HC1")
     close(robust.pvalues, smf.ols("x ~ t", trial).fit(cov_type="HC1", use_t=True).pvalues)
     assert robust.validate().ok
+
+
+@pytest.mark.parametrize("crossed", ["sex^ph.ecog", "sex*ph.ecog", "sex:ph.ecog", "sex, ph.ecog"])
+@pytest.mark.parametrize("term", ["cluster({})", "strata({})"])
+def test_groups_in_a_formula_are_crossed_as_clusters_are(term, crossed):
+    lung = rf.datasets.load("survival::cancer").query("`ph.ecog` < 3")
+    lung = lung.assign(cell=10 * lung.sex + lung["ph.ecog"])
+    ours, usual = (
+        rf.coxph(f"Surv(time, status) ~ age + {term.format(groups)}", lung).fit()
+        for groups in (crossed, "cell")
+    )
+    close(ours.bse, usual.bse)
+
+
+def test_a_sum_of_columns_does_not_name_groups(trial):
+    with pytest.raises(rf.FormulaError, match=r"cluster\(a\^b\)"):
+        rf.tobit("y ~ x + cluster(st + t)", trial)
