@@ -12,13 +12,15 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 
-from regformula.core.capabilities import Exemptions, Profile, Scores
+from regformula.caching import cached
+from regformula.core.capabilities import Exemptions, Leverage, Profile, Scores
 from regformula.core.estimate import Estimator
 from regformula.core.fit import Fit
 from regformula.data.values import Array
-from regformula.design.block import Block
+from regformula.design.block import Block, times
 from regformula.design.stack import Stack
 from regformula.errors import DataError, Error, RegressionWarning
+from regformula.inference.leverage import leverage
 from regformula.inference.prediction import fitted
 from regformula.interface.functions import make_model
 from regformula.interface.options import Options
@@ -29,7 +31,9 @@ _TOLERANCE = 1e-3
 # The step of a numeric derivative, in standard errors.
 _STEP = 1e-2
 # The expected information may stand in for the scores' own slope, to within this factor.
-_INFORMATION_RATIO = 1.5
+_INFORMATION_RATIO = 1.2
+# The share of an offset that its column may fail to make up for. It leaves room for a penalty.
+_OFFSET_LEFT = 0.1
 
 
 def check_estimator(
@@ -38,11 +42,11 @@ def check_estimator(
     """Check that an estimator keeps the contract, on some data.
 
     The checks are: the covariance is symmetric and not negative; the order of the rows does not
-    matter; weights act as repeated rows; an offset is used; scores are the derivatives of the
-    deviance, sum to zero and match their bread; the derivatives of predictions are right; the
-    fitted rows are predicted as new rows are; chunks give the answer of memory; the estimate holds
-    no rows; and a result survives pickling. One that needs something that the estimator does not
-    declare is passed over.
+    matter; weights act as repeated rows; an offset is added to the linear predictor; scores are
+    the derivatives of the deviance, sum to zero and match their bread; leverages sum to the rank;
+    the derivatives of predictions are right; the fitted rows are predicted as new rows are; chunks
+    give the answer of memory; the estimate holds no rows; and a result survives pickling. One that
+    needs something that the estimator does not declare is passed over.
 
     Parameters
     ----------
@@ -69,6 +73,11 @@ def check_estimator(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RegressionWarning)
         trial = _Trial(estimator, formula, frame.reset_index(drop=True), options)
+        if not (np.isfinite(trial.fit.params) & (trial.fit.bse > 0)).any():
+            raise Error(
+                f"{trial.fit.name} gives no finite estimate with a standard error on this data, "
+                "so nothing can be checked. Correct it, or choose data with some noise."
+            )
         exemptions = trial.fit.find(Exemptions)
         faults = [
             f"- {name}: {fault}."
@@ -95,8 +104,26 @@ class _Trial:
     def again(self, data: object, **options: Unpack[Options]) -> Result:
         return make_model(self.formula, data, self.estimator, self.options | options).fit()
 
+    @cached
     def repeated(self) -> Result:
         return self.again(self.data.loc[self.data.index.repeat(self.counts)].reset_index(drop=True))
+
+    @cached
+    def weighted(self) -> Result:
+        return self.again(self.data, weights=self.counts)
+
+    @cached
+    def counted(self) -> Result:
+        return self.again(self.data, freq_weights=self.counts)
+
+    def with_and_without_weights(self, check: Callable[[Fit], str]) -> str:
+        if fault := check(self.fit):
+            return fault
+        if "weights" in self.supports:
+            fault = check(fit_of(self.weighted))
+        elif "freq_weights" in self.supports:
+            fault = check(fit_of(self.counted))
+        return f"with weights, {fault}" if fault else ""
 
 
 def _difference(first: Result, second: Result, with_errors: bool = True) -> str:
@@ -134,24 +161,37 @@ def _row_order(trial: _Trial) -> str:
 def _frequency_weights(trial: _Trial) -> str:
     if "freq_weights" not in trial.supports:
         return ""
-    return _difference(trial.repeated(), trial.again(trial.data, freq_weights=trial.counts))
+    if fault := _difference(trial.repeated, trial.counted):
+        return fault
+    for name in ("df_resid", "llf"):
+        one, other = (fit_of(result).statistic(name) for result in (trial.repeated, trial.counted))
+        if one is not None and abs(one - other) > _TOLERANCE:
+            return f"{name} is {one:.6g}, and then {other:.6g}"
+    return ""
 
 
 def _weights(trial: _Trial) -> str:
     if "weights" not in trial.supports:
         return ""
     # Weights leave the number of rows as it is, so only the estimates are those of repeats.
-    weighted = trial.again(trial.data, weights=trial.counts)
-    return _difference(trial.repeated(), weighted, with_errors=False)
+    return _difference(trial.repeated, trial.weighted, with_errors=False)
 
 
 def _offset(trial: _Trial) -> str:
     if "offset" not in trial.supports:
         return ""
-    eta = fitted(trial.fit, "linear")
-    size = np.std(eta[np.isfinite(eta)]) or 1.0
-    moved = trial.again(trial.data, offset=trial.random.uniform(0, size / 4, len(trial.data)))
-    return "" if _difference(trial.result, moved, with_errors=False) else "it is ignored"
+    design, eta = trial.fit.design, fitted(trial.fit, "linear")[0]
+    # An offset that is a multiple of a column must go into its coefficient, and change no more.
+    column = design.with_layout(design.layout).dense()[:, -1]
+    if not np.ptp(column) or not np.isfinite(eta).all():
+        return ""
+    offset = column * np.std(eta) / np.std(column) / 4
+    given = pd.Series(offset, design.index).reindex(trial.data.index)
+    change = fitted(fit_of(trial.again(trial.data, offset=given)), "linear")[0] - eta
+    share = 1 - np.cov(change, offset)[0, 1] / np.var(offset, ddof=1)
+    if abs(share - 1) > _OFFSET_LEFT:
+        return f"it enters the fit times {round(share, 2) + 0.0:g}, not times 1"
+    return ""
 
 
 def _moved(fit: Fit, step: Array) -> Fit:
@@ -173,8 +213,8 @@ def _unit_steps(fit: Fit) -> Array:
     return np.asarray(fit.working.triangle.T * np.sqrt(fit.scale))
 
 
-def _scores(trial: _Trial) -> str:
-    fit, scores = trial.fit, trial.fit.find(Scores)
+def _scores(fit: Fit) -> str:
+    scores = fit.find(Scores)
     if scores is None or fit.is_perfect or not np.isfinite(fit.bse).any():
         return ""
     steps = _unit_steps(fit)
@@ -184,7 +224,22 @@ def _scores(trial: _Trial) -> str:
     returns = [_newton_step(_moved(fit, _STEP * step), scores) for step in steps]
     ratio = -np.trace(np.linalg.solve(steps.T, np.array(returns).T)) / _STEP / len(steps)
     if not 1 / _INFORMATION_RATIO < ratio < _INFORMATION_RATIO:
-        return f"their numeric gradient is {ratio:.3g} times the inverse of the bread, not 1"
+        return (
+            f"their numeric gradient is {ratio:.3g} times the inverse of the bread, not 1. The "
+            'bread is cov, over the statistic "scale" if there is one'
+        )
+    return ""
+
+
+def _leverages(fit: Fit) -> str:
+    if fit.find(Leverage) is None or fit.find(Scores) is None or fit.working.main.absorbed:
+        return ""
+    total = fit.design.reduce(
+        lambda block: times(block.rows.frequencies, leverage(fit, block)).sum(), wide=True
+    )
+    rank = fit.working.main.rank
+    if abs(total - rank) > _TOLERANCE * rank:
+        return f"they sum to {total:.4g}, not to the {rank} columns"
     return ""
 
 
@@ -225,6 +280,8 @@ def _predictions(trial: _Trial) -> str:
     old = trial.result.predict()
     new = trial.result.predict(trial.data.loc[old.index])
     size = float(np.nanmax(np.abs(old.to_numpy())))
+    if not np.isfinite(size):
+        return "they are not finite, as with a wrong link"
     if np.allclose(old, new, rtol=1e-7, atol=1e-9 * size, equal_nan=True):
         return ""
     return "the fitted values are not the predictions of the same rows given as new data"
@@ -256,7 +313,7 @@ def _pickling(trial: _Trial) -> str:
 
 def _rows(trial: _Trial) -> str:
     try:
-        small, large = (pickle.dumps(fit_of(r).estimate) for r in (trial.result, trial.repeated()))
+        small, large = (pickle.dumps(fit_of(r).estimate) for r in (trial.result, trial.repeated))
     except (pickle.PicklingError, AttributeError, TypeError):
         return ""  # The check of pickling reports it.
     added = trial.counts.sum() - len(trial.data)
@@ -272,7 +329,8 @@ _CHECKS: dict[str, Callable[[_Trial], str]] = {
     "frequency weights against repeats": _frequency_weights,
     "weights against repeats": _weights,
     "offset": _offset,
-    "scores": _scores,
+    "scores": lambda trial: trial.with_and_without_weights(_scores),
+    "leverages": lambda trial: trial.with_and_without_weights(_leverages),
     "scores against numeric gradients": _gradient,
     "derivatives of predictions": _prediction_derivatives,
     "predictions against fitted values": _predictions,

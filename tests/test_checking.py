@@ -74,10 +74,16 @@ def test_every_built_in_keeps_the_contract(data, name):
 class Residual(rf.Scores):
     factor: float = 1.0
     shift: float = 0.0
+    is_weighted: bool = True
 
     def weights(self, fit, block):
-        weights = 1 if block.rows.weights is None else block.rows.weights
+        weights = block.weights if self.is_weighted else 1
         return self.factor * weights * (block.response - fit.linear(block) + self.shift)
+
+
+class Unweighted(rf.Leverage):
+    def information(self, fit, block):
+        return None
 
 
 class Square(rf.Predictor):
@@ -97,7 +103,7 @@ class Flawed:
 
     def fit(self, design):
         x, y, w = design.dense(), design.response, design.weights
-        y = y if self.fault == "no offset" else y - design.offset
+        y = y - design.offset * {"no offset": 0, "offset added": -1}.get(self.fault, 1)
         w = w**2 if self.fault == "squared weights" else w
         if self.fault == "last row":
             w[-1] = 0
@@ -109,6 +115,15 @@ class Flawed:
         scale = float(w @ (y - x @ params) ** 2 / df)
         extras = {
             "halved scores": {"capabilities": [Residual(factor=0.5)]},
+            "large scores": {"capabilities": [Residual(factor=1.3)]},
+            "unweighted scores": {"capabilities": [Residual(is_weighted=False)]},
+            "unweighted leverage": {"capabilities": [Residual(), Unweighted()]},
+            "llf of rows": {"statistics": {"llf": -len(y) / 2 * np.log(scale)}},
+            "late scale": {"statistics": {"scale": lambda _: scale}, "capabilities": [Residual()]},
+            "single scale": {
+                "statistics": {"scale": np.float32(scale)},
+                "capabilities": [Residual()],
+            },
             "biased scores": {"capabilities": [Residual(shift=0.1)]},
             "gradient": {"predictors": {"square": Square()}},
             "lambda": {"statistics": {"one": lambda fit: 1}},
@@ -116,11 +131,22 @@ class Flawed:
             "": {"capabilities": [Residual()]},
         }.get(self.fault, {})
         cov = np.triu(inverse) if self.fault == "triangle" else inverse
+        cov = cov * np.nan if self.fault == "no errors" else cov
         return rf.Estimate(params, scale * cov, df, **({"statistics": {"scale": scale}} | extras))
 
 
-def test_a_right_plug_in_passes(data):
-    assert rf.check_estimator(Flawed(), "y ~ x + g", data) is None
+@pytest.mark.parametrize("variant", ["", "single scale"])
+def test_a_right_plug_in_passes(data, variant):
+    gappy = data.assign(x=data.x.mask(data.index % 20 == 0))
+    assert rf.check_estimator(Flawed(variant), "y ~ x + g", gappy) is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("no errors", "nothing can be checked"), ("late scale", "as a number")]
+)
+def test_an_estimate_that_cannot_be_judged_does_not_pass(data, fault, message):
+    with pytest.raises(rf.Error, match=message):
+        rf.check_estimator(Flawed(fault), "y ~ x + g", data)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +156,12 @@ def test_a_right_plug_in_passes(data):
         ("last row", "row order"),
         ("squared weights", "weights against repeats"),
         ("counts rows", "frequency weights against repeats"),
-        ("no offset", "offset"),
+        ("llf of rows", "frequency weights against repeats: llf"),
+        ("no offset", "offset: it enters the fit times 0,"),
+        ("offset added", "offset: it enters the fit times -1,"),
+        ("large scores", "scores: their numeric gradient is 1.3 "),
+        ("unweighted scores", "scores: with weights"),
+        ("unweighted leverage", "leverages: with weights"),
         ("halved scores", "scores: their numeric gradient"),
         ("biased scores", "scores: they do not sum to zero"),
         ("gradient", "derivatives of predictions"),

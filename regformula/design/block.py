@@ -67,6 +67,11 @@ class Block:
         return np.asarray(self.rows.response)
 
     @property
+    def weights(self) -> Array:
+        """The weight of each row, which includes its frequency; all 1 if there are none."""
+        return np.ones(self.size) if self.rows.weights is None else self.rows.weights
+
+    @property
     def target(self) -> Array:
         """What least squares regresses: the response less its centre, offset and absorbed part."""
         return np.asarray(self._buffer[-1])

@@ -17,7 +17,7 @@ from regformula.data.threads import map_reduce, own_threads
 from regformula.data.values import Array
 from regformula.design.basis import Basis, Shift
 from regformula.design.binding import bind
-from regformula.design.block import Block, times
+from regformula.design.block import Block
 from regformula.design.inputs import Input
 from regformula.design.layout import Group, Layout, typical
 from regformula.design.request import Request
@@ -139,7 +139,7 @@ class Design:
     @property
     def weights(self) -> Array:
         """The weight of each row; all 1 if there are none."""
-        return self.collect(lambda block: times(block.rows.weights, np.ones(block.size)))
+        return self.collect(lambda block: block.weights.astype(float))
 
     @property
     def offset(self) -> Array:
