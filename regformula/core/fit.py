@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -360,7 +361,9 @@ def _in_raw_columns(estimate: Estimate, design: Design, name: str) -> Working:
     """Return the working form of an estimate that has one coefficient for each column."""
     params, cov = _checked(estimate, len(design.names), name)
     scale = estimate.statistics.get("scale")
-    scale = scale if isinstance(scale, float) and scale > 0 else 1.0
+    if callable(scale) and _find(estimate, Scores):
+        raise Error(f'{name}.fit() must give "scale" as a number, since robust errors rest on it.')
+    scale = float(scale) if isinstance(scale, Real) and float(scale) > 0 else 1.0
     return Working((LinearPredictor(design.basis),), params, cov / scale, params, scale)
 
 
