@@ -27,6 +27,8 @@ nav:
       - Inference: inference.md
       - Tables and plots: output.md
       - Files: files.md
+      - Saved models: saving.md
+      - scikit-learn: sklearn.md
       - Large data: large-data.md
       - From statsmodels: statsmodels.md
       - Choosing a model: selection.md
