@@ -21,9 +21,9 @@ from regformula.design.block import Block
 from regformula.design.inputs import Input
 from regformula.design.layout import Group, Layout, typical
 from regformula.design.request import Request
-from regformula.design.rows import InMemory, Rows, Streamed, Table
+from regformula.design.rows import InMemory, NoRows, Rows, Streamed, Table
 from regformula.design.schema import Schema, learn_schema
-from regformula.errors import DataError, choose
+from regformula.errors import DataError, choose, needs_rows
 from regformula.expressions.scope import Scope
 from regformula.formula.terms import Formula
 
@@ -253,6 +253,8 @@ class Design:
 
     def held(self, need: str) -> Rows:
         """Return all rows at once, or raise if they come in chunks."""
+        if isinstance(self.table, NoRows):
+            raise needs_rows(need)
         if not isinstance(self.table, InMemory):
             raise DataError(
                 f"{need} needs all rows at once, but the data is read in chunks. "
