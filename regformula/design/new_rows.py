@@ -28,6 +28,11 @@ from regformula.expressions.levels import check_known, recode
 from regformula.expressions.nodes import Apply, blaming, evaluate, walk
 from regformula.expressions.operations import as_date
 
+# Values that are summed in another order differ by this share of themselves,
+_ROUNDING = 1e-12
+# and those that cancel to nearly 0 by this share of a typical value.
+_CANCELLATION = 1e-13
+
 
 def read_new(
     design: Design, data: Any, arrays: Mapping[str, Any], also: Collection[str] = ()
@@ -162,14 +167,13 @@ def _warn_if_outside_bins(label: str, rows: Array, inputs: list[Input], chunk: C
 
 def _warn_if_extrapolating(inputs: list[Input], chunk: Chunk) -> None:
     bounded = {
-        node: item.label
+        node: (item.label, node.bounds)
         for item in inputs
         for node in walk(item.node)
         if isinstance(node, Apply) and node.bounds and node.rowwise
     }
-    for node, label in bounded.items():
-        assert node.bounds is not None
-        x, (low, high) = as_float(evaluate(node.args[0], chunk)), node.bounds
+    for node, (label, (low, high)) in bounded.items():
+        x = as_float(evaluate(node.args[0], chunk))
         if outside := np.count_nonzero((x < low) | (x > high)):
             warn(f"{label} is extrapolated beyond {low:g} to {high:g} in {count(outside, 'row')}.")
 
@@ -206,4 +210,6 @@ def is_close(first: Value, second: Value) -> bool:
         codes = recode(first, second.levels)
         return np.array_equal(codes, second.codes) and np.array_equal(codes < 0, first.codes < 0)
     size = np.abs(second[np.isfinite(second)]).mean() if np.isfinite(second).any() else 0
-    return bool(np.allclose(first, second, rtol=1e-12, atol=1e-13 * size, equal_nan=True))
+    return bool(
+        np.allclose(first, second, rtol=_ROUNDING, atol=_CANCELLATION * size, equal_nan=True)
+    )

@@ -52,6 +52,13 @@ def exponentiated(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(**ratios, std_error=table["std_error"] * ratios["estimate"])
 
 
+def odds_ratios(fit: Fit, alpha: float) -> pd.DataFrame:
+    """Return the exponentiated coefficients, with errors by the delta method."""
+    if fit.link.name != "logit":
+        raise AttributeError(f"Odds ratios need the logit link, not {fit.link.name}. See tidy().")
+    return exponentiated(fit.coefficients.table(fit.names, alpha))
+
+
 def hazard_ratios(fit: Fit, alpha: float) -> pd.DataFrame:
     """Return the exponentiated coefficients of a model of proportional hazards."""
     fit.require(ProportionalHazards, "hazard ratios", "Use rf.coxph, or see tidy().")

@@ -13,7 +13,6 @@ from regformula.core.fit import Fit, Wald
 from regformula.core.quantities import Quantities
 from regformula.data.values import Array
 from regformula.inference import hypothesis_text
-from regformula.inference.coefficients import exponentiated
 from regformula.inference.estimability import check_testable
 from regformula.inference.hypothesis_text import Restrictions
 
@@ -147,13 +146,6 @@ def wald_test(fit: Fit, hypothesis: Any, use_f: bool) -> JointTest:
     fit.explain([test])
     statistic, name = (test.chi2 / test.rank, "F") if use_f else (test.chi2, "chi2")
     return JointTest(statistic, test.p_value(use_f), test.rank, test.df, name, found.labels)
-
-
-def odds_ratios(fit: Fit, alpha: float) -> pd.DataFrame:
-    """Return the exponentiated coefficients, with errors by the delta method."""
-    if fit.link.name != "logit":
-        raise AttributeError(f"Odds ratios need the logit link, not {fit.link.name}. See tidy().")
-    return exponentiated(fit.coefficients.table(fit.names, alpha))
 
 
 def slopes_are_zero(fit: Fit) -> Wald:

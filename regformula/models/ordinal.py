@@ -60,6 +60,8 @@ from regformula.report.layout import MAXIMUM_LIKELIHOOD
 _FAR = 1e100
 # The same for a bound that others are measured from, and which must not swamp them.
 _LIMIT = 2.0**11
+# Singular values of the scaled information below this share of the largest count as zero.
+_RANK_TOLERANCE = 1e-11
 
 
 @model_function
@@ -312,7 +314,7 @@ def _equal_slopes(fit: Fit) -> tuple[float, int, float]:
     sizes = np.sqrt(information.diagonal())
     sizes[sizes == 0] = 1
     solution, _, rank, _ = np.linalg.lstsq(
-        information / sizes / sizes[:, None], score / sizes, 1e-11
+        information / sizes / sizes[:, None], score / sizes, rcond=_RANK_TOLERANCE
     )
     chi2, df = float(score / sizes @ solution), int(rank) - working.rank
     return chi2, df, float(special.chdtrc(df, chi2))

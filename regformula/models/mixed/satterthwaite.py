@@ -29,6 +29,7 @@ from regformula.core.fit import Fit
 from regformula.data.values import Array, quotient
 from regformula.models.mixed.linear import LinearPoint
 from regformula.models.mixed.optimiser import curved_directions, neighbour
+from regformula.numerics.algebra import quadratic_forms
 from regformula.records import record, row_free
 
 # The name of the statistic that holds the Dₖ, so that they are computed when first needed.
@@ -71,10 +72,10 @@ class Satterthwaite(DegreesOfFreedom):
 
     def each(self, fit: Fit, gradients: Array) -> Array:
         """Return those of t, for the combinations c in the rows of ``gradients``."""
-        variances = _quadratic(fit.scale * fit.working.bread, gradients)
+        variances = quadratic_forms(fit.scale * fit.working.bread, gradients)
         squares = np.zeros(len(gradients))
         for slope in fit.statistic(SLOPES):
-            squares += quotient(_quadratic(slope, gradients), variances, np.nan) ** 2
+            squares += quotient(quadratic_forms(slope, gradients), variances, np.nan) ** 2
         df = 2 / squares
         return np.where(np.abs(df - np.round(df)) < _WHOLE * df, np.round(df), df)
 
@@ -107,7 +108,3 @@ class EstimableFunctions(TermHypotheses):
         roots = gradients @ np.linalg.inv(np.linalg.cholesky(gram)).T
         triangle = np.linalg.qr(roots[::-1].T).R.T[::-1, ::-1]
         return np.asarray(solve_triangular(triangle / triangle.diagonal(), gradients)[: len(term)])
-
-
-def _quadratic(matrix: Array, rows: Array) -> Array:
-    return np.asarray(np.einsum("ij,ij->i", rows @ matrix, rows))

@@ -1,0 +1,158 @@
+"""What a Result's coefficients mean: slopes, adjusted means and the effects of groups."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from regformula.core.fit import Fit
+from regformula.errors import Error
+from regformula.inference import (
+    means,
+    random_effects,
+    slopes,
+)
+from regformula.report.margins import Margins
+
+
+class EffectMethods:
+    """The methods of a `Result` that give effects on the scale of the data."""
+
+    _fit: Fit
+
+    def slopes(
+        self,
+        variable: str | Sequence[str] | None = None,
+        at: Mapping[str, Any] | None = None,
+        by: str | Sequence[str] | None = None,
+        alpha: float = 0.05,
+        *,
+        comparison: str = "difference",
+        weights: str | ArrayLike | None = None,
+        which: str = "mean",
+    ) -> pd.DataFrame:
+        """Return what a change in a column does to the mean, averaged over the fitted rows.
+
+        Parameters
+        ----------
+        variable : str or list of str, optional
+            Columns of the data; by default all that the terms use. A factor gets each level's
+            change from the reference, a column with two values the change from the lower to the
+            higher, and any other number its derivative.
+        at : dict, optional
+            Columns to set in every row first, each to a value or to each of a list.
+        by : str or list of str, optional
+            Average within the groups of these columns.
+        alpha : float
+            0.05 gives 95% intervals.
+        comparison : {"difference", "ratio", "odds_ratio"}
+            How two averages are compared. For a ratio, a number is raised by 1.
+        weights : str or array_like, optional
+            Weights for the average. Frequencies and trials always count.
+        which : str
+            The prediction, as in `predict`.
+        """
+        return slopes.slopes(self._fit, variable, at, by, alpha, comparison, weights, which)
+
+    def get_margeff(
+        self,
+        at: str = "overall",
+        method: str = "dydx",
+        atexog: Mapping[int | str, Any] | None = None,
+        dummy: bool = False,
+        count: bool = False,
+    ) -> Margins:
+        """Return `slopes` under statsmodels' names and defaults.
+
+        Parameters
+        ----------
+        at : {"overall", "mean", "median", "zero", "all"}
+            Averaged over the rows, at one typical row, or in each row.
+        method : {"dydx", "eyex", "dyex", "eydx"}
+            An "e" takes the logarithm of the mean or of the column, for an elasticity.
+        atexog : dict, optional
+            Values for some columns, by name or by position in ``params``.
+        dummy : bool
+            Give a 0/1 column its change instead of its derivative.
+        count : bool
+            Give a column of counts half the change from one less to one more.
+        """
+        return Margins(self._fit, at, method, atexog, dummy, count)
+
+    def means(
+        self,
+        factor: str | Sequence[str],
+        at: Mapping[str, Any] | None = None,
+        *,
+        over: str = "grid",
+        by: str | Sequence[str] | None = None,
+        weights: str | ArrayLike | None = None,
+        pairwise: bool = False,
+        contrasts: str | Mapping[str, Sequence[float]] | None = None,
+        adjust: str | None = None,
+        which: str = "mean",
+        alpha: float = 0.05,
+    ) -> pd.DataFrame:
+        """Return the adjusted mean at each level of a factor, or contrasts between those.
+
+        Parameters
+        ----------
+        factor : str or list of str
+            The column, or columns, whose levels get a mean each.
+        at : dict, optional
+            Other values for any column.
+        over : {"grid", "rows"}
+            On the grid, other factors count equally and covariates are at their means, as in
+            emmeans. Over the rows, each fitted row is given each level: a standardised mean.
+        by : str or list of str, optional
+            Give the means, and compare them, within each level of these columns.
+        weights : str or array_like, optional
+            Weights for the average over the rows.
+        pairwise : bool
+            Return the difference of each pair of means instead.
+        contrasts : "control" or dict, optional
+            Return instead each mean less the first, or named weights on the means. On the grid,
+            contrasts are on the scale of the linear predictor.
+        adjust : {"tukey", "dunnett", "holm", "bonferroni", "none"}, optional
+            By default Tukey's for pairs, Dunnett's against a control, and otherwise none.
+        which : str
+            The prediction, as in `predict`. "linear" undoes neither a link nor a logged response.
+        alpha : float
+            0.05 gives 95% intervals.
+        """
+        if pairwise and contrasts is not None:
+            raise Error("Give pairwise=True or contrasts=, not both.")
+        wanted = "pairwise" if pairwise else contrasts
+        return means.means(self._fit, factor, at, which, alpha, over, by, weights, wanted, adjust)
+
+    def variances(self, method: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
+        """Return a mixed model's variances, standard deviations and correlations.
+
+        There is a row for each random effect, for each correlated pair, whose ``variance`` is its
+        covariance, and for the residuals.
+
+        Parameters
+        ----------
+        method : {"profile"}, optional
+            Add an interval for each standard deviation and correlation, by the profile likelihood.
+        alpha : float
+            0.05 gives 95% intervals.
+        """
+        return random_effects.variances(self._fit, method, alpha)
+
+    def group_effects(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return a mixed model's random effects, with their conditional errors and intervals."""
+        return random_effects.effects(self._fit, alpha)
+
+    def parametric_bootstrap(
+        self, reps: int = 999, seed: int = 0, progress: bool = True
+    ) -> pd.DataFrame:
+        """Fit a mixed model again to responses simulated from it, with new random effects.
+
+        Each row has one sample's coefficients, standard deviations and correlations. Their
+        ``quantile([0.025, 0.975])`` are percentile intervals.
+        """
+        return random_effects.parametric_bootstrap(self._fit, reps, seed, progress)

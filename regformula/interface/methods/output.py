@@ -1,0 +1,132 @@
+"""How a Result is shown: summaries, its equation and plots."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from regformula.compat.columns import labels_from
+from regformula.core.fit import Fit
+from regformula.report import summary
+from regformula.report.equation import Equation, equation
+from regformula.report.formats import Style
+from regformula.report.report import Report
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+class OutputMethods:
+    """The methods of a `Result` that print or draw it."""
+
+    _fit: Fit
+    _date: datetime
+
+    def summary2(
+        self,
+        alpha: float = 0.05,
+        float_format: str | Callable[[float], str] = "%.4f",
+        title: str | None = None,
+        stars: bool | Sequence[float] = False,
+        labels: Mapping[str, str] | None = None,
+        *,
+        xname: Sequence[str] | None = None,
+        yname: str | None = None,
+    ) -> Report:
+        """Return the summary in the layout of statsmodels' ``summary2``.
+
+        Parameters
+        ----------
+        alpha : float
+            0.05 gives 95% intervals.
+        float_format : str or callable
+            Such as ``"%.2f"`` or ``"{:.2f}"``. A value that it would show as zero gets an exponent.
+        title : str, optional
+            Replaces the usual one.
+        stars : bool or list of float
+            Mark p < 0.1, 0.05 and 0.01, or below other levels.
+        labels : dict, optional
+            Other names for coefficients and the response.
+        xname, yname : optional
+            The same, as statsmodels takes them: a list in its order of columns, and a string.
+        """
+        labels = labels_from(self._fit, xname, yname) | dict(labels or {})
+        return summary.summary2(
+            self._fit, self._date, Style(alpha, float_format, stars, title, labels)
+        )
+
+    def summary(
+        self,
+        alpha: float = 0.05,
+        float_format: str | Callable[[float], str] | None = None,
+        title: str | None = None,
+        stars: bool | Sequence[float] = False,
+        labels: Mapping[str, str] | None = None,
+        *,
+        xname: Sequence[str] | None = None,
+        yname: str | None = None,
+    ) -> Report:
+        """Return the summary in statsmodels' classic layout. The arguments are `summary2`'s."""
+        labels = labels_from(self._fit, xname, yname) | dict(labels or {})
+        return summary.classic(
+            self._fit, self._date, Style(alpha, float_format, stars, title, labels)
+        )
+
+    def equation(self, digits: int = 4) -> Equation:
+        """Return the fitted equation: a string that a notebook typesets."""
+        return equation(self._fit, digits)
+
+    def plot(
+        self,
+        kind: str | None = None,
+        variable: str | None = None,
+        *,
+        by: str | None = None,
+        at: Mapping[str, Any] | None = None,
+        terms: str | Sequence[str] | None = None,
+        exponentiate: bool | None = None,
+        labels: Mapping[str, str] | None = None,
+        exog: Any = None,
+        ax: Axes | None = None,
+        alpha: float = 0.05,
+    ) -> Figure:
+        """Draw the fit. This needs the ``plot`` extra.
+
+        Parameters
+        ----------
+        kind : str, optional
+            "fit", "effect", "coefficients", "event", "diagnostics", "partial", "survival", or one
+            of the model's own. By default, the most useful for this model.
+        variable : str, optional
+            For "fit", "effect" and "event", the column along the horizontal axis.
+        by : str, optional
+            For "fit", "effect" and "survival", a column whose levels get a line each. A number
+            with many values gets one at its 10th, 50th and 90th percentile.
+        at : dict, optional
+            For those three, values of any column, as in `means`.
+        terms : str or list of str, optional
+            For "coefficients", which to draw and in what order, as ``keep=`` in ``compare``.
+        exponentiate : bool, optional
+            For "coefficients", whether to draw ratios. By default, under a log or logit link.
+        labels : dict, optional
+            Other names for coefficients, columns and levels.
+        exog : table or dict, optional
+            For "survival", the rows whose curves to draw.
+        ax : matplotlib Axes, optional
+            Where to draw a plot of one panel.
+        alpha : float
+            0.05 gives 95% bands.
+        """
+        from regformula.report.plots import PlotOptions, plot
+
+        options = PlotOptions(variable, by, at, exog, terms, exponentiate, labels, alpha)
+        figure: Figure = plot(self._fit, kind, ax, options)
+        return figure
+
+    def __repr__(self) -> str:
+        return self.summary2().as_text()
+
+    def _repr_html_(self) -> str:
+        return self.summary2().as_html()

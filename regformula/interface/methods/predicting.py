@@ -1,0 +1,115 @@
+"""What a Result says about rows: predictions, survival curves and influence."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from regformula.compat.methods import predict_from_matrix
+from regformula.core.fit import Fit
+from regformula.data.values import Array
+from regformula.inference import (
+    diagnostics,
+    influence,
+    prediction,
+    survival,
+)
+
+
+class PredictionMethods:
+    """The methods of a `Result` that predict, or describe single rows."""
+
+    _fit: Fit
+
+    def predict(
+        self,
+        exog: Any = None,
+        which: str = "mean",
+        *,
+        offset: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
+        transform: bool = True,
+        groups: bool = False,
+        unseen: str = "raise",
+    ) -> pd.Series:
+        """Predict one value for each row, NaN where an input is missing.
+
+        Parameters
+        ----------
+        exog : table or dict, optional
+            The new rows. By default, the fitted ones.
+        which : {"mean", "linear"}
+            The mean, or the linear predictor. Some models predict other things too. With several
+            outcomes, the result is a DataFrame with a column for each.
+        offset, exposure : array_like, optional
+            For the new rows, if the fit was given them as arrays.
+        groups : bool
+            In a mixed model, add the effects of each row's groups. By default the prediction is for
+            the population, and so it is for a group that was not fitted.
+        unseen : {"raise", "nan"}
+            What to do with a level that was not fitted. "nan" counts such rows in a warning.
+        transform : bool
+            If False, ``exog`` is a design matrix rather than data.
+        """
+        if not transform and exog is not None:
+            return predict_from_matrix(self._fit, exog, which, offset, exposure)
+        arrays = self._arrays(offset, exposure)
+        return prediction.predict(self._fit, exog, which, arrays, groups, unseen)
+
+    def get_prediction(
+        self,
+        exog: Any = None,
+        *,
+        which: str = "mean",
+        weights: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
+    ) -> prediction.Prediction:
+        """Return predictions with errors and intervals; see its ``summary_frame()``.
+
+        ``weights`` are the new rows' own, for the interval of an observation; by default 1.
+        `predict` describes the other arguments.
+        """
+        return prediction.Prediction(
+            self._fit, exog, self._arrays(offset, exposure), weights, which
+        )
+
+    def survival(
+        self,
+        exog: Any,
+        times: ArrayLike | None = None,
+        alpha: float = 0.05,
+        *,
+        offset: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
+    ) -> pd.DataFrame:
+        """Return the chance of no event so far, with its error and interval, in a survival model.
+
+        Parameters
+        ----------
+        exog : table or dict
+            The new rows. Their curves come one under another, indexed by the rows' labels.
+        times : float or list of float, optional
+            By default the event times, or for a parametric model a hundred along the curve.
+        alpha : float
+            0.05 gives 95% intervals.
+        offset, exposure : array_like, optional
+            For the new rows, if the fit was given them as arrays.
+        """
+        arrays = self._arrays(offset, exposure)
+        return survival.survival_curves(self._fit, exog, times, alpha, arrays)
+
+    @staticmethod
+    def _arrays(offset: ArrayLike | None, exposure: ArrayLike | None) -> dict[str, ArrayLike]:
+        given = {"offset=": offset, "exposure=": exposure}
+        return {name: values for name, values in given.items() if values is not None}
+
+    def get_influence(self) -> influence.Influence:
+        """Return leverages, studentised residuals, Cook's distances, DFFITS and DFBETAS."""
+        return influence.Influence(self._fit)
+
+    def pred_table(self, threshold: float = 0.5) -> Array:
+        """Return the counts of observed (rows) against predicted (columns) outcomes."""
+        return diagnostics.pred_table(self._fit, threshold)

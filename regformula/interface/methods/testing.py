@@ -1,0 +1,105 @@
+"""The tests of a Result: of hypotheses, of terms, and of the model's assumptions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from regformula.compat.methods import with_given_covariance
+from regformula.core.fit import Fit
+from regformula.inference import anova, diagnostics, hypotheses, inflation, survival, wild
+
+# Restrictions as text, as a matrix R, or as a pair (R, q).
+Hypothesis: TypeAlias = str | Sequence[str] | ArrayLike | tuple[ArrayLike, ArrayLike]
+
+
+class TestingMethods:
+    """The methods of a `Result` that test hypotheses and assumptions."""
+
+    _fit: Fit
+
+    def t_test(self, r_matrix: Hypothesis, cov_p: ArrayLike | None = None) -> hypotheses.TTest:
+        """Test restrictions one at a time.
+
+        Parameters
+        ----------
+        r_matrix : str, list of str, array_like or tuple
+            Such as ``"x1 = x2, C(g)[T.b] = 0"``; a matrix R; or a pair (R, q). A nonlinear
+            restriction, such as ``"b / a = 1"``, is tested by the delta method.
+        cov_p : array_like, optional
+            Another covariance of the coefficients.
+        """
+        return hypotheses.t_test(with_given_covariance(self._fit, cov_p), r_matrix)
+
+    def f_test(self, r_matrix: Hypothesis, cov_p: ArrayLike | None = None) -> hypotheses.JointTest:
+        """Test restrictions jointly by F. They are written as for `t_test`."""
+        return self.wald_test(r_matrix, use_f=True, cov_p=cov_p)
+
+    def wald_test(
+        self,
+        r_matrix: Hypothesis,
+        use_f: bool | None = None,
+        scalar: bool = True,
+        cov_p: ArrayLike | None = None,
+    ) -> hypotheses.JointTest:
+        """Test restrictions jointly: by F if the fit uses t, else by χ², unless ``use_f`` says.
+
+        The statistic is always a scalar; ``scalar`` is accepted for statsmodels' sake.
+        """
+        return hypotheses.wald_test(
+            with_given_covariance(self._fit, cov_p),
+            r_matrix,
+            self._fit.covariance.use_t if use_f is None else use_f,
+        )
+
+    def wild_test(
+        self, r_matrix: Hypothesis, reps: int = 9999, seed: int = 0, weights: str = "rademacher"
+    ) -> wild.WildTest:
+        """Test linear restrictions by the wild cluster bootstrap, with the null imposed.
+
+        The fit must be least squares, clustered one way.
+
+        Parameters
+        ----------
+        r_matrix : str, list of str, array_like or tuple
+            As for `t_test`. Several restrictions are tested jointly.
+        reps : int
+            The number of draws. If no more than that are possible, each is made once.
+        seed : int
+        weights : {"rademacher", "webb"}
+            What multiplies a cluster's residuals: ±1, or Webb's six values, which give finer
+            p-values with about ten clusters or fewer.
+        """
+        return wild.wild_test(self._fit, r_matrix, reps, seed, weights)
+
+    def anova(self, type: int | str = 2) -> pd.DataFrame:
+        """Test each term: by sums of squares, or for a GLM by deviance.
+
+        Parameters
+        ----------
+        type : {1, 2, 3}
+            1 adds the terms in order. 2 tests each after all that do not contain it. 3 tests each
+            after all others, as under sum coding, with covariates at 0.
+        """
+        return anova.anova(self._fit, type)
+
+    def vif(self) -> pd.DataFrame:
+        """Return each term's generalised variance inflation factor, its df, and GVIF^(1/(2 df))."""
+        return inflation.vif(self._fit)
+
+    def diagnostics(self, lags: int = 1) -> pd.DataFrame:
+        """Return the checks that suit this model. ``lags`` is the order of Breusch-Godfrey's."""
+        return diagnostics.diagnostics(self._fit, lags)
+
+    def proportional_hazards(self, transform: str = "km") -> pd.DataFrame:
+        """Test that each term of a Cox model, and all together, has one effect at all times.
+
+        Parameters
+        ----------
+        transform : {"km", "rank", "identity", "log"}
+            The function of time that the effect might follow, as in R's ``cox.zph``.
+        """
+        return survival.proportional_hazards(self._fit, transform)
