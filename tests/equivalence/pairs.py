@@ -179,8 +179,8 @@ def aliased_column(plain):
         return None
     other = plain.with_columns(spare=lambda d: 1.0 + 0 * d.x)
     formula = re.sub(r"([+*] g)\b", r"\1 + spare", plain.formula)
-    # A constant is aliased with the intercept. Influence and inflation name every column.
-    return Pair(plain, replace(other, formula=formula), differ="spare|^vif")
+    # A constant is aliased with the intercept, which then cannot be tested or adjusted for.
+    return Pair(plain, replace(other, formula=formula), differ="spare|^vif|^anova 3: Intercept")
 
 
 def offset_in_formula(plain):

@@ -41,7 +41,7 @@ def joint_test(res, _):
 
 
 def against_smaller_model(res, writing):
-    smaller = replace(writing, formula=re.sub(r" [+*] g\b|:g\b", "", writing.formula))
+    smaller = replace(writing, formula=re.sub(r" [+*] (treated:)?g\b", "", writing.formula))
     table = rf.anova(smaller.model().fit(**writing.kind.fit), res)
     return table.reset_index(drop=True).iloc[1:]
 

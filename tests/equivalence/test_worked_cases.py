@@ -117,7 +117,7 @@ def test_a_backend_has_the_conventions_of_the_built_in_model(trial):
 
 
 @pytest.mark.parametrize("crossed", ["sex^ph.ecog", "sex*ph.ecog", "sex:ph.ecog", "sex, ph.ecog"])
-@pytest.mark.parametrize("term", ["cluster({})", "strata({})"])
+@pytest.mark.parametrize("term", ["cluster({})", "strata({})", "wt.loss:strata({})"])
 def test_groups_in_a_formula_are_crossed_as_clusters_are(term, crossed):
     lung = rf.datasets.load("survival::cancer").query("`ph.ecog` < 3")
     lung = lung.assign(cell=10 * lung.sex + lung["ph.ecog"])
@@ -125,7 +125,7 @@ def test_groups_in_a_formula_are_crossed_as_clusters_are(term, crossed):
         rf.coxph(f"Surv(time, status) ~ age + {term.format(groups)}", lung).fit()
         for groups in (crossed, "cell")
     )
-    close(ours.bse, usual.bse)
+    close(np.sort(ours.bse), np.sort(usual.bse))
 
 
 def test_a_sum_of_columns_does_not_name_groups(trial):

@@ -23,7 +23,7 @@ from regformula.data.threads import own_threads
 from regformula.design.design import Design
 from regformula.design.needs import Needs
 from regformula.errors import Error, FormulaError, choose, count, listing
-from regformula.formula.parser import arguments, parse_expression, take_special
+from regformula.formula.parser import crossed_in, parse_expression, take_special
 from regformula.formula.terms import Formula, Term, Variable, in_order, is_call
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
@@ -177,7 +177,7 @@ def _with_strata_as_factors(formula: Formula) -> Formula:
     def as_factors(variable: Variable) -> list[Variable]:
         if not is_call(variable, "strata"):
             return [variable]
-        return [parse_expression(f"C({column.code})") for column in arguments(variable)[0]]
+        return [parse_expression(f"C({column.code})") for column in crossed_in(variable, "strata")]
 
     terms: list[Term] = []
     for term in formula.terms:
