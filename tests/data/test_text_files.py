@@ -109,6 +109,9 @@ def total(frame, word="Total"):
 
 
 AMBIGUOUS = {
+    "subtotal": (lambda d: with_line(d, 8, total(d[:6], "Bern Total")), "line 8 .*6 rows above"),
+    "subtotal with no name": (lambda d: with_line(d, 8, total(d[:6], "Bern")), "line 8 .*total"),
+    "pivot table": (lambda d: with_line(d, 2, total(d[:6], "Bern")), "line 2 .*6 rows below"),
     "footer": (lambda d: csv(d.iloc[:, ::-1]) + "# end of export\n", "line 26 .*footer"),
     "total": (lambda d: with_line(d, 26, total(d)), "line 26 .*total"),
     "total first": (lambda d: with_line(d, 2, total(d, "Switzerland")), "line 2 .*total"),
@@ -149,6 +152,32 @@ def test_an_earlier_export_is_not_a_title(clean, tmp_path):
     (tmp_path / "d.csv").write_text(csv(clean[:14]) + csv(clean[14:].assign(n=clean.x**2)), "utf-8")
     with pytest.raises(rf.DataError, match="line 16, but lines 2 to 15"):
         rf.ols("y ~ x + n", tmp_path / "d.csv")
+
+
+@pytest.mark.parametrize(
+    ("formula", "rows"),
+    [
+        pytest.param("y ~ site", "A,1,5\nA,2,7\nA Total,,12\nB,1,4\nB,2,5\n", id="one column"),
+        pytest.param("y ~ site", "A,1,5\nA Ergebnis,,5\nB,1,4\nB,2,5\n", id="one row"),
+        pytest.param(
+            "y ~ site", "A,F,5\nA,M,7\nA,Total,12\nB,F,4\nB,M,5\nB,Total,9\n", id="label not in use"
+        ),
+    ],
+)
+def test_a_subtotal_is_known_by_its_name(save, formula, rows):
+    with pytest.raises(rf.DataError, match="line [34] .*total"):
+        rf.ols(formula, save(f"site,part,y\n{rows}"))
+
+
+def test_totals_may_be_left_out_by_a_subset(save):
+    rows = "site,sex,y\nA,F,5\nA,M,7\nA,Total,12\nB,F,4\nB,M,5\nB,Total,9\n"
+    res = rf.ols("y ~ site", save(rows), subset="sex != 'Total'").fit()
+    close(res.params, [6, -1.5])
+
+
+def test_small_whole_numbers_may_add_up_by_chance(clean, save):
+    clean["x"], clean["y"] = [1, 1, 1, 3, *range(20)], [2, 1, 2, 5, *range(20, 0, -1)]
+    same_fit(save(csv(clean)), clean)
 
 
 def test_a_firm_may_be_called_total(clean, save):

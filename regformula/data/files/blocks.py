@@ -13,9 +13,11 @@ from regformula.caching import cached
 from regformula.data.files.cells import MISSING, as_numbers, interpreted, tidied
 from regformula.data.files.checks import LineChecks
 from regformula.data.files.header import SPACES, Record, records
+from regformula.data.files.subtotals import is_subtotal, possible_runs
 from regformula.data.files.totals import Sums, has_summary_word, sums_up
 from regformula.data.source import Chunk
 from regformula.data.values import Array, Factor, Value, from_array, is_missing
+from regformula.errors import count
 
 # pandas ignores cells past the last column that it is asked for. So it is asked for a few columns
 # more than the header has, and those must be empty.
@@ -190,6 +192,28 @@ class Parsed:
                 problem = "is a total or a mean of the other rows"
                 raise self.block.plan.checks.fault(row, problem, way_out)
         return sums
+
+    def check_no_subtotals(self) -> None:
+        """Raise at the first subtotal of a file, of which this is the first block."""
+        plan, columns = self.block.plan, self.chunk.columns
+        with np.errstate(over="ignore", invalid="ignore"):
+            numbers = {
+                name: np.nan_to_num(value.astype(float), posinf=0, neginf=0)
+                for name, value in columns.items()
+                if isinstance(value, np.ndarray)
+            }
+            runs = sorted(set(possible_runs(numbers)), key=lambda run: run.row)
+        for run in runs:
+            # A row with a gap in a column in use is dropped, and counted.
+            if any(is_missing(value[run.row : run.row + 1]).any() for value in columns.values()):
+                continue
+            if is_subtotal(run, numbers, self._row, plan.positions.values()):
+                side = "above" if run.row else "below"
+                raise plan.checks.fault(
+                    self._row(run.row),
+                    f"is the total of the {count(len(run.parts), 'row')} {side} it",
+                    "Remove all subtotals, or if it is an observation, read the file with pandas",
+                )
 
     def _row(self, i: int) -> Record:
         position = int(self.positions[i])

@@ -194,7 +194,7 @@ def _blocks(file: TextIO, first_lines: list[str], plan: Plan) -> Iterator[Block]
 
 
 def _checked_chunks(blocks: Iterator[Block]) -> Iterator[Chunk]:
-    """Parse one file's blocks, several at a time, and at the end check its first and last rows."""
+    """Parse one file's blocks, several at a time, and at the end look for totals."""
     sums = Sums({})
     first: list[Parsed] = []
     last: list[Parsed] = []
@@ -213,6 +213,7 @@ def _checked_chunks(blocks: Iterator[Block]) -> Iterator[Chunk]:
             rows = range(parsed.chunk.size)[::-1][:rows_left]
             sums = parsed.check_not_totals(rows, sums)
             rows_left -= len(rows)
+        first[0].check_no_subtotals()
 
 
 def _check_one_type(name: str, first: Value, later: Value, plan: Plan) -> None:

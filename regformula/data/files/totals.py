@@ -18,9 +18,9 @@ _MEAN = re.compile(r"mean|average|avg|mittelwert|moyenne", re.I)
 _NEVER_DATA = re.compile(r"grand total|sub-?total", re.I)
 # A total is computed before its parts are rounded for export, so the two differ a little. Beside a
 # word such as "Total", a loose match is proof enough.
-_CLOSE, _LOOSELY_CLOSE = 1e-4, 1e-2
+CLOSE, LOOSELY_CLOSE = 1e-4, 1e-2
 # Among fewer numbers than this, one may equal the sum of the others by chance.
-_ENOUGH = 10
+ENOUGH = 10
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,10 @@ def sums_up(row: Record, own: Sums, others: Sums, nearby: Sequence[Record]) -> b
         total, count, positive, negative = others.by_column[name]
         if positive + negative < 2:
             continue
-        is_mean.append(abs(total / count - number) <= _LOOSELY_CLOSE * abs(number))
-        is_total.append(abs(total - number) <= _LOOSELY_CLOSE * abs(number))
-        if positive >= _ENOUGH and not negative:
-            is_surely_total.append(abs(total - number) <= _CLOSE * abs(number))
+        is_mean.append(abs(total / count - number) <= LOOSELY_CLOSE * abs(number))
+        is_total.append(abs(total - number) <= LOOSELY_CLOSE * abs(number))
+        if positive >= ENOUGH and not negative:
+            is_surely_total.append(abs(total - number) <= CLOSE * abs(number))
     if any(map(_MEAN.fullmatch, words)):
         return bool(is_mean) and all(is_mean)
     if any(map(_TOTAL.match, words)):
