@@ -25,13 +25,13 @@ nav:
       - Survival and censoring: survival.md
       - Mixed models: mixed.md
       - Inference: inference.md
+      - Choosing a model: selection.md
       - Tables and plots: output.md
       - Files: files.md
       - Saved models: saving.md
       - scikit-learn: sklearn.md
       - Large data: large-data.md
       - From statsmodels: statsmodels.md
-      - Choosing a model: selection.md
       - Your own estimator: estimators.md
       - API: api.md
   - Gallery:

@@ -90,13 +90,15 @@ class Polynomial:
         scores = table[self.degree].fillna(np.inf)
         best = len(fits) if fits[-1].is_perfect else int(scores.idxmin())
         note = f"Degree {best} has the lowest {self.degree.upper()} of degrees 1 to {len(fits)}."
-        shown = table.set_axis(_HEADINGS, axis=1).rename(index={best: f"{best} (chosen)"})
+        is_whole = (table["df_resid"] % 1 == 0).all()
+        shown = table.astype({"df_resid": int}) if is_whole else table
+        shown = shown.set_axis(_HEADINGS, axis=1).rename(index={best: f"{best} (chosen)"})
         estimate = _estimate_of(fits[best - 1], best)
         return replace(
             estimate,
             statistics={**estimate.statistics, "selection": table},
             notes=[*estimate.notes, note],
-            tables={"Degree": shown.convert_dtypes(convert_floating=False)},
+            tables={"Degree": shown},
         )
 
     def _candidates(self, design: Design) -> list[Fit]:
