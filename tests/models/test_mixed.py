@@ -392,3 +392,25 @@ def test_nested_groups_take_little_memory():
     tracemalloc.stop()
     close(spreads(res), [2, 1, 1], 0.03)
     assert peak < 100e6
+
+
+def test_a_far_row_that_is_predicted_for_certain_changes_nothing():
+    herds = rf.datasets.load("lme4::cbpp").reset_index(drop=True)
+    formula = "cbind(incidence, size - incidence) ~ period + (1 | herd)"
+    far = pd.DataFrame({"herd": [1], "incidence": [0], "size": [5], "period": [99999]})
+    plain, res = (rf.mixedglm(formula, d).fit() for d in (herds, pd.concat([herds, far])))
+    close(res.params, plain.params, 1e-5)
+    close(res.bse, plain.bse, 1e-4)
+
+
+def test_tiny_weights_give_the_large_errors_of_a_glm():
+    herds = rf.datasets.load("lme4::cbpp").assign(w=1e-9)
+    with pytest.warns(rf.RegressionWarning, match="singular"):
+        res = rf.mixedglm("incidence ~ period + (1 | herd)", herds, "poisson", weights="w").fit()
+    # The search stops within 3e-6 errors of the optimum, which is 0.02 here.
+    close(res.bse, rf.poisson("incidence ~ period", herds, weights="w").fit().bse, 0.02)
+
+
+def test_vc_formula_is_refused_with_its_spelling(sleep):
+    with pytest.raises(rf.Error, match=r"\(1 \| g:f\)"):
+        rf.mixedlm("Reaction ~ Days", sleep, groups="Subject", vc_formula={"d": "0 + C(Days)"})

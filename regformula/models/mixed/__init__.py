@@ -31,6 +31,7 @@ def mixedlm(
     re_formula: str | None = None,
     *,
     groups: str | ArrayLike | None = None,
+    vc_formula: None = None,
     **options: Unpack[Options],
 ) -> Model:
     """Make a linear mixed model, with random terms as lme4 writes them.
@@ -48,6 +49,8 @@ def mixedlm(
     groups : str or array_like, optional
         statsmodels' way to write a random term: a column's name, or each row's label. Only with a
         name can ``predict(new, groups=True)`` find the groups of new rows.
+    vc_formula : None
+        Refused. Write statsmodels' ``{"f": "0 + C(f)"}`` as the term ``(1 | g:f)``.
     **options
 
     Examples
@@ -58,6 +61,11 @@ def mixedlm(
     >>> res.variances()["variance"].round(3).tolist()
     [15.0, 2.0]
     """
+    if vc_formula is not None:
+        raise Error(
+            "Write vc_formula as random terms of the formula. With the groups g, "
+            '"0 + C(f)" is (1 | g:f), and "0 + x" is (0 + x | g).'
+        )
     return make_model(formula, data, LinearMixedModel(groups, re_formula), options)
 
 

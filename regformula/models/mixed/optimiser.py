@@ -24,6 +24,7 @@ from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.errors import ConvergenceError
 from regformula.models.mixed.parameters import Parameters, Spread, triangle
+from regformula.numerics.factorization import inverse_root
 
 # Newton's decrement g'H⁻¹g is twice the squared distance to the optimum, in standard errors.
 _CONVERGED = 1e-11
@@ -142,6 +143,20 @@ def curved_directions(curvature: Array, units: Array) -> Array:
     return np.asarray(units[:, None] * vectors[:, is_curved] / np.sqrt(values[is_curved]))
 
 
+def free_root(curvature: Array, units: Array, variances: int) -> Array:
+    """Return R with RR' the free parameters' block in the inverse of a Hessian.
+
+    The first entries are the ``variances``. Only they may be flat: a fixed effect that the data
+    say little about has a large error, and must not be left out as if it were known.
+    """
+    first, free = slice(variances), slice(variances, None)
+    shared = curvature[free, first] @ curved_directions(curvature[first, first], units[first])
+    root = inverse_root(curvature[free, free] - shared @ shared.T)
+    if root is None:
+        raise ConvergenceError(_FAILURE)
+    return root
+
+
 def lowest_minimum(criterion: Criterion[P], start: Parameters, rows: int, maxiter: int) -> P:
     """Return the minimum. In few rows there may be several, so a vague one is tried again."""
     widths = [len(spread.scales) for spread in start.spreads]
@@ -159,7 +174,7 @@ def lowest_minimum(criterion: Criterion[P], start: Parameters, rows: int, maxite
     if not found:
         raise ConvergenceError(_FAILURE + (" Or raise maxiter." if maxiter < MAXITER else ""))
     lowest = min(point.value for point in found)
-    return next(point for point in found if point.value < lowest + _CLOSE)
+    return next(point for point in found if point.value <= lowest + _CLOSE)
 
 
 def _is_sharp(point: Point) -> bool:

@@ -22,13 +22,13 @@ from regformula.models.mixed.identification import (
 )
 from regformula.models.mixed.laplace import LaplacePoint, Observations
 from regformula.models.mixed.linear import LinearCriterion, LinearPoint
-from regformula.models.mixed.optimiser import curved_directions, hessian, lowest_minimum
+from regformula.models.mixed.optimiser import free_root, hessian, lowest_minimum
 from regformula.models.mixed.parameters import Parameters
 from regformula.models.mixed.quadrature import LaplaceCriterion
 from regformula.models.mixed.structure import Effects
 from regformula.models.mixed.terms import RandomDesign
 from regformula.numerics.dense import held_densely
-from regformula.numerics.families import Family
+from regformula.numerics.families import Family, FamilyRows
 from regformula.numerics.least_squares import regress
 from regformula.numerics.links import Link
 
@@ -180,13 +180,15 @@ class GeneralisedProblem(Problem):
             )
 
         columns = design.collect(lambda block: block.dot(plain.working.triangle), wide=True)
-        unit = np.linalg.inv(np.linalg.cholesky(columns * weights @ columns.T))
-        columns = unit @ columns
         gram = structure.gram(weights)
         if len(columns) >= min(term.levels.size for term in structure.terms):
-            check_not_fixed(random, gram, structure.tdot(columns * weights))
-        size = np.sqrt(weights.sum())
-        root = plain.working.triangle @ unit.T * size
+            unit = np.linalg.inv(np.linalg.cholesky(columns * weights @ columns.T))
+            check_not_fixed(random, gram, structure.tdot(unit @ columns * weights))
+        # These columns are orthonormal in the plain fit's information. At this size a step of 1
+        # moves the rows that inform the fit by about 1, however far out the other rows lie.
+        eta = design.collect(lambda block: plain.linear(block)[0])
+        size = np.sqrt(FamilyRows(family, link, response, eta, weights).information().sum())
+        root = plain.working.triangle * size
 
         rows = Observations(
             structure,
@@ -226,6 +228,5 @@ class GeneralisedProblem(Problem):
         if self.criterion.rows.has_alpha:
             varied = np.delete(varied, at.spans[-1])
         curvature = hessian(self.criterion, point)[np.ix_(varied, varied)]
-        directions = curved_directions(curvature, at.units[varied])
-        root = self.root @ directions[len(varied) - len(at.free) :]
+        root = self.root @ free_root(curvature, at.units[varied], len(varied) - len(at.free))
         return point, Working.of([self.predictor], self.root @ at.free, 2 * root @ root.T)
