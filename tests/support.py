@@ -45,3 +45,7 @@ def exact_least_squares(columns, y, weights=None):
 def reference(topic):
     """Return the values that tests/reference/TOPIC.R stored."""
     return json.loads((Path(__file__).parent / "reference" / f"{topic}.json").read_text())
+
+
+# R's fits to samples.small().
+SMALL = reference("small")

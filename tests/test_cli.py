@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import statsmodels.formula.api as smf
-from support import close
+from support import SMALL, close
 
 from regformula.cli import main
 
@@ -41,13 +41,16 @@ def test_options(capsys, d, tmp_path):
     _, output = run(
         capsys, "b ~ x", path, "--family", "binomial", "--cov-type", "HC3", "--format", "json"
     )
-    close(json.loads(output)["coefficients"]["x"]["std_error"], 0.243947699451)
+    close(json.loads(output)["coefficients"]["x"]["std_error"], SMALL["logit HC0 to HC3 of x"][3])
     _, output = run(
         capsys, "y ~ x", path, "--controls", "z + g", "--cluster", "cl", "--format", "json"
     )
-    close(json.loads(output)["coefficients"]["x"]["std_error"], 0.137943306703)
+    close(
+        json.loads(output)["coefficients"]["x"]["std_error"],
+        SMALL["its error: classical, HC1, HC3, clustered"][3],
+    )
     _, output = run(capsys, "y ~ x", path, "--weights", "w", "--format", "json")
-    close(list(estimates(output).values()), [-0.829401336424, 1.67467612164])
+    close(list(estimates(output).values()), SMALL["y ~ x weighted"])
 
 
 @pytest.mark.parametrize(
@@ -58,6 +61,13 @@ def test_options(capsys, d, tmp_path):
         ("y ~ x", "nowhere.csv"),
         ("year ~ sex", "penguins", "--model", "ols", "--family", "gamma"),
         ("year ~ sex", "penguins", "--cov-type", "HC9"),
+    ],
+    ids=[
+        "open bracket",
+        "misspelt column",
+        "no such file",
+        "family with ols",
+        "unknown covariance",
     ],
 )
 def test_errors_take_one_line(capsys, args):

@@ -36,6 +36,7 @@ def same(ours, theirs):
 
 
 def test_penguins():
+    """The values are from statsmodels' OLS."""
     n = notebook("penguins")
     close([*n["adjusted"].params, *n["adjusted"].bse], [0.3129779715, 0.1540514971])
     close(n["by_hand"].bse.iloc[1], 0.1528835387)

@@ -1,4 +1,4 @@
-"""The four worked examples."""
+"""The four worked examples. The figures written out here are statsmodels 0.15's."""
 
 import re
 

@@ -62,7 +62,9 @@ def test_outliers_and_influence(pair):
     pd.testing.assert_frame_equal(ours[theirs.columns], theirs)
 
 
-@pytest.mark.parametrize("options", [{"cov_type": "HC3"}, {"cov_type": "HAC", "maxlags": 2}])
+@pytest.mark.parametrize(
+    "options", [{"cov_type": "HC3"}, {"cov_type": "HAC", "maxlags": 2}], ids=["HC3", "HAC"]
+)
 def test_get_robustcov_results(pair, options):
     ours, theirs = (res.get_robustcov_results(**options) for res in pair)
     close(ours.pvalues[pair[1].params.index], theirs.pvalues)

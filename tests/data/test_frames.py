@@ -8,7 +8,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import statsmodels.formula.api as smf
-from support import close
+from support import SMALL, close
 
 import regformula as rf
 
@@ -31,7 +31,7 @@ KINDS = {
 def test_one_answer_for_every_kind_of_frame(d, kind):
     d["x"] = d.x.mask(d.index == 2)
     res = rf.ols("y ~ x + g", KINDS[kind](d)).fit()
-    close(res.params, [-0.291506410256, 1.53733974359, -0.444871794872, -0.157211538462])
+    close(res.params, SMALL["y ~ x + g without row 3"])
     d = d.assign(flag=d.z > 3, day=pd.Timestamp("2024-03-01") + pd.to_timedelta(d.k, "D"))
     d.loc[3, "g"] = None
     formula = "y ~ flag + day + g + C(b) + I(x > 5)"
@@ -45,7 +45,7 @@ def test_one_answer_for_every_kind_of_frame(d, kind):
 def test_narrow_numbers_are_widened(d):
     d = d.assign(p=(10 * d.x).astype("int8"), q=(20 * d.w).astype("int8"))
     for formula in ("y ~ p:q", "y ~ I(p * q)", "y ~ np.multiply(p, q)"):
-        close(rf.ols(formula, d).fit().params, [4.86262806086, 0.00153872896443])
+        close(rf.ols(formula, d).fit().params, SMALL["y ~ I(200 * x * w)"])
     narrow = d.assign(z=(d.z / 3).astype("float32"))
     close(
         rf.ols("y ~ z^3", narrow).fit().params,
@@ -73,7 +73,7 @@ def test_a_gap_is_not_false(d, term):
 
     d.loc[[4, 9], "z"] = np.nan
     res = rf.ols(f"y ~ {term}", d).fit()
-    close([res.nobs, *res.params], [10, 5.11666666667, 9.58333333333])
+    close([res.nobs, *res.params], [10, *SMALL["y ~ z > 3 without rows 5 and 10"]])
     assert "Dropped 2 rows" in str(res)
 
 
@@ -99,7 +99,7 @@ def test_a_filled_gap_keeps_its_row(d, term):
 def test_transforms_skip_gaps(d):
     d.loc[2, "z"] = np.nan
     res = rf.ols("y ~ center(z)", d).fit()
-    close([res.nobs, *res.params], [11, 10, 2.62598726115])
+    close([res.nobs, *res.params], [11, *SMALL["y ~ centred z without row 3"]])
 
 
 @pytest.mark.parametrize(
@@ -124,13 +124,18 @@ def test_a_lag_drops_its_first_row(d):
 
 def test_unused_levels_are_dropped(d):
     d["g"] = d.g.astype("category")
-    close(rf.ols("y ~ g", d[d.g != "a"]).fit().params, [10.025, -0.158333333333])
-    close(rf.ols("y ~ g", d.assign(y=d.y.mask(d.g == "a"))).fit().params, [10.025, -0.158333333333])
+    close(rf.ols("y ~ g", d[d.g != "a"]).fit().params, SMALL["y ~ g without level a"])
+    close(
+        rf.ols("y ~ g", d.assign(y=d.y.mask(d.g == "a"))).fit().params,
+        SMALL["y ~ g without level a"],
+    )
 
 
-@pytest.mark.parametrize("convert", [lambda z: z.astype(object), lambda z: z.map(Decimal)])
+@pytest.mark.parametrize(
+    "convert", [lambda z: z.astype(object), lambda z: z.map(Decimal)], ids=["floats", "decimals"]
+)
 def test_numbers_as_objects(d, convert):
-    close(rf.ols("y ~ z", d.assign(z=convert(d.z))).fit().params, [1.04696969697, 2.64965034965])
+    close(rf.ols("y ~ z", d.assign(z=convert(d.z))).fit().params, SMALL["y ~ z"])
 
 
 @pytest.mark.parametrize(
@@ -143,13 +148,18 @@ def test_numbers_as_objects(d, convert):
         lambda z: z.map("{} kg".format),
         lambda z: pd.date_range("2024-01-01", periods=12).astype(str),
     ],
+    ids=["plain", "decimal comma", "one question mark", "currency", "units", "dates"],
 )
 def test_numbers_as_text_are_an_error(d, convert):
     with pytest.raises(rf.DataError, match=r"In z: .* as text, such as '.*C\(z\)"):
         rf.ols("y ~ z", d.assign(z=convert(d.z)))
 
 
-@pytest.mark.parametrize("labels", [["4", "6", "8"], ["1", "2", "3+"], ["0.5mg", "1.0mg", "2.0mg"]])
+@pytest.mark.parametrize(
+    "labels",
+    [["4", "6", "8"], ["1", "2", "3+"], ["0.5mg", "1.0mg", "2.0mg"]],
+    ids=["cylinders", "an open top level", "doses"],
+)
 def test_labels_that_look_like_numbers_stay_labels(d, labels):
     assert rf.design_matrix("v", d.assign(v=labels * 4)).shape == (12, 3)
 
@@ -158,25 +168,23 @@ def test_dates_count_in_days(d):
     res = rf.ols(
         "y ~ day", d.assign(day=pd.Timestamp("2024-03-01") + pd.to_timedelta(d.x, "D"))
     ).fit()
-    close(res.params["day"], 1.48916083916)
+    close(res.params["day"], SMALL["y ~ x"][1])
     assert "per day" in str(res.summary2().notes)
-    close(res.predict({"day": ["2024-03-02"]}), [1.46794871795])
+    close(res.predict({"day": ["2024-03-02"]}), SMALL["line at 1 to 4"][:1])
 
 
 def test_a_repeated_index(d):
     d.loc[2, "z"] = np.nan
     d.index = [*range(6)] * 2
     res = rf.ols("y ~ z + g", d).fit()
-    close(
-        [res.nobs, *res.params], [11, -0.604168260038, 2.81261950287, 3.24604206501, 1.20369024857]
-    )
+    close([res.nobs, *res.params], [11, *SMALL["y ~ z + g without row 3"]])
     assert list(res.resid.index) == [0, 1, 3, 4, 5, 0, 1, 2, 3, 4, 5]
 
 
 def test_series_are_matched_by_label(d):
     close(
         rf.wls("y ~ x", d.sort_values("z"), weights=d.w).fit().params,
-        [-0.829401336424, 1.67467612164],
+        SMALL["y ~ x weighted"],
     )
     with pytest.raises(rf.DataError, match="lacks 11"):
         rf.wls("y ~ x", d, weights=d.w[:-1])
@@ -270,9 +278,7 @@ def test_labels_reach_tables_and_the_users_functions(d):
         return values * d.w
 
     shuffled = d.sort_values("z")
-    close(
-        rf.wls("y ~ x", shuffled, weights=d[["w"]]).fit().params, [-0.829401336424, 1.67467612164]
-    )
+    close(rf.wls("y ~ x", shuffled, weights=d[["w"]]).fit().params, SMALL["y ~ x weighted"])
     close(rf.ols("y ~ weighted(x)", shuffled).fit().params, smf.ols("y ~ x:w", d).fit().params)
 
 
@@ -306,6 +312,10 @@ def test_level_order_and_time_zone_survive_arrow_and_prediction(d, tmp_path):
         res.predict({"o": ["a"], "at": [3.0]})
 
 
-@pytest.mark.parametrize("subset", [slice(2, 7), range(2, 8), {2, 3, 4, 5, 6, 7}, "x > 2 & x < 9"])
+@pytest.mark.parametrize(
+    "subset",
+    [slice(2, 7), range(2, 8), {2, 3, 4, 5, 6, 7}, "x > 2 & x < 9"],
+    ids=["slice", "range", "set", "expression"],
+)
 def test_kinds_of_subset(d, subset):
     assert list(rf.ols("y ~ x", d, subset=subset).fit().resid.index) == [2, 3, 4, 5, 6, 7]

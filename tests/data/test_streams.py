@@ -146,6 +146,7 @@ def test_an_iterator_that_does_not_restart_is_refused(data):
         lambda t, p: t.drop(columns="x").to_parquet(p),
         lambda t, p: t.assign(x="text").to_parquet(p),
     ],
+    ids=["truncated", "a column missing", "text for numbers"],
 )
 def test_a_bad_file_is_named(data, tmp_path, spoil):
     spoil(data, write(data, tmp_path, "parquet") / "part7.parquet")

@@ -14,7 +14,7 @@ import samples
 import statsmodels.formula.api as smf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import R, close
+from support import SMALL, R, close
 
 import regformula as rf
 
@@ -181,12 +181,12 @@ def test_any_text_gives_a_fit_or_our_error(text, start):
 
 @pytest.mark.parametrize("formula", ["y ~ x + I(x^2)", "y ~ x + x**2", "y ~ x + x^2"])
 def test_squares(d, formula):
-    close(rf.ols(formula, d).fit().params, [2.46590909091, 0.423251748252, 0.081993006993])
+    close(rf.ols(formula, d).fit().params, SMALL["y ~ x + I(x^2)"])
 
 
 def test_r_scaling_and_polynomials(d):
-    close(rf.ols("y ~ scale(x)", d).fit().params.iloc[1], 5.36924576301)
-    close(rf.ols("y ~ poly(x, 2)", d).fit().params[1:], [17.8077736031, 2.99545790577])
+    close(rf.ols("y ~ scale(x)", d).fit().params.iloc[1], SMALL["y ~ scale(x)"][1])
+    close(rf.ols("y ~ poly(x, 2)", d).fit().params[1:], SMALL["y ~ poly(x, 2)"][1:])
 
 
 @pytest.mark.parametrize(
@@ -211,12 +211,12 @@ def test_awkward_names(d, name):
     code = f"`{name}`" if " " in name else name
     for term in (code, f"I({code} + 0)", f"Q('{name}')"):
         res = rf.ols(f"y ~ {term}", d).fit()
-        close(res.params, [1.04696969697, 2.64965034965])
+        close(res.params, SMALL["y ~ z"])
         assert res.params.index.is_unique
 
 
 def test_a_column_named_like_a_function(d):
-    expected = [-0.823647720175, 2.87532792005, 3.30091193004, 0.147445346658]
+    expected = SMALL["y ~ z + g"]
     close(rf.ols("y ~ C + C(g)", d.assign(C=d.z)).fit().params, expected)
 
 

@@ -8,7 +8,7 @@ import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from statsmodels.stats import diagnostic, stattools
-from support import R, close
+from support import SMALL, R, close
 
 import regformula as rf
 
@@ -72,15 +72,15 @@ def test_statsmodels_arguments(panel, name):
 
 def test_robust_pitfalls(d):
     errors = [rf.logit("b ~ x", d).fit(cov_type=f"HC{i}").bse["x"] for i in range(4)]
-    close(errors, [0.199360637212, 0.21838863616, 0.220503632661, 0.243947699451])
+    close(errors, SMALL["logit HC0 to HC3 of x"])
     res = rf.ols("y ~ w", d).fit(cluster="cl")
-    close([res.bse["w"], res.pvalues["w"]], [0.667670566196, 0.0540058781938])
+    close([res.bse["w"], res.pvalues["w"]], SMALL["clustered error and p of w"])
     assert "clustered by cl (4 clusters); tests use t with 3 degrees" in res.summary2().notes[0]
     with pytest.raises(rf.DataError, match="one cluster"):
         rf.ols("y ~ w", d.assign(cl=1)).fit(cluster="cl")
     close(
         rf.ols("y ~ x", d.assign(x=d.x.mask(d.index == 2))).fit(cluster="cl").bse,
-        [1.23879533213, 0.22312364941],
+        SMALL["clustered errors without row 3"],
     )
     model = rf.partitioned("y ~ x", d, controls="z + g")
     fits = [
@@ -89,7 +89,7 @@ def test_robust_pitfalls(d):
     ]
     close(
         [fits[0].params["x"], *(fit.bse["x"] for fit in fits)],
-        [1.02141963373, 0.108708999034, 0.116327290413, 0.164496948235, 0.137943306703],
+        [SMALL["x given z and g"], *SMALL["its error: classical, HC1, HC3, clustered"]],
     )
 
 
@@ -112,7 +112,9 @@ def test_the_bootstrap_is_seeded_and_near_the_sandwich(panel, cluster):
     close(first.bse, model.fit(cov_type=None if cluster else "HC0", cluster=cluster).bse, 0.12)
 
 
-@pytest.mark.parametrize("options", [{}, {"cov_type": "HC3"}, {"cluster": "firm"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"cov_type": "HC3"}, {"cluster": "firm"}], ids=["classical", "HC3", "clustered"]
+)
 def test_intervals_cover(options):
     random, firm, hits = np.random.default_rng(5), np.repeat(np.arange(60), 4), 0
     for _ in range(1500):
@@ -194,14 +196,14 @@ def test_anova_matches_car(birds):
 
 
 def test_anova_pitfalls(d):
-    close(rf.ols("y ~ x + g", d).fit().anova(1)["sum_sq"][:2], [317.116800699, 1.20801394098])
+    close(rf.ols("y ~ x + g", d).fit().anova(1)["sum_sq"][:2], SMALL["type 1 of y ~ x + g"])
     close(
         rf.ols("y ~ g * h", d).fit().anova(3)["sum_sq"][1:4],
-        [2.66186046512, 49.53675, 63.4041860465],
+        SMALL["type 3 of y ~ g * h"],
     )
     with pytest.warns(rf.RegressionWarning):
         table = rf.ols("y ~ g * h", d.drop(5)).fit().anova(2)
-    close(table[["sum_sq", "df"]][:3].T, [[0.70496969697, 21.4531363636, 60.1363636364], [2, 1, 1]])
+    close(table[["sum_sq", "df"]][:3].T, [SMALL["type 2 of y ~ g * h without row 6"], [2, 1, 1]])
 
 
 def test_nested_models(d, panel):
@@ -210,7 +212,7 @@ def test_nested_models(d, panel):
         rf.anova(rf.ols("y ~ x", d).fit(), rf.ols("y ~ x + w", d).fit())
     close(
         rf.anova(*(rf.ols(f, d[:10]).fit() for f in ("y ~ x", "y ~ x + w")))["Pr(>F)"][1],
-        0.0992938554837,
+        SMALL["p of adding w in the first ten rows"],
     )
     for other in (
         rf.ols("y ~ z + g", d),
@@ -245,7 +247,9 @@ def test_slopes_match_marginaleffects(case):
 
 
 def test_slopes_through_transforms(d, panel):
-    close(rf.logit("b ~ z + I(z**2)", d).fit().slopes("z")["estimate"], [-0.00676654491047])
+    close(
+        rf.logit("b ~ z + I(z**2)", d).fit().slopes("z")["estimate"], [SMALL["average slope of z"]]
+    )
     panel["tiny"] = panel.w**20 * 1e-6
     res = rf.ols("y ~ log(tiny) + pmax(f - 2.5, 0) + I(f > 2):x + offset(2 * w)", panel).fit()
     b = res.params

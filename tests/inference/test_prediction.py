@@ -9,9 +9,12 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
-from support import close
+from support import SMALL, close
 
 import regformula as rf
+
+# The fitted line of y on x, by the value of x.
+LINE = dict(enumerate(SMALL["line at 1 to 4"], start=1))
 
 
 @pytest.mark.parametrize(
@@ -21,7 +24,7 @@ def test_summaries_are_frozen(d, term):
     def middle(values):
         return values.sum() / len(values)
 
-    close(rf.ols(f"y ~ {term}", d).fit().predict({"x": [2, 4]}), [2.95710955711, 5.93543123543])
+    close(rf.ols(f"y ~ {term}", d).fit().predict({"x": [2, 4]}), [LINE[2], LINE[4]])
 
 
 @pytest.mark.parametrize("term", ["x.rank()", "x.cumsum()", "x.shift(1)", "demean(x)"])
@@ -40,14 +43,14 @@ def test_a_function_that_changes_is_noticed(d):
         return values * factor[0]
 
     res = rf.ols("y ~ times(x)", d).fit()
-    close(res.predict({"x": [2, 4]}), [2.95710955711, 5.93543123543])
+    close(res.predict({"x": [2, 4]}), [LINE[2], LINE[4]])
     factor[0] = 3
     with pytest.raises(rf.DataError, match="changed"):
         res.predict(d)
 
 
 def test_offsets_are_kept(d):
-    expected = [7.58148690663, 17.0872730048]
+    expected = SMALL["rates of the last two rows"]
     close(rf.poisson("k ~ x + offset(log(t))", d).fit().predict(d[-2:]), expected)
     close(rf.poisson("k ~ x", d, exposure="t").fit().predict(d[-2:]), expected)
     by_array = rf.poisson("k ~ x", d, exposure=d.t.to_numpy()).fit()
@@ -60,26 +63,29 @@ def test_levels(d):
     res = rf.ols("y ~ g", d).fit()
     with pytest.raises(rf.DataError, match="g.*'zz'.*'a', 'b', 'c'"):
         res.predict({"g": ["zz"]})
-    close(res.predict({"g": pd.Categorical(["c", "b"], ["c", "b"])}), [9.86666666667, 10.025])
+    close(
+        res.predict({"g": pd.Categorical(["c", "b"], ["c", "b"])}),
+        d.groupby("g").y.mean()[["c", "b"]],
+    )
 
 
 def test_one_row_for_each_row(d):
     res, new = rf.ols("y ~ x", d).fit(), pd.DataFrame({"x": [1, np.nan, 3]}, [7, 7, 8])
     frame = res.get_prediction(new).summary_frame()
     for values in (res.predict(new), frame["mean"]):
-        close(values, [1.46794871795, np.nan, 4.44627039627])
+        close(values, [LINE[1], np.nan, LINE[3]])
         assert list(values.index) == [7, 7, 8]
     assert frame.iloc[1].isna().all()
     assert res.predict(d[:0]).empty
     for one in ({"x": 1}, d.iloc[0], [{"x": 1}]):
-        close(res.predict(one), [1.46794871795])
+        close(res.predict(one), [LINE[1]])
 
 
 def test_a_spline_extrapolates_with_a_warning(d):
     with pytest.warns(rf.RegressionWarning, match="extrapolated"):
         close(
             rf.ols("y ~ bs(x, df=4)", d).fit().predict({"x": [6, 13]}),
-            [8.31438370862, 24.3045579806],
+            SMALL["spline at 6 and 13"],
         )
 
 
@@ -99,6 +105,7 @@ def test_an_empty_cell(d):
         ("logit", "b ~ x + g", {}),
         ("glm", "k ~ x + g", {"family": sm.families.Poisson()}),
     ],
+    ids=["ols", "logit", "poisson"],
 )
 def test_intervals_match_statsmodels(panel, name, formula, options):
     ours, theirs = (

@@ -34,6 +34,16 @@ def units():
         (rf.logit, "b ~ tr * post", {"cluster": "tr"}),
         (rf.mnlogit, "k ~ tr * post", {"cluster": "tr"}),
     ],
+    ids=[
+        "ols",
+        "far response",
+        "CR2",
+        "absorbed",
+        "cluster dummies",
+        "period dummies",
+        "logit",
+        "mnlogit",
+    ],
 )
 def test_rounding_error_is_no_variance(units, model, formula, options):
     with pytest.warns(rf.RegressionWarning, match="cannot be estimated.*too few"):

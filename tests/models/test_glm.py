@@ -8,7 +8,7 @@ import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from scipy import optimize
-from support import R, close
+from support import SMALL, R, close
 
 import regformula as rf
 
@@ -103,9 +103,12 @@ def test_discrete_models_match_statsmodels(panel, name, response, offset):
         lambda t, **o: rf.glm("pos ~ x + g", t, "gamma", "log", var_weights="w", **o),
         lambda t, **o: rf.glm("k ~ x + g", t, "negative_binomial", **o),
     ],
+    ids=["ols", "logit", "gamma", "negative binomial"],
 )
 @pytest.mark.parametrize(
-    "options", [{}, {"cov_type": "HC1"}, {"cov_type": "HC3"}, {"cluster": "state"}]
+    "options",
+    [{}, {"cov_type": "HC1"}, {"cov_type": "HC3"}, {"cluster": "state"}],
+    ids=["classical", "HC1", "HC3", "clustered"],
 )
 def test_frequency_weights_equal_repeated_rows(panel, make, options):
     weighted = make(panel, freq_weights="f").fit(**options)
@@ -118,7 +121,7 @@ def test_frequency_weights_equal_repeated_rows(panel, make, options):
 def test_binomial_responses(d, panel):
     for response in (d.b, d.b == 1, d.b.map({0: "no", 1: "yes"})):
         res = rf.logit("v ~ x", d.assign(v=response)).fit()
-        close(res.params, [-2.1443982194, 0.329907418369])
+        close(res.params, SMALL["logit b ~ x"])
     assert "The event is v = yes." in res.summary2().notes
     counts = rf.logit("cbind(s, r) ~ x", panel).fit()
     shares = rf.logit("s / (s + r) ~ x", panel, weights="s + r").fit()
@@ -156,7 +159,7 @@ def test_complete_separation(d, panel, model):
 
 @pytest.mark.parametrize("case", R["firth"], ids=lambda case: case["formula"])
 def test_firth_matches_logistf(d, case):
-    close(rf.logit("x > 6 ~ x", d).fit(method="firth").params, [-6.03083609169, 0.927820937184])
+    close(rf.logit("x > 6 ~ x", d).fit(method="firth").params, SMALL["Firth x > 6 ~ x"])
     res = rf.logit(case["formula"], rf.datasets.load(case["data"])).fit(method="firth")
     close([res.params, res.bse], [case["params"], case["bse"]], 1e-8)
     close(res.conf_int(method="profile").T, [case["low"], case["high"]], 1e-6)
@@ -166,7 +169,8 @@ def test_partial_separation(d):
     d.loc[d.g == "c", "b"] = 1
     with pytest.warns(rf.RegressionWarning, match=r"Separation: 3 rows.*g\[T.c\]"):
         res = rf.logit("b ~ g", d).fit(cov_type="HC0")
-    close(res.params, [-0.405465108108, 0.405465108108, np.inf])
+    # The odds are 2 to 3 in level a, and even in level b.
+    close(res.params, [np.log(2 / 3), np.log(3 / 2), np.inf])
     assert list(res.pvalues.isna()) == [False, False, True]
     close(res.predict({"g": list("abc")}), [0.4, 0.5, 1])
 
@@ -298,6 +302,7 @@ def test_missing_statistics_name_the_nearest(d):
         lambda t: rf.glm("k * 1e13 ~ g", t, "quasipoisson"),
         lambda t: rf.glm("k ~ g", t.iloc[[0, 3, 4, 4]], "quasipoisson"),
     ],
+    ids=["many trials", "large frequencies", "large units", "four rows"],
 )
 def test_separation_whatever_the_weights_and_units(make):
     data = pd.DataFrame({"g": list("aabbc"), "k": [1, 2, 0, 3, 0]})

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from support import close, exact_least_squares
+from support import SMALL, close, exact_least_squares
 
 import regformula as rf
 
@@ -60,6 +60,14 @@ def powers(x, exponents):
         (2000, 15, [0, 4, 3, 2, 1]),
         (50, 5, [0, 1, 3, 5, 6]),
     ],
+    ids=[
+        "quartic in years",
+        "eighth degree in years",
+        "cubic in seconds",
+        "tenth degree",
+        "descending powers",
+        "powers with gaps",
+    ],
 )
 def test_hard_polynomials(seed, centre, spread, exponents):
     random = np.random.default_rng(seed)
@@ -104,10 +112,10 @@ def test_large_residuals_beside_small_coefficients():
 def test_pitfalls_of_scale(d):
     close(
         rf.ols("I(y + 100) ~ gdp", d.assign(gdp=1e14 * d.x)).fit().params,
-        [99.9787878788, 1.48916083916e-14],
+        [SMALL["y ~ x"][0] + 100, SMALL["y ~ x"][1] / 1e14],
     )
     res = rf.ols("y ~ yr + I(yr**2) + I(yr**3)", d.assign(yr=d.x + 2010)).fit()
-    close(res.params, [-77715462.824, 115782.11274, -57.498717949, 0.0095182595183])
+    close(res.params, exact_least_squares(powers(range(2011, 2023), range(4)), d.y)[0])
     plain = smf.ols("y ~ x + I(x**2) + I(x**3)", d).fit()
     close(res.f_test("yr, I(yr**2), I(yr**3)").fvalue, plain.fvalue)
     close(res.get_prediction().se_mean, plain.get_prediction().se_mean)
@@ -121,6 +129,7 @@ def test_pitfalls_of_scale(d):
         lambda t: rf.glm("pos ~ x * z + g", t, "gamma"),
         lambda t: rf.ols("y ~ x * z + g | firm + year", t),
     ],
+    ids=["ols", "logit", "gamma", "absorbed"],
 )
 def test_units_change_nothing(panel, make):
     plain, scaled = (
@@ -146,11 +155,20 @@ def test_units_change_nothing(panel, make):
         (lambda d: 0.1, "s = 0.1"),
         (lambda d: 0, "s is 0 in every row"),
     ],
+    ids=[
+        "a sum",
+        "other units",
+        "a far origin",
+        "rounded to float32",
+        "rounded to 15 digits",
+        "a constant",
+        "zeros",
+    ],
 )
 def test_collinear_columns(d, column, relation):
     with pytest.warns(rf.RegressionWarning, match="Aliased"):
         res = rf.ols("y ~ x + z + s", d.assign(s=column)).fit()
-    close(res.params, [-1.86413362702, 1.08549615471, 1.37438213992, np.nan])
+    close(res.params, [*SMALL["y ~ x + z"], np.nan])
     close(res.bse[:3], smf.ols("y ~ x + z", d).fit().bse)
     assert (res.df_resid, res.df_model) == (9, 2)
     assert f": {relation}." in res.summary2().notes[-1]
@@ -179,7 +197,7 @@ def test_nested_dummies(panel):
 
 def test_zero_weights_are_not_counted(d):
     res = rf.wls("y ~ x", d, weights=d.w * (d.index >= 4)).fit()
-    close([res.df_resid, *res.bse], [6, 3.78841810395, 0.417958586999])
+    close([res.df_resid, *res.bse], [6, *SMALL["errors without the first four rows"]])
     assert "4 rows with zero weight" in str(res)
     with pytest.raises(rf.DataError, match="negative in 5 rows"):
         rf.wls("y ~ x", d, weights="w - 2")
@@ -194,6 +212,7 @@ def test_zero_weights_are_not_counted(d):
         (lambda d: d[:3], "no more rows", 1),
         (lambda d: d[:2], "no more rows", 1),
     ],
+    ids=["constant response", "perfect fit", "as many rows as columns", "fewer rows than columns"],
 )
 def test_what_is_undefined_is_nan(d, change, note, rsquared):
     with pytest.warns(rf.RegressionWarning) as caught:
