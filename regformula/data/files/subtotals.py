@@ -42,7 +42,7 @@ def possible_runs(columns: Mapping[str, Array]) -> Iterator[Run]:
 
 def _matches(numbers: Array, sums: Array) -> list[int]:
     is_match = np.abs(sums - numbers) < LOOSELY_CLOSE * np.abs(numbers)
-    return np.flatnonzero(is_match)[:_MOST_MATCHES].tolist()
+    return [int(i) for i in np.flatnonzero(is_match)[:_MOST_MATCHES]]
 
 
 def is_subtotal(
@@ -58,10 +58,10 @@ def is_subtotal(
         named = named.difference(*map(_total_words, parts))
         if named and len(row.filled) < min(len(part.filled) for part in parts):
             return True
-        # Official tables have whole rows with labels such as sex = "Total". If that column is in
+        # Official tables have whole rows with a label such as sex = "Total". If that column is in
         # use, the label shows in the output or is left out by a subset.
         if named and len(parts) > 1:
-            return named.isdisjoint(used)
+            return not any(i in used and row.cells[i].lower() == "total" for i in named)
     return _is_proved_by_numbers(run, columns)
 
 
