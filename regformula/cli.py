@@ -13,6 +13,8 @@ from typing import Any, TextIO
 import regformula as rf
 from regformula import scoring
 from regformula.core.grouped import GroupEffects
+from regformula.data.opening import open_source
+from regformula.interface.functions import expect_clusters
 from regformula.interface.result import fit_of
 from regformula.saving.file import replace_file
 
@@ -164,7 +166,9 @@ def _run(args: argparse.Namespace) -> str:
     settings: dict[str, Any] = {"method": "firth"} if args.firth else {}
     if levels := options.pop("q", None):
         settings["q"] = levels if len(levels) > 1 else levels[0]
-    made = getattr(rf, model)(args.formula, _data(args.data), env={}, **options)
+    data = open_source(_data(args.data), f"{args.formula} {args.controls or ''}")
+    expect_clusters(data, args.cluster or [])
+    made = getattr(rf, model)(args.formula, data, env={}, **options)
     result = made.fit(cov_type=args.cov_type, cluster=args.cluster, **settings)
     if args.save:
         _check_is_not_input(args.save, args.data)

@@ -51,9 +51,15 @@ class Reader:
         What messages call the source.
     names : list of str
         The names of all columns.
+
+    Attributes
+    ----------
+    clusters : sequence of str
+        Columns of labels that a fit will ask for, and that are read along with the model's.
     """
 
     in_memory = False
+    clusters: Sequence[str] = ()
 
     def __init__(self, label: str, names: Sequence[str]) -> None:
         self.label, self.names = label, list(names)
@@ -72,7 +78,7 @@ class Reader:
 
     def load(self, columns: Sequence[str], labels: Sequence[str] = ()) -> Source:
         """Read the columns into memory, or past the limit into a temporary file."""
-        uses = _uses_of(columns, labels) or _uses_of(self.names[:1], ())
+        uses = _uses_of(columns, [*labels, *self.clusters]) or _uses_of(self.names[:1], ())
         kept = self.read(uses, VALUES_IN_MEMORY)
         if kept.spill is None:
             return Loaded(self, uses, kept.whole())

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import inspect
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from regformula.core.estimate import Estimator
 from regformula.data.opening import open_source
+from regformula.data.reader import Reader
+from regformula.data.source import Source
 from regformula.design.request import expand
 from regformula.expressions.scope import Scope
 from regformula.interface.model import Model
-from regformula.interface.options import Options, make_request
+from regformula.interface.options import Options, as_groups, make_request
 
 F = TypeVar("F", bound=Callable[..., Model])
 
@@ -52,6 +54,14 @@ def make_model(formula: str, data: object, estimator: Estimator, options: Option
     source = open_source(data, formula)
     request, source = make_request(expand(formula, source), source, options)
     return Model(formula, request, source, Scope.of(options.get("env")), estimator)
+
+
+def expect_clusters(source: Source, clusters: Sequence[str]) -> None:
+    """Have a file or a query read the columns of some clusters along with the model's."""
+    if isinstance(source, Reader):
+        terms = [term for text in clusters for term in as_groups("cluster", text, source)[0]]
+        labels = [variable.label for term in terms for variable in term]
+        source.clusters = [label for label in labels if label in source]
 
 
 def model_function(function: F) -> F:

@@ -3,6 +3,7 @@
 import errno
 import gc
 import io
+import json
 import pickle
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ import statsmodels.formula.api as smf
 from support import close
 
 import regformula as rf
+from regformula import cli
 from regformula.data import reader
 
 
@@ -59,6 +61,19 @@ def test_a_late_column_finds_its_rows_in_another_order(panel):
     ours = rf.ols("y ~ x + g", shuffling_query(panel, [])).fit(cluster="firm")
     theirs = smf.ols("y ~ x + g", panel).fit(cov_type="cluster", cov_kwds={"groups": panel.firm})
     close(ours.bse[theirs.bse.index], theirs.bse)
+
+
+@pytest.mark.usefixtures("either_size")
+@pytest.mark.parametrize("clusters", [["firm"], ["state^year"], ["firm", "year"]], ids=" ".join)
+def test_the_command_reads_its_clusters_with_the_rest(panel, path, clusters, monkeypatch, capsys):
+    readings, read = [], reader.Reader.read
+    monkeypatch.setattr(reader.Reader, "read", lambda *args: readings.append(1) or read(*args))
+    flags = [f"--cluster={cluster}" for cluster in clusters]
+    assert cli.main(["y ~ x + year", str(path), "--format=json", *flags]) == 0
+    assert len(readings) == 1
+    printed = json.loads(capsys.readouterr().out)["coefficients"]
+    in_memory = rf.ols("y ~ x + year", panel).fit(cluster=clusters)
+    close(printed["x"]["std_error"], in_memory.bse["x"])
 
 
 def test_a_late_column_of_other_rows_is_refused(panel):
