@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -25,12 +25,29 @@ def terms_in_patsy_order(fit: Fit) -> list[Term]:
     return [term for group in groups.values() for term in group]
 
 
-def names_in_patsy_order(fit: Fit) -> list[str]:
-    """Return the names of the reported parameters, in the order that statsmodels has them."""
+def _columns_in_patsy_order(fit: Fit) -> list[str]:
     layout = fit.design.layout
     spans = [layout.spans[term_label(term)] for term in terms_in_patsy_order(fit)]
-    columns = [layout.names[i] for span in spans for i in span if layout.names[i] in fit.names]
+    return [layout.names[i] for span in spans for i in span]
+
+
+def names_in_patsy_order(fit: Fit) -> list[str]:
+    """Return the names of the reported parameters, in the order that statsmodels has them."""
+    columns = [name for name in _columns_in_patsy_order(fit) if name in fit.names]
     return columns + [name for name in fit.names if name not in columns]
+
+
+def check_positions(fit: Fit, atexog: Mapping[int | str, Any]) -> None:
+    """Raise if a position in ``atexog`` is one column here and another in statsmodels."""
+    ours, theirs = fit.design.layout.names, _columns_in_patsy_order(fit)
+    for key, value in atexog.items():
+        is_position = not isinstance(key, str) and -len(theirs) <= key < len(theirs)
+        if is_position and ours[int(key)] != theirs[int(key)]:
+            here, there = ours[int(key)], theirs[int(key)]
+            raise Error(
+                f"Position {key} in atexog= is ambiguous: it is {here!r} here, but {there!r} in "
+                f"statsmodels. Give the name, as in atexog={{{there!r}: {value}}}."
+            )
 
 
 def labels_from(fit: Fit, xname: Sequence[str] | None, yname: str | None) -> dict[str, str]:
@@ -109,6 +126,14 @@ class DesignInfo:
     def slice(self, term: Any) -> Any:
         """Return the columns of a term, or of its name."""
         return self.term_name_slices[term] if isinstance(term, str) else self.term_slices[term]
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(
+                f"This design_info has no {name}, since patsy did not build the design. Give new "
+                "rows to res.predict(), or use res.to_statsmodels().model.data."
+            )
 
 
 def effects(fit: Fit) -> Array:

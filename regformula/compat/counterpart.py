@@ -35,7 +35,8 @@ def quietly() -> Iterator[None]:
 
 def twin_of(fit: Fit) -> Twin:
     """Return a fit's twin, or raise."""
-    return fit.require(Twin, "twin in statsmodels", "Use the result's own methods.")
+    instead = "Use the result's own methods, such as anova() and diagnostics(), or rf.compare."
+    return fit.require(Twin, "twin in statsmodels", instead)
 
 
 class Built(NamedTuple):

@@ -180,8 +180,9 @@ def _check_is_plain(fit: Fit, name: str) -> None:
     """Raise unless there is a finite parameter for each column, as statsmodels' tools assume."""
     if list(fit.names) != fit.design.layout.names or not np.isfinite(fit.params).all():
         raise AttributeError(
-            f"This fit has no {name}, since its parameters are not one finite number for each "
-            "column. Use the result's own anova(), get_influence() and plot(), or to_statsmodels()."
+            f"This fit has no {name}, which needs one finite parameter for each column: nothing "
+            "absorbed, aliased or separated, and no further parameters. Use the result's own "
+            "anova(), diagnostics(), get_influence() and plot(), or to_statsmodels()."
         )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Real
 
 import numpy as np
 import pandas as pd
@@ -68,7 +69,7 @@ class Quantities:
 
 def check_alpha(alpha: float) -> None:
     """Raise unless ``alpha`` is a significance level."""
-    if not 0 < alpha < 1:
+    if not isinstance(alpha, Real) or not 0 < alpha < 1:
         raise Error(f"alpha must be between 0 and 1, as 0.05 for a 95% interval, not {alpha}.")
 
 

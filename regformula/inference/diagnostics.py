@@ -66,7 +66,6 @@ class Diagnostics(Capability, ABC):
 
 def diagnostics(fit: Fit, lags: int) -> pd.DataFrame:
     """Return the tests that suit the model."""
-    fit.design.held(_NEED)
     if own := fit.find(Diagnostics):
         tests = own.tests(fit, lags)
     elif fit.link.name == "identity" and "whitened" in kinds_of(fit):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -138,3 +139,13 @@ class Influence:
             "dffits": self._dffits,
         }
         return pd.DataFrame(columns, self._fit.design.index)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("_") or hasattr(type(self), name):
+                return object.__getattribute__(self, name)
+            raise AttributeError(
+                f'Influence has no {name}. See summary_frame() and res.plot("diagnostics"), or for '
+                "statsmodels' other measures res.to_statsmodels().get_influence()."
+            )

@@ -25,7 +25,22 @@ _RENAMED = {
     "pseudo_rsquared": "prsquared",
     "resid_dev": "resid_deviance",
     "bic_llf": "bic",
+    "t_test_pairwise": 'means("g", pairwise=True)',
+    "mle_retvals": "converged",
+    "cov_kwds": "cov_type, and the summary's notes",
+    "get_hat_matrix_diag": "get_influence().hat_matrix_diag",
+    "plot_added_variable": 'partial("x").plot()',
+    "remove_data": "save(), which keeps no rows",
+    # What only statsmodels' own results have.
+    **{
+        name: f"to_statsmodels().{name}"
+        for name in (
+            "eigenvals info_criteria el_test get_distribution score_test plot_partial_residuals "
+            "plot_ceres_residuals get_diagnostic"
+        ).split()
+    },
 }
+_OTHER_RESIDUALS = "See resid, or for statsmodels' other kinds to_statsmodels()."
 
 
 class Attributes(Statistics):
@@ -157,7 +172,7 @@ class Attributes(Statistics):
     def _residuals(self, kind: str, name: str) -> pd.Series:
         kinds = kinds_of(self._fit)
         if kind not in kinds:
-            raise self._lacks(name, "See resid." if "response" in kinds else "See predict().")
+            raise self._lacks(name, _OTHER_RESIDUALS if "response" in kinds else "See predict().")
         return prediction.labelled_residuals(self._fit, kind)
 
     @property

@@ -221,6 +221,11 @@ class Model:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
+            if name == "fit_regularized":
+                raise AttributeError(
+                    "There are no penalised fits here but Firth's. For statsmodels' own, use "
+                    "fit().to_statsmodels().model.fit_regularized()."
+                )
             if name not in MODEL_ATTRIBUTES:
                 return object.__getattribute__(self, name)
             if self._fit is None:

@@ -23,6 +23,19 @@ from regformula.report.summary import coefficient_table
 _HEADINGS = {"dydx": "dy/dx", "eyex": "d(lny)/d(lnx)", "dyex": "dy/d(lnx)", "eydx": "d(lny)/dx"}
 
 
+def _as_coefficient(effect: str, columns: list[str]) -> str:
+    """Return a level's effect under its dummy's name: "C(g)[T.b]" for "g[T.b]"."""
+    variable, is_level, level = effect.partition("[T.")
+    if not is_level or effect in columns:
+        return effect
+    for column in columns:
+        factor, _, its_level = column.partition("[T.")
+        is_alone = factor == f"C({variable})" or factor.startswith(f"C({variable}, ")
+        if is_alone and its_level == level:
+            return column
+    return effect
+
+
 class Margins:
     """The marginal effect of each variable.
 
@@ -46,9 +59,8 @@ class Margins:
     ) -> None:
         self._fit, self._at, self._method = fit, at, method
         self._outcomes = list(fit.predictor().outcomes)
-        self.names, self._effects, self._note = marginal_effects(
-            fit, at, method, atexog, dummy, count
-        )
+        names, self._effects, self._note = marginal_effects(fit, at, method, atexog, dummy, count)
+        self.names = [_as_coefficient(name, fit.design.layout.names) for name in names]
         self.margeff = self._shaped(self._effects.values)
         self.margeff_se = self._shaped(self._effects.errors)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -56,6 +57,16 @@ class Report:
     def as_markdown(self) -> str:
         """Return Markdown, with pipe tables."""
         return render.markdown(self.title, self.blocks, self.notes)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name in ("as_csv", "add_extra_txt", "add_text"):
+                raise AttributeError(
+                    f"A report has no {name}. Each of its tables is a DataFrame, as in "
+                    "tables[1].to_csv(). statsmodels' own is res.to_statsmodels().summary()."
+                )
+            return object.__getattribute__(self, name)
 
     def __repr__(self) -> str:
         return self.as_text()

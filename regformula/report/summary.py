@@ -38,7 +38,7 @@ def summary2(fit: Fit, date: datetime, style: Style) -> Report:
     return Report(title, blocks + _own_tables(fit, style), _notes(fit, style))
 
 
-def classic(fit: Fit, date: datetime, style: Style) -> Report:
+def classic(fit: Fit, date: datetime, style: Style, slim: bool = False) -> Report:
     """Return the same content in the layout of statsmodels' ``summary``."""
     layout = layout_of(fit)
     lines = _Lines(fit, layout, date, style, is_classic=True)
@@ -47,7 +47,7 @@ def classic(fit: Fit, date: datetime, style: Style) -> Report:
         Table.of_pairs(left + right, "lr", len(left)),
         coefficient_table(_names(fit, style), fit.coefficients, style, ("coef", "std err"), "%.3f"),
     ]
-    if footer := lines.of(layout.footer):
+    if not slim and (footer := lines.of(layout.footer)):
         blocks.append(Table.of_pairs(footer, "lr"))
     name = layout.classic_title or fit.name
     title = f"{name} Regression Results" if style.title is None else style.title

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from regformula.compat.columns import check_positions
 from regformula.core.fit import Fit
 from regformula.errors import Error
 from regformula.inference import (
@@ -74,12 +75,15 @@ class EffectMethods:
         method : {"dydx", "eyex", "dyex", "eydx"}
             An "e" takes the logarithm of the mean or of the column, for an elasticity.
         atexog : dict, optional
-            Values for some columns, by name or by position in ``params``.
+            Values for some columns, by name. A position will do where statsmodels has the same
+            column there.
         dummy : bool
             Give a 0/1 column its change instead of its derivative.
         count : bool
             Give a column of counts half the change from one less to one more.
         """
+        if isinstance(atexog, Mapping):
+            check_positions(self._fit, atexog)
         return Margins(self._fit, at, method, atexog, dummy, count)
 
     def means(

@@ -67,11 +67,15 @@ class OutputMethods:
         *,
         xname: Sequence[str] | None = None,
         yname: str | None = None,
+        slim: bool = False,
     ) -> Report:
-        """Return the summary in statsmodels' classic layout. The arguments are `summary2`'s."""
+        """Return the summary in statsmodels' classic layout.
+
+        ``slim`` leaves out the tests of the residuals. The other arguments are `summary2`'s.
+        """
         labels = labels_from(self._fit, xname, yname) | dict(labels or {})
         return summary.classic(
-            self._fit, self._date, Style(alpha, float_format, stars, title, labels)
+            self._fit, self._date, Style(alpha, float_format, stars, title, labels), slim
         )
 
     def equation(self, digits: int = 4) -> Equation:

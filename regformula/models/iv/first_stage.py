@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -29,7 +30,7 @@ def first_stage(fit: Fit, name: str) -> Fit:
     if isinstance(table, InMemory):
         table = replace(table, rows=as_response.of(table.rows))
     elif isinstance(table, Streamed):
-        table = replace(table, evaluate=as_response.after(table.evaluate))
+        table = replace(table, evaluate=partial(as_response.of_chunk, table.evaluate))
     origin = design.origin and replace(design.origin, schema=schema)
     return alike(Fit.of(LeastSquares(), Design(table, Basis.of(Shift(schema.layout)), origin)), fit)
 
@@ -68,11 +69,8 @@ class _AsResponse:
             response[... if rows.positions is None else rows.positions] = values
         return replace(rows, response=response, offset=None)
 
-    def after(
-        self, evaluate: Callable[[Chunk], tuple[Rows, Tally]]
-    ) -> Callable[[Chunk], tuple[Rows, Tally]]:
-        def evaluated(chunk: Chunk) -> tuple[Rows, Tally]:
-            rows, tally = evaluate(chunk)
-            return self.of(rows), tally
-
-        return evaluated
+    def of_chunk(
+        self, evaluate: Callable[[Chunk], tuple[Rows, Tally]], chunk: Chunk
+    ) -> tuple[Rows, Tally]:
+        rows, tally = evaluate(chunk)
+        return self.of(rows), tally
