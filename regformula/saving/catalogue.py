@@ -28,6 +28,7 @@ from regformula.inference.shapes import ByOutcome
 from regformula.numerics.absorbed import Absorbed, Cells
 from regformula.numerics.cone import Cone
 from regformula.numerics.factorization import NullSpace
+from regformula.numerics.recession import JointSeparation
 from regformula.numerics.separation import Separation
 from regformula.records import named, record
 from regformula.report.equation import LeftSides
@@ -123,7 +124,7 @@ record(
 record(
     "null-space",
     "shift",
-    columns="int[directions]",
+    columns="int[aliased]",
     vectors="float[raw, directions]",
     sizes="float[raw]",
     noise="float[directions]",
@@ -131,6 +132,7 @@ record(
 )(NullSpace)
 record("cone", rays="float[rays, directions]", direction="float[directions]")(Cone)
 record("separation", "null", "cone", "rows")(Separation)
+record("joint-separation", "null", "cone", "rows")(JointSeparation)
 record("cells", "label", "parts", "crossing", "keys")(Cells)
 record(
     "absorbed",

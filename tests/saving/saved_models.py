@@ -69,6 +69,7 @@ FITS = {
     "glm": lambda d: rf.glm("u ~ x", d, family="gamma", link="power(0.25)").fit(),
     "glm-trials": lambda d: rf.glm("cbind(c, t) ~ x", d, family="binomial").fit(),
     "mnlogit": lambda d: rf.mnlogit("m ~ x + g", d).fit(),
+    "mnlogit-separated": lambda d: rf.mnlogit("m ~ z + twice + x + sure", d).fit(),
     "ordinal": lambda d: rf.ordinal("m ~ x + g", d, link="probit").fit(),
     "negativebinomial": lambda d: rf.negativebinomial("c ~ x", d).fit(),
     "zeroinfl": lambda d: rf.zeroinfl("c ~ x | z + offset(log(u))", d).fit(),

@@ -14,7 +14,8 @@ from saved_models import DATA, FILES, FITS, PANEL
 from scipy import special
 
 import regformula as rf
-from regformula.records import RECORDS
+from regformula.numerics.separation import Separation
+from regformula.records import RECORD_OF, RECORDS
 from regformula.saving.fields import defaults_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::regformula.RegressionWarning")
@@ -81,6 +82,16 @@ def test_every_model_function_has_a_case():
 def test_every_field_of_a_record_is_saved_or_left_out_on_purpose():
     for tag, record in RECORDS.items():
         assert set(defaults_of(record.kind)) == {*record.fields, *record.left_out}, tag
+
+
+def test_every_predictor_and_separation_is_declared():
+    kinds, undeclared = [rf.Predictor, Separation], set()
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        is_ours = kind.__module__.startswith(("regformula.models", "regformula.numerics"))
+        if is_ours and not inspect.isabstract(kind) and kind not in RECORD_OF:
+            undeclared.add(kind.__name__)
+    assert not undeclared
 
 
 def test_the_manual_lists_every_record():
@@ -178,6 +189,7 @@ def test_a_loaded_fit_pickles_and_compares(reload):
     originals = [fitted(name) for name in ("ols", "logit", "mixedlm")]
     loaded = [pickle.loads(pickle.dumps(reload(result))) for result in originals]
     assert str(rf.compare(loaded)) == str(rf.compare(originals))
+    assert "cannot be checked" in " ".join(rf.compare(loaded[2:] * 2).notes)
     assert loaded[0].anova().equals(originals[0].anova())
     assert loaded[0].equation() == originals[0].equation()
 

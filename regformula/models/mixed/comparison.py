@@ -18,6 +18,7 @@ from regformula.core.comparisons import Comparisons
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.design.design import Design
+from regformula.design.rows import NoRows
 from regformula.errors import Error, warn
 from regformula.inference.annotated import AnnotatedFrame
 from regformula.inference.nesting import check_nested, same_rows
@@ -76,12 +77,16 @@ class LikelihoodRatios(Comparisons):
 
     def notes(self, fits: Sequence[Fit]) -> list[str]:
         """Say if the likelihoods that are shown do not compare."""
+        rule = (
+            "REML likelihoods, and their AIC and BIC, compare only between REML fits with the same "
+            "fixed effects"
+        )
+        is_loaded = any(isinstance(fit.design.table, NoRows) for fit in fits)
+        if is_loaded and all(fit.statistic("reml") for fit in fits):
+            return [f"{rule}, which cannot be checked without the rows."]
         if _likelihoods_compare(fits):
             return []
-        return [
-            "REML likelihoods, and their AIC and BIC, compare only between REML fits with the same "
-            "fixed effects, so these do not. Use fit(reml=False), or rf.anova."
-        ]
+        return [f"{rule}, so these do not. Use fit(reml=False), or rf.anova."]
 
 
 def _parameters(fit: Fit) -> int:
