@@ -16,7 +16,7 @@ import regformula as rf
 BY_POSITION = r"^HAC|Durbin-Watson|Breusch-Godfrey"
 BY_ROW = r"^(fitted values|residuals|influence)"
 # A Cox model's risks are relative to a row with each column at its mean, or an indicator at 0.
-RELATIVE_RISKS = r"^(predictions|intervals|fitted|slopes|(standardised )?means)"
+RELATIVE_RISKS = r"^(predictions|intervals|fitted|slopes|margins|(standardised )?means)"
 COEFFICIENTS = r"^(coefficients|HC\d|HAC|CR\d|clusters|two-way clusters|bootstrap)"
 
 
@@ -79,7 +79,7 @@ def grouped_counts(plain):
     grouped = plain.data.assign(events=trials.event.groupby(level=0).sum())
     formula = plain.formula.replace("event", "cbind(events, repeats - events)")
     # What takes a row as its unit differs: the saturated model, n, and the rows' own scores.
-    by_unit = r"^(statistics: (?!llr_pvalue|df_model)|HC|CR|HAC|residuals|influence)"
+    by_unit = r"^(statistics: (?!llr_pvalue|df_model)|HC|CR|HAC|residuals|influence|cross.*/nobs)"
     corrected_by_n = r"^(clusters|two-way clusters|clustered anova)"
     differ = f"{by_unit}|{corrected_by_n}|Overdispersion|/(df_resid|(resid_)?deviance|aic|bic|llf)$"
     return Pair(replace(plain, data=trials), replace(plain, formula=formula, data=grouped), differ)
@@ -100,7 +100,7 @@ def dummies(plain):
     # regressors alone. Two-way clusters then have fixest's correction, not statsmodels'.
     whole_model = r"^statistics: (df_model|fvalue|f_pvalue|llr_pvalue)|Breusch|White|RESET"
     differ = f"{whole_model}|^anova 1|^vif|^two-way"
-    errors = r"^(slopes|ratios|standardised).*/(std_error|statistic|p_value|conf_)"
+    errors = r"^(slopes|ratios|standardised|margins).*/(std_error|Std|statistic|p_value|conf_)"
     only_dummies = r"Intercept|C\((site|wave)\)"
     written_out = replace(plain, formula=formula)
     return Pair(written_out, plain, differ, only_dummies, errors, may_refuse=True)
@@ -153,6 +153,9 @@ def row_order(plain):
 def reference_level(plain):
     other = plain.with_columns(g=lambda d: pd.Categorical(d.g, list("cab")))
     differ = rf"{COEFFICIENTS}|g\[T|dfb_|^pairs|^vif"
+    if plain.kind.function is rf.mixedlm:
+        # Satterthwaite's df for several restrictions depend a little on how they are written.
+        differ += r"|^anova.*g/(df_denom|PR)|^joint test: p_value"
     if plain.kind.function is rf.coxph:
         differ += f"|{RELATIVE_RISKS}|hazards: (?!GLOBAL|g/)"
     return Pair(plain, other, differ)

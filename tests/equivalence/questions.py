@@ -15,7 +15,7 @@ STATISTICS = (
     "nobs df_resid df_model llf llnull aic bic deviance scale rsquared rsquared_adj prsquared "
     "fvalue f_pvalue llr_pvalue pearson_chi2 concordance"
 ).split()
-IN_UNITS_OF_X = re.compile(r"/(estimate|std_error|conf_low|conf_high)$")
+IN_UNITS_OF_X = re.compile(r"/(estimate|std_error|conf_low|conf_high|dy/dx|Std. Err.)$")
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,15 @@ def clustered_anova(res, writing):
     return res.model.fit(**writing.kind.fit, cluster="town").anova()
 
 
+def wild_test(res, writing):
+    clustered = res.model.fit(**writing.kind.fit, cluster="wave")
+    return {"p_value": clustered.wild_test(f"{terms_of_x(res)[-1]} = 0", weights="webb").pvalue}
+
+
+def survival(res, writing):
+    return res.survival(writing.new, times=2.5)
+
+
 QUESTIONS = {
     "coefficients": lambda res, _: res.tidy(),
     "statistics": statistics,
@@ -87,6 +96,11 @@ QUESTIONS = {
     "diagnostics": lambda res, _: res.diagnostics(),
     "influence": lambda res, _: res.get_influence().summary_frame(),
     "vif": lambda res, _: res.vif(),
+    "wild bootstrap": wild_test,
+    "survival": survival,
+    "variances": lambda res, _: res.variances(),
+    "margins": lambda res, _: res.get_margeff(dummy=True).summary_frame().iloc[:, :2],
+    "cross-validation": lambda res, _: res.cross_validate("wave"),
 }
 
 
