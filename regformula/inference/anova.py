@@ -185,11 +185,15 @@ def _wald_tests(fit: Fit, rows: list[_Row], kind: int, cov: Array | None) -> lis
 def _wald_test(fit: Fit, row: _Row, kind: int, cov: Array | None) -> Wald:
     part, label, left_out = row
     given = _without(fit, part, left_out)[0] if left_out else None
+    rows, targets = _without(fit, part, (label, *left_out))
     own = fit.find(TermHypotheses)
-    if own and (left_out or kind == 1) and not fit.working.main.null:
+    if own and (left_out or kind == 1):
         term = _without(fit, part, (label,))[0]
-        return fit.wald(own.restrictions(fit, term, term[:0] if given is None else given), cov=cov)
-    return fit.wald(*_without(fit, part, (label, *left_out)), given, cov)
+        others = term[:0] if given is None else given
+        # A term that is aliased with those left out has no restrictions of its own to adjust.
+        if len(term) and len(term) + len(others) == len(rows):
+            return fit.wald(own.restrictions(fit, term, others), cov=cov)
+    return fit.wald(rows, targets, given, cov)
 
 
 def _is_separated(fit: Fit, row: _Row) -> bool:

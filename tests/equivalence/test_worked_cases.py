@@ -131,3 +131,14 @@ def test_groups_in_a_formula_are_crossed_as_clusters_are(term, crossed):
 def test_a_sum_of_columns_does_not_name_groups(trial):
     with pytest.raises(rf.FormulaError, match=r"cluster\(a\^b\)"):
         rf.tobit("y ~ x + cluster(st + t)", trial)
+
+
+@pytest.mark.parametrize("kind", [1, 2])
+def test_an_aliased_column_changes_no_test_of_a_mixed_model(trial, kind):
+    """In lmerTest such a column is dropped before the fit."""
+    rows = trial.sample(170, random_state=0).assign(spare=1.0, y=lambda d: d.y + d.st)
+    ours, usual = (
+        rf.mixedlm(f"y ~ x * arm {more} + (1 | st)", rows).fit().anova(kind)
+        for more in ("+ spare", "")
+    )
+    close(ours.drop("spare"), usual, 1e-6)
