@@ -128,6 +128,7 @@ def table(random):
         "size": random.lognormal(size=ROWS),
         "site": site,
         "wave": wave,
+        "fold": np.arange(ROWS) % 3,
         "town": random.randint(0, 20, ROWS),
         "month": random.randint(0, 12, ROWS),
         "w": random.uniform(0.5, 2, ROWS),

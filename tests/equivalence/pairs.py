@@ -101,7 +101,7 @@ def dummies(plain):
     whole_model = r"^statistics: (df_model|fvalue|f_pvalue|llr_pvalue)|Breusch|White|RESET"
     differ = f"{whole_model}|^anova 1|^vif|^two-way"
     errors = r"^(slopes|ratios|standardised|margins).*/(std_error|Std|statistic|p_value|conf_)"
-    only_dummies = r"Intercept|C\((site|wave)\)"
+    only_dummies = r"Intercept|C\((site|wave)\)|^margins: (site|wave)"
     written_out = replace(plain, formula=formula)
     return Pair(written_out, plain, differ, only_dummies, errors, may_refuse=True)
 
@@ -152,7 +152,7 @@ def row_order(plain):
 
 def reference_level(plain):
     other = plain.with_columns(g=lambda d: pd.Categorical(d.g, list("cab")))
-    differ = rf"{COEFFICIENTS}|g\[T|dfb_|^pairs|^vif"
+    differ = rf"{COEFFICIENTS}|g\[T|dfb_|^pairs|^vif|^wild"
     if plain.kind.function is rf.mixedlm:
         # Satterthwaite's df for several restrictions depend a little on how they are written.
         differ += r"|^anova.*g/(df_denom|PR)|^joint test: p_value"

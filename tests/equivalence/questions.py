@@ -100,7 +100,7 @@ QUESTIONS = {
     "survival": survival,
     "variances": lambda res, _: res.variances(),
     "margins": lambda res, _: res.get_margeff(dummy=True).summary_frame().iloc[:, :2],
-    "cross-validation": lambda res, _: res.cross_validate("wave"),
+    "cross-validation": lambda res, _: res.cross_validate("fold"),
 }
 
 

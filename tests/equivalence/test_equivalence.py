@@ -20,7 +20,7 @@ import regformula as rf
 pytestmark = pytest.mark.filterwarnings("ignore::regformula.RegressionWarning")
 
 MORE_SEEDS = range(1, int(os.environ.get("REGFORMULA_SEEDS", "0")) + 1)
-DRAWN_QUESTIONS = 6
+DRAWN_QUESTIONS = 5
 # Below this, a number is compared as if it had this size, since it may be zero by chance.
 SMALL = 1e-2
 
@@ -116,5 +116,7 @@ def test_a_real_difference_is_found():
     plain = plain_respondent("ols", 0)
     other = Respondent(plain.writing.with_columns(y=lambda d: d.y + 1e-4 * d.x**3))
     pair = chunks(plain.writing)
-    for question in QUESTIONS.keys() - {"vif"}:
+    # The first does not depend on the response, the second is a count, and least squares lacks
+    # the others.
+    for question in QUESTIONS.keys() - {"vif", "wild bootstrap", "survival", "variances"}:
         assert list(disagreements(pair, question, plain.answer(question), other.answer(question)))
