@@ -34,6 +34,14 @@ _STEP = 1e-2
 _INFORMATION_RATIO = 1.2
 # The share of an offset that its column may fail to make up for. It leaves room for a penalty.
 _OFFSET_LEFT = 0.1
+# The share of any value that may be rounding error, however the estimator computes.
+_ROUNDING = 1e-9
+# How far rounding may take a correlation matrix from symmetry, or an eigenvalue below zero.
+_CORRELATION = 1e-6
+# The relative difference allowed between a fitted value and the prediction of the same row.
+_SAME_PREDICTION = 1e-7
+# A central difference steps by this share of a linear predictor, taken to be at least so large.
+_STEP, _SMALLEST_PREDICTOR = 1e-6, 1e-3
 
 
 def check_estimator(
@@ -131,7 +139,9 @@ def _difference(first: Result, second: Result, with_errors: bool = True) -> str:
     one, other = fit_of(first), fit_of(second)
     if not one.names.equals(other.names):
         return "the parameters have other names"
-    allowed = _TOLERANCE * np.nan_to_num(one.bse) + 1e-9 * np.nan_to_num(abs(one.params), posinf=0)
+    allowed = _TOLERANCE * np.nan_to_num(one.bse) + _ROUNDING * np.nan_to_num(
+        abs(one.params), posinf=0
+    )
     pairs = {"estimate": (one.params, other.params), "standard error": (one.bse, other.bse)}
     for what, (ours, theirs) in list(pairs.items())[: 2 if with_errors else 1]:
         differs = ~np.isclose(ours, theirs, rtol=0, atol=allowed, equal_nan=True)
@@ -146,9 +156,11 @@ def _covariance(trial: _Trial) -> str:
     known = cov.diagonal() > 0
     errors = np.sqrt(cov.diagonal()[known])
     correlations = cov[np.ix_(known, known)] / errors / errors[:, None]
-    if not np.allclose(correlations, correlations.T, atol=1e-6):
+    if not np.allclose(correlations, correlations.T, atol=_CORRELATION):
         return "it is not symmetric"
-    if (cov.diagonal() < 0).any() or np.linalg.eigvalsh(correlations).min(initial=0) < -1e-6:
+    if (cov.diagonal() < 0).any() or np.linalg.eigvalsh(correlations).min(
+        initial=0
+    ) < -_CORRELATION:
         return "it gives some combination a negative variance"
     return ""
 
@@ -265,12 +277,16 @@ def _prediction_derivatives(trial: _Trial) -> str:
     eta = fit.design.collect(fit.linear)[:, :100]
     eta = eta[:, np.isfinite(eta).all(axis=0)]
     # Each predictor moves by a small share of its own size, whatever its units.
-    steps = np.diag(1e-6 * np.abs(eta).max(axis=1, initial=0).clip(min=1e-3))[:, :, None]
+    steps = np.diag(_STEP * np.abs(eta).max(axis=1, initial=0).clip(min=_SMALLEST_PREDICTOR))[
+        :, :, None
+    ]
     for which, predictor in fit.predictors.items():
         gradient = predictor.gradient(eta)
         for k, step in enumerate(steps):
             rise = (predictor.values(eta + step) - predictor.values(eta - step)) / 2
-            size = np.abs(rise).max(initial=0) + 1e-9 * np.abs(predictor.values(eta)).max(initial=0)
+            size = np.abs(rise).max(initial=0) + _ROUNDING * np.abs(predictor.values(eta)).max(
+                initial=0
+            )
             if np.abs(gradient[:, k] * step[k] - rise).max(initial=0) > _TOLERANCE * size:
                 return f"the gradient of {which!r} is not its numeric gradient"
     return ""
@@ -282,7 +298,7 @@ def _predictions(trial: _Trial) -> str:
     size = float(np.nanmax(np.abs(old.to_numpy())))
     if not np.isfinite(size):
         return "they are not finite, as with a wrong link"
-    if np.allclose(old, new, rtol=1e-7, atol=1e-9 * size, equal_nan=True):
+    if np.allclose(old, new, rtol=_SAME_PREDICTION, atol=_ROUNDING * size, equal_nan=True):
         return ""
     return "the fitted values are not the predictions of the same rows given as new data"
 

@@ -53,7 +53,7 @@ def warn(message: str) -> None:
     warnings.warn(message, RegressionWarning, stacklevel=calling_frame()[1] + 1)
 
 
-def listing(items: Iterable[Any], most: int = 8, quote: bool = True) -> str:
+def listing(items: Iterable[object], most: int = 8, quote: bool = True) -> str:
     """Join the first few items for a message."""
     shown = [
         repr(str(item)) if quote and isinstance(item, str) else str(item)
@@ -79,7 +79,7 @@ def closest(name: str, candidates: Iterable[str]) -> str:
     return f"Choose from {listing(folded.values(), 12)}." if folded else ""
 
 
-def choose(what: str, value: Any, options: Iterable[Any]) -> None:
+def choose(what: str, value: object, options: Iterable[object]) -> None:
     """Raise unless ``value`` is one of ``options``."""
     options = list(options)
     if value not in options:

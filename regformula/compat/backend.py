@@ -37,6 +37,10 @@ _THROUGH_KWARGS = frozenset("cov_type cov_kwds use_t tol gtol atol rtol tol_crit
 # Options that have a value for each parameter, or for none, however long they are.
 _NOT_BY_ROW = ("start_params", "alpha")
 _SANDWICHES = ("HC0", "HC1", "HC2", "HC3")
+# Predictions agree within the first share of themselves, or the second of the largest.
+_SAME_MEAN, _NEAR_ZERO = 1e-7, 1e-10
+# A mean this near the end of its range may belong to a separated row.
+_AT_THE_EDGE = 1e-6
 
 
 class Statsmodels:
@@ -182,7 +186,7 @@ class Statsmodels:
         with np.errstate(all="ignore"):
             for link in LINKS.values():
                 if predicted.shape == eta.shape and np.allclose(
-                    link.inverse(eta), predicted, 1e-7, 1e-10 * np.abs(predicted).max()
+                    link.inverse(eta), predicted, _SAME_MEAN, _NEAR_ZERO * np.abs(predicted).max()
                 ):
                     return link
         raise Error(
@@ -196,7 +200,7 @@ def _check_finite_optimum(design: Design, link: Link, means: Array) -> None:
         return
     is_binomial = link.limits[1] == 1
     room = np.minimum(means, 1 - means) if is_binomial else means / means.mean()
-    if room.min() < 1e-6:
+    if room.min() < _AT_THE_EDGE:
         family, link = family_of("binomial" if is_binomial else "poisson", link)
         search = Search(Likelihood(design.shifted(), family, link), maxiter=200, tol=1.0)
         if separation := search.optimum(*search.run(), observed=False).separation:

@@ -14,7 +14,6 @@ import numpy as np
 from scipy import special
 
 from regformula.data.values import Array
-from regformula.design.block import times
 
 if TYPE_CHECKING:
     from regformula.core.fit import Fit
@@ -33,7 +32,7 @@ def constant(fit: Fit) -> Array | None:
         return None
     if design.layout.has_intercept and design.basis.kept[0] == 0:
         return np.eye(1, width).ravel()
-    sums = design.reduce(lambda block: block.tdot(times(block.rows.weights, np.ones(block.size))))
+    sums = design.reduce(lambda block: block.tdot(block.weights))
     gram = design.gram()
     norms = np.where(gram.diagonal() > 0, np.sqrt(gram.diagonal()), 1)
     scaled = gram / norms / norms[:, None]

@@ -35,6 +35,7 @@ from regformula.design.design import Design
 from regformula.design.schema import Schema
 from regformula.design.stack import Stack
 from regformula.errors import Error, choose, count, warn
+from regformula.numerics.algebra import quadratic_forms
 from regformula.numerics.links import Link, link_of
 from regformula.numerics.restrictions import orthonormal, standardised
 
@@ -335,7 +336,7 @@ class Fit:
         unknown = self.covariance.unknown
         if unknown is None:
             return np.zeros(len(gradients), dtype=bool)
-        lengths = np.sqrt(np.einsum("ij,ij->i", gradients @ self.working.bread, gradients))
+        lengths = np.sqrt(quadratic_forms(self.working.bread, gradients))
         return np.asarray(np.abs(gradients @ unknown).max(axis=1) > _ORTHOGONAL * lengths)
 
 

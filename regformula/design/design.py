@@ -106,10 +106,16 @@ class Design:
         return cls(InMemory.of(rows), Basis.of(Shift(Layout(names, groups, spans, centres))))
 
     @property
+    def compiled_from(self) -> Origin:
+        """The `origin`, which only a design `of_arrays` lacks."""
+        if self.origin is None:
+            raise DataError("This design was made from arrays, so it has no formula and no data.")
+        return self.origin
+
+    @property
     def schema(self) -> Schema:
         """What was learned from the data."""
-        assert self.origin is not None
-        return self.origin.schema
+        return self.compiled_from.schema
 
     @property
     def layout(self) -> Layout:
@@ -263,6 +269,14 @@ class Design:
         self.check_unchanged()
         return self.table.rows.part(0, self.table.rows.size)
 
+    def in_memory(self, need: str) -> tuple[Frame, InMemory]:
+        """Return the data and the table of its fitted rows, or raise if either is not at hand."""
+        self.held(need)
+        source = self.compiled_from.source
+        if not (isinstance(source, Frame) and isinstance(self.table, InMemory)):
+            raise DataError(f"{need} needs the data that the model was fitted on.")
+        return source, self.table
+
     def check_unchanged(self) -> None:
         """Raise if the fitted rows lie in the user's memory, and that has been edited."""
         # Rows with no labels are new ones, or were taken from the fitted ones after this check.
@@ -301,9 +315,8 @@ class Design:
 
     def with_formula(self, formula: Formula) -> Design:
         """Compile another formula on the same data and options."""
-        assert self.origin is not None
-        request = replace(self.origin.request, formula=formula)
-        return Design.compile(request, self.origin.source, self.origin.scope)
+        origin = self.compiled_from
+        return Design.compile(replace(origin.request, formula=formula), origin.source, origin.scope)
 
     def __deepcopy__(self, memo: object) -> Design:
         # It never changes, and a copy would lose the data's other columns, as a pickle does.

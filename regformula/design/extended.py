@@ -13,6 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+from regformula.data.values import Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +26,7 @@ class DoubleDouble:
     low: Any
 
     @classmethod
-    def of(cls, value: Any) -> DoubleDouble:
+    def of(cls, value: DoubleDouble | ArrayLike) -> DoubleDouble:
         """Return a pair, or a float array as one."""
         if isinstance(value, DoubleDouble):
             return value
@@ -46,15 +49,15 @@ class DoubleDouble:
     def __neg__(self) -> DoubleDouble:
         return DoubleDouble(-self.high, -self.low)
 
-    def __add__(self, other: Any) -> DoubleDouble:
+    def __add__(self, other: DoubleDouble | ArrayLike) -> DoubleDouble:
         other = DoubleDouble.of(other)
         total = _two_sum(self.high, other.high)
         return _two_sum(total.high, total.low + (self.low + other.low))
 
-    def __sub__(self, other: Any) -> DoubleDouble:
+    def __sub__(self, other: DoubleDouble | ArrayLike) -> DoubleDouble:
         return self + -DoubleDouble.of(other)
 
-    def __mul__(self, other: Any) -> DoubleDouble:
+    def __mul__(self, other: DoubleDouble | ArrayLike) -> DoubleDouble:
         other = DoubleDouble.of(other)
         # Halves of 26 bits multiply without rounding (Dekker).
         (a, b), (c, d) = _halves(self.high), _halves(other.high)
@@ -62,7 +65,7 @@ class DoubleDouble:
         error = ((a * c - product) + a * d + b * c) + b * d
         return _two_sum(product, error + (self.high * other.low + self.low * other.high))
 
-    def __matmul__(self, other: Any) -> DoubleDouble:
+    def __matmul__(self, other: DoubleDouble | ArrayLike) -> DoubleDouble:
         """Multiply matrices by cutting them into slices so short that BLAS sums them exactly."""
         other = DoubleDouble.of(other)
         bits = _exact_bits(self.high.shape[1])
@@ -99,20 +102,20 @@ def _exact_bits(terms: int) -> int:
     return (52 - terms.bit_length()) // 2
 
 
-def _leading(values: Any, anchor: Any) -> Any:
+def _leading(values: Array, anchor: Array) -> Array:
     """Round values to the last bit of an anchor, which is a larger power of two."""
     rounded = values + anchor
     rounded -= anchor
     return rounded
 
 
-def _two_sum(a: Any, b: Any) -> DoubleDouble:
+def _two_sum(a: Array, b: Array) -> DoubleDouble:
     total = a + b
     part = total - a
     return DoubleDouble(total, (a - (total - part)) + (b - part))
 
 
-def _halves(value: Any) -> tuple[Any, Any]:
+def _halves(value: Array) -> tuple[Array, Array]:
     scaled = value * (2.0**27 + 1)
     high = scaled - (scaled - value)
     return high, value - high
@@ -123,7 +126,7 @@ def _power_of_two(size: Any) -> Any:
     return np.ldexp(np.sign(size), np.frexp(size)[1])
 
 
-def _slices(high: Any, low: Any, axis: int, bits: int) -> tuple[Any, Any, Any]:
+def _slices(high: Array, low: Array, axis: int, bits: int) -> tuple[Array, Array, Array]:
     """Return the first ``bits`` bits, the next, and the rest, on one scale along an axis."""
     largest = np.abs(high).max(axis=axis, keepdims=True, initial=0)
     anchor = _power_of_two(largest) * 2.0 ** (53 - bits)

@@ -183,8 +183,10 @@ def _beside_fitted_rows(item: Input, design: Design, new: Chunk) -> Value:
 
     Its values for the new rows mean what they did in the fit only if no row's value moves.
     """
-    assert design.origin is not None and design.origin.head is not None
-    old = design.origin.head
+    origin = design.compiled_from
+    old = origin.head
+    if old is None:
+        raise DataError(f"{item.label} may look at other rows, so it needs the fitted ones.")
 
     def stacked(*chunks: Chunk) -> Value:
         used = [Chunk({k: c.columns[k] for k in item.node.columns}, c.size) for c in chunks]
@@ -194,7 +196,7 @@ def _beside_fitted_rows(item: Input, design: Design, new: Chunk) -> Value:
     is_steady = (
         is_close(after[: old.size], before[new.size :])
         and is_close(after[old.size :], before[: new.size])
-        and is_close(after[: old.size], design.origin.foreign[item])
+        and is_close(after[: old.size], origin.foreign[item])
     )
     if not is_steady:
         raise DataError(

@@ -148,15 +148,14 @@ def panel_grid(fit: Fit) -> Grid | None:
 
 def _grid(fit: Fit, time: ArrayLike | None) -> Grid:
     """Return the fitted rows' units and periods: from ``panel=``, or as statsmodels takes them."""
-    origin, table, inputs = fit.design.origin, fit.design.table, fit.schema.inputs
-    if origin is None or not isinstance(origin.source, Frame) or not isinstance(table, InMemory):
-        raise DataError(f"{_NEED} needs the data in memory.")
+    source, table = fit.design.in_memory(_NEED)
+    inputs = fit.schema.inputs
     if (placed := panel_grid(fit)) is not None:
         if time is not None or inputs.clusters:
             raise Error("panel= already gives the units and times. Leave out the groups and time.")
         grid = placed
     elif time is not None:
-        values = _in_fitted_rows(time, origin.source, table)
+        values = _in_fitted_rows(time, source, table)
         with blaming("time"):
             periods = Clock.of(values).periods(values)
         # Without groups, a unit ends where time runs backwards.

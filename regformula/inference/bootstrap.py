@@ -1,4 +1,9 @@
-"""The pairs and cluster bootstrap, for any estimator."""
+"""The pairs and cluster bootstrap, for any estimator.
+
+Rows, or whole clusters, are drawn with replacement and the model is fitted to each sample. The
+covariance is that of the refitted coefficients (Efron 1979; for clusters, Cameron, Gelbach and
+Miller 2008).
+"""
 
 from __future__ import annotations
 
@@ -127,7 +132,7 @@ def _by_cluster(design: Design, codes: Array, clusters: int, random: np.random.G
     repeats = np.bincount(random.integers(clusters, size=clusters), minlength=clusters)[codes]
     positions = np.repeat(np.arange(rows.size), repeats)
     nested = [name for name, groups in rows.groups.items() if is_nested(groups, codes)]
-    if not nested or design.origin is None:
+    if not nested:
         return design.with_rows(rows.select(positions))
     drawn, schema = rows.select(positions).part(0, len(positions)), design.schema
     copy = np.arange(len(positions)) - np.repeat(repeats.cumsum() - repeats, repeats)
@@ -136,5 +141,7 @@ def _by_cluster(design: Design, codes: Array, clusters: int, random: np.random.G
         item = schema.inputs.groups[name]
         groups[name], levels[item] = pd.factorize(copy * len(schema.levels[item]) + groups[name])
         crossings.pop(item, None)
-    origin = replace(design.origin, schema=replace(schema, levels=levels, crossings=crossings))
+    origin = replace(
+        design.compiled_from, schema=replace(schema, levels=levels, crossings=crossings)
+    )
     return replace(design.with_rows(replace(drawn, groups=groups)), origin=origin)

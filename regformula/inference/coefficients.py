@@ -10,7 +10,7 @@ import pandas as pd
 from regformula.core.fit import Fit
 from regformula.core.predictor import ThroughLink
 from regformula.data.values import Array
-from regformula.design.block import Block, times
+from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.design.layout import Layout
 from regformula.errors import Error
@@ -92,11 +92,8 @@ def _deviations(design: Design) -> Array:
     def values(block: Block) -> Array:
         return np.vstack([block.dense(), block.response])
 
-    def weights(block: Block) -> Array:
-        return np.asarray(times(block.rows.weights, np.ones(block.size)))
-
-    sums, total = design.reduce(lambda b: (values(b) @ weights(b), weights(b).sum()), wide=True)
+    sums, total = design.reduce(lambda b: (values(b) @ b.weights, b.weights.sum()), wide=True)
     means = (sums / total)[:, None]
-    squares = design.reduce(lambda b: (values(b) - means) ** 2 @ weights(b), wide=True)
+    squares = design.reduce(lambda b: (values(b) - means) ** 2 @ b.weights, wide=True)
     deviations = np.sqrt(squares / total * design.nobs / (design.nobs - 1))
     return np.where(deviations > _CONSTANT * np.abs(means[:, 0]), deviations, 0.0)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from regformula.caching import cached
 from regformula.core.fit import Fit
@@ -28,7 +29,7 @@ from regformula.data.values import (
     take,
 )
 from regformula.design.inputs import Input, Inputs
-from regformula.design.rows import InMemory, Rows
+from regformula.design.rows import Rows
 from regformula.design.schema import Schema
 from regformula.errors import DataError, FormulaError, closest, listing
 from regformula.expressions.derivatives import is_two_valued
@@ -95,12 +96,8 @@ class Predictors:
     @cached
     def _origin(self) -> tuple[Frame, Array]:
         """The data, and where in it the fitted rows are."""
-        design = self.fit.design
-        design.held(self.need)
-        source = design.origin.source if design.origin else None
-        if not isinstance(source, Frame) or not isinstance(design.table, InMemory):
-            raise DataError(f"{self.need} needs the data that the model was fitted on.")
-        return source, design.table.places
+        source, table = self.fit.design.in_memory(self.need)
+        return source, table.places
 
     def column(self, name: str) -> Value:
         """Return any column of the data."""
@@ -190,7 +187,9 @@ class Predictors:
                 counts *= repeats
         return counts
 
-    def shares(self, by: Sequence[str], weights: Any) -> tuple[Shares, list[dict[str, Any]]]:
+    def shares(
+        self, by: Sequence[str], weights: str | ArrayLike | None
+    ) -> tuple[Shares, list[dict[str, Any]]]:
         """Return each row's share in the average of its group, and the groups' values of ``by``."""
         counts = self.counts if weights is None else self.counts * self._weights(weights)
         if not by:

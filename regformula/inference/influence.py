@@ -1,4 +1,15 @@
-"""What each row does to a fit (Belsley, Kuh and Welsch 1980; for a GLM, Williams 1987)."""
+"""What each row does to a fit (Belsley, Kuh and Welsch 1980; for a GLM, Williams 1987).
+
+Row i has the leverage h and the residual e at unit dispersion. The fit has p coefficients and the
+scale s², or s₍ᵢ₎² without that row. In least squares:
+
+    studentised residual   r = e / (s √(1 - h)), or externally t = e / (s₍ᵢ₎ √(1 - h))
+    Cook's distance        r² h / (p (1 - h))
+    DFFITS                 t √(h / (1 - h))
+    DFBETA                 the bread times the row's score, over 1 - h
+
+In other models these are the first step towards the fit without the row.
+"""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from regformula.core.fit import Fit
 from regformula.core.predictor import Predictor, ThroughLink
@@ -37,7 +38,7 @@ def means(
     alpha: float,
     over: str = "grid",
     by: str | Sequence[str] | None = None,
-    weights: Any = None,
+    weights: str | ArrayLike | None = None,
     contrasts: str | Mapping[str, Sequence[float]] | None = None,
     adjust: str | None = None,
 ) -> pd.DataFrame:
@@ -106,7 +107,7 @@ def _over_rows(
     names: list[str],
     at: Mapping[str, Any] | None,
     by: list[str],
-    weights: Any,
+    weights: str | ArrayLike | None,
     which: str,
 ) -> Means:
     fit, given = data.fit, data.options(at)

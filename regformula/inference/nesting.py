@@ -1,4 +1,9 @@
-"""Compare nested models, after checking that they are."""
+"""Compare nested models, after checking that they are.
+
+Each is tested against the one before it, by the fall in the deviance over the largest model's
+scale, or by Wald's test where the covariance is not the likelihood's own. One model is nested in
+another if they share their rows and their distribution, and its columns lie in the other's span.
+"""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from regformula.core.capabilities import NewObservations
 from regformula.core.fit import Fit
@@ -93,7 +94,7 @@ class Points:
 def _points(
     fit: Fit,
     data: Any,
-    arrays: Mapping[str, Any],
+    arrays: Mapping[str, ArrayLike],
     also: Collection[str] = (),
     unseen: str = "raise",
 ) -> tuple[Points, pd.Index]:
@@ -147,7 +148,7 @@ def predict(
     fit: Fit,
     data: Any,
     which: str,
-    arrays: Mapping[str, Any],
+    arrays: Mapping[str, ArrayLike],
     groups: bool = False,
     unseen: str = "raise",
 ) -> pd.Series | pd.DataFrame:
@@ -208,7 +209,12 @@ class Prediction:
     """
 
     def __init__(
-        self, fit: Fit, data: Any, arrays: Mapping[str, Any], weights: Any, which: str = "mean"
+        self,
+        fit: Fit,
+        data: Any,
+        arrays: Mapping[str, ArrayLike],
+        weights: Any,
+        which: str = "mean",
     ) -> None:
         if fit.working.main.absorbed:
             raise Error("Intervals need the errors of the absorbed effects. Use predict(), or C().")

@@ -1,4 +1,10 @@
-"""Skewness, kurtosis and serial correlation of the residuals, in one pass."""
+"""Skewness, kurtosis and serial correlation of the residuals, in one pass.
+
+With m_k the k-th central moment of the n residuals e, the skewness is S = m₃ / m₂^1.5 and the
+kurtosis K = m₄ / m₂². Jarque and Bera's (1980) statistic is n (S² + (K - 3)² / 4) / 6. The omnibus
+test adds the squares of normalising transforms of S and K (D'Agostino and Pearson 1973). Durbin
+and Watson's (1950) statistic is Σ (e_t - e_{t-1})² / Σ e_t².
+"""
 
 from __future__ import annotations
 

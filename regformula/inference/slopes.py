@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from regformula.core.capabilities import Focus
 from regformula.core.fit import Fit
@@ -237,7 +238,7 @@ def slopes(
     by: str | Sequence[str] | None,
     alpha: float,
     comparison: str = "difference",
-    weights: Any = None,
+    weights: str | ArrayLike | None = None,
     which: str = "mean",
 ) -> pd.DataFrame:
     """Return average slopes and comparisons as a table."""

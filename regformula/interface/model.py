@@ -126,8 +126,7 @@ class Model:
 
     def _clustered(self, cluster: Any) -> Design:
         """Return the design with clusters. They may have gaps, so the rows are chosen again."""
-        origin = self._design.origin
-        assert origin is not None
+        origin = self._design.compiled_from
         request, source = with_clusters(origin.request, origin.source, self._design.table, cluster)
         return Design.compile(request, source, origin.scope)
 
@@ -168,8 +167,7 @@ class Model:
         return self._with_formula(parser.update(replace(self._request.formula, removed=()), change))
 
     def _with_formula(self, text: str) -> Model:
-        origin = self._design.origin
-        assert origin is not None
+        origin = self._design.compiled_from
         request = replace(self._request, formula=expand(text, origin.source))
         return Model(text, request, origin.source, origin.scope.reopened(), self.estimator)
 

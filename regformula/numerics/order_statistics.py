@@ -1,4 +1,8 @@
-"""Sample quantiles of values that may each stand for several repeats."""
+"""Sample quantiles of values that may each stand for several repeats.
+
+The q-th quantile of n sorted values lies at the place q (n - 1), counted from 0, and is linear
+between them: type 7 of Hyndman and Fan (1996), which is R's and NumPy's default.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Where the search for a GLM's maximum begins."""
+"""Where the search for a GLM's maximum begins.
+
+A start is the least-squares fit of g(m) - offset on the columns, where g is the link and m a guess
+at the means: the mean response in every row, or halfway from that to each row's own. With absorbed
+factors, effects that match each level's mean are tried first.
+"""
 
 from __future__ import annotations
 
