@@ -166,6 +166,25 @@ class Cautions(Capability):
     of: Callable[[Fit], Sequence[str]]
 
 
+class PredictionLoss(Capability, ABC):
+    """How to score predictions, where neither their squared error nor their log loss will do.
+
+    Attributes
+    ----------
+    name : str
+        The column of ``cross_validate``. For "rmse" that has the root of the mean loss.
+    which : str
+        The prediction to score.
+    """
+
+    name: str
+    which: str = "mean"
+
+    @abstractmethod
+    def of(self, y: Array, predictions: Array) -> Array:
+        """Return each row's loss. ``predictions`` has a column for each outcome."""
+
+
 class NewObservations(Capability):
     """Symmetric errors around the mean. Gives the interval of a new observation."""
 

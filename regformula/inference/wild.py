@@ -84,7 +84,7 @@ def wild_test(fit: Fit, hypothesis: object, reps: int, seed: int, weights: str) 
     if not has_sums_of_squares(fit) or instruments(fit) is not None:
         raise Error(
             f"{_NEED} is for least squares, not {fit.name}. Use "
-            'fit(cov_type="CR2", cluster=...) or fit(cov_type="bootstrap", cluster=...).'
+            'fit(cov_type="bootstrap") or, in a GLM, fit(cov_type="CR2", cluster=...).'
         )
     codes, clusters = one_way(fit, _NEED)
     found, rows, targets = restrictions(fit, hypothesis)

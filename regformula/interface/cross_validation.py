@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from regformula.core.capabilities import Leverage
+from regformula.core.capabilities import Leverage, PredictionLoss
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.design.block import times
@@ -42,14 +42,13 @@ def cross_validate(model: Model, fit: Fit, folds: Any, seed: int) -> pd.DataFram
     if fit.schema.censoring:
         raise Error("A censored response has no squared error. Compare the models by AIC.")
     codes, labels, how = _folds(fit, folds, seed)
-    is_probability = bool(fit.predictor().outcomes or fit.conventions.event)
-    is_probability |= fit.link.limits == (0, 1)
+    loss = _loss_of(fit)
     if len(labels) == rows.size and _has_closed_form(fit):
         hat = times(rows.frequencies, fit.design.collect(partial(leverage, fit), wide=True))
         losses = (residuals(fit, "response") / room_left(hat)) ** 2
     else:
-        predictions = _held_out_predictions(model, fit, codes, labels)
-        losses = _losses(predictions, rows.response, is_probability)
+        predictions = _held_out_predictions(model, fit, codes, labels, loss.which)
+        losses = loss.of(rows.response, predictions)
     is_known = ~np.isnan(losses)
     if lost := np.count_nonzero(~is_known):
         warn(
@@ -61,8 +60,8 @@ def cross_validate(model: Model, fit: Fit, folds: Any, seed: int) -> pd.DataFram
     with np.errstate(invalid="ignore"):
         means = totals / np.bincount(codes, weights, len(labels))
     overall = totals.sum() / weights.sum()
-    name = "log_loss" if is_probability else "rmse"
-    if not is_probability:
+    name = loss.name
+    if name == "rmse":
         means, overall = np.sqrt(means), np.sqrt(overall)
     sizes = np.bincount(codes, times(rows.frequencies, 1.0 * is_known), len(labels))
     table = pd.DataFrame({name: means, "nobs": sizes}, labels)
@@ -115,10 +114,12 @@ def _has_closed_form(fit: Fit) -> bool:
     return all(map(only_rescales, learned_variables(origin)))
 
 
-def _held_out_predictions(model: Model, fit: Fit, codes: Array, labels: pd.Index) -> Array:
+def _held_out_predictions(
+    model: Model, fit: Fit, codes: Array, labels: pd.Index, which: str
+) -> Array:
     """Return each row's prediction by the fit without its fold, with a column for each outcome."""
     _, source, table = in_memory(fit.design, "cross_validate()")
-    outcomes = list(fit.predictor().outcomes)
+    outcomes = list(fit.predictor(which).outcomes)
     values = np.full((len(codes), max(len(outcomes), 1)), np.nan)
     for code, label in enumerate(labels):
         is_out = codes == code
@@ -130,18 +131,33 @@ def _held_out_predictions(model: Model, fit: Fit, codes: Array, labels: pd.Index
         with warnings.catch_warnings():
             # The rows that get no prediction are counted once, over all folds.
             warnings.simplefilter("ignore", RegressionWarning)
-            found = predict(trained, new, "mean", {}, unseen="nan")
+            found = predict(trained, new, which, {}, unseen="nan")
         # An outcome that the other folds lack has probability 0.
         found = found.reindex(columns=outcomes, fill_value=0.0) if outcomes else found.to_frame()
         values[is_out] = found.to_numpy()
     return values
 
 
-def _losses(predictions: Array, y: Array, is_probability: bool) -> Array:
-    if not is_probability:
+def _loss_of(fit: Fit) -> PredictionLoss:
+    if own := fit.find(PredictionLoss):
+        return own
+    is_probability = fit.predictor().outcomes or fit.conventions.event or fit.link.limits == (0, 1)
+    return _LogLoss() if is_probability else _SquaredError()
+
+
+class _SquaredError(PredictionLoss):
+    name = "rmse"
+
+    def of(self, y: Array, predictions: Array) -> Array:
         return np.asarray((y - predictions[:, 0]) ** 2)
-    if predictions.shape[1] == 1:
-        p = predictions[:, 0]
-        return np.asarray(-special.xlogy(y, p) - special.xlog1py(1 - y, -p))
-    with np.errstate(divide="ignore"):
-        return np.asarray(-np.log(predictions[np.arange(len(y)), y.astype(int)]))
+
+
+class _LogLoss(PredictionLoss):
+    name = "log_loss"
+
+    def of(self, y: Array, predictions: Array) -> Array:
+        if predictions.shape[1] == 1:
+            p = predictions[:, 0]
+            return np.asarray(-special.xlogy(y, p) - special.xlog1py(1 - y, -p))
+        with np.errstate(divide="ignore"):
+            return np.asarray(-np.log(predictions[np.arange(len(y)), y.astype(int)]))

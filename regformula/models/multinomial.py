@@ -155,20 +155,22 @@ class MultinomialProbabilities(LevelProbabilities):
         return np.asarray(np.delete(curvature, self.reference, axis=1))
 
 
-@record("mnlogit.log-odds", "outcomes")
+@record("mnlogit.log-odds", "outcomes", "reference")
 @dataclass(frozen=True)
 class LogOdds(Predictor):
-    """η_k for each level but the reference."""
+    """η_k for each level. Given its position, the ``reference`` is among them, at 0."""
 
     outcomes: Sequence[Hashable]
+    reference: int | None = None
 
     def index(self, eta: Array) -> Array:
         """Return the linear predictors."""
-        return eta
+        return eta if self.reference is None else np.insert(eta, self.reference, 0, axis=0)
 
     def index_gradient(self, eta: Array) -> Array:
-        """Return the identity."""
-        return np.broadcast_to(np.eye(len(eta))[:, :, None], (len(eta), *eta.shape))
+        """Return 1 for each level's own linear predictor."""
+        own = self.index(np.eye(len(eta)))
+        return np.broadcast_to(own[:, :, None], (len(own), *eta.shape))
 
 
 @dataclass(frozen=True)
@@ -204,11 +206,13 @@ class Multinomial:
             notes=[f"The coefficients are log odds against {base}."],
             predictors={
                 "mean": MultinomialProbabilities(reference, levels),
-                "linear": LogOdds(others),
+                # statsmodels predicts a column for the reference, but has none in fittedvalues.
+                "linear": LogOdds(levels, reference),
+                "log-odds": LogOdds(others),
             },
             capabilities=[
                 MAXIMUM_LIKELIHOOD,
-                Conventions("linear", PREDICTION_COLUMNS),
+                Conventions("log-odds", PREDICTION_COLUMNS),
                 Comparable("MNLogit"),
                 RESIDUALS,
                 if_comparable(MultinomialTwin(reference), design, maximum.working),

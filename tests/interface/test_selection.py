@@ -102,3 +102,25 @@ def test_unseen_levels_are_counted_if_asked(births):
     with pytest.warns(rf.RegressionWarning, match="6 rows get NaN"):
         predicted = res.predict(births, unseen="nan")
     close(predicted, births.groupby("ptl").bwt.transform("mean").where(births.ptl < 2))
+
+
+@pytest.mark.parametrize("q", [0.9, [0.23, 0.9]], ids=["one", "several"])
+def test_quantiles_are_cross_validated_by_their_own_loss(q):
+    engel = rf.datasets.load("quantreg::engel")
+    is_out = np.arange(len(engel)) % 2 == 0
+    table = rf.quantreg("foodexp ~ income", engel).fit(q=q).cross_validate(is_out)
+    losses = []
+    for level in np.atleast_1d(q):
+        trained = smf.quantreg("foodexp ~ income", engel[~is_out]).fit(q=level)
+        errors = (engel.foodexp - trained.predict(engel))[is_out]
+        losses.append(np.where(errors > 0, level * errors, (level - 1) * errors).mean())
+    close(table.loc[True, "check_loss"], np.mean(losses), 1e-5)
+
+
+def test_tobit_is_cross_validated_on_what_is_recorded():
+    affairs = rf.datasets.load("AER::Affairs")
+    is_out = np.arange(len(affairs)) % 2 == 0
+    table = rf.tobit("affairs ~ rating", affairs, right=7).fit().cross_validate(is_out)
+    trained = rf.tobit("affairs ~ rating", affairs[~is_out], right=7).fit()
+    errors = affairs.affairs.clip(0, 7) - trained.predict(affairs, which="observed")
+    close(table.loc[True, "rmse"], np.sqrt(np.mean(errors[is_out] ** 2)))

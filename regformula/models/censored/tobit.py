@@ -17,7 +17,7 @@ from typing import Unpack
 import numpy as np
 from scipy import special
 
-from regformula.core.capabilities import Comparable, Conventions
+from regformula.core.capabilities import Comparable, Conventions, PredictionLoss
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.predictor import Predictor, ThroughLink
 from regformula.core.statistics import Label
@@ -127,6 +127,7 @@ class Tobit:
                 Conventions(corrects_clusters=False, mean=f"the latent {design.schema.response}"),
                 LeftSides((f"E[latent {design.schema.response}]",)),
                 Comparable(self),
+                ObservedError(self.left, self.right),
                 _LAYOUT,
             ],
         )
@@ -170,6 +171,21 @@ class ObservedMean(Predictor):
         with np.errstate(over="ignore"):
             limits = np.clip((np.array([[self.left], [self.right]]) - mean) / scale, -_FAR, _FAR)
         return scale, limits, np.exp(Normal().density(limits)[0])
+
+
+@dataclass(frozen=True)
+class ObservedError(PredictionLoss):
+    """The squared error of what is recorded, since the latent response is never seen."""
+
+    left: float
+    right: float
+
+    name = "rmse"
+    which = "observed"
+
+    def of(self, y: Array, predictions: Array) -> Array:
+        """Return it for each row."""
+        return np.asarray((np.clip(y, self.left, self.right) - predictions[:, 0]) ** 2)
 
 
 _LAYOUT = SummaryLayout(

@@ -24,6 +24,7 @@ from regformula.core.capabilities import (
     Lacks,
     Leverage,
     OwnCovariance,
+    PredictionLoss,
     Residuals,
 )
 from regformula.core.estimate import ROW_OPTIONS, Estimate
@@ -129,6 +130,7 @@ class QuantReg:
                 CheckScores(tuple(levels), tuple(densities.bandwidths), kernel),
                 OwnCovariance("nonrobust", f'from a kernel density (vcov="{vcov}")'),
                 Comparable((self, *levels)),
+                CheckLoss(tuple(levels)),
                 Lacks(Leverage, "A quantile fit has no leverages. For robust errors use HC1."),
                 QuantRegTwin(all(vertex.is_unique for vertex in vertices)),
                 LeftSides(tuple(f"Q{level:g}[{design.schema.response}]" for level in levels)),
@@ -157,6 +159,20 @@ class Quantiles(Predictor):
     def index_curvature(self, eta: Array, direction: Array) -> Array:
         """Return 0."""
         return np.broadcast_to(0.0, (len(eta), *eta.shape))
+
+
+@dataclass(frozen=True)
+class CheckLoss(PredictionLoss):
+    """The loss ρ that the fit minimises. A squared error would favour the mean."""
+
+    levels: tuple[float, ...]
+
+    name = "check_loss"
+
+    def of(self, y: Array, predictions: Array) -> Array:
+        """Return each row's ρ, averaged over the quantiles."""
+        errors, q = y[:, None] - predictions, np.array(self.levels)
+        return np.asarray(np.maximum(q * errors, (q - 1) * errors).mean(axis=1))
 
 
 _LAYOUT = SummaryLayout(
