@@ -247,3 +247,15 @@ def test_validate_agrees(name):
 def test_the_contract_holds(lung, ties):
     formula = "Surv(time, status) ~ age + ph.karno + strata(sex)"
     rf.check_estimator(rf.coxph(formula, lung, ties).estimator, formula, lung)
+
+
+@pytest.mark.parametrize(
+    ("time", "age"), [(1, 99999), (2000, -99999)], ids=["first-event", "last-event"]
+)
+def test_a_far_row_whose_event_is_certain_changes_nothing(lung, time, age):
+    far = pd.DataFrame({"time": [time], "status": [2], "age": [age * 10], "sex": [1]})
+    plain, res = (rf.coxph(BASE, data).fit() for data in (lung, pd.concat([lung, far])))
+    close(res.params, plain.params, 1e-7)
+    close([*res.bse, *res.HC0_se, res.llf], [*plain.bse, *plain.HC0_se, plain.llf], 1e-6)
+    new = {"age": 60, "sex": 2}
+    close(res.survival(new, [100, 500]), plain.survival(new, [100, 500]), 1e-6)

@@ -252,3 +252,11 @@ def test_errors_of_ordinal_slopes_follow_the_delta_method(sample, link):
     jacobian = approx_fprime(params, slopes, centered=True)
     errors = np.sqrt(np.diag(jacobian @ ours.cov_params().to_numpy() @ jacobian.T))
     assert_allclose(ours.slopes()[["estimate", "std_error"]].T, [slopes(params), errors], 1e-6)
+
+
+def test_the_linear_prediction_has_statsmodels_column_for_the_reference(housing):
+    data = housing.assign(y=housing.Sat.cat.codes)
+    ours = rf.mnlogit("y ~ Freq", data).fit()
+    theirs = smf.mnlogit("y ~ Freq", data).fit(disp=0)
+    assert_allclose(ours.predict(data, which="linear"), theirs.predict(data, which="linear"))
+    assert_allclose(ours.fittedvalues, theirs.fittedvalues)

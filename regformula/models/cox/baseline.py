@@ -32,6 +32,7 @@ from regformula.records import record
     times="float[times]",
     strata="int[times]",
     cohorts="int[times]",
+    log_totals="float[times]",
     hazard="float[times]",
     variance="float[times]",
     slope="float[times, working]",
@@ -42,14 +43,16 @@ from regformula.records import record
 )
 @dataclass(frozen=True, eq=False)
 class Baseline(SurvivalCurves):
-    """The hazard at each event time, for the mean row of the cohort that was at risk then.
+    """The hazard at each event time, against the mean row of the cohort that was at risk then.
 
     Attributes
     ----------
     times, strata, cohorts : ndarray
         For each event time, its value, its stratum and its cohort.
+    log_totals : ndarray
+        The logarithm of the total risk at each event time.
     hazard, variance, slope : ndarray
-        h, var h and −∂h/∂b.
+        h, var h and −∂h/∂b for a row with that risk, which keeps them from overflowing.
     means, offsets : ndarray
         The shifted columns and the offset of each cohort's mean row.
     ends : ndarray
@@ -59,6 +62,7 @@ class Baseline(SurvivalCurves):
     times: Array
     strata: Array
     cohorts: Array
+    log_totals: Array
     hazard: Array
     variance: Array
     slope: Array
@@ -82,13 +86,15 @@ class Baseline(SurvivalCurves):
         else:
             strata, ends = codes[witnesses], np.full(int(codes.max()) + 1, -np.inf)
             np.maximum.at(ends, codes, sample.rows.response)
+        hazard, variance, slope = risks.relative_hazard()
         return cls(
             times=follow_up.clock[sets.ticks],
             strata=strata,
             cohorts=sets.cohorts[witnesses],
-            hazard=risks.hazard,
-            variance=risks.hazard_variance,
-            slope=risks.hazard_slope,
+            log_totals=risks.log_totals,
+            hazard=hazard,
+            variance=variance,
+            slope=slope,
             means=sample.means,
             offsets=sample.offsets,
             ends=ends,
@@ -99,7 +105,7 @@ class Baseline(SurvivalCurves):
         stratum = self._stratum(fit, row)
         own = np.flatnonzero(self.strata == stratum)
         own = own[np.argsort(self.times[own], kind="stable")]
-        risk, gaps = self._relative_risks(fit, row, self.cohorts[own])
+        risk, gaps = self._relative_risks(fit, row, own)
         if times is None:
             times = self.times[own]
             is_open = not len(times) or times[-1] < self.ends[stratum]
@@ -129,9 +135,9 @@ class Baseline(SurvivalCurves):
             )
         return stratum
 
-    def _relative_risks(self, fit: Fit, row: Block, cohorts: Array) -> tuple[Array, Array]:
-        """Return a row's risk against each of some cohorts, and its working columns less theirs."""
-        main = fit.working.main
+    def _relative_risks(self, fit: Fit, row: Block, own: Array) -> tuple[Array, Array]:
+        """Return a row's share of the risk at some event times, and its columns less the mean."""
+        main, cohorts = fit.working.main, self.cohorts[own]
         centres = self.means @ main.basis.combinations.T
         gaps = row.dense()[:, 0] - centres
         offset = 0.0 if row.rows.offset is None else row.rows.offset[0]
@@ -145,4 +151,4 @@ class Baseline(SurvivalCurves):
         if main.null:
             eta[departures(main.null).any(axis=0)] = np.nan
         with np.errstate(over="ignore"):
-            return np.exp(eta[cohorts]), gaps[cohorts]
+            return np.exp(eta[cohorts] - self.log_totals[own]), gaps[cohorts]

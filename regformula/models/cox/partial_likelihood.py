@@ -35,6 +35,12 @@ from regformula.numerics.newton import Point
 
 # Efron's method has a term for each event, however few rows their frequencies are written in.
 _MOST_TURNS = 20_000_000
+# Linear predictors within this of 0 have risks whose squares are still numbers.
+_SAFE_ETA = 300.0
+# Beside a risk e^100 times as high, a row is lost in rounding, whatever the number of such rows.
+_WIDE_GAP = 100.0
+# The information is a difference of squares, and beyond this size keeps fewer than five digits.
+_LARGEST_ETA = 1e6
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,7 +139,7 @@ class CoxPoint(Point):
     @classmethod
     def of(cls, coef: Array, risks: Risks) -> CoxPoint | None:
         """Return the point at some coefficients' risks, or None if those overflow."""
-        if not np.isfinite(risks.loglike):
+        if not np.isfinite(risks.loglike) or risks.farthest > _LARGEST_ETA:
             return None
         information = risks.information()
         root = inverse_root(information) if np.isfinite(information).all() else None
@@ -142,10 +148,25 @@ class CoxPoint(Point):
         return cls(coef, -2 * risks.loglike, risks.score, information, root, risks)
 
 
+def _closed_up(eta: Array) -> Array:
+    """Return linear predictors with their wide gaps narrowed, and centred on 0.
+
+    An outlier, such as 99999 for a missing value, has a risk that is no floating-point number.
+    Narrowing its gap changes no row's share of any risk set.
+    """
+    order = np.argsort(eta)
+    places = np.append(0, np.minimum(np.diff(eta[order]), _WIDE_GAP).cumsum())
+    closed = np.empty_like(eta)
+    closed[order] = places - places[-1] / 2
+    return closed
+
+
 class Risks:
     """The sums over the risk sets at one linear predictor, and all that follows from them.
 
     Sums are kept as shares of S0, which neither overflow nor underflow when they are squared.
+    Where the linear predictor is extreme, ``risk`` and the hazards are those of a `_closed_up` one.
+    Their products are the same, and `log_totals` is always that of the true risks.
     """
 
     def __init__(self, likelihood: PartialLikelihood, eta: Array) -> None:
@@ -154,7 +175,9 @@ class Risks:
         self._sets, self._turns = sets, turns = likelihood.sets, likelihood.turns
         self._weights = likelihood.weights
         self._tied_sums: dict[tuple[int, int], Array] = {}
-        self.risk = np.exp(eta)
+        self.farthest = float(max(eta.max(), -eta.min()))
+        self._log_risk = _closed_up(eta) if self.farthest > _SAFE_ETA else eta
+        self.risk = np.exp(self._log_risk)
         self._mass = self._weights * self.risk
         self._total = sets.over_rows(self._mass)
         # D0 / S0 at each tied time, and S0 / s at each further turn.
@@ -163,10 +186,22 @@ class Risks:
         self._growth = 1 / (1 - turns.gone * share[turns.of])
 
     @cached
+    def log_totals(self) -> Array:
+        """The logarithm of S0 at each event time."""
+        logs = np.log(self._total)
+        if self._log_risk is self.eta:
+            return np.asarray(logs)
+        # A total was moved as far as its highest rows, which are the last that lie below it.
+        order = np.argsort(self._log_risk)
+        ceilings = logs - np.log(self._weights.mean()) + _WIDE_GAP / 2
+        highest = order[np.searchsorted(self._log_risk[order], ceilings) - 1]
+        return np.asarray(logs + (self.eta - self._log_risk)[highest])
+
+    @cached
     def loglike(self) -> float:
         """The log of the partial likelihood."""
         turns = self._turns
-        first_turns = self._event_weights @ self.eta - turns.total_weight @ np.log(self._total)
+        first_turns = self._event_weights @ self.eta - turns.total_weight @ self.log_totals
         return float(first_turns + turns.weight[turns.tied] @ turns.total(np.log(self._growth)))
 
     @cached
@@ -175,17 +210,16 @@ class Risks:
         return np.asarray(self._over_turns(1) / self._total)
 
     @cached
-    def hazard_variance(self) -> Array:
-        """Its variance if the coefficients were known: Σ w̄ / s²."""
-        return np.asarray(self._over_turns(2) / self._total / self._total)
-
-    @cached
     def hazard_slope(self) -> Array:
         """Minus its derivative by the coefficients: Σ w̄ m / s, with a line for each time."""
         tied, total = self._turns.tied, self._total
         slope = self._means * (self._over_turns(2) / total)[:, None]
         slope[tied] -= self._tied_means * (self._over_tied(2, 1) / total[tied])[:, None]
         return np.asarray(slope)
+
+    def relative_hazard(self) -> tuple[Array, Array, Array]:
+        """Return `hazard`, its variance Σ w̄ / s² and `hazard_slope`, for a row whose risk is S0."""
+        return self._over_turns(1), self._over_turns(2), self.hazard_slope * self._total[:, None]
 
     @cached
     def expected(self) -> Array:
