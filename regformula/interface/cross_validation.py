@@ -50,6 +50,11 @@ def cross_validate(model: Model, fit: Fit, folds: Any, seed: int) -> pd.DataFram
         predictions = _held_out_predictions(model, fit, codes, labels, loss.which)
         losses = loss.of(rows.response, predictions)
     is_known = ~np.isnan(losses)
+    if not is_known.any():
+        raise DataError(
+            "No row can be predicted from the other folds, as when each fold has its own levels. "
+            "Choose other folds."
+        )
     if lost := np.count_nonzero(~is_known):
         warn(
             f"{count(lost, 'row')} could not be predicted from the other folds, as with a level "

@@ -13,6 +13,7 @@ from regformula.core.quantities import Quantities
 from regformula.inference.parameters import parameters_of
 from regformula.report.formats import Style, statistic
 from regformula.report.layout import SummaryLayout, layout_of
+from regformula.report.measures import CLASSICAL
 from regformula.report.notes import is_uncentered, notes_of, relabelled
 from regformula.report.report import Report
 from regformula.report.table import Table
@@ -79,7 +80,7 @@ class _Lines:
             "date": ("Date", date.strftime("%a, %d %b %Y" if is_classic else "%Y-%m-%d %H:%M")),
             "time": ("Time", date.strftime("%H:%M:%S")),
             "link": ("Link Function", fit.link.title),
-            "cov": ("Covariance Type", fit.covariance.name),
+            "cov": ("Covariance Type", _covariance_type(fit)),
         }
 
     def of(self, names: str) -> list[tuple[str, str]]:
@@ -156,3 +157,9 @@ def _cell(value: object, style: Style) -> str:
     if isinstance(value, float):
         return style.number(value)
     return "" if value is None else str(value)
+
+
+def _covariance_type(fit: Fit) -> str:
+    """Return its name. statsmodels calls any estimator's own "nonrobust", even a robust one."""
+    name, description = fit.covariance.name, fit.covariance.description
+    return "see notes" if name == "nonrobust" and description not in CLASSICAL else name

@@ -124,3 +124,8 @@ def test_tobit_is_cross_validated_on_what_is_recorded():
     trained = rf.tobit("affairs ~ rating", affairs[~is_out], right=7).fit()
     errors = affairs.affairs.clip(0, 7) - trained.predict(affairs, which="observed")
     close(table.loc[True, "rmse"], np.sqrt(np.mean(errors[is_out] ** 2)))
+
+
+def test_folds_that_predict_no_row_are_refused(births):
+    with pytest.raises(rf.DataError, match="No row can be predicted"):
+        rf.ols("bwt ~ age | fold", births).fit().cross_validate("fold")
