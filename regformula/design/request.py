@@ -9,7 +9,8 @@ from regformula.data.source import Source
 from regformula.design.needs import ResponseKind
 from regformula.expressions.scope import column_in
 from regformula.formula.expressions import names
-from regformula.formula.parser import DOT, parse
+from regformula.formula.operands import DOT
+from regformula.formula.parser import parse
 from regformula.formula.terms import Formula, Term, Variable
 
 

@@ -2,6 +2,7 @@
 
 `sections` splits it at its bars. Here each side is grouped into operands, such as ``log(x)`` or
 ``(1 | g)``, and the operators between them, which `algebra` then multiplies out into terms.
+`operands` reads each one.
 """
 
 from __future__ import annotations
@@ -15,14 +16,22 @@ from formulaic.parser.types import Token as Piece
 from regformula import limits
 from regformula.errors import FormulaError
 from regformula.formula.algebra import INFIX, Expansion, Operand, Sum, symbol
-from regformula.formula.expressions import Literal, Name, Operation, literal, read
+from regformula.formula.expressions import Literal, Operation
+from regformula.formula.operands import (
+    DOT,
+    is_arithmetic,
+    not_an_operator,
+    operand_end,
+    read_exponent,
+    read_operand,
+    read_variable,
+)
 from regformula.formula.sections import CONDITIONS, Section, sections
 from regformula.formula.terms import (
     Formula,
     Grouped,
     Term,
     Variable,
-    column,
     in_order,
     is_call,
     is_enclosed,
@@ -33,14 +42,10 @@ from regformula.formula.tokens import (
     Token,
     bracket_end,
     outermost,
-    spell,
     split,
     tokenize,
     too_deep,
 )
-
-_ARITHMETIC = CONDITIONS | {"%%", "%/%", "%", "//"}
-DOT = Variable(".", ".", Name("."))
 
 
 @lru_cache(maxsize=256)
@@ -59,7 +64,7 @@ def parse(text: str, dot: tuple[str, ...] | None = None) -> Formula:
     formula = _part(main.right, expansion, dot)
     return replace(
         formula,
-        response=_variable(main.left) if main.left else None,
+        response=read_variable(main.left) if main.left else None,
         terms=in_order(formula.terms),
         bars=tuple(_further_part(bar, expansion) for bar in bars),
     )
@@ -71,7 +76,7 @@ def parse_expression(text: str) -> Variable:
     tokens = tokenize(text)
     if not tokens:
         raise FormulaError("An empty string names no column.")
-    return _variable(tokens)
+    return read_variable(tokens)
 
 
 def update(old: Formula, change: str) -> str:
@@ -156,9 +161,9 @@ def arguments(call: Variable) -> tuple[list[Variable], dict[str, Variable]]:
     positional, keywords = [], {}
     for tokens in split(tokenize(call.code)[2:-1], ","):
         if len(tokens) > 2 and tokens[1].text == "=":
-            keywords[tokens[0].text] = _variable(tokens[2:])
+            keywords[tokens[0].text] = read_variable(tokens[2:])
         elif tokens:
-            positional.append(_variable(tokens))
+            positional.append(read_variable(tokens))
     return positional, keywords
 
 
@@ -301,7 +306,7 @@ def _standing_for(enclosed: Grouped | Formula, code: str) -> Variable:
 
 
 def _opens_enclosed(tokens: Sequence[Token], start: int) -> bool:
-    if tokens[start].text != "(" or _is_arithmetic(tokens, start):
+    if tokens[start].text != "(" or is_arithmetic(tokens, start):
         return tokens[start].text == "["
     return len(split(tokens[start + 1 : bracket_end(tokens, start) - 1], "|")) > 1
 
@@ -310,18 +315,18 @@ def _pieces(tokens: Sequence[Token], dot: tuple[str, ...] | None) -> list[Piece]
     """Group tokens into operands and operators, and check that the two alternate."""
     outer = {token.text for _, token in outermost(tokens)}
     if outer & CONDITIONS and not outer & {"+", ":", "*"}:
-        return [_operand(tokens, dot)]
+        return [read_operand(tokens, dot)]
     pieces: list[Piece] = []
     position, signs, wants_operand = 0, 0, True
     while position < len(tokens):
         token, end = tokens[position], position + 1
         if not wants_operand:
             if token.text not in INFIX and token.text != ")":
-                raise token.error(_not_an_operator(token))
+                raise token.error(not_an_operator(token))
             pieces.append(symbol(token.text))
             signs, wants_operand = 0, token.text != ")"
         elif pieces and pieces[-1].token == "**":
-            exponent, end = _exponent(tokens, position)
+            exponent, end = read_exponent(tokens, position)
             pieces.append(Operand(exponent, token))
             wants_operand = False
         elif token.text in ("+", "-") and (
@@ -334,99 +339,13 @@ def _pieces(tokens: Sequence[Token], dot: tuple[str, ...] | None) -> list[Piece]
             end = bracket_end(tokens, position)
             pieces.append(_enclosed(tokens[position:end]))
             wants_operand = False
-        elif token.text == "(" and not _is_arithmetic(tokens, position):
+        elif token.text == "(" and not is_arithmetic(tokens, position):
             pieces.append(symbol("("))
         else:
-            end = _operand_end(tokens, position)
-            pieces.append(_operand(tokens[position:end], dot))
+            end = operand_end(tokens, position)
+            pieces.append(read_operand(tokens[position:end], dot))
             wants_operand = False
         position = end
     if wants_operand:
         raise tokens[-1].error(f"A term is missing after {tokens[-1].text!r}.")
     return pieces
-
-
-def _not_an_operator(token: Token) -> str:
-    if token.text in _ARITHMETIC:
-        return f"{token.text!r} is arithmetic. Put the expression in I(), as in I(x > 3)."
-    return (
-        f"Expected an operator such as '+' before {token.text!r}. "
-        "If this is part of a column's name, put the name in backticks."
-    )
-
-
-def _exponent(tokens: Sequence[Token], start: int) -> tuple[float, int]:
-    """Return the number that follows a power's operator, and the position after it."""
-    is_negative = tokens[start].text == "-" and start + 1 < len(tokens)
-    end = _operand_end(tokens, start + 1 if is_negative else start)
-    inner = [token for token in tokens[start:end] if token.text not in ("(", ")")]
-    if inner and inner[-1].kind == "number" and [t.text for t in inner[:-1]] in ([], ["-"]):
-        if end < len(tokens) and tokens[end].text == "**":
-            raise tokens[end].error("Put a tower of powers in I().")
-        return literal(inner[-1]).value * (-1 if len(inner) == 2 else 1), end
-    raise tokens[start].error("A power here must be a number. For others use I(), as in I(x**k).")
-
-
-def _is_arithmetic(tokens: Sequence[Token], start: int) -> bool:
-    """Return whether a bracket holds one value, as ``(x > 3)`` and ``(x + z).abs()`` do."""
-    end = bracket_end(tokens, start)
-    if end < len(tokens) and _is_attribute(tokens[end]):
-        return True
-    return any(token.text in _ARITHMETIC for _, token in outermost(tokens[start + 1 : end - 1]))
-
-
-def _is_attribute(token: Token) -> bool:
-    return token.kind == "name" and token.text.startswith(".")
-
-
-def _operand_end(tokens: Sequence[Token], start: int) -> int:
-    """Return the position after an operand, with its calls, subscripts and attributes."""
-    while tokens[start].text == "!" and start + 1 < len(tokens):
-        start += 1
-    first = tokens[start]
-    if first.kind == "symbol" and first.text not in ("(", "."):
-        raise first.error(f"Expected a term here, but found {first.text!r}.")
-    end = bracket_end(tokens, start) if first.text == "(" else start + 1
-    while end < len(tokens) and first.kind != "number":
-        if tokens[end].text in ("(", "["):
-            end = bracket_end(tokens, end)
-        elif _is_attribute(tokens[end]):
-            end += 1
-        elif tokens[end].text in ("%%", "%/%") and end + 1 < len(tokens):
-            end += 2 if tokens[end + 1].kind != "symbol" else 1
-        else:
-            break
-    return end
-
-
-def _operand(tokens: Sequence[Token], dot: tuple[str, ...] | None) -> Operand:
-    first = tokens[0]
-    if len(tokens) == 1 and first.text == ".":
-        variables = [DOT] if dot is None else map(column, dot)
-        return Operand(Sum(has_dot=True).add((variable,) for variable in variables), first)
-    if len(tokens) == 1 and first.kind == "number":
-        if (value := literal(first).value) not in (0, 1):
-            raise first.error(
-                "Only 0 and 1 are terms. Put arithmetic in I(), as in I(2 * x), "
-                "and a name that starts with a digit in backticks."
-            )
-        return Operand(Sum(intercept=bool(value)), first)
-    if len(tokens) == 1 and first.kind == "string":
-        raise first.error("A name goes in backticks or in Q(), not in bare quotes.")
-    variable = _variable(tokens)
-    if first.text == "(" and bracket_end(tokens, 0) == len(tokens):
-        variable = replace(variable, label=variable.label[1:-1])
-    elif first.text != "!" and any(t.text in _ARITHMETIC for _, t in outermost(tokens)):
-        variable = replace(variable, code=f"({variable.code})")
-    return Operand(Sum.of(variable), first)
-
-
-def _variable(tokens: Sequence[Token]) -> Variable:
-    first = tokens[0]
-    if len(tokens) == 1 and first.kind in ("name", "quoted"):
-        variable = column(first.text.strip("`"))
-        return Variable(
-            variable.label, first.text, Name(first.text.strip("`"), first.kind != "name")
-        )
-    code = spell(tokens)
-    return Variable(code, code, read(tokens))

@@ -16,7 +16,7 @@ from regformula.design.learned import learned_variables
 from regformula.design.rows import InMemory
 from regformula.errors import DataError, Error, count, listing, warn
 from regformula.interface.result import Result, fit_of
-from regformula.interface.splitting import Splitting, group_codes, in_memory
+from regformula.interface.splitting import Splitting, group_codes
 from regformula.report.layout import glance
 
 if TYPE_CHECKING:
@@ -73,7 +73,8 @@ class Results(Mapping[Hashable, Result]):
 
 def fit_by(model: Model, design: Design, by: Any, options: Mapping[str, Any]) -> Results:
     """Fit a model to each group of its design's rows."""
-    origin, source, table = in_memory(design, "fit_by()")
+    source, table = design.in_memory("fit_by()")
+    origin = design.compiled_from
     subset = table.places
     if table.tally.missing or table.tally.weightless:
         # Each group gets its dropped rows too, so that it can report them.

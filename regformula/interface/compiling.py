@@ -11,7 +11,8 @@ from regformula.design.panel import expand_ranges
 from regformula.design.request import Request, expand, other_columns
 from regformula.errors import Error, FormulaError
 from regformula.expressions.scope import Scope
-from regformula.formula.parser import DOT, parse
+from regformula.formula.operands import DOT
+from regformula.formula.parser import parse
 from regformula.formula.terms import Formula, Variable, in_order
 from regformula.interface.options import as_groups, as_variable
 

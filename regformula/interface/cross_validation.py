@@ -27,7 +27,7 @@ from regformula.inference.annotated import AnnotatedFrame
 from regformula.inference.leverage import leverage, room_left
 from regformula.inference.prediction import predict
 from regformula.inference.residuals import residuals
-from regformula.interface.splitting import group_codes, in_memory, on_rows
+from regformula.interface.splitting import group_codes, on_rows
 
 if TYPE_CHECKING:
     from regformula.interface.model import Model
@@ -79,7 +79,7 @@ def _folds(fit: Fit, folds: Any, seed: int) -> tuple[Array, pd.Index, str]:
     rows = fit.design.held("cross_validate()")
     is_each = isinstance(folds, str) and folds == "loo"
     if not is_each and not isinstance(folds, (int, np.integer)):
-        _, source, table = in_memory(fit.design, "cross_validate()")
+        source, table = fit.design.in_memory("cross_validate()")
         codes, labels = group_codes(source, "folds", folds, table.places)
         if (codes < 0).any() or len(labels) < 2:
             raise DataError("folds= needs a label in every fitted row, and two labels or more.")
@@ -123,7 +123,7 @@ def _held_out_predictions(
     model: Model, fit: Fit, codes: Array, labels: pd.Index, which: str
 ) -> Array:
     """Return each row's prediction by the fit without its fold, with a column for each outcome."""
-    _, source, table = in_memory(fit.design, "cross_validate()")
+    source, table = fit.design.in_memory("cross_validate()")
     outcomes = list(fit.predictor(which).outcomes)
     values = np.full((len(codes), max(len(outcomes), 1)), np.nan)
     for code, label in enumerate(labels):

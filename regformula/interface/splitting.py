@@ -11,7 +11,6 @@ import pandas as pd
 from regformula.data.frame import Frame
 from regformula.data.values import Array, as_factor
 from regformula.design.design import Design, Origin
-from regformula.design.rows import InMemory
 from regformula.errors import DataError, closest
 from regformula.expressions.levels import SeenLevels, recode
 from regformula.formula.expressions import Literal, Operation
@@ -22,15 +21,6 @@ if TYPE_CHECKING:
 
 # No column of the user's can be meant by a name that ends in an equals sign.
 _GROUP = "group="
-
-
-def in_memory(design: Design, need: str) -> tuple[Origin, Frame, InMemory]:
-    """Return what a design was compiled from, its data and its rows; or raise if in chunks."""
-    design.held(need)
-    origin, table = design.origin, design.table
-    if not (origin and isinstance(origin.source, Frame) and isinstance(table, InMemory)):
-        raise DataError(f"{need} needs the data that the model was made from.")
-    return origin, origin.source, table
 
 
 def group_codes(source: Frame, role: str, by: Any, rows: Array) -> tuple[Array, pd.Index]:
@@ -77,7 +67,8 @@ class Splitting:
     @classmethod
     def of(cls, model: Model, design: Design, codes: Array) -> Splitting:
         """Attach the codes to the data that a design was compiled from."""
-        origin, source, _ = in_memory(design, "Splitting the rows")
+        source, _ = design.in_memory("Splitting the rows")
+        origin = design.compiled_from
         return cls(model, replace(origin, source=source.attach(_GROUP, codes)), codes)
 
     def model_of(self, code: int, design: Design | None = None) -> Model:
@@ -89,7 +80,7 @@ class Splitting:
 
 def on_rows(model: Model, design: Design, chosen: Array | None = None) -> Model:
     """Return the model of a design's rows, or of those among them that are marked."""
-    _, source, table = in_memory(design, "Choosing rows")
+    source, table = design.in_memory("Choosing rows")
     codes = np.full(source.size, -1, dtype=np.int8)
     codes[table.places if chosen is None else table.places[chosen]] = 0
     return Splitting.of(model, design, codes).model_of(0)

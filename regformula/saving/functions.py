@@ -18,7 +18,8 @@ from regformula.expressions import indicators, transforms, vocabulary
 from regformula.expressions.nodes import Apply, Function, Kind, blaming, walk
 from regformula.expressions.scope import Resolver, Scope, column_in
 from regformula.formula.expressions import Name, names
-from regformula.formula.parser import DOT, parse, parse_expression
+from regformula.formula.operands import DOT
+from regformula.formula.parser import parse, parse_expression
 from regformula.formula.terms import Formula, Variable
 from regformula.records import NAMED
 from regformula.saving.file import Json

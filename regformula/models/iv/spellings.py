@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from regformula.design.needs import Needs
 from regformula.errors import FormulaError
-from regformula.formula.parser import DOT, as_groups, parse, update
+from regformula.formula.operands import DOT
+from regformula.formula.parser import as_groups, parse, update
 from regformula.formula.terms import Formula, Term, in_order, term_key, term_label
 
 # The part of the design that has all instruments, the exogenous regressors among them.

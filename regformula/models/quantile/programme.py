@@ -113,20 +113,18 @@ def _solve(x: Array, y: Array, q: float, root: Array) -> Vertex | None:
     """
     whitened = np.dot(root.T, x)
     path = _Path(whitened, y, q)
-    vertex = _first_optimum(path, x, root)
+    vertex = _first_optimum(path, x)
     if vertex is None or vertex.is_unique:
         return vertex
     # Lowering q a little favours the lowest fit. The second term settles any tie that is left.
     total, steps = whitened.sum(axis=1), np.sqrt(np.arange(2, len(x) + 2))
     tilt = total / (np.linalg.norm(total) or 1) + 0.1 * steps / np.linalg.norm(steps)
     tilt *= _TILT * np.median(np.linalg.norm(whitened, axis=0))
-    lowest = _first_optimum(_Path(whitened, y, q, tilt), x, root, _GAPS[1:])
+    lowest = _first_optimum(_Path(whitened, y, q, tilt), x, _GAPS[1:])
     return replace(lowest or vertex, is_unique=False)
 
 
-def _first_optimum(
-    path: _Path, x: Array, root: Array, gaps: tuple[float, ...] = _GAPS
-) -> Vertex | None:
+def _first_optimum(path: _Path, x: Array, gaps: tuple[float, ...] = _GAPS) -> Vertex | None:
     """Follow the path until the vertex nearest to it is optimal."""
     y = path.y
     for gap in gaps:
