@@ -100,6 +100,9 @@ def dummies(plain):
     # regressors alone. Two-way clusters then have fixest's correction, not statsmodels'.
     whole_model = r"^statistics: (df_model|fvalue|f_pvalue|llr_pvalue)|Breusch|White|RESET"
     differ = f"{whole_model}|^anova 1|^vif|^two-way"
+    if plain.kind.function is rf.logit:
+        # A fold may leave a site one outcome. Its dummy is then infinite, and its effect unknown.
+        differ += "|^cross-validation"
     errors = r"^(slopes|ratios|standardised|margins).*/(std_error|Std|statistic|p_value|conf_)"
     only_dummies = r"Intercept|C\((site|wave)\)|^margins: (site|wave)"
     written_out = replace(plain, formula=formula)
