@@ -3,20 +3,41 @@
 import argparse
 import importlib
 import sys
+import time
 import warnings
 
-SUITES = ["fits", "methods", "streams", "categories", "survival", "mixed", "accuracy"]
+from measure import Options
+
+SUITES = [
+    "fits",
+    "econometrics",
+    "categories",
+    "survival",
+    "mixed",
+    "methods",
+    "costs",
+    "streams",
+    "accuracy",
+]
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"some of {', '.join(SUITES)}; by default all")
 parser.add_argument("--match", nargs="*", default=[], help="only rows whose title has all these")
 parser.add_argument("--peers", nargs="*", help="only these peers")
+parser.add_argument("--shrink", type=int, default=1, help="divide the large sizes by this")
 parser.add_argument("--write", action="store_true", help="rewrite the tables in docs/")
 args = parser.parse_args()
-if args.write and (args.match or args.peers):
+if unknown := [suite for suite in args.suites if suite not in SUITES]:
+    parser.error(f"there is no suite {unknown[0]!r}")
+if args.write and (args.match or args.peers or args.shrink != 1):
     parser.error("--write needs whole suites")
+options = Options(args.match, args.peers, args.shrink, args.write)
 # The peers warn of rank and convergence, and statsmodels resets the filters when it is imported.
 warnings.showwarning = lambda *args, **kwargs: None
 # patsy recurses for each term of a formula.
 sys.setrecursionlimit(10_000)
 for suite in args.suites or SUITES:
-    importlib.import_module(suite).run(args.match, args.peers, args.write)
+    start = time.perf_counter()
+    importlib.import_module(suite).run(options)
+    print(f"The suite {suite} took {time.perf_counter() - start:.0f} s.\n", flush=True)
+if options.disagreements:
+    sys.exit("These answers differ:\n" + "\n".join(options.disagreements))

@@ -10,8 +10,8 @@ from pathlib import Path
 import pandas as pd
 import pyfixest as pf
 import statsmodels.formula.api as smf
+from contests import RSCRIPT
 from measure import publish, table
-from peers import RSCRIPT
 
 import regformula as rf
 
@@ -46,13 +46,13 @@ def estimates(formula, path):
     return found
 
 
-def run(match, only, write):
+def run(options):
     if not (folder := os.environ.get("REGFORMULA_REFERENCE_DATA")):
         print("Skipped: set REGFORMULA_REFERENCE_DATA to the folder that holds nist/.")
         return
     rows = []
     for name, case in json.loads(Path(folder, "nist", "certified.json").read_text()).items():
-        if case["kind"] == "lls" and all(word in name for word in match):
+        if case["kind"] == "lls" and options.wants(name):
             certified = list(map(Decimal, case["params"] + case["bse"]))
             fits = estimates(case["formula"], Path(folder, "nist", f"{name}.csv"))
             rows.append([name, *(f"{digits(values, certified):.1f}" for values in fits)])
@@ -60,5 +60,5 @@ def run(match, only, write):
         ["Set", "regformula", "statsmodels", "pyfixest", *["lm", "fixest"] * bool(RSCRIPT)], rows
     )
     print(text)
-    if write:
+    if options.write:
         publish("accuracy.md", "nist", text)

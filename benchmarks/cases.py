@@ -1,6 +1,6 @@
 """The data and formulas that are timed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -8,7 +8,10 @@ import pandas as pd
 
 @dataclass(frozen=True)
 class Case:
-    """A model of ``numbers`` numeric columns and some factors. ``goals`` maps peers to ratios."""
+    """A model of ``numbers`` numeric columns and some factors. In "iv", z instruments x0.
+
+    ``goals`` maps peers to ratios. ``without`` names peers that would take too long.
+    """
 
     model: str
     rows: int
@@ -23,7 +26,15 @@ class Case:
     first_use: bool = False
     missing: float = 0.0
     weighted: bool = False
-    goals: tuple[tuple[str, float], ...] = ()
+    goals: dict[str, float] = field(default_factory=dict)
+    without: tuple[str, ...] = ()
+
+    def resized(self, rows):
+        """Return the case with other rows. An absorbed level keeps its number of them."""
+        if not self.absorbed:
+            return replace(self, rows=rows)
+        levels = tuple(max(size * rows // self.rows, min(size, 20)) for size in self.levels)
+        return replace(self, rows=rows, levels=levels)
 
     @property
     def numeric(self):
@@ -35,8 +46,11 @@ class Case:
 
     @property
     def formula(self):
+        absorbed = f" | {' + '.join(self.factors)}" if self.absorbed else ""
+        if self.model == "iv":
+            return f"y ~ {' + '.join(self.numeric[1:])}{absorbed} | x0 ~ z"
         if self.absorbed:
-            return f"y ~ {' + '.join(self.numeric)} | {' + '.join(self.factors)}"
+            return f"y ~ {' + '.join(self.numeric)}{absorbed}"
         return "y ~ " + " + ".join(self.numeric + self.factors + ["x0:f0"] * self.interaction)
 
     @property
@@ -78,9 +92,12 @@ class Case:
                 columns[name] = pd.Series(labels).astype(str) if self.strings else labels
         columns["y"] = {
             "ols": lambda: eta + random.normal(size=n),
+            "iv": lambda: eta + random.normal(size=n),
             "logit": lambda: 1.0 * (random.logistic(size=n) < eta),
             "poisson": lambda: 1.0 * random.poisson(np.exp(eta / 2)),
         }[self.model]()
+        if self.model == "iv":
+            columns["z"] = columns["x0"] + random.normal(size=n)
         if self.cov == "cluster":
             columns["cl"] = random.integers(1000, size=n)
         if self.weighted:
@@ -88,41 +105,3 @@ class Case:
         for name in self.numeric if self.missing else ():
             columns[name][random.random(n) < self.missing / self.numbers] = np.nan
         return pd.DataFrame(columns)
-
-
-def goals(**ratios):
-    return tuple(ratios.items())
-
-
-M = 1_000_000
-CASES = [
-    Case("ols", 333, 4, (3,), goals=goals(statsmodels=10, R=1)),
-    Case("ols", 333, 4, (3,), strings=True, goals=goals(statsmodels=10, R=1)),
-    Case("ols", 333, 4, (3,), strings=True, first_use=True, goals=goals(statsmodels=5)),
-    Case("ols", 333, 4, (3,), strings=True, summary=True, goals=goals(statsmodels=10)),
-    Case("logit", 333, 4, (3,), strings=True, goals=goals(statsmodels=5)),
-    *(
-        Case(model, 30_000, 10, (20,), strings=strings, goals=goals(statsmodels=10, fastest=2))
-        for model in ("ols", "logit")
-        for strings in (False, True)
-    ),
-    Case("ols", 30_000, 10, goals=goals(statsmodels=10, fastest=2)),
-    Case("logit", 30_000, 10, goals=goals(statsmodels=10, fastest=2)),
-    Case("ols", 200_000, 5, (500,), goals=goals(glum=3)),
-    Case("ols", 20_000, 500, goals=goals(fastest=2)),
-    Case("ols", M, 20, goals=goals(sklearn=5)),
-    Case("ols", M, 20, missing=0.05),
-    Case("ols", M, 20, weighted=True),
-    Case("ols", M, 20, cov="HC3", goals=goals(statsmodels=10)),
-    Case("ols", M, 20, cov="cluster", goals=goals(statsmodels=10)),
-    Case("ols", M, 10, (20, 50), interaction=True, goals=goals(glum=4)),
-    Case("ols", M, 10, (20, 50), interaction=True, strings=True),
-    Case("logit", M, 20, goals=goals(glum=3)),
-    Case("logit", M, 10, (20,), goals=goals(glum=2.5)),
-    Case("poisson", M, 10, (20,), goals=goals(glum=2.5)),
-    Case("ols", M, 5, (100_000, 1000), absorbed=True, goals=goals(fixest=2, pyfixest=4)),
-    Case("ols", M, 5, (100_000, 1000), absorbed=True, movers=0.02, goals=goals(pyfixest=1)),
-    Case("ols", M, 5, (100_000, 1000, 20), absorbed=True, goals=goals(pyfixest=1)),
-    Case("ols", 10 * M, 20),
-    Case("logit", 10 * M, 20),
-]

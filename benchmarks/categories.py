@@ -1,52 +1,24 @@
-"""Time the models for labels and counts beside their peers, after checking that answers agree.
+"""Time the models for labels and counts beside their peers.
 
-Each call goes from a DataFrame to estimates and standard errors. scikit-learn is spared the
-formula and the errors.
+scikit-learn is spared the formula and the errors.
 """
 
-import json
-import subprocess
-import tempfile
-import time
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
-from measure import duration, publish, ratio, table, timed
-from peers import RSCRIPT
+from contests import Contest, InR, run_contests
 from scipy import special
 from sklearn.linear_model import LogisticRegression
-from statsmodels.formula import options
 from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import regformula as rf
 
-SIZES = [200_000, 300]
-PEERS = ["statsmodels", "sklearn", "R"]
 COLUMNS = [f"x{i}" for i in range(10)]
 FORMULA = "y ~ " + " + ".join(COLUMNS)
-# A peer that takes longer than this is timed once.
-SLOW = 1.0
-TIMES_R = """
-suppressPackageStartupMessages({library(MASS); library(nnet); library(pscl)})
-args <- commandArgs(TRUE)
-d <- as.data.frame(matrix(readBin(args[1], "double", 1e8), ncol = 11, byrow = TRUE))
-names(d) <- c(paste0("x", 0:9), "y")
-f <- y ~ x0 + x1 + x2 + x3 + x4 + x5 + x6 + x7 + x8 + x9
-seconds <- c()
-while (sum(seconds) < 0.5) {
-  start <- Sys.time()
-  m <- eval(str2lang(args[2]))
-  errors <- sqrt(diag(vcov(m)))
-  seconds <- c(seconds, as.numeric(Sys.time() - start, units = "secs"))
-}
-estimates <- setNames(c(t(coef(m))), names(errors)[seq_along(coef(m))])
-cat(jsonlite::toJSON(unname(c(median(seconds), estimates[args[3]], errors[args[3]])), digits = NA))
-"""
 
 
 def labels(random, x):
@@ -93,13 +65,13 @@ def sklearn_multinomial(data):
 
 @dataclass
 class Case:
-    """A model, how its response is drawn, its peers, R's call and name for x1, and the goals."""
+    """A model, how its response is drawn, its peers, and the goals on large data."""
 
     title: str
     model: object
     draw: object
     peers: dict
-    in_r: tuple
+    in_r: InR
     goals: dict = field(default_factory=dict)
     is_slow_in_r: bool = True
 
@@ -118,7 +90,13 @@ CASES = [
             "statsmodels": lambda d: of_x1(smf.mnlogit(FORMULA, d).fit(disp=0)),
             "sklearn": sklearn_multinomial,
         },
-        ("multinom(f, d, Hess = TRUE, trace = FALSE)", "1:x1"),
+        InR(
+            "nnet",
+            f"""{{
+                fit <- multinom({FORMULA}, d, Hess = TRUE, trace = FALSE)
+                c(coef(fit)['1', 'x1'], sqrt(vcov(fit)['1:x1', '1:x1']))
+            }}""",
+        ),
         {"statsmodels": 10, "sklearn": 2},
     ),
     Case(
@@ -126,7 +104,7 @@ CASES = [
         rf.ordinal,
         ratings,
         {"statsmodels": their_ordinal},
-        ("polr(update(f, factor(y) ~ .), d, Hess = TRUE)", "x1"),
+        InR("MASS", f"with_error(polr(update({FORMULA}, factor(y) ~ .), d, Hess = TRUE))"),
         {"statsmodels": 30, "R": 30},
         is_slow_in_r=False,
     ),
@@ -135,73 +113,41 @@ CASES = [
         rf.negativebinomial,
         overdispersed,
         {"statsmodels": lambda d: of_x1(smf.negativebinomial(FORMULA, d).fit(maxiter=500, disp=0))},
-        ("glm.nb(f, d)", "x1"),
+        InR("MASS", f"with_error(glm.nb({FORMULA}, d))"),
     ),
     Case(
         "Zero-inflated Poisson",
         rf.zeroinfl,
         inflated,
         {"statsmodels": their_zeroinfl},
-        ("zeroinfl(f, d)", "count_x1"),
+        InR("pscl", f"with_error(zeroinfl({FORMULA}, d), 'count_x1')"),
         {"statsmodels": 8},
     ),
-    Case("Hurdle Poisson", rf.hurdle, inflated, {}, ("hurdle(f, d)", "count_x1")),
+    Case(
+        "Hurdle Poisson",
+        rf.hurdle,
+        inflated,
+        {},
+        InR("pscl", f"with_error(hurdle({FORMULA}, d), 'count_x1')"),
+        is_slow_in_r=False,
+    ),
 ]
 
 
-def in_python(call, data):
-    start = time.perf_counter()
-    answer = call(data)
-    seconds = time.perf_counter() - start
-    if seconds < SLOW:
-        seconds, answer = timed(partial(call, data), budget=0.5)
-    return seconds, *answer
-
-
-def in_r(case, data):
-    with tempfile.TemporaryDirectory() as folder:
-        script, values = Path(folder, "times.R"), Path(folder, "values")
-        script.write_text(TIMES_R)
-        data.to_numpy(float).tofile(values)
-        return json.loads(subprocess.check_output([RSCRIPT, script, values, *case.in_r]))
-
-
-def measure(case, rows, only):
-    data = case.data(rows)
-    ours, estimate, error = in_python(lambda d: of_x1(case.model(FORMULA, d).fit()), data)
-    calls = {name: partial(in_python, call) for name, call in case.peers.items()}
-    if RSCRIPT and (rows < 10_000 or not case.is_slow_in_r):
-        calls["R"] = partial(in_r, case)
-    ratios = {}
-    for name, call in calls.items():
-        if not only or name in only:
-            seconds, their_estimate, their_error = call(data)
-            # The peers stop iterating early, and glm.nb's errors are from the expected information.
-            assert abs(their_estimate - estimate) < 0.2 * error, (case.title, name)
-            assert their_error is None or abs(their_error / error - 1) < 0.05, (case.title, name)
-            ratios[name] = seconds / ours
-    return ours, ratios
-
-
-def verdict(goals, ratios):
-    return ", ".join(
-        f"{goal}× {peer}" + ("" if ratios[peer] >= goal else " **missed**")
-        for peer, goal in goals.items()
-        if peer in ratios
+def contest(case, rows, is_large):
+    peers = dict(case.peers)
+    if not (is_large and case.is_slow_in_r):
+        peers["R"] = case.in_r
+    return Contest(
+        f"{case.title}, {rows:,} × 10",
+        partial(case.data, rows),
+        lambda data: of_x1(case.model(FORMULA, data).fit()),
+        peers,
+        case.goals if is_large else {"statsmodels": 3, "R": 1},
     )
 
 
-def run(match, only, write):
-    options.formula_engine = "patsy"
-    lines = []
-    for rows in SIZES:
-        for case in CASES:
-            title = f"{case.title}, {rows:,} rows"
-            if all(word in title for word in match):
-                ours, ratios = measure(case, rows, only)
-                cells = [ratio(ratios[name]) if name in ratios else "" for name in PEERS]
-                goals = case.goals if rows == SIZES[0] else {"statsmodels": 3, "R": 1}
-                lines.append([title, duration(ours), *cells, verdict(goals, ratios)])
-                print(*lines[-1], sep=" | ", flush=True)
-    if write:
-        publish("speed.md", "categories", table(["Fit", "Time", *PEERS, "Goal"], lines))
+def run(options):
+    contests = [contest(case, 300, is_large=False) for case in CASES]
+    contests += [contest(case, options.size(200_000), is_large=True) for case in CASES]
+    run_contests("categories", contests, ["statsmodels", "sklearn", "R"], options)

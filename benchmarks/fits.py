@@ -1,72 +1,72 @@
-"""Time whole fits beside the peers, after checking that the answers agree."""
+"""Time least squares and GLMs beside the peers."""
 
 import math
-from functools import partial
 
-import peers
-from cases import CASES
-from measure import DOCS, duration, peak_megabytes, publish, ratio, table, timed
+import pandas as pd
+import statsmodels.formula.api as smf
+from cases import Case
+from contests import Contest, run_contests
+from measure import DOCS
+from peers import contest
+
+import regformula as rf
 
 PEERS = ["statsmodels", "pyfixest", "glum", "sklearn", "R", "fixest"]
+M = 1_000_000
+MEDIUM = {"statsmodels": 10, "fastest": 2}
+CASES = [
+    Case("ols", 333, 4, (3,), goals={"statsmodels": 10, "R": 1}),
+    Case("ols", 333, 4, (3,), strings=True, first_use=True, goals={"statsmodels": 5}),
+    Case("ols", 333, 4, (3,), strings=True, summary=True, goals={"statsmodels": 10}),
+    Case("ols", 400, 3, (14,), strings=True, goals={"statsmodels": 10}),
+    Case("logit", 333, 4, (3,), strings=True, goals={"statsmodels": 5}),
+    Case("ols", 30_000, 10, goals=MEDIUM),
+    Case("ols", 30_000, 10, (20,), goals=MEDIUM),
+    Case("logit", 30_000, 10, goals=MEDIUM),
+    Case("logit", 30_000, 10, (20,), strings=True, goals=MEDIUM),
+    Case("ols", 200_000, 5, (500,), goals={"glum": 3}, without=("sklearn", "R")),
+    Case("ols", 20_000, 500, goals={"fastest": 2}, without=("fixest",)),
+    Case("ols", M, 20, goals={"sklearn": 5}),
+    Case("ols", M, 20, missing=0.05),
+    Case("ols", M, 20, weighted=True),
+    Case("ols", M, 20, cov="HC3", goals={"statsmodels": 10}),
+    Case("ols", M, 20, cov="cluster", goals={"statsmodels": 10}),
+    Case("ols", M, 10, (20, 50), interaction=True, goals={"glum": 4}, without=("R",)),
+    Case("logit", M, 20, goals={"glum": 3, "sklearn": 3}),
+    Case("poisson", M, 10, (20,), goals={"glum": 2.5}, without=("R",)),
+    Case("ols", 10 * M, 20, without=("glum",)),
+    Case("logit", 10 * M, 20, without=("glum",)),
+]
 
 
-def of_x1(call, case, data):
-    seconds, (estimates, errors) = timed(partial(call, case, data))
-    return seconds, estimates["x1"], None if errors is None else errors["x1"]
+def by_group(groups):
+    """Return fit_by beside a loop, each to a table of all estimates and errors."""
+    case = Case("ols", 60 * groups, 3)
 
+    def ours(data):
+        fits = rf.ols(case.formula, data).fit_by("g")
+        return fits.tidy().loc[(0, "x1"), ["estimate", "std_error"]].tolist()
 
-def measure(case, only):
-    data = case.data()
-    ours, estimate, error = of_x1(peers.regformula, case, data)
-    names = [name for name in peers.able(case) if not only or name in only]
-    found = {}
-    for name in names:
-        if hasattr(peers, name):
-            try:
-                found[name] = of_x1(getattr(peers, name), case, data)
-            except ValueError as failure:
-                if "Demeaning failed" not in str(failure):
-                    raise
-                found[name] = (math.inf, estimate, error)
-    if in_r := [name for name in names if name not in found]:
-        found |= peers.in_r(case, data, in_r)
-    for name, (_, their_estimate, their_error) in found.items():
-        # The peers stop iterating early, and fixest corrects a GLM's errors by (n - 1) / (n - k).
-        assert abs(their_estimate - estimate) < 0.05 * error + 1e-3 * abs(estimate), (
-            case.title,
-            name,
-        )
-        assert their_error is None or math.isclose(their_error, error, rel_tol=0.02), (
-            case.title,
-            name,
-        )
-    # Timing ours again after the peers evens out drift in the machine's speed.
-    ours = (ours + timed(partial(peers.regformula, case, data))[0]) / 2
-    ratios = {name: seconds / ours for name, (seconds, _, _) in found.items()}
-    return ours, peak_megabytes(partial(peers.regformula, case, data)), ratios
+    def loop(data):
+        fits = {label: smf.ols(case.formula, rows).fit() for label, rows in data.groupby("g")}
+        estimates = pd.concat({label: fit.params for label, fit in fits.items()})
+        errors = pd.concat({label: fit.bse for label, fit in fits.items()})
+        return estimates[0, "x1"], errors[0, "x1"]
 
-
-def verdict(case, ratios):
-    ratios = ratios | {"fastest": min(ratios.values(), default=math.nan)}
-    goals = [(peer, goal, ratios[peer] >= goal) for peer, goal in case.goals if peer in ratios]
-    return ", ".join(
-        f"{goal:g}× {peer}" + ("" if is_met else " **missed**") for peer, goal, is_met in goals
+    return Contest(
+        f"ols by group, {groups:,} groups of 60 × 3",
+        lambda: case.data().assign(g=lambda data: data.index % groups),
+        ours,
+        {"statsmodels": loop},
+        {"statsmodels": 20},
     )
 
 
-def run(match, only, write):
-    rows, results = [], {}
-    for case in CASES:
-        if all(word in case.title for word in match):
-            ours, memory, results[case.title] = measure(case, only)
-            ratios = results[case.title]
-            cells = [ratio(ratios[name]) if name in ratios else "" for name in PEERS]
-            rows.append(
-                [case.title, duration(ours), f"{memory:.0f}", *cells, verdict(case, ratios)]
-            )
-            print(*rows[-1], sep=" | ", flush=True)
-    if write:
-        publish("speed.md", "fits", table(["Fit", "Time", "MB", *PEERS, "Goal"], rows))
+def run(options):
+    contests = [contest(case, options) for case in CASES]
+    contests.append(by_group(options.size(60_000) // 60))
+    results = run_contests("fits", contests, PEERS, options)
+    if options.write:
         chart(results)
 
 

@@ -1,26 +1,56 @@
 """Timing, memory and the writing of tables into the docs."""
 
-import re
 import statistics
 import time
 import tracemalloc
+from dataclasses import dataclass, field
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
+# A call is repeated for BUDGET seconds, and at least three times unless it takes over SLOW.
+BUDGET, SLOW = 0.3, 1.0
+# --shrink takes no size below this many rows.
+_SMALL = 10_000
 
 
-def timed(call, budget=1.0):
-    """Return a call's median seconds and its value. A short first call only warms up."""
-    seconds = []
+@dataclass
+class Options:
+    """What the command line asked for, and the answers that were found to differ."""
+
+    match: list[str]
+    peers: list[str] | None
+    shrink: int
+    write: bool
+    disagreements: list[str] = field(default_factory=list)
+
+    def wants(self, title):
+        return all(word in title for word in self.match)
+
+    def size(self, rows):
+        return max(rows // self.shrink, min(rows, _SMALL))
+
+    def disagree(self, title, peer, ours, theirs):
+        """Note a difference, and return the cell that stands in place of the ratio."""
+        self.disagreements.append(f"{title}: {ours} here, {theirs} in {peer}")
+        return "differs"
+
+
+def timed(call, prepare=tuple):
+    """Return a call's median seconds and its value. A quick first call only warms up.
+
+    ``prepare`` returns the arguments afresh for each call, and is not timed.
+    """
     # BLAS threads of the call before keep spinning for a moment.
-    time.sleep(0.2)
-    # A peer's first call may spend seconds on imports, so even a slow one is repeated.
-    least = {0: 15, 1: 15, 2: 4, 3: 4}
-    while len(seconds) < 2000 and sum(seconds) < max(budget, least.get(len(seconds), 0)):
+    time.sleep(0.1)
+    seconds, begun = [], time.perf_counter()
+    while len(seconds) < 3 or time.perf_counter() - begun < BUDGET:
+        arguments = prepare()
         start = time.perf_counter()
-        value = call()
+        value = call(*arguments)
         seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[1:] or seconds), value
+        if seconds[-1] > SLOW:
+            return seconds[-1], value
+    return statistics.median(seconds[1:]), value
 
 
 def peak_megabytes(call):
@@ -37,8 +67,6 @@ def duration(seconds):
 
 
 def ratio(value):
-    if value == float("inf"):
-        return "fails"
     return f"{value:.0f}×" if value >= 20 else f"{value:.1f}×"
 
 
@@ -47,10 +75,15 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
+def show(cells):
+    """Print a row as soon as it is measured, and return it."""
+    print(*cells, sep=" | ", flush=True)
+    return cells
+
+
 def publish(page, name, text):
     """Replace what stands between a page's two markers of that name."""
-    path, marks = DOCS / page, (f"<!-- {name} -->", f"<!-- /{name} -->")
-    new = re.sub(
-        ".*".join(marks), lambda _: f"\n\n{text}\n\n".join(marks), path.read_text(), flags=re.S
-    )
-    path.write_text(new)
+    path, opening, closing = DOCS / page, f"<!-- {name} -->", f"<!-- /{name} -->"
+    before, rest = path.read_text(encoding="utf-8").split(opening)
+    after = rest.split(closing)[1]
+    path.write_text(f"{before}{opening}\n\n{text}\n\n{closing}{after}", encoding="utf-8")

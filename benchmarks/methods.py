@@ -1,16 +1,22 @@
-"""Time every other public method, on a fresh fit, beside statsmodels' nearest equivalent."""
+"""Time every other public method, on a fresh fit, beside its nearest peer in Python."""
 
 import io
-import time
-from functools import partial
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import polars as pl
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from cases import Case
-from measure import duration, publish, ratio, table
+from measure import duration, publish, ratio, show, table, timed
+from scipy import stats
+from sklearn.compose import make_column_transformer
+from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import PredefinedSplit, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+from statsmodels import formula
 from statsmodels.iolib.summary2 import summary_col
 from statsmodels.stats import diagnostic
 from statsmodels.stats.outliers_influence import variance_inflation_factor
@@ -18,6 +24,7 @@ from statsmodels.stats.outliers_influence import variance_inflation_factor
 import regformula as rf
 
 plt.switch_backend("Agg")
+formula.options.formula_engine = "patsy"
 TERMS = "f0 + x0 + x1 + x2 + x3"
 LINEAR, LOGIT = ("ols", f"y ~ {TERMS}"), ("logit", f"b ~ {TERMS}")
 
@@ -59,6 +66,67 @@ def their_panels(r, _):
     third.scatter(r.fittedvalues, np.sqrt(np.abs(standard)))
     fourth.scatter(influence.hat_matrix_diag, standard)
     drawn(figure)
+
+
+def their_ratios(r, _):
+    table = pd.concat([r.params, r.conf_int()], axis=1)
+    return np.exp(table).assign(p=r.pvalues).loc["x1"].iloc[0]
+
+
+def their_standardized(r, _):
+    scales = r.model.exog.std(axis=0, ddof=1) / r.model.endog.std(ddof=1)
+    table = pd.concat([r.params, r.bse, r.conf_int()], axis=1)
+    return table.mul(scales, axis=0).assign(p=r.pvalues).loc["x1"].iloc[0]
+
+
+def their_risks(r, d):
+    """Return the risk if every row had each level. statsmodels has no error for their ratio."""
+    levels = sorted(d.f0.unique())
+    averages = [r.get_prediction(d.assign(f0=level), average=True) for level in levels]
+    return [average.summary_frame().iloc[0, 0] for average in averages]
+
+
+def their_risk_ratio(r, d):
+    risks = their_risks(r, d)
+    return risks[1] / risks[0]
+
+
+def their_dunnett(d):
+    control, *others = (y for _, y in d.y.groupby(d.f0))
+    return stats.dunnett(*others, control=control).confidence_interval()
+
+
+def their_outliers(r, d):
+    if len(d) <= 1000:
+        return r.outlier_test().iloc[0, 0]
+    # That refits once for each row, which would take hours. This is its closed form.
+    inner = r.get_influence().resid_studentized_internal
+    outer = inner * np.sqrt((r.df_resid - 1) / (r.df_resid - inner**2))
+    p = 2 * stats.t.sf(np.abs(outer), r.df_resid - 1)
+    return pd.DataFrame({"t": outer, "p": p, "bonf": np.minimum(p * len(d), 1)}).iloc[0, 0]
+
+
+def their_step(r, d):
+    """Drop terms while that lowers the AIC."""
+    terms, best = TERMS.split(" + "), r.aic
+    while True:
+        rests = [[other for other in terms if other != term] for term in terms]
+        aic, rest = min((smf.ols(f"y ~ {' + '.join(x) or 1}", d).fit().aic, x) for x in rests)
+        if aic >= best:
+            return best
+        terms, best = rest, aic
+
+
+def their_folds(_, d):
+    coding = make_column_transformer((OneHotEncoder(drop="first"), ["f0"]), remainder="passthrough")
+    model, x = make_pipeline(coding, LinearRegression()), d[TERMS.split(" + ")]
+    folds = PredefinedSplit(d.fold)
+    return -cross_val_score(model, x, d.y, cv=folds, scoring="neg_root_mean_squared_error")[0]
+
+
+def compared(api):
+    """Return the F test against a smaller model, whose fit is timed too."""
+    return lambda r, d: r.compare_f_test(api.ols("y ~ x0", d).fit())[0]
 
 
 def ignored(_):
@@ -123,6 +191,53 @@ METHODS = {
         lambda r, d: ignored(r.means("f0", pairwise=True)),
         lambda r, d: ignored(sm.stats.multicomp.pairwise_tukeyhsd(d.y, d.f0)),
     ),
+    "means, against a control (SciPy)": (
+        LINEAR,
+        lambda r, d: ignored(r.means("f0", contrasts="control")),
+        lambda r, d: ignored(their_dunnett(d)),
+    ),
+    "means over the rows, logit": (
+        LOGIT,
+        lambda r, d: r.means("f0", over="rows")["estimate"].iloc[1],
+        lambda r, d: their_risks(r, d)[1],
+    ),
+    "slopes, risk ratios": (
+        LOGIT,
+        lambda r, d: r.slopes("f0", comparison="ratio")["estimate"].iloc[0],
+        their_risk_ratio,
+    ),
+    "tidy, exponentiated": (
+        LOGIT,
+        lambda r, d: r.tidy(exponentiate=True)["estimate"]["x1"],
+        their_ratios,
+    ),
+    "tidy, standardised": (
+        LINEAR,
+        lambda r, d: r.tidy(standardize=True)["estimate"]["x1"],
+        their_standardized,
+    ),
+    "step": (LINEAR, lambda r, d: r.step().aic, their_step),
+    "cross_validate (scikit-learn)": (
+        LINEAR,
+        lambda r, d: r.cross_validate("fold")["rmse"].iloc[0],
+        their_folds,
+    ),
+    "boxcox (SciPy, with no regressors)": (
+        ("ols", f"positive ~ {TERMS}"),
+        lambda r, d: ignored(r.boxcox().lmbda),
+        lambda r, d: ignored(stats.boxcox(d.positive, alpha=0.05)),
+    ),
+    "to_statsmodels, beside a fit": (
+        LINEAR,
+        lambda r, d: r.to_statsmodels().bse["x1"],
+        lambda r, d: fit(smf, LINEAR, d).bse["x1"],
+    ),
+    "outlier_test": (LINEAR, lambda r, d: r.outlier_test().iloc[0, 0], their_outliers),
+    "compare_f_test": (LINEAR, compared(rf), compared(smf)),
+    "get_robustcov_results": (
+        LINEAR,
+        *both(lambda r, d: np.asarray(r.get_robustcov_results("HC3").bse)[-1]),
+    ),
     "Cook's distances": (LINEAR, *both(lambda r, d: r.get_influence().cooks_distance[0][0])),
     "vif": (
         LINEAR,
@@ -148,47 +263,37 @@ METHODS = {
 
 def on_fresh_fits(api, model, call, data):
     """Return a call's median seconds and value. Results cache, so each call gets a new fit."""
-    seconds, begun = [], time.perf_counter()
-    while len(seconds) < 3 or time.perf_counter() - begun < 0.5:
-        result = model and fit(api, model, data)
-        start = time.perf_counter()
-        value = call(result, data)
-        seconds.append(time.perf_counter() - start)
-    return np.median(seconds[1:]), value
+    if model is None:
+        return timed(call, lambda: (None, data))
+    name, text = model
+    compiled = getattr(api, name)(text, data)
+    return timed(call, lambda: (compiled.fit(disp=0), data))
 
 
 def sample(rows):
     data = Case("ols", rows, 4, (3,), strings=True).data()
-    return data.assign(b=1.0 * (data.y > 0))
+    return data.assign(b=1.0 * (data.y > 0), positive=np.exp(data.y / 2), fold=data.index % 10)
 
 
-def run(match, only, write):
-    rows, frames = [], [sample(300), sample(300_000)]
-    for name, (model, ours, theirs) in METHODS.items():
-        if all(word in name for word in match):
-            row = [name]
-            for data in frames:
-                peer, expected = on_fresh_fits(smf, model, theirs, data)
-                timings = [on_fresh_fits(rf, model, ours, t) for t in (data, pl.from_pandas(data))]
-                assert all(v is expected or np.isclose(v, expected, 1e-6) for _, v in timings), name
-                row += [duration(timings[0][0]), *(ratio(peer / seconds) for seconds, _ in timings)]
-            rows.append(row)
-            print(*row, sep=" | ", flush=True)
-    large = Case("logit", 1_000_000, 20)
-    alone = {
-        "average slopes of a logit in all 20 columns": (
-            ("logit", large.formula),
-            lambda r, d: r.slopes(),
-        ),
-        "the plot of a fit": (("logit", "y ~ x0"), lambda r, d: drawn(r.plot())),
-        "the four diagnostic plots": (
-            ("ols", large.formula),
-            lambda r, d: drawn(r.plot("diagnostics")),
-        ),
-    }
-    seconds = partial(on_fresh_fits, rf, data=large.data())
-    times = [f"{name} {duration(seconds(*job)[0])}" for name, job in alone.items()]
-    print(text := f"At 1,000,000 rows: {'; '.join(times)}.")
-    if write:
-        header = ["Method", "300 rows", "pandas", "Polars", "300,000 rows", "pandas", "Polars"]
-        publish("speed.md", "methods", f"{table(header, rows)}\n\n{text}")
+def cells(name, data, options):
+    """Return our time from pandas, and the ratios from pandas and from Polars."""
+    model, ours, theirs = METHODS[name]
+    their_seconds, expected = on_fresh_fits(smf, model, theirs, data)
+    timings = [on_fresh_fits(rf, model, ours, table) for table in (data, pl.from_pandas(data))]
+    found = [duration(timings[0][0])]
+    for seconds, value in timings:
+        if value is expected or np.isclose(value, expected, 1e-6):
+            found.append(ratio(their_seconds / seconds))
+        else:
+            found.append(options.disagree(name, "the peer", value, expected))
+    return found
+
+
+def run(options):
+    rows, small, large = [], sample(300), sample(options.size(300_000))
+    header = ["Method", "300 rows", "pandas", "Polars", f"{len(large):,} rows", "pandas", "Polars"]
+    show(header)
+    for name in filter(options.wants, METHODS):
+        rows.append(show([name, *cells(name, small, options), *cells(name, large, options)]))
+    if options.write:
+        publish("speed.md", "methods", table(header, rows))

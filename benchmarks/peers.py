@@ -4,16 +4,17 @@ glum and scikit-learn are spared the standard errors, and scikit-learn the formu
 """
 
 import itertools
-import json
-import os
-import shutil
-import subprocess
-import tempfile
-from pathlib import Path
+from functools import partial
+
+import pandas as pd
+import pyfixest as pf
+import statsmodels.formula.api as smf
+from contests import Contest, InR
+from glum import GeneralizedLinearRegressor
+from sklearn import linear_model as lm
 
 import regformula as rf
 
-RSCRIPT = os.environ.get("RSCRIPT") or shutil.which("Rscript")
 _spaces = itertools.count(1)
 
 
@@ -25,7 +26,7 @@ def _text(case):
 def _answer(case, result):
     if case.summary:
         str(result.summary2())
-    return result.params, result.bse
+    return result.params["x1"], result.bse["x1"]
 
 
 def regformula(case, data):
@@ -35,10 +36,7 @@ def regformula(case, data):
 
 
 def statsmodels(case, data):
-    import statsmodels.formula.api as smf
-    from statsmodels.formula import options as settings
 
-    settings.formula_engine = "patsy"
     options = {} if case.model == "ols" else {"disp": 0}
     if case.cov != "iid":
         options |= {"cov_type": case.cov, "cov_kwds": {"groups": data.cl} if "cl" in data else {}}
@@ -48,33 +46,29 @@ def statsmodels(case, data):
 
 
 def pyfixest(case, data):
-    import pyfixest as pf
 
     vcov = {"CRV1": "cl"} if case.cov == "cluster" else case.cov
     options = {"vcov": vcov, "copy_data": False, "lean": case.cov == "iid"}
-    if case.model == "ols":
+    if case.model in ("ols", "iv"):
         result = pf.feols(case.formula, data, weights="w" if case.weighted else None, **options)
     elif case.model == "poisson":
         result = pf.fepois(case.formula, data, **options)
     else:
         result = pf.feglm(case.formula, data, family="logit", **options)
-    return result.coef(), result.se()
+    return result.coef()["x1"], result.se()["x1"]
 
 
 def glum(case, data):
-    from glum import GeneralizedLinearRegressor
 
     family = {"ols": "normal", "logit": "binomial"}.get(case.model, case.model)
     model = GeneralizedLinearRegressor(
         family=family, alpha=0, drop_first=True, formula=case.formula
     )
     model.fit(data, sample_weight=data.w if case.weighted else None)
-    return dict(zip(model.feature_names_, model.coef_, strict=True)), None
+    return model.coef_[model.feature_names_.index("x1")], None
 
 
 def sklearn(case, data):
-    import pandas as pd
-    from sklearn import linear_model as lm
 
     x = (
         pd.get_dummies(data[case.numeric + case.factors], drop_first=True, dtype=float)
@@ -87,44 +81,58 @@ def sklearn(case, data):
     elif case.model == "poisson":
         model = lm.PoissonRegressor(alpha=0, solver="newton-cholesky")
     model.fit(x, data.y, sample_weight=data.w if case.weighted else None)
-    return {"x1": model.coef_.ravel()[1]}, None
+    return model.coef_.ravel()[1], None
 
 
-def in_r(case, data, names):
-    """Return the seconds, estimate and error of R's lm or glm ("R") and of fixest."""
-    with tempfile.TemporaryDirectory() as folder:
-        kinds = {}
-        for name, values in data.items():
-            is_factor = name in case.factors and not case.absorbed
-            numbers = values.astype("category").cat.codes if is_factor else values
-            numbers.to_numpy(float).tofile(Path(folder, name))
-            kinds[name] = "number" if not is_factor else "string" if case.strings else "factor"
-        job = {
-            **vars(case),
-            "formula": case.formula,
-            "kinds": kinds,
-            "peers": names,
-            "folder": folder,
-        }
-        script = Path(__file__).with_name("peers.R")
-        return json.loads(subprocess.check_output([RSCRIPT, script, json.dumps(job)]))
+def in_r(case):
+    """Return R's own function and fixest's."""
+    weights = ", weights = d$w" if case.weighted else ""
+    vcov = "~cl" if case.cov == "cluster" else "'iid'"
+    if case.model in ("ols", "iv"):
+        own, fixest = (
+            f"lm({case.formula}, d{weights})",
+            f"feols({case.formula}, d, {vcov}{weights})",
+        )
+    else:
+        family = "binomial" if case.model == "logit" else case.model
+        own = f"glm({case.formula}, {family}, d)"
+        fixest = f"feglm({case.formula}, d, '{family}', {vcov})"
+    return {
+        "R": InR("stats", f"coef(summary({own}))['x1', 1:2]"),
+        "fixest": InR("fixest", f"unlist(coeftable({fixest})['x1', 1:2])"),
+    }
 
 
 def able(case):
     """Return the peers that have this model and whose dense matrices fit in memory."""
-    cells = case.rows * (case.numbers + sum(case.levels) * (not case.absorbed))
-    if case.absorbed:
-        names = ["pyfixest", "fixest"]
-    elif case.summary or case.first_use:
-        names = ["statsmodels"]
-    elif case.cov != "iid":
-        names = ["statsmodels", "pyfixest", *["fixest"] * (case.cov == "cluster")]
-    elif cells > 1.5e8:
-        names = ["glum", "sklearn"]
-    else:
-        names = ["statsmodels", "pyfixest", "glum", "sklearn", "R", "fixest"]
+    if case.absorbed or case.model == "iv":
+        return ["pyfixest", "fixest"]
+    if case.summary or case.first_use:
+        return ["statsmodels"]
+    if case.cov == "cluster":
+        return ["statsmodels", "pyfixest", "fixest"]
+    if case.cov != "iid":
+        return ["statsmodels", "pyfixest"]
     if case.missing:
-        names = [name for name in names if name not in ("glum", "sklearn")]
+        return ["statsmodels", "pyfixest", "R", "fixest"]
+    if case.rows * (case.numbers + sum(case.levels)) > 1.5e8:
+        return ["glum", "sklearn"]
     if case.interaction:
-        names.remove("sklearn")
-    return [name for name in names if RSCRIPT or name not in ("R", "fixest")]
+        return ["statsmodels", "pyfixest", "glum", "R", "fixest"]
+    return ["statsmodels", "pyfixest", "glum", "sklearn", "R", "fixest"]
+
+
+def contest(case, options):
+    names = [name for name in able(case) if name not in case.without]
+    case = case.resized(options.size(case.rows))
+    peers = {call.__name__: partial(call, case) for call in (statsmodels, pyfixest, glum, sklearn)}
+    peers |= in_r(case)
+    return Contest(
+        case.title,
+        case.data,
+        partial(regformula, case),
+        {name: peers[name] for name in names},
+        case.goals,
+        # fixest corrects a GLM's variances by (n - 1) / (n - k), where k counts absorbed levels.
+        error_leeway=0.1 if case.absorbed and case.model == "poisson" else 0.02,
+    )

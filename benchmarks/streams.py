@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 from measure import duration, publish, table
 
@@ -35,11 +36,6 @@ READS = [
 LOAD = "sum(len(pq.read_table(name)) for name in pathlib.Path(path).iterdir())"
 USED = ["y", *NAMES[:5]]
 POISSON = f"str(rf.poisson('y ~ {' + '.join(USED[1:])}', {{}}).fit(cov_type='HC1').summary2())"
-# The number of files, and the rows in each.
-TEXT_CASES = {
-    "CSV file, 1,000,000 rows": (1, 1_000_000),
-    "1,000 CSV files of 200 rows": (1_000, 200),
-}
 READ_CSV = f"pd.concat(pd.read_csv(f, usecols={USED}) for f in pathlib.Path(path).iterdir())"
 FIRST_FIT = """
 import {} as api, pandas as pd
@@ -48,17 +44,17 @@ api.ols("y ~ x + g", data).fit().bse
 """
 
 
-def write_files(folder, rows):
+def write_files(folder, files, rows):
     """Fill a folder with links to one file, which spares the disk and the page cache."""
-    path, random, size = Path(folder, "0.parquet"), np.random.default_rng(0), 1_000_000
+    path, random, size = Path(folder, "0.parquet"), np.random.default_rng(0), rows // 10
     schema = pa.schema([(name, pa.float64()) for name in [*NAMES, "y"]])
     with pq.ParquetWriter(path, schema) as writer:
-        for _ in range(ROWS_IN_FILE // size):
+        for _ in range(10):
             x = random.normal(size=(9, size))
             writer.write_table(
                 pa.table([*x, x.sum(axis=0) + random.normal(size=size)], schema=schema)
             )
-    for i in range(1, rows // ROWS_IN_FILE):
+    for i in range(1, files):
         Path(folder, f"{i}.parquet").hardlink_to(path)
 
 
@@ -67,14 +63,17 @@ def write_text_files(folder, files, rows):
     for i in range(files):
         frame = pd.DataFrame(random.normal(size=(rows, len(NAMES))), columns=NAMES)
         frame["y"] = random.poisson(np.exp(0.2 * frame[USED[1:]].sum(axis=1)))
-        frame.to_csv(Path(folder, f"{i}.csv"), index=False)
+        pyarrow.csv.write_csv(pa.table(frame), Path(folder, f"{i}.csv"))
 
 
-def text_table(match):
+def text_table(options):
     """Compare a Poisson summary with HC1 errors from the path, and after pd.read_csv."""
     rows = []
-    for case, shape in TEXT_CASES.items():
-        if all(word in case for word in match):
+    long, many = options.size(1_000_000), options.size(200_000) // 200
+    # The number of files, and the rows in each.
+    cases = {f"CSV file, {long:,} rows": (1, long), f"{many:,} CSV files of 200 rows": (many, 200)}
+    for case, shape in cases.items():
+        if options.wants(case):
             with tempfile.TemporaryDirectory() as folder:
                 write_text_files(folder, *shape)
                 ours, memory = child(POISSON.format("path"), folder)
@@ -98,12 +97,13 @@ def first_fit(module):
     return time.perf_counter() - start
 
 
-def run(match, only, write):
-    rows = []
-    for size in (10_000_000, 100_000_000):
-        if all(word in f"{size:,} rows" for word in match):
+def run(options):
+    rows, in_file = [], options.size(ROWS_IN_FILE)
+    for files in (1, 10):
+        size = files * in_file
+        if options.wants(f"{size:,} rows"):
             with tempfile.TemporaryDirectory() as folder:
-                write_files(folder, size)
+                write_files(folder, files, in_file)
                 reading = min(child(statement, folder)[0] for statement in READS)
                 loading = child(LOAD, folder)[0]
                 seconds, memory = child(FIT, folder)
@@ -121,14 +121,14 @@ def run(match, only, write):
     text = table(
         ["Rows", "Fit", "Reading in batches", "Ratio", "pq.read_table", "Ratio", "Peak MB"], rows
     )
-    text += "\n\n" + text_table(match)
-    pairs = [(first_fit("regformula"), first_fit("statsmodels.formula.api")) for _ in range(8)]
+    text += "\n\n" + text_table(options)
+    pairs = [(first_fit("regformula"), first_fit("statsmodels.formula.api")) for _ in range(6)]
     ours, theirs = map(statistics.median, zip(*pairs[1:], strict=True))
     start = (
         f"Starting Python, importing and fitting once takes {duration(ours)}, which is "
         f"{theirs / ours:.2f}× quicker than with statsmodels."
     )
     print(text, start, sep="\n")
-    if write:
+    if options.write:
         publish("speed.md", "streams", text)
         publish("speed.md", "start", start)
