@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 import pandas as pd
 
-from regformula import saving
+from regformula import models
 from regformula.core.estimate import Estimator
 from regformula.data.opening import open_source
 from regformula.design.design import Design
@@ -62,6 +62,9 @@ def load(path: str | PathLike[str], env: Mapping[str, Any] | None = None) -> Res
     Error
         If the file is truncated, edited, too large, or in a newer format.
     """
+    from regformula import saving
+
+    models.import_all()
     fit, formula, date = saving.load(path, env or {})
     return Result(Model._loaded(formula, fit), fit, {}, date)
 

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from regformula import saving
 from regformula.compat import validation
 from regformula.compat.methods import StatsmodelsMethods
 from regformula.core.capabilities import Focus
@@ -175,6 +174,8 @@ class Result(
 
         The file has no rows of the data, but it has the names of levels and any groups' effects.
         """
+        from regformula import saving
+
         saving.save(saving.Saved(self._fit, self.model.formula, self._date), path)
 
     def __reduce__(self) -> tuple[Any, ...]:

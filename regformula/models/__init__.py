@@ -1,1 +1,10 @@
 """One file or folder for each model: the function that users call, and its estimator."""
+
+import importlib
+import pkgutil
+
+
+def import_all() -> None:
+    """Import every model, so that each has declared what its saved fits may hold."""
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")

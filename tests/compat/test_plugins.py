@@ -83,7 +83,9 @@ def test_our_own_fits_import_nothing_heavy():
     code = (
         "import sys, regformula as rf; p = rf.datasets.load('penguins');"
         "str(rf.logit('sex ~ body_mass_g', p).fit()); str(rf.ols('year ~ sex', p).fit());"
-        "print({'statsmodels', 'matplotlib', 'scipy.stats', 'duckdb'} & set(sys.modules))"
+        "heavy = {'statsmodels', 'matplotlib', 'scipy.stats', 'duckdb'};"
+        "unused = {'regformula.models.mixed', 'regformula.saving'};"
+        "print((heavy | unused) & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
