@@ -68,7 +68,8 @@ if TYPE_CHECKING:
     from regformula.checking import check_estimator
     from regformula.compat.backend import Statsmodels
     from regformula.core.maximum import maximize
-    from regformula.models.censored import survreg, tobit
+    from regformula.models.censored.survreg import survreg
+    from regformula.models.censored.tobit import tobit
     from regformula.models.cox import coxph
     from regformula.models.glm import glm, logit, poisson, probit
     from regformula.models.hurdle import hurdle

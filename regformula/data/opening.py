@@ -8,7 +8,6 @@ from typing import Any
 import pandas as pd
 
 from regformula.data.batches import Batches, DaskFrame
-from regformula.data.files.opening import open_files
 from regformula.data.frame import Frame
 from regformula.data.queries import DuckDBQuery, PolarsQuery
 from regformula.data.reader import Reader
@@ -26,6 +25,8 @@ def open_source(data: Any, formula: object = "") -> Source:
     if isinstance(data, (Frame, Stream, Reader)):
         return data
     if isinstance(data, (str, os.PathLike)):
+        from regformula.data.files.opening import open_files
+
         return open_files(data, str(formula))
     library, kind = type(data).__module__.split(".")[0], type(data).__name__
     if (library, kind) == ("polars", "LazyFrame"):

@@ -8,7 +8,6 @@ import numpy as np
 
 from regformula.core.fit import Fit
 from regformula.inference.boxcox import LARGEST_POWER, PowerProfile
-from regformula.report.plots import canvas
 
 
 class BoxCox:
@@ -34,6 +33,8 @@ class BoxCox:
 
     def plot(self, ax: Any = None, alpha: float = 0.05) -> Any:
         """Draw the profile log-likelihood with the interval, and return the figure."""
+        from regformula.report.plots import canvas
+
         low, high = np.clip(self.conf_int(alpha), -LARGEST_POWER, LARGEST_POWER)
         powers = np.linspace(low - (high - low) / 2, high + (high - low) / 2, 41)
         peak = self._profile.at(self.lmbda)
