@@ -193,3 +193,18 @@ def test_duckdb_intervals_and_enums(d):
 def test_columns_with_two_levels_of_names(d):
     with pytest.raises(rf.DataError, match="2 levels of names"):
         rf.ols("y ~ x", d.groupby("cl").agg({"y": ["mean"], "x": ["mean"]}))
+
+
+def test_folders_that_differ_in_a_leading_zero_stay_apart(tmp_path):
+    for key, y in {"01": [1.0, 3.0], "1": [5.0, 9.0]}.items():
+        (tmp_path / f"lot={key}").mkdir()
+        pd.DataFrame({"y": y}).to_parquet(tmp_path / f"lot={key}" / "part.parquet")
+    close(rf.ols("y ~ 0 + C(lot)", tmp_path).fit().params, [2, 7])
+
+
+def test_an_unused_stata_column_may_repeat_a_label(tmp_path):
+    frame = pd.DataFrame({"y": [1.0, 2.0, 6.0], "answer": [1, 8, 9]})
+    frame.to_stata(tmp_path / "d.dta", value_labels={"answer": {1: "yes", 8: "n/a", 9: "n/a"}})
+    close(rf.ols("y ~ 1", tmp_path / "d.dta").fit().params, [3])
+    with pytest.raises(rf.DataError, match="answer"):
+        rf.ols("y ~ answer", tmp_path / "d.dta")

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
@@ -28,6 +32,9 @@ _ROWS_IN_PIECE = 8 * CHUNK_ROWS
 # A buffer keeps memory flat in long row groups; a small one spares pages a second copy.
 _BUFFER_BYTES = 2**14
 
+# More digits than these make an identifier, not a number.
+_NUMBER = re.compile(r"-?\d{1,15}(\.\d+)?")
+
 
 class ColumnarFiles(Reader):
     """Files that are quick enough to read for each pass, and so need no temporary file."""
@@ -39,21 +46,13 @@ class ColumnarFiles(Reader):
         layout = datasets.ParquetFileFormat() if form == "parquet" else datasets.IpcFileFormat()
         local = require("pyarrow.fs", "files").LocalFileSystem()
         stored = layout.inspect(files.paths[0], local)
-        folders = os.path.relpath(files.paths[0], files.folder).split(os.sep)[:-1]
-        keys = {folder.partition("=")[0] for folder in folders if "=" in folder}
-        # Polars also stores the keys in the files, with types that may clash with Arrow's guess.
-        if keys <= set(stored.names):
-            dataset = datasets.dataset(files.paths, arrow.schema([]), layout)
-        else:
-            dataset = datasets.dataset(
-                files.paths, format=layout, partitioning="hive", partition_base_dir=files.folder
-            )
+        dataset = datasets.dataset(files.paths, arrow.schema([]), layout)
+        by_file = _folder_keys(files)
         index = (stored.pandas_metadata or {}).get("index_columns", [])
-        names = dict.fromkeys([*stored.names, *dataset.schema.names])
+        names = dict.fromkeys([*stored.names, *itertools.chain(*by_file)])
         super().__init__(files.label, [name for name in names if name not in index])
         self.files, self._is_parquet = files, form == "parquet"
         self._fragments = list(dataset.get_fragments())
-        by_file = [datasets.get_partition_keys(f.partition_expression) for f in self._fragments]
         # For each column that the folders give, its value in each file.
         self._from_folders = {
             name: _folder_values([found.get(name) for found in by_file])
@@ -163,12 +162,23 @@ def _has_own_order(schema: Any, name: str) -> bool:
     return is_declared and not is_polars_categorical(field)
 
 
-def _folder_values(keys: list[Any]) -> Value:
-    """Convert what the folders' names say. Arrow has read whole numbers, but not ``dose=0.5``."""
+def _folder_keys(files: Listing) -> list[dict[str, str | None]]:
+    """Return for each file what folders such as ``year=2024`` say, as text."""
+    arrow, datasets = require("pyarrow", "files"), require("pyarrow.dataset", "files")
+    paths = [Path(os.path.relpath(path, files.folder)) for path in files.paths]
+    folders = [folder for path in paths for folder in path.parent.parts if "=" in folder]
+    names = dict.fromkeys(unquote(folder.partition("=")[0]) for folder in folders)
+    # Left to guess the types, Arrow would merge 01 and 1.
+    hive = datasets.HivePartitioning(arrow.schema([(name, arrow.string()) for name in names]))
+    return [datasets.get_partition_keys(hive.parse(path.as_posix())) for path in paths]
+
+
+def _folder_values(keys: list[str | None]) -> Value:
+    """Return what the folders' names say, as numbers if that merges none of them."""
     arrow = require("pyarrow", "files")
-    texts = pd.Series(keys, dtype=object).dropna().astype(str)
-    numbers = pd.to_numeric(texts, errors="coerce")
-    is_decimal = texts.str.fullmatch(r"-?\d+(\.\d+)?").all() and texts.str.contains(r"\.").any()
-    if is_decimal and numbers.nunique() == texts.nunique():
-        return numbers.reindex(range(len(keys))).to_numpy()
+    texts = {key for key in keys if key is not None}
+    if all(map(_NUMBER.fullmatch, texts)):
+        kind = float if any("." in text for text in texts) else int
+        if len(set(map(kind, texts))) == len(texts):
+            return from_arrow(arrow.array([None if key is None else kind(key) for key in keys]))
     return from_arrow(arrow.array(keys))

@@ -22,7 +22,7 @@ def opener(formula: str) -> Callable[[str], TextIO]:
             require("openpyxl", "files")
         with pd.ExcelFile(path) as workbook:
             sheet = _choose_sheet(workbook, path, formula)
-            cells = workbook.parse(sheet, header=None, dtype=object, na_filter=False)
+            cells = pd.read_excel(workbook, sheet, header=None, dtype=object, na_filter=False)
         return str(cells.to_csv(header=False, index=False, lineterminator="\n")).encode()
 
     return lambda path: io.TextIOWrapper(io.BytesIO(sheet_as_csv(path)), "utf-8")
@@ -33,7 +33,9 @@ def _choose_sheet(workbook: pd.ExcelFile, path: str, formula: str) -> str:
         return str(workbook.sheet_names[0])
     found = {}
     for sheet in workbook.sheet_names:
-        top = workbook.parse(sheet, header=None, dtype=str, na_filter=False, nrows=LINES_SEARCHED)
+        top = pd.read_excel(
+            workbook, sheet, header=None, dtype=str, na_filter=False, nrows=LINES_SEARCHED
+        )
         found[str(sheet)] = max((names_found(row, formula) for row in top.values), default=0)
     best = [sheet for sheet, names in found.items() if names == max(found.values())]
     if len(best) > 1 and found[best[0]]:

@@ -23,11 +23,23 @@ class WholeFiles(Reader):
     """Files of one of these formats: "Stata", "SPSS" or "JSON Lines"."""
 
     def __init__(self, files: Listing, form: str) -> None:
-        self._files, self._read = files, _READERS[form]
-        first = self._read(files.paths[0])
-        # Finding the names took reading the first file, so it is kept until its rows are wanted.
-        self._unused = {files.paths[0]: first}
-        super().__init__(files.label, [str(name) for name in first.columns])
+        self._files, self._form = files, form
+        self._unused: dict[str, pd.DataFrame] = {}
+        first = files.paths[0]
+        if form == "Stata":
+            with pd.read_stata(first, iterator=True) as file:
+                names = list(file.variable_labels())
+        else:
+            # Finding the names takes reading the file, so it is kept until its rows are wanted.
+            self._unused[first] = self._read(first, [])
+            names = list(self._unused[first].columns)
+        super().__init__(files.label, [str(name) for name in names])
+
+    def _read(self, path: str, used: list[str]) -> pd.DataFrame:
+        if self._form == "Stata":
+            # pandas refuses a column in which two values share a label, so leave out the unused.
+            return pd.read_stata(path, columns=used)
+        return _spss(path) if self._form == "SPSS" else _json_lines(path)
 
     def chunks(self, uses: Uses, lookups: Lookups) -> Chunks:
         """Read all files."""
@@ -36,7 +48,7 @@ class WholeFiles(Reader):
         for path in self._files.paths:
             table = self._unused.pop(path, None)
             with reading(path):
-                frame = Frame(self._read(path) if table is None else table)
+                frame = Frame(self._read(path, list(uses)) if table is None else table)
             if lacking := [name for name in uses if name not in frame]:
                 raise DataError(f"{path} has no column {listing(lacking)}, unlike the first file.")
             columns = {name: _cleaned(name, frame.read(name), use) for name, use in uses.items()}
@@ -50,7 +62,7 @@ def _cleaned(name: str, value: Value, use: Use) -> Value:
     if value.kind == "text":
         # These formats have no other way to store missing text, and JSON none to store a date.
         text = value.renamed([None if level == "" else level for level in levels])
-        dates = as_dates(text) if use == Use.VALUES else None
+        dates = as_dates(text) if Use.VALUES in use else None
         return text if dates is None else dates
     labels = [level for level in levels if isinstance(level, str)]
     if Use.VALUES in use and labels and len(levels) - len(labels) > _FEW:
@@ -59,10 +71,6 @@ def _cleaned(name: str, value: Value, use: Use) -> Value:
             f"those, or write C({name}) to give every value a level."
         )
     return value
-
-
-def _stata(path: str) -> pd.DataFrame:
-    return pd.read_stata(path)
 
 
 def _spss(path: str) -> pd.DataFrame:
@@ -83,6 +91,3 @@ def _json_lines(path: str) -> pd.DataFrame:
     # Asked for a table, pandas would guess at types, and round long ids if one is missing.
     rows = pd.read_json(path, typ="series", lines=True, dtype=False, precise_float=True)
     return pd.DataFrame(rows.tolist(), dtype=object)
-
-
-_READERS = {"Stata": _stata, "SPSS": _spss, "JSON Lines": _json_lines}
