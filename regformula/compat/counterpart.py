@@ -176,6 +176,11 @@ def to_statsmodels(fit: Fit, formula: str) -> Any:
     gaps = np.abs([params[fit.shown] - fit.params, np.sqrt(cov.diagonal())[fit.shown] - errors])
     if own is None:
         warn(f"statsmodels lacks these {fit.covariance.name} errors, so it has classical ones.")
+    elif arguments is None and fit.covariance.degrees:
+        warn(
+            "statsmodels gives all tests the same degrees of freedom, so its p-values and "
+            f"intervals are not this fit's {fit.covariance.name} ones. rf.compare keeps those."
+        )
     if (gaps > max(_SAME, 10.0 ** (2 - twin.digits)) * errors).any() and not fit.is_perfect:
         warn("statsmodels' estimates or errors differ from this fit's. validate() shows where.")
     return results
@@ -190,3 +195,5 @@ def _adopt_covariance(results: Any, fit: Fit, columns: Array) -> None:
     inner.cov_params_default = everything[np.ix_(columns, columns)]
     inner.cov_type, inner.df_resid_inference = covariance.name, covariance.df
     inner.cov_kwds = {"description": f"Standard errors are {covariance.description}."}
+    # Its f_pvalue has this covariance's degrees of freedom only once fvalue has been asked for.
+    getattr(inner, "fvalue", None)

@@ -23,7 +23,7 @@ from regformula.core.fit import Fit, Wald
 from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
 from regformula.design.sum_coding import sum_coded
-from regformula.errors import choose
+from regformula.errors import Error, choose
 from regformula.formula.terms import term_key, term_label
 from regformula.inference.covariance import alike
 from regformula.numerics.restrictions import standardised
@@ -47,6 +47,8 @@ def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
     choose("ANOVA type", kind, _TYPES)
     kind = _TYPES[kind]
     focus = fit.find(Focus)
+    if likelihood_ratio_of(fit):
+        check_smaller_models_have_rows(fit)
     if kind == 3 and fit.schema.inputs.factors:
         design = fit.design
         for part in _parts(fit):
@@ -66,6 +68,15 @@ def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
     if deviance is None:
         table.columns.name = wald_heading(fit)
     return table if focus is None else table[table.index.isin([*focus.labels, "Residual"])]
+
+
+def check_smaller_models_have_rows(fit: Fit) -> None:
+    """Raise if the fit dropped rows that only some of its terms predict perfectly."""
+    if fit.working.main.absorbed and fit.working.main.separation:
+        raise Error(
+            "The separated rows were dropped, and a model without the separating terms would "
+            "need them. Remove those rows or terms, or test with a robust covariance."
+        )
 
 
 def has_sums_of_squares(fit: Fit) -> bool:

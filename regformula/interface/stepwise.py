@@ -14,6 +14,7 @@ from regformula.core.comparisons import Comparisons
 from regformula.core.fit import Fit
 from regformula.errors import Error, RegressionWarning, choose, count
 from regformula.formula.terms import Term, term_key, term_label
+from regformula.inference.anova import check_smaller_models_have_rows
 from regformula.interface.splitting import on_rows
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ def step(
     choose("criterion", criterion, ["aic", "bic"])
     choose("direction", direction, ["backward", "both", "forward"])
     fit.design.held("step()")
+    check_smaller_models_have_rows(fit)
     # A smaller model could use rows that the full one dropped, and its criterion would not compare.
     has_dropped = bool(fit.design.table.tally.missing)
     search = _Search(on_rows(model, fit.design) if has_dropped else model, fit, criterion)

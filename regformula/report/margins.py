@@ -77,7 +77,8 @@ class Margins:
     def _shaped(self, values: Array) -> Array:
         outcomes = (len(self._outcomes),) if self._outcomes else ()
         if self._at == "all":
-            return values.reshape(len(self.names), -1, *outcomes).swapaxes(0, 1)
+            rows = len(self._fit.design.index)
+            return values.reshape(len(self.names), rows, *outcomes).swapaxes(0, 1)
         return values.reshape(len(self.names), *outcomes)
 
     def conf_int(self, alpha: float = 0.05) -> Array:

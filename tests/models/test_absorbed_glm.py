@@ -228,3 +228,14 @@ def test_levels_whose_rows_are_far_out_in_the_tails(link, column):
     sign = 2 * used.y - 1
     score = sign * np.exp(cdf.logpdf(res.fittedvalues) - cdf.logcdf(sign * res.fittedvalues))
     close([score @ used.v, score.groupby(used.id).sum().abs().max()], [0, 0], atol=1e-7)
+
+
+@pytest.mark.filterwarnings("ignore:Separation")
+def test_terms_are_not_judged_without_the_rows_that_they_separate():
+    rng = np.random.default_rng(3)
+    data = pd.DataFrame({"y": rng.poisson(1, 120), "g": ["a", "b"] * 60, "id": np.arange(120) % 5})
+    data["closed"] = ((data.y == 0) & (data.index < 40)).astype(int)
+    res = rf.poisson("y ~ closed + g | id", data).fit()
+    for judge in (res.step, lambda: res.anova(3)):
+        with pytest.raises(rf.Error, match="separated rows were dropped"):
+            judge()

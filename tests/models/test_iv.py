@@ -215,3 +215,16 @@ def test_a_result_answers_without_the_instruments(data):
     assert "Instrumented: e1. Excluded instruments: z1, z2." in result.summary2().notes
     resampled = model.fit(cov_type="bootstrap", cov_kwds={"reps": 60})
     assert_allclose(resampled.bse, result.HC1_se, 0.3)
+
+
+def test_anderson_rubin_inverts_the_test_of_cr2(data):
+    options = {"cov_type": "CR2", "cluster": "firm"}
+    ends = rf.iv(ONE, data).fit(**options).conf_int(0.001, method="anderson-rubin").iloc[0]
+    for end in ends:
+        reduced = rf.ols("left ~ x + z1 + z2", data.assign(left=data.y - end * data.e1))
+        assert_allclose(reduced.fit(**options).f_test("z1 = 0, z2 = 0").pvalue, 0.001)
+
+
+def test_checks_in_chunks(data):
+    chunked = rf.iv(ONE, lambda: [data[:40], data[40:]]).fit()
+    pd.testing.assert_frame_equal(chunked.diagnostics(), rf.iv(ONE, data).fit().diagnostics())

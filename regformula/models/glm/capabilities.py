@@ -15,7 +15,6 @@ from regformula.core.working import Working
 from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.design import Design
-from regformula.errors import Error
 from regformula.inference.diagnostics import (
     Diagnostics,
     Test,
@@ -95,13 +94,7 @@ class GLMDeviance(Deviance):
 
     def on_columns(self, fit: Fit, design: Design) -> tuple[float, float]:
         """Return the deviance and the residual degrees of freedom with fewer columns."""
-        main = fit.working.main
-        if main.absorbed and main.separation:
-            raise Error(
-                "The separated rows were dropped, and a model without the separating terms would "
-                "need them. Remove those rows or terms, or test with a robust covariance."
-            )
-        if design.layout.names or main.absorbed:
+        if design.layout.names or fit.working.main.absorbed:
             smaller = Fit.of(self.smaller, design)
             return self.of(smaller), smaller.df_resid
         family, link = self.distribution.family, self.distribution.link

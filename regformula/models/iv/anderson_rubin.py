@@ -72,7 +72,11 @@ def _accepted(
         effects.append(restrictions @ reduced.working.coef)
         covariances.append(restrictions @ reduced.covariance.matrix @ restrictions.T)
     rank = len(restrictions)
-    critical = rank * special.fdtri(rank, reduced.wald(restrictions).df, 1 - alpha)
+    df = reduced.wald(restrictions).df
+    critical = rank * special.fdtri(rank, df, 1 - alpha)
+    if reduced.covariance.is_wishart:
+        # Under CR2 the statistic is Hotelling's T², which is this much larger than rank times F.
+        critical *= (df + rank - 1) / df
     below, at, above = (
         (critical * cov - np.outer(g, g)) / fit.scale
         for g, cov in zip(effects, covariances, strict=True)
