@@ -186,6 +186,13 @@ def _check_is_plain(fit: Fit, name: str) -> None:
         )
 
 
+def model_of_arrays(*args: object, **kwargs: object) -> object:
+    """Return statsmodels' OLS. Its tools refit a model by calling its class with arrays."""
+    import statsmodels.api as sm
+
+    return sm.OLS(*args, **kwargs)
+
+
 def model_attribute(fit: Fit, name: str) -> Any:
     """Return an attribute of statsmodels' model of our columns, in our order."""
     if name not in ("family", "cdf", "pdf"):

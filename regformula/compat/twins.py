@@ -18,6 +18,8 @@ _NEED = "A fit by statsmodels"
 _LIKELIHOOD_CONSTANT = Departure(
     "with these weights the log-likelihood's constant is R's", ("llf", "aic")
 )
+# statsmodels' defaults stop too early for a comparison of digits.
+_NEWTON_TOLERANCE, _IRLS_TOLERANCE = 1e-12, 1e-13
 
 
 class LeastSquaresTwin(Twin):
@@ -143,9 +145,11 @@ class GLMTwin(Twin):
         if fit.working.main.separation or fit.working.main.absorbed:
             model.df_resid = fit.df_resid
         if self._has_discrete_class(fit):
-            return model.fit(start, disp=0, tol=1e-12, maxiter=200, **options)
+            return model.fit(start, disp=0, tol=_NEWTON_TOLERANCE, maxiter=200, **options)
         scale = "X2" if self.family.has_scale else 1.0
-        results = model.fit(start, 1000, tol=1e-13, tol_criterion="params", scale=scale, **options)
+        results = model.fit(
+            start, 1000, tol=_IRLS_TOLERANCE, tol_criterion="params", scale=scale, **options
+        )
         if self.observed and not self.firth:
             return model.fit(results.params, method="newton", disp=0, **options)
         return results

@@ -170,8 +170,7 @@ class Streamed:
     def tally(self) -> Tally:
         """How many rows there are. Any pass finds this out."""
         if self._tally is None:
-            self.reduce(lambda rows: None)
-        assert self._tally is not None
+            return self._counting_pass(lambda rows: None)[1]
         return self._tally
 
     @property
@@ -224,6 +223,9 @@ class Streamed:
 
     def reduce(self, function: Callable[[Rows], Any]) -> Any:
         """Make a pass. Only ``evaluate`` and ``function`` travel to where the rows are."""
+        return self._counting_pass(function)[0]
+
+    def _counting_pass(self, function: Callable[[Rows], Any]) -> tuple[Any, Tally]:
         evaluate = self.evaluate
 
         def task(chunk: Chunk) -> tuple[Any, Tally]:
@@ -233,7 +235,7 @@ class Streamed:
         result, tally = self.source.reduce(self.columns, task) or (None, Tally())
         tally.check_not_empty()
         self._tally = tally
-        return result
+        return result, tally
 
 
 def index_of(labels: list[pd.Index | None], is_kept: Array) -> pd.Index:

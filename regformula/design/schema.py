@@ -23,7 +23,7 @@ from regformula.design.inputs import Input, Inputs, Tally
 from regformula.design.layout import Codings, Layout, combination_of, typical, width_of
 from regformula.design.response import Censoring, check_labels, empty_labels
 from regformula.design.rows import Rows
-from regformula.errors import listing, warn
+from regformula.errors import FormulaError, listing, warn
 from regformula.expressions.contrasts import Contrast, Treatment
 from regformula.expressions.levels import SeenLevels, recode
 from regformula.expressions.nodes import blaming
@@ -85,7 +85,8 @@ class Schema:
     @property
     def response(self) -> str:
         """The label of the response."""
-        assert self.formula.response is not None
+        if self.formula.response is None:
+            raise FormulaError("The formula has no response.")
         return self.formula.response.label
 
     def evaluate(self, chunk: Chunk) -> tuple[Rows, Tally]:

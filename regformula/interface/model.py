@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from regformula.compat.methods import MODEL_ATTRIBUTES, model_attribute
+from regformula.compat.methods import MODEL_ATTRIBUTES, model_attribute, model_of_arrays
 from regformula.core.estimate import ROW_OPTIONS, Estimator
 from regformula.core.fit import Fit
 from regformula.data.sharing import already_checked
@@ -42,11 +42,9 @@ class Model:
     _has_been_fitted = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """Make a model; or, given arrays, statsmodels' OLS, as its tools do to refit one."""
+        """Make a model; or, given arrays, statsmodels' own, as its tools do to refit one."""
         if args and not isinstance(args[0], str):
-            import statsmodels.api as sm
-
-            return sm.OLS(*args, **kwargs)
+            return model_of_arrays(*args, **kwargs)
         return super().__new__(cls)
 
     def __init__(

@@ -10,6 +10,9 @@ from regformula.compat.twin import Departure, Twin
 from regformula.core.fit import Fit
 from regformula.errors import Error
 
+# statsmodels' defaults stop too early for a comparison of digits.
+_TOLERANCE = 1e-12
+
 
 class CoxTwin(Twin):
     """statsmodels' PHReg."""
@@ -43,7 +46,7 @@ class CoxTwin(Twin):
 
     def results(self, fit: Fit, model: Any, **covariance: Any) -> Any:
         """Fit by Newton's method."""
-        return model.fit(tol=1e-12)
+        return model.fit(tol=_TOLERANCE)
 
     def has_same_sandwich(self, fit: Fit) -> bool:
         """Return False: PHReg's scores ignore ties."""

@@ -24,6 +24,8 @@ from regformula.models.mixed.structure import Partition
 _MOST_CROSSED_ROWS = 1_000
 # Past this condition number it fails on the effects' own columns, and gets an equivalent basis.
 _ILL_CONDITIONED = 1e3
+# statsmodels' defaults stop too early for a comparison of digits.
+_TOLERANCES = {"xtol": 1e-9, "ftol": 1e-14}
 
 
 class _OnArrays:
@@ -95,7 +97,7 @@ class MixedTwin(Twin):
         """Fit it by the same criterion, as precisely as it can."""
         reml = fit.statistic("reml")
         rough = model.fit(reml=reml)
-        return model.fit(rough.params_object, reml, method="powell", xtol=1e-9, ftol=1e-14)
+        return model.fit(rough.params_object, reml, method="powell", **_TOLERANCES)
 
     def departures(self, fit: Fit) -> list[Departure]:
         """Return where lme4's conventions are not statsmodels'."""

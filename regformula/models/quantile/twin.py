@@ -12,6 +12,9 @@ from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error
 
+# statsmodels' defaults stop too early for a comparison of digits.
+_TOLERANCE = 1e-10
+
 
 @dataclass(frozen=True)
 class QuantRegTwin(Twin):
@@ -42,7 +45,7 @@ class QuantRegTwin(Twin):
 
     def results(self, fit: Fit, model: Any, **covariance: Any) -> Any:
         """Fit with the same options, and for longer."""
-        return model.fit(**{**fit.options, "max_iter": 20_000, "p_tol": 1e-10})
+        return model.fit(**{**fit.options, "max_iter": 20_000, "p_tol": _TOLERANCE})
 
     def departures(self, fit: Fit) -> list[Departure]:
         """Return that only the loss must agree, if several fits have it."""

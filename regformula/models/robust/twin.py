@@ -13,6 +13,9 @@ from regformula.data.values import Array
 from regformula.errors import Error
 from regformula.models.robust.irls import HuberT, Norm
 
+# statsmodels' defaults stop too early for a comparison of digits.
+_TOLERANCE = 1e-11
+
 
 @dataclass(frozen=True)
 class RobustTwin(Twin):
@@ -44,7 +47,7 @@ class RobustTwin(Twin):
 
     def results(self, fit: Fit, model: Any, **covariance: Any) -> Any:
         """Fit with the same options, until the weights stand still."""
-        options = {**fit.options, "conv": "sresid", "tol": 1e-11, "maxiter": 1000}
+        options = {**fit.options, "conv": "sresid", "tol": _TOLERANCE, "maxiter": 1000}
         if options.get("start_params") is not None:
             # statsmodels may have been given other columns, with the same span.
             start = fit.design.with_layout(fit.design.layout).dot(options["start_params"])
