@@ -166,7 +166,8 @@ def _run(args: argparse.Namespace) -> str:
     settings: dict[str, Any] = {"method": "firth"} if args.firth else {}
     if levels := options.pop("q", None):
         settings["q"] = levels if len(levels) > 1 else levels[0]
-    data = open_source(_data(args.data), f"{args.formula} {args.controls or ''}")
+    naming_columns = [args.formula, args.controls, args.weights, args.subset, *(args.cluster or [])]
+    data = open_source(_data(args.data), " ".join(filter(None, naming_columns)))
     expect_clusters(data, args.cluster or [])
     made = getattr(rf, model)(args.formula, data, env={}, **options)
     result = made.fit(cov_type=args.cov_type, cluster=args.cluster, **settings)

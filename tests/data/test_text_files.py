@@ -11,6 +11,7 @@ import statsmodels.formula.api as smf
 from support import close
 
 import regformula as rf
+from regformula import cli
 from regformula.data.files import text as text_files
 
 FORMULA = "y ~ x + site"
@@ -178,6 +179,12 @@ def test_totals_may_be_left_out_by_a_subset(save):
 def test_small_whole_numbers_may_add_up_by_chance(clean, save):
     clean["x"], clean["y"] = [1, 1, 1, 3, *range(20)], [2, 1, 2, 5, *range(20, 0, -1)]
     same_fit(save(csv(clean)), clean)
+
+
+def test_the_command_finds_its_clusters_in_a_header_in_capitals(clean, save, capsys):
+    path = save(csv(clean.rename(columns=str.upper)))
+    assert cli.main(["y ~ x", str(path), "--cluster", "site"]) == 0
+    assert "site" in capsys.readouterr().out
 
 
 def test_a_firm_may_be_called_total(clean, save):
