@@ -40,7 +40,7 @@ from regformula.inference.block_sums import Shares
 
 
 @dataclass(frozen=True, eq=False)
-class Predictors:
+class FittedData:
     """The data's own columns in the fitted rows. ``need`` says what for, in errors."""
 
     fit: Fit

@@ -18,7 +18,7 @@ from regformula.expressions.levels import recode
 from regformula.inference.averaging import AtAverage, Averager
 from regformula.inference.block_sums import Shares, is_linear
 from regformula.inference.estimability import inferred
-from regformula.inference.grid import Predictors
+from regformula.inference.grid import FittedData
 from regformula.inference.moves import Scenario
 from regformula.inference.slopes import Effects, Rules, in_focus, shown_columns
 
@@ -41,7 +41,7 @@ def marginal_effects(
     is_elasticity = method.endswith("ex")
     if is_elasticity and (dummy or count):
         raise Error(f'method="{method}" does not go with dummy= or count=. Use "dydx" or "eydx".')
-    data = Predictors(fit, "A marginal effect")
+    data = FittedData(fit, "A marginal effect")
     given = _given_values(data, atexog)
     scenario = Scenario(data, _typical_values(data, at, is_elasticity) | given)
     predictor = _Logarithm(fit.predictor()) if method.startswith("ey") else fit.predictor()
@@ -86,7 +86,7 @@ class _Logarithm(Predictor):
         return np.asarray(curvature - gradient * change)
 
 
-def _typical_values(data: Predictors, at: str, is_elasticity: bool) -> dict[str, Any]:
+def _typical_values(data: FittedData, at: str, is_elasticity: bool) -> dict[str, Any]:
     """Return the value that ``at=`` gives each column, unless averaging the rows does that."""
     if at in ("overall", "all"):
         return {}
@@ -119,7 +119,7 @@ def _median(x: Array, counts: Array) -> float:
     return float(middles[0] - middles[1]) / 2
 
 
-def _given_values(data: Predictors, atexog: Mapping[int | str, Any] | None) -> dict[str, Any]:
+def _given_values(data: FittedData, atexog: Mapping[int | str, Any] | None) -> dict[str, Any]:
     """Return ``atexog`` by the data's columns. Its keys are names, or positions in the design."""
     if atexog is None:
         return {}
@@ -139,7 +139,7 @@ def _given_values(data: Predictors, atexog: Mapping[int | str, Any] | None) -> d
     return values | {name: _level_of(data, name, given) for name, given in dummies.items()}
 
 
-def _level_of(data: Predictors, name: str, dummies: dict[str, Any]) -> Any:
+def _level_of(data: FittedData, name: str, dummies: dict[str, Any]) -> Any:
     """Return the one level of a factor at which some of its dummies have the given values."""
     levels = data.levels(name, reference_first=True)
     fitting = [

@@ -24,7 +24,7 @@ from regformula.inference.block_sums import is_linear
 from regformula.inference.contrasts import Means, contrast_table
 from regformula.inference.equations import Move
 from regformula.inference.estimability import inferred
-from regformula.inference.grid import Predictors, as_list, combinations
+from regformula.inference.grid import FittedData, as_list, combinations
 from regformula.inference.linearised import Linearised
 from regformula.inference.moves import Scenario
 from regformula.inference.reference_grid import ReferenceGrid, reference_values
@@ -44,7 +44,7 @@ def means(
 ) -> pd.DataFrame:
     """Return the mean at each level of some factors, or contrasts between those means."""
     choose("value for over=", over, ["grid", "rows"])
-    data, predictor = Predictors(fit, "An adjusted mean"), fit.predictor(which)
+    data, predictor = FittedData(fit, "An adjusted mean"), fit.predictor(which)
     names = [data.find(name) for name in as_list(factor)]
     if over == "rows":
         found = _over_rows(data, names, at, as_list(by), weights, which)
@@ -79,7 +79,7 @@ def _averaged(predictor: Predictor, over: str) -> Predictor:
 
 
 def _over_grid(
-    data: Predictors, names: list[str], at: Mapping[str, Any] | None, by: list[str], which: str
+    data: FittedData, names: list[str], at: Mapping[str, Any] | None, by: list[str], which: str
 ) -> Means:
     fit = data.fit
     if fit.working.main.absorbed:
@@ -103,7 +103,7 @@ def _over_grid(
 
 
 def _over_rows(
-    data: Predictors,
+    data: FittedData,
     names: list[str],
     at: Mapping[str, Any] | None,
     by: list[str],
@@ -131,7 +131,7 @@ def _over_rows(
     return Means(Linearised.join(parts), labels, settings, which, where)
 
 
-def _check_have_levels(data: Predictors, names: list[str], at: Mapping[str, Any] | None) -> None:
+def _check_have_levels(data: FittedData, names: list[str], at: Mapping[str, Any] | None) -> None:
     if len(set(names)) < len(names):
         raise DataError("A column is named twice among the factors and by=.")
     given = data.options(at)

@@ -22,7 +22,7 @@ from regformula.expressions.levels import SeenLevels, check_known, recode
 from regformula.expressions.nodes import Apply, Column, blaming, evaluate, walk
 from regformula.expressions.spelling import spell_node
 from regformula.inference.equations import Move, equations_of
-from regformula.inference.grid import Predictors, determines
+from regformula.inference.grid import FittedData, determines
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +60,7 @@ class Step:
 class Scenario:
     """The fitted rows, with the columns in ``setting`` at one value each. Moves start from here."""
 
-    data: Predictors
+    data: FittedData
     setting: Mapping[str, Any]
 
     @cached
@@ -285,7 +285,7 @@ class Scenario:
         return list(found.values())
 
 
-def _like_fitted(item: Input, value: Factor, data: Predictors) -> Factor:
+def _like_fitted(item: Input, value: Factor, data: FittedData) -> Factor:
     """Return a factor as a logical one if it was, since arithmetic may use it too."""
     if item.node.rowwise:
         fitted = item.read(data.chunk)

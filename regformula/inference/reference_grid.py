@@ -21,12 +21,12 @@ from regformula.data.values import Array, as_factor, is_temporal, label_array, t
 from regformula.errors import DataError
 from regformula.expressions.levels import recode
 from regformula.inference.block_sums import Shares
-from regformula.inference.grid import Predictors, determines
+from regformula.inference.grid import FittedData, determines
 
 _MOST_CELLS = 1_000_000
 
 
-def reference_values(data: Predictors, at: Mapping[str, Any] | None) -> dict[str, list[Any]]:
+def reference_values(data: FittedData, at: Mapping[str, Any] | None) -> dict[str, list[Any]]:
     """Return the values of each column in the reference grid."""
     given, in_terms = data.options(at), set(data.names)
 
@@ -56,7 +56,7 @@ class _Cells:
 class ReferenceGrid:
     """The grid with these ``values``, for a mean at each combination of the ``named`` columns."""
 
-    data: Predictors
+    data: FittedData
     values: Mapping[str, list[Any]]
     named: Sequence[str]
 

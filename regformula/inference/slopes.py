@@ -36,7 +36,7 @@ from regformula.inference.block_sums import is_linear
 from regformula.inference.coefficients import exponentiated
 from regformula.inference.equations import Move, equations_of
 from regformula.inference.estimability import Estimability, inferred
-from regformula.inference.grid import Predictors, as_list, combinations
+from regformula.inference.grid import FittedData, as_list, combinations
 from regformula.inference.linearised import Linearised
 from regformula.inference.moves import Scenario, typical_change
 
@@ -243,7 +243,7 @@ def slopes(
 ) -> pd.DataFrame:
     """Return average slopes and comparisons as a table."""
     choose("comparison", comparison, _COMPARISONS)
-    data, predictor = Predictors(fit, "An average slope"), fit.predictor(which)
+    data, predictor = FittedData(fit, "An average slope"), fit.predictor(which)
     shares, groups = data.shares(as_list(by), weights)
     names = [data.find(name) for name in as_list(variable)] or shown_columns(data)
     cells = [group | outcome for group in groups for outcome in outcomes_of(fit, which)]
@@ -280,7 +280,7 @@ def _rows_by_label(labels: list[str], wanted: list[str]) -> Array:
     return np.array([row for found in rows.values() for row in found], dtype=np.intp)
 
 
-def shown_columns(data: Predictors) -> list[str]:
+def shown_columns(data: FittedData) -> list[str]:
     """Return the columns that the terms use: only those of the focal terms, if there are such."""
     focus, layout = data.fit.find(Focus), data.fit.design.layout
     if focus is None:

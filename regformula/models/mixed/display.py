@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,10 @@ from regformula.inference.residuals import residuals
 from regformula.models.mixed.effects import effects_in
 from regformula.report.layout import METHOD, SummaryLayout
 from regformula.report.plots import Plots, canvas
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _POPULATION = (
     "predict(), slopes, means and plots are for the population: a group whose random effects are "
@@ -50,7 +54,7 @@ GENERALISED_LAYOUT = SummaryLayout(
 )
 # A caterpillar with more levels has no room for their names, and one with too many is thinned.
 _MOST_NAMED, _MOST_DRAWN = 50, 1000
-_GUIDE = {"color": "grey", "linewidth": 0.8, "zorder": 0}
+_GUIDE: dict[str, Any] = {"color": "grey", "linewidth": 0.8, "zorder": 0}
 
 
 def variance_table(fit: Fit) -> pd.DataFrame:
@@ -73,7 +77,9 @@ def variance_table(fit: Fit) -> pd.DataFrame:
     return pd.DataFrame(rows, labels, headings, dtype=object)
 
 
-def _caterpillar(fit: Fit, variable: str | None, by: str | None, ax: Any, alpha: float) -> Any:
+def _caterpillar(
+    fit: Fit, variable: str | None, by: str | None, ax: Axes | None, alpha: float
+) -> Figure:
     """Draw each level's effects with their intervals, in the order of the first effect.
 
     ``by`` chooses one of the groups, and ``variable`` one of its effects.
@@ -110,10 +116,12 @@ def _caterpillar(fit: Fit, variable: str | None, by: str | None, ax: Any, alpha:
         thinned = f" ({len(shown):,} of {len(order):,} levels)" if len(shown) < len(order) else ""
         panel.set_xlabel(f"{canvas.literal(name)}, with {100 * (1 - alpha):g}% interval")
         panel.set_ylabel(canvas.literal(group) + thinned)
-    return panel.figure
+    return canvas.figure_of(panel)
 
 
-def _diagnostics(fit: Fit, variable: str | None, by: str | None, ax: Any, alpha: float) -> Any:
+def _diagnostics(
+    fit: Fit, variable: str | None, by: str | None, ax: Axes | None, alpha: float
+) -> Figure:
     """Draw the residuals within groups against the fitted values, and against normal quantiles."""
     if variable or by or ax is not None:
         raise Error("The diagnostics have two panels, and take no variable=, by= or ax=.")
@@ -129,7 +137,7 @@ def _diagnostics(fit: Fit, variable: str | None, by: str | None, ax: Any, alpha:
     right.axline((0, 0), slope=errors.std(), **_GUIDE)
     right.set(xlabel="Normal quantiles")
     canvas.say_if_sampled(right, len(errors))
-    return left.figure
+    return canvas.figure_of(left)
 
 
 PLOTS = Plots({"groups": _caterpillar, "diagnostics": _diagnostics})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,10 +12,14 @@ from regformula.models.quantile.covariance import CheckScores
 from regformula.report.plots import canvas
 from regformula.report.plots.canvas import literal
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 _MOST_PANELS, _ACROSS = 24, 3
 
 
-def draw(fit: Fit, variable: str | None, by: str | None, ax: Any, alpha: float) -> Any:
+def draw(fit: Fit, variable: str | None, by: str | None, ax: Axes | None, alpha: float) -> Figure:
     """Draw a panel for each column, or for those of the term that ``variable`` names."""
     levels, layout = np.array(fit.require(CheckScores, "quantiles").levels), fit.design.layout
     columns = list(range(len(layout.names)))
@@ -44,4 +48,4 @@ def draw(fit: Fit, variable: str | None, by: str | None, ax: Any, alpha: float) 
         panel.fill_between(levels[order], low, high, alpha=0.2, linewidth=0)
         panel.plot(levels[order], estimate, "o-", markersize=4)
         panel.set(xlabel="Quantile", title=literal(layout.names[column]))
-    return panels[0].figure
+    return canvas.figure_of(panels[0])

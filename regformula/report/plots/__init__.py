@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from regformula.core.capabilities import Capability, Focus
 from regformula.core.fit import Fit
@@ -12,9 +12,13 @@ from regformula.core.quantities import check_alpha
 from regformula.design.event_terms import event_terms
 from regformula.design.rows import InMemory
 from regformula.errors import choose
-from regformula.inference.grid import Predictors
+from regformula.inference.grid import FittedData
 from regformula.report.plots import canvas, curves, diagnostics, event, forest, partial, survival
 from regformula.report.plots.options import PlotOptions
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 __all__ = ["PlotOptions", "Plots", "canvas", "plot"]
 
@@ -29,11 +33,11 @@ class Plots(Capability):
     ``default`` is the kind to draw when none is asked for.
     """
 
-    kinds: Mapping[str, Callable[[Fit, str | None, str | None, Any, float], Any]]
+    kinds: Mapping[str, Callable[[Fit, str | None, str | None, Axes | None, float], Figure]]
     default: str | None = None
 
 
-def plot(fit: Fit, kind: str | None, ax: Any, options: PlotOptions) -> Any:
+def plot(fit: Fit, kind: str | None, ax: Axes | None, options: PlotOptions) -> Figure:
     """Draw one kind of plot, and return its figure."""
     check_alpha(options.alpha)
     own = fit.find(Plots) or Plots({})
@@ -76,7 +80,7 @@ def _most_useful(fit: Fit) -> str:
         return "partial" if len(fit.names) == 1 else "coefficients"
     if fit.working.main.absorbed or not all(i.node.rowwise for i in fit.schema.inputs.all):
         return "coefficients"
-    data = Predictors(fit, "A plot")
+    data = FittedData(fit, "A plot")
     factors = [name for name in data.names if curves.is_discrete(data, name)]
     numbers = len(data.names) - len(factors)
     is_whole = (numbers, len(factors)) in ((1, 0), (1, 1), (2, 0), (0, 1), (0, 2))

@@ -5,15 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from regformula.data.values import Array
 from regformula.errors import require
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 MOST_POINTS = 5000
-GUIDE = {"color": "0.5", "linewidth": 0.8, "linestyle": "--"}
+GUIDE: dict[str, Any] = {"color": "0.5", "linewidth": 0.8, "linestyle": "--"}
 # The size of a point's label, and the width of its widest usual characters, in points.
 _FONT, _CHARACTER = 8, 5.2
 _LONGEST_LABEL = 24
@@ -42,7 +46,12 @@ def axes(
     return grid
 
 
-def literal(text: Any) -> str:
+def figure_of(ax: Axes) -> Figure:
+    """Return the whole figure that some axes are in."""
+    return ax.figure.figure
+
+
+def literal(text: object) -> str:
     """Return text that matplotlib will not read as mathematics."""
     return str(text).replace("$", r"\$")
 
@@ -59,7 +68,7 @@ def dots(size: int) -> dict[str, Any]:
     return {"s": 16 if size < 1000 else 6, "alpha": 0.6 if size < 1000 else 0.3, "linewidths": 0}
 
 
-def say_if_sampled(ax: Any, size: int) -> None:
+def say_if_sampled(ax: Axes, size: int) -> None:
     """Note in a corner that only some of the rows are drawn."""
     if size > MOST_POINTS:
         ax.set_title(
@@ -67,24 +76,26 @@ def say_if_sampled(ax: Any, size: int) -> None:
         )
 
 
-def legend(ax: Any, handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
+def legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
     """Draw a legend. matplotlib's own would leave out a label that starts with an underscore."""
     drawn = ax.legend(handles, ["label"] * len(labels), frameon=False, **options)
     for text, label in zip(drawn.get_texts(), labels, strict=True):
         text.set_text(label)
 
 
-def name_ticks(ax: Any, labels: Sequence[str]) -> None:
+def name_ticks(ax: Axes, labels: Sequence[str]) -> None:
     """Name the positions 0, 1, ... of the horizontal axis, slanted if the names would touch."""
-    room = ax.get_position().width * ax.figure.get_figwidth() * 72 / len(labels)
+    room = ax.get_position().width * figure_of(ax).get_figwidth() * 72 / len(labels)
     step = int(np.ceil(2 * _FONT / room))
     is_tight = 1.3 * _CHARACTER * max(map(len, labels)) > room * step
-    slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if is_tight else {}
+    slant: dict[str, Any] = (
+        {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if is_tight else {}
+    )
     ax.set_xticks(range(0, len(labels), step), labels[::step], **slant)
     ax.set_xlim(-0.5, len(labels) - 0.5)
 
 
-def label_points(ax: Any, x: Array, y: Array, labels: Sequence[object]) -> None:
+def label_points(ax: Axes, x: Array, y: Array, labels: Sequence[object]) -> None:
     """Write each label beside its point, where it is inside the axes and clear of the others."""
     box_of = require("matplotlib.transforms", "plot").Bbox.from_bounds
     ax.autoscale_view()
@@ -104,19 +115,24 @@ def label_points(ax: Any, x: Array, y: Array, labels: Sequence[object]) -> None:
             if frame.count_contains(box.corners()) == 4 and not box.count_overlaps(taken):
                 break
         taken.append(box)
-        style = {"textcoords": "offset points", "ha": side, "va": "center", "fontsize": _FONT}
+        style: dict[str, Any] = {
+            "textcoords": "offset points",
+            "ha": side,
+            "va": "center",
+            "fontsize": _FONT,
+        }
         # A label that had to move away is tied to its point.
         tie = {"arrowstyle": "-", "color": "0.4", "lw": 0.5, "shrinkA": 0} if rise else None
         ax.annotate(literal(text), point, offset, arrowprops=tie, **style)
 
 
-def shown_once(figure: Any) -> Any:
+def shown_once(figure: Figure) -> Figure:
     """Keep a notebook from showing a figure both as a cell's value and as an open figure."""
     if "inline" in pyplot().get_backend():
-        figure._repr_mimebundle_ = partial(_close, figure)
+        vars(figure).update(_repr_mimebundle_=partial(_close, figure))
     return figure
 
 
-def _close(figure: Any, **_: Any) -> dict[str, Any]:
+def _close(figure: Figure, **_: object) -> dict[str, str]:
     pyplot().close(figure)
     return {}

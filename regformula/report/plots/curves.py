@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import textwrap
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,7 @@ from regformula.errors import Error, listing
 from regformula.expressions.levels import recode
 from regformula.inference.back_transform import back_transform
 from regformula.inference.block_sums import is_linear
-from regformula.inference.grid import Predictors
+from regformula.inference.grid import FittedData
 from regformula.inference.means import means
 from regformula.inference.reference_grid import reference_values
 from regformula.report.notes import mean_label, relabelled
@@ -30,6 +30,10 @@ from regformula.report.plots.canvas import literal
 from regformula.report.plots.options import PlotOptions
 from regformula.report.plots.scale import Scale, spanning
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 MOST_LINES = 10
 _POINTS_ON_CURVE, _POINTS_ON_EDGE = 200, 25
 # Where a moderator with many values gets a line, as in R's visreg.
@@ -37,14 +41,14 @@ _QUANTILES = (0.1, 0.5, 0.9)
 _BINS = 8
 
 
-def is_discrete(data: Predictors, name: str) -> bool:
+def is_discrete(data: FittedData, name: str) -> bool:
     """Return whether a column is drawn level by level: a factor, or a number with two values."""
     if data.is_factor(name):
         return True
     return not is_temporal(data.chunk.columns[name]) and data.has_two_values(name)
 
 
-def moderator_values(data: Predictors, name: str) -> list[Any]:
+def moderator_values(data: FittedData, name: str) -> list[Any]:
     """Return the values of ``by=`` that get a line: all, or three quantiles of many numbers."""
     column = data.chunk.columns[name]
     if data.is_factor(name) or len(np.unique(as_float(column))) <= MOST_LINES:
@@ -60,11 +64,11 @@ def moderator_values(data: Predictors, name: str) -> list[Any]:
     return list(np.unique(np.where(is_inside, rounded, values)).tolist())
 
 
-def draw(fit: Fit, ax: Any, options: PlotOptions, with_data: bool) -> Any:
+def draw(fit: Fit, ax: Axes | None, options: PlotOptions, with_data: bool) -> Figure:
     """Draw the mean along a variable: a line for each level of ``by=``, or for each outcome."""
     if fit.working.main.absorbed:
         raise Error('With absorbed factors, plot "coefficients", or partial(term).plot().')
-    data = Predictors(fit, "This plot")
+    data = FittedData(fit, "This plot")
     if not data.names:
         raise Error("The model has no predictor to draw it along.")
     plot = _Plot(data, options, data.options(options.at), with_data)
@@ -89,7 +93,7 @@ def draw(fit: Fit, ax: Any, options: PlotOptions, with_data: bool) -> Any:
 class _Plot:
     """One plot of a fit's means. ``at`` has the values that the user gave."""
 
-    data: Predictors
+    data: FittedData
     options: PlotOptions
     at: dict[str, list[Any]]
     with_data: bool
@@ -130,7 +134,7 @@ class _Plot:
         found[[position[label] for label in table.index[::size]]] = columns
         return np.where(np.isfinite(found), found, np.nan).transpose(1, 2, 0)
 
-    def curves(self, along: str, by: str | None, ax: Any) -> Any:
+    def curves(self, along: str, by: str | None, ax: Axes | None) -> Figure:
         """Draw a line for each level of ``by``, or else for each outcome. Both need panels."""
         data, options = self.data, self.options
         levels = (self.at.get(by) or moderator_values(data, by)) if by else [None]
@@ -168,7 +172,7 @@ class _Plot:
             title = options.label(by) if by else None
             canvas.legend(panels[-1], list(handles.values()), names, title=title)
         self._describe(panels, scale, self._held({along, by}))
-        return panels[0].figure
+        return canvas.figure_of(panels[0])
 
     def _describe(self, panels: list[Any], scale: Scale, title: str) -> None:
         """Name the axes, and the outcome of each panel if there are several."""
@@ -183,7 +187,7 @@ class _Plot:
                 panel.set_title(self.options.label(outcome), fontsize=10)
         canvas.say_if_sampled(panels[-1], self.data.chunk.size if self.with_data else 0)
 
-    def _panels(self, ax: Any, count: int, scale: Scale) -> list[Any]:
+    def _panels(self, ax: Axes | None, count: int, scale: Scale) -> list[Any]:
         if count == 1:
             # Only the names of levels may need more room than the fixed margins give.
             return [ax or (canvas.axes(layout="constrained") if scale.levels else canvas.axes())]
@@ -211,7 +215,7 @@ class _Plot:
         return own if len(own) > 1 else spanning(column, _POINTS_ON_CURVE)
 
     def _line(
-        self, ax: Any, x: Array, found: Array, colour: str, has_levels: bool, is_joined: bool
+        self, ax: Axes, x: Array, found: Array, colour: str, has_levels: bool, is_joined: bool
     ) -> Any:
         mean, low, high = found
         if not has_levels:
@@ -222,7 +226,7 @@ class _Plot:
         return ax.plot(x, mean, "o-" if is_joined else "o", color=colour, markeredgecolor=edge)[0]
 
     def _scatter(
-        self, ax: Any, scale: Scale, chosen: Array, colour: str, dodge: float, series: int
+        self, ax: Axes, scale: Scale, chosen: Array, colour: str, dodge: float, series: int
     ) -> None:
         size = self.data.chunk.size
         rows = canvas.some_rows(size)
@@ -233,7 +237,7 @@ class _Plot:
         ax.scatter(x, self.fit.design.response[rows], color=colour, **canvas.dots(size))
 
     def _shares(
-        self, ax: Any, scale: Scale, chosen: Array, outcome: int, colour: str, dodge: float
+        self, ax: Axes, scale: Scale, chosen: Array, outcome: int, colour: str, dodge: float
     ) -> None:
         """Mark how often an outcome was seen: at each level, or in bins with equally many rows."""
         x = scale.places(scale.column)
@@ -275,7 +279,7 @@ class _Plot:
         is_sampled = self.with_data and self.data.chunk.size > canvas.MOST_POINTS
         return textwrap.fill(words[:1].upper() + words[1:], 50 if is_sampled else 78)
 
-    def surface(self, names: list[str], ax: Any) -> Any:
+    def surface(self, names: list[str], ax: Any) -> Figure:
         """Draw the mean over two numbers, among the data."""
         if ax is not None and ax.name != "3d":
             raise Error('A surface needs axes with projection="3d". For a curve, give variable=.')
@@ -300,4 +304,4 @@ class _Plot:
         ax.set_zlabel(self._ylabel(), labelpad=14)
         ax.set_box_aspect(None, zoom=0.92)
         canvas.say_if_sampled(ax, size)
-        return ax.figure
+        return canvas.figure_of(ax)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -16,6 +16,10 @@ from regformula.inference.influence import Influence
 from regformula.inference.leverage import instruments
 from regformula.inference.residuals import kinds_of, residuals
 from regformula.report.plots import canvas
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # As in R's plot.lm: how many rows are labelled, and the settings of lowess.
 _LABELLED = 3
@@ -34,7 +38,7 @@ class _Panel(NamedTuple):
     marked: Array
 
 
-def draw(fit: Fit, ax: Any) -> Any:
+def draw(fit: Fit, ax: Axes | None) -> Figure:
     """Draw residuals against fitted values, a Q-Q plot, scale against location, and leverage."""
     if ax is not None:
         raise Error("The diagnostics have several panels, so they take no ax=.")
@@ -68,7 +72,7 @@ def draw(fit: Fit, ax: Any) -> Any:
     for ax, panel in zip(grid, panels, strict=True):
         rows = panel.marked[np.isfinite(panel.x[panel.marked] + panel.y[panel.marked])]
         canvas.label_points(ax, panel.x[rows], panel.y[rows], list(fit.design.index[rows]))
-    return grid[0].figure
+    return canvas.figure_of(grid[0])
 
 
 def _with_leverage(fit: Fit, eta: Array, is_linear: bool) -> list[_Panel]:
@@ -129,7 +133,7 @@ def _largest(values: Array) -> Array:
     return known[np.argpartition(-values[known], _LABELLED)[:_LABELLED]]
 
 
-def _smooth(ax: Any, x: Array, y: Array, is_robust: bool) -> None:
+def _smooth(ax: Axes, x: Array, y: Array, is_robust: bool) -> None:
     """Draw the lowess line. In a GLM, resisting outliers would discount the rarer outcome."""
     from statsmodels.nonparametric.smoothers_lowess import lowess
 
@@ -143,7 +147,7 @@ def _smooth(ax: Any, x: Array, y: Array, is_robust: bool) -> None:
         ax.plot(*line.T, color="C3")
 
 
-def _cook_contours(ax: Any, rank: int) -> None:
+def _cook_contours(ax: Axes, rank: int) -> None:
     """Draw where Cook's distance is 0.5 and 1, and say so if that is within the axes."""
     right, (bottom, top) = min(ax.get_xlim()[1], 1), ax.get_ylim()
     hat = np.linspace(0, right, 200)[1:]

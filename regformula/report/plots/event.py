@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,11 @@ from regformula.errors import Error, choose, listing
 from regformula.inference.parameters import parameters_of
 from regformula.report.plots import canvas
 from regformula.report.plots.options import PlotOptions
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 # A reference this many times further from the estimates than they span is a code for "never
 # treated", such as -1000, and no time.
@@ -30,7 +35,7 @@ def is_event_study(terms: Mapping[str, EventTerm]) -> bool:
     return _are_numbers(term) and None in list(term.columns.values())[1:-1]
 
 
-def draw(fit: Fit, ax: Any, options: PlotOptions) -> Any:
+def draw(fit: Fit, ax: Axes | None, options: PlotOptions) -> Figure:
     """Draw each period's estimate and interval, with the references at zero."""
     term = _chosen(event_terms(fit.schema), options.variable)
     columns = _without_codes(term) if _are_numbers(term) else term.columns
@@ -48,7 +53,8 @@ def draw(fit: Fit, ax: Any, options: PlotOptions) -> Any:
 
     ax = ax or canvas.axes(layout="constrained")
     ax.axhline(0, **canvas.GUIDE)
-    handles, earlier = [], []
+    handles: list[Line2D] = []
+    earlier = []
     for i, equation in enumerate(equations):
         rows = np.array([positions[equation, name] for name in estimated])
         values = np.zeros((len(times), 3))
@@ -76,7 +82,7 @@ def draw(fit: Fit, ax: Any, options: PlotOptions) -> Any:
     scale = "" if fit.link.name == "identity" else f" ({fit.link.name} scale)"
     ylabel = f"Effect on {response}{scale}, with {level:g}% interval"
     ax.set(xlabel=options.label(term.time), ylabel=ylabel)
-    return ax.figure
+    return canvas.figure_of(ax)
 
 
 def _chosen(terms: Mapping[str, EventTerm], variable: str | None) -> EventTerm:

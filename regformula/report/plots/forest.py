@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,6 +19,11 @@ from regformula.report.plots.canvas import literal
 from regformula.report.plots.options import PlotOptions
 from regformula.report.terms import Row, lined_up, matching
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
 _MOST_TERMS = 60
 _SPLINE = re.compile(r"(splines::)?(bs|ns|cr|cc)\(")
 _MARKERS = "osD^vP"
@@ -26,7 +31,7 @@ _MARKERS = "osD^vP"
 _LARGEST_RATIO = 1e100
 
 
-def draw_one(fit: Fit, ax: Any, options: PlotOptions) -> Any:
+def draw_one(fit: Fit, ax: Axes | None, options: PlotOptions) -> Figure:
     """Draw the coefficients of one fit: by default as ratios, if its link makes them so."""
     every = lined_up([fit], options.labels or {})
     rows = usual(every) if options.terms is None else matching(every, options.terms, "terms")
@@ -51,7 +56,7 @@ def on_best_scale(models: Sequence[Estimates], rows: Sequence[Row]) -> Sequence[
     return models
 
 
-def draw(models: Sequence[Estimates], rows: Sequence[Row], ax: Any) -> Any:
+def draw(models: Sequence[Estimates], rows: Sequence[Row], ax: Axes | None) -> Figure:
     """Draw a line for each row, with the models side by side on it."""
     if not rows:
         raise Error("There is no coefficient to draw.")
@@ -66,7 +71,7 @@ def draw(models: Sequence[Estimates], rows: Sequence[Row], ax: Any) -> Any:
         width = 5.4 + 0.07 * max(len(row.label) for row in rows)
         ax = canvas.axes(size=(width, max(height, 0.6 + 0.25 * len(models))), layout="constrained")
     ax.axvline(1 if as_ratios else 0, **canvas.GUIDE)
-    handles = []
+    handles: list[Line2D] = []
     for i, model in enumerate(models):
         estimate, low, high = _drawn_values(model, [row.positions.get(i) for row in rows]).T
         places = np.arange(len(rows)) + 0.7 * ((i + 0.5) / len(models) - 0.5)
@@ -84,7 +89,7 @@ def draw(models: Sequence[Estimates], rows: Sequence[Row], ax: Any) -> Any:
         canvas.legend(ax, handles, names, loc="upper left", bbox_to_anchor=(1, 1))
     if total > len(rows):
         ax.set_title(f"The first {len(rows)} of {total:,}", loc="right", fontsize=8)
-    return ax.figure
+    return canvas.figure_of(ax)
 
 
 def _drawn_values(model: Estimates, positions: list[int | None]) -> Array:
@@ -104,7 +109,7 @@ def _row_label(row: Row, models: Sequence[Estimates]) -> str:
     return f"{literal(row.label)} ({'not estimated' if np.isnan(values[0]) else values[0]})"
 
 
-def _ratio_axis(ax: Any) -> None:
+def _ratio_axis(ax: Axes) -> None:
     """Make the axis logarithmic, with a few round ticks whatever its range."""
     ticker = require("matplotlib.ticker", "plot")
     ax.set_xscale("log")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,8 +14,12 @@ from regformula.inference.partial import residualized
 from regformula.report.plots import canvas
 from regformula.report.plots.canvas import literal
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
-def draw(fit: Fit, ax: Any) -> Any:
+
+def draw(fit: Fit, ax: Axes | None) -> Figure:
     """Draw the adjusted scatter with its slope; beside the unadjusted one, unless given ``ax``."""
     if not fit.find(Focus) or len(fit.names) != 1 or np.isnan(fit.params[0]):
         raise Error('This plot needs one focal column with an estimate, as from partial("x").')
@@ -35,10 +39,12 @@ def draw(fit: Fit, ax: Any) -> Any:
         xlabel=literal(f"{name}, given the controls"),
         ylabel=literal(f"{response}, given the controls"),
     )
-    return ax.figure
+    return canvas.figure_of(ax)
 
 
-def _sloped(ax: Any, x: Array, y: Array, centre: tuple[Any, Any], slope: float, title: str) -> None:
+def _sloped(
+    ax: Axes, x: Array, y: Array, centre: tuple[Any, Any], slope: float, title: str
+) -> None:
     rows, ends = canvas.some_rows(len(x)), np.array([x.min(), x.max()])
     ax.scatter(x[rows], y[rows], **canvas.dots(len(x)))
     ax.plot(ends, centre[1] + slope * (ends - centre[0]), color="C3", linewidth=2)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,9 @@ from regformula.errors import require
 from regformula.expressions.levels import recode
 from regformula.report.plots import canvas
 from regformula.report.plots.options import PlotOptions
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _UNITS_IN_A_DAY = {"days": 1, "hours": 24, "minutes": 1440, "seconds": 86400}
 
@@ -46,7 +49,7 @@ class Scale:
             return np.asarray(as_float(values) + epoch)
         return as_float(values) * (_UNITS_IN_A_DAY[self._unit] if self._kind else 1)
 
-    def finish(self, ax: Any, options: PlotOptions) -> None:
+    def finish(self, ax: Axes, options: PlotOptions) -> None:
         """Name the axis and its ticks."""
         label = options.label(self.name)
         if self.levels is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -10,17 +10,22 @@ import pandas as pd
 from regformula.core.fit import Fit
 from regformula.data.values import as_factor
 from regformula.errors import Error, listing
-from regformula.inference.grid import Predictors
+from regformula.inference.grid import FittedData
 from regformula.inference.survival import SurvivalCurves, curves_of
 from regformula.report.plots import canvas
 from regformula.report.plots.canvas import literal
 from regformula.report.plots.curves import is_discrete, moderator_values
 from regformula.report.plots.options import PlotOptions
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
 _MOST_CURVES = 10
 
 
-def draw(fit: Fit, ax: Any, options: PlotOptions) -> Any:
+def draw(fit: Fit, ax: Axes | None, options: PlotOptions) -> Figure:
     """Draw the curves of new rows, or else of a typical row in each stratum or level of ``by``."""
     model = fit.require(SurvivalCurves, "survival curves", "Use rf.coxph or rf.survreg.")
     data, alpha, title = options.exog, options.alpha, ""
@@ -31,14 +36,15 @@ def draw(fit: Fit, ax: Any, options: PlotOptions) -> Any:
     labels, curves = curves_of(fit, data, None, alpha, {})
     if len(labels) > _MOST_CURVES:
         raise Error(f"At most {_MOST_CURVES} curves can be drawn. Give that many rows as exog=.")
-    ax, handles = ax or canvas.axes(), []
+    ax = ax or canvas.axes()
+    handles: list[Line2D] = []
     for i, curve in enumerate(curves):
         time, survival, _, low, high = curve
         if model.is_stepped:
             # Everybody is alive until the first event.
             time = np.append(min(time[0], 0), time)
             survival, low, high = (np.append(1, values) for values in (survival, low, high))
-        step = "post" if model.is_stepped else None
+        step: Literal["post"] | None = "post" if model.is_stepped else None
         ax.fill_between(time, low, high, step=step, color=f"C{i}", alpha=0.15, linewidth=0)
         style = "steps-post" if model.is_stepped else "default"
         handles += ax.plot(time, survival, drawstyle=style, color=f"C{i}", linewidth=1.8)
@@ -47,12 +53,12 @@ def draw(fit: Fit, ax: Any, options: PlotOptions) -> Any:
         canvas.legend(ax, handles, labels if options.exog is None else list(map(literal, labels)))
     ax.set(xlabel="Time", ylabel=f"Survival, with {100 * (1 - alpha):g}% band", ylim=(0, 1.02))
     ax.set_title(title, loc="left", fontsize=9)
-    return ax.figure
+    return canvas.figure_of(ax)
 
 
 def _typical_rows(fit: Fit, options: PlotOptions) -> tuple[pd.DataFrame, str]:
     """Return a row for each curve, with numbers at their means and labels at their commonest."""
-    data, inputs, by = Predictors(fit, "This plot"), fit.schema.inputs, options.by
+    data, inputs, by = FittedData(fit, "This plot"), fit.schema.inputs, options.by
     strata = [name for item in inputs.groups.values() for name in item.node.columns]
     at = dict(options.at or {})
     given = {name: np.ravel(at.pop(name)).tolist() for name in strata if name in at}
@@ -93,6 +99,6 @@ def _typical_rows(fit: Fit, options: PlotOptions) -> tuple[pd.DataFrame, str]:
     return rows.assign(**held), f"At {options.settings(held)}" if held else ""
 
 
-def _commonest(data: Predictors, name: str) -> Any:
+def _commonest(data: FittedData, name: str) -> Any:
     factor = as_factor(data.column(name))
     return factor.levels.tolist()[np.bincount(factor.codes[factor.codes >= 0]).argmax()]
