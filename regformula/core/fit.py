@@ -222,11 +222,16 @@ class Fit:
     @cached
     def names(self) -> pd.Index:
         """Their names."""
+        return pd.Index(self.plain_names, _TEXT)
+
+    @property
+    def plain_names(self) -> Sequence[str]:
+        """`names` without the cost of an Index."""
         names = self.estimate.names
         if names is None:
             names = [name for predictor in self.working.predictors for name in predictor.names]
         shown = self.estimate.shown
-        return pd.Index(names if shown is None else [names[i] for i in shown], _TEXT)
+        return names if shown is None else [names[i] for i in shown]
 
     @property
     def params(self) -> Array:
@@ -345,7 +350,10 @@ def _root(variances: Array) -> Array:
 
 
 def _find(estimate: Estimate, kind: type[C]) -> C | None:
-    return next((item for item in estimate.capabilities if isinstance(item, kind)), None)
+    for capability in estimate.capabilities:
+        if isinstance(capability, kind):
+            return capability
+    return None
 
 
 def _checked(estimate: Estimate, width: int, name: str) -> tuple[Array, Array]:

@@ -180,6 +180,11 @@ class Basis:
         """The raw columns."""
         return self.shift.layout
 
+    @cached
+    def all_shifted(self) -> Basis:
+        """The basis that shifts the atoms and the response. Groups of one design share it."""
+        return Basis.of(Shift.of(self.layout, response=True))
+
     def only_shifted(self) -> Basis:
         """Return the basis without step 2."""
         return replace(Basis.of(self.shift), effects=self.effects)

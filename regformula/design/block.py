@@ -29,6 +29,8 @@ from regformula.design.rows import Rows
 
 # Rows that are weighted at a time, which keeps the weighted copy in the cache.
 _SLICE = 4096
+# Fewer numbers than this are summed by code in less time than it takes to make a sparse matrix.
+_WORTH_A_MATRIX = 5000
 
 
 class _Indicators(NamedTuple):
@@ -90,7 +92,7 @@ class Block:
         mixed, tables = [], []
         for i, run in enumerate(runs):
             weighted = times(weights, run.values)
-            mixed.append(summing(run.codes, run.size, weighted) @ self._by_row)
+            mixed.append(self._dense_sums(run.codes, run.size, weighted))
             tables += [_tabulate(run.codes, run.size, other, weighted) for other in runs[i:]]
         return Moments(dense, tuple(mixed), tuple(tables))
 
@@ -129,10 +131,16 @@ class Block:
     def sums_by(self, codes: Array, size: int, values: Array | None) -> Array:
         """Return [W target]'v within each of ``size`` groups of rows, one row for each."""
         codes = codes.astype(np.intp, copy=False)
-        sums = summing(codes, size, values) @ self._by_row
+        sums = self._dense_sums(codes, size, values)
         if self._indicators:
             sums = np.hstack([sums, *(_tabulate(codes, size, c, values) for c in self._indicators)])
         return np.asarray(self._slots.arrange(sums, axis=1))
+
+    def _dense_sums(self, codes: Array, size: int, values: Array | None) -> Array:
+        """Return the weighted sums of the dense columns, with a row for each code."""
+        if self._buffer.size > _WORTH_A_MATRIX:
+            return np.asarray(summing(codes, size, values) @ self._by_row)
+        return np.array([np.bincount(codes, line, size) for line in times(values, self._buffer)]).T
 
     def dense(self) -> Array:
         """Return W', dummies and all."""

@@ -286,7 +286,9 @@ class Design:
 
     def shifted(self, response: bool = False) -> Design:
         """Return the design on shifted atoms, and with a shifted response if asked."""
-        return self.with_basis(Basis.of(Shift.of(self.layout, response)))
+        if response:
+            return self.with_basis(self.basis.all_shifted)
+        return self.with_basis(Basis.of(Shift.of(self.layout, response=False)))
 
     def with_layout(self, layout: Layout) -> Design:
         """Return the same rows with other raw columns."""

@@ -155,7 +155,9 @@ def _without(fit: Fit, part: str | None, labels: tuple[str, ...]) -> tuple[Array
     rows, targets = [], []
     for predictor, span in _readers(fit, part):
         own_rows, own_targets = _removing(predictor, labels)
-        rows.append(np.pad(own_rows, ((0, 0), (span.start, len(fit.working.coef) - span.stop))))
+        whole_rows = np.zeros((len(own_rows), len(fit.working.coef)))
+        whole_rows[:, span] = own_rows
+        rows.append(whole_rows)
         targets.append(own_targets)
     return np.vstack(rows), np.concatenate(targets)
 

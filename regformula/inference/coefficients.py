@@ -36,7 +36,7 @@ def tidy(fit: Fit, alpha: float, exponentiate: bool, standardize: bool) -> pd.Da
     table = quantities.table(fit.names, alpha)
     if exponentiate:
         stays = np.array([parameter.column is None for parameter in parameters], dtype=bool)
-        table = table.where(np.broadcast_to(stays[:, None], table.shape), exponentiated(table))
+        table = exponentiated(table, ~stays)
         but = f", except {', '.join(fit.names[stays])}" if stays.any() else ""
         notes.append(
             f"Estimates and intervals are exponentiated{but}. The errors are by the delta method, "
@@ -45,11 +45,15 @@ def tidy(fit: Fit, alpha: float, exponentiate: bool, standardize: bool) -> pd.Da
     return AnnotatedFrame.of(table, notes)
 
 
-def exponentiated(table: pd.DataFrame) -> pd.DataFrame:
-    """Return a table with broom's columns on the scale of ratios. The tests stay as they are."""
-    with np.errstate(over="ignore"):
-        ratios = {name: np.exp(table[name]) for name in ("estimate", "conf_low", "conf_high")}
-    return table.assign(**ratios, std_error=table["std_error"] * ratios["estimate"])
+def exponentiated(table: pd.DataFrame, rows: Array | slice = slice(None)) -> pd.DataFrame:
+    """Return a table of broom's columns with rows on the scale of ratios. Tests do not change."""
+    values = table.to_numpy(copy=True)
+    column = dict(zip(table.columns.tolist(), values.T, strict=True))
+    with np.errstate(over="ignore", invalid="ignore"):
+        for name in ("estimate", "conf_low", "conf_high"):
+            column[name][rows] = np.exp(column[name][rows])
+        column["std_error"][rows] *= column["estimate"][rows]
+    return pd.DataFrame(values, table.index, table.columns, copy=False)
 
 
 def odds_ratios(fit: Fit, alpha: float) -> pd.DataFrame:

@@ -23,11 +23,15 @@ from scipy import special
 from regformula.caching import cached
 from regformula.core.capabilities import Scores
 from regformula.core.fit import Fit
+from regformula.data.threads import in_parallel
 from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.errors import Error
 from regformula.inference.leverage import check_has_leverage, instruments, leverage, room_left
 from regformula.inference.residuals import kinds_of, residuals
+
+# The number of p-values that are worth handing to a thread.
+_RUN = 2**14
 
 
 class Influence:
@@ -103,7 +107,10 @@ class Influence:
     @property
     def cooks_distance(self) -> tuple[Array, Array]:
         """Cook's distances, and their p-values."""
-        return self._cooks, special.fdtrc(self._fit.working.rank, self._fit.df_resid, self._cooks)
+        # The p-values take longer than all the rest, so long data shares them among the cores.
+        tail = partial(special.fdtrc, self._fit.working.rank, self._fit.df_resid)
+        runs = [self._cooks[i : i + _RUN] for i in range(0, len(self._cooks), _RUN)]
+        return self._cooks, np.concatenate(in_parallel(tail, runs))
 
     @property
     def dffits(self) -> tuple[Array, float]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from regformula.core.quantities import BROOM
+from regformula.core.quantities import BROOM, Quantities
 from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.design.learned import learned_variables
@@ -57,10 +57,18 @@ class Results(Mapping[Hashable, Result]):
     def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return every group's coefficients, indexed by group and term."""
         fits = [fit_of(result) for result in self._results.values()]
-        index = self._index().repeat([len(fit.names) for fit in fits]).to_frame(index=False)
-        index["term"] = [name for fit in fits for name in fit.names.tolist()]
-        values = np.vstack([fit.coefficients.columns(alpha) for fit in fits])
-        return pd.DataFrame(values, pd.MultiIndex.from_frame(index), BROOM)
+        each = [fit.coefficients for fit in fits]
+        index = self._index().repeat([len(own.values) for own in each]).to_frame(index=False)
+        index["term"] = [name for fit in fits for name in fit.plain_names]
+        # The normal distribution is t with infinitely many degrees of freedom.
+        dfs = [np.full(len(own.values), own.df if own.use_t else np.inf) for own in each]
+        together = Quantities(
+            np.concatenate([own.values for own in each]),
+            np.concatenate([own.errors for own in each]),
+            np.concatenate(dfs),
+            any(own.use_t for own in each),
+        )
+        return pd.DataFrame(together.columns(alpha), pd.MultiIndex.from_frame(index), BROOM)
 
     def glance(self) -> pd.DataFrame:
         """Return the measures of fit, with a row for each group."""
@@ -139,6 +147,5 @@ class _Sharing:
         if not self._is_shared[code] or self._table.tally.weightless:
             return None
         rows = self._table.rows.select(self._members[code])
-        return replace(
-            self._design, table=replace(self._table, rows=rows, tally=InMemory.of(rows).tally)
-        )
+        table = InMemory(rows, InMemory.of(rows).tally, self._table.labels, self._table.chosen)
+        return replace(self._design, table=table)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # No column of the user's can be meant by a name that ends in an equals sign.
 _GROUP = "group="
+_GROUP_COLUMN = column(_GROUP).tree
 
 
 def group_codes(source: Frame, role: str, by: Any, rows: Array) -> tuple[Array, pd.Index]:
@@ -73,7 +74,7 @@ class Splitting:
 
     def model_of(self, code: int, design: Design | None = None) -> Model:
         """Return the model of one group, which is compiled unless its design is given."""
-        tree = Operation("==", (column(_GROUP).tree, Literal(code, str(code))))
+        tree = Operation("==", (_GROUP_COLUMN, Literal(code, str(code))))
         subset = Variable("the group", "the group", tree)
         return self.model._restricted(subset, self.origin, design)
 
