@@ -14,6 +14,7 @@ import pandas as pd
 from regformula.compat import columns
 from regformula.compat.counterpart import Counterpart, quietly, to_statsmodels, twin_of
 from regformula.core.capabilities import NewObservations
+from regformula.core.comparisons import Comparisons
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error, warn
@@ -76,10 +77,14 @@ class StatsmodelsMethods:
 
         small, big = self._classical_pair(restricted)
         check_nested(small, big)
+        if own_rules := big.find(Comparisons) or small.find(Comparisons):
+            # REML likelihoods, for one, do not compare as they are.
+            test = own_rules.table([small, big]).iloc[1]
+            return float(test["chi2"]), float(test["Pr(>Chisq)"]), float(test["df_diff"])
         if big.statistic("llf") is None:
             raise Error("This model has no likelihood. Use rf.anova(smaller, larger).")
         ratio = 2 * (big.statistic("llf") - small.statistic("llf"))
-        df = small.df_resid - big.df_resid
+        df = float(big.statistic("k_params") - small.statistic("k_params"))
         return float(ratio), float(chdtrc(df, ratio)), df
 
     def compare_lm_test(

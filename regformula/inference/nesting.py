@@ -38,6 +38,10 @@ _OUTSIDE = 1e-12
 _ROUNDING = 1e-13
 # Singular values of columns of unit length below this share of the largest count as zero.
 _RANK_TOLERANCE = 1e-10
+_MORE_THAN_COEFFICIENTS = (
+    "The models differ in more than their coefficients, which a Wald test cannot judge. "
+    "Compare them under their own covariance."
+)
 
 
 def compare_nested(fits: Sequence[Fit]) -> pd.DataFrame:
@@ -204,6 +208,8 @@ def _spans(big: Fit, outer: LinearPredictor, small: Fit, inner: LinearPredictor)
 def _wald(small: Fit, big: Fit) -> Wald:
     """Return the Wald test, under the larger model's covariance, that the smaller holds."""
     inner, outer = small.working.predictors, big.working.predictors
+    if len(inner) != len(outer):
+        raise Error(_MORE_THAN_COEFFICIENTS)
     sizes = [[p.absorbed and p.absorbed.sizes for p in predictors] for predictors in (inner, outer)]
     if sizes[0] != sizes[1] or any(predictor.separation for predictor in (*inner, *outer)):
         raise Error("With this covariance, the models must absorb the same and not be separated.")
@@ -211,10 +217,7 @@ def _wald(small: Fit, big: Fit) -> Wald:
     rows, targets = zip(*parts, strict=True)
     test = big.wald(block_diag(*rows), np.concatenate(targets))
     if test.rank < _size(big) - _size(small):
-        raise Error(
-            "The models differ in more than their coefficients, which a Wald test cannot judge. "
-            "Compare them under their own covariance."
-        )
+        raise Error(_MORE_THAN_COEFFICIENTS)
     big.explain([test])
     return test
 

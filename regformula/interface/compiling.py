@@ -27,11 +27,11 @@ def compile_for(
         raise FormulaError(
             f'The formula has no response. Write it as "y ~ {formula.lstrip(" ~")[:60]}".'
         )
-    needs = _needs_of(estimator, expand_ranges(request.formula, request, source, scope))
+    needs = declared_needs(estimator, expand_ranges(request.formula, request, source, scope))
     if equations := [needs.parts[name] for name in needs.predicts_with if name in needs.parts]:
         # What a second equation uses is still among "all other columns" of the first.
         shared = expand(formula, source, sharing=equations)
-        needs = _needs_of(estimator, expand_ranges(shared, request, source, scope))
+        needs = declared_needs(estimator, expand_ranges(shared, request, source, scope))
     if request.panel:
         # The estimator may have added terms of its own.
         needs = replace(needs, formula=expand_ranges(needs.formula, request, source, scope))
@@ -43,7 +43,7 @@ def compile_for(
     return design
 
 
-def _needs_of(estimator: object, formula: Formula) -> Needs:
+def declared_needs(estimator: object, formula: Formula) -> Needs:
     """Ask the estimator. What it leaves in the main formula is read in the usual way."""
     declare = getattr(estimator, "needs", None)
     needs = Needs(formula) if declare is None else declare(formula)

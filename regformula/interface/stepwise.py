@@ -15,6 +15,7 @@ from regformula.core.fit import Fit
 from regformula.errors import Error, RegressionWarning, choose, count
 from regformula.formula.terms import Term, term_key, term_label
 from regformula.inference.anova import check_smaller_models_have_rows
+from regformula.interface.compiling import declared_needs
 from regformula.interface.splitting import on_rows
 
 if TYPE_CHECKING:
@@ -71,12 +72,14 @@ class _Search:
 
     def __init__(self, model: Model, fit: Fit, criterion: str) -> None:
         self.model, self.formula, self.criterion = model, model._request.formula, criterion
-        self.terms = [term for term in self.formula.terms if term]
+        # What a model takes out of its formula, as strata(g) or cluster(id), is never dropped.
+        columns = declared_needs(model.estimator, self.formula).formula.terms
+        self.terms = [t for t in self.formula.terms if len(t) > 1 or (t and t in columns)]
         self._options: dict[str, Any] = dict(fit.options)
         self._scores: dict[frozenset[Term], float] = {}
 
     def model_of(self, terms: frozenset[Term]) -> Model:
-        kept = tuple(term for term in self.formula.terms if not term or term in terms)
+        kept = tuple(term for term in self.formula.terms if term not in self.terms or term in terms)
         return self.model._with_formula(str(replace(self.formula, terms=kept, removed=())))
 
     def moves(

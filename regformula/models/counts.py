@@ -182,7 +182,8 @@ def count_estimate(
     if counts.largest <= limits.COLUMNS:
         predictors["prob"] = Probability(rows, range(int(counts.largest) + 1))
     residuals = Residuals({"pearson": _pearson, "whitened": _pearson})
-    shared = [MAXIMUM_LIKELIHOOD, residuals, Comparable((name, rows))]
+    # With α or without, since the Poisson is the negative binomial at α = 0.
+    shared = [MAXIMUM_LIKELIHOOD, residuals, Comparable(type(rows))]
     return maximum.estimate(
         name=name,
         names=names,

@@ -12,8 +12,9 @@ from typing import Unpack
 import numpy as np
 
 from regformula.compat.discrete_twins import NegativeBinomialTwin, if_comparable
-from regformula.core.capabilities import Conventions
+from regformula.core.capabilities import Comparable, Conventions, Deviance
 from regformula.core.estimate import ROW_OPTIONS, Estimate
+from regformula.core.fit import Fit
 from regformula.core.maximum import check_method, maximize
 from regformula.core.predictor import ThroughLink
 from regformula.data.values import Array
@@ -73,6 +74,13 @@ class NegativeBinomialRows(CountRows):
         return self.log_untruncated(eta)
 
 
+class _WholeLikelihood(Deviance):
+    """−2 log L, also for a Poisson fit beside this one, whose own deviance has another origin."""
+
+    def of(self, fit: Fit) -> float:
+        return float(-2 * fit.statistic("llf"))
+
+
 @dataclass(frozen=True)
 class NegativeBinomial:
     """The estimator of `negativebinomial`."""
@@ -104,6 +112,9 @@ class NegativeBinomial:
             # As in a GLM, so that adjusted means are averaged on the scale of the link.
             predictors={"mean": ThroughLink(LINKS["log"])},
             capabilities=[
+                # That of the Poisson GLM, which is this model at α = 0.
+                Comparable(("poisson", "log", None, None, False)),
+                _WholeLikelihood(),
                 Conventions("linear", ("predicted", "se", "ci_lower", "ci_upper")),
                 if_comparable(NegativeBinomialTwin(), design, maximum.working),
             ],

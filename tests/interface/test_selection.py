@@ -129,3 +129,11 @@ def test_tobit_is_cross_validated_on_what_is_recorded():
 def test_folds_that_predict_no_row_are_refused(births):
     with pytest.raises(rf.DataError, match="No row can be predicted"):
         rf.ols("bwt ~ age | fold", births).fit().cross_validate("fold")
+
+
+@pytest.mark.parametrize("direction", ["backward", "forward"])
+def test_strata_and_clusters_are_never_stepped_over(direction):
+    lung = rf.datasets.load("survival::cancer")
+    full = rf.coxph("Surv(time, status) ~ ph.ecog + meal.cal + strata(sex) + cluster(inst)", lung)
+    chosen = full.fit().step(direction=direction)
+    assert chosen.model.formula == "Surv(time, status) ~ ph.ecog + strata(sex) + cluster(inst)"

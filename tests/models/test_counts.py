@@ -200,3 +200,18 @@ def test_validate(chemists, make, cluster):
 def test_slopes_go_through_both_parts(chemists, model):
     slope = getattr(rf, model)(FORMULAS["plain"], chemists).fit().slopes("ment").iloc[0]
     assert_allclose([slope.estimate, slope.std_error], R[model]["poisson"]["plain"]["slope"], 1e-3)
+
+
+def test_poisson_is_nested_in_the_negative_binomial():
+    data, formula = rf.datasets.load("pscl::bioChemists"), "art ~ fem + ment"
+    theirs = [model(formula, data).fit(disp=0).llf for model in (smf.poisson, smf.negativebinomial)]
+    ratio = 2 * (theirs[1] - theirs[0])
+    poisson, negbin = rf.poisson(formula, data).fit(), rf.negativebinomial(formula, data).fit()
+    assert_allclose(rf.anova(poisson, negbin).loc[1, ["chi2", "df_diff"]], [ratio, 1], 1e-6)
+    assert_allclose(negbin.compare_lr_test(poisson)[::2], [ratio, 1], 1e-6)
+    with pytest.raises(rf.Error, match="not nested"):
+        rf.anova(negbin, poisson.update(". ~ . + kid5 + mar"))
+    with pytest.raises(rf.Error, match="more than their coefficients"):
+        rf.anova(poisson, negbin.model.fit(cov_type="HC0"))
+    small, big = (rf.hurdle(formula, data, family=name).fit() for name in FAMILIES.values())
+    assert_allclose(rf.anova(small, big).loc[1, "chi2"], 2 * (big.llf - small.llf))

@@ -414,3 +414,11 @@ def test_tiny_weights_give_the_large_errors_of_a_glm():
 def test_vc_formula_is_refused_with_its_spelling(sleep):
     with pytest.raises(rf.Error, match=r"\(1 \| g:f\)"):
         rf.mixedlm("Reaction ~ Days", sleep, groups="Subject", vc_formula={"d": "0 + C(Days)"})
+
+
+def test_compare_lr_test_never_takes_reml_likelihoods_of_other_fixed_effects(sleep, slopes):
+    smaller = slopes.update(". ~ . - Days")
+    with pytest.warns(rf.RegressionWarning, match="again by ML"):
+        ratio, _, df = slopes.compare_lr_test(smaller)
+    small, big = (res.model.fit(reml=False).llf for res in (smaller, slopes))
+    close([ratio, df], [2 * (big - small), 1], 1e-6)
