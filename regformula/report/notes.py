@@ -34,7 +34,20 @@ def notes_of(fit: Fit) -> list[str]:
             "The covariance is not positive definite, so joint tests may be NaN, and the error of "
             "any dummy for a single cluster or row is too small."
         )
+    elif not fit.covariance.warnings and (dummies := _dummies_for_clusters(fit)):
+        notes.append(f"The errors of {dummies} are too small: each level is a single cluster.")
     return [*notes, *schema.notes, *fit.estimate.notes, *fit.warnings]
+
+
+def _dummies_for_clusters(fit: Fit) -> str | None:
+    """Return the factor among the terms whose levels are the clusters, if there is one."""
+    inputs = fit.schema.inputs
+    for clusters in inputs.clusters:
+        for factor in inputs.factors:
+            is_as_fine = len(fit.schema.levels[factor]) == len(fit.schema.levels[clusters])
+            if is_as_fine and factor.node.columns == clusters.node.columns:
+                return factor.label
+    return None
 
 
 def relabelled(note: str, labels: Mapping[str, str]) -> str:

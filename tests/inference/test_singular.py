@@ -160,3 +160,8 @@ def test_too_many_failures_raise_with_the_first_reason(units):
 def test_a_plug_in_gets_its_keywords(units):
     model = rf.model("y ~ x", units, Solver())
     close(model.fit(cov_type="mine", cov_kwds={"factor": 4}).bse, 2 * model.fit().bse)
+
+
+def test_dummies_for_the_clusters_are_named_where_the_covariance_is_positive(panel):
+    res = rf.coxph("Surv(w) ~ C(state)", panel).fit(cluster="state")
+    assert "The errors of C(state) are too small" in " ".join(res.summary2().notes)
