@@ -19,6 +19,7 @@ from regformula.core.maximum import check_method, maximize
 from regformula.core.predictor import ThroughLink
 from regformula.data.values import Array
 from regformula.design.design import Design
+from regformula.errors import Error
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
@@ -33,7 +34,9 @@ _SMALL_SAMPLE = 500
 
 
 @model_function
-def negativebinomial(formula: str, data: object, **options: Unpack[Options]) -> Model:
+def negativebinomial(
+    formula: str, data: object, loglike_method: str = "nb2", **options: Unpack[Options]
+) -> Model:
     """Make a negative binomial regression, with the variance μ + αμ².
 
     α is the last parameter, ``alpha``, and has a standard error. If the counts are not
@@ -42,6 +45,8 @@ def negativebinomial(formula: str, data: object, **options: Unpack[Options]) -> 
     Parameters
     ----------
     formula, data
+    loglike_method : {"nb2"}
+        statsmodels' name for this variance.
     **options
 
     Examples
@@ -51,6 +56,12 @@ def negativebinomial(formula: str, data: object, **options: Unpack[Options]) -> 
     >>> res.params.round(2).to_dict()
     {'Intercept': 1.39, 'alpha': 1.61}
     """
+    if loglike_method != "nb2":
+        raise Error(
+            f'loglike_method must be "nb2", not {loglike_method!r}. For a variance in proportion '
+            'to the mean use rf.glm(family="quasipoisson"), and for geometric counts '
+            'rf.glm(family="negative_binomial", alpha=1).'
+        )
     return make_model(formula, data, NegativeBinomial(), options)
 
 

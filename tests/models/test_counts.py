@@ -215,3 +215,10 @@ def test_poisson_is_nested_in_the_negative_binomial():
         rf.anova(poisson, negbin.model.fit(cov_type="HC0"))
     small, big = (rf.hurdle(formula, data, family=name).fit() for name in FAMILIES.values())
     assert_allclose(rf.anova(small, big).loc[1, "chi2"], 2 * (big.llf - small.llf))
+
+
+def test_statsmodels_other_variances_are_refused_by_name():
+    data = {"y": [0, 0, 1, 1, 2, 4, 7, 17]}
+    assert rf.negativebinomial("y ~ 1", data, loglike_method="nb2").fit().alpha > 0
+    with pytest.raises(rf.Error, match="quasipoisson"):
+        rf.negativebinomial("y ~ 1", data, loglike_method="nb1")
