@@ -20,7 +20,7 @@ from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.design.rows import InMemory
 from regformula.errors import ConvergenceError, DataError, Error, SeparationError, count, listing
-from regformula.numerics.deviance import Likelihood
+from regformula.numerics.deviance import GlmLikelihood
 from regformula.numerics.factorization import factorize
 from regformula.numerics.families import family_of
 from regformula.numerics.links import LINKS, Link
@@ -202,7 +202,7 @@ def _check_finite_optimum(design: Design, link: Link, means: Array) -> None:
     room = np.minimum(means, 1 - means) if is_binomial else means / means.mean()
     if room.min() < _AT_THE_EDGE:
         family, link = family_of("binomial" if is_binomial else "poisson", link)
-        search = Search(Likelihood(design.shifted(), family, link), maxiter=200, tol=1.0)
+        search = Search(GlmLikelihood(design.shifted(), family, link), maxiter=200, tol=1.0)
         if separation := search.optimum(*search.run(), observed=False).separation:
             raise SeparationError(
                 f"Separation: {count(separation.rows, 'row')} can be predicted perfectly, "

@@ -16,13 +16,15 @@ from regformula.compat.twin import Twin
 from regformula.core.fit import Fit
 from regformula.data.values import Array, to_pandas
 from regformula.design.rows import InMemory
-from regformula.errors import warn
+from regformula.errors import Error, warn
 from regformula.inference.covariance import with_covariance
 from regformula.inference.sandwich import default_lags
 
 # The difference, in standard errors, past which statsmodels' result is not the same fit.
 _SAME = 1e-4
 _FILTERS = threading.RLock()
+# Values that patsy computes differ from ours by rounding, and a spline's columns by a little more.
+_ROUNDING, _SAME_COLUMN = 1e-12, 1e-9
 
 
 @contextmanager
@@ -131,7 +133,7 @@ class Counterpart:
             if not self._is_our_design(x):
                 reason = "it builds another design from this formula, by a departure in the manual"
                 continue
-            if y.shape[1] > 1 or not np.allclose(y.iloc[:, 0], response, 1e-12, 0):
+            if y.shape[1] > 1 or not np.allclose(y.iloc[:, 0], response, _ROUNDING, 0):
                 # It reads labels and counts in its own way, so it gets our numbers for them.
                 name = self._label if self._label.isidentifier() else "response"
                 frame, formula = (
@@ -146,8 +148,10 @@ class Counterpart:
     def frame(self) -> pd.DataFrame:
         """Return the data's columns that the model uses, in the fitted rows."""
         design = self.fit.design
-        assert design.origin and design.origin.head and isinstance(design.table, InMemory)
-        frame = pd.DataFrame({k: to_pandas(v) for k, v in design.origin.head.columns.items()})
+        head = design.compiled_from.head
+        if head is None or not isinstance(design.table, InMemory):
+            raise Error("statsmodels needs the data in memory.")
+        frame = pd.DataFrame({k: to_pandas(v) for k, v in head.columns.items()})
         positions = design.table.rows.positions
         return (frame if positions is None else frame.iloc[positions]).set_axis(design.index)
 
@@ -156,7 +160,7 @@ class Counterpart:
         if sorted(matrix.columns) != sorted(design.names) or len(matrix) != self.rows.size:
             return False
         ours = design.with_layout(design.layout).dense()
-        return bool(np.allclose(matrix[design.names], ours, 1e-9, 1e-12))
+        return bool(np.allclose(matrix[design.names], ours, _SAME_COLUMN, _ROUNDING))
 
 
 def to_statsmodels(fit: Fit, formula: str) -> Any:

@@ -24,7 +24,7 @@ from regformula.design.design import Design
 from regformula.errors import count
 from regformula.numerics import separation
 from regformula.numerics.absorbed import absorb
-from regformula.numerics.deviance import Likelihood
+from regformula.numerics.deviance import GlmLikelihood
 from regformula.numerics.dummies import Dummies
 from regformula.numerics.factorization import NullSpace, factorize
 from regformula.numerics.newton import Point
@@ -46,24 +46,24 @@ _MOST_ENTRIES = 2**24
 class AbsorbedSearch(Search):
     """One maximisation of a likelihood whose design has absorbed factors."""
 
-    def __init__(self, likelihood: Likelihood, maxiter: int, tol: float) -> None:
+    def __init__(self, likelihood: GlmLikelihood, maxiter: int, tol: float) -> None:
         super().__init__(likelihood, maxiter, tol)
         self._ends = likelihood.link.limits if self._may_separate else ()
         self._first = self._absorption = first = absorb(likelihood.design, self._ends)
         self._first_factors = self._factors = factorize(first.design, first.floor, first.moments)
 
-    def run(self) -> tuple[Likelihood, Point]:
+    def run(self) -> tuple[GlmLikelihood, Point]:
         """Return the maximum, and the likelihood of the rows that are not dropped."""
         return self._from(*self._start(self._whole))
 
-    def _start(self, likelihood: Likelihood) -> tuple[Likelihood, Point]:
+    def _start(self, likelihood: GlmLikelihood) -> tuple[GlmLikelihood, Point]:
         design, dummies = self._factors.design, self._absorption.dummies
         self._whole = replace(likelihood, design=design, dummies=dummies)
         factors = replace(self._factors, design=_written_out(design))
         likelihood = replace(self._whole, design=factors.design)
         return likelihood, first_point(likelihood, factors, self._response.mean)
 
-    def _may_end_adrift(self, likelihood: Likelihood, point: Point) -> bool:
+    def _may_end_adrift(self, likelihood: GlmLikelihood, point: Point) -> bool:
         """Return whether only the effects drift.
 
         A level whose 0s and 1s are far apart has a finite effect, halfway between them. That may be
@@ -74,8 +74,8 @@ class AbsorbedSearch(Search):
         return self._may_separate and not is_drifting(replace(likelihood, dummies=None), slopes)
 
     def _without_separated(
-        self, likelihood: Likelihood, point: Point
-    ) -> tuple[Likelihood, Point] | None:
+        self, likelihood: GlmLikelihood, point: Point
+    ) -> tuple[GlmLikelihood, Point] | None:
         design, columns = self._factors.design, self._first_factors.design.basis
         step = likelihood.design.collect(likelihood.columns.predictor(point.step))
         sides = separation.sides(likelihood.link, design.response)
@@ -89,7 +89,7 @@ class AbsorbedSearch(Search):
         self._factors = factorize(rest, self._absorption.floor)
         return self._start(likelihood)
 
-    def optimum(self, likelihood: Likelihood, point: Point, observed: bool) -> Optimum:
+    def optimum(self, likelihood: GlmLikelihood, point: Point, observed: bool) -> Optimum:
         """Return the estimate, in columns that are within the factors under its own weights."""
         final, absorbed = self._final(likelihood, point, observed), self._absorption.absorbed
         if not isinstance(final, AbsorbedPoint):
@@ -125,7 +125,7 @@ class AbsorbedSearch(Search):
         )
 
     def _separation_of(
-        self, null: NullSpace, basis: Basis, likelihood: Likelihood, dropped: int
+        self, null: NullSpace, basis: Basis, likelihood: GlmLikelihood, dropped: int
     ) -> Separation:
         """Return where the coefficients go that the remaining rows leave undetermined.
 

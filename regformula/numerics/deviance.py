@@ -26,7 +26,7 @@ from regformula.numerics.weighted import Columns, ColumnsAndFactors, Terms
 
 
 @dataclass(frozen=True, eq=False)
-class Likelihood:
+class GlmLikelihood:
     """The objective of a GLM. With ``dummies``, its coefficients include their effects."""
 
     design: Design

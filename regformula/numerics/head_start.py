@@ -19,7 +19,7 @@ from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.rows import InMemory
 from regformula.errors import Error
-from regformula.numerics.deviance import Likelihood
+from regformula.numerics.deviance import GlmLikelihood
 from regformula.numerics.factorization import factorize, is_well_conditioned
 from regformula.numerics.newton import Point, descend
 from regformula.numerics.starts import first_point
@@ -38,7 +38,9 @@ _PROGRESS = 0.1
 _GOOD_PROGRESS, _CAUTION = 1e-2, 3
 
 
-def maximum(likelihood: Likelihood, stopping: Stopping, maxiter: int) -> tuple[Point, int] | None:
+def maximum(
+    likelihood: GlmLikelihood, stopping: Stopping, maxiter: int
+) -> tuple[Point, int] | None:
     """Return the maximum in the likelihood's own columns and the passes that it took, or None."""
     design = likelihood.design
     if (
@@ -73,7 +75,7 @@ def maximum(likelihood: Likelihood, stopping: Stopping, maxiter: int) -> tuple[P
     return None
 
 
-def _from_sample(likelihood: Likelihood, table: InMemory, stopping: Stopping) -> Point | None:
+def _from_sample(likelihood: GlmLikelihood, table: InMemory, stopping: Stopping) -> Point | None:
     """Fit a sample, and return its estimate with the information scaled up to all rows."""
     design, rows = likelihood.design, table.rows.size
     wanted = min(_SAMPLE_PER_COLUMN * len(design.names), rows // _LEAST_THINNING)
@@ -100,7 +102,7 @@ def _from_sample(likelihood: Likelihood, table: InMemory, stopping: Stopping) ->
     return None
 
 
-def _with_score_at(likelihood: Likelihood, point: Point, coef: Array) -> Point | None:
+def _with_score_at(likelihood: GlmLikelihood, point: Point, coef: Array) -> Point | None:
     """Return the point at other coefficients, with only its score brought up to date."""
     fitted = likelihood.fitted(coef)
 

@@ -22,11 +22,11 @@ from scipy.special import digamma, polygamma
 
 from regformula.design.block import Block
 from regformula.errors import ConvergenceError
-from regformula.numerics.deviance import Likelihood
+from regformula.numerics.deviance import GlmLikelihood
 from regformula.numerics.families import FamilyRows, negative_binomial
 from regformula.numerics.newton import Point
 
-Maximiser = Callable[[Likelihood, Point], tuple[Likelihood, Point]]
+Maximiser = Callable[[GlmLikelihood, Point], tuple[GlmLikelihood, Point]]
 
 # A second peak is looked for from the first α down to the second.
 _FAR_START, _NEAR_POISSON = 1.0, 1e-3
@@ -38,8 +38,8 @@ _STALLED = 1e-4
 
 
 def estimate_alpha(
-    likelihood: Likelihood, point: Point, maximise: Maximiser
-) -> tuple[Likelihood, Point]:
+    likelihood: GlmLikelihood, point: Point, maximise: Maximiser
+) -> tuple[GlmLikelihood, Point]:
     """Return the joint maximum, given the Poisson fit, which is the answer if α = 0 is best."""
     excess, squares = likelihood.design.reduce(partial(_excess, likelihood.fitted(point.coef)))
     if excess > 0:
@@ -52,7 +52,7 @@ def estimate_alpha(
     return likelihood, point
 
 
-def _log_likelihood(likelihood: Likelihood, point: Point) -> float:
+def _log_likelihood(likelihood: GlmLikelihood, point: Point) -> float:
     saturated = likelihood.family.saturated
     if saturated is None:
         return np.nan
@@ -61,8 +61,8 @@ def _log_likelihood(likelihood: Likelihood, point: Point) -> float:
 
 
 def _climb(
-    likelihood: Likelihood, point: Point, maximise: Maximiser, alpha: float, floor: float
-) -> tuple[Likelihood, Point]:
+    likelihood: GlmLikelihood, point: Point, maximise: Maximiser, alpha: float, floor: float
+) -> tuple[GlmLikelihood, Point]:
     """Take Newton steps in log α, until they end or α falls below ``floor``."""
     previous = np.inf
     for _ in range(_MOST_STEPS):

@@ -18,7 +18,7 @@ from regformula.design.design import Design
 from regformula.errors import ConvergenceError, count
 from regformula.numerics import head_start, separation
 from regformula.numerics.absorbed import Absorbed
-from regformula.numerics.deviance import Likelihood
+from regformula.numerics.deviance import GlmLikelihood
 from regformula.numerics.factorization import NullSpace, factorize
 from regformula.numerics.families import Family
 from regformula.numerics.newton import Point, descend
@@ -69,7 +69,7 @@ class Optimum:
 class Search:
     """One maximisation of a likelihood, whose design is in shifted columns."""
 
-    def __init__(self, likelihood: Likelihood, maxiter: int, tol: float) -> None:
+    def __init__(self, likelihood: GlmLikelihood, maxiter: int, tol: float) -> None:
         family, link = likelihood.family, likelihood.link
         self._whole, self._maxiter, self._iterations = likelihood, maxiter, 0
         self._response = Response.of(likelihood.design, family)
@@ -79,7 +79,7 @@ class Search:
         reaches_limit = link.limits[0] == family.support[0] and not family.is_open
         self._may_separate = reaches_limit and not likelihood.firth
 
-    def run(self) -> tuple[Likelihood, Point]:
+    def run(self) -> tuple[GlmLikelihood, Point]:
         """Return the maximum, and the likelihood of the rows that are not separated."""
         if found := head_start.maximum(self._whole, self._stopping, self._maxiter):
             point, self._iterations = found
@@ -88,11 +88,11 @@ class Search:
         self._whole, self._null = replace(self._whole, design=factors.design), factors.null
         return self._from(self._whole, first_point(self._whole, factors, self._response.mean))
 
-    def _from(self, likelihood: Likelihood, start: Point) -> tuple[Likelihood, Point]:
+    def _from(self, likelihood: GlmLikelihood, start: Point) -> tuple[GlmLikelihood, Point]:
         self._stopping = replace(self._stopping, first_deviance=start.deviance)
         return self.maximise(likelihood, start)
 
-    def maximise(self, likelihood: Likelihood, start: Point) -> tuple[Likelihood, Point]:
+    def maximise(self, likelihood: GlmLikelihood, start: Point) -> tuple[GlmLikelihood, Point]:
         """Iterate to the optimum or, if rows separate, to the optimum of the others."""
         stopping, rows = self._stopping, self._response.rows
         row_deviance = max(stopping.unit(start), stopping.first_deviance / rows)
@@ -124,11 +124,11 @@ class Search:
             return likelihood, point
         raise self._failure(likelihood, point, is_flat, is_out_of_steps=steps >= self._maxiter)
 
-    def _may_end_adrift(self, likelihood: Likelihood, point: Point) -> bool:
+    def _may_end_adrift(self, likelihood: GlmLikelihood, point: Point) -> bool:
         """Return whether a drifting point will do, provided that no rows prove separated."""
         return False
 
-    def optimum(self, likelihood: Likelihood, point: Point, observed: bool) -> Optimum:
+    def optimum(self, likelihood: GlmLikelihood, point: Point, observed: bool) -> Optimum:
         """Take the last step, and return the estimate with its observed or expected information."""
         final = self._final(likelihood, point, observed)
         return Optimum(
@@ -143,7 +143,7 @@ class Search:
             self._separation,
         )
 
-    def _final(self, likelihood: Likelihood, point: Point, observed: bool) -> Point:
+    def _final(self, likelihood: GlmLikelihood, point: Point, observed: bool) -> Point:
         """Return the deviance and information that the errors rest on."""
         if advice := self._boundary_advice(likelihood, point):
             raise ConvergenceError(f"The fit has no interior optimum. {advice}")
@@ -176,8 +176,8 @@ class Search:
             raise separation.complete(design, direction if varies else np.zeros(len(direction)))
 
     def _without_separated(
-        self, likelihood: Likelihood, point: Point
-    ) -> tuple[Likelihood, Point] | None:
+        self, likelihood: GlmLikelihood, point: Point
+    ) -> tuple[GlmLikelihood, Point] | None:
         """Return the likelihood of the other rows and a start, if more rows separate than known."""
         whole, known = self._whole, self._separation
         shifted = likelihood.design.basis.to_shifted(point.coef)
@@ -193,7 +193,7 @@ class Search:
         return rest, first_point(rest, factors, self._response.mean)
 
     def _failure(
-        self, likelihood: Likelihood, point: Point, is_flat: bool, is_out_of_steps: bool
+        self, likelihood: GlmLikelihood, point: Point, is_flat: bool, is_out_of_steps: bool
     ) -> ConvergenceError:
         if is_flat:
             return ConvergenceError(
@@ -211,7 +211,7 @@ class Search:
             + (advice or "Look for extreme rows, or use another link.")
         )
 
-    def _boundary_advice(self, likelihood: Likelihood, point: Point) -> str:
+    def _boundary_advice(self, likelihood: GlmLikelihood, point: Point) -> str:
         """Return what to say if some means are at or past the edge of their range, else ""."""
         (low, high), link = likelihood.family.support, likelihood.link
         if link.power is not None and link.power > 0:

@@ -15,7 +15,7 @@ import numpy as np
 from regformula.data.values import Array, quotient
 from regformula.design.block import Block, times
 from regformula.errors import ConvergenceError
-from regformula.numerics.deviance import Likelihood
+from regformula.numerics.deviance import GlmLikelihood
 from regformula.numerics.dummies import Dummies
 from regformula.numerics.factorization import Factorization
 from regformula.numerics.newton import Point
@@ -25,7 +25,7 @@ from regformula.numerics.projection import TOLERANCE
 _MARGIN = 0.1
 
 
-def first_point(likelihood: Likelihood, factors: Factorization, mean: float) -> Point:
+def first_point(likelihood: GlmLikelihood, factors: Factorization, mean: float) -> Point:
     """Return the best valid start, given the factorised columns and the mean response."""
     family, link = likelihood.family, likelihood.link
     low, high = family.support
@@ -45,7 +45,9 @@ def first_point(likelihood: Likelihood, factors: Factorization, mean: float) -> 
     return min(points, key=lambda point: point.deviance)
 
 
-def _candidates(likelihood: Likelihood, factors: Factorization, centre: float) -> Iterator[Array]:
+def _candidates(
+    likelihood: GlmLikelihood, factors: Factorization, centre: float
+) -> Iterator[Array]:
     """Yield the coefficients nearest to a constant mean, and to means halfway to the responses."""
     link, dummies = likelihood.link, likelihood.dummies
 
@@ -76,7 +78,7 @@ def _regression(
     return np.concatenate([slopes, *effects])
 
 
-def _matching_level_means(likelihood: Likelihood, dummies: Dummies) -> list[Array]:
+def _matching_level_means(likelihood: GlmLikelihood, dummies: Dummies) -> list[Array]:
     """Return effects that move each level's mean to that of its responses, factor by factor.
 
     For a log link this is one round of iterative proportional fitting. Levels whose responses

@@ -17,7 +17,7 @@ import numpy as np
 from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.errors import DataError
-from regformula.numerics.deviance import Likelihood
+from regformula.numerics.deviance import GlmLikelihood
 from regformula.numerics.families import Family
 from regformula.numerics.newton import Point, has_converged
 
@@ -93,7 +93,7 @@ class Stopping:
         return has_converged(point, self.unit(point), tolerance)
 
 
-def is_drifting(likelihood: Likelihood, point: Point) -> bool:
+def is_drifting(likelihood: GlmLikelihood, point: Point) -> bool:
     """Return whether the next step, however little it gains, still moves some row's η."""
     has_limit, step = not np.isnan(likelihood.link.limits[0]), point.step
     if not has_limit or (np.abs(step) <= _MOVING_COEFFICIENT * np.abs(point.coef)).all():

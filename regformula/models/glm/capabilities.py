@@ -22,7 +22,7 @@ from regformula.inference.diagnostics import (
     is_binary,
     linear_tests,
 )
-from regformula.numerics.deviance import Likelihood
+from regformula.numerics.deviance import GlmLikelihood
 from regformula.numerics.families import Family, FamilyRows
 from regformula.numerics.links import Link
 from regformula.numerics.newton import Objective
@@ -121,7 +121,7 @@ class GLMProfile(Profile):
         design, working = fit.design, fit.working
         if working.main.separation:
             design = design.restricted(lambda b: np.isfinite(working.main.values(b, working.coef)))
-        return Likelihood(design, self.distribution.family, self.distribution.link, self.firth)
+        return GlmLikelihood(design, self.distribution.family, self.distribution.link, self.firth)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ from regformula.models.glm.capabilities import (
 )
 from regformula.models.least_squares.estimator import perfect_fit
 from regformula.numerics.absorbed_search import AbsorbedSearch
-from regformula.numerics.deviance import Likelihood
+from regformula.numerics.deviance import GlmLikelihood
 from regformula.numerics.families import Family
 from regformula.numerics.links import Link
 from regformula.numerics.overdispersion import estimate_alpha
@@ -109,7 +109,7 @@ class GLM:
         if maxiter is None:
             maxiter = _FIRTH_MAXITER if firth else _MAXITER
         with own_threads(design.entries):
-            likelihood = Likelihood(design.shifted(), self.family, self.link, firth)
+            likelihood = GlmLikelihood(design.shifted(), self.family, self.link, firth)
             search = (AbsorbedSearch if absorbs else Search)(likelihood, maxiter, tol)
             likelihood, point = search.run()
             if self.estimates_alpha:

@@ -15,7 +15,7 @@ from regformula.core.fit import Fit
 from regformula.core.quantities import ratio
 from regformula.design.block import Block, times
 from regformula.models.glm.capabilities import Distribution
-from regformula.numerics.deviance import Likelihood
+from regformula.numerics.deviance import GlmLikelihood
 from regformula.numerics.families import FamilyRows
 from regformula.numerics.newton import minimise
 
@@ -60,7 +60,7 @@ def _null_deviance(distribution: Distribution, fit: Fit) -> float:
     if not design.schema.inputs.offsets:
         return float(design.reduce(at_the_mean))
     offset = design.reduce(lambda block: block.total(block.rows.offset)) / weight
-    likelihood = Likelihood(design.constant(), family, link)
+    likelihood = GlmLikelihood(design.constant(), family, link)
     start = likelihood(np.array([level - offset])) or likelihood(np.array([level]))
     best = start and minimise(likelihood, start, fit.scale)
     return best.deviance if best else np.nan
