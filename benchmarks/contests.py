@@ -34,7 +34,8 @@ class Contest:
     ``ours`` and each peer in Python take the data, and return one estimate and its standard
     error, or None for an error that is not comparable. ``goals`` maps a peer, or "fastest", to
     a ratio. The peers stop iterating early, so an estimate may differ by ``leeway`` of its error,
-    and an error by ``error_leeway`` of itself.
+    and an error by ``error_leeway`` of itself. The peers in Python are first run on the small data
+    of ``rehearsal``, in case they import or compile something and so seem slow.
     """
 
     title: str
@@ -44,6 +45,7 @@ class Contest:
     goals: dict[str, float] = field(default_factory=dict)
     leeway: float = 0.2
     error_leeway: float = 0.05
+    rehearsal: Callable[[], pd.DataFrame] | None = None
 
 
 def in_r(peers, data):
@@ -85,6 +87,8 @@ def measure(contest, options):
         if isinstance(peer, InR):
             peers_in_r[name] = peer
         else:
+            if contest.rehearsal:
+                peer(contest.rehearsal())
             found[name] = timed(partial(peer, data))
     if RSCRIPT and peers_in_r:
         found |= in_r(peers_in_r, data)

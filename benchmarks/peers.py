@@ -127,6 +127,7 @@ def contest(case, options):
     case = case.resized(options.size(case.rows))
     peers = {call.__name__: partial(call, case) for call in (statsmodels, pyfixest, glum, sklearn)}
     peers |= in_r(case)
+    is_first_of_kind = case.rows < 1000 or case.cov != "iid"
     return Contest(
         case.title,
         case.data,
@@ -135,4 +136,5 @@ def contest(case, options):
         case.goals,
         # fixest corrects a GLM's variances by (n - 1) / (n - k), where k counts absorbed levels.
         error_leeway=0.1 if case.absorbed and case.model == "poisson" else 0.02,
+        rehearsal=case.resized(min(case.rows, 5000)).data if is_first_of_kind else None,
     )
