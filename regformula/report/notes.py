@@ -41,11 +41,9 @@ def notes_of(fit: Fit) -> list[str]:
 
 def _dummies_for_clusters(fit: Fit) -> str | None:
     """Return the factor among the terms whose levels are the clusters, if there is one."""
-    inputs = fit.schema.inputs
-    for clusters in inputs.clusters:
-        for factor in inputs.factors:
-            is_as_fine = len(fit.schema.levels[factor]) == len(fit.schema.levels[clusters])
-            if is_as_fine and factor.node.columns == clusters.node.columns:
+    for label, size in fit.covariance.clusters.items():
+        for factor in fit.schema.inputs.factors:
+            if factor.node.columns == (label,) and len(fit.schema.levels[factor]) == size:
                 return factor.label
     return None
 
