@@ -125,13 +125,11 @@ class Statsmodels:
         change = block_diag(to_working * unit, np.eye(len(further)))
         cov = change @ np.asarray(results.cov_params()) @ change.T
         settings = {k: v for k, v in {**self.fit_options, **options}.items() if "cov_" not in k}
-        # The HC errors that a model's fit() asks of least squares keep t, as in `ols`.
-        use_t = self.fit_options.get("use_t", True) if "cov_type" in options else results.use_t
         return Estimate.of(
             Working.of([predictor, *further], change @ params, cov),
             results.df_resid,
             name=self.cls.__name__,
-            use_t=bool(use_t),
+            use_t=bool(results.use_t),
             link=link,
             statistics=_statistics(results),
             capabilities=[

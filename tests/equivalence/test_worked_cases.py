@@ -112,7 +112,7 @@ def test_a_backend_has_the_conventions_of_the_built_in_model(trial):
     logit = rf.model("tr ~ y", trial, rf.Statsmodels(sm.Logit)).fit()
     close(logit.fittedvalues, smf.logit("tr ~ y", trial).fit(disp=0).fittedvalues, 1e-7)
     robust = rf.model("x ~ t", trial, rf.Statsmodels(sm.OLS)).fit(cov_type="HC1")
-    close(robust.pvalues, smf.ols("x ~ t", trial).fit(cov_type="HC1", use_t=True).pvalues)
+    close(robust.pvalues, smf.ols("x ~ t", trial).fit(cov_type="HC1").pvalues)
     assert robust.validate().ok
 
 
