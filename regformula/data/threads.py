@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
@@ -113,6 +114,22 @@ def in_parallel(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
             return [function(item) for item in items]
     with pool() as executor:
         return list(executor.map(function, items))
+
+
+def as_they_come(function: Callable[[Any], T], items: Iterator[Any], ahead: int) -> Iterator[T]:
+    """Yield ``function`` of each item in order, working on so many while the next is fetched."""
+    first = list(itertools.islice(items, 2))
+    if len(first) < 2 or cores() < 2 or getattr(_local, "pooled", False):
+        yield from map(function, itertools.chain(first, items))
+        return
+    with pool() as executor:
+        pending: deque[Future[T]] = deque()
+        for item in itertools.chain(first, items):
+            pending.append(executor.submit(function, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 def map_reduce(function: Callable[[Any], Any], items: Sequence[Any]) -> Any:

@@ -49,9 +49,9 @@ class Plan:
 
 @dataclass(frozen=True)
 class Block:
-    """Whole lines of a file, and the number of the first."""
+    """Whole lines of a file in UTF-8, and the number of the first."""
 
-    text: str
+    data: bytes
     first_line: int
     line_count: int
     plan: Plan
@@ -59,7 +59,7 @@ class Block:
     @cached
     def lines(self) -> list[str]:
         """The lines, with their ends."""
-        return io.StringIO(self.text).readlines()
+        return io.StringIO(self.data.decode()).readlines()
 
     @cached
     def rows(self) -> list[Record]:
@@ -102,7 +102,7 @@ class Block:
         missing = {str(i): MISSING if i < width else [""] for i in used}
         try:
             table = pd.read_csv(
-                io.BytesIO(f"{header}\n{self.text}".encode()),
+                io.BytesIO(f"{header}\n".encode() + self.data),
                 sep=layout.separator,
                 decimal=plan.decimal,
                 usecols=used,
@@ -177,7 +177,7 @@ class Parsed:
 
     def check_not_cut_off(self) -> None:
         """Raise if the file, of which this is the last block, ends in the middle of a row."""
-        if not self.block.text.endswith("\n"):
+        if not self.block.data.endswith(b"\n"):
             row, before = self._row(-1), self._beside(-1)
             if before and row.last_line == self.block.first_line + self.block.line_count - 1:
                 self.block.plan.checks.check_not_cut_off(before, row)

@@ -31,7 +31,7 @@ from regformula.data.frame import check_distinct
 from regformula.data.reader import Kept, Lookups, Reader, Use, Uses
 from regformula.data.source import Chunk
 from regformula.data.stream import Chunks, reading
-from regformula.data.threads import cores, in_parallel
+from regformula.data.threads import as_they_come, cores
 from regformula.data.values import Factor, Value, is_missing, kind_of
 from regformula.errors import DataError, listing
 
@@ -79,7 +79,11 @@ def _decoded(lines: str, file: TextIO, path: str) -> str:
         # Bytes are hardly ever valid UTF-8 by chance.
         lines = str(max(readings, key=lambda found: found.encoding == "utf_8"))
     # pandas would end a cell at a NUL, with which fixed-width exports pad their text.
-    return lines.replace("\0", "").replace("\ufeff", "")
+    for invisible in ("\0", "\ufeff"):
+        # Looking is far quicker than replacing nothing.
+        if invisible in lines:
+            lines = lines.replace(invisible, "")
+    return lines
 
 
 class _MixedColumn(DataError):
@@ -188,8 +192,11 @@ def _blocks(file: TextIO, first_lines: list[str], plan: Plan) -> Iterator[Block]
             more.append(file.readline())
             quotes += more[-1].count('"')
         text += _decoded("".join(more), file, path)
-        line_count = text.count("\n") + (0 if text.endswith("\n") else 1)
-        yield Block(text, line, line_count, plan)
+        # NumPy counts five times as fast as str does.
+        data = text.encode()
+        line_ends = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+        line_count = line_ends if text.endswith("\n") else line_ends + 1
+        yield Block(data, line, line_count, plan)
         text, line = "", line + line_count
 
 
@@ -198,12 +205,11 @@ def _checked_chunks(blocks: Iterator[Block]) -> Iterator[Chunk]:
     sums = Sums({})
     first: list[Parsed] = []
     last: list[Parsed] = []
-    while some := list(itertools.islice(blocks, min(cores(), _MOST_THREADS))):
-        for parsed in in_parallel(Block.parse, some):
-            if parsed.chunk.size:
-                sums = sums.plus(Sums.of(parsed.chunk))
-                first, last = first or [parsed], [*last[-1:], parsed]
-                yield parsed.chunk
+    for parsed in as_they_come(Block.parse, blocks, min(cores(), _MOST_THREADS)):
+        if parsed.chunk.size:
+            sums = sums.plus(Sums.of(parsed.chunk))
+            first, last = first or [parsed], [*last[-1:], parsed]
+            yield parsed.chunk
     if first:
         last[-1].check_not_cut_off()
         first[0].check_not_totals([0], sums)
