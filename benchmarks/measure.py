@@ -63,7 +63,7 @@ def peak_megabytes(call):
 
 
 def duration(seconds):
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.2f} s" if round(seconds, 3) >= 1 else f"{seconds * 1000:.3g} ms"
 
 
 def ratio(value):
