@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from regformula.core.quantities import BROOM, Quantities
+from regformula.data.sharing import already_checked
 from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.design.learned import learned_variables
@@ -96,7 +97,8 @@ def fit_by(model: Model, design: Design, by: Any, options: Mapping[str, Any]) ->
     failures: dict[Hashable, Error] = {}
     for code, label in enumerate(labels.tolist()):
         try:
-            results[label] = splitting.model_of(code, sharing.design_of(code)).fit(**options)
+            with already_checked():
+                results[label] = splitting.model_of(code, sharing.design_of(code)).fit(**options)
         except Error as error:
             failures[label] = error
         except np.linalg.LinAlgError as error:

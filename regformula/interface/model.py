@@ -39,7 +39,6 @@ class Model:
     """
 
     _fit: Fit | None = None
-    _has_been_fitted = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Make a model; or, given arrays, statsmodels' own, as its tools do to refit one."""
@@ -104,10 +103,7 @@ class Model:
             design = self._clustered(cluster)
         if cov_type in own_types:
             options |= {"cov_type": cov_type} | ({"cov_kwds": keywords} if keywords else {})
-        # A first fit follows at once on the reading of the data, and so needs no second look.
-        if self._has_been_fitted:
-            design.check_unchanged()
-        self._has_been_fitted = True
+        design.check_unchanged()
         with already_checked():
             fit = Fit.of(self.estimator, design, **options)
             if not is_chosen:
@@ -176,7 +172,7 @@ class Model:
             return Model(self.formula, request, origin.source, origin.scope, self.estimator)
         origin = replace(origin, request=replace(origin.request, subset=subset))
         model = copy.copy(self)
-        model._request, model._fit, model._has_been_fitted = request, None, False
+        model._request, model._fit = request, None
         model._design = model._shown = replace(design, origin=origin)
         return model
 

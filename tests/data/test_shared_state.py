@@ -45,6 +45,14 @@ def test_editing_the_array_under_a_frame(library, rows, edit):
             assert "has been edited" in str(error)
 
 
+def test_editing_the_array_before_the_first_fit():
+    arrays = dict(zip("xy", np.random.default_rng(0).normal(size=(2, 30_000)), strict=True))
+    model = rf.ols("y ~ x", pl.DataFrame(arrays))
+    arrays["x"] *= 2
+    with pytest.raises(rf.DataError, match="'x' has been edited"):
+        model.fit()
+
+
 def test_editing_a_large_frame_itself_changes_nothing():
     data = pd.DataFrame(np.random.default_rng(0).normal(size=(30_000, 2)), columns=["x", "y"])
     theirs, ours = smf.ols("y ~ x", data).fit(), rf.ols("y ~ x", data).fit()
