@@ -99,12 +99,12 @@ class Model:
         is_clustered = cluster is not None or bool(design.schema.inputs.clusters)
         is_chosen = is_clustered or cov_type is not None
         cov_type = choose_type(cov_type, keywords, is_clustered, own_types)
-        if cluster is not None:
-            design = self._clustered(cluster)
         if cov_type in own_types:
             options |= {"cov_type": cov_type} | ({"cov_kwds": keywords} if keywords else {})
         design.check_unchanged()
         with already_checked():
+            if cluster is not None:
+                design = self._clustered(cluster)
             fit = Fit.of(self.estimator, design, **options)
             if not is_chosen:
                 cov_type = fit.conventions.cov_type or cov_type
