@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 import numpy as np
+import xxhash
 
 from regformula.data.threads import in_parallel
 from regformula.data.values import Array
@@ -22,8 +23,8 @@ from regformula.errors import DataError
 LEAST_ROWS = 20_000
 # From this many rows, columns are worth a thread each.
 PARALLEL_ROWS = 200_000
-# A checksum adds up the bits of every so many values, so it also changes when values trade places.
-_LANES = 1021
+# A column that is strided in memory is copied for its checksum, this many rows at a time.
+_RUN = 65_536
 _is_checked: ContextVar[bool] = ContextVar("is_checked", default=False)
 
 
@@ -39,10 +40,10 @@ class Shared:
 
     name: str
     values: Array
-    checksum: Array
+    checksum: int
     owner: object = None
 
-    def __reduce__(self) -> tuple[type, tuple[str, Array, Array]]:
+    def __reduce__(self) -> tuple[type, tuple[str, Array, int]]:
         return Shared, (self.name, self.values, self.checksum)
 
 
@@ -53,11 +54,12 @@ def can_share(values: object) -> bool:
     return len(values) >= LEAST_ROWS and values.dtype.kind in "fiu"
 
 
-def checksum(values: Array) -> Array:
-    """Return sums of a column's bits, which wrap around and so are exact."""
-    bits = values.view(f"u{values.itemsize}")
-    whole = len(bits) - len(bits) % _LANES
-    return np.append(bits[:whole].reshape(-1, _LANES).sum(axis=0, dtype=bits.dtype), bits[whole:])
+def checksum(values: Array) -> int:
+    """Return a hash of a column's bytes. Unlike in a sum, no edits cancel each other."""
+    digest = xxhash.xxh3_64()
+    for start in range(0, len(values), _RUN):
+        digest.update(np.ascontiguousarray(values[start : start + _RUN]).data)
+    return digest.intdigest()
 
 
 def check_unchanged(columns: Sequence[Shared]) -> None:
@@ -68,7 +70,7 @@ def check_unchanged(columns: Sequence[Shared]) -> None:
     is_long = len(arrays[0]) >= PARALLEL_ROWS
     sums = in_parallel(checksum, arrays) if is_long else map(checksum, arrays)
     for column, now in zip(columns, sums, strict=True):
-        if not np.array_equal(column.checksum, now):
+        if column.checksum != now:
             raise DataError(
                 f"The array under column {column.name!r} has been edited since the model was "
                 "made. Make the model again, or give it a copy of the data."

@@ -53,6 +53,20 @@ def test_editing_the_array_before_the_first_fit():
         model.fit()
 
 
+@pytest.mark.parametrize("edit", ["signs", "a far swap", "doubling"])
+def test_edits_whose_bits_would_cancel_in_a_sum(edit):
+    arrays = dict(zip("xy", np.random.default_rng(0).normal(size=(2, 30_000)), strict=True))
+    model, x = rf.ols("y ~ x", pl.DataFrame(arrays)), arrays["x"]
+    if edit == "signs":
+        x[:10_210] *= -1
+    elif edit == "a far swap":
+        x[[0, 1021]] = x[[1021, 0]]
+    else:
+        x[[0, 1021]] *= [2, 0.5]
+    with pytest.raises(rf.DataError, match="'x' has been edited"):
+        model.fit()
+
+
 def test_editing_a_large_frame_itself_changes_nothing():
     data = pd.DataFrame(np.random.default_rng(0).normal(size=(30_000, 2)), columns=["x", "y"])
     theirs, ours = smf.ols("y ~ x", data).fit(), rf.ols("y ~ x", data).fit()
