@@ -110,3 +110,9 @@ def test_birth_weight(reference_data):
     close(
         [rf.ols("totalwgt_lb ~ prglngth", births).fit().aic, first.aic], [29311.92727, 29268.09905]
     )
+
+
+def test_a_data_set_that_is_suggested_loads():
+    with pytest.raises(rf.DataError, match="Did you mean 'survival::veteran'"):
+        rf.datasets.load("survival::veterans")
+    assert len(rf.datasets.load("survival::veteran")) == 137
