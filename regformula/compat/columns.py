@@ -86,46 +86,55 @@ def as_design_matrix(fit: Fit, exog: Any) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class DesignInfo:
-    """The part of patsy's DesignInfo that ``anova_lm`` reads: its order of terms, our columns."""
+    """The part of patsy's DesignInfo, or formulaic's ModelSpec, that ``anova_lm`` reads.
+
+    It has patsy's order of terms, and our columns.
+    """
 
     column_names: list[str]
-    term_slices: dict[Any, slice]
+    spans: dict[Term, range]
 
     @classmethod
     def of(cls, fit: Fit) -> DesignInfo:
         """Describe a fit's columns."""
-        import patsy
-
-        layout, slices = fit.design.layout, {}
-        for term in terms_in_patsy_order(fit):
-            span = layout.spans[term_label(term)]
-            factors = [patsy.LookupFactor(variable.label) for variable in term]
-            slices[patsy.Term(factors)] = slice(span.start, span.stop)
-        return cls(list(layout.names), slices)
+        layout = fit.design.layout
+        spans = {term: layout.spans[term_label(term)] for term in terms_in_patsy_order(fit)}
+        return cls(list(layout.names), spans)
 
     @property
     def design_info(self) -> DesignInfo:
-        """Itself: statsmodels asks this of whatever is not patsy's own class."""
+        """Itself: statsmodels asks this of whatever is not the formula engine's own class."""
         return self
+
+    model_spec = design_info
+
+    @property
+    def term_slices(self) -> dict[Any, slice]:
+        """The columns of each term, as the formula engine's object."""
+        return {_engines_term(t): slice(span.start, span.stop) for t, span in self.spans.items()}
 
     @property
     def terms(self) -> list[Any]:
-        """The terms, as patsy's objects."""
+        """Those objects."""
         return list(self.term_slices)
 
     @property
     def term_name_slices(self) -> dict[str, slice]:
-        """The columns of each term, by name."""
+        """The columns of each term, by patsy's name."""
         return {term.name(): columns for term, columns in self.term_slices.items()}
 
     @property
     def term_names(self) -> list[str]:
-        """The terms' names."""
+        """Those names."""
         return list(self.term_name_slices)
 
     def slice(self, term: Any) -> Any:
-        """Return the columns of a term, or of its name."""
+        """Return the columns of one of patsy's terms, or of its name."""
         return self.term_name_slices[term] if isinstance(term, str) else self.term_slices[term]
+
+    def get_slice(self, term: Any) -> Any:
+        """Return the columns of one of formulaic's terms, or of its name."""
+        return {str(own): columns for own, columns in self.term_slices.items()}[str(term)]
 
     if not TYPE_CHECKING:
 
@@ -134,6 +143,20 @@ class DesignInfo:
                 f"This design_info has no {name}, since patsy did not build the design. Give new "
                 "rows to res.predict(), or use res.to_statsmodels().model.data."
             )
+
+
+def _engines_term(term: Term) -> Any:
+    """Return a term as an object of the formula engine that statsmodels is set to use."""
+    import patsy
+    import statsmodels.formula
+    from formulaic.parser import types
+
+    # Before statsmodels 0.15 there is no choice of engine.
+    options = getattr(statsmodels.formula, "options", None)
+    labels = [variable.label for variable in term]
+    if options and options.formula_engine == "formulaic":
+        return types.Term(types.Factor(label) for label in labels or ["1"])
+    return patsy.Term(map(patsy.LookupFactor, labels))
 
 
 def effects(fit: Fit) -> Array:

@@ -16,7 +16,7 @@ from regformula.compat.twin import Twin
 from regformula.core.fit import Fit
 from regformula.data.values import Array, to_pandas
 from regformula.design.rows import InMemory
-from regformula.errors import Error, warn
+from regformula.errors import Error, count, listing, warn
 from regformula.inference.covariance import with_covariance
 from regformula.inference.sandwich import default_lags
 
@@ -175,6 +175,7 @@ def to_statsmodels(fit: Fit, formula: str) -> Any:
         if arguments is None and is_plain:
             _adopt_covariance(results, fit, columns)
         params, cov = twin.estimates(fit, results, columns)
+    _warn_of_omissions(counterpart, columns)
     own = fit if arguments is not None or is_plain else None
     errors = (own or with_covariance(fit)).bse
     gaps = np.abs([params[fit.shown] - fit.params, np.sqrt(cov.diagonal())[fit.shown] - errors])
@@ -188,6 +189,23 @@ def to_statsmodels(fit: Fit, formula: str) -> Any:
     if (gaps > max(_SAME, 10.0 ** (2 - twin.digits)) * errors).any() and not fit.is_perfect:
         warn("statsmodels' estimates or errors differ from this fit's. validate() shows where.")
     return results
+
+
+def _warn_of_omissions(counterpart: Counterpart, columns: Array) -> None:
+    """Name the columns and count the rows that statsmodels' model was not given."""
+    fit, omissions = counterpart.fit, []
+    names = fit.design.layout.names
+    # The constant is no omission where absorbed factors, cuts or a baseline stand in for it.
+    first = int(fit.design.layout.has_intercept and "Intercept" not in fit.names)
+    if omitted := [names[i] for i in range(first, len(names)) if i not in columns]:
+        omissions.append(f"the columns without a finite estimate ({listing(omitted, quote=False)})")
+    if separated := np.count_nonzero(~counterpart.used):
+        omissions.append(count(separated, "separated row"))
+    if omissions:
+        warn(
+            f"statsmodels' model leaves out {' and '.join(omissions)}, and so does any other fit "
+            "of it. For a penalised fit of all the data, make that model with statsmodels itself."
+        )
 
 
 def _adopt_covariance(results: Any, fit: Fit, columns: Array) -> None:

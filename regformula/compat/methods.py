@@ -17,7 +17,7 @@ from regformula.core.capabilities import NewObservations
 from regformula.core.comparisons import Comparisons
 from regformula.core.fit import Fit
 from regformula.data.values import Array
-from regformula.errors import Error, warn
+from regformula.errors import Error, calling_frame, warn
 from regformula.inference.anova import has_sums_of_squares
 from regformula.inference.covariance import with_covariance
 from regformula.inference.nesting import check_nested, compare_nested
@@ -29,6 +29,8 @@ MODEL_ATTRIBUTES = frozenset(
 )
 # Those models are kept beside their fits and not in them, since patsy's objects do not pickle.
 _MODELS: WeakKeyDictionary[Fit, Any] = WeakKeyDictionary()
+# The modules of statsmodels whose tests hold only for least squares.
+_LEAST_SQUARES_TOOLS = ("statsmodels.stats.anova", "statsmodels.stats.diagnostic")
 
 
 class StatsmodelsMethods:
@@ -42,8 +44,8 @@ class StatsmodelsMethods:
         """Return statsmodels' own results for this model, for tools that check types.
 
         They come from the formula where patsy reads it as we do, with the columns in patsy's
-        order, and otherwise from our columns, less any that are aliased. They have this fit's
-        covariance.
+        order, and otherwise from our columns. They have this fit's covariance. Aliased columns and
+        separated rows are left out, with a warning.
         """
         return to_statsmodels(self._fit, self.model.formula)
 
@@ -188,6 +190,23 @@ def _check_is_plain(fit: Fit, name: str) -> None:
             f"This fit has no {name}, which needs one finite parameter for each column: nothing "
             "absorbed, aliased or separated, and no further parameters. Use the result's own "
             "anova(), diagnostics(), get_influence() and plot(), or to_statsmodels()."
+        )
+
+
+def check_reader(fit: Fit, name: str) -> None:
+    """Raise if one of statsmodels' tests for least squares reads an attribute of another model.
+
+    Those tests check no types. They read ``ssr`` or ``model.exog``, which other models rightly
+    have too, so only the reader's identity tells that the answer would be invalid.
+    """
+    reader = calling_frame()[0]
+    if reader.f_globals.get("__name__") not in _LEAST_SQUARES_TOOLS:
+        return
+    lacks_dummies = name == "exog" and fit.working.main.absorbed is not None
+    if lacks_dummies or not has_sums_of_squares(fit):
+        raise TypeError(
+            f"statsmodels' {reader.f_code.co_name} is valid only for least squares on the columns "
+            "of model.exog. Use the result's own anova() or diagnostics(), or rf.anova."
         )
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 import pandas as pd
 
+from regformula.compat.methods import check_reader
 from regformula.core.capabilities import Focus
 from regformula.core.fit import Fit
 from regformula.core.grouped import GroupEffects
@@ -52,6 +53,8 @@ class Attributes(Statistics):
         value = self._fit.statistic(name)
         if value is None:
             raise self._lacks(name, self._nearest(name))
+        if name == "ssr":
+            check_reader(self._fit, name)
         return value
 
     def _lacks(self, name: str, hint: str = "See glance() for what it has.") -> AttributeError:

@@ -7,7 +7,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from regformula.compat.methods import MODEL_ATTRIBUTES, model_attribute, model_of_arrays
+from regformula.compat.methods import (
+    MODEL_ATTRIBUTES,
+    check_reader,
+    model_attribute,
+    model_of_arrays,
+)
 from regformula.core.estimate import ROW_OPTIONS, Estimator
 from regformula.core.fit import Fit
 from regformula.data.sharing import already_checked
@@ -188,6 +193,8 @@ class Model:
     @property
     def exog(self) -> Array:
         """The design matrix, dummies and all."""
+        if self._fit is not None:
+            check_reader(self._fit, "exog")
         return self._shown.with_layout(self._shown.layout).dense()[:, self._first_column :]
 
     @property

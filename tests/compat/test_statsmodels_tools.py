@@ -11,6 +11,7 @@ import pandas as pd
 import patsy
 import pytest
 import statsmodels.api as sm
+import statsmodels.formula
 import statsmodels.formula.api as smf
 from statsmodels.stats.diagnostic import linear_harvey_collier, linear_reset
 from statsmodels.stats.outliers_influence import OLSInfluence
@@ -147,3 +148,45 @@ def test_validate_leaves_the_warning_filters_alone(pair):
     for thread in threads:
         thread.join()
     assert warnings.filters == before
+
+
+NOT_LEAST_SQUARES = {
+    "instruments": lambda right, t: rf.iv(f"y ~ {right} | x ~ w", t),
+    "quantiles": lambda right, t: rf.quantreg(f"y ~ x + {right}", t),
+    "logit": lambda right, t: rf.logit(f"b ~ x + {right}", t),
+}
+
+
+@pytest.mark.filterwarnings("ignore::regformula.RegressionWarning")
+@pytest.mark.parametrize("case", NOT_LEAST_SQUARES)
+def test_tools_for_least_squares_take_nothing_else(data, case):
+    small, big = (NOT_LEAST_SQUARES[case](right, data).fit() for right in ("1", "z"))
+    with pytest.raises((TypeError, AttributeError), match="only for least squares|has no"):
+        sm.stats.anova_lm(small, big)
+    with pytest.raises(TypeError, match="acorr_breusch_godfrey is valid only for least squares"):
+        sm.stats.acorr_breusch_godfrey(big, nlags=1)
+
+
+def test_an_instrumented_fit_keeps_its_sum_of_squares(panel):
+    res = rf.iv("y ~ 1 | x ~ v", panel.assign(v=panel.x + panel.w)).fit()
+    close(res.ssr, np.sum(res.resid**2))
+
+
+@pytest.mark.skipif(not hasattr(statsmodels.formula, "options"), reason="It has only patsy")
+@pytest.mark.parametrize("typ", [1, 2, 3])
+def test_anova_lm_under_the_formulaic_engine(pair, typ, monkeypatch):
+    theirs = sm.stats.anova_lm(pair[1], typ=typ).rename({"Intercept": "1"})
+    monkeypatch.setattr(statsmodels.formula.options, "formula_engine", "formulaic")
+    close(sm.stats.anova_lm(pair[0], typ=typ).loc[theirs.index], theirs)
+
+
+def test_to_statsmodels_says_what_it_leaves_out(data):
+    separated = data.assign(k=data.k * (data.g != "b"))
+    for model, omission in (
+        (rf.ols("y ~ x + I(2 * x)", data), r"estimate \(I\(2 \* x\)\), and"),
+        (rf.poisson("k ~ x + g", separated), rf"g\[T.b\]\) and {sum(data.g == 'b')} separated"),
+    ):
+        with pytest.warns(rf.RegressionWarning):
+            res = model.fit()
+        with pytest.warns(rf.RegressionWarning, match=omission):
+            res.to_statsmodels()
