@@ -7,13 +7,14 @@ dispersions as they are where coefficients become ratios.
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from regformula.core.fit import Fit
 from regformula.core.working import LinearPredictor
+from regformula.errors import listing, warn
 from regformula.formula.terms import Term, term_label
 from regformula.inference.survival import ProportionalHazards, SurvivalCurves
 
@@ -32,12 +33,15 @@ class Parameter:
         The design's column, "x:g[T.b]". A further parameter, such as a threshold, has none.
     term : Term
         The variables of that column's term.
+    against : str
+        What follows its name where other fits have another contrast of that name: " (vs b)".
     """
 
     name: str
     equation: str = ""
     column: str | None = None
     term: Term = ()
+    against: str = ""
 
     @property
     def pieces(self) -> list[str]:
@@ -52,7 +56,7 @@ class Parameter:
     @property
     def key(self) -> Hashable:
         """What makes it the same in two models, where ``a:b`` is ``b:a``."""
-        return self.equation, self.column is None, frozenset(self.pieces)
+        return self.equation, self.column is None, frozenset(self.pieces), self.against
 
 
 def parameters_of(fit: Fit) -> list[Parameter]:
@@ -87,6 +91,58 @@ def _coefficients(fit: Fit, predictor: LinearPredictor) -> list[Parameter]:
     return [
         Parameter(name, predictor.name, column, term_of.get(i, ()))
         for i, (name, column) in enumerate(zip(predictor.names, layout.names, strict=True))
+    ]
+
+
+def told_apart(fits: Sequence[Fit]) -> list[list[Parameter]]:
+    """Return each fit's parameters, renamed where one name stands for different contrasts.
+
+    In a fit that lacks the level a, ``g[T.c]`` is c against b. The fit with the most parameters
+    keeps the plain name, and the others get ``g[T.c] (vs b)``, with a warning.
+    """
+    models = [
+        list(zip(own := parameters_of(fit), _baselines(fit, own), strict=True)) for fit in fits
+    ]
+    usual: dict[Hashable, frozenset[str]] = {}
+    for model in sorted(models, key=len, reverse=True):
+        for parameter, baseline in model:
+            usual.setdefault(parameter.key, baseline)
+
+    def marked(parameter: Parameter, baseline: frozenset[str]) -> Parameter:
+        if baseline == usual[parameter.key] or not baseline:
+            return parameter
+        return replace(parameter, against=f" (vs {'; '.join(sorted(baseline))})")
+
+    found = [[marked(*pair) for pair in model] for model in models]
+    if renamed := dict.fromkeys(p.name + p.against for own in found for p in own if p.against):
+        warn(
+            "The fits differ in a factor's reference level, so these are not the contrasts of the "
+            f"same name in the others: {listing(renamed, 4)}. The intercept, and terms that "
+            "interact with the factor, also refer to that level. Choose a reference that every "
+            "fit has."
+        )
+    return found
+
+
+def _baselines(fit: Fit, parameters: Sequence[Parameter]) -> list[frozenset[str]]:
+    """Return the levels, of factors and of the response, that each parameter is set against."""
+    schema, levels_of = fit.schema, dict[str, list[str]]()
+    for layout in (schema.layout, *schema.layouts.values()):
+        for group in layout.groups:
+            references = []
+            for factor, coding in group.codings:
+                levels = schema.levels[schema.inputs.factors[factor]]
+                # Sum, Helmert and polynomial contrasts depend on all the levels.
+                against = levels if coding.column_of is None else levels[coding.column_of < 0]
+                references += [", ".join(map(str, against))] if len(against) else []
+            levels_of |= {layout.names[position]: references for position in group.positions}
+    # Where equations are named after outcomes, as "y=b" is, the one that has none is the reference.
+    outcomes = {f"{schema.response}={outcome}": str(outcome) for outcome in schema.outcomes}
+    equations = {parameter.equation for parameter in parameters}
+    base = [outcome for name, outcome in outcomes.items() if name not in equations]
+    return [
+        frozenset([*levels_of.get(p.column or "", ()), *(base if p.equation in outcomes else ())])
+        for p in parameters
     ]
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from regformula.core.fit import Fit
 from regformula.core.quantities import BROOM, Quantities
 from regformula.data.sharing import already_checked
 from regformula.data.values import Array
@@ -16,6 +17,7 @@ from regformula.design.design import Design
 from regformula.design.learned import learned_variables
 from regformula.design.rows import InMemory
 from regformula.errors import DataError, Error, count, listing, warn
+from regformula.inference.parameters import told_apart
 from regformula.interface.result import Result, fit_of
 from regformula.interface.splitting import Splitting, group_codes
 from regformula.report.layout import glance
@@ -60,7 +62,7 @@ class Results(Mapping[Hashable, Result]):
         fits = [fit_of(result) for result in self._results.values()]
         each = [fit.coefficients for fit in fits]
         index = self._index().repeat([len(own.values) for own in each]).to_frame(index=False)
-        index["term"] = [name for fit in fits for name in fit.plain_names]
+        index["term"] = _term_names(fits)
         # The normal distribution is t with infinitely many degrees of freedom.
         dfs = [np.full(len(own.values), own.df if own.use_t else np.inf) for own in each]
         together = Quantities(
@@ -78,6 +80,15 @@ class Results(Mapping[Hashable, Result]):
     def __repr__(self) -> str:
         failed = f"; {len(self.failures):,} failed, see .failures" if self.failures else ""
         return f"<{count(len(self), 'fit')} by {listing(self._names)}{failed}. See tidy().>"
+
+
+def _term_names(fits: list[Fit]) -> list[str]:
+    """Return the names of all the fits' parameters, such that one name is one contrast."""
+    # Most groups share their schema, and one of them can stand for all.
+    kinds = [(fit.schema, tuple(fit.plain_names)) for fit in fits]
+    examples = dict(zip(kinds, fits, strict=True))
+    parameters = dict(zip(examples, told_apart(list(examples.values())), strict=True))
+    return [each.name + each.against for kind in kinds for each in parameters[kind]]
 
 
 def fit_by(model: Model, design: Design, by: Any, options: Mapping[str, Any]) -> Results:

@@ -13,9 +13,10 @@ from regformula.core.fit import Fit
 from regformula.core.grouped import GroupEffects
 from regformula.core.statistics import LABELS, Label
 from regformula.errors import Error, closest
+from regformula.formula.terms import Term, term_label
 from regformula.report.formats import Style, statistic
 from regformula.report.layout import layout_of
-from regformula.report.terms import as_patterns
+from regformula.report.terms import as_patterns, factor_name
 
 CLASSICAL = ("classical (nonrobust)", "model-based")
 
@@ -28,7 +29,7 @@ class Line(NamedTuple):
 
 
 def description(fits: Sequence[Fit], style: Style) -> list[Line]:
-    """Return each model's response and name, and whether it absorbs each factor."""
+    """Return each model's response and name, and whether it has each absorbed factor."""
     lines = [
         Line("Dependent Variable", [style.label(fit.schema.response) for fit in fits]),
         Line("Model", [style.label(fit.name) for fit in fits]),
@@ -36,15 +37,35 @@ def description(fits: Sequence[Fit], style: Style) -> list[Line]:
     absorbed = [_absorbed_terms(fit) for fit in fits]
     for key in dict.fromkeys(key for terms in absorbed for key in terms):
         label = next(terms[key] for terms in absorbed if key in terms)
-        cells = ["Yes" if key in terms else "No" for terms in absorbed]
+        has_effects = [
+            key in terms or key in _dummies(fit) for fit, terms in zip(fits, absorbed, strict=True)
+        ]
+        cells = ["Yes" if has else "No" for has in has_effects]
         lines.append(Line(f"{_group_label(label, style)} fixed effects", cells))
     return lines
 
 
 def _absorbed_terms(fit: Fit) -> dict[frozenset[str], str]:
     """Return the labels of the absorbed terms, by their variables in any order."""
-    absorbed = fit.working.main.absorbed
-    return {frozenset(c.label.split(":")): c.label for c in absorbed.cells} if absorbed else {}
+    if not fit.working.main.absorbed:
+        return {}
+    by_label = {term_label(term): _columns_of(term) for term in fit.schema.formula.absorbed}
+    labels = [cells.label for cells in fit.working.main.absorbed.cells]
+    return {by_label.get(label, frozenset(label.split(":"))): label for label in labels}
+
+
+def _dummies(fit: Fit) -> set[frozenset[str]]:
+    """Return the variables of each term that has only factors, and so is a set of fixed effects."""
+    variables = fit.schema.variables
+    return {
+        _columns_of(term)
+        for term in fit.schema.formula.terms
+        if all(isinstance(variables.get(variable.label), int) for variable in term)
+    }
+
+
+def _columns_of(term: Term) -> frozenset[str]:
+    return frozenset(map(factor_name, term))
 
 
 def _group_label(label: str, style: Style) -> str:

@@ -11,7 +11,7 @@ from regformula.core.fit import Fit
 from regformula.errors import Error, closest
 from regformula.formula.expressions import Call, Name
 from regformula.formula.terms import Variable, term_label
-from regformula.inference.parameters import Parameter, parameters_of
+from regformula.inference.parameters import Parameter, told_apart
 
 Patterns: TypeAlias = str | Sequence[str] | None
 
@@ -39,14 +39,14 @@ class Row:
 def lined_up(fits: Sequence[Fit], labels: Mapping[str, str]) -> list[Row]:
     """Return a row for each parameter of any model: equation by equation, further ones last."""
     found: dict[Hashable, dict[int, tuple[int, Parameter]]] = {}
-    for model, fit in enumerate(fits):
-        for position, parameter in enumerate(parameters_of(fit)):
+    for model, parameters in enumerate(told_apart(fits)):
+        for position, parameter in enumerate(parameters):
             found.setdefault(parameter.key, {})[model] = position, parameter
     rows = []
     for in_models in found.values():
         spellings = [parameter for _, parameter in in_models.values()]
         first = next((each for each in spellings if each.name in labels), spellings[0])
-        label = label_of(first, labels)
+        label = label_of(first, labels) + first.against
         names = {label}.union(*map(_names_of, spellings))
         rows.append(Row(first, label, {k: i for k, (i, _) in in_models.items()}, names))
     equations = list(dict.fromkeys(["", *(row.parameter.equation for row in rows)]))
@@ -63,11 +63,11 @@ def _names_of(parameter: Parameter) -> set[str]:
     names = {parameter.name, parameter.column, parameter.equation} - {""}
     if parameter.term:
         names |= {term_label(parameter.term), term_label(parameter.term[::-1])}
-        names.add(":".join(map(_factor_name, parameter.term)))
+        names.add(":".join(map(factor_name, parameter.term)))
     return names
 
 
-def _factor_name(variable: Variable) -> str:
+def factor_name(variable: Variable) -> str:
     """Return "g" for ``C(g)``, and otherwise the variable's label."""
     tree = variable.tree
     is_factor = isinstance(tree, Call) and tree.function in (Name("C"), Name("factor"))
@@ -96,7 +96,7 @@ def _piece_label(piece: str, variable: Variable, labels: Mapping[str, str]) -> s
     """Return "Group: b" for ``g[T.b]``, given a label for g."""
     if piece in labels:
         return str(labels[piece])
-    label = labels.get(variable.label, labels.get(_factor_name(variable)))
+    label = labels.get(variable.label, labels.get(factor_name(variable)))
     level = re.fullmatch(r"\[(?:T\.)?(.*)\]", piece.removeprefix(variable.label), re.DOTALL)
     return f"{label}: {level[1]}" if label and level else piece
 

@@ -45,3 +45,27 @@ def test_a_failure_loses_no_other_group():
     close(results["c", 1].params, smf.logit("y ~ x", data[16:]).fit(disp=0).params, 1e-7)
     with pytest.raises(KeyError, match="separation"):
         results["b", 1]
+
+
+@pytest.mark.parametrize(
+    ("model", "formula", "usual", "other"),
+    [
+        (rf.ols, "x ~ f", "f[T.r]", "f[T.r] (vs q)"),
+        (rf.ols, "x ~ C(f, Sum)", "C(f, Sum)[S.q]", "C(f, Sum)[S.q] (vs q, r)"),
+        (rf.mnlogit, "f ~ x", "f=r:x", "f=r:x (vs q)"),
+    ],
+)
+def test_a_group_that_lacks_the_reference_level(model, formula, usual, other):
+    random = np.random.default_rng(0)
+    data = pd.DataFrame({"x": random.normal(size=300), "f": random.choice(list("pqr"), 300)})
+    data = data.assign(h=np.arange(300) % 2).query("h == 1 or f != 'p'")
+    results = model(formula, data).fit_by("h")
+    with pytest.warns(rf.RegressionWarning, match="reference level"):
+        table = results.tidy()
+    assert usual in table.loc[1].index
+    assert usual not in table.loc[0].index
+    assert other in table.loc[0].index
+    with pytest.warns(rf.RegressionWarning, match="reference level"):
+        side_by_side = rf.compare(results).tables[0]
+    assert (side_by_side.loc[usual] == "").tolist() == [True, False]
+    assert (side_by_side.loc[other] == "").tolist() == [False, True]

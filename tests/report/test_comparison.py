@@ -192,3 +192,14 @@ def test_hazard_ratios():
     report = rf.compare([res], exponentiate=True, float_format="%.3f")
     found = [line(report, label) for label in ("sex", "Estimates", "No. Events")]
     assert found == [["0.588***"], ["Hazard ratio"], ["165"]]
+
+
+@pytest.mark.parametrize("absorbed", ["firm", "C(firm)"])
+@pytest.mark.parametrize(
+    ("term", "answer"), [("C(firm)", "Yes"), ("factor(firm)", "Yes"), ("firm", "No")]
+)
+def test_dummies_are_fixed_effects_too(panel, absorbed, term, answer):
+    rows = panel.assign(firm=pd.factorize(panel.firm)[0] % 5)
+    fits = [rf.ols(f"y ~ x {rest}", rows).fit() for rest in (f"+ {term}", f"| {absorbed}")]
+    table = rf.compare(fits, drop=["firm"]).tables[0]
+    assert table.loc[f"{absorbed} fixed effects"].tolist() == [answer, "Yes"]
