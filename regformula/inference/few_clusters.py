@@ -190,7 +190,7 @@ def leverage_adjusted(fit: Fit) -> Covariance:
     return replace(covariance, warnings=(warning,) if lost.any() else ())
 
 
-@record("degrees.cr2", "axes")
+@record("degrees.cr2")
 @dataclass(frozen=True)
 class _Wishart(DegreesOfFreedom):
     """The degrees of freedom of tests under CR2. A saved fit holds the clusters' ``axes``."""

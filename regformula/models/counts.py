@@ -234,7 +234,7 @@ class _OfCounts(Predictor):
         return np.clip(eta, -_FAR, _FAR)
 
 
-@record("counts.mean", "rows")
+@record("counts.mean")
 class Mean(_OfCounts):
     """E y."""
 
@@ -243,7 +243,7 @@ class Mean(_OfCounts):
         return self.rows.log_mean(eta)[None]
 
 
-@record("counts.positive-mean", "rows")
+@record("counts.positive-mean")
 class PositiveMean(_OfCounts):
     """E(y | y > 0)."""
 
@@ -252,7 +252,7 @@ class PositiveMean(_OfCounts):
         return self.rows.log_positive_mean(eta)[None]
 
 
-@record("counts.variance", "rows")
+@record("counts.variance")
 class Variance(_OfCounts):
     """Var y = E y (1 + μ + αμ - E y)."""
 
@@ -263,7 +263,7 @@ class Variance(_OfCounts):
         return np.asarray(log_mean + np.log1p(mean - np.exp(log_mean) + alpha * mean))
 
 
-@record("counts.zero", "rows")
+@record("counts.zero")
 class ProbabilityOfZero(_OfCounts):
     """P(y = 0)."""
 
@@ -275,7 +275,7 @@ class ProbabilityOfZero(_OfCounts):
         return np.asarray(log_zero - self.rows.log_positive(eta))[None]
 
 
-@record("counts.probability", "rows", "outcomes")
+@record("counts.probability")
 @dataclass(frozen=True)
 class Probability(_OfCounts):
     """P(y = k), for each k up to the largest count that was fitted."""

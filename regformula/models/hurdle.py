@@ -64,7 +64,7 @@ def hurdle(
     return make_model(formula, data, Hurdle(counts.has_alpha(family)), options)
 
 
-@record("hurdle.rows", "has_alpha")
+@record("hurdle.rows")
 class HurdleRows(CountRows):
     """The two parts. Their predictors are log μ, ζ and perhaps log α."""
 

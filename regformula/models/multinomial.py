@@ -113,7 +113,7 @@ class MultinomialRows(RowLikelihood):
         return np.asarray(y == np.array(codes, dtype=float), dtype=float)
 
 
-@record("mnlogit.probabilities", "reference", "outcomes")
+@record("mnlogit.probabilities")
 @dataclass(frozen=True)
 class MultinomialProbabilities(LevelProbabilities):
     """p_k for each level, the reference among them."""
@@ -155,7 +155,7 @@ class MultinomialProbabilities(LevelProbabilities):
         return np.asarray(np.delete(curvature, self.reference, axis=1))
 
 
-@record("mnlogit.log-odds", "outcomes", "reference")
+@record("mnlogit.log-odds")
 @dataclass(frozen=True)
 class LogOdds(Predictor):
     """η_k for each level. Given its position, the ``reference`` is among them, at 0."""

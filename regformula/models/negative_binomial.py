@@ -65,7 +65,7 @@ def negativebinomial(
     return make_model(formula, data, NegativeBinomial(), options)
 
 
-@record("negativebinomial.rows", "has_alpha")
+@record("negativebinomial.rows")
 @dataclass(frozen=True)
 class NegativeBinomialRows(CountRows):
     """The distribution as it is, with c = 1."""

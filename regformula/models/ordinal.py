@@ -167,7 +167,7 @@ def _bounds_at_limits(working: Working, stack: Stack) -> Array:
     return working.combinations(stack, _bounds(np.eye(len(working.predictors))))
 
 
-@record("ordinal.probabilities", "distribution", "outcomes")
+@record("ordinal.probabilities")
 @dataclass(frozen=True)
 class OrdinalProbabilities(LevelProbabilities):
     """P(y = j) for each level."""
@@ -204,7 +204,7 @@ def _by_level(in_bounds: Array) -> Array:
     return np.asarray(np.diff(cumulative, axis=0, prepend=0, append=0))
 
 
-@record("ordinal.cumulative", "outcomes", "link")
+@record("ordinal.cumulative")
 @dataclass(frozen=True)
 class Cumulative(Predictor):
     """P(y ≤ j) for each cut, through a link; with the identity, cut_j - xβ itself."""

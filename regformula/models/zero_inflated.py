@@ -71,7 +71,7 @@ def zeroinfl(
     return make_model(formula, data, ZeroInflated(counts.has_alpha(family)), options)
 
 
-@record("zeroinfl.rows", "has_alpha")
+@record("zeroinfl.rows")
 class ZeroInflatedRows(CountRows):
     """The mixture. Its predictors are log μ, ζ and perhaps log α."""
 

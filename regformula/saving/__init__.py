@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from regformula.core.fit import Fit
 from regformula.errors import Error, FormulaError
-from regformula.saving import catalogue, consistency, file, functions
+from regformula.saving import catalogue, consistency, file, functions, upgrades
 from regformula.saving.codec import Reader, Writer
 from regformula.saving.snapshot import Snapshot
 
@@ -32,7 +32,7 @@ def save(saved: Saved, path: file.FilePath) -> None:
     source, env = functions.source_of(saved.fit.design, saved.formula)
     model = {**source, "date": saved.date.isoformat(), "fit": Writer().write(snapshot)}
     try:
-        _read(model, env, "This fit")
+        _read(model, file.VERSION, env, "This fit")
     except FormulaError as error:
         raise FormulaError(
             f"This fit cannot be saved, since loading checks formulas as env= does. {error}"
@@ -42,7 +42,7 @@ def save(saved: Saved, path: file.FilePath) -> None:
 
 def load(path: file.FilePath, env: Mapping[str, object]) -> Saved:
     """Read a fit from a file. ``env`` has the caller's functions that its formula uses."""
-    return _read(file.read(path), env, repr(str(path)))
+    return _read(*file.read(path), env, repr(str(path)))
 
 
 def without_rows(fit: Fit, formula: str) -> Fit:
@@ -51,12 +51,12 @@ def without_rows(fit: Fit, formula: str) -> Fit:
     return Snapshot.of(fit).fit(source["columns"], env)
 
 
-def _read(model: file.Json, env: Mapping[str, object], name: str) -> Saved:
+def _read(model: file.Json, version: int, env: Mapping[str, object], name: str) -> Saved:
     try:
         allowed = functions.Functions(
             model["formula"], model["expressions"], model["columns"], model["constants"], env
         )
-        snapshot = Reader(allowed).read(model["fit"])
+        snapshot = Reader(allowed).read(upgrades.upgrade(model["fit"], version))
         if not isinstance(snapshot, Snapshot):
             raise ValueError("it holds no fit")
         saved = Saved(

@@ -53,7 +53,7 @@ def refuse(*args: object, **keywords: object) -> NoReturn:
     raise needs_rows()
 
 
-@record("withheld", "kind", is_valid=lambda item: item.kind in _KINDS.values())
+@record("withheld", is_valid=lambda item: item.kind in _KINDS.values())
 @dataclass(frozen=True)
 class Withheld(Unsaved, Capability):
     """Passes for a capability of some kind, but any use of it says that it needs the rows."""
@@ -71,7 +71,7 @@ class Withheld(Unsaved, Capability):
         return f"Withheld({self.kind.__name__})"
 
 
-@record("deviance", "value", "is_quadratic")
+@record("deviance")
 @dataclass(frozen=True)
 class KnownDeviance(Deviance):
     """The deviance of the fit itself. That of any other model needs the rows."""
@@ -84,7 +84,7 @@ class KnownDeviance(Deviance):
         return self.value
 
 
-@record("degrees.known", "name", df="float[parameters]")
+@record("degrees.known", df="float[parameters]")
 @dataclass(frozen=True, eq=False)
 class KnownDegrees(DegreesOfFreedom):
     """The degrees of freedom of the parameters' own tests. Those of any other need the rows."""

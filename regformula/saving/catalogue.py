@@ -37,82 +37,55 @@ from regformula.saving import consistency
 
 # Expressions, with all that they learned from the data
 
-record("column", "name")(Column)
-record("constant", "value")(Constant)
-record(
-    "call",
-    *"function args keywords suffixes bounds".split(),
-    left_out=("tree",),
-    is_valid=consistency.of_call,
-)(Apply)
+record("column")(Column)
+record("constant")(Constant)
+record("call", left_out=("tree",), is_valid=consistency.of_call)(Apply)
 record(
     "spline",
-    "degree",
-    "beyond",
     knots="float[knots]",
     coefficients="float[functions, columns]",
     is_valid=consistency.of_spline,
 )(Spline)
-record("factor", *"levels kind ordered contrast reference".split(), codes="int[rows]")(Factor)
-record("contrast.treatment", "reference", "position")(contrasts.Treatment)
-record("contrast.sum", "omit")(contrasts.Sum)
+record("factor", codes="int[rows]")(Factor)
+record("contrast.treatment")(contrasts.Treatment)
+record("contrast.sum")(contrasts.Sum)
 record("contrast.helmert")(contrasts.Helmert)
 record("contrast.diff")(contrasts.Diff)
-record("contrast.poly", "scores")(contrasts.Poly)
-record("contrast.custom", "source")(contrasts.Custom)
-record("contrast.as-in-r", "contrast")(contrasts.AsInR)
-record("contrast.indicators", "selections", "multiplier")(Indicators)
-record("selection", "name", "ref", "keep")(Selection)
+record("contrast.poly")(contrasts.Poly)
+record("contrast.custom")(contrasts.Custom)
+record("contrast.as-in-r")(contrasts.AsInR)
+record("contrast.indicators")(Indicators)
+record("selection")(Selection)
 named("transform.as-float")(as_float)
 for _type in (bool, int, float, str, np.int32, np.int64, np.float32, np.float64):
     named(f"type.{_type.__name__}")(_type)
 
 # From the data to the inputs
 
-record(
-    "formula",
-    *"response terms offsets absorbed".split(),
-    left_out=("removed", "bars", "brackets", "grouped", "left", "has_caret"),
-)(Formula)
-record("input", "label", "node", "is_factor")(Input)
-record(
-    "inputs",
-    *"atoms factors offsets absorbed response weights trials frequencies clusters".split(),
-    *"groups numbers on_request panel".split(),
-    left_out=("may_drop", "skipped"),
-)(Inputs)
-record("numeric", "factor", "indicators", suffixes="[columns]", monomials="[columns]")(Numeric)
+record("formula", left_out=("removed", "bars", "brackets", "grouped", "left", "has_caret"))(Formula)
+record("input")(Input)
+record("inputs", left_out=("may_drop", "skipped"))(Inputs)
+record("numeric", suffixes="[columns]", monomials="[columns]")(Numeric)
 record(
     "crossing",
     names="[factors]",
     levels="[factors]",
     is_valid=lambda crossing: all(levels.ndim == 1 for levels in crossing.levels),
 )(Crossing)
-record("panel", "unit", "time", "clock", "lags")(Panel)
-record("lag", "name", "node", "periods", "is_difference")(Lag)
-record("clock", "origin", "step", "unit", "levels")(Clock)
-record(
-    "schema",
-    *"formula variables inputs levels layout event forms notes parts layouts".split(),
-    *"crossings censoring".split(),
-)(Schema)
-record("tally", "rows", "observations", "missing", "weightless", "missing_in")(Tally)
+record("panel")(Panel)
+record("lag")(Lag)
+record("clock")(Clock)
+record("schema")(Schema)
+record("tally")(Tally)
 
 # From the inputs to the columns
 
-record(
-    "coding", "suffixes", "has_own_names", column_of="int[levels]", matrix="float[levels, columns]"
-)(contrasts.Coding)
-record("columns", "monomial", "codings", "positions", occurring="int[columns]")(Group)
-record(
-    "layout",
-    *"names groups spans centres coarse references".split(),
-    is_valid=consistency.of_layout,
-)(Layout)
-record("shift", "layout", "lower", "response")(Shift)
+record("coding", column_of="int[levels]", matrix="float[levels, columns]")(contrasts.Coding)
+record("columns", occurring="int[columns]")(Group)
+record("layout", is_valid=consistency.of_layout)(Layout)
+record("shift")(Shift)
 record(
     "basis",
-    *"shift precise effects".split(),
     kept="int[working]",
     replaced="int[replaced]",
     combinations="float[replaced, raw]",
@@ -123,7 +96,6 @@ record(
 
 record(
     "null-space",
-    "shift",
     columns="int[aliased]",
     vectors="float[raw, directions]",
     sizes="float[raw]",
@@ -131,25 +103,13 @@ record(
     is_valid=lambda null: len(null.sizes) == len(null.shift.layout.names),
 )(NullSpace)
 record("cone", rays="float[rays, directions]", direction="float[directions]")(Cone)
-record("separation", "null", "cone", "rows")(Separation)
-record("joint-separation", "null", "cone", "rows")(JointSeparation)
-record("cells", "label", "parts", "crossing", "keys")(Cells)
-record(
-    "absorbed",
-    *"components redundancy rank constant notes".split(),
-    cells="[factors]",
-    used="[factors]",
-    is_valid=consistency.of_absorbed,
-)(Absorbed)
-record(
-    "linear-predictor",
-    *"basis name part has_offset null separation absorbed".split(),
-    is_valid=consistency.of_predictor,
-)(LinearPredictor)
+record("separation")(Separation)
+record("joint-separation")(JointSeparation)
+record("cells")(Cells)
+record("absorbed", cells="[factors]", used="[factors]", is_valid=consistency.of_absorbed)(Absorbed)
+record("linear-predictor", is_valid=consistency.of_predictor)(LinearPredictor)
 record(
     "working",
-    "predictors",
-    "scale",
     coef="float[working]",
     bread="float[working, working]",
     root="float[working, working]",
@@ -161,32 +121,23 @@ record(
 )(Working)
 record(
     "covariance",
-    *"df use_t name description is_own degrees warnings is_wishart reason clusters".split(),
     matrix="float[size, size]",
     reserve="float[working, working]",
     floor="float[working]",
     unknown="float[working, directions]",
     left_out=("options",),
 )(Covariance)
-record("predictor.link", "link", "position")(ThroughLink)
+record("predictor.link")(ThroughLink)
 
 # The capabilities that are only words and settings
 
-record("lacks", "kind", "reason")(capabilities.Lacks)
+record("lacks")(capabilities.Lacks)
 record("new-observations")(capabilities.NewObservations)
-record("own-covariance", "name", "description", "df")(capabilities.OwnCovariance)
-record("focus", "labels")(capabilities.Focus)
-record(
-    "conventions", *"fittedvalues prediction_columns event cov_type corrects_clusters mean".split()
-)(capabilities.Conventions)
-record("intervals", "methods")(Intervals)
-record("by-outcome", "outcomes")(ByOutcome)
-record("left-sides", "labels", "with_intercept")(LeftSides)
-record("summary", *"summary2 left right footer title classic_title labels hints".split())(
-    SummaryLayout
-)
-record(
-    "label",
-    *"text digits classic_text classic_digits compared in_glance kin".split(),
-    is_valid=consistency.of_label,
-)(Label)
+record("own-covariance")(capabilities.OwnCovariance)
+record("focus")(capabilities.Focus)
+record("conventions")(capabilities.Conventions)
+record("intervals")(Intervals)
+record("by-outcome")(ByOutcome)
+record("left-sides")(LeftSides)
+record("summary")(SummaryLayout)
+record("label", is_valid=consistency.of_label)(Label)

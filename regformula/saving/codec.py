@@ -93,8 +93,9 @@ class Reader:
         self._spend(1)
         if isinstance(data, list):
             return tuple([self.read(item, depth + 1) for item in data])
-        if data.keys() == {"ref"}:
-            value, count = self._shared[data["ref"]]
+        # An upgrade leaves a shared value in each place where it occurs.
+        if data.keys() == {"ref"} or data.get("id") in self._shared:
+            value, count = self._shared[data.get("ref", data.get("id"))]
             self._spend(count)
             return value
         before = self._count

@@ -12,25 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from regformula.records import Record, Unsaved
+from regformula.records import Record, Unsaved, defaults_of
 
 _KINDS = {"float": "f", "int": "iu", "bool": "b"}
 _LOOSELY: dict[type, Any] = {int: numbers.Integral, float: numbers.Real, bool: (bool, np.bool_)}
 _REQUIRED = dataclasses.MISSING
-
-
-def defaults_of(kind: Any) -> dict[str, Any]:
-    """Return every field of a class, with its default or else `dataclasses.MISSING`."""
-    if dataclasses.is_dataclass(kind):
-        return {
-            field.name: field.default_factory()
-            if callable(field.default_factory)
-            else field.default
-            for field in dataclasses.fields(kind)
-            if field.init
-        }
-    names = getattr(kind, "_fields", ())
-    return {name: kind._field_defaults.get(name, _REQUIRED) for name in names}
 
 
 def fields_of(record: Record, item: object) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from regformula import limits
 from regformula.errors import Error
 
 FORMAT = "regformula"
-# Raise this with any change that an earlier reader would misread, and keep reading the older ones.
-VERSION = 1
+# That of new files. `regformula.saving.upgrades` has a step from each earlier one.
+VERSION = 2
 
 Json: TypeAlias = Any
 FilePath: TypeAlias = str | os.PathLike[str]
@@ -64,8 +64,8 @@ def replace_file(path: FilePath, content: bytes) -> None:
         raise Error(f"Cannot write {os.fspath(path)!r}: {error.strerror or error}.") from error
 
 
-def read(path: FilePath) -> Json:
-    """Return the model in a file, after checking its envelope."""
+def read(path: FilePath) -> tuple[Json, int]:
+    """Return the model in a file and its version, after checking its envelope."""
     name = repr(os.fspath(path))
     try:
         with open(os.path.expanduser(path), "rb") as stream:
@@ -98,4 +98,4 @@ def read(path: FilePath) -> Json:
             f"{name} was edited or damaged after it was saved: its version or checksum is wrong. "
             "Restore the file, or fit and save the model again."
         )
-    return envelope["model"]
+    return envelope["model"], version

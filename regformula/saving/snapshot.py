@@ -53,11 +53,7 @@ class _OnlyNames(Unsaved):
         return name in self.columns
 
 
-@record(
-    "fit",
-    *"name link df_resid use_t names shown statistics notes warnings tables options".split(),
-    *"working covariance predictors capabilities schema parts tally probes expected".split(),
-)
+@record("fit")
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     """The fields of an `Estimate` and of its `Fit`, with all that needs the rows computed.

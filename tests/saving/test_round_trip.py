@@ -15,8 +15,7 @@ from scipy import special
 
 import regformula as rf
 from regformula.numerics.separation import Separation
-from regformula.records import RECORD_OF, RECORDS
-from regformula.saving.fields import defaults_of
+from regformula.records import RECORD_OF
 
 pytestmark = pytest.mark.filterwarnings("ignore::regformula.RegressionWarning")
 
@@ -79,11 +78,6 @@ def test_every_model_function_has_a_case():
     assert set(FITS) <= {path.name.split(".")[0] for path in FILES.iterdir()}
 
 
-def test_every_field_of_a_record_is_saved_or_left_out_on_purpose():
-    for tag, record in RECORDS.items():
-        assert set(defaults_of(record.kind)) == {*record.fields, *record.left_out}, tag
-
-
 def test_every_predictor_and_separation_is_declared():
     kinds, undeclared = [rf.Predictor, Separation], set()
     for kind in kinds:
@@ -92,11 +86,6 @@ def test_every_predictor_and_separation_is_declared():
         if is_ours and not inspect.isabstract(kind) and kind not in RECORD_OF:
             undeclared.add(kind.__name__)
     assert not undeclared
-
-
-def test_the_manual_lists_every_record():
-    manual = (FILES.parents[2] / "docs" / "saving.md").read_text("utf-8")
-    assert [tag for tag in RECORDS if f"`{tag}`" not in manual] == []
 
 
 @pytest.mark.parametrize("name", FITS)

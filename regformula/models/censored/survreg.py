@@ -160,7 +160,7 @@ def _read(censored_side: float, rows: Rows) -> tuple[Array, Array]:
     return rows.response, np.where(rows.columns["event"] > 0, OBSERVED, censored_side)
 
 
-@record("survreg.times", "distribution", "fixed_scale", "link")
+@record("survreg.times")
 @dataclass(frozen=True)
 class Times(SurvivalCurves):
     """The distribution of the time, given μ and perhaps log σ."""
@@ -199,7 +199,7 @@ class Times(SurvivalCurves):
         return Curve(times, survival, density * estimates.errors, low, high)
 
 
-@record("survreg.median", "times", "link")
+@record("survreg.median")
 @dataclass(frozen=True)
 class Median(Predictor):
     """The time by which half have had their event."""
@@ -213,7 +213,7 @@ class Median(Predictor):
         return np.asarray(eta[:1] + self.times.scale(eta) * middle)
 
 
-@record("survreg.mean", "times", "link")
+@record("survreg.mean")
 @dataclass(frozen=True)
 class Mean(Predictor):
     """The mean time."""

@@ -133,7 +133,7 @@ class Tobit:
         )
 
 
-@record("tobit.observed-mean", "left", "right")
+@record("tobit.observed-mean")
 @dataclass(frozen=True)
 class ObservedMean(Predictor):
     """E y, as a function of μ and log σ."""

@@ -21,8 +21,6 @@ from regformula.records import record
 
 @record(
     "mixed.component",
-    "part",
-    "group",
     names="[effects]",
     root="float[effects, rank]",
     unknown="bool[effects, effects]",
@@ -74,10 +72,7 @@ class Component:
 
 
 @record(
-    "mixed.levels",
-    "group",
-    modes="float[effects, levels]",
-    covariances="float[effects, effects, levels]",
+    "mixed.levels", modes="float[effects, levels]", covariances="float[effects, effects, levels]"
 )
 @dataclass(frozen=True, eq=False)
 class LevelEffects:

@@ -41,7 +41,7 @@ def _at(criterion: Criterion[P], parameters: Parameters) -> P:
     return point
 
 
-@record("mixedlm.effects", "components", "levels", left_out=("parameters",))
+@record("mixedlm.effects", left_out=("parameters",))
 @dataclass(frozen=True, eq=False)
 class NormalEffects(MixedEffects):
     """The random side of a linear mixed model."""
@@ -74,7 +74,7 @@ def satterthwaite_slopes(fit: Fit) -> Array:
     return np.asarray(problem.root @ slopes @ problem.root.T)
 
 
-@record("mixedglm.effects", "components", "levels", "has_alpha", left_out=("parameters", "family"))
+@record("mixedglm.effects", left_out=("parameters", "family"))
 @dataclass(frozen=True, eq=False)
 class GeneralisedEffects(MixedEffects):
     """The random side of a generalised linear mixed model.

@@ -141,7 +141,7 @@ class QuantReg:
         )
 
 
-@record("quantreg.quantiles", "outcomes")
+@record("quantreg.quantiles")
 @dataclass(frozen=True)
 class Quantiles(Predictor):
     """Several quantiles, each of which is its own linear predictor."""
