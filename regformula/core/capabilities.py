@@ -247,6 +247,8 @@ class Conventions(Capability):
         The default of ``use_correction`` for clustered errors.
     mean : str, optional
         In words, what the prediction "mean" is, if it is not the mean of the response.
+    likelihood_of : str, optional
+        In words, what the likelihood is of. Criteria such as AIC compare only where that agrees.
     """
 
     fittedvalues: str = "mean"
@@ -255,6 +257,7 @@ class Conventions(Capability):
     cov_type: str | None = None
     corrects_clusters: bool = True
     mean: str | None = None
+    likelihood_of: str | None = None
 
 
 @dataclass(frozen=True)

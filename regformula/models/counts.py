@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regformula import limits
-from regformula.core.capabilities import Comparable, Residuals
+from regformula.core.capabilities import Comparable, Conventions, Residuals
 from regformula.core.estimate import Estimate
 from regformula.core.fit import Fit
 from regformula.core.maximum import Maximum
@@ -183,7 +183,12 @@ def count_estimate(
         predictors["prob"] = Probability(rows, range(int(counts.largest) + 1))
     residuals = Residuals({"pearson": _pearson, "whitened": _pearson})
     # With α or without, since the Poisson is the negative binomial at α = 0.
-    shared = [MAXIMUM_LIKELIHOOD, residuals, Comparable(type(rows))]
+    shared = [
+        MAXIMUM_LIKELIHOOD,
+        residuals,
+        Comparable(type(rows)),
+        Conventions(likelihood_of="probabilities"),
+    ]
     return maximum.estimate(
         name=name,
         names=names,

@@ -212,7 +212,7 @@ class Multinomial:
             },
             capabilities=[
                 MAXIMUM_LIKELIHOOD,
-                Conventions("log-odds", PREDICTION_COLUMNS),
+                Conventions("log-odds", PREDICTION_COLUMNS, likelihood_of="probabilities"),
                 Comparable("MNLogit"),
                 RESIDUALS,
                 if_comparable(MultinomialTwin(reference), design, maximum.working),

@@ -126,7 +126,11 @@ class NegativeBinomial:
                 # That of the Poisson GLM, which is this model at α = 0.
                 Comparable(("poisson", "log", None, None, False)),
                 _WholeLikelihood(),
-                Conventions("linear", ("predicted", "se", "ci_lower", "ci_upper")),
+                Conventions(
+                    "linear",
+                    ("predicted", "se", "ci_lower", "ci_upper"),
+                    likelihood_of="probabilities",
+                ),
                 if_comparable(NegativeBinomialTwin(), design, maximum.working),
             ],
         )

@@ -268,7 +268,7 @@ class Ordinal:
             },
             capabilities=[
                 MAXIMUM_LIKELIHOOD,
-                Conventions(prediction_columns=PREDICTION_COLUMNS),
+                Conventions(prediction_columns=PREDICTION_COLUMNS, likelihood_of="probabilities"),
                 RESIDUALS,
                 if_comparable(OrdinalTwin(), design, maximum.working),
                 LeftSides((f"cut_j - {self.link.name}(P({design.schema.response} <= j))",), False),

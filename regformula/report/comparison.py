@@ -194,6 +194,10 @@ def _cautions(fits: Sequence[Fit], statistics: list[str]) -> list[str]:
         notes.append(f"The models use different rows (N = {sizes}), {_NO_COMPARISON}")
     elif len({fit.schema.response for fit in fits}) > 1:
         notes.append(f"The responses differ, {_NO_COMPARISON}")
+    elif len(kinds := dict.fromkeys(filter(None, (f.conventions.likelihood_of for f in fits)))) > 1:
+        notes.append(
+            f"The likelihoods are of different things ({'; '.join(kinds)}), {_NO_COMPARISON}"
+        )
     for rules in dict.fromkeys(fit.find(Comparisons) for fit in fits):
         notes += rules.notes(fits) if rules else []
     return notes

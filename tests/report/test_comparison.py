@@ -203,3 +203,21 @@ def test_dummies_are_fixed_effects_too(panel, absorbed, term, answer):
     fits = [rf.ols(f"y ~ x {rest}", rows).fit() for rest in (f"+ {term}", f"| {absorbed}")]
     table = rf.compare(fits, drop=["firm"]).tables[0]
     assert table.loc[f"{absorbed} fixed effects"].tolist() == [answer, "Yes"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "compare"),
+    [
+        (("coxph", "Surv(w) ~ x"), ("coxph", "Surv(w) ~ x + g"), True),
+        (("coxph", "Surv(w) ~ x"), ("coxph", "Surv(w) ~ x + strata(g)"), False),
+        (("coxph", "Surv(w) ~ x"), ("survreg", "Surv(w) ~ x"), False),
+        (("ols", "k ~ x"), ("poisson", "k ~ x"), False),
+        (("ols", "k ~ x"), ("tobit", "k ~ x"), False),
+        (("ols", "k ~ x"), ("glm", "k ~ x + g"), True),
+        (("poisson", "k ~ x"), ("negativebinomial", "k ~ x"), True),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::regformula.RegressionWarning")
+def test_likelihoods_of_different_things_do_not_compare(panel, first, second, compare):
+    fits = [getattr(rf, model)(formula, panel).fit() for model, formula in (first, second)]
+    assert any("do not compare" in note for note in rf.compare(fits).notes) != compare

@@ -148,7 +148,7 @@ class SurvReg:
             capabilities=[
                 times,
                 *CAPABILITIES,
-                Conventions(corrects_clusters=False, mean=predicted),
+                Conventions(corrects_clusters=False, mean=predicted, likelihood_of="densities"),
                 LeftSides((f"{u} - scale * Z",)),
                 Comparable(kin),
                 _LAYOUT,

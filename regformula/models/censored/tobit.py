@@ -124,7 +124,11 @@ class Tobit:
             predictors={"latent": ThroughLink(), "observed": ObservedMean(self.left, self.right)},
             capabilities=[
                 *CAPABILITIES,
-                Conventions(corrects_clusters=False, mean=f"the latent {design.schema.response}"),
+                Conventions(
+                    corrects_clusters=False,
+                    mean=f"the latent {design.schema.response}",
+                    likelihood_of=f"values censored at {self.left} and {self.right}",
+                ),
                 LeftSides((f"E[latent {design.schema.response}]",)),
                 Comparable(self),
                 ObservedError(self.left, self.right),

@@ -143,7 +143,7 @@ class Cox:
                 CoxTwin(),
                 Comparable(self),
                 Lacks(Leverage, _NO_LEVERAGE),
-                _conventions(sample),
+                _conventions(sample, self.ties),
                 Plots({"fit": _no_scatter}, default="survival"),
                 _LAYOUT,
             ],
@@ -188,15 +188,18 @@ def _with_strata_as_factors(formula: Formula) -> Formula:
     return replace(formula, terms=in_order(terms))
 
 
-def _conventions(sample: Sample) -> Conventions:
+def _conventions(sample: Sample, ties: str) -> Conventions:
     """Follow R, which takes fractional weights for sampling weights, and so uses the sandwich."""
     weights = variance_weights(sample.rows)
     is_fractional = weights is not None and not np.allclose(weights, np.round(weights), _WHOLE, 0)
+    strata = sample.design.schema.groups.get("strata")
+    within = "" if strata is None else f" within {' and '.join(sorted(map(str, strata.names)))}"
     return Conventions(
         "linear",
         cov_type="HC0" if is_fractional else None,
         corrects_clusters=False,
         mean="the relative hazard",
+        likelihood_of=f"the order of events{within}, with {ties.capitalize()}'s ties",
     )
 
 

@@ -212,7 +212,8 @@ class GLM:
         self, distribution: Distribution, firth: bool, schema: Schema
     ) -> list[Capability]:
         family, is_discrete = distribution.family, self.name != "GLM"
-        conventions = Conventions(event=_event(family, schema))
+        likelihood_of = "densities" if family.has_scale else "probabilities"
+        conventions = Conventions(event=_event(family, schema), likelihood_of=likelihood_of)
         if is_discrete:
             headings = ("predicted", "se", "ci_lower", "ci_upper")
             conventions = replace(conventions, fittedvalues="linear", prediction_columns=headings)

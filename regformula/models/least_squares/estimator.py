@@ -9,6 +9,7 @@ import numpy as np
 from regformula.compat.twins import LeastSquaresTwin
 from regformula.core.capabilities import (
     Comparable,
+    Conventions,
     Deviance,
     Leverage,
     NewObservations,
@@ -121,6 +122,7 @@ _CAPABILITIES = (
     _NormalEquations(),
     _SumOfSquares(),
     NewObservations(),
+    Conventions(likelihood_of="densities"),
     Residuals(residuals.KINDS),
     Comparable(("gaussian", "identity")),
     LeastSquaresTwin(),
