@@ -1,0 +1,1 @@
+"""The rows of the table. Every file here has a list ROWS, and is found without being named."""
