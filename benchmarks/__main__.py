@@ -18,6 +18,7 @@ SUITES = [
     "costs",
     "streams",
     "accuracy",
+    "calibration",
 ]
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"some of {', '.join(SUITES)}; by default all")
@@ -28,7 +29,9 @@ parser.add_argument("--write", action="store_true", help="rewrite the tables in 
 args = parser.parse_args()
 if unknown := [suite for suite in args.suites if suite not in SUITES]:
     parser.error(f"there is no suite {unknown[0]!r}")
-if args.write and (args.match or args.peers or args.shrink != 1):
+# Calibration rewrites only the rows that it ran.
+is_partial = args.match and args.suites != ["calibration"]
+if args.write and (is_partial or args.peers is not None or args.shrink != 1):
     parser.error("--write needs whole suites")
 options = Options(args.match, args.peers, args.shrink, args.write)
 # The peers warn of rank and convergence, and statsmodels resets the filters when it is imported.

@@ -70,8 +70,8 @@ def ratio(value):
     return f"{value:.0f}×" if value >= 20 else f"{value:.1f}×"
 
 
-def table(header, rows):
-    lines = [header, [":--"] + ["--:"] * (len(header) - 1), *rows]
+def table(header, rows, labels=1):
+    lines = [header, [":--"] * labels + ["--:"] * (len(header) - labels), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
@@ -87,3 +87,10 @@ def publish(page, name, text):
     before, rest = path.read_text(encoding="utf-8").split(opening)
     after = rest.split(closing)[1]
     path.write_text(f"{before}{opening}\n\n{text}\n\n{closing}{after}", encoding="utf-8")
+
+
+def published_rows(page, name):
+    """Return the cells of each row of the table between a page's two markers of that name."""
+    text = (DOCS / page).read_text(encoding="utf-8")
+    lines = text.split(f"<!-- {name} -->")[1].split(f"<!-- /{name} -->")[0].strip().splitlines()
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:]]

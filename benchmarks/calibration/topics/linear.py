@@ -38,7 +38,12 @@ ABSORBED = Model(
     lambda draw: draw.eta + draw.group_effects(1) + draw.normal,
     formula="y ~ x | id",
     parameters={"x": terms()["x"]},
-    questions={"Joint tests": questions.wald_test, "Slopes": None, "Means": None, "Predictions": None},
+    questions={
+        "Joint tests": questions.wald_test,
+        "Slopes": None,
+        "Means": None,
+        "Predictions": None,
+    },
 )
 ROBUST = Model(
     "rlm, t errors with 3 df",

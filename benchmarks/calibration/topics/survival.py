@@ -35,7 +35,7 @@ def curves(hazard):
 
 
 def ph_reg(data, X, cov_kwds=None, **_):
-    model = sm.PHReg(data["time"].to_numpy(), X[:, 1:], data["event"].to_numpy(), ties="efron")
+    model = sm.PHReg(data["time"].to_numpy(), X[:, 1:], data["event"].to_numpy())
     return model.fit(**cov_kwds or {})
 
 
@@ -46,7 +46,11 @@ COX = Model(
     formula=FORMULA,
     parameters=terms(),
     # A relative risk has no level of its own, so its slopes and means have no truth.
-    questions={"Slopes": None, "Means": None, "Predictions": curves(lambda t, eta: t * np.exp(eta))},
+    questions={
+        "Slopes": None,
+        "Means": None,
+        "Predictions": curves(lambda t, eta: t * np.exp(eta)),
+    },
     peer=ph_reg,
     peer_lacks=("Predictions",),
 )
