@@ -118,7 +118,7 @@ class _Trial:
 
     @cached
     def weighted(self) -> Result:
-        return self.again(self.data, weights=self.counts)
+        return self.again(self.data, var_weights=self.counts)
 
     @cached
     def counted(self) -> Result:

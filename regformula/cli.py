@@ -15,6 +15,7 @@ from regformula import scoring
 from regformula.core.grouped import GroupEffects
 from regformula.data.opening import open_source
 from regformula.interface.functions import expect_clusters
+from regformula.interface.options import WEIGHTS
 from regformula.interface.result import fit_of
 from regformula.saving.file import replace_file
 
@@ -82,7 +83,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--right", type=float, help="its upper limit")
     add("--dist", help="the distribution of survreg, such as weibull or lognormal")
     add("--ties", choices=["efron", "breslow"], help="how coxph counts tied events")
-    add("--weights", metavar="COLUMN", help="inverse-variance weights")
+    add("--weights", metavar="COLUMN", help="inverse variances, trials or exposures")
+    add("--var-weights", metavar="COLUMN", help="inverse variances, whatever the response")
+    add("--freq-weights", metavar="COLUMN", help="how many times each row counts")
+    add("--sampling-weights", metavar="COLUMN", help="a survey's weights: inverse probabilities")
     add("--subset", metavar="CONDITION", help='the rows to use, such as "age > 30"')
     add("--panel", metavar="UNIT+TIME", help="the columns that place each row, for lags and HAC")
     add(
@@ -149,7 +153,7 @@ def _data(name: str) -> Any:
 def _run(args: argparse.Namespace) -> str:
     options = {
         k: v
-        for k in (*_OWNERS, "weights", "subset", "panel")
+        for k in (*_OWNERS, *WEIGHTS, "subset", "panel")
         if (v := getattr(args, k)) is not None
     }
     model = args.model or next((_OWNERS[k][0] for k in _OWNERS if k in options), "ols")
@@ -166,7 +170,8 @@ def _run(args: argparse.Namespace) -> str:
     settings: dict[str, Any] = {"method": "firth"} if args.firth else {}
     if levels := options.pop("q", None):
         settings["q"] = levels if len(levels) > 1 else levels[0]
-    naming_columns = [args.formula, args.controls, args.weights, args.subset, *(args.cluster or [])]
+    naming_columns = [args.formula, args.controls, args.subset, *(args.cluster or [])]
+    naming_columns += [options.get(name) for name in WEIGHTS]
     data = open_source(_data(args.data), " ".join(filter(None, naming_columns)))
     expect_clusters(data, args.cluster or [])
     made = getattr(rf, model)(args.formula, data, env={}, **options)

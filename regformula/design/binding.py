@@ -127,7 +127,8 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
         *(variable.base for variable in in_terms),
         *(offset for part in formulas for offset in part.offsets),
         *(variable for part in formulas for variable in _removed_calls(part)),
-        *(request.weights, request.frequencies, *request.offsets, *request.columns.values()),
+        *(request.weights, request.frequencies, request.sampling_weights),
+        *(*request.offsets, *request.columns.values()),
     ]
     nodes: dict[Variable, Node] = {}
     for variable in (*left, *for_values, *for_labels):
@@ -190,6 +191,7 @@ class _Binder:
                 numbers[offset_name(name)] = self._total(part.offsets)
                 read_for[name].append(numbers[offset_name(name)])
         absorbed = dict.fromkeys(variable for term in formula.absorbed for variable in term)
+        sampling = request.sampling_weights
         inputs = Inputs(
             atoms=[item for _, item in self.atoms.values()],
             factors=self.factors,
@@ -205,6 +207,8 @@ class _Binder:
             numbers=numbers,
             on_request=self._on_request(formula, read_for) if read_for else {},
             panel=panel,
+            sampling_weights=self._input(sampling) if sampling else None,
+            weights_are_counts=request.response != "numbers",
         )
         if panel:
             self.notes.append(panel.note)

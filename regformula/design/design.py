@@ -23,6 +23,7 @@ from regformula.design.layout import Group, Layout, typical
 from regformula.design.request import Request
 from regformula.design.rows import InMemory, NoRows, Rows, Streamed, Table
 from regformula.design.schema import Schema, learn_schema
+from regformula.design.weighting import settle_weights
 from regformula.errors import DataError, choose, needs_rows
 from regformula.expressions.scope import Scope
 from regformula.formula.terms import Formula
@@ -81,6 +82,8 @@ class Design:
         if isinstance(source, Frame):
             check_unchanged(source.shared)
         binding = bind(request, source, scope)
+        if request.has_plain_weights or request.sampling_weights:
+            request, binding = settle_weights(request, binding)
         source, schema = binding.whole, learn_schema(binding)
         table: Table
         head = None

@@ -126,6 +126,11 @@ class Inputs:
         The atoms and factors that are not read. They keep their places in the numbering.
     panel : Panel, optional
         How rows are placed in time, and which of the columns that are read are lags.
+    mean_sampling_weight : float
+        The mean in the fitted rows. Sampling weights are divided by it, so their scale is lost.
+    weights_are_counts : bool
+        Whether the model takes ``weights`` for numbers of cases, as trials and exposures are,
+        and not for the precision of a measurement. Averages over the rows then count them.
     """
 
     atoms: Sequence[Input]
@@ -143,11 +148,15 @@ class Inputs:
     on_request: Mapping[str, Sequence[Input]] = field(default_factory=dict)
     skipped: frozenset[Input] = frozenset()
     panel: Panel | None = None
+    sampling_weights: Input | None = None
+    mean_sampling_weight: float = 1.0
+    weights_are_counts: bool = False
 
     @cached
     def weightings(self) -> list[Input]:
         """The inputs whose product is each row's weight."""
-        return [item for item in (self.weights, self.trials, self.frequencies) if item]
+        items = (self.weights, self.trials, self.frequencies, self.sampling_weights)
+        return [item for item in items if item]
 
     @cached
     def all(self) -> list[Input]:

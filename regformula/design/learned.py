@@ -14,7 +14,7 @@ def learned_variables(origin: Origin) -> list[Variable]:
     formulas = [request.formula, *request.parts.values()]
     terms = [*request.formula.absorbed, *request.clusters, *request.groups.values()]
     variables = [
-        *(request.formula.response, request.weights, request.frequencies),
+        *(request.formula.response, request.weights, request.frequencies, request.sampling_weights),
         *(*request.offsets, *request.columns.values()),
         *(variable for formula in formulas for variable in (*formula.variables, *formula.offsets)),
         *(variable for term in terms for variable in term),

@@ -12,7 +12,9 @@ from regformula.errors import Error, FormulaError, choose, listing
 from regformula.formula.parser import as_groups
 from regformula.formula.terms import Formula, Term, Variable, term_code, term_key, term_label
 
-ResponseKind: TypeAlias = Literal["numbers", "trials", "labels", "ordered", "censored"]
+ResponseKind: TypeAlias = Literal[
+    "numbers", "counts", "limited", "trials", "labels", "ordered", "censored"
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +31,12 @@ class Needs:
     ----------
     formula : Formula
         The response, and the terms and offsets of the main design.
-    response : {"numbers", "trials", "labels", "ordered", "censored"}
-        How to read the left side, and so what ``design.response`` holds.
+    response : {"numbers", "counts", "limited", "trials", "labels", "ordered", "censored"}
+        How to read the left side, and so what ``design.response`` holds and ``weights=`` means.
 
-        - "numbers": those, or 0 and 1 for booleans or two labels.
+        - "numbers": measurements, or 0 and 1 for booleans or two labels.
+        - "counts": numbers that are counts or rates.
+        - "limited": numbers that the estimator censors itself, as at a tobit model's limits.
         - "trials": also ``cbind(successes, failures)``, as a share weighted by the trials.
         - "labels": the codes 0, 1, ... of the labels in ``design.schema.outcomes``.
         - "ordered": the same, in order. Text with no declared order is an error.

@@ -20,6 +20,8 @@ class Request:
 
     Attributes
     ----------
+    has_plain_weights : bool
+        Whether ``weights`` were given as ``weights=``, whose meaning depends on the response.
     panel : tuple, optional
         The variables that name a row's unit, and its time.
     response, parts, groups, columns, predicts_with
@@ -39,6 +41,17 @@ class Request:
     columns: Mapping[str, Variable] = field(default_factory=dict)
     predicts_with: tuple[str, ...] = ()
     panel: tuple[Term, Variable] | None = None
+    sampling_weights: Variable | None = None
+    has_plain_weights: bool = False
+
+    def weighted_like(self, other: Request) -> Request:
+        """Return the request with another's weights."""
+        return replace(
+            self,
+            weights=other.weights,
+            sampling_weights=other.sampling_weights,
+            has_plain_weights=other.has_plain_weights,
+        )
 
 
 def expand(text: str, source: Source, sharing: Sequence[object] = ()) -> Formula:

@@ -32,7 +32,9 @@ class Rows:
     atoms, codes : sequence of ndarray
         The numbers and the factors that the columns of the design are built from.
     weights : ndarray, optional
-        The product of the variance weights, ``trials`` and ``frequencies``.
+        The product of the variance weights, ``trials``, ``frequencies`` and ``sampling_weights``.
+    sampling_weights : ndarray, optional
+        Inverse probabilities, scaled to a mean of 1 over all fitted observations.
     absorbed, cells : sequence of ndarray
         The codes of the absorbed variables, and of their terms once those are absorbed.
     tangents : dict
@@ -60,6 +62,14 @@ class Rows:
     positions: Array | None = None
     groups: dict[str, Array] = field(default_factory=dict)
     columns: dict[str, Array] = field(default_factory=dict)
+    sampling_weights: Array | None = None
+
+    @property
+    def repeats(self) -> Array | None:
+        """How many like it each row stands for: its frequency times its sampling weight."""
+        if self.frequencies is None or self.sampling_weights is None:
+            return self.sampling_weights if self.frequencies is None else self.frequencies
+        return np.asarray(self.frequencies * self.sampling_weights)
 
     def offset_of(self, part: str) -> Array | None:
         """Return the offset of a further part, if it has one."""

@@ -110,7 +110,13 @@ class Schema:
                 return None
             return as_float(codes(item) if item.is_factor else item.read(chunk))
 
-        weights = [floats(item) for item in inputs.weightings]
+        sampling = floats(inputs.sampling_weights)
+        if sampling is not None:
+            sampling = sampling / inputs.mean_sampling_weight
+        weights = [
+            sampling if item is inputs.sampling_weights else floats(item)
+            for item in inputs.weightings
+        ]
         offsets = [floats(item) for item in inputs.offsets]
         return Rows(
             size=chunk.size if positions is None else len(positions),
@@ -126,6 +132,7 @@ class Schema:
             positions=positions,
             groups={name: codes(item) for name, item in inputs.groups.items()},
             columns={name: as_float(item.read(chunk)) for name, item in inputs.numbers.items()},
+            sampling_weights=sampling,
         )
 
 

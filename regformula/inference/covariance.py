@@ -17,6 +17,7 @@ from regformula.inference.autocorrelation import across_units, newey_west, withi
 from regformula.inference.bootstrap import bootstrap
 from regformula.inference.few_clusters import leverage_adjusted
 from regformula.inference.sandwich import clustered, heteroskedastic
+from regformula.inference.survey import linearised
 
 # The share of the classical variance, or of its own if that is larger, that rounding may leave in
 # a sandwich. Products lose about 1e-16, and iterations that stop near the optimum a little more.
@@ -42,6 +43,7 @@ _LAGS = ("maxlags", "use_correction", "kernel")
 _TYPES = {
     "nonrobust": _Type(_as_it_is),
     **dict.fromkeys(["HC0", "HC1", "HC2", "HC3"], _Type(heteroskedastic)),
+    "survey": _Type(linearised),
     "cluster": _Type(clustered, ("use_correction", "df_correction"), True, True),
     **dict.fromkeys(["CR2", "CR3"], _Type(leverage_adjusted, (), True, True)),
     "HAC": _Type(newey_west, _LAGS),
@@ -70,10 +72,22 @@ def choose_type(
     return name
 
 
+def default_type(fit: Fit) -> str:
+    """Return the name of the covariance that a fit has if none is asked for."""
+    if fit.schema.inputs.sampling_weights:
+        return "survey"
+    return fit.conventions.cov_type or "nonrobust"
+
+
 def with_covariance(
     fit: Fit, cov_type: str = "nonrobust", use_t: bool | None = None, **keywords: Any
 ) -> Fit:
     """Return the fit under one type of covariance."""
+    if cov_type == "nonrobust" and fit.schema.inputs.sampling_weights:
+        raise Error(
+            "With sampling weights only robust standard errors are valid, so leave out "
+            'cov_type="nonrobust". If the weights are inverse variances, give them as var_weights=.'
+        )
     own = fit.own_covariance()
     if cov_type == "nonrobust" and use_t is None:
         return fit if fit.covariance.is_own else replace(fit, covariance=own)

@@ -110,6 +110,11 @@ def _check_supported(estimator: object, request: Request) -> None:
     supports, name = getattr(estimator, "supports", ()), type(estimator).__name__
     offsets = request.offsets or request.formula.offsets
     used = {"weights": request.weights, "freq_weights": request.frequencies, "offset": offsets}
+    if request.sampling_weights and "weights" not in supports:
+        raise Error(
+            f"The estimator {name} does not take sampling_weights. For those it needs 'weights' "
+            "in its `supports`, and Scores."
+        )
     for option, value in used.items():
         if value and option not in supports:
             raise Error(

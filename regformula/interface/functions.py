@@ -27,12 +27,19 @@ data : table, dict, path or query
     iterator of frames.
 """
 _OPTIONS = """\
-weights, var_weights : str or array_like, optional
-    Inverse variances; give one of the two. Rows of weight 0 are not counted. Like the keywords
-    down to ``subset``, it takes a column's name, an expression, an array, or a Series, which is
-    matched by label.
+weights : str or array_like, optional
+    For a measured response, inverse variances; for a proportion, its trials; for a rate, its
+    exposure. For 0s and 1s, labels, counts and censored values, fractions are
+    ``sampling_weights``, and whole numbers are refused, since they may be repeats. Rows of weight
+    0 are not counted. Like the keywords down to ``subset``, it takes a column's name, an
+    expression, an array, or a Series, which is matched by label.
+var_weights : str or array_like, optional
+    Inverse variances, whatever the response, as in statsmodels.
 freq_weights : str or array_like, optional
     How many times each row counts.
+sampling_weights : str or array_like, optional
+    Inverse probabilities, as in a survey. Their scale changes nothing, standard errors are
+    robust, and averages are weighted.
 offset, exposure : str or array_like, optional
     Added to the linear predictor; the exposure as its logarithm.
 subset : str or array_like, optional

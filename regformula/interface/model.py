@@ -25,7 +25,8 @@ from regformula.errors import Error, warn
 from regformula.expressions.scope import Scope
 from regformula.formula import parser
 from regformula.formula.terms import Variable
-from regformula.inference.covariance import choose_type, with_covariance
+from regformula.inference.covariance import choose_type, default_type, with_covariance
+from regformula.inference.survey import as_sample
 from regformula.interface.by_group import Results, fit_by
 from regformula.interface.compiling import compile_for
 from regformula.interface.options import with_clusters
@@ -79,7 +80,8 @@ class Model:
         ----------
         cov_type : str, optional
             The covariance of the coefficients: "nonrobust", "HC0" to "HC3", "cluster", "CR2",
-            "CR3", "HAC", "hac-panel", "hac-groupsum" or "bootstrap".
+            "CR3", "HAC", "hac-panel", "hac-groupsum", "bootstrap", or "survey", which is the
+            default with sampling weights.
         cov_kwds : dict, optional
             ``groups`` for clusters; ``maxlags`` for HAC; ``use_correction`` for both; ``reps``,
             ``seed`` and ``progress`` for the bootstrap.
@@ -110,9 +112,9 @@ class Model:
         with already_checked():
             if cluster is not None:
                 design = self._clustered(cluster)
-            fit = Fit.of(self.estimator, design, **options)
+            fit = as_sample(Fit.of(self.estimator, design, **options))
             if not is_chosen:
-                cov_type = fit.conventions.cov_type or cov_type
+                cov_type = default_type(fit)
             given = {"cov_type": cov_type, "cov_kwds": keywords, "cluster": cluster, "use_t": use_t}
             fit = with_covariance(fit, cov_type, use_t, **keywords)
         for warning in fit.warnings:
@@ -172,7 +174,7 @@ class Model:
 
     def _restricted(self, subset: Variable, origin: Origin, design: Design | None) -> Model:
         """Return the model of another subset, which is compiled unless its design is given."""
-        request = replace(self._request, subset=subset)
+        request = replace(self._request, subset=subset).weighted_like(origin.request)
         if design is None:
             return Model(self.formula, request, origin.source, origin.scope, self.estimator)
         origin = replace(origin, request=replace(origin.request, subset=subset))
@@ -183,7 +185,7 @@ class Model:
 
     def _estimated(self, **options: Any) -> Fit:
         """Return the fit under the estimator's own covariance, with no warnings."""
-        return Fit.of(self.estimator, self._design, **options)
+        return as_sample(Fit.of(self.estimator, self._design, **options))
 
     @property
     def endog(self) -> Array:

@@ -18,6 +18,8 @@ from regformula.formula.expressions import Operation
 from regformula.formula.parser import parse_expression, parse_groups
 from regformula.formula.terms import Formula, Term, Variable, column
 
+WEIGHTS = ("weights", "var_weights", "freq_weights", "sampling_weights")
+
 
 class Options(TypedDict, total=False):
     """The keywords of every model function. `regformula.model` describes them."""
@@ -25,6 +27,7 @@ class Options(TypedDict, total=False):
     weights: Any
     var_weights: Any
     freq_weights: Any
+    sampling_weights: Any
     offset: Any
     exposure: Any
     subset: Any
@@ -44,20 +47,26 @@ def make_request(formula: Formula, source: Source, options: Options) -> tuple[Re
     # statsmodels' "none" promises that nothing is missing, and so is checked like "raise".
     choose("value for missing=", missing, ["drop", "raise", "none"])
     found: dict[str, Variable] = {}
-    for role in ("weights", "var_weights", "freq_weights", "offset", "exposure", "subset"):
+    for role in (*WEIGHTS, "offset", "exposure", "subset"):
         if (value := options.get(role)) is not None:
             source = source if isinstance(value, str) else _with_rows(source)
             value = _as_mask(value, source) if role == "subset" else value
             found[role], source = as_variable(role, value, source)
     if "weights" in found and "var_weights" in found:
-        raise Error("weights and var_weights are the same thing. Give one of them.")
+        raise Error("Give weights or var_weights, not both.")
     offsets = [found["offset"]] if "offset" in found else []
     if exposure := found.get("exposure"):
         label = f"log({exposure.label})"
         offsets.append(Variable(label, label, Operation("log", (exposure.tree,))))
     weights = found.get("weights") or found.get("var_weights")
     request = Request(
-        formula, weights, found.get("freq_weights"), tuple(offsets), subset=found.get("subset")
+        formula,
+        weights,
+        found.get("freq_weights"),
+        tuple(offsets),
+        subset=found.get("subset"),
+        sampling_weights=found.get("sampling_weights"),
+        has_plain_weights="weights" in found,
     )
     if (panel := options.get("panel")) is not None:
         request, source = _with_panel(request, source, panel)

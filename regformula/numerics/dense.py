@@ -57,10 +57,11 @@ def held_densely(design: Design, model: str) -> Rows:
 
 
 def variance_weights(rows: Rows) -> Array | None:
-    """Return what the rows' weights are apart from their frequencies, or None if all are 1."""
-    if rows.weights is None or rows.weights is rows.frequencies:
+    """Return what the rows' weights are apart from their repeats, or None if all are 1."""
+    repeats = rows.repeats
+    if rows.weights is None or rows.weights is repeats:
         return None
-    weights = rows.weights if rows.frequencies is None else rows.weights / rows.frequencies
+    weights = rows.weights if repeats is None else rows.weights / repeats
     return None if (weights == 1).all() else np.asarray(weights)
 
 

@@ -10,6 +10,9 @@ import numpy as np
 
 from regformula.data.values import Array
 
+# The share of their total that rounding may leave in a running sum of fractional frequencies.
+_ROUNDING = 1e-13
+
 
 def quantile(values: Array, q: float, frequencies: Array | None = None) -> float:
     """Return ``np.quantile`` of the values, each repeated as often as its frequency says."""
@@ -22,6 +25,7 @@ def quantile(values: Array, q: float, frequencies: Array | None = None) -> float
         high = parted[place + 1 :].min() if share else low
     else:
         order = np.argsort(values)
-        places = np.searchsorted(np.cumsum(frequencies[order]), [below, below + 1], side="right")
+        wanted = np.array([below, below + 1]) + _ROUNDING * size
+        places = np.searchsorted(np.cumsum(frequencies[order]), wanted, side="right")
         low, high = values[order.take(places, mode="clip")]
     return float(low + share * (high - low))

@@ -22,6 +22,7 @@ def notes_of(fit: Fit) -> list[str]:
     roles = {
         "Weights": [inputs.weights],
         "Frequency weights": [inputs.frequencies],
+        "Sampling weights": [inputs.sampling_weights],
         "Offset": inputs.offsets,
     }
     for role, items in roles.items():
