@@ -89,6 +89,10 @@ class Schema:
             raise FormulaError("The formula has no response.")
         return self.formula.response.label
 
+    def counts(self, rows: Rows) -> Array | None:
+        """Return how much each row counts in an average over the rows, or None if all alike."""
+        return rows.weights if self.inputs.weights_are_counts else rows.repeats
+
     def evaluate(self, chunk: Chunk) -> tuple[Rows, Tally]:
         """Return the usable rows of a chunk of the fitted data."""
         positions, tally = self.inputs.screen(chunk)

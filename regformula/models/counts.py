@@ -157,7 +157,7 @@ def with_zero_model(formula: Formula) -> Needs:
     else:
         main, zero = formula, Formula(None, formula.terms, formula.offsets)
     zero = replace(zero, terms=in_order(zero.terms))
-    return Needs(main, parts={ZERO: zero}, predicts_with=[ZERO])
+    return Needs(main, "counts", parts={ZERO: zero}, predicts_with=[ZERO])
 
 
 def count_estimate(

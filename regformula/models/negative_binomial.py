@@ -19,7 +19,9 @@ from regformula.core.maximum import check_method, maximize
 from regformula.core.predictor import ThroughLink
 from regformula.data.values import Array
 from regformula.design.design import Design
+from regformula.design.needs import Needs
 from regformula.errors import Error
+from regformula.formula.terms import Formula
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
@@ -97,6 +99,10 @@ class NegativeBinomial:
     """The estimator of `negativebinomial`."""
 
     supports = ROW_OPTIONS
+
+    def needs(self, formula: Formula) -> Needs:
+        """Say that the response is counts."""
+        return Needs(formula, "counts")
 
     def fit(
         self, design: Design, method: str = "newton", maxiter: int | None = None, tol: float = 1.0

@@ -21,7 +21,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from scipy.special import betaln, gammaln, xlogy
@@ -82,6 +82,14 @@ class Family:
     def is_binomial(self) -> bool:
         """Whether the response is a proportion."""
         return self.support == (0, 1)
+
+    @property
+    def response_kind(self) -> Literal["numbers", "counts", "trials"]:
+        """How a model of this family reads its response."""
+        if self.is_binomial:
+            return "trials"
+        is_count = self.name.removeprefix("quasi") in ("poisson", "negative_binomial")
+        return "counts" if is_count else "numbers"
 
     def is_natural(self, link: Link) -> bool:
         """Return whether dμ/dη equals V(μ), which shortens the score to y - μ."""

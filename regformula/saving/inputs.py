@@ -62,7 +62,8 @@ def for_new_rows(
         return type(value)(map(renewed, value))
 
     roles = "atoms factors offsets absorbed response weights trials frequencies clusters groups"
-    present = [r for r in (*roles.split(), "numbers", "on_request") if getattr(inputs, r)]
+    further = ("numbers", "on_request", "sampling_weights")
+    present = [role for role in (*roles.split(), *further) if getattr(inputs, role)]
     labelled = {*needed.all, inputs.response}
     columns_in_use = {*needed.columns, *(inputs.panel.columns if inputs.panel else ())}
     slim = replace(

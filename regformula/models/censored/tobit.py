@@ -97,7 +97,7 @@ class Tobit:
     def needs(self, formula: Formula) -> Needs:
         """Take out the clusters."""
         formula, clusters = take_special(formula, "cluster")
-        return Needs(formula, clusters=clusters)
+        return Needs(formula, "limited", clusters=clusters)
 
     def read(self, rows: Rows) -> tuple[Array, Array]:
         """Return the response within its limits, and on which side it is censored."""

@@ -84,7 +84,7 @@ class GLM:
 
     def needs(self, formula: Formula) -> Needs:
         """Return the needs: a binomial response may be successes and failures."""
-        return Needs(formula, "trials" if self.family.is_binomial else "numbers")
+        return Needs(formula, self.family.response_kind)
 
     def fit(
         self,
