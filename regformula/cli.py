@@ -152,9 +152,7 @@ def _data(name: str) -> Any:
 
 def _run(args: argparse.Namespace) -> str:
     options = {
-        k: v
-        for k in (*_OWNERS, *WEIGHTS, "subset", "panel")
-        if (v := getattr(args, k)) is not None
+        k: v for k in (*_OWNERS, *WEIGHTS, "subset", "panel") if (v := getattr(args, k)) is not None
     }
     model = args.model or next((_OWNERS[k][0] for k in _OWNERS if k in options), "ols")
     for option in options.keys() & _OWNERS:

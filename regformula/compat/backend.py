@@ -149,7 +149,7 @@ class Statsmodels:
     def arguments_for(self, design: Design) -> dict[str, Any]:
         """Return the class's keywords: those given, and a design's weights and offset."""
         inputs = design.schema.inputs
-        given = {"weights": inputs.weights, "offset": inputs.offsets}
+        given = {"weights": inputs.weights or inputs.sampling_weights, "offset": inputs.offsets}
         arrays = {k: getattr(design, role) for role, k in self.arguments.items() if given[role]}
         if twice := arrays.keys() & self.model_options.keys():
             raise Error(f"{listing(twice)} is given to both the model and the estimator. Keep one.")

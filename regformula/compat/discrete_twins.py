@@ -27,7 +27,7 @@ _BY_DIFFERENCES = 4
 def if_comparable(twin: Twin, design: Design, working: Working) -> Capability:
     """Return a twin, or the reason why statsmodels cannot make this fit."""
     inputs = design.schema.inputs
-    if inputs.weights or inputs.frequencies:
+    if inputs.weightings:
         return Lacks(Twin, "statsmodels has this model only without weights. Repeat the rows.")
     if working.is_separated:
         reason = "Some estimates are at the edge of their range, which statsmodels cannot reach."

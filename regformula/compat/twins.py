@@ -30,7 +30,7 @@ class LeastSquaresTwin(Twin):
         import statsmodels.api as sm
 
         inputs = fit.schema.inputs
-        return sm.GLM if inputs.frequencies else sm.WLS if inputs.weights else sm.OLS
+        return sm.GLM if inputs.frequencies else sm.WLS if inputs.weightings else sm.OLS
 
     def response(self, fit: Fit) -> Array:
         """Return the response less its offset, and less what absorbed factors explain."""
@@ -47,7 +47,7 @@ class LeastSquaresTwin(Twin):
         if fit.schema.inputs.frequencies:
             return _weights(fit)
         has_constant = bool(fit.statistic("k_constant")) and not fit.working.main.absorbed
-        weights = {"weights": fit.design.weights} if fit.schema.inputs.weights else {}
+        weights = {"weights": fit.design.weights} if fit.schema.inputs.weightings else {}
         return {"hasconst": has_constant, **weights}
 
     def results(self, fit: Fit, model: Any, **covariance: Any) -> Any:

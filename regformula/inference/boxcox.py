@@ -47,7 +47,7 @@ class PowerProfile:
                 "needs it positive. Add a constant to it, or use a GLM."
             )
         self._logs = np.log(self._rows.response)
-        self._log_mean = float(np.average(self._logs, weights=self._rows.frequencies))
+        self._log_mean = float(np.average(self._logs, weights=self._rows.repeats))
         self.at = cache(self._log_likelihood)
         bounds = (-LARGEST_POWER, LARGEST_POWER)
         found = minimize_scalar(

@@ -99,5 +99,7 @@ def _deviations(design: Design) -> Array:
     sums, total = design.reduce(lambda b: (values(b) @ b.weights, b.weights.sum()), wide=True)
     means = (sums / total)[:, None]
     squares = design.reduce(lambda b: (values(b) - means) ** 2 @ b.weights, wide=True)
-    deviations = np.sqrt(squares / total * design.nobs / (design.nobs - 1))
+    # Each trial is an observation, as it would be in a row of its own.
+    nobs = max(design.nobs, total) if design.schema.inputs.weights_are_counts else design.nobs
+    deviations = np.sqrt(squares / total * nobs / (nobs - 1))
     return np.where(deviations > _CONSTANT * np.abs(means[:, 0]), deviations, 0.0)

@@ -38,6 +38,9 @@ from regformula.expressions.nodes import blaming
 from regformula.formula.terms import Term
 from regformula.inference.block_sums import Shares
 
+# The relative difference within which two columns of weights are one, even in single precision.
+_SAME = 1e-6
+
 
 @dataclass(frozen=True, eq=False)
 class FittedData:
@@ -175,23 +178,15 @@ class FittedData:
 
     @cached
     def counts(self) -> Array:
-        """How many observations each row stands for: its frequency times its trials."""
-        rows = self.rows
-        may_be_trials = rows.weights is not None and rows.trials is None
-        if may_be_trials and self.fit.conventions.event and (rows.response % 1).any():
-            # A response of proportions has its trials as weights.
-            return np.asarray(rows.weights, dtype=float)
-        counts = np.ones(rows.size)
-        for repeats in (rows.frequencies, rows.trials):
-            if repeats is not None:
-                counts *= repeats
-        return counts
+        """How many observations each row stands for, as the fit counts them."""
+        counts = self.schema.counts(self.rows)
+        return np.ones(self.rows.size) if counts is None else counts
 
     def shares(
         self, by: Sequence[str], weights: str | ArrayLike | None
     ) -> tuple[Shares, list[dict[str, Any]]]:
         """Return each row's share in the average of its group, and the groups' values of ``by``."""
-        counts = self.counts if weights is None else self.counts * self._weights(weights)
+        counts = self.counts if weights is None else self._counts_with(self._weights(weights))
         if not by:
             return Shares(counts / counts.sum()), [{}]
         codes, groups = np.zeros(self.rows.size, dtype=np.intp), [dict[str, Any]()]
@@ -207,6 +202,17 @@ class FittedData:
         if not totals.all():
             raise DataError(f"The weights are all zero where {groups[totals.argmin()]}.")
         return Shares(counts / totals[codes], codes, len(groups)), groups
+
+    def _counts_with(self, weights: Array) -> Array:
+        """Return the counts times further weights, unless the fit counts those already."""
+        rows = self.rows
+        counted = [self.counts, rows.frequencies, rows.trials, rows.sampling_weights]
+        if self.schema.inputs.weights_are_counts and rows.repeats is not None:
+            counted.append(self.counts / rows.repeats)
+        for own in counted:
+            if own is not None and np.allclose(weights / weights.sum(), own / own.sum(), _SAME, 0):
+                return self.counts
+        return np.asarray(self.counts * weights)
 
     def _weights(self, weights: Any) -> Array:
         if isinstance(weights, str):

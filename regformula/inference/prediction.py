@@ -223,7 +223,7 @@ class Prediction:
         self._on_link_scale = self._estimate(points)
         self._weights: Array | float = 1.0
         if weights is None and data is None and fit.schema.inputs.weights:
-            repeats = fit.design.held("A weighted interval").frequencies
+            repeats = fit.design.held("A weighted interval").repeats
             weights = fit.design.weights / (1 if repeats is None else repeats)
         if weights is not None:
             self._weights = _new_weights(weights, data, self._index)

@@ -19,6 +19,7 @@ from regformula.errors import Error, closest
 from regformula.inference import partial, prediction, shapes
 from regformula.inference.covariance import with_covariance
 from regformula.inference.residuals import kinds_of
+from regformula.inference.survey import LIKELIHOOD_STATISTICS, NO_LIKELIHOOD
 
 # statsmodels' names for what has another name here.
 _RENAMED = {
@@ -62,6 +63,8 @@ class Attributes(Statistics):
         return AttributeError(f"This {kind} fit has no {name}. {hint}")
 
     def _nearest(self, name: str) -> str:
+        if name in LIKELIHOOD_STATISTICS and self._fit.schema.inputs.sampling_weights:
+            return NO_LIKELIHOOD
         kin = LABELS[name].kin if name in LABELS else None
         others = [other for other, label in LABELS.items() if kin and label.kin == kin]
         for other in [*others, "deviance", "scale"] if kin else ():

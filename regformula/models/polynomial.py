@@ -21,6 +21,7 @@ from regformula.design.design import Design
 from regformula.errors import Error, FormulaError, choose
 from regformula.formula.terms import Formula, Term, Variable, power, term_key
 from regformula.inference.leverage import leverage, room_left
+from regformula.inference.survey import as_sample
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
@@ -85,6 +86,10 @@ class Polynomial:
         """Estimate the coefficients."""
         if not isinstance(self.degree, str):
             return _estimate_of(_fit(design, int(self.degree)), int(self.degree))
+        if design.schema.inputs.sampling_weights and self.degree != "loocv":
+            raise Error(
+                f'With sampling weights there is no {self.degree.upper()}. Use degree="loocv".'
+            )
         fits = self._candidates(design)
         table = pd.DataFrame(map(_criteria, fits), pd.RangeIndex(1, len(fits) + 1, name="degree"))
         scores = table[self.degree].fillna(np.inf)
@@ -93,6 +98,7 @@ class Polynomial:
         is_whole = (table["df_resid"] % 1 == 0).all()
         shown = table.astype({"df_resid": int}) if is_whole else table
         shown = shown.set_axis(_HEADINGS, axis=1).rename(index={best: f"{best} (chosen)"})
+        shown = shown.dropna(axis=1, how="all") if design.schema.inputs.sampling_weights else shown
         estimate = _estimate_of(fits[best - 1], best)
         return replace(
             estimate,
@@ -116,7 +122,7 @@ class Polynomial:
 
 
 def _fit(design: Design, degree: int) -> Fit:
-    return Fit.of(LeastSquares(), design.with_formula(expand(design, degree)))
+    return as_sample(Fit.of(LeastSquares(), design.with_formula(expand(design, degree))))
 
 
 def _estimate_of(fit: Fit, degree: int) -> Estimate:

@@ -52,7 +52,8 @@ class EffectMethods:
         comparison : {"difference", "ratio", "odds_ratio"}
             How two averages are compared. For a ratio, a number is raised by 1.
         weights : str or array_like, optional
-            Weights for the average. Frequencies and trials always count.
+            Further weights for the average. Frequencies, trials and sampling weights always
+            count, and count once even if they are given here again.
         which : str
             The prediction, as in `predict`.
         """
@@ -114,7 +115,7 @@ class EffectMethods:
         by : str or list of str, optional
             Give the means, and compare them, within each level of these columns.
         weights : str or array_like, optional
-            Weights for the average over the rows.
+            Further weights for the average over the rows, as in `slopes`.
         pairwise : bool
             Return the difference of each pair of means instead.
         contrasts : "control" or dict, optional

@@ -34,13 +34,9 @@ from regformula.models.cox.monotone import separation_of
 from regformula.models.cox.sample import Sample
 from regformula.models.cox.search import maximise
 from regformula.models.cox.twin import CoxTwin
-from regformula.numerics.dense import variance_weights
 from regformula.report.equation import LeftSides
 from regformula.report.layout import SummaryLayout
 from regformula.report.plots import Plots
-
-# A weight within this share of a whole number is one, but for rounding.
-_WHOLE = 1e-12
 
 
 @model_function
@@ -189,14 +185,10 @@ def _with_strata_as_factors(formula: Formula) -> Formula:
 
 
 def _conventions(sample: Sample, ties: str) -> Conventions:
-    """Follow R, which takes fractional weights for sampling weights, and so uses the sandwich."""
-    weights = variance_weights(sample.rows)
-    is_fractional = weights is not None and not np.allclose(weights, np.round(weights), _WHOLE, 0)
     strata = sample.design.schema.groups.get("strata")
     within = "" if strata is None else f" within {' and '.join(sorted(map(str, strata.names)))}"
     return Conventions(
         "linear",
-        cov_type="HC0" if is_fractional else None,
         corrects_clusters=False,
         mean="the relative hazard",
         likelihood_of=f"the order of events{within}, with {ties.capitalize()}'s ties",

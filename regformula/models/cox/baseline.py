@@ -87,6 +87,11 @@ class Baseline(SurvivalCurves):
             strata, ends = codes[witnesses], np.full(int(codes.max()) + 1, -np.inf)
             np.maximum.at(ends, codes, sample.rows.response)
         hazard, variance, slope = risks.relative_hazard()
+        if (sampling := sample.rows.sampling_weights) is not None:
+            # An event that stands for w others adds w² to the variance, where w repeats add w.
+            weights = sample.likelihood.weights[sets.events]
+            squares = np.bincount(sets.event_times, weights * sampling[sets.events])
+            variance = variance * squares / np.bincount(sets.event_times, weights)
         return cls(
             times=follow_up.clock[sets.ticks],
             strata=strata,

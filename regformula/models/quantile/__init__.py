@@ -202,7 +202,7 @@ def _prsquared(dense: Dense, q: float, vertex: Vertex) -> float:
     """Return the share of a constant's loss that the fit removes (Koenker and Machado 1999)."""
     rows = dense.rows
     if variance_weights(rows) is None:
-        constant = quantile(dense.y, q, rows.frequencies)
+        constant = quantile(dense.y, q, rows.repeats)
     else:
         constant = float(np.quantile(dense.y, q, weights=rows.weights, method="inverted_cdf"))
     null = _loss(times(rows.weights, dense.y - constant), q)

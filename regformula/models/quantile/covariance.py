@@ -56,7 +56,7 @@ class Densities:
     ) -> Densities:
         """Estimate the densities. The vertices' residuals include the frequencies."""
         rows, nobs = dense.rows, dense.factors.design.nobs
-        frequencies = rows.frequencies
+        frequencies = rows.repeats
         centred = dense.y - np.average(dense.y, weights=rows.weights)
         squares = times(frequencies, times(variance_weights(rows), centred) ** 2)
         deviation = float(np.sqrt(squares.sum() / nobs))

@@ -105,7 +105,7 @@ class Robust:
         if start_scale is not None and not 0 < start_scale < np.inf:
             raise Error(f"start_scale must be a positive number, not {start_scale}.")
         dense = Dense.of(design, "A robust linear model")
-        factors, frequencies = dense.factors, dense.rows.frequencies
+        factors, frequencies = dense.factors, dense.rows.repeats
         df_resid = design.nobs - len(factors.root)
         if df_resid <= 0:
             raise DataError("A robust linear model needs more rows than coefficients.")
@@ -240,11 +240,11 @@ class RobustScores(Scores):
         return np.asarray(resid / (self.scale or np.inf))
 
     def weights(self, fit: Fit, block: Block) -> Array:
-        """Return s ψ(z), times the root of the weight and the frequency."""
+        """Return s ψ(z), times the root of the variance weight, and the repeats."""
         scores = self.scale * self.norm.psi(self.standardised(fit, block))
         if (weights := variance_weights(block.rows)) is not None:
             scores *= np.sqrt(weights)
-        return np.asarray(times(block.rows.frequencies, scores)[None])
+        return np.asarray(times(block.rows.repeats, scores)[None])
 
     def bread(self, fit: Fit) -> Array:
         """Return A⁻¹."""
