@@ -33,10 +33,10 @@ class Kind:
     tolerance: float = 1e-6
 
 
-MIXED = {"tolerance": 2e-4}
+MIXED = {"tolerance": 2e-4, "refuses": ("sampling_weights",)}
 KINDS = {
     "ols": Kind(rf.ols, "y ~ {}"),
-    "wls": Kind(rf.wls, "y ~ {}", {"weights": "w"}),
+    "wls": Kind(rf.wls, "y ~ {}", {"var_weights": "w"}),
     "absorbed ols": Kind(rf.ols, "y ~ {} | site + wave"),
     "partitioned": Kind(rf.partitioned, "y ~ {}", {"controls": "v"}),
     "polynomial": Kind(rf.polynomial, "y ~ {}", terms=("x + treated:g + g",)),
@@ -98,7 +98,7 @@ def draw(name, seed):
     kind = KINDS[name]
     random = np.random.RandomState([seed, *name.encode()])
     keywords = dict(kind.keywords)
-    for keyword, column in {"weights": "w", "offset": "shift"}.items():
+    for keyword, column in {"var_weights": "w", "offset": "shift"}.items():
         if random.rand() < 0.4 and keyword not in kind.refuses:
             keywords[keyword] = column
     data = table(random)

@@ -72,7 +72,7 @@ def frequencies(plain):
 def grouped_counts(plain):
     if not plain.formula.startswith("event"):
         return None
-    plain = plain.with_keywords(weights=None)
+    plain = plain.with_keywords(var_weights=None)
     trials = plain.data.loc[plain.data.index.repeat(plain.data.repeats)]
     is_flipped = np.random.RandomState(0).rand(len(trials)) < 0.25
     trials = trials.assign(event=np.where(is_flipped, 1 - trials.event, trials.event))
@@ -83,6 +83,46 @@ def grouped_counts(plain):
     corrected_by_n = r"^(clusters|two-way clusters|clustered anova)"
     differ = f"{by_unit}|{corrected_by_n}|Overdispersion|/(df_resid|(resid_)?deviance|aic|bic|llf)$"
     return Pair(replace(plain, data=trials), replace(plain, formula=formula, data=grouped), differ)
+
+
+def proportions(plain):
+    if not (pair := grouped_counts(plain)):
+        return None
+    counts = pair.second
+    formula = counts.formula.replace("cbind(events, repeats - events)", "I(events / repeats)")
+    return Pair(counts, replace(counts, formula=formula).with_keywords(weights="repeats"))
+
+
+# Sampling weights
+
+
+def sampled(plain, weights):
+    return plain.with_keywords(var_weights=None, sampling_weights=weights)
+
+
+def scale_of_sampling_weights(plain):
+    if "sampling_weights" in plain.kind.refuses:
+        return None
+    return Pair(sampled(plain, "w"), sampled(plain, "1234.5 * w"))
+
+
+def fractional_weights(plain):
+    is_measured = re.match("(y|time) ~", plain.formula)
+    if is_measured or "sampling_weights" in plain.kind.refuses:
+        return None
+    return Pair(sampled(plain, "w"), plain.with_keywords(var_weights=None, weights="w"))
+
+
+def sampled_frequencies(plain):
+    return None if "sampling_weights" in plain.kind.refuses else frequencies(sampled(plain, "w"))
+
+
+def sampled_chunks(plain):
+    if "sampling_weights" in plain.kind.refuses or absorbs(plain):
+        return None
+    if plain.kind.function in (rf.coxph, rf.quantreg, rf.rlm):
+        return None
+    return chunks(sampled(plain, "w"))
 
 
 # Absorbed factors
@@ -169,7 +209,7 @@ def reference_level(plain):
 
 def unused_rows(plain):
     """Add wild rows, which a missing value, the subset and a weight of 0 leave out."""
-    plain = plain.with_keywords(weights="w")
+    plain = plain.with_keywords(var_weights="w")
     wild = plain.data.iloc[:30].assign(x=lambda d: 9 * d.x, y=-50.0, town=99)
     wild = wild.set_axis(range(1000, 1030))
     wild.loc[1000:1009, "x"] = np.nan
@@ -223,7 +263,7 @@ def backend(plain):
         return None
     model_class, options = classes[plain.kind.function]
     if model_class is not sm.WLS:
-        plain = plain.with_keywords(weights=None)
+        plain = plain.with_keywords(var_weights=None)
     if model_class in (sm.WLS, sm.RLM):
         plain = plain.with_keywords(offset=None)
     estimator = rf.Statsmodels(model_class, **options)
@@ -241,6 +281,11 @@ PAIRS = [
     recoding,
     frequencies,
     grouped_counts,
+    proportions,
+    scale_of_sampling_weights,
+    fractional_weights,
+    sampled_frequencies,
+    sampled_chunks,
     dummies,
     redundant_factor,
     units,
