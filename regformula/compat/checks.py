@@ -15,7 +15,6 @@ from regformula.core.capabilities import Scores
 from regformula.core.fit import Fit
 from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
-from regformula.inference.covariance import with_covariance
 from regformula.numerics.algebra import quadratic_forms
 from regformula.numerics.factorization import factorize
 from regformula.numerics.families import family_of
@@ -131,7 +130,9 @@ class _Comparison:
                 f"statsmodels has no equal of these {covariance.name} errors (in a GLM ours follow "
                 "R's sandwich, and with absorbed factors fixest), so the classical ones are checked"
             )
-            self.fit = with_covariance(fit, use_t=covariance.use_t)
+            self.fit = replace(
+                fit, covariance=replace(fit.own_covariance(), use_t=covariance.use_t)
+            )
         elif arguments and covariance.use_t:
             self._depart("tests use t, so statsmodels was given use_t=True")
         self.arguments = arguments or {}

@@ -111,7 +111,7 @@ def overidentification(stages: TwoStages, fit: Fit) -> Check | None:
     columns = data.z.combined(surplus)
     regression = Auxiliary(data, columns, np.eye(rank), effects, residuals, True, stages.ssr)
     options = covariance_like(fit)
-    if options["cov_type"].startswith("HC"):
+    if options["cov_type"].startswith(("HC", "survey")):
         options = {"cov_type": "HC0"}
     elif options["cov_type"].startswith("CR"):
         options = {"cov_type": "cluster", "use_correction": False}
