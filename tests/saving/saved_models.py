@@ -1,11 +1,14 @@
 """One fit of each kind, and the files that every later version must open.
 
-Run this to write the files that are missing. ``--all`` writes them all again, which is right only
-while their format version is unreleased.
+At a release, run this to write a file of each fit, and beside it the answers that it gives. What
+exists is never written again: the files of version 1, and their answers, are those of 0.2.0.
 """
 
-import sys
+import contextlib
+import datetime
+import json
 import warnings
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +16,11 @@ import pandas as pd
 import statsmodels.api as sm
 
 import regformula as rf
+from regformula.expressions.contrasts import Custom
 from regformula.saving.file import VERSION
 
 FILES = Path(__file__).with_name("files")
+ANSWERS = Path(__file__).with_name("answers")
 
 
 def make_data(n=180):
@@ -43,6 +48,36 @@ def make_data(n=180):
 
 DATA = make_data()
 PANEL = ("id", "year")
+KNOTS = np.array([-0.5, 0.5])
+WEIGHTS = {"a": 1.0, "b": 4.0, "c": 9.0}
+DATA = DATA.assign(
+    date=[datetime.date(2020, 1, 1 + k) for k in DATA.k],
+    money=[Decimal(int(k)) / 4 for k in DATA.k],
+    month=pd.PeriodIndex([f"2020-{k + 1}" for k in DATA.k], freq="M"),
+    local=DATA.day.dt.tz_convert("Europe/Paris"),
+    wait=pd.to_timedelta(DATA.t, "h"),
+    bins=pd.cut(DATA.u, 3),
+    small=DATA.u.astype("float32"),
+    **{"a b": DATA.g + "é\n"},
+)
+NEW = DATA.iloc[18:45]
+
+TERMS = {
+    "splines": "ns(x, 3) + cr(z, df=3, constraints='center') + cc(u, df=3) + bs(w, knots=KNOTS)",
+    "powers": "poly(x, z, degree=2) + poly(u, 2, raw=TRUE) + center(w) + standardize(t) + c^2",
+    "contrasts": "C(g, Helmert) + C(k, Poly) + C(m, Diff)"
+    " + C(year, contr.sum) + C(e, Treatment(1))",
+    "custom": "C(g, [[1, 0], [0, 2], [-1, -1]]) + relevel(m, 'mid') + ordered(k) + factor(e)",
+    "bins": "pd.cut(x, 3) + pd.qcut(z, 3) + cut(u, c(0, 2, Inf)) + interaction(g, e)",
+    "types": "as.numeric(m) + as.integer(u) + as.numeric(x) + k.astype(str) + e.astype(float)",
+    "methods": "g.map(WEIGHTS) + x.clip(0) + np.where(z > 0, z, 0) + I(k %in% 1:2) + np.log(u)",
+    "indicators": "i(year, i.g, ref=0) + i(k) + cbind(x, z)",
+    "times": "local + wait + local.dt.month + I(day > median(day))",
+    "dates": "C(date) + bins + small + `a b`",
+    "months": "C(month) + I(day - min(day))",
+    "money": "C(money) + C(t > 3)",
+    "precise": "x + I(x + 1e-9 * z) + I(w + 1e9) + poly(u, 8, raw=TRUE)",
+}
 
 # Each name starts with that of its model function.
 FITS = {
@@ -56,6 +91,17 @@ FITS = {
         " + i(k, y, ref=0) + I(c - mean(c)) + offset(z / 10)",
         d,
     ).fit(),
+    "ols-cr2-pairs": lambda d: rf.ols("y ~ x + z", d).fit(cov_type="CR2", cluster=d.index // 2),
+    "ols-codings": lambda d: rf.ols(
+        "y ~ C(g, Sum('a')) + C(k, Helmert()) + C(m, Diff()) + C(e, Poly()) + C(year, contr.sum(9))"
+        " + C(b, CUSTOM)",
+        d,
+        env={"CUSTOM": Custom([[-1.0], [2.0]])},
+    ).fit(),
+    **{
+        f"ols-{name}": lambda d, terms=terms: rf.ols(f"y ~ {terms}", d).fit()
+        for name, terms in TERMS.items()
+    },
     "wls": lambda d: rf.wls("y ~ x", d, weights="u").fit(),
     "partitioned": lambda d: rf.partitioned("y ~ x", d, controls="g + log(u)").fit(),
     "polynomial": lambda d: rf.polynomial("y0 ~ x", d, degree="bic").fit(),
@@ -94,8 +140,50 @@ def fit(name):
         return FITS[name](DATA)
 
 
+def answers(result, new=NEW):
+    """Return all that needs no rows, by name."""
+    fit, size = result._fit, len(result.tidy())
+    tested = np.eye(size)[np.isfinite(fit.params)][-2:]
+    found = {"tidy": result.tidy(), "cov": result.cov_params(), "glance": result.glance()}
+    # Where each test has its own degrees of freedom, these may need the rows.
+    with contextlib.suppress(rf.DataError):
+        found["t"] = result.t_test(tested.sum(axis=0)).pvalue
+        found["joint"] = result.wald_test(tested).pvalue
+    for which in fit.predictors:
+        found[which] = result.predict(new, which)
+        if "t" in found and not fit.working.main.absorbed:
+            found[f"{which} intervals"] = result.get_prediction(new, which=which).summary_frame()
+    if "random_effects" in fit.estimate.statistics:
+        found["groups"], found["cov_re"] = result.predict(new, groups=True), result.cov_re
+        found["effects"], found["variances"] = result.group_effects(), result.variances()
+    if fit.schema.censoring:
+        found["survival"] = result.survival(new[:3], [1, 2.5])
+    if fit.working.main.absorbed:
+        found |= result.fixed_effects
+    return {name: pd.DataFrame(v if np.ndim(v) else [v]) for name, v in found.items()}
+
+
+def as_json(table):
+    """Return a table's numbers by column and row, to twelve digits."""
+    numbers = table.select_dtypes("number").astype(float)
+    return {
+        "rows": list(map(str, numbers.index)),
+        "columns": {str(k): [float(f"{x:.12g}") for x in column] for k, column in numbers.items()},
+    }
+
+
+def answers_of_file(path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", rf.RegressionWarning)
+        found = answers(rf.load(path), NEW[:6])
+    return {str(name): as_json(table) for name, table in found.items()}
+
+
 if __name__ == "__main__":
     for name in FITS:
         path = FILES / f"{name}.v{VERSION}.json"
-        if "--all" in sys.argv or not path.exists():
+        if not path.exists():
             fit(name).save(path)
+        if not (ANSWERS / path.name).exists():
+            text = json.dumps(answers_of_file(path), separators=(",", ":"))
+            (ANSWERS / path.name).write_text(text + "\n")
