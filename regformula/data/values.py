@@ -211,6 +211,13 @@ def as_float(value: Value) -> Array:
     return np.asarray(np.ma.filled(value.astype(np.float64), np.nan))
 
 
+def as_stored(numbers: Any, column: Value) -> Any:
+    """Return numbers as a column would store them: in float32, 0.1 is 0.10000000149."""
+    if type(column) is not np.ndarray or column.dtype.kind != "f":
+        return numbers
+    return np.asarray(numbers, dtype=column.dtype).astype(np.float64)[()]
+
+
 def as_factor(value: Value) -> Factor:
     """Return a value as labels, one level for each distinct number or time."""
     if isinstance(value, Factor):

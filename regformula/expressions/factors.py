@@ -18,12 +18,19 @@ from regformula.data.values import (
     Value,
     as_factor,
     as_float,
+    as_stored,
     from_pandas,
     label_array,
 )
 from regformula.errors import DataError, FormulaError
 from regformula.expressions import contrasts
-from regformula.expressions.levels import check_known, plain_text, positions_in, recode
+from regformula.expressions.levels import (
+    check_known,
+    plain_text,
+    positions_in,
+    recode,
+    stored_label,
+)
 from regformula.expressions.nodes import Apply, Constant, Function, Node
 from regformula.expressions.operations import combine, whole_number
 from regformula.expressions.sample import Sample
@@ -50,7 +57,7 @@ def _with_levels(factor: Factor, levels: Any) -> Factor:
     declared = label_array(combine(levels))
     if len(set(declared)) < len(declared):
         raise FormulaError("levels= repeats a level")
-    codes = recode(factor, declared)
+    codes = recode(factor, label_array([stored_label(v, factor.levels) for v in declared]))
     if (positions_in(declared, factor) < 0).all():
         # R matches levels as text, so c("4", "6") finds the numbers 4 and 6.
         as_text = replace(factor, levels=label_array([plain_text(v) for v in factor.levels]))
@@ -238,7 +245,7 @@ def _interval_labels(edges: Array, fewest: int, right: bool, include_lowest: boo
 def _cut_into(
     value: Value, edges: Array, labels: Any, right: bool, include_lowest: bool, ordered: bool
 ) -> Value:
-    x = as_float(value)
+    x, edges = as_float(value), as_stored(edges, value)
     codes = np.searchsorted(edges, x, side="left" if right else "right") - 1
     if include_lowest:
         codes[x == edges[0 if right else -1]] = 0 if right else len(edges) - 2
@@ -275,4 +282,10 @@ def _check_precision(options: dict[str, Any]) -> None:
 
 @named("transform.pandas-bins")
 def _pandas_bins(value: Value, options: dict[str, Any]) -> Value:
-    return from_pandas(pd.cut(pd.Series(as_float(value)), **options))
+    x = as_float(value)
+    if not isinstance(options["bins"], pd.IntervalIndex):
+        # The edges name the bins, so they stay, and a float32 that stands for one is moved to it.
+        for edge in options["bins"]:
+            if (stored := as_stored(edge, value)) != edge:
+                x = np.where(x == stored, edge, x)
+    return from_pandas(pd.cut(pd.Series(x), **options))

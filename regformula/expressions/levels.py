@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from regformula.data.values import Array, Factor, label_array
+from regformula.data.values import Array, Factor, as_stored, label_array
 from regformula.errors import DataError, listing
 from regformula.expressions.disguises import check_are_labels
 
@@ -88,9 +88,17 @@ def find_level(levels: Array, wanted: Any) -> int:
     known = levels.tolist()
     if wanted in known:
         return int(known.index(wanted))
+    # The levels of a float32 column have been widened by now.
+    if (narrow := stored_label(wanted, np.empty(0, np.float32))) in known:
+        return int(known.index(narrow))
     if plain_text(wanted) in (texts := [plain_text(level) for level in known]):
         return texts.index(plain_text(wanted))
     raise DataError(f"{wanted!r} is not among the levels in the fitted rows: {listing(known)}")
+
+
+def stored_label(label: Any, levels: Array) -> Any:
+    """Return a typed label in the precision of some levels, so that 0.1 finds its float32."""
+    return float(as_stored(label, levels)) if isinstance(label, float) else label
 
 
 def plain_text(level: Any) -> str:

@@ -19,6 +19,7 @@ from regformula.data.values import (
     Value,
     as_factor,
     as_float,
+    as_stored,
     concatenate,
     from_array,
     from_pandas,
@@ -29,7 +30,7 @@ from regformula.data.values import (
     to_pandas,
 )
 from regformula.errors import DataError, FormulaError, listing
-from regformula.expressions.levels import plain_text
+from regformula.expressions.levels import plain_text, stored_label
 
 TIMES = (pd.Series, datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
 # As in R, the end of seq(0, 0.3, 0.1) counts although 0.3 / 0.1 rounds to just under 3.
@@ -50,6 +51,14 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     ">=": operator.ge,
     "==": operator.eq,
     "!=": operator.ne,
+}
+_COMPARING_UFUNCS = {
+    np.less: "<",
+    np.less_equal: "<=",
+    np.greater: ">",
+    np.greater_equal: ">=",
+    np.equal: "==",
+    np.not_equal: "!=",
 }
 
 
@@ -90,6 +99,8 @@ def as_date(value: Any) -> Any:
 
 def _comparable(value: Any, beside: Any) -> Any:
     """Return a side of a comparison. Widening would merge large IDs, and part float32 from 0.2."""
+    if isinstance(value, (float, np.floating)):
+        value = float(as_stored(value, beside))
     is_exact = [isinstance(v, (int, float)) or type(v) is np.ndarray for v in (value, beside)]
     return value if all(is_exact) else numbers(value)
 
@@ -167,6 +178,7 @@ def _compare_levels(test: Callable[[Any, Any], Any], factor: Factor, label: Any)
     levels = factor.levels.tolist()
     if factor.kind != "text" and label in (texts := list(map(plain_text, levels))):
         label = levels[texts.index(label)]
+    label = stored_label(label, factor.levels)
     if factor.ordered and label in levels:
         return np.asarray(test(np.arange(len(levels)), levels.index(label)))
     _check_comparable(levels, [label])
@@ -194,7 +206,7 @@ def member(value: Any, options: Any) -> Value:
     factor = as_factor(value)
     levels = factor.levels.tolist()
     _check_comparable(levels, options)
-    wanted = set(options)
+    wanted = {stored_label(option, factor.levels) for option in options}
     found = np.array([level in wanted for level in levels], dtype=bool)
     return logical(factor.spread(found, False), factor.codes < 0)
 
@@ -243,6 +255,8 @@ def elementwise(function: Any, *args: Any) -> Value:
     # One argument too many would be taken for an array to write into.
     if len(args) != function.nin:
         raise FormulaError(f"np.{function.__name__} takes {function.nin} argument(s)")
+    if function in _COMPARING_UFUNCS:
+        return compare(_COMPARING_UFUNCS[function], *args)
     values = [numbers(arg) for arg in args]
     result = function(*values)
     if function in (np.fmax, np.fmin):

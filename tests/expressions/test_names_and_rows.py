@@ -114,3 +114,32 @@ def test_rows_are_never_crossed_with_rows(d):
 def test_the_callers_long_vectors_are_outside_the_budget(d):
     long = pd.Series(np.full(1_100_000, np.e))  # noqa: F841
     close(rf.design_matrix("0 + I(x - np.mean(np.log(long)))", d).iloc[:, 0], d.x - 1)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "I(x > 0.1)",
+        "I(x < -0.1)",
+        "I(1 / 10 < x)",
+        "I(x == limit)",
+        "np.greater(x, 0.1)",
+        "x.between(-0.1, 0.1)",
+        "I(x %in% c(0.1, 0.7))",
+        "x.isin([0.1, -0.1])",
+        "I(C(x) == 0.1)",
+        "C(x, Treatment(0.1))",
+        "factor(x, levels=c(0.7, 0.1, -0.1, 0.3, 0, -0.3))",
+        "cut(x, c(-1, 0.1, 0.3, 0.7))",
+        "pd.cut(x, [-1, 0.1, 0.3, 0.7])",
+    ],
+)
+def test_a_typed_number_is_compared_in_the_precision_of_its_column(term):
+    data, env = pd.DataFrame({"x": [-0.3, -0.1, 0, 0.1, 0.3, 0.7]}), {"limit": np.float64(0.1)}
+    narrow, wide = (rf.design_matrix(term, data.astype(kind), env=env) for kind in ("f4", "f8"))
+    np.testing.assert_array_equal(narrow, wide)
+
+
+def test_a_subset_of_float32():
+    data = pd.DataFrame({"x": [-0.1, 0, 0.1, 0.3], "y": [1, 2, 4, 8]}, dtype="float32")
+    close(rf.ols("y ~ 1", data, subset="x >= -0.1 & x <= 0.1").fit().params, [7 / 3])
