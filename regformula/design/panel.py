@@ -32,6 +32,8 @@ from regformula.formula.terms import Formula, Term, Variable, term_key
 
 # The most lags that one range may stand for.
 _MOST_LAGS = 1000
+# Unless this share of a unit's successive rows are one period apart, the period is not theirs.
+_LEAST_NEIGHBOURS = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +66,11 @@ class Grid:
                 f"position {repeats.min():,}. Remove the repeats, or name a finer unit"
             )
 
+    def gaps(self) -> Array:
+        """Return the periods between each unit's successive times."""
+        gaps = np.diff(self._sorted[1])
+        return np.asarray(gaps[(gaps > 0) & (gaps < MOST_PERIODS)])
+
     def earlier(self, lag: int) -> Array:
         """Return the position of the row that is so many periods before each, or -1."""
         (rows, keys), positions = self._sorted, np.full(len(self.units), -1)
@@ -71,6 +78,39 @@ class Grid:
             found = np.searchsorted(keys, keys - lag).clip(max=len(keys) - 1)
             positions[rows] = np.where(keys[found] == keys - lag, rows[found], -1)
         return positions
+
+
+def place_in_time(units: Array, time: Value) -> tuple[Clock, Grid]:
+    """Return the clock by which the rows of each unit follow one another, and their grid."""
+
+    def have_neighbours(gaps: Array) -> bool:
+        return bool(np.count_nonzero(gaps == 1) >= _LEAST_NEIGHBOURS * len(gaps))
+
+    clock = Clock.of(time)
+    grid = Grid.of(units, clock.periods(time))
+    if have_neighbours(gaps := grid.gaps()):
+        return clock, grid
+    # Longer gaps skip periods, and the very shortest may be due to a moved date.
+    usual = float(np.median(gaps[gaps < 1.5 * np.quantile(gaps, _LEAST_NEIGHBOURS)]))
+    if coarse := clock.coarsened(time, usual):
+        grid = Grid.of(units, coarse.periods(time))
+        if len(grid.gaps()) == len(gaps) and have_neighbours(grid.gaps()):
+            return coarse, grid
+    raise DataError(
+        f"the only period that fits all the times is {clock}, but a unit's rows are mostly "
+        f"{usual:g} or more such periods apart, so hardly any row has a neighbour. Correct any "
+        "stray times, or number the periods in a column, as with dt.year or dt.to_period()"
+    )
+
+
+def _units(nodes: Sequence[Node], chunk: Chunk) -> Array:
+    """Return a code for each row's unit, or -1 if it is missing."""
+    units = np.zeros(chunk.size, dtype=np.int64)
+    for node in nodes:
+        factor = as_factor(evaluate(node, chunk))
+        crossed = pd.factorize(units * len(factor.levels) + factor.codes)[0]
+        units = np.where((units < 0) | (factor.codes < 0), -1, crossed)
+    return units
 
 
 class Lag(NamedTuple):
@@ -90,9 +130,10 @@ class Lag(NamedTuple):
             return value.with_codes(np.where(rows < 0, -1, value.codes[rows]))
         if is_temporal(value) and not self.is_difference:
             return take(value, rows).where(rows >= 0)
-        numbers = as_float(value)
+        # A lag of float32 stays float32, and so compares with 0.1 as its column does.
+        numbers = value if getattr(value, "dtype", None) == np.float32 else as_float(value)
         before = np.where(rows < 0, np.nan, numbers[rows])
-        return numbers - before if self.is_difference else before
+        return as_float(numbers) - before if self.is_difference else before
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,13 +158,8 @@ class Panel:
 
     def grid(self, chunk: Chunk) -> Grid:
         """Return each row's unit and period."""
-        units = np.zeros(chunk.size, dtype=np.int64)
         with blaming("panel="):
-            for node in self.unit:
-                factor = as_factor(evaluate(node, chunk))
-                crossed = pd.factorize(units * len(factor.levels) + factor.codes)[0]
-                units = np.where((units < 0) | (factor.codes < 0), -1, crossed)
-            grid = Grid.of(units, self.clock.periods(evaluate(self.time, chunk)))
+            grid = Grid.of(_units(self.unit, chunk), self.clock.periods(evaluate(self.time, chunk)))
             grid.check_distinct()
         return grid
 
@@ -240,8 +276,9 @@ class PanelResolver(Resolver):
         head = frame.head([*of_unit, *self._time.columns])
         with blaming("panel="):
             *unit, time = map(Learner(frame, head).learn, (*self._unit, self._time))
-            panel = Panel(tuple(unit), time, Clock.of(evaluate(time, head)))
-        grid = panel.grid(head)
+            clock, grid = place_in_time(_units(unit, head), evaluate(time, head))
+            grid.check_distinct()
+        panel = Panel(tuple(unit), time, clock)
         # A lag of a lag was resolved after it, and so finds its column.
         for lag in self._lags.values():
             with blaming(lag.name):

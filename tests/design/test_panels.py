@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
@@ -53,6 +54,57 @@ def test_any_regular_time(states, time):
     res = rf.ols("rate ~ l(unemp, 2)", data, panel=("state", "t")).fit()
     close(res.params, smf.ols("rate ~ before", data).fit().params)
     close(res.predict(data).dropna(), res.fittedvalues)
+
+
+@pytest.mark.parametrize(
+    ("frequency", "moved", "step"),
+    [
+        ("BME", 0, "1 month"),
+        ("BMS", 0, "1 month"),
+        ("WOM-3FRI", 0, "1 month"),
+        ("BQE", 0, "3 months"),
+        ("ME", 1, "1 month"),
+        ("MS", -1, "1 month"),
+        ("YE", 1, "12 months"),
+        ("W", -1, "7 days"),
+        ("4W", 1, "28 days"),
+    ],
+)
+def test_dates_that_keep_their_period_roughly(frequency, moved, step):
+    dates = pd.Series(pd.date_range("2000-01-01", periods=60, freq=frequency))
+    dates[[0, 20]] += pd.Timedelta(days=moved)
+    x, y = np.random.default_rng(0).normal(size=(2, 60)).cumsum(axis=1)
+    data = pd.DataFrame({"x": x, "y": y, "date": dates})
+    options = {"cov_type": "HAC", "cov_kwds": {"maxlags": 4}}
+    res = rf.ols("y ~ x", data, panel="date").fit(**options)
+    theirs = smf.ols("y ~ x", data).fit(**options)
+    close(res.bse, theirs.bse)
+    close(res.diagnostics().statistic["Breusch-Godfrey"], acorr_breusch_godfrey(theirs, 1)[0])
+    assert f"in steps of {step}." in " ".join(res.summary2().notes)
+    with_gap = rf.ols("y ~ l(x)", data.drop(30), panel="date").fit()
+    close(
+        with_gap.params, smf.ols("y ~ x", data.assign(x=data.x.shift()).drop([30, 31])).fit().params
+    )
+    close(with_gap.predict(data[40:]).dropna(), with_gap.fittedvalues.loc[41:])
+
+
+@pytest.mark.parametrize(
+    "time",
+    [
+        lambda d: 10 * d.year + (np.arange(len(d)) == 0),
+        lambda d: pd.to_datetime({"year": d.year, "month": d.index // 7 % 12 + 1, "day": 1}),
+    ],
+    ids=["a stray number", "years that end in different months"],
+)
+def test_times_with_hardly_any_neighbours_are_refused(states, time):
+    with pytest.raises(rf.DataError, match="hardly any row has a neighbour"):
+        rf.ols("rate ~ unemp", states.assign(t=time(states)), panel=("state", "t"))
+
+
+def test_a_lag_of_float32_compares_as_its_column_does():
+    data = pd.DataFrame({"t": range(6), "x": [0.1, 0.2, 0.1, 0.3, 0.1, 0], "y": [0, 1, 5, 2, 7, 3]})
+    res = rf.ols("y ~ I(l(x) > 0.1)", data.astype({"x": "float32"}), panel="t").fit()
+    close(res.params, [2, 4])
 
 
 def test_lags_come_from_all_rows_and_work_everywhere(states):
