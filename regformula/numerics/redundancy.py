@@ -8,6 +8,7 @@ up to zero in every row. Three steps count those.
    of connectedness in an N-way cross classification"). With two factors, what is left are the
    connected sets of levels, each of which has one redundancy.
 2. With more, the rank of what is left comes from a pivoted Cholesky factor, if that is affordable.
+   Parts of the data that share no level, such as regions, can be counted one at a time.
 3. Otherwise each factor loses what it has in common with earlier ones, taken one at a time. That
    is exact for nested factors and for the three of a gravity model. It can miss a relation that
    needs three factors at once, and the rank is then slightly too high.
@@ -27,6 +28,8 @@ from regformula.numerics.dummies import Dummies
 
 # Step 2 takes about a quarter of a second for so many levels beyond the largest factor's.
 _MOST_LEVELS = 2500
+# Unconnected parts are taken together up to about so many levels, which spares calls.
+_BATCH_LEVELS = 400
 # A pivot below this share of its level's rows is rounding error, which is near 1e-13. A true one
 # is at least about 1 / (rows in the level × levels).
 _ZERO_PIVOT = 1e-10
@@ -95,7 +98,35 @@ def _nullity(factors: list[_Factor]) -> int:
         if merged[1] <= factors[i][1] // 2:
             return _nullity([*factors[:i], merged, *factors[i + 1 :]])
     levels = sum(size for _, size in factors[1:])
-    return levels - _schur_rank(factors) if levels <= _MOST_LEVELS else _overlaps(factors)
+    if levels <= _MOST_LEVELS:
+        return levels - _schur_rank(factors)
+    batches = _unconnected_rows(factors)
+    if len(batches) == 1:
+        return _overlaps(factors)
+    return sum(_nullity([_in_rows(factor, rows) for factor in factors]) for rows in batches)
+
+
+def _unconnected_rows(factors: Sequence[_Factor]) -> list[Array]:
+    """Return the positions of the rows, in batches that have no level in common."""
+    parts = factors[0]
+    for factor in factors[1:]:
+        parts = _shared(factor, parts)
+    levels = np.zeros(parts[1], dtype=np.intp)
+    for codes, size in factors[1:]:
+        part_of_level = np.empty(size, dtype=np.intp)
+        part_of_level[codes] = parts[0]
+        levels += np.bincount(part_of_level, minlength=parts[1])
+    # With the largest first, a part that is too large for step 2 is alone in its batch.
+    order, batch_of_part = np.argsort(-levels), np.empty_like(levels)
+    batch_of_part[order] = (np.cumsum(levels[order]) - levels[order]) // _BATCH_LEVELS
+    batches = batch_of_part.take(parts[0])
+    rows = np.argsort(batches, kind="stable")
+    return np.split(rows, np.flatnonzero(np.diff(batches[rows])) + 1)
+
+
+def _in_rows(factor: _Factor, rows: Array) -> _Factor:
+    codes, distinct = pd.factorize(factor[0].take(rows))
+    return codes, len(distinct)
 
 
 def _shared(other: _Factor, factor: _Factor) -> _Factor:

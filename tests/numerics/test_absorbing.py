@@ -73,6 +73,25 @@ def test_a_gravity_model_too_large_to_factorise(monkeypatch):
     assert rank_of(codes) == dense_rank(codes)
 
 
+def test_age_period_and_cohort_within_many_regions():
+    region, age, period = np.indices((280, 5, 5)).reshape(3, -1)
+    x, y = np.random.default_rng(0).normal(size=(2, len(age)))
+    data = {"r": region, "a": age, "t": period, "c": period - age + 4, "x": x, "y": y}
+    in_one = dense_rank([data[name][region == 0] for name in "atc"])
+    assert rf.ols("y ~ x | r^a + r^t + r^c", data).fit().df_resid == 280 * (25 - in_one) - 1
+
+
+def test_unconnected_parts_of_any_size_are_counted_apart(monkeypatch):
+    monkeypatch.setattr(redundancy, "_MOST_LEVELS", 40)
+    monkeypatch.setattr(redundancy, "_BATCH_LEVELS", 15)
+    random = np.random.default_rng(0)
+    for _ in range(10):
+        part = random.integers(12, size=300)
+        age, period = random.integers(2 + part % 5, size=(2, 300))
+        codes = [part * 12 + c for c in (age, period, period - age + 5)]
+        assert rank_of(codes) == dense_rank(codes)
+
+
 def test_a_row_that_breaks_a_relation_of_three_factors_has_no_prediction(units):
     res, known = rf.ols("y ~ x | id + t + age", units).fit(), units.iloc[[3, 100]]
     close(res.predict(known), res.fittedvalues[known.index])
