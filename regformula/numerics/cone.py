@@ -21,16 +21,40 @@ exponential families and directions of recession".
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from regformula.data.values import Array
+from regformula.errors import ConvergenceError
 
 # Rays are rounded to this many decimals, so that those equal up to rounding error are equal.
 _DECIMALS = 10
 # Ten times the feasibility tolerance of HiGHS, which solves the programmes.
 _FEASIBILITY = 1e-6
+# HiGHS's methods in the order that they are tried, each with whether it presolves.
+_METHODS = (("highs-ds", True), ("highs-ds", False), ("highs-ipm", True), ("highs-ipm", False))
+
+
+def minimise_over_cone(cost: Array, rays: Any, bounds: Any, **options: float) -> Any:
+    """Return SciPy's solution of: minimise cost·d subject to ``rays @ d >= 0`` and some bounds.
+
+    The bounds must allow d = 0 and keep the minimum finite. Any failure is then numerical, and
+    says nothing of the cone, so another method is tried.
+    """
+    from scipy.optimize import linprog
+
+    zeros = np.zeros(rays.shape[0])
+    for method, presolve in _METHODS:
+        settings = {"presolve": presolve, **options}
+        result = linprog(cost, -rays, zeros, bounds=bounds, method=method, options=settings)
+        if result.success:
+            return result
+    raise ConvergenceError(
+        "Some estimates may be infinite, but the linear programme that decides it failed. Look "
+        "for terms that predict some rows almost perfectly, and simplify them."
+    )
 
 
 def normalised(vectors: Array) -> Array:
@@ -66,18 +90,15 @@ class Cone:
     @classmethod
     def of(cls, rays: Array) -> Cone:
         """Find the direction, by maximising Σ s subject to R d ≥ s and 0 ≤ s ≤ 1."""
-        from scipy.optimize import linprog
-
         count, size = rays.shape
         if not count:
             return cls(rays, np.zeros(size))
-        result = linprog(
+        result = minimise_over_cone(
             np.concatenate([np.zeros(size), -np.ones(count)]),
-            A_ub=sparse.hstack([sparse.csr_array(-rays), sparse.eye_array(count)]),
-            b_ub=np.zeros(count),
+            sparse.hstack([sparse.csr_array(rays), -sparse.eye_array(count)]),
             bounds=[(None, None)] * size + [(0, 1)] * count,
         )
-        return cls(rays, result.x[:size] if result.success else np.zeros(size))
+        return cls(rays, result.x[:size])
 
     @property
     def separates(self) -> bool:
@@ -109,14 +130,12 @@ class Cone:
 
         Minimising v·d proves the answer for one of them, and the proof serves for many others.
         """
-        from scipy.optimize import linprog
-
         known = {ray.tobytes() for ray in self.rays}
         holds = np.array([vector.tobytes() in known for vector in vectors])
         undecided = np.flatnonzero(~holds)
         while len(undecided):
             first, others = undecided[0], undecided[1:]
-            lowest = linprog(vectors[first], -self.rays, np.zeros(len(self.rays)), bounds=(-1, 1))
+            lowest = minimise_over_cone(vectors[first], self.rays, bounds=(-1, 1))
             if lowest.fun < -_FEASIBILITY:
                 # This direction refutes every vector that it makes negative.
                 is_decided = vectors[others] @ lowest.x < -_FEASIBILITY

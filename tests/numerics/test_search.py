@@ -147,3 +147,23 @@ def test_a_negative_binomial_with_pearsons_scale(panel, alpha):
     theirs = smf.glm("k ~ g + x", panel, family=family).fit(scale="X2", tol=1e-13)
     close([ours.bse.x, ours.scale], [theirs.bse.x, theirs.scale], 1e-7)
     assert ours.validate().ok
+
+
+@pytest.mark.parametrize("model", ["logit", "coxph"])
+def test_a_failed_programme_is_not_read_as_no_separation(model, monkeypatch):
+    group, event = [0, 0, 0, 0, 1, 1, 1], [1, 0, 1, 1, 0, 0, 0]
+    data = {"g": group, "e": event, "t": [1, 2, 3, 4, 5, 2, 6]}
+    fit = getattr(rf, model)("e ~ g" if model == "logit" else "Surv(t, e) ~ g", data).fit
+    linprog, failing = optimize.linprog, {"highs-ds"}
+
+    def unreliable(*args, method, **options):
+        if method in failing:
+            return optimize.OptimizeResult(success=False)
+        return linprog(*args, method=method, **options)
+
+    monkeypatch.setattr(optimize, "linprog", unreliable)
+    with pytest.warns(rf.RegressionWarning, match="Separation"):
+        assert fit().params["g"] == -np.inf
+    failing.add("highs-ipm")
+    with pytest.raises(rf.ConvergenceError, match="linear programme"):
+        fit()

@@ -7,7 +7,7 @@ each risk set keeps only the rows on its event's level, so the limit is the Cox 
 levels as further strata.
 
 There is a constraint (x_event − x_row)·d ≥ 0 for each row of each risk set, far too many to write
-down. So the linear programme starts with none, and adds those that its solution breaks.
+down. So the linear programme starts with a few, and adds those that its solution breaks.
 """
 
 from __future__ import annotations
@@ -15,18 +15,24 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
+from scipy import sparse
 
 from regformula.data.values import Array
 from regformula.errors import ConvergenceError, SeparationError, listing
 from regformula.models.cox.risk_sets import RiskSets
 from regformula.models.cox.sample import Sample
-from regformula.numerics.cone import Cone, distinct_rays
+from regformula.numerics.cone import Cone, distinct_rays, minimise_over_cone
 from regformula.numerics.separation import Separation
 
-# Levels this close, relative to the largest, are equal. It is ten times the tightest tolerance
-# that HiGHS takes.
-_SAME_LEVEL = 1e-9
+# The tightest tolerance for constraints that HiGHS takes.
+_FEASIBLE = 1e-10
+# Levels this close, relative to the largest, are equal.
+_SAME_LEVEL = 10 * _FEASIBLE
+# The constraints to start with, for each coefficient.
+_FIRST_RAYS = 20
+# The most times that constraints are added.
 _MOST_ROUNDS = 500
+_ALMOST_MONOTONE = "The partial likelihood is almost monotone. Simplify the model."
 
 
 def limit_of(sample: Sample) -> Sample:
@@ -39,7 +45,7 @@ def limit_of(sample: Sample) -> Sample:
         before = len(limit.basis.kept)
         limit = Sample.centred(design, sample.rows, sample.follow_up, sample.ties, strata)
         if len(limit.basis.kept) == before:
-            raise ConvergenceError("The partial likelihood is almost monotone. Simplify the model.")
+            raise ConvergenceError(_ALMOST_MONOTONE)
         if (limit.sets.last - limit.sets.first == sample.follow_up.event).all():
             raise _complete(sample)
     return limit
@@ -57,18 +63,19 @@ def _complete(sample: Sample) -> SeparationError:
 
 def _rising_direction(sample: Sample) -> Array | None:
     """Return working coefficients along which the likelihood rises for ever, if there are any."""
-    from scipy.optimize import linprog
-
     likelihood, sets = sample.likelihood, sample.sets
-    x = likelihood.x @ sample.root
+    # The columns are scaled but not rotated, so that the constraints of dummies stay sparse.
+    scales = np.abs(likelihood.x).max(axis=0)
+    x = likelihood.x / scales
     # The score is a positive mix of all constraints, so it is positive just if one is strict.
-    score = likelihood.at(np.zeros(x.shape[1])).score @ sample.root
+    score = likelihood.at(np.zeros(x.shape[1])).score / scales
     score /= np.abs(score).max() or 1
-    rays = np.empty((0, x.shape[1]))
+    rays = sparse.csr_array((0, x.shape[1]))
+    rows, events = _latest_events(sets, _FIRST_RAYS * len(score))
     for _ in range(_MOST_ROUNDS):
-        options = {"primal_feasibility_tolerance": _SAME_LEVEL / 10}
-        best = linprog(-score, -rays, np.zeros(len(rays)), bounds=(-1, 1), options=options)
-        if not best.success or -best.fun < _SAME_LEVEL:
+        rays = sparse.vstack([rays, sparse.csr_array(_rays(x[events] - x[rows]))])
+        best = minimise_over_cone(-score, rays, (-1, 1), primal_feasibility_tolerance=_FEASIBLE)
+        if -best.fun < _SAME_LEVEL:
             return None
         levels = x @ best.x
         rows, events = _lowest_events(sets, levels)
@@ -76,10 +83,28 @@ def _rising_direction(sample: Sample) -> Array | None:
         worst = np.argsort(-excess)[: 4 * len(score)]
         worst = worst[excess[worst] > _SAME_LEVEL * np.abs(levels).max()]
         if not len(worst):
-            return np.asarray(sample.root @ best.x)
-        broken = x[events[worst]] - x[rows[worst]]
-        rays = np.vstack([rays, broken / np.abs(broken).max(axis=1, keepdims=True)])
-    return None
+            return np.asarray(best.x / scales)
+        rows, events = rows[worst], events[worst]
+    raise ConvergenceError(_ALMOST_MONOTONE)
+
+
+def _rays(differences: Array) -> Array:
+    """Return the rows that are not zero, each scaled to a largest entry of 1."""
+    sizes = np.abs(differences).max(axis=1)
+    return np.asarray(differences[sizes > _SAME_LEVEL] / sizes[sizes > _SAME_LEVEL, None])
+
+
+def _latest_events(sets: RiskSets, most: int) -> tuple[Array, Array]:
+    """Return up to so many rows at risk, and for each the latest event that it outlived.
+
+    These constraints chain the events together, and so imply most of the others.
+    """
+    event_at = np.empty(sets.size, dtype=np.intp)
+    event_at[sets.last[sets.events] - 1] = sets.events
+    rows = np.flatnonzero(sets.is_at_risk)
+    rows = rows[:: len(rows) // most + 1]
+    times = sets.last[rows] - 1 - np.isin(rows, sets.events)
+    return rows, event_at[np.maximum(times, sets.first[rows])]
 
 
 def _lowest_events(sets: RiskSets, levels: Array) -> tuple[Array, Array]:
