@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
+import narwhals.stable.v1 as nw
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy import sparse
 
 import regformula as rf
-from regformula.data.values import Array
-from regformula.errors import DataError, Error, FormulaError, choose, require
+from regformula.core.fit import Fit
+from regformula.data.frame import Frame
+from regformula.data.values import Array, Factor, as_factor, from_array
+from regformula.errors import DataError, Error, FormulaError, choose, count, require, warn
 from regformula.interface.result import fit_of
 from regformula.saving import without_rows
 
@@ -27,8 +34,23 @@ _REGRESSORS = (
 ).split()
 _FOR_TWO_CLASSES = ["logit", "probit"]
 _FOR_SEVERAL_CLASSES = ["mnlogit", "ordinal"]
+_WEIGHTS = {"weights", "var_weights"}
+_SMOOTHED = (
+    "The classes are separable, so one further observation is spread evenly over all rows and "
+    "classes, which keeps the estimates finite. Each row is counted once for each class. The "
+    "coefficients serve to predict, and their tests and intervals do not hold."
+)
 # Leave text and gaps for the formula to deal with.
 _AS_IT_IS = {"dtype": None, "ensure_all_finite": False}
+
+
+def _weights_of(sample_weight: ArrayLike | None) -> dict[str, Array]:
+    """Return a model function's keyword for scikit-learn's weights."""
+    return {} if sample_weight is None else {"weights": np.asarray(sample_weight, dtype=float)}
+
+
+def _result_of(fit: Fit, formula: str) -> rf.Result:
+    return rf.Result(rf.Model._loaded(formula, fit), fit, {})
 
 
 class _FormulaEstimator(BaseEstimator):  # type: ignore[misc]
@@ -37,40 +59,53 @@ class _FormulaEstimator(BaseEstimator):  # type: ignore[misc]
     fit_options: Mapping[str, Any] | None
     env: Mapping[str, Any] | None
 
-    def _table(self, X: Any, is_fit: bool) -> pd.DataFrame:
-        """Return the features as a DataFrame. Columns that have no names are x0, x1, ..."""
-        if isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X.columns):
-            table = X
-        elif not isinstance(X, pd.DataFrame) and hasattr(X, "columns"):
-            table = pd.DataFrame({name: X[name].to_numpy() for name in X.columns})
+    def _table(self, X: Any, is_fit: bool) -> Any:
+        """Return the features as a table. Columns that have no names are x0, x1, ..."""
+        is_columns = isinstance(X, Mapping) and not sparse.issparse(X)
+        if is_columns or (isinstance(X, np.ndarray) and X.dtype.names):
+            X = pd.DataFrame(X)
+        if isinstance(X, pd.DataFrame):
+            has_names = all(isinstance(name, str) for name in X.columns)
         else:
+            has_names = isinstance(nw.from_native(X, pass_through=True), nw.DataFrame)
+        if not has_names:
             table = pd.DataFrame(validate_data(self, X, reset=is_fit, **_AS_IT_IS)).infer_objects()
             names = getattr(self, "feature_names_in_", [f"x{i}" for i in range(table.shape[1])])
             return table.set_axis(names, axis=1)
         # A formula finds columns by name, so new rows may have others, or another order.
-        return validate_data(self, table, skip_check_array=True) if is_fit else table
+        if is_fit:
+            validate_data(self, pd.DataFrame(columns=Frame(X).names), skip_check_array=True)
+        return X
 
-    def _fit(self, model: str, X: Any, y: Array, sample_weight: ArrayLike | None) -> None:
-        table, options = self._table(X, is_fit=True), dict(self.options or {})
-        if len(y) != len(table):
-            raise DataError(f"X has {len(table):,} rows, but y has {len(y):,}.")
+    def _fitted(self, model: str, table: Any, y: Any, **weights: Array) -> rf.Result:
+        """Return the fit of a model function. Its rows are matched with ``y`` by position."""
         right = self.formula.strip().removeprefix("~")
         # A later ~ belongs to instruments, after a bar or a bracket.
         typed, tilde, _ = right.partition("~")
         if tilde and "|" not in typed and "[" not in typed:
             raise FormulaError(f"The response is the y of fit(X, y). Leave out '{typed}~'.")
-        response = "y"
-        while response in table:
+        features, response = Frame(table), "y"
+        if len(y) != features.size:
+            raise DataError(f"X has {features.size:,} rows, but y has {len(y):,}.")
+        while response in features:
             response += "_"
-        if sample_weight is not None:
-            if "weights" in options:
-                raise Error("Give the weights once: as sample_weight, or in options.")
-            options["weights"] = np.asarray(sample_weight, dtype=float)
-        data = table.assign(**{response: y})
-        made = getattr(rf, model)(f"{response} ~ {right}", data, env=self.env or {}, **options)
-        result = made.fit(**(self.fit_options or {}))
-        fit = without_rows(fit_of(result), made.formula)
-        self.result_ = rf.Result(rf.Model._loaded(made.formula, fit), fit, {})
+        options = self.options or {}
+        if weights and _WEIGHTS & options.keys():
+            raise Error("Give the weights once: as sample_weight, or in options.")
+        data = features.attach(response, y)
+        make = partial(getattr(rf, model), f"{response} ~ {right}", data, env=self.env or {})
+        try:
+            made = make(**options, **weights)
+        except Error:
+            if "weights" not in weights:
+                raise
+            # Whole numbers are in doubt elsewhere, but in scikit-learn they count as repeats do.
+            made = make(**options, var_weights=weights["weights"])
+        result: rf.Result = made.fit(**(self.fit_options or {}))
+        return result
+
+    def _keep(self, fit: Fit, formula: str) -> None:
+        self.result_ = _result_of(without_rows(fit, formula), formula)
 
     def _predict(self, X: Any) -> Array:
         check_is_fitted(self)
@@ -116,7 +151,9 @@ class FormulaRegressor(RegressorMixin, _FormulaEstimator):  # type: ignore[misc]
     def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the model. Rows are matched by position, and ``sample_weight`` is its ``weights``."""
         choose("model", self.model, _REGRESSORS)
-        self._fit(self.model, X, column_or_1d(y, warn=True), sample_weight)
+        table, response = self._table(X, is_fit=True), column_or_1d(y, warn=True)
+        result = self._fitted(self.model, table, response, **_weights_of(sample_weight))
+        self._keep(fit_of(result), result.model.formula)
         return self
 
     def predict(self, X: Any) -> Array:
@@ -126,6 +163,9 @@ class FormulaRegressor(RegressorMixin, _FormulaEstimator):  # type: ignore[misc]
 
 class FormulaClassifier(ClassifierMixin, _FormulaEstimator):  # type: ignore[misc]
     """A model that predicts classes. `FormulaRegressor` describes the other arguments.
+
+    Where the features separate the classes, the likelihood has no maximum. The classifier then
+    adds one observation, spread evenly over all rows and classes, as label smoothing does.
 
     Parameters
     ----------
@@ -158,33 +198,91 @@ class FormulaClassifier(ClassifierMixin, _FormulaEstimator):  # type: ignore[mis
         if pd.isna(labels).any():
             raise DataError("y has missing values. Leave those rows out.")
         check_classification_targets(labels)
-        self.classes_ = np.unique(labels)
+        # Spellings that differ only in their Unicode composition are one level, and one class.
+        spellings, codes = np.unique(labels, return_inverse=True)
+        factor = as_factor(from_array(spellings))
+        first = np.sort(np.unique(factor.codes, return_index=True)[1])
+        self.classes_, self._levels = spellings[first], pd.Index(factor.levels[factor.codes[first]])
         if len(self.classes_) < 2:
             raise DataError("y has only one class, and a classifier needs two or more.")
-        model = "mnlogit" if self.model == "logit" and len(self.classes_) > 2 else self.model
-        response: Any
-        if model in _FOR_SEVERAL_CLASSES:
-            is_ordered = getattr(getattr(y, "dtype", None), "ordered", False)
-            if model == "ordinal" and not is_ordered and isinstance(self.classes_[0], str):
-                raise DataError("Text has no order. Give y as numbers or an ordered Categorical.")
-            order = pd.Categorical(y).categories if is_ordered else self.classes_
-            response = pd.Categorical(labels, order, ordered=True).remove_unused_categories()
-        elif len(self.classes_) == 2:
-            response = (labels == self.classes_[1]).astype(float)
+        classes = self._levels.get_indexer(factor.levels[factor.codes])[codes]
+        model, responses = self._model_and_responses(y)
+        table, weights = self._table(X, is_fit=True), _weights_of(sample_weight)
+        given = weights.get("weights")
+        if np.shape(given) == classes.shape and len(np.unique(classes[given != 0])) == 1:
+            raise DataError("Only one class has any weight, and a classifier needs two.")
+        try:
+            with warnings.catch_warnings(record=True) as held:
+                warnings.simplefilter("always", rf.RegressionWarning)
+                result = self._fitted(model, table, responses[classes], **weights)
+            is_separable = any(p.separation for p in fit_of(result).working.predictors)
+        except rf.SeparationError:
+            is_separable = True
+        if is_separable:
+            self._fit_smoothed(model, table, responses, classes, given)
         else:
-            raise DataError(f'y has {len(self.classes_)} classes. Use model="logit" or "ordinal".')
-        self._fit(model, X, response, sample_weight)
+            for warning in held:
+                warnings.warn(warning.message, stacklevel=2)
+            self._keep(fit_of(result), result.model.formula)
         return self
+
+    def _model_and_responses(self, y: Any) -> tuple[str, Any]:
+        """Return the name of the model function, and the response that it takes for each class."""
+        size = len(self.classes_)
+        model = "mnlogit" if self.model == "logit" and size > 2 else self.model
+        if model in _FOR_TWO_CLASSES:
+            if size > 2:
+                raise DataError(f'y has {size} classes. Use model="logit" or "ordinal".')
+            return model, np.array([0.0, 1.0])
+        column = Frame({"y": y}).read("y") if np.asarray(y).ndim == 1 else None
+        if isinstance(column, Factor) and column.ordered:
+            order = pd.Index(column.levels)
+        elif model == "ordinal" and isinstance(self.classes_[0], str):
+            raise DataError("Text has no order. Give y as numbers or an ordered Categorical.")
+        else:
+            order = self._levels
+        return model, pd.Categorical(self._levels, order, ordered=True).remove_unused_categories()
+
+    def _fit_smoothed(
+        self, model: str, table: Any, responses: Any, classes: Array, weights: Array | None
+    ) -> None:
+        """Fit with a copy of each row in every class, which no direction can separate.
+
+        Row i has the weight w_i (1[y_i = k] + 1 / (N K)) in class k, for K classes and N
+        observations.
+        """
+        weights = np.ones(len(classes)) if weights is None else weights
+        present = np.unique(classes[weights > 0])
+        # Weights that are repeats add up to N. Smaller ones say nothing of the sample's size.
+        observations = max(weights.sum(), np.count_nonzero(weights))
+        rows = np.repeat(np.arange(len(classes)), len(present))
+        copies = np.tile(present, len(classes))
+        shares = (copies == classes[rows]) + 1 / (observations * len(present))
+        stacked = nw.from_native(table, eager_only=True)[rows].to_native()
+        result = self._fitted(model, stacked, responses[copies], var_weights=weights[rows] * shares)
+        fit = fit_of(result)
+        estimate = replace(fit.estimate, notes=[*fit.estimate.notes, _SMOOTHED])
+        self._keep(replace(fit, estimate=estimate), result.model.formula)
 
     def predict_proba(self, X: Any) -> Array:
         """Return the probability of each class in each row; NaN where an input is missing."""
-        means = self._predict(X)
+        means, fit = self._predict(X), fit_of(self.result_)
+        if np.isnan(means).any() and any(p.null for p in fit.working.predictors):
+            # A classifier must answer also where the data do not determine the probabilities.
+            predictors = tuple(replace(p, null=None) for p in fit.working.predictors)
+            reduced = replace(fit, working=replace(fit.working, predictors=predictors))
+            table = self._table(X, is_fit=False)
+            unknown = np.isnan(means)
+            means = np.array(_result_of(reduced, self.result_.model.formula).predict(table))
+            if filled := (unknown & ~np.isnan(means)).reshape(len(means), -1).any(axis=1).sum():
+                warn(
+                    f"The classifier takes the aliased coefficients as 0 in {count(filled, 'row')}."
+                )
         if means.ndim == 1:
             return np.column_stack([1 - means, means])
         # A class whose rows were all dropped, or have no weight, has no probability.
         probabilities = np.zeros((len(means), len(self.classes_)))
-        fitted = pd.Index(self.classes_).get_indexer(fit_of(self.result_).predictor().outcomes)
-        probabilities[:, fitted] = means
+        probabilities[:, self._levels.get_indexer(fit.predictor().outcomes)] = means
         return probabilities
 
     def predict(self, X: Any) -> Array:
@@ -196,3 +294,10 @@ class FormulaClassifier(ClassifierMixin, _FormulaEstimator):  # type: ignore[mis
                 "class. Fill the gaps, or use predict_proba()."
             )
         return np.asarray(self.classes_[probabilities.argmax(axis=1)])
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        # allow_nan would promise a class for a row with a gap. Its absence alone would promise
+        # that fit() refuses such rows, which the formula leaves out.
+        tags.input_tags.allow_nan, tags.no_validation = False, True
+        return tags

@@ -1,6 +1,7 @@
 """The scikit-learn estimators, against scikit-learn's own linear models."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,11 +12,13 @@ import regformula as rf
 pytest.importorskip("sklearn")
 
 from sklearn.base import clone, is_classifier, is_regressor
+from sklearn.datasets import load_breast_cancer, load_iris, load_wine
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
 
 from regformula.sklearn import FormulaClassifier, FormulaRegressor
 
@@ -85,3 +88,80 @@ def test_mistakes():
         FormulaRegressor("x", model="load").fit(X, Y)
     with pytest.raises(rf.Error, match="no class"):
         FormulaClassifier("x").fit(X, Y > 1).predict(X.assign(x=np.nan))
+
+
+class Validating(FormulaClassifier):
+    """Asks also for the checks of bad input, which the classifier's tags turn off."""
+
+    def __sklearn_tags__(self):
+        return replace(super().__sklearn_tags__(), no_validation=False)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [FormulaRegressor, FormulaClassifier, Validating])
+def test_the_checks_of_scikit_learn(kind):
+    checks = check_estimator(kind(), on_fail=None)
+    failed = {check["check_name"] for check in checks if check["status"] == "failed"}
+    # The fit leaves out a row with a gap, where this check expects a refusal.
+    assert failed == ({"check_estimators_nan_inf"} if kind is Validating else set())
+
+
+@pytest.mark.parametrize("load", [load_iris, load_wine, load_breast_cancer])
+def test_separable_classes_are_predicted(load):
+    features, labels = load(return_X_y=True)
+    ours = cross_val_score(FormulaClassifier(), features, labels, error_score="raise")
+    theirs = make_pipeline(StandardScaler(), LogisticRegression())
+    assert ours.mean() > cross_val_score(theirs, features, labels).mean() - 0.03
+
+
+@pytest.mark.parametrize("model", ["logit", "probit", "mnlogit", "ordinal"])
+def test_separable_classes_share_one_further_observation(model):
+    table, labels = pd.DataFrame({"g": list("aaabb")}), [0, 0, 0, 1, 1]
+    ours = FormulaClassifier("g", model=model).fit(table, labels)
+    # Each of five rows lends a tenth of an observation to each class.
+    np.testing.assert_allclose(ours.predict_proba(table)[:, 1], [1 / 12] * 3 + [11 / 12] * 2)
+    assert "separable" in repr(ours.result_)
+
+
+def test_whole_weights_are_repeats():
+    repeats = np.round(WEIGHTS).astype(int)
+    rows = np.repeat(np.arange(len(X)), repeats)
+    counts = np.round(np.abs(Y))
+    for estimator, y in [(FormulaClassifier(), Y > 1), (FormulaRegressor(model="poisson"), counts)]:
+        weighted = clone(estimator).fit(X, y, sample_weight=repeats).result_
+        repeated = estimator.fit(X.iloc[rows], y[rows]).result_
+        np.testing.assert_allclose(weighted.params, repeated.params)
+        np.testing.assert_allclose(weighted.bse, repeated.bse)
+
+
+def test_a_polars_enum_keeps_its_order():
+    pl = pytest.importorskip("polars")
+    table = pl.DataFrame({"g": pl.Series(X.g.tolist(), dtype=pl.Enum(["c", "a", "b"]))})
+    ours = FormulaRegressor("I(g >= 'a')").fit(table, Y)
+    assert ours.result_.params.iloc[1] == pytest.approx(Y[X.g != "c"].mean() - Y[X.g == "c"].mean())
+    ordinal = FormulaClassifier("x", model="ordinal").fit(X, table["g"])
+    expected = rf.ordinal("g ~ x", X.assign(g=pd.Categorical(X.g, list("cab"), ordered=True))).fit()
+    np.testing.assert_allclose(ordinal.result_.params, expected.params)
+
+
+@pytest.mark.parametrize("library", ["pyarrow", "polars", "dict"])
+def test_other_tables(library):
+    table = {name: column.tolist() for name, column in X.items()}
+    if library != "dict":
+        module = pytest.importorskip(library)
+        table = module.table(table) if library == "pyarrow" else module.DataFrame(table)
+    ours = FormulaRegressor().fit(table, Y)
+    np.testing.assert_allclose(
+        ours.predict(table), LinearRegression().fit(DUMMIES, Y).predict(DUMMIES)
+    )
+    assert list(ours.feature_names_in_) == ["x", "y", "g"]
+    assert list(FormulaClassifier().fit(table, X.g).predict(table)) == list(X.g)
+
+
+def test_a_class_keeps_its_decomposed_accent():
+    labels = X.g.replace({"a": "cafe\u0301"}).to_numpy(object)
+    ours = FormulaClassifier("1").fit(X, labels)
+    shares = [np.mean(labels == label) for label in ours.classes_]
+    np.testing.assert_allclose(ours.predict_proba(X)[0], shares)
+    labels[np.flatnonzero(X.g == "a")[0]] = "caf\u00e9"
+    np.testing.assert_allclose(ours.fit(X, labels).predict_proba(X)[0], shares)
