@@ -49,6 +49,7 @@ def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
     focus = fit.find(Focus)
     if likelihood_ratio_of(fit):
         check_smaller_models_have_rows(fit)
+    as_written = fit
     if kind == 3 and fit.schema.inputs.factors:
         design = fit.design
         for part in _parts(fit):
@@ -62,6 +63,8 @@ def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
         columns, labels = _sums_of_squares(fit, rows, kind), [*labels, "Residual"]
     elif deviance:
         columns = _deviances(fit, deviance, rows, kind)
+    elif kind == 3 and fit.covariance.degrees:
+        columns = _wald_columns(fit, _type_3_tests(as_written, fit, rows))
     else:
         columns = _wald_columns(fit, _wald_tests(fit, rows, kind, None))
     table = pd.DataFrame(np.column_stack(list(columns.values())), labels, list(columns))
@@ -193,6 +196,16 @@ def _wald_tests(fit: Fit, rows: list[_Row], kind: int, cov: Array | None) -> lis
     fit.explain(tests)
     pairs = zip(tests, rows, strict=True)
     return [test._replace(chi2=np.nan) if _is_separated(fit, row) else test for test, row in pairs]
+
+
+def _type_3_tests(as_written: Fit, recoded: Fit, rows: list[_Row]) -> list[Wald]:
+    """Return Wald's tests, in which a term that no other contains has its test of type 2.
+
+    That hypothesis is the same in every coding, but Satterthwaite's degrees of freedom are not.
+    """
+    of_type_2 = {row for part in _parts(as_written) for row in _rows(as_written, part, 2)}
+    fits = [as_written if row in of_type_2 else recoded for row in rows]
+    return [_wald_tests(fit, [row], 3, None)[0] for fit, row in zip(fits, rows, strict=True)]
 
 
 def _wald_test(fit: Fit, row: _Row, kind: int, cov: Array | None) -> Wald:
