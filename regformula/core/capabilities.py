@@ -198,9 +198,17 @@ class Comparable(Capability):
     """What two fits must share for one to be nested in the other, such as family and link.
 
     Without it, they must come from equal estimators with equal options.
+
+    Attributes
+    ----------
+    key : hashable
+    special_cases : tuple
+        The keys of the distributions that a further parameter of this one can give, as α = 0 makes
+        a negative binomial a Poisson.
     """
 
     key: Hashable
+    special_cases: tuple[Hashable, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,8 @@ def check_nested(small: Fit, big: Fit) -> None:
     for role in ("response", "weights"):
         if not np.allclose(getattr(small.design, role), getattr(big.design, role), _ROUNDING, 0):
             raise DataError(f"The models differ in their {role}, so they are not nested.")
-    if _key(small) != _key(big):
+    comparable = big.find(Comparable)
+    if _key(small) not in (_key(big), *(comparable.special_cases if comparable else ())):
         raise Error("The models differ in family, link or estimator, so they are not nested.")
     _check_same_columns(small, big)
     is_nested = len(small.working.predictors) <= len(big.working.predictors)

@@ -68,6 +68,7 @@ def test_linear_models_agree_with_lmertest(case):
     close(res.df_params, r["df"], 1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:The counts are overdispersed")
 @pytest.mark.parametrize("case", R["general"])
 def test_generalised_models_agree_with_lme4(case):
     r = R["general"][case]
@@ -81,7 +82,7 @@ def test_generalised_models_agree_with_lme4(case):
 
 def test_a_negative_binomial_agrees_with_lme4():
     r = R["negative_binomial"]
-    res = rf.mixedglm(r["formula"], unbalanced(r["data"]), "negative_binomial").fit()
+    res = rf.mixedglm(r["formula"], unbalanced(r["data"]), "negative_binomial").fit(points=1)
     check_against(res, r, 1e-4)
     close([res.llf, res.aic], [r["llf"], r["aic"]], 1e-7)
     close(res.alpha, r["alpha"], 1e-3)
@@ -95,7 +96,7 @@ def test_the_criterion_is_no_worse_than_lme4s_on_small_random_designs(design):
         if design["family"] == "gaussian":
             res = rf.mixedlm(formula, data, weights="w").fit(reml=design["reml"])
         else:
-            res = rf.mixedglm(formula, data, design["family"], weights="w").fit()
+            res = rf.mixedglm(formula, data, design["family"], var_weights="w").fit(points=1)
     assert -2 * res.llf < design["criterion"] + 1e-4
 
 
@@ -406,9 +407,11 @@ def test_a_far_row_that_is_predicted_for_certain_changes_nothing():
 def test_tiny_weights_give_the_large_errors_of_a_glm():
     herds = rf.datasets.load("lme4::cbpp").assign(w=1e-9)
     with pytest.warns(rf.RegressionWarning, match="singular"):
-        res = rf.mixedglm("incidence ~ period + (1 | herd)", herds, "poisson", weights="w").fit()
+        res = rf.mixedglm(
+            "incidence ~ period + (1 | herd)", herds, "poisson", var_weights="w"
+        ).fit()
     # The search stops within 3e-6 errors of the optimum, which is 0.02 here.
-    close(res.bse, rf.poisson("incidence ~ period", herds, weights="w").fit().bse, 0.02)
+    close(res.bse, rf.poisson("incidence ~ period", herds, var_weights="w").fit().bse, 0.02)
 
 
 def test_vc_formula_is_refused_with_its_spelling(sleep):

@@ -220,11 +220,10 @@ class GLM:
         profile: Capability = GLMProfile(distribution, firth)
         if schema.inputs.absorbed:
             profile = Lacks(Profile, _NO_PROFILE)
-        given_alpha = None if self.estimates_alpha else family.alpha
         capabilities: list[Capability] = [
             conventions,
             MAXIMUM_LIKELIHOOD if is_discrete else _LAYOUT,
-            Comparable((family.name, self.link.name, given_alpha, family.var_power, firth)),
+            comparable_as(family, self.link, self.estimates_alpha, firth),
             residuals_of(distribution),
             profile,
             GLMDiagnostics(family),
@@ -236,6 +235,16 @@ class GLM:
         # As in R, a negative binomial's dispersion stays at the full model's when terms are tested.
         fixed = replace(self, family=family, estimates_alpha=False)
         return [*capabilities, GLMDeviance(distribution, fixed, self.estimates_alpha)]
+
+
+def comparable_as(
+    family: Family, link: Link, estimates_alpha: bool, firth: bool = False
+) -> Comparable:
+    """Return what nested GLMs share. With α to estimate, the Poisson model is a special case."""
+    if estimates_alpha:
+        poisson = ("poisson", link.name, None, None, firth)
+        return Comparable((family.name, *poisson[1:]), (poisson,))
+    return Comparable((family.name, link.name, family.alpha, family.var_power, firth))
 
 
 def _dispersion(

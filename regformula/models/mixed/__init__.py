@@ -5,7 +5,8 @@ The modules, from the formula to the answers:
 - `terms` turns ``(1 + x | g)`` into the matrix Z, which `structure` holds, and `identification`
   checks that the data can determine its variances.
 - `linear`, `laplace` and `quadrature` are the criteria. They rest on the equations in `system`,
-  which `elimination` factorises with the small matrices of `batches`.
+  which `elimination` factorises with the small matrices of `batches`. `accuracy` chooses between
+  the last two.
 - `optimiser` minimises a criterion over the `parameters`. `problems` joins these steps.
 - `estimator` returns the estimate. The other modules each answer one kind of question about it.
 """
@@ -80,8 +81,9 @@ def mixedglm(
 ) -> Model:
     """Make a generalised linear mixed model, with random terms as for `mixedlm`.
 
-    ``fit()`` uses Laplace's approximation. With a single random effect, ``fit(points=15)`` uses
-    adaptive quadrature, which is more accurate where groups have few rows.
+    With a single random effect, ``fit()`` uses adaptive quadrature wherever Laplace's approximation
+    would move the estimates, and ``fit(points=1)`` is Laplace's, as in lme4. Other models have only
+    Laplace's, and warn where it is poor. With few groups, tests use t.
 
     Parameters
     ----------

@@ -1,7 +1,8 @@
 """Likelihood-ratio tests between mixed models, or of one against a model without random effects.
 
 REML is the likelihood of the residuals from the fixed effects, so its values can be compared only
-where those are the same. Otherwise the models are fitted again by ML.
+where those are the same. Otherwise the models are fitted again by ML. Mixed GLMs are fitted again
+if they differ in their quadrature.
 """
 
 from __future__ import annotations
@@ -19,16 +20,19 @@ from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.design.rows import NoRows
-from regformula.errors import Error, warn
+from regformula.errors import Error, listing, warn
 from regformula.inference.annotated import AnnotatedFrame
 from regformula.inference.nesting import check_nested, same_rows
 from regformula.models.mixed.batches import premultiplied
+from regformula.models.mixed.effects import effects_in
 from regformula.models.mixed.parameters import Parameters
 from regformula.models.mixed.terms import RandomDesign
 from regformula.records import record
 
 # The share of a probe that a larger model may leave unexplained by rounding alone.
 _ROUNDING = 1e-7
+# With so many points, the error of a likelihood is small beside AIC's penalty.
+_ACCURATE_POINTS = 11
 _REFITTED = (
     "The models were fitted again by ML, since REML likelihoods compare only between REML fits "
     "with the same fixed effects."
@@ -44,8 +48,7 @@ class LikelihoodRatios(Comparisons):
         """Return each fit's likelihood, and its ratio to the one before it."""
         for pair in itertools.pairwise(fits):
             _check_nested(*sorted(pair, key=_parameters))
-        if len({fit.statistic("points") or 1 for fit in fits if fit.design.parts}) > 1:
-            raise Error("The models differ in points=. Fit them with the same approximation.")
+        fits, of_points = _with_same_points(fits)
         is_refitted = not _likelihoods_compare(fits)
         if is_refitted:
             warn(_REFITTED)
@@ -66,17 +69,32 @@ class LikelihoodRatios(Comparisons):
             "Pr(>Chisq)": special.chdtrc(np.abs(df), chi2),
         }
         method = "REML" if fits[0].statistic("reml") else "ML"
-        notes = [_REFITTED if is_refitted else f"The likelihoods are those of {method}."]
-        if len({tuple(fit.design.parts) for fit in fits}) > 1:
+        notes = [
+            _REFITTED if is_refitted else f"The likelihoods are those of {method}.",
+            *of_points,
+        ]
+        if len({(tuple(fit.design.parts), fit.statistic("family_name")) for fit in fits}) > 1:
             notes.append("A variance cannot be below 0, so the p-value of one is on the high side.")
         return AnnotatedFrame.of(pd.DataFrame(table), notes, method=method)
 
     def for_other_terms(self, fit: Fit) -> Fit:
-        """Return the fit by ML, since a REML criterion depends on the fixed terms."""
+        """Return the fit by a criterion that the fixed terms do not choose or shift.
+
+        That rules out REML, and a default that takes Laplace's approximation for some models only.
+        """
+        is_chosen = fit.statistic("points") and fit.options.get("points") is None
+        if is_chosen and _has_quadrature(fit):
+            return _with_points(fit, max(fit.statistic("points"), _ACCURATE_POINTS))
         return _by_ml(fit)
 
     def notes(self, fits: Sequence[Fit]) -> list[str]:
         """Say if the likelihoods that are shown do not compare."""
+        if len(points := _points(fits)) > 1:
+            return [
+                f"The likelihoods are approximated with different numbers of points "
+                f"({listing(points)}), so they, AIC and BIC compare only roughly. Use rf.anova, or "
+                "fit all with the same points=."
+            ]
         rule = (
             "REML likelihoods, and their AIC and BIC, compare only between REML fits with the same "
             "fixed effects"
@@ -93,6 +111,34 @@ def _parameters(fit: Fit) -> int:
     """Count the parameters. Unlike a mixed model, least squares leaves out its σ²."""
     lacks_scale = not fit.design.parts and fit.covariance.use_t
     return int(fit.statistic("k_params")) + (1 if lacks_scale else 0)
+
+
+def _points(fits: Sequence[Fit]) -> list[int]:
+    """Return the distinct numbers of quadrature points among the mixed GLMs."""
+    return sorted({fit.statistic("points") for fit in fits} - {None})
+
+
+def _has_quadrature(fit: Fit) -> bool:
+    return [len(component.names) for component in effects_in(fit).components] == [1]
+
+
+def _with_points(fit: Fit, points: int) -> Fit:
+    if fit.statistic("points") in (None, points):
+        return fit
+    return Fit.of(fit.estimator, fit.design.with_layout(fit.design.layout), points=points)
+
+
+def _with_same_points(fits: Sequence[Fit]) -> tuple[Sequence[Fit], list[str]]:
+    """Return the fits under the finest approximation that all can have, and a note if it is new.
+
+    The error of an approximation largely cancels in a ratio, but only if both sides have it.
+    """
+    if len(points := _points(fits)) < 2:
+        return fits, []
+    mixed = [fit for fit in fits if fit.statistic("points")]
+    common = points[-1] if all(map(_has_quadrature, mixed)) else 1
+    note = f"The models differed in their approximation, so all were fitted with points={common}."
+    return [_with_points(fit, common) for fit in fits], [note]
 
 
 def _by_ml(fit: Fit) -> Fit:

@@ -10,12 +10,15 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from regformula.data.values import Array
+from regformula.design.block import Block
 from regformula.design.design import Design
+from regformula.design.rows import Rows
 from regformula.errors import listing
 from regformula.models.mixed.batches import premultiplied, sandwiched, transposed
 from regformula.models.mixed.laplace import LaplacePoint
 from regformula.models.mixed.linear import LinearPoint
 from regformula.models.mixed.problems import Problem
+from regformula.models.mixed.terms import label_of
 from regformula.records import record
 
 
@@ -32,9 +35,9 @@ class Component:
     Attributes
     ----------
     part, group : str
-        The names of the term, such as "(x | g)", and of its levels.
+        The names of its part of the formula, such as "(x | g)", and of its levels.
     names : list of str
-        Its columns.
+        Its columns: all of the part's, or with ``||`` one.
     root : ndarray
         A matrix that times its transpose is the covariance. It has as many columns as that has
         rank.
@@ -47,6 +50,17 @@ class Component:
     names: list[str]
     root: Array
     unknown: Array
+
+    @property
+    def label(self) -> str:
+        """The term as a formula would write it."""
+        return label_of(self.part, self.group, self.names)
+
+    def columns(self, design: Design, rows: Rows) -> Array:
+        """Return its columns in some rows, with a line for each."""
+        part = design.part(self.part)
+        own = [part.layout.names.index(name) for name in self.names]
+        return np.asarray(Block(rows, part.basis).dense()[own])
 
     @property
     def covariance(self) -> Array:
@@ -142,9 +156,9 @@ def warnings_of(problem: Problem, components: Sequence[Component]) -> list[str]:
     for component, coding in zip(components, problem.random.codings, strict=True):
         if coding.aliased.any():
             names = listing(itertools.compress(coding.names, coding.aliased), quote=False)
-            warnings.append(f"Aliased columns of {coding.part} have no variance (NaN): {names}.")
+            warnings.append(f"Aliased columns of {coding.label} have no variance (NaN): {names}.")
         if component.unknown[~coding.aliased][:, ~coding.aliased].any():
-            tied.append(component.part)
+            tied.append(component.label)
         elif component.root.shape[1] < coding.to_raw.shape[1]:
             warnings.append(f"The fit is singular: {_boundary(component)}.")
     if tied:
@@ -157,7 +171,7 @@ def warnings_of(problem: Problem, components: Sequence[Component]) -> list[str]:
 
 
 def _boundary(component: Component) -> str:
-    part, names, rank = component.part, component.names, component.root.shape[1]
+    part, names, rank = component.label, component.names, component.root.shape[1]
     if rank == 0:
         what = "the variance of" if len(names) == 1 else "every variance in"
         return f"{what} {part} is exactly 0, as if the term were left out"

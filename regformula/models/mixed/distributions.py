@@ -74,7 +74,7 @@ def satterthwaite_slopes(fit: Fit) -> Array:
     return np.asarray(problem.root @ slopes @ problem.root.T)
 
 
-@record("mixedglm.effects", left_out=("parameters", "family"))
+@record("mixedglm.effects", left_out=("parameters", "family", "effective_df"))
 @dataclass(frozen=True, eq=False)
 class GeneralisedEffects(MixedEffects):
     """The random side of a generalised linear mixed model.
@@ -83,10 +83,13 @@ class GeneralisedEffects(MixedEffects):
     ----------
     family : Family
         With the estimate of α, if the model ``has_alpha``.
+    effective_df : float
+        How many degrees of freedom the groups' effects take from the residuals.
     """
 
     family: Family
     has_alpha: bool
+    effective_df: float
 
     def own_variances(self, fit: Fit) -> list[Entry]:
         """Return none: the family gives the rows' variance."""

@@ -69,7 +69,8 @@ class MixedEffects(GroupEffects):
     @property
     def inputs(self) -> list[str]:
         """The parts and groups that `linear` reads."""
-        return [c.part for c in self.components] + [levels.group for levels in self.levels]
+        parts = dict.fromkeys(component.part for component in self.components)
+        return [*parts, *(levels.group for levels in self.levels)]
 
     def of_group(self, group: str) -> list[Component]:
         """Return the terms of one group."""
@@ -83,8 +84,8 @@ class MixedEffects(GroupEffects):
         total = np.zeros(block.size)
         for levels, by_level in zip(self.levels, effects, strict=True):
             codes = block.rows.groups[levels.group]
-            parts = [fit.design.part(c.part).basis for c in self.of_group(levels.group)]
-            columns = np.vstack([Block(block.rows, basis).dense() for basis in parts])
+            components = self.of_group(levels.group)
+            columns = np.vstack([c.columns(fit.design, block.rows) for c in components])
             total += np.where(codes >= 0, (columns * by_level[:, codes]).sum(axis=0), 0.0)
         return total
 

@@ -15,6 +15,7 @@ from regformula import limits
 from regformula.compat.twin import Twin
 from regformula.core.capabilities import (
     Capability,
+    Cautions,
     Comparable,
     Exemptions,
     Lacks,
@@ -32,11 +33,12 @@ from regformula.design.design import Design
 from regformula.design.needs import Needs
 from regformula.errors import Error, choose, count, listing
 from regformula.formula.terms import Formula
-from regformula.inference.diagnostics import Diagnostics, Test
 from regformula.inference.random_effects import parametric_covariance
+from regformula.models.glm.estimator import comparable_as
 from regformula.models.mixed import display, satterthwaite
 from regformula.models.mixed.comparison import LikelihoodRatios
 from regformula.models.mixed.components import components_of, effects_of, warnings_of
+from regformula.models.mixed.dispersion import MixedDiagnostics, overdispersion
 from regformula.models.mixed.distributions import (
     GeneralisedEffects,
     NormalEffects,
@@ -44,6 +46,7 @@ from regformula.models.mixed.distributions import (
     satterthwaite_slopes,
 )
 from regformula.models.mixed.effects import MixedEffects
+from regformula.models.mixed.few_groups import few_groups
 from regformula.models.mixed.laplace import LaplacePoint
 from regformula.models.mixed.optimiser import MAXITER
 from regformula.models.mixed.problems import GeneralisedProblem, LinearProblem, Problem
@@ -57,6 +60,12 @@ from regformula.numerics.links import Link
 _METHODS = ["newton", "bfgs", "lbfgs", "cg", "ncg", "nm", "powell"]
 # A standard deviation of the linear predictor past which a binomial fit is not to be trusted.
 _SATURATING = 10.0
+# An error of the estimates, in standard errors, at which a 95% interval covers 92%.
+_HARMFUL_ERROR = 0.5
+_FEW_GROUPS = (
+    "The groups are too few for z tests, so each test has the degrees of freedom in df_params. "
+    "fit(use_t=False) gives z."
+)
 _LACKS = (
     Lacks(
         Scores,
@@ -70,15 +79,6 @@ _LACKS = (
         "of the variances, and parametric_bootstrap().",
     ),
 )
-
-
-@dataclass(frozen=True)
-class _NoDiagnostics(Diagnostics):
-    def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
-        raise Error(
-            "The usual diagnostic tests take the rows as independent, which a mixed model's are "
-            'not. See plot("diagnostics") and plot("groups").'
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,18 +148,22 @@ class GeneralisedMixedModel:
 
     def needs(self, formula: Formula) -> Needs:
         """Take the random terms out of the formula."""
-        return needs_of(formula, "trials" if self.family.is_binomial else "numbers")
+        return needs_of(formula, self.family.response_kind)
 
     def fit(
         self,
         design: Design,
-        points: int = 1,
+        points: int | None = None,
         maxiter: int = MAXITER,
         cov_type: str | None = None,
         cov_kwds: Mapping[str, Any] | None = None,
     ) -> Estimate:
-        """Maximise the likelihood, by quadrature with so many points. One is Laplace's method."""
-        if not isinstance(points, numbers.Integral) or not 1 <= points <= limits.QUADRATURE_POINTS:
+        """Maximise the likelihood, by quadrature with so many points. One is Laplace's method.
+
+        By default there are as many as it takes for more to make no difference.
+        """
+        is_valid = isinstance(points, numbers.Integral) and 1 <= points <= limits.QUADRATURE_POINTS
+        if points is not None and not is_valid:
             raise Error(
                 f"points must be a whole number from 1 to {limits.QUADRATURE_POINTS}, "
                 f"not {points!r}."
@@ -170,13 +174,15 @@ class GeneralisedMixedModel:
             )
         with own_threads(design.entries), np.errstate(all="ignore"):
             problem = GeneralisedProblem.of(design, self.family, self.link, self.has_alpha, points)
-            point, working = problem.solve(maxiter)
+            point, working, points, error = problem.solve(maxiter)
+            degrees = few_groups(point, problem.root, working)
             effects = GeneralisedEffects(
                 components_of(problem, point, 1.0),
                 effects_of(problem, point, 1.0, design),
                 point.parameters,
                 point.family,
                 self.has_alpha,
+                point.system.effective_df,
             )
         statistics = {
             "method": "Laplace" if points == 1 else f"Quadrature ({points} points)",
@@ -185,12 +191,11 @@ class GeneralisedMixedModel:
             "family_name": self.family.title,
             "alpha": point.family.alpha,
         }
-        given_alpha = None if self.has_alpha else self.family.alpha
         capabilities = [
             # That of the GLM which it extends.
-            Comparable(
-                (self.family.name, self.link.name, given_alpha, self.family.var_power, False)
-            ),
+            comparable_as(self.family, self.link, self.has_alpha),
+            Cautions(overdispersion),
+            *([degrees] if degrees else []),
             problem.conventions,
             display.GENERALISED_LAYOUT,
             Lacks(Twin, "statsmodels fits no mixed GLM by maximum likelihood. Use lme4 in R."),
@@ -200,9 +205,9 @@ class GeneralisedMixedModel:
             estimate,
             name="MixedGLM",
             link=self.link,
-            use_t=False,
-            notes=[*self._alpha_notes(point.family), *estimate.notes],
-            warnings=[*estimate.warnings, *self._warnings(point, working)],
+            use_t=degrees is not None,
+            notes=[*self._alpha_notes(point.family), *([_FEW_GROUPS] if degrees else [])],
+            warnings=[*estimate.warnings, *self._warnings(point, working, error)],
         )
         return _extended(estimate, statistics, capabilities)
 
@@ -215,13 +220,20 @@ class GeneralisedMixedModel:
             f"with alpha = {family.alpha:.6g} ({how})."
         ]
 
-    def _warnings(self, point: LaplacePoint, working: Working) -> list[str]:
+    def _warnings(self, point: LaplacePoint, working: Working, error: float) -> list[str]:
         warnings, predictor, family = [], working.main, point.family
         if family.is_binomial and max(spread.scales[0] for spread in point.spreads) > _SATURATING:
             warnings.append(
                 "The random effects are so large that nearly every probability is 0 or 1. The "
                 "approximation to the likelihood is poor there, and so are the estimates: use "
-                "fewer random effects, or more points=."
+                "fewer random effects, or rf.glm with cluster=."
+            )
+        elif error > _HARMFUL_ERROR:
+            warnings.append(
+                f"Laplace's approximation is poor here: it moves the estimates by roughly "
+                f"{error:.1f} standard errors, as the groups have few informative rows. Quadrature "
+                "needs a single random effect, such as (1 | g), so keep only that, or use rf.glm "
+                "with cluster=."
             )
         if self.has_alpha and not family.alpha:
             warnings.append("Within groups the counts are not overdispersed: alpha is exactly 0.")
@@ -263,7 +275,7 @@ def _estimate(
             Residuals({kind: partial(residuals, kind) for kind in kinds}),
             LikelihoodRatios(),
             display.PLOTS,
-            _NoDiagnostics(),
+            MixedDiagnostics(),
             *_LACKS,
         ],
     )

@@ -78,7 +78,7 @@ def check_not_fixed(random: RandomDesign, gram: Blocks, sums: Effects) -> None:
         if np.linalg.eigvalsh(total - outer(batch, batch))[0] < _SINGULAR * total[0, 0]:
             raise DataError(
                 f"The fixed effects already give each level of {coding.group} its own "
-                f"coefficient, which leaves nothing to estimate the variance in {coding.part} "
+                f"coefficient, which leaves nothing to estimate the variance in {coding.label} "
                 "from. Keep either the fixed term or the random one."
             )
 
@@ -97,6 +97,6 @@ def check_outcomes_vary(random: RandomDesign, response: Array) -> None:
         if np.array_equal(term.levels.spread(response[term.levels.examples]), response):
             raise SeparationError(
                 f"The response is all 0 or all 1 within each level of {coding.group}, so the "
-                f"variance in {coding.part} has no finite estimate. Remove the term, and keep one "
+                f"variance in {coding.label} has no finite estimate. Remove the term, and keep one "
                 "row of each level or cluster the errors."
             )

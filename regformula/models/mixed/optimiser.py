@@ -253,14 +253,16 @@ def _search(criterion: Criterion[P], point: P, step: Array, decrement: float) ->
     for _ in range(2 if is_close else _HALVINGS):
         trial = criterion(point.parameters.moved(step), point)
         if trial is not None and (
-            trial.value < point.value or (is_close and _steepness(trial) < _steepness(point) / 2)
+            trial.value < point.value
+            or (is_close and decrement_at(trial) < decrement_at(point) / 2)
         ):
             return trial
         step = step / 2
     return None
 
 
-def _steepness(point: Point) -> float:
+def decrement_at(point: Point) -> float:
+    """Return Newton's decrement under the average information."""
     return _newton_step(point, point.information + point.bend)[1]
 
 

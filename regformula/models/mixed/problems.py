@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.errors import ConvergenceError, DataError, Error
 from regformula.models.glm.estimator import GLM
+from regformula.models.mixed.accuracy import accurate_minimum, laplace_error
 from regformula.models.mixed.identification import (
     Identification,
     check_not_fixed,
@@ -76,9 +78,9 @@ class LinearProblem(Problem):
         for term, coding in zip(random.structure.terms, random.codings, strict=True):
             if term.size >= nobs:
                 raise DataError(
-                    f"{coding.part} has {term.size:,} effects for {nobs:,.0f} rows, so they cannot "
-                    f"be told from the residuals. Each level of {coding.group} needs more rows "
-                    "than effects: remove the term, or some of its slopes."
+                    f"{coding.label} has {term.size:,} effects for {nobs:,.0f} rows, so they "
+                    f"cannot be told from the residuals. Each level of {coding.group} needs more "
+                    "rows than effects: remove the term, or some of its slopes."
                 )
         if not regression.ssr:
             raise DataError("The fixed effects fit the response exactly, so nothing is random.")
@@ -150,6 +152,18 @@ def _sums_by_level(design: Design, random: RandomDesign, weights: Array | None) 
     return list(design.with_rows(carried).reduce(sums, least=least))
 
 
+class Solution(NamedTuple):
+    """The minimum of a generalised problem, by a rule of so many ``points``.
+
+    ``error`` is `laplace_error`, where Laplace's approximation was neither asked for nor avoidable.
+    """
+
+    point: LaplacePoint
+    working: Working
+    points: int
+    error: float
+
+
 @dataclass(frozen=True, eq=False)
 class GeneralisedProblem(Problem):
     """A generalised linear mixed model, which starts from the fit without random effects."""
@@ -157,10 +171,11 @@ class GeneralisedProblem(Problem):
     criterion: LaplaceCriterion
     start: Parameters
     conventions: Conventions
+    chooses_points: bool
 
     @classmethod
     def of(
-        cls, design: Design, family: Family, link: Link, has_alpha: bool, points: int
+        cls, design: Design, family: Family, link: Link, has_alpha: bool, points: int | None
     ) -> GeneralisedProblem:
         """Gather the rows. Those that the fixed effects separate tell nothing, and are left out."""
         held_densely(design, "A mixed GLM")
@@ -173,10 +188,10 @@ class GeneralisedProblem(Problem):
         structure = random.structure
         if family.is_binomial:
             check_outcomes_vary(random, response)
-        if points > 1 and [term.width for term in structure.terms] != [1]:
+        if points and points > 1 and not structure.is_single:
             raise Error(
                 "points= above 1 needs a single random effect, such as (1 | g). "
-                "Leave it at 1, which is Laplace's approximation."
+                "Leave it out, for Laplace's approximation."
             )
 
         columns = design.collect(lambda block: block.dot(plain.working.triangle), wide=True)
@@ -205,7 +220,10 @@ class GeneralisedProblem(Problem):
         )
         widths = [term.width for term in structure.terms] + [1] * has_alpha
         start = Parameters.start(widths, np.linalg.solve(root, plain.working.coef), _START)
-        identification, criterion = identify(random, gram, None), LaplaceCriterion(rows, points)
+        identification, criterion = (
+            identify(random, gram, None),
+            LaplaceCriterion(rows, points or 1),
+        )
         return cls(
             random,
             identification,
@@ -215,18 +233,26 @@ class GeneralisedProblem(Problem):
             criterion,
             start,
             plain.conventions,
+            chooses_points=points is None,
         )
 
-    def solve(self, maxiter: int) -> tuple[LaplacePoint, Working]:
+    def solve(self, maxiter: int) -> Solution:
         """Return the minimum, and the fixed effects there.
 
         As in lme4, their covariance comes from the Hessian in β and Σ together, with α held fixed.
         """
-        point = lowest_minimum(self.criterion, self.start, self.rows, maxiter)
+        criterion, is_single = self.criterion, self.random.structure.is_single
+        if self.chooses_points and is_single:
+            criterion, point = accurate_minimum(criterion, self.start, maxiter)
+        else:
+            point = lowest_minimum(criterion, self.start, self.rows, maxiter)
         at = point.parameters
         varied = np.arange(at.size)
         if self.criterion.rows.has_alpha:
             varied = np.delete(varied, at.spans[-1])
-        curvature = hessian(self.criterion, point)[np.ix_(varied, varied)]
+        whole = hessian(criterion, point)
+        curvature = whole[np.ix_(varied, varied)]
         root = self.root @ free_root(curvature, at.units[varied], len(varied) - len(at.free))
-        return point, Working.of([self.predictor], self.root @ at.free, 2 * root @ root.T)
+        working = Working.of([self.predictor], self.root @ at.free, 2 * root @ root.T)
+        error = laplace_error(point, whole) if self.chooses_points and not is_single else 0.0
+        return Solution(point, working, criterion.points, error)

@@ -16,6 +16,7 @@ Liu and Pierce (1994). A note on Gauss-Hermite quadrature. Biometrika 81, 624-62
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -25,6 +26,7 @@ from regformula.data.values import Array
 from regformula.models.mixed.laplace import LaplacePoint, NoMode, Observations, alpha_slopes
 from regformula.models.mixed.optimiser import Slopes
 from regformula.models.mixed.parameters import Parameters
+from regformula.numerics.families import FamilyRows
 
 # If no h exceeds 1 by more than this, the integrands are normal and Laplace's method is exact.
 _NORMAL = 1e-7
@@ -70,9 +72,7 @@ class QuadraturePoint(LaplacePoint):
         self._distances = nodes / np.sqrt(self._curvature)
         self._nodes = self.spherical[0].ravel() + self._distances
 
-        levels, column = self._term.levels, self._term.columns[0]
-        self._etas = self.fixed + self._scale * column * levels.spread(self._nodes)
-        deviances = np.array([levels.total(self.rows_at(eta).deviance) for eta in self._etas])
+        deviances = np.array([self._term.levels.total(at.deviance) for at in self._at_nodes()])
         logs = np.log(weights) - (deviances + self._nodes**2 - nodes**2) / 2
         terms = np.exp(logs - logs.max(axis=0))
         self._shares = terms / terms.sum(axis=0)
@@ -80,6 +80,12 @@ class QuadraturePoint(LaplacePoint):
         self.value = self.constant + self.system.factors.log_determinant - 2 * integrals.sum()
         if not np.isfinite(self.value):
             raise NoMode
+
+    def _at_nodes(self) -> Iterator[FamilyRows]:
+        """Yield the rows at each node in turn, since all at once might not fit in memory."""
+        levels, column = self._term.levels, self._term.columns[0]
+        for effects in self._scale * self._nodes:
+            yield self.rows_at(self.fixed + column * levels.spread(effects))
 
     def derivatives(self) -> Slopes:
         """Return the derivatives in θ² and α, and in β."""
@@ -90,8 +96,8 @@ class QuadraturePoint(LaplacePoint):
 
         # With the nodes held still.
         in_eta, in_alpha, scores = np.zeros(len(column)), 0.0, np.empty(shares.shape)
-        for q, eta in enumerate(self._etas):
-            at, share = self.rows_at(eta), levels.spread(shares[q])
+        for q, at in enumerate(self._at_nodes()):
+            share = levels.spread(shares[q])
             # Where a node's mean overflows, its share is zero.
             score = np.where(share > 0, at.score, 0.0)
             scores[q] = levels.total(column * score)

@@ -47,8 +47,8 @@ def _shares(fit: Fit) -> tuple[float, float, float] | None:
     def of_groups(block: Block) -> Array:
         total = np.zeros(block.size)
         for component in effects.components:
-            columns = Block(block.rows, fit.design.part(component.part).basis)
-            total += ((component.root.T @ columns.dense()) ** 2).sum(axis=0)
+            columns = component.columns(fit.design, block.rows)
+            total += ((component.root.T @ columns) ** 2).sum(axis=0)
         return total
 
     centre = mean_over_rows(fit, lambda block: block.dot(coef))

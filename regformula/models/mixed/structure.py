@@ -157,6 +157,11 @@ class Structure:
         return min(candidates, key=lambda candidate: candidate.dense_size)
 
     @property
+    def is_single(self) -> bool:
+        """Whether there is one term with one effect for each level, as quadrature needs."""
+        return [term.width for term in self.terms] == [1]
+
+    @property
     def dense_size(self) -> int:
         """The number of effects in the crossed terms."""
         return sum(self.terms[f].size for f in self.crossed)

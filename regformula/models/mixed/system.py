@@ -53,6 +53,12 @@ class System:
         largest = max(float(self._scaled[f, f].max()) for f in range(len(self.spreads)))
         return EPSILON * (1 + largest)
 
+    @property
+    def effective_df(self) -> float:
+        """tr(I − H⁻¹): how many parameters the effects amount to, once they are shrunk."""
+        terms, inverse = self.structure.terms, self.factors.inverse
+        return float(sum(term.size - inverse[f, f].trace().sum() for f, term in enumerate(terms)))
+
     def scaled(self, sums: Effects) -> Effects:
         """Return Λ'v."""
         return [premultiplied(s.root.T, v) for s, v in zip(self.spreads, sums, strict=True)]

@@ -38,8 +38,9 @@ def needs_of(
         # a:b and b:a are the same groups.
         name = names.setdefault(frozenset(v.label for v in term.group), term_label(term.group))
         levels.setdefault(name, term.group)
-        for effects in _independent_sets(term):
-            parts[_part_name(effects, name)] = effects
+        if not term.effects.terms:
+            raise FormulaError(f"{term} has no effects. For an intercept write 1 before the bar.")
+        parts[_part_name(term.effects, name, term.correlated)] = term.effects
     if groups is not None:
         name = groups if isinstance(groups, str) else _UNNAMED
         effects = parser.parse(re_formula or "1")
@@ -69,17 +70,20 @@ def _with_parentheses(formula: Formula) -> Formula:
     return replace(formula, bars=(), grouped=tuple(Grouped(intercept, group) for group in groups))
 
 
-def _independent_sets(term: Grouped) -> list[Formula]:
-    """Return a term's effects; for ``||``, as in lme4, each of its terms on its own."""
-    if not term.effects.terms:
-        raise FormulaError(f"{term} has no effects. For an intercept write 1 before the bar.")
-    if term.correlated:
-        return [term.effects]
-    return [replace(term.effects, terms=(single,)) for single in term.effects.terms]
+def _part_name(effects: Formula, group: str, correlated: bool = True) -> str:
+    return f"({effects.right} {'|' if correlated else '||'} {group})"
 
 
-def _part_name(effects: Formula, group: str) -> str:
-    return f"({effects.right} | {group})"
+def _is_split(part: str, group: str) -> bool:
+    """Return whether each column of a part is a term of its own, as ``||`` asks."""
+    return part.endswith(f" || {group})")
+
+
+def label_of(part: str, group: str, names: Sequence[str]) -> str:
+    """Return a term of Z as a formula would write it: ``(0 + x | g)`` for x in ``(x || g)``."""
+    if not _is_split(part, group):
+        return part
+    return f"(1 | {group})" if names[0] == "Intercept" else f"(0 + {names[0]} | {group})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +97,7 @@ class Coding:
     part, group : str
         The names of its columns and of its levels in the design.
     names : list of str
-        The formula's columns.
+        The part's columns that it has: all, or with ``||`` one.
     to_raw : ndarray
         What turns effects on the columns of Z into effects on the formula's.
     aliased : ndarray
@@ -105,6 +109,11 @@ class Coding:
     names: list[str]
     to_raw: Array
     aliased: Array
+
+    @property
+    def label(self) -> str:
+        """The term as a formula would write it."""
+        return label_of(self.part, self.group, self.names)
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,20 +141,23 @@ class RandomDesign:
                     f"{group} has only one level in the fitted rows, so how its levels vary "
                     "cannot be estimated. Remove its random effects."
                 )
-        terms, codings = [], []
+        terms, codings = {}, {}
         for part in design.parts:
-            group = next(name for name in partitions if part.endswith(f" | {name})"))
-            columns, coding = _standardised(design.part(part), part, group, squares)
-            terms.append(Term(partitions[group], columns))
-            codings.append(coding)
-        random = cls(Structure.of(terms), codings, present)
+            group = next(name for name in partitions if part.endswith(f"| {name})"))
+            # By their labels, so that (x || g) + (z || g) has one intercept.
+            for columns, coding in _terms_of(design.part(part), part, group, squares):
+                terms[coding.label], codings[coding.label] = (
+                    Term(partitions[group], columns),
+                    coding,
+                )
+        random = cls(Structure.of(list(terms.values())), list(codings.values()), present)
         random._check_size()
         return random
 
     def _check_size(self) -> None:
         structure = self.structure
         if structure.dense_size > limits.CROSSED_EFFECTS:
-            crossed = " + ".join(self.codings[f].part for f in structure.crossed)
+            crossed = " + ".join(self.codings[f].label for f in structure.crossed)
             raise DataError(
                 f"{crossed} has {structure.dense_size:,} effects that are crossed with "
                 f"{self.codings[structure.nested[0]].group}, and the limit is "
@@ -154,14 +166,28 @@ class RandomDesign:
             )
 
 
-def _standardised(design: Design, part: str, group: str, squares: float) -> tuple[Array, Coding]:
+def _terms_of(design: Design, part: str, group: str, squares: float) -> list[tuple[Array, Coding]]:
+    """Return the columns of Z and the coding of a part's one term, or of each that ``||`` makes."""
     names = design.layout.names
     if len(names) > limits.EFFECTS_PER_LEVEL:
         raise DataError(
-            f"{part} has {len(names):,} correlated effects for each level, and the limit is "
+            f"{part} has {len(names):,} effects for each level, and the limit is "
             f"{limits.EFFECTS_PER_LEVEL}. For a factor f with many levels use (1 | {group}:f)."
         )
-    factors = factorize(design.shifted())
+    if not _is_split(part, group):
+        return [_orthogonalised(design, part, group, squares)]
+    terms = []
+    for name, column in zip(names, design.dense().T, strict=True):
+        size = np.sqrt(design.weights @ column**2 / squares)
+        # A column of zeros, such as that of two levels that never meet, has no effect to vary.
+        if size:
+            coding = Coding(part, group, [name], np.array([[1 / size]]), np.array([False]))
+            terms.append((column[None] / size, coding))
+    return terms or [_orthogonalised(design, part, group, squares)]
+
+
+def _orthogonalised(design: Design, part: str, group: str, squares: float) -> tuple[Array, Coding]:
+    names, factors = design.layout.names, factorize(design.shifted())
     if not len(factors.root):
         raise DataError(f"The columns of {part} are 0 in every row. Remove it.")
     root = factors.root * np.sqrt(squares)

@@ -76,7 +76,7 @@ class MixedTwin(Twin):
             labels = fit.schema.groups[outermost.group].to_flat_index().to_numpy()
             names = [outermost.group if n == "Intercept" else n for n in outermost.names]
             arguments["groups"] = labels[design.group(outermost.group)]
-            columns = design.part(outermost.part).dense()
+            columns = outermost.columns(design, design.held("A fit by statsmodels")).T
             if np.linalg.cond(columns) > _ILL_CONDITIONED:
                 columns = np.linalg.qr(columns).Q * np.sqrt(len(columns))
                 names = [f"{name} (standardised)" for name in names]
@@ -90,7 +90,7 @@ class MixedTwin(Twin):
             groups = pd.Series(arguments["groups"]).groupby(arguments["groups"]).indices
             matrices = [_dummies(fit, term, list(groups.values())) for term in others]
             headings = [[list(map(str, range(m.shape[1]))) for m in term] for term in matrices]
-            arguments["exog_vc"] = VCSpec([term.part for term in others], headings, matrices)
+            arguments["exog_vc"] = VCSpec([term.label for term in others], headings, matrices)
         return arguments
 
     def results(self, fit: Fit, model: Any, **covariance: Any) -> Any:
@@ -124,8 +124,9 @@ def _dummies(fit: Fit, term: Component, groups: list[Array]) -> list[Array]:
     """Return a term's columns of Z within each group of rows."""
     if len(term.names) > 1:
         raise Error(
-            f"statsmodels' MixedLM cannot fit {term.part} beside these other terms: it has one "
+            f"statsmodels' MixedLM cannot fit {term.label} beside these other terms: it has one "
             "set of correlated effects, for the outermost groups."
         )
-    codes, column = fit.design.group(term.group), fit.design.part(term.part).dense()
+    codes = fit.design.group(term.group)
+    column = term.columns(fit.design, fit.design.held("A fit by statsmodels")).T
     return [column[rows] * (codes[rows, None] == np.unique(codes[rows])) for rows in groups]
