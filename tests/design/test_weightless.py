@@ -18,7 +18,7 @@ def data():
 
 
 @pytest.mark.parametrize("in_chunks", [False, True])
-@pytest.mark.parametrize("role", ["weights", "freq_weights"])
+@pytest.mark.parametrize("role", ["var_weights", "freq_weights"])
 @pytest.mark.parametrize("function", [rf.ols, rf.poisson])
 def test_they_are_predicted_as_new_rows(data, function, role, in_chunks):
     rows = (lambda: (data[:25], data[25:])) if in_chunks else data

@@ -27,7 +27,7 @@ def birds(penguins):
 @pytest.fixture(params=["linear", "logit"])
 def case(request, birds):
     make, formula = (rf.ols, LINEAR) if request.param == "linear" else (rf.logit, LOGIT)
-    return make(formula, birds, weights="w"), R[request.param]
+    return make(formula, birds, var_weights="w"), R[request.param]
 
 
 def column(table, i):
@@ -174,7 +174,7 @@ def test_nonlinear_and_faulty_hypotheses(birds):
 def test_profile_intervals(birds):
     # R interpolates its profile by a spline.
     close(
-        rf.logit(LOGIT, birds, weights="w").fit().conf_int(method="profile"),
+        rf.logit(LOGIT, birds, var_weights="w").fit().conf_int(method="profile"),
         R["logit"]["profile"],
         1e-6,
     )
@@ -189,7 +189,7 @@ def test_anova_matches_car(birds):
     small = rf.ols("body_mass_g ~ species + sex", birds, weights="w").fit()
     close(rf.anova(small, res).iloc[1], r["nested"][1], 1e-8)
     close(rf.anova(small, robust)["F"][1], r["nested_HC3"])
-    res, r = rf.logit(LOGIT, birds, weights="w").fit(), R["logit"]
+    res, r = rf.logit(LOGIT, birds, var_weights="w").fit(), R["logit"]
     close(res.anova(1).drop(columns="chi2"), r["anova1"][1:], 1e-7)
     for kind in (2, 3):
         close(res.anova(kind)[["chi2", "df", "PR(>Chisq)"]], r[f"anova{kind}"], 1e-7)

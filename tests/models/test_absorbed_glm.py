@@ -25,7 +25,7 @@ FIXEST = json.loads((Path(__file__).parents[1] / "reference" / "absorbed_glm.jso
 )
 def test_matches_fixest(panel, case):
     data, weights = panel.assign(rare=panel.k // 9), "w" if case["weighted"] else None
-    model = rf.glm(case["formula"], data, case["family"], case["link"], weights=weights)
+    model = rf.glm(case["formula"], data, case["family"], case["link"], var_weights=weights)
     res = model.fit()
     for name in ("params", "nobs", "deviance"):
         close(getattr(res, name), case[name], 1e-7)

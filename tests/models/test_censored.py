@@ -25,7 +25,7 @@ def test_fits_are_rs(model, name):
     r = R[model][name]
     data = rf.datasets.load(r["data"])
     make = getattr(rf, model)
-    res = make(r["formula"], data, weights=r.get("weights"), **r.get("options", {})).fit()
+    res = make(r["formula"], data, var_weights=r.get("weights"), **r.get("options", {})).fit()
     close(res.params, r["coef"], 1e-8)
     close(res.bse, r["se"], 1e-8)
     close([res.llnull, res.llf, res.aic, res.scale], [*r["loglik"], r["aic"], r["scale"]], 1e-8)

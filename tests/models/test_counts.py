@@ -82,7 +82,7 @@ def test_counts_that_are_not_overdispersed_give_poisson(mean):
 @pytest.mark.parametrize("model", ["zeroinfl", "hurdle"])
 def test_agrees_with_pscl(chemists, model, dist, name):
     weights = "w" if name == "offsets" else None
-    ours = getattr(rf, model)(FORMULAS[name], chemists, FAMILIES[dist], weights=weights).fit()
+    ours = getattr(rf, model)(FORMULAS[name], chemists, FAMILIES[dist], var_weights=weights).fit()
     r = R[model][dist][name]
     # pscl's optimiser stops early, and its Hessian is by differences.
     assert_allclose((ours.params - r["coef"]) / r["se"], 0, atol=1e-4)

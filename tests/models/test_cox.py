@@ -27,7 +27,7 @@ def lung():
 def case(request):
     r = R["coxph"][request.param]
     data = rf.datasets.load(r["data"])
-    model = rf.coxph(r["formula"], data, weights=r.get("weights"), **r.get("options", {}))
+    model = rf.coxph(r["formula"], data, var_weights=r.get("weights"), **r.get("options", {}))
     return model.fit(), data, r
 
 

@@ -27,7 +27,7 @@ def matches_r(res, case):
 
 @pytest.mark.parametrize("case", R["glm"], ids=lambda case: f"{case['family']}-{case['link']}")
 def test_families_match_r(panel, case):
-    res = rf.glm(case["formula"], panel, case["family"], case["link"], weights="w").fit()
+    res = rf.glm(case["formula"], panel, case["family"], case["link"], var_weights="w").fit()
     matches_r(res, case)
     if case["family"] in ("binomial", "poisson"):
         close(res.llf, case["llf"])
