@@ -208,7 +208,6 @@ class _Binder:
             on_request=self._on_request(formula, read_for) if read_for else {},
             panel=panel,
             sampling_weights=self._input(sampling) if sampling else None,
-            weights_are_counts=request.response != "numbers",
         )
         if panel:
             self.notes.append(panel.note)

@@ -82,7 +82,7 @@ class Design:
         if isinstance(source, Frame):
             check_unchanged(source.shared)
         binding = bind(request, source, scope)
-        if request.has_plain_weights or request.sampling_weights:
+        if request.weights or request.sampling_weights:
             request, binding = settle_weights(request, binding)
         source, schema = binding.whole, learn_schema(binding)
         table: Table

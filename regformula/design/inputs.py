@@ -129,8 +129,8 @@ class Inputs:
     mean_sampling_weight : float
         The mean in the fitted rows. Sampling weights are divided by it, so their scale is lost.
     weights_are_counts : bool
-        Whether the model takes ``weights`` for numbers of cases, as trials and exposures are,
-        and not for the precision of a measurement. Averages over the rows then count them.
+        Whether ``weights`` are the trials of a proportion or the exposure of a rate, which
+        averages over the rows count, as they do not count inverse variances.
     """
 
     atoms: Sequence[Input]

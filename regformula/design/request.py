@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from regformula.data.source import Source
 from regformula.design.needs import ResponseKind
@@ -20,8 +21,8 @@ class Request:
 
     Attributes
     ----------
-    has_plain_weights : bool
-        Whether ``weights`` were given as ``weights=``, whose meaning depends on the response.
+    weights_are : {"variances", "counts", "unsettled"}
+        What ``weights`` are. Those of ``weights=`` are unsettled until the response has been seen.
     panel : tuple, optional
         The variables that name a row's unit, and its time.
     response, parts, groups, columns, predicts_with
@@ -42,15 +43,16 @@ class Request:
     predicts_with: tuple[str, ...] = ()
     panel: tuple[Term, Variable] | None = None
     sampling_weights: Variable | None = None
-    has_plain_weights: bool = False
+    weights_are: Literal["variances", "counts", "unsettled"] = "variances"
 
     def weighted_like(self, other: Request) -> Request:
         """Return the request with another's weights."""
         return replace(
             self,
             weights=other.weights,
+            frequencies=other.frequencies,
             sampling_weights=other.sampling_weights,
-            has_plain_weights=other.has_plain_weights,
+            weights_are=other.weights_are,
         )
 
 

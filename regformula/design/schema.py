@@ -91,7 +91,11 @@ class Schema:
 
     def counts(self, rows: Rows) -> Array | None:
         """Return how much each row counts in an average over the rows, or None if all alike."""
-        return rows.weights if self.inputs.weights_are_counts else rows.repeats
+        if self.inputs.weights_are_counts:
+            return rows.weights
+        if rows.trials is None or rows.repeats is None:
+            return rows.repeats if rows.trials is None else rows.trials
+        return np.asarray(rows.trials * rows.repeats)
 
     def evaluate(self, chunk: Chunk) -> tuple[Rows, Tally]:
         """Return the usable rows of a chunk of the fitted data."""

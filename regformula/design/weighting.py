@@ -30,21 +30,27 @@ def settle_weights(request: Request, binding: Binding) -> tuple[Request, Binding
 
     The request that is returned names that meaning, so a part of the rows cannot get another.
     """
-    inputs = binding.inputs
-    if request.has_plain_weights and inputs.weights and not _are_variances(binding):
-        _check_are_sampling_weights(request, binding, inputs.weights)
-        request = replace(request, weights=None, sampling_weights=request.weights)
-        inputs = replace(inputs, weights=None, sampling_weights=inputs.weights)
+    inputs, kind = binding.inputs, binding.response.kind
+    if inputs.weights and kind != "numbers" and request.weights_are != "counts":
+        is_unsettled = request.weights_are == "unsettled"
+        # statsmodels takes the trials of a proportion as var_weights.
+        if (is_unsettled or kind == "trials") and _is_proportion_or_rate(binding):
+            request = replace(request, weights_are="counts")
+        elif is_unsettled:
+            _check_are_sampling_weights(request, binding, inputs.weights)
+            request = replace(request, weights=None, sampling_weights=request.weights)
+            inputs = replace(inputs, weights=None, sampling_weights=inputs.weights)
+    if request.weights_are == "counts":
+        inputs = replace(inputs, weights_are_counts=True)
+    else:
+        request = replace(request, weights_are="variances")
     if inputs.sampling_weights:
         inputs = replace(inputs, mean_sampling_weight=_mean(binding, inputs.sampling_weights))
-    return replace(request, has_plain_weights=False), replace(binding, inputs=inputs)
+    return request, replace(binding, inputs=inputs)
 
 
-def _are_variances(binding: Binding) -> bool:
-    """Return whether the response is measured, a proportion or a rate."""
+def _is_proportion_or_rate(binding: Binding) -> bool:
     response = binding.response
-    if response.kind == "numbers":
-        return True
     values = response.values
     if response.kind not in ("trials", "counts") or response.trials or values is None:
         return False

@@ -100,6 +100,7 @@ def _deviations(design: Design) -> Array:
     means = (sums / total)[:, None]
     squares = design.reduce(lambda b: (values(b) - means) ** 2 @ b.weights, wide=True)
     # Each trial is an observation, as it would be in a row of its own.
-    nobs = max(design.nobs, total) if design.schema.inputs.weights_are_counts else design.nobs
+    has_trials = design.schema.inputs.trials or design.schema.inputs.weights_are_counts
+    nobs = max(design.nobs, total) if has_trials else design.nobs
     deviations = np.sqrt(squares / total * nobs / (nobs - 1))
     return np.where(deviations > _CONSTANT * np.abs(means[:, 0]), deviations, 0.0)

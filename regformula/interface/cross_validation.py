@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import warnings
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,89 +17,174 @@ from scipy import special
 
 from regformula.core.capabilities import Leverage, PredictionLoss
 from regformula.core.fit import Fit
+from regformula.core.grouped import GroupEffects
+from regformula.core.losses import HeldOutDeviance
+from regformula.data.source import Chunk
 from regformula.data.values import Array
-from regformula.design.block import times
 from regformula.design.learned import learned_variables
-from regformula.errors import DataError, Error, RegressionWarning, count, warn
+from regformula.design.rows import Rows
+from regformula.errors import DataError, Error, RegressionWarning, count, listing, warn
 from regformula.formula.expressions import Call, Name
 from regformula.formula.terms import Variable
 from regformula.inference.annotated import AnnotatedFrame
 from regformula.inference.leverage import leverage, room_left
 from regformula.inference.prediction import predict
 from regformula.inference.residuals import residuals
-from regformula.interface.splitting import group_codes, on_rows
+from regformula.interface.splitting import group_codes, on_rows, with_frequencies
+from regformula.numerics.absorbed import is_nested
 
 if TYPE_CHECKING:
     from regformula.interface.model import Model
 
+_NEED = "cross_validate()"
+# The number of folds, unless there are fewer rows, clusters or groups.
+_FOLDS = 10
+# More repeats than this are not shuffled, but dealt independently, into folds of about equal size.
+_MOST_SHUFFLED = 10_000_000
 # What these learn changes the columns, but beside an intercept not the space that they span.
 _RESCALINGS = {Name(name) for name in ("poly", "scale", "center", "standardize")}
 
 
+class _Folds(NamedTuple):
+    """The folds, with an entry for each row in each fold that holds it.
+
+    Attributes
+    ----------
+    rows, codes : ndarray
+        Each entry's fitted row and its fold.
+    repeats : ndarray
+        How many of the row's repeats the entry scores.
+    left_out : ndarray
+        How many of them the fit goes without.
+    """
+
+    rows: Array
+    codes: Array
+    repeats: Array
+    left_out: Array
+    labels: pd.Index
+    note: str
+
+    @classmethod
+    def of_whole_rows(cls, rows: Rows, codes: Array, labels: pd.Index, note: str) -> _Folds:
+        repeats = _frequencies(rows)
+        return cls(np.arange(rows.size), codes, repeats, repeats, labels, note)
+
+
 def cross_validate(model: Model, fit: Fit, folds: Any, seed: int) -> pd.DataFrame:
-    """Return the loss of each fold, and the number of its rows that could be predicted."""
-    rows = fit.design.held("cross_validate()")
+    """Return the losses of each fold, and the number of its rows that could be predicted."""
+    rows = fit.design.held(_NEED)
     if fit.schema.censoring:
         raise Error("A censored response has no squared error. Compare the models by AIC.")
-    codes, labels, how = _folds(fit, folds, seed)
-    loss = _loss_of(fit)
-    if len(labels) == rows.size and _has_closed_form(fit):
-        hat = times(rows.frequencies, fit.design.collect(partial(leverage, fit), wide=True))
-        losses = (residuals(fit, "response") / room_left(hat)) ** 2
+    plan, losses = _folds(fit, folds, seed), _losses_of(fit)
+    size = len(plan.labels)
+    if size == len(plan.rows) == rows.size and _has_closed_form(fit):
+        hat = plan.left_out * fit.design.collect(partial(leverage, fit), wide=True)[plan.rows]
+        values = ((residuals(fit, "response")[plan.rows] / room_left(hat)) ** 2)[None]
     else:
-        predictions = _held_out_predictions(model, fit, codes, labels, loss.which)
-        losses = loss.of(rows.response, predictions)
-    is_known = ~np.isnan(losses)
+        values = _held_out_losses(model, fit, plan, losses)
+    is_known = ~np.isnan(values[0])
     if not is_known.any():
         raise DataError(
             "No row can be predicted from the other folds, as when each fold has its own levels. "
             "Choose other folds."
         )
-    if lost := np.count_nonzero(~is_known):
+    if lost := len(np.unique(plan.rows[~is_known])):
         warn(
             f"{count(lost, 'row')} could not be predicted from the other folds, as with a level "
             "that only one fold has, and are left out of the losses."
         )
-    weights = times(rows.weights, 1.0 * is_known)
-    totals = np.bincount(codes, weights * np.where(is_known, losses, 0), len(labels))
-    with np.errstate(invalid="ignore"):
-        means = totals / np.bincount(codes, weights, len(labels))
-    overall = totals.sum() / weights.sum()
-    name = loss.name
-    if name == "rmse":
-        means, overall = np.sqrt(means), np.sqrt(overall)
-    sizes = np.bincount(codes, times(rows.frequencies, 1.0 * is_known), len(labels))
-    table = pd.DataFrame({name: means, "nobs": sizes}, labels)
-    note = f"{how} Over all rows, the {name} of {fit.schema.response} is {overall:.6g}."
-    return AnnotatedFrame.of(table, [note], **{name: float(overall)})
+    repeats = plan.repeats * is_known
+    weights = repeats * (fit.design.weights / _frequencies(rows))[plan.rows]
+    table, overall = pd.DataFrame(index=plan.labels), {}
+    for loss, value in zip(losses, values, strict=True):
+        totals = np.bincount(plan.codes, weights * np.where(is_known, value, 0), size)
+        power = 0.5 if loss.name == "rmse" else 1
+        with np.errstate(invalid="ignore"):
+            table[loss.name] = (totals / np.bincount(plan.codes, weights, size)) ** power
+        overall[loss.name] = float(totals.sum() / weights.sum()) ** power
+    table["nobs"] = np.bincount(plan.codes, repeats, size)
+    first, *others = [f"{value:.6g}" for value in overall.values()]
+    note = f"Over all rows, the {losses[0].name} of {fit.schema.response} is {first}"
+    for loss, value in zip(losses[1:], others, strict=True):
+        note += f", and the mean {loss.name} is {value}"
+    return AnnotatedFrame.of(table, [f"{plan.note} {note}."], **overall)
 
 
-def _folds(fit: Fit, folds: Any, seed: int) -> tuple[Array, pd.Index, str]:
-    """Return each fitted row's fold, the folds' labels, and a sentence on how they were made."""
-    rows = fit.design.held("cross_validate()")
+def _frequencies(rows: Rows) -> Array:
+    return np.ones(rows.size) if rows.frequencies is None else rows.frequencies
+
+
+# The folds
+
+
+def _folds(fit: Fit, folds: Any, seed: int) -> _Folds:
+    """Return the folds that ``folds=`` asks for."""
+    rows = fit.design.held(_NEED)
     is_each = isinstance(folds, str) and folds == "loo"
-    if not is_each and not isinstance(folds, (int, np.integer)):
-        source, table = fit.design.in_memory("cross_validate()")
+    if not (is_each or folds is None or isinstance(folds, (int, np.integer))):
+        source, table = fit.design.in_memory(_NEED)
         codes, labels = group_codes(source, "folds", folds, table.places)
         if (codes < 0).any() or len(labels) < 2:
             raise DataError("folds= needs a label in every fitted row, and two labels or more.")
-        return codes, labels, "The folds are as given."
-    # Rows of one cluster are alike, so one of them in a fit would flatter the others' predictions.
-    units, unit = np.arange(rows.size), "row"
-    if rows.clusters:
-        units, unit = pd.factorize(rows.clusters[0])[0], "cluster"
-    size = int(units.max()) + 1
+        return _Folds.of_whole_rows(rows, codes, labels, "The folds are as given.")
+    units, unit = _units(fit, rows)
+    # Each repeat is an observation. A table of counts would otherwise lose whole cells.
+    deals_repeats = unit == "row" and rows.frequencies is not None
+    deals_repeats = deals_repeats and not (_frequencies(rows) % 1).any()
+    size = round(fit.design.nobs) if deals_repeats else int(units.max()) + 1
+    folds = min(_FOLDS, size) if folds is None else folds
     if is_each or folds == size:
-        index = pd.RangeIndex(size) if rows.clusters else fit.design.index
-        return units, index, f"Each {unit} is left out in turn."
+        index = fit.design.index if unit == "row" else pd.RangeIndex(size)
+        plan = _Folds.of_whole_rows(rows, units, index, f"Each {unit} is left out in turn.")
+        return plan._replace(left_out=np.ones(rows.size)) if deals_repeats else plan
     if not 2 <= folds <= size:
         raise Error(f'folds must be from 2 to {size:,}, "loo" or a column, not {folds!r}.')
-    codes = (np.random.default_rng(seed).permutation(size) % folds)[units]
-    return (
-        codes,
-        pd.RangeIndex(folds, name="fold"),
-        f"The {unit}s are dealt at random (seed {seed}).",
-    )
+    random, labels = np.random.default_rng(seed), pd.RangeIndex(folds, name="fold")
+    note = f"Each {unit} is dealt to a fold at random (seed {seed})."
+    if not deals_repeats:
+        return _Folds.of_whole_rows(rows, (random.permutation(size) % folds)[units], labels, note)
+    dealt = _deal_repeats(_frequencies(rows).astype(np.int64), folds, random)
+    places, codes = np.nonzero(dealt)
+    repeats = dealt[places, codes].astype(float)
+    return _Folds(places, codes, repeats, repeats, labels, note)
+
+
+def _deal_repeats(frequencies: Array, folds: int, random: np.random.Generator) -> Array:
+    """Return how many of each row's repeats fall in each fold, as if they were written out."""
+    size, total = len(frequencies), int(frequencies.sum())
+    if total > _MOST_SHUFFLED:
+        return random.multinomial(frequencies, np.full(folds, 1 / folds))
+    cells = np.repeat(np.arange(size), frequencies) * folds + random.permutation(total) % folds
+    return np.bincount(cells, minlength=size * folds).reshape(size, folds)
+
+
+def _units(fit: Fit, rows: Rows) -> tuple[Array, str]:
+    """Return a code for each set of rows that must stay together, and what to call one.
+
+    The rows of a cluster or a group are alike, so one of them in a fit would flatter the
+    predictions of the others.
+    """
+    if rows.clusters:
+        return pd.factorize(rows.clusters[0])[0], "cluster"
+    effects = fit.find(GroupEffects)
+    names = [name for name in effects.inputs if name in rows.groups] if effects else []
+    if not names:
+        return np.arange(rows.size), "row"
+    groups = {
+        fit.schema.inputs.groups[name].label: pd.factorize(rows.groups[name])[0] for name in names
+    }
+    outer = min(groups, key=lambda label: groups[label].max())
+    if crossed := [label for label, codes in groups.items() if not is_nested(codes, groups[outer])]:
+        warn(
+            f"The folds keep each {outer} whole, but not {listing(crossed, quote=False)}, which "
+            f"is crossed with it. So the losses are those of a new {outer} alone. For another "
+            "grouping, give its column as folds=."
+        )
+    return groups[outer], f"level of {outer}"
+
+
+# The losses
 
 
 def _has_closed_form(fit: Fit) -> bool:
@@ -119,35 +204,48 @@ def _has_closed_form(fit: Fit) -> bool:
     return all(map(only_rescales, learned_variables(origin)))
 
 
-def _held_out_predictions(
-    model: Model, fit: Fit, codes: Array, labels: pd.Index, which: str
-) -> Array:
-    """Return each row's prediction by the fit without its fold, with a column for each outcome."""
-    source, table = fit.design.in_memory("cross_validate()")
-    outcomes = list(fit.predictor(which).outcomes)
-    values = np.full((len(codes), max(len(outcomes), 1)), np.nan)
-    for code, label in enumerate(labels):
-        is_out = codes == code
+def _held_out_losses(model: Model, fit: Fit, plan: _Folds, losses: list[PredictionLoss]) -> Array:
+    """Return each loss of each entry, by the fit without its fold."""
+    source, table = fit.design.in_memory(_NEED)
+    rows = fit.design.held(_NEED)
+    values = np.full((len(losses), len(plan.rows)), np.nan)
+    for code, label in enumerate(plan.labels):
+        entries = np.flatnonzero(plan.codes == code)
+        out, left = plan.rows[entries], _frequencies(rows).copy()
+        left[out] -= plan.left_out[entries]
         try:
-            trained = on_rows(model, fit.design, ~is_out)._estimated(**fit.options)
+            if rows.frequencies is None:
+                rest = on_rows(model, fit.design, left > 0)
+            else:
+                rest = with_frequencies(model, fit.design, left)
+            trained = rest._estimated(**fit.options)
         except Error as error:
             raise type(error)(f"Without fold {label}: {error}") from None
-        new = source.head(trained.schema.inputs.for_prediction().columns).take(table.places[is_out])
-        with warnings.catch_warnings():
-            # The rows that get no prediction are counted once, over all folds.
-            warnings.simplefilter("ignore", RegressionWarning)
-            found = predict(trained, new, which, {}, unseen="nan")
-        # An outcome that the other folds lack has probability 0.
-        found = found.reindex(columns=outcomes, fill_value=0.0) if outcomes else found.to_frame()
-        values[is_out] = found.to_numpy()
+        new = source.head(trained.schema.inputs.for_prediction().columns).take(table.places[out])
+        found = {which: _predicted(fit, trained, new, which) for which in {x.which for x in losses}}
+        values[:, entries] = [loss.of(rows.response[out], found[loss.which]) for loss in losses]
     return values
 
 
-def _loss_of(fit: Fit) -> PredictionLoss:
-    if own := fit.find(PredictionLoss):
-        return own
+def _predicted(fit: Fit, trained: Fit, new: Chunk, which: str) -> Array:
+    """Return a fold's predictions, with a column for each outcome of the whole fit."""
+    with warnings.catch_warnings():
+        # The rows that get no prediction are counted once, over all folds.
+        warnings.simplefilter("ignore", RegressionWarning)
+        found = predict(trained, new, which, {}, unseen="nan")
+    outcomes = list(fit.predictor(which).outcomes)
+    # An outcome that the other folds lack has probability 0.
+    found = found.reindex(columns=outcomes, fill_value=0.0) if outcomes else found.to_frame()
+    return np.asarray(found.to_numpy())
+
+
+def _losses_of(fit: Fit) -> list[PredictionLoss]:
+    """Return the model's own loss or the usual one, and then any deviance."""
+    own = [item for item in fit.estimate.capabilities if isinstance(item, PredictionLoss)]
+    deviances = [loss for loss in own if isinstance(loss, HeldOutDeviance)]
     is_probability = fit.predictor().outcomes or fit.conventions.event or fit.link.limits == (0, 1)
-    return _LogLoss() if is_probability else _SquaredError()
+    usual = _LogLoss() if is_probability else _SquaredError()
+    return [next((loss for loss in own if loss not in deviances), usual), *deviances]
 
 
 class _SquaredError(PredictionLoss):

@@ -66,7 +66,7 @@ def make_request(formula: Formula, source: Source, options: Options) -> tuple[Re
         tuple(offsets),
         subset=found.get("subset"),
         sampling_weights=found.get("sampling_weights"),
-        has_plain_weights="weights" in found,
+        weights_are="unsettled" if "weights" in found else "variances",
     )
     if (panel := options.get("panel")) is not None:
         request, source = _with_panel(request, source, panel)

@@ -142,13 +142,16 @@ class Result(
         chosen = model.fit(**self._options)
         return Result(chosen.model, with_history(chosen._fit), chosen._options)
 
-    def cross_validate(self, folds: int | str | ArrayLike = 10, seed: int = 0) -> pd.DataFrame:
+    def cross_validate(
+        self, folds: int | str | ArrayLike | None = None, seed: int = 0
+    ) -> pd.DataFrame:
         """Return the error on each fold of the model made afresh from the other rows.
 
         Parameters
         ----------
-        folds : int, "loo", str or array_like
-            How many folds to deal the rows into, or the clusters if the errors are clustered.
+        folds : int, "loo", str or array_like, optional
+            How many folds to deal the rows into: by default 10, or one each if there are fewer.
+            Clusters, and the groups of a mixed model, are dealt whole.
             "loo" leaves out each in turn. A column or an array gives each row's fold.
         seed : int
             For the dealing.
@@ -157,7 +160,8 @@ class Result(
         -------
         DataFrame
             A row for each fold, with ``rmse``, or ``log_loss`` where the model gives
-            probabilities. ``attrs`` has the same over all rows.
+            probabilities, and for a GLM the mean ``deviance``. ``attrs`` has the same over all
+            rows.
         """
         return cross_validation.cross_validate(self.model, self._fit, folds, seed)
 

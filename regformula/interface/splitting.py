@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # No column of the user's can be meant by a name that ends in an equals sign.
 _GROUP = "group="
+_FREQUENCY = "frequency="
 _GROUP_COLUMN = column(_GROUP).tree
 
 
@@ -77,6 +78,19 @@ class Splitting:
         tree = Operation("==", (_GROUP_COLUMN, Literal(code, str(code))))
         subset = Variable("the group", "the group", tree)
         return self.model._restricted(subset, self.origin, design)
+
+
+def with_frequencies(model: Model, design: Design, frequencies: Array) -> Model:
+    """Return the model of a design's rows with other frequencies. Those of 0 are left out."""
+    source, table = design.in_memory("Choosing rows")
+    everywhere, origin = np.zeros(source.size), design.compiled_from
+    everywhere[table.places] = frequencies
+    origin = replace(
+        origin,
+        source=source.attach(_FREQUENCY, everywhere),
+        request=replace(origin.request, frequencies=column(_FREQUENCY)),
+    )
+    return on_rows(model, replace(design, origin=origin), frequencies > 0)
 
 
 def on_rows(model: Model, design: Design, chosen: Array | None = None) -> Model:

@@ -28,7 +28,8 @@ def case(request):
     r = R["coxph"][request.param]
     data = rf.datasets.load(r["data"])
     model = rf.coxph(r["formula"], data, var_weights=r.get("weights"), **r.get("options", {}))
-    return model.fit(), data, r
+    # With fractional weights, R gives the sandwich.
+    return model.fit(cov_type="HC0" if request.param == "fractional_weights" else None), data, r
 
 
 def same_fit(first, second, rtol=1e-8):
