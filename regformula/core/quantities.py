@@ -11,9 +11,12 @@ import pandas as pd
 from scipy import special
 
 from regformula.data.values import Array, quotient
-from regformula.errors import Error
+from regformula.errors import Error, choose
 
 BROOM = ["estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high"]
+# A positive estimate whose standard error is a larger share of it than this is too skewed for a
+# symmetric interval. So is a count of fewer than 25 events.
+MOST_SKEW = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +74,12 @@ def check_alpha(alpha: float) -> None:
     """Raise unless ``alpha`` is a significance level."""
     if not isinstance(alpha, Real) or not 0 < alpha < 1:
         raise Error(f"alpha must be between 0 and 1, as 0.05 for a 95% interval, not {alpha}.")
+
+
+def allows_for_skew(interval: str) -> bool:
+    """Return whether ``interval=`` lets a skewed estimate have its interval on another scale."""
+    choose("value for interval=", interval, ["auto", "wald"])
+    return interval == "auto"
 
 
 def ratio(numerator: float, denominator: float) -> float:

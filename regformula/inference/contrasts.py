@@ -19,6 +19,8 @@ from regformula.inference.block_sums import is_linear
 from regformula.inference.estimability import Estimability
 from regformula.inference.linearised import Linearised
 from regformula.inference.multiplicity import ADJUSTMENTS, adjusted
+from regformula.inference.skewed import SkewedDifferences, skew_note
+from regformula.numerics.links import Link
 
 _MOST_COMPARED = 200
 # By the kind of contrasts.
@@ -52,8 +54,12 @@ def contrast_table(
     contrasts: str | Mapping[str, Sequence[float]],
     adjust: str | None,
     alpha: float,
+    link: Link | None,
 ) -> pd.DataFrame:
-    """Return contrasts within each setting, each set adjusted as a family of its own."""
+    """Return contrasts within each setting, each set adjusted as a family of its own.
+
+    ``link`` gives the scale on which skewed means are compared.
+    """
     kind = "custom" if isinstance(contrasts, Mapping) else contrasts
     if not isinstance(contrasts, Mapping):
         choose("value for contrasts=", contrasts, _USUAL_ADJUSTMENTS)
@@ -65,13 +71,18 @@ def contrast_table(
     for row, setting in enumerate(found.settings):
         families.setdefault(tuple(setting.values()), []).append(row)
     are_linear = found.which == "linear" or is_linear(fit.predictor(found.which))
-    tables, settings, dfs = [], [], []
+    tables, settings, dfs, skew_notes = [], [], [], set[str]()
     for rows in families.values():
         names, weights = _contrast_weights([found.labels[row] for row in rows], contrasts)
-        values = found.found[np.array(rows)].combined(weights)
-        values = fit.once(Estimability.of).judged(values, names, are_linear)
+        means = found.found[np.array(rows)]
+        values = fit.once(Estimability.of).judged(means.combined(weights), names, are_linear)
         tests = fit.infer(values.values, values.gradients)
-        tables.append(_adjusted_table(fit, tests, values.gradients, weights, names, adjust, alpha))
+        skewed = _skewed(fit, link, means, weights, tests.errors) if link else None
+        if skewed:
+            skew_notes.add(skew_note(skewed.link))
+        tables.append(
+            _adjusted_table(fit, tests, values.gradients, weights, names, adjust, alpha, skewed)
+        )
         settings += [found.settings[rows[0]]] * len(names)
         dfs.append(np.broadcast_to(tests.df, len(names)))
     scale = scale_of(fit, found.which)
@@ -80,7 +91,17 @@ def contrast_table(
     method = ADJUSTMENTS[adjust]
     notes.append(f"Adjusted by {method}{within}." if method else "Not adjusted for multiplicity.")
     tests = replace(tests, df=np.concatenate(dfs))
-    return annotated(pd.concat(tables), tests, settings, notes, scale, adjust)
+    return annotated(pd.concat(tables), tests, settings, [*notes, *skew_notes], scale, adjust)
+
+
+def _skewed(
+    fit: Fit, link: Link, means: Linearised, weights: Array, errors: Array
+) -> SkewedDifferences | None:
+    """Return those contrasts that are one mean less another, where either is skewed."""
+    is_pair = (weights.max(axis=1) == 1) & (weights.min(axis=1) == -1)
+    is_pair &= np.count_nonzero(weights, axis=1) == 2
+    first, second = means[weights.argmax(axis=1)], means[weights.argmin(axis=1)]
+    return SkewedDifferences.among(fit, link, first, second, np.where(is_pair, errors, np.nan))
 
 
 def _contrast_weights(
@@ -118,9 +139,13 @@ def _adjusted_table(
     names: list[str],
     adjust: str,
     alpha: float,
+    skewed: SkewedDifferences | None,
 ) -> pd.DataFrame:
     """Return a family's table. Contrasts that have no test do not count as members."""
     table, known = tests.table(names, alpha), np.isfinite(tests.p_values)
+    if skewed:
+        tests, gradients = skewed.tests(tests), gradients.copy()
+        gradients[skewed.rows], table["statistic"] = skewed.gradients, tests.statistics
     df = np.broadcast_to(tests.df, len(names))[known]
     family = Quantities(tests.values[known], tests.errors[known], df, tests.use_t)
     cov = np.empty(0)
@@ -131,4 +156,8 @@ def _adjusted_table(
     width = critical * family.errors
     columns = [p_values, family.values - width, family.values + width]
     table.loc[known, ["p_value", "conf_low", "conf_high"]] = np.transpose(columns)
+    if skewed:
+        of_all = np.full(len(names), np.nan)
+        of_all[known] = critical
+        table.iloc[skewed.rows, -2:] = skewed.ends(of_all)
     return table

@@ -28,6 +28,7 @@ from regformula.inference.grid import FittedData, as_list, combinations
 from regformula.inference.linearised import Linearised
 from regformula.inference.moves import Scenario
 from regformula.inference.reference_grid import ReferenceGrid, reference_values
+from regformula.inference.skewed import correct_averages, range_link, skew_note
 
 
 def means(
@@ -41,6 +42,7 @@ def means(
     weights: str | ArrayLike | None = None,
     contrasts: str | Mapping[str, Sequence[float]] | None = None,
     adjust: str | None = None,
+    interval: str = "auto",
 ) -> pd.DataFrame:
     """Return the mean at each level of some factors, or contrasts between those means."""
     choose("value for over=", over, ["grid", "rows"])
@@ -52,17 +54,20 @@ def means(
         found = _over_grid(data, names, at, [data.find(name) for name in as_list(by)], which)
     else:
         raise Error('weights= weights the fitted rows, so it goes with over="rows".')
+    averaged = _averaged(predictor, over)
+    link = range_link(averaged, interval)
     if contrasts is not None:
-        return contrast_table(fit, found, contrasts, adjust, alpha)
+        return contrast_table(fit, found, contrasts, adjust, alpha, link)
     if adjust not in (None, "none"):
         raise Error('adjust= goes with contrasts, as in pairwise=True or contrasts="control".')
 
-    averaged = _averaged(predictor, over)
     quantities = inferred(fit, found.found, found.labels, is_linear(averaged))
     table, scale = quantities.table(found.labels, alpha), scale_of(fit, found.which)
     back = back_transform(fit, found.which, which)
     if back is None:
         notes = [f"Estimates of {scale}, {found.where}."]
+        if link and correct_averages(table, quantities, link, alpha):
+            notes.append(skew_note(link))
         return annotated(table, quantities, found.settings, notes, scale)
     notes = [
         f"Estimates of {back.scale}, {found.where}.",

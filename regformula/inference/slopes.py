@@ -39,6 +39,7 @@ from regformula.inference.estimability import Estimability, inferred
 from regformula.inference.grid import FittedData, as_list, combinations
 from regformula.inference.linearised import Linearised
 from regformula.inference.moves import Scenario, typical_change
+from regformula.inference.skewed import SkewedDifferences, range_link, skew_note
 
 _COMPARISONS = {"difference": "changes", "ratio": "ratios", "odds_ratio": "odds ratios"}
 
@@ -87,6 +88,15 @@ class _Effect(NamedTuple):
     kind: _Constant | _Derivative | _Changes
 
 
+class _Found(NamedTuple):
+    effect: Linearised
+    reference: Linearised
+
+    @classmethod
+    def derivative(cls, effect: Linearised) -> _Found:
+        return cls(effect, effect.scaled(np.nan))
+
+
 @dataclass(frozen=True, eq=False)
 class Effects:
     """Finds the effects of columns in one scenario. Ratios come out as their logarithms."""
@@ -96,13 +106,16 @@ class Effects:
     rules: Rules
     notes: list[str] = field(default_factory=list)
 
-    def of(self, names: Sequence[str]) -> tuple[list[str], Linearised]:
-        """Return the effects' labels, and for each in turn a row for each group and outcome."""
+    def of(self, names: Sequence[str]) -> tuple[list[str], Linearised, Linearised]:
+        """Return the effects' labels, the effects, and the averages that they are changes from.
+
+        Each label in turn has a row for each group and outcome. A derivative's average is NaN.
+        """
         # A step of two columns, such as x > z, is an effect of both.
         distinct = {tuple(e.labels): e for name in names for e in self._effects(name) if e.labels}
         effects = list(distinct.values())
         labels = [label for effect in effects for label in effect.labels]
-        parts, order = [], list[str]()
+        parts, order = list[_Found](), list[str]()
         for kind, compute in (
             (_Constant, self._constants),
             (_Derivative, self._derivatives),
@@ -112,12 +125,15 @@ class Effects:
                 parts += compute([effect.kind for effect in chosen])
                 order += [label for effect in chosen for label in effect.labels]
         if not parts:
-            return [], next(self.averager.average([Move()]))[:0]
-        found = Linearised.join(parts)
+            nothing = next(self.averager.average([Move()]))[:0]
+            return [], nothing, nothing
+        found = Linearised.join([part.effect for part in parts])
+        references = Linearised.join([part.reference for part in parts])
         if order != labels:
             rows = dict(zip(order, np.arange(len(found)).reshape(len(order), -1), strict=True))
-            found = found[np.concatenate([rows[label] for label in labels])]
-        return labels, found
+            in_order = np.concatenate([rows[label] for label in labels])
+            found, references = found[in_order], references[in_order]
+        return labels, found, references
 
     def _effects(self, name: str) -> Iterator[_Effect]:
         scenario, data, rules = self.scenario, self.scenario.data, self.rules
@@ -178,7 +194,7 @@ class Effects:
                 labels = [step.label] * len(labels)
             yield _Effect(labels, _Changes([*moves]))
 
-    def _constants(self, constants: list[Any]) -> list[Linearised]:
+    def _constants(self, constants: list[Any]) -> list[_Found]:
         """Return the slopes of all columns whose δ is the same in every row, from one pass."""
         fit, fitted = self.averager.fit, self.scenario.data.rows
         atoms = [constant.atom for constant in constants]
@@ -197,17 +213,20 @@ class Effects:
                 typical = equation.directions.cleaned(equation.forms[columns, 1:].T * sizes)
                 drifts[present, equation.drift_span] = (typical / sizes).T
             changes.append(Linearised(values, gradients, drifts, np.abs(drifts)))
-        return [through(self.averager.sensitivities(), changes)]
+        return [_Found.derivative(through(self.averager.sensitivities(), changes))]
 
-    def _derivatives(self, derivatives: list[Any]) -> list[Linearised]:
-        return list(self.averager.along(derivative.move() for derivative in derivatives))
+    def _derivatives(self, derivatives: list[Any]) -> list[_Found]:
+        found = self.averager.along(derivative.move() for derivative in derivatives)
+        return list(map(_Found.derivative, found))
 
-    def _changes(self, all_changes: list[Any]) -> list[Linearised]:
+    def _changes(self, all_changes: list[Any]) -> list[_Found]:
         means = self.averager.average(move() for each in all_changes for move in each.moves)
         found = []
         for changes in all_changes:
             reference, *others = map(self._on_scale, itertools.islice(means, len(changes.moves)))
-            found += [(mean - reference).scaled(1 / changes.width) for mean in others]
+            found += [
+                _Found((mean - reference).scaled(1 / changes.width), reference) for mean in others
+            ]
         return found
 
     def _on_scale(self, mean: Linearised) -> Linearised:
@@ -240,6 +259,7 @@ def slopes(
     comparison: str = "difference",
     weights: str | ArrayLike | None = None,
     which: str = "mean",
+    interval: str = "auto",
 ) -> pd.DataFrame:
     """Return average slopes and comparisons as a table."""
     choose("comparison", comparison, _COMPARISONS)
@@ -247,22 +267,30 @@ def slopes(
     shares, groups = data.shares(as_list(by), weights)
     names = [data.find(name) for name in as_list(variable)] or shown_columns(data)
     cells = [group | outcome for group in groups for outcome in outcomes_of(fit, which)]
-    labels, settings, parts, notes = list[str](), [], [], list[str]()
+    labels, settings, parts, references, notes = list[str](), [], [], [], list[str]()
     for setting in combinations(data.options(at)):
         scenario = Scenario(data, setting)
         averager = Averager(fit, predictor, scenario.rows, shares)
-        found, part = Effects(scenario, averager, Rules(comparison), notes).of(names)
+        found, part, reference = Effects(scenario, averager, Rules(comparison), notes).of(names)
         labels += [label for label in found for _ in cells]
         settings += [setting | cell for _ in found for cell in cells]
         parts.append(part)
+        references.append(reference)
     rows = _rows_by_label(labels, labels if variable else in_focus(fit, labels))
     labels, settings = [labels[i] for i in rows], [settings[i] for i in rows]
     are_linear = is_linear(predictor) and comparison == "difference"
-    quantities = inferred(fit, Linearised.join(parts)[rows], labels, are_linear)
+    effects, link = Linearised.join(parts)[rows], range_link(predictor, interval)
+    quantities = inferred(fit, effects, labels, are_linear)
     table, scale = quantities.table(labels, alpha), scale_of(fit, which)
     weighted = "" if weights is None else "weighted "
     if comparison == "difference":
         notes.insert(0, f"Slopes and changes in {scale}, as {weighted}averages over the rows.")
+        if link:
+            second = Linearised.join(references)[rows]
+            skewed = SkewedDifferences.among(fit, link, second + effects, second, quantities.errors)
+            if skewed:
+                skewed.correct(table, quantities, alpha)
+                notes.append(skew_note(link))
     else:
         table = exponentiated(table)
         what = _COMPARISONS[comparison].capitalize()

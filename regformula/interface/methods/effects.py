@@ -34,6 +34,7 @@ class EffectMethods:
         comparison: str = "difference",
         weights: str | ArrayLike | None = None,
         which: str = "mean",
+        interval: str = "auto",
     ) -> pd.DataFrame:
         """Return what a change in a column does to the mean, averaged over the fitted rows.
 
@@ -56,8 +57,13 @@ class EffectMethods:
             count, and count once even if they are given here again.
         which : str
             The prediction, as in `predict`.
+        interval : {"auto", "wald"}
+            By default, a change between imprecise probabilities or positive means is tested on the
+            logit or log scale. "wald" always gives the symmetric interval of the delta method.
         """
-        return slopes.slopes(self._fit, variable, at, by, alpha, comparison, weights, which)
+        return slopes.slopes(
+            self._fit, variable, at, by, alpha, comparison, weights, which, interval
+        )
 
     def get_margeff(
         self,
@@ -100,6 +106,7 @@ class EffectMethods:
         adjust: str | None = None,
         which: str = "mean",
         alpha: float = 0.05,
+        interval: str = "auto",
     ) -> pd.DataFrame:
         """Return the adjusted mean at each level of a factor, or contrasts between those.
 
@@ -127,11 +134,15 @@ class EffectMethods:
             The prediction, as in `predict`. "linear" undoes neither a link nor a logged response.
         alpha : float
             0.05 gives 95% intervals.
+        interval : {"auto", "wald"}
+            As in `slopes`, for the means and for differences of two.
         """
         if pairwise and contrasts is not None:
             raise Error("Give pairwise=True or contrasts=, not both.")
         wanted = "pairwise" if pairwise else contrasts
-        return means.means(self._fit, factor, at, which, alpha, over, by, weights, wanted, adjust)
+        return means.means(
+            self._fit, factor, at, which, alpha, over, by, weights, wanted, adjust, interval
+        )
 
     def variances(self, method: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """Return a mixed model's variances, standard deviations and correlations.
