@@ -30,12 +30,16 @@ class Quantities:
         The degrees of freedom of t, for all or for each.
     use_t : bool
         Whether to use t rather than the normal distribution.
+    are_positive : bool or ndarray
+        Whether all, or each, must be above zero. Those that are skewed then have the interval that
+        is symmetric in their logarithm.
     """
 
     values: Array
     errors: Array
     df: float | Array
     use_t: bool
+    are_positive: bool | Array = False
 
     @property
     def statistics(self) -> Array:
@@ -57,7 +61,13 @@ class Quantities:
     def intervals(self, alpha: float) -> Array:
         """Return the lower and upper ends, with a row for each quantity."""
         width = self.critical(alpha) * self.errors
-        return np.array([self.values - width, self.values + width]).T
+        ends = np.array([self.values - width, self.values + width])
+        if self.are_positive is not False:
+            is_skewed = self.are_positive & (self.errors > MOST_SKEW * self.values)
+            with np.errstate(all="ignore"):
+                by_logarithm = self.values * np.exp(np.array([-width, width]) / self.values)
+            ends = np.where(is_skewed, by_logarithm, ends)
+        return ends.T
 
     def columns(self, alpha: float) -> Array:
         """Return the values, errors, statistics, p-values and ends, as the columns of `BROOM`."""

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from regformula import limits
 from regformula.core.capabilities import Capability
 from regformula.core.fit import Fit
+from regformula.core.quantities import allows_for_skew
 from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.new_rows import read_new, rows_of
@@ -41,8 +42,13 @@ class SurvivalCurves(Capability, ABC):
     is_stepped: bool = False
 
     @abstractmethod
-    def curve(self, fit: Fit, row: Block, times: Array | None, alpha: float) -> Curve:
-        """Return the curve of a block of one row: at the given times, or else at its own."""
+    def curve(
+        self, fit: Fit, row: Block, times: Array | None, alpha: float, skew: bool = True
+    ) -> Curve:
+        """Return the curve of a block of one row: at the given times, or else at its own.
+
+        With ``skew``, an interval may move to another scale where the estimate is skewed.
+        """
 
 
 class ProportionalHazards(Capability, ABC):
@@ -60,17 +66,27 @@ def proportional_hazards(fit: Fit, transform: str) -> pd.DataFrame:
 
 
 def survival_curves(
-    fit: Fit, data: object, times: ArrayLike | None, alpha: float, arrays: Mapping[str, object]
+    fit: Fit,
+    data: object,
+    times: ArrayLike | None,
+    alpha: float,
+    arrays: Mapping[str, object],
+    interval: str,
 ) -> pd.DataFrame:
     """Return the curves of new rows, one under another, indexed by the rows' labels."""
-    labels, curves = curves_of(fit, data, times, alpha, arrays)
+    labels, curves = curves_of(fit, data, times, alpha, arrays, allows_for_skew(interval))
     values = np.hstack([np.empty((len(Curve._fields), 0)), *curves])
     index = labels.repeat([curve.shape[1] for curve in curves])
     return pd.DataFrame(values.T, index, Curve._fields)
 
 
 def curves_of(
-    fit: Fit, data: object, times: ArrayLike | None, alpha: float, arrays: Mapping[str, object]
+    fit: Fit,
+    data: object,
+    times: ArrayLike | None,
+    alpha: float,
+    arrays: Mapping[str, object],
+    skew: bool = True,
 ) -> tuple[pd.Index, list[Array]]:
     """Return the labels of new rows, and for each the fields of its `Curve` as lines."""
     model = fit.require(SurvivalCurves, "survival curves", "Use rf.coxph or rf.survreg.")
@@ -84,7 +100,7 @@ def curves_of(
     for i in range(chunk.size):
         if i in place:
             row = Block(rows.part(place[i], place[i] + 1), fit.design.basis)
-            curves.append(np.array(model.curve(fit, row, wanted, alpha)))
+            curves.append(np.array(model.curve(fit, row, wanted, alpha, skew)))
         else:
             curves.append(_unknown(wanted))
         size += curves[-1].shape[1]

@@ -84,6 +84,7 @@ class PredictionMethods:
         *,
         offset: ArrayLike | None = None,
         exposure: ArrayLike | None = None,
+        interval: str = "auto",
     ) -> pd.DataFrame:
         """Return the chance of no event so far, with its error and interval, in a survival model.
 
@@ -97,9 +98,12 @@ class PredictionMethods:
             0.05 gives 95% intervals.
         offset, exposure : array_like, optional
             For the new rows, if the fit was given them as arrays.
+        interval : {"auto", "wald"}
+            In a Cox model, "wald" is always symmetric in log S, as in R. The default changes to
+            log(-log S) where few events bear on the curve.
         """
         arrays = self._arrays(offset, exposure)
-        return survival.survival_curves(self._fit, exog, times, alpha, arrays)
+        return survival.survival_curves(self._fit, exog, times, alpha, arrays, interval)
 
     @staticmethod
     def _arrays(offset: ArrayLike | None, exposure: ArrayLike | None) -> dict[str, ArrayLike]:

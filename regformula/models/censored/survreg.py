@@ -175,7 +175,9 @@ class Times(SurvivalCurves):
             return np.asarray(np.exp(eta[1]))
         return np.full(eta.shape[1], self.fixed_scale)
 
-    def curve(self, fit: Fit, row: Block, times: Array | None, alpha: float) -> Curve:
+    def curve(
+        self, fit: Fit, row: Block, times: Array | None, alpha: float, skew: bool = True
+    ) -> Curve:
         """Return S(z), with the interval that is symmetric in z."""
         eta, null = fit.linear(row), fit.working.main.null
         location, scale = eta[0, 0], self.scale(eta)[0]

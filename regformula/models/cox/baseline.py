@@ -12,7 +12,7 @@ The interval is symmetric in H, as by default in R's ``survfit``.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -105,7 +105,9 @@ class Baseline(SurvivalCurves):
             ends=ends,
         )
 
-    def curve(self, fit: Fit, row: Block, times: Array | None, alpha: float) -> Curve:
+    def curve(
+        self, fit: Fit, row: Block, times: Array | None, alpha: float, skew: bool = True
+    ) -> Curve:
         """Return a row's curve: by default at the event times of its stratum, and at its end."""
         stratum = self._stratum(fit, row)
         own = np.flatnonzero(self.strata == stratum)
@@ -127,8 +129,11 @@ class Baseline(SurvivalCurves):
             gradient = cumulative(risk[:, None] * (self.hazard[own, None] * gaps - self.slope[own]))
             estimates = fit.infer(hazard, gradient)
             error = np.sqrt(cumulative(risk**2 * self.variance[own]) + estimates.errors**2)
-            width, survival = estimates.critical(alpha) * error, np.exp(-hazard)
-            low, high = np.exp(-hazard - width), np.exp(np.minimum(width - hazard, 0))
+            ends = replace(estimates, errors=error, are_positive=skew).intervals(alpha)
+            survival, (high, low) = np.exp(-hazard), np.exp(-np.maximum(ends.T, 0))
+            if skew:
+                # Before the first event the variance is 0 only for want of data.
+                low[(hazard == 0) & (times > 0)] = np.nan
             return Curve(times, survival, survival * error, low, high)
 
     def _stratum(self, fit: Fit, row: Block) -> int:
