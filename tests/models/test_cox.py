@@ -69,9 +69,25 @@ def test_proportional_hazards_is_cox_zph(case, transform):
 
 def test_survival_curves_are_survfits(case):
     res, data, r = case
-    curve = res.survival(data[:1], times=r["curve"]["times"])
+    curve = res.survival(data[:1], times=r["curve"]["times"], interval="wald")
     for column in ("survival", "std_error", "conf_low", "conf_high"):
         close(curve[column], r["curve"][column], 1e-8)
+
+
+def test_a_curve_that_rests_on_few_events_has_the_log_log_interval(case):
+    res, data, r = case
+    theirs = pd.DataFrame(r["curve"]).query("0 < survival < 1")
+    hazard = -np.log(theirs["survival"])
+    spread = theirs["std_error"] / theirs["survival"] / hazard
+    curve = res.survival(data[:1], times=theirs["times"])
+    for column, z in [("conf_low", 1.959963984540054), ("conf_high", -1.959963984540054)]:
+        log_log = np.exp(-hazard * np.exp(z * spread))
+        close(curve[column], log_log.where(spread > 0.2, theirs[column]), 1e-7)
+
+
+def test_a_curve_has_no_lower_end_before_the_first_event(lung):
+    curve = rf.coxph(BASE, lung).fit().survival(lung[:1], times=[0, 1])
+    close(curve["conf_low"], [1, np.nan])
 
 
 def test_terms_are_tested_by_the_partial_likelihood(lung):

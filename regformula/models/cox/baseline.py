@@ -57,6 +57,8 @@ class Baseline(SurvivalCurves):
         The shifted columns and the offset of each cohort's mean row.
     ends : ndarray
         The last time at which each stratum was observed.
+    has_log_log : bool
+        Whether intervals may be on the log-log scale. A file of version 0.2 keeps its own.
     """
 
     times: Array
@@ -69,6 +71,7 @@ class Baseline(SurvivalCurves):
     means: Array
     offsets: Array
     ends: Array
+    has_log_log: bool = False
 
     is_stepped = True
 
@@ -103,13 +106,14 @@ class Baseline(SurvivalCurves):
             means=sample.means,
             offsets=sample.offsets,
             ends=ends,
+            has_log_log=True,
         )
 
     def curve(
         self, fit: Fit, row: Block, times: Array | None, alpha: float, skew: bool = True
     ) -> Curve:
         """Return a row's curve: by default at the event times of its stratum, and at its end."""
-        stratum = self._stratum(fit, row)
+        stratum, skew = self._stratum(fit, row), skew and self.has_log_log
         own = np.flatnonzero(self.strata == stratum)
         own = own[np.argsort(self.times[own], kind="stable")]
         risk, gaps = self._relative_risks(fit, row, own)
