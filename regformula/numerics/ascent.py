@@ -11,6 +11,11 @@ Near a finite peak the decrement g'I⁻¹g squares at each step. On the way to i
 by a constant factor, while I vanishes in some directions. We then jump far along those *flat*
 directions. If the likelihood does not fall, and is level there, it has reached its limit, and the
 other directions are maximised with the flat ones held.
+
+A spline can leave a few rows, just past a knot, that a direction moves by a millionth of what it
+moves the others. Its information is then lost in rounding, and Newton's steps creep. The score is
+still accurate, so BFGS, which learns the curvature from it, finishes the climb. The direction then
+counts as flat, since no standard error can be computed along it.
 """
 
 from __future__ import annotations
@@ -40,6 +45,10 @@ _SLOW = 0.02
 _CREEPING = 1e-7
 # Information below these is a suspect, is flat, and is lost in the rounding of the eigenvalues.
 _SUSPECT, _FLAT, _LOST = 1e-5, 1e-8, 1e-14
+# Information below this has at most three correct digits.
+_UNRELIABLE = 1e-12
+# BFGS has arrived if the score, in standard errors, is below this.
+_ARRIVED = 1e-3
 # A step shorter than this changes nothing that matters.
 _STILL = 1e-3
 # A sample's peak with less information than this may not be one of all rows.
@@ -79,14 +88,46 @@ class Ascent:
     def __init__(self, surface: Surface, rows: int, maxiter: int) -> None:
         self._surface, self._rows, self._maxiter = surface, rows, maxiter
         self._tolerance = _CONVERGED * min(rows, 10_000)
-        self._iterations = 0
+        self._iterations, self._stalled = 0, _STALLED
+        self._latest: Point | None = None
 
     def run(self, position: Array) -> Peak:
         """Climb from a position to the peak or the limit above it."""
         point, flat = self._point(position, None), np.zeros((len(position), 0))
         if point is None:
             raise ConvergenceError("The log-likelihood is not finite at the starting values.")
-        peak, watch = Peak(point, flat), _CREEPING
+        try:
+            return self._newton(Peak(point, flat))
+        except ConvergenceError:
+            if (peak := self._past_rounding(self._latest or point)) is None:
+                raise
+        # So far out, the linear predictors are differences of huge numbers, and so less exact.
+        spent, self._iterations, self._stalled = self._iterations, 0, _ARRIVED**2
+        peak = self._newton(peak)
+        return replace(peak, iterations=spent + peak.iterations)
+
+    def _past_rounding(self, point: Point) -> Peak | None:
+        """Finish a climb by BFGS if rounding has hidden some information, or else return None."""
+        from scipy.optimize import minimize
+
+        if np.abs(np.linalg.eigvalsh(point.information)).min() > _UNRELIABLE:
+            return None
+        origin, root = point.coef, self._root(point.coef, point.score, point.information, None)
+
+        def loss(move: Array) -> tuple[float, Array]:
+            values = self._surface(origin + root @ move)
+            return (np.inf, move) if values is None else (values[0] / 2, -values[1] @ root)
+
+        with np.errstate(all="ignore"):
+            best = minimize(loss, np.zeros(len(origin)), jac=True, tol=_STALLED, method="BFGS")
+        end = self._point(origin + root @ best.x, None)
+        if end is None or not np.abs(best.jac).max() < _ARRIVED:
+            return None
+        values, vectors = _spectrum(end.information, None)
+        return self._holding(vectors[:, np.abs(values) < _UNRELIABLE], end)
+
+    def _newton(self, peak: Peak) -> Peak:
+        watch = _CREEPING
         while True:
             path, is_done = self._climb(peak, watch)
             peak = replace(peak, point=path[-1])
@@ -135,9 +176,9 @@ class Ascent:
         free, path = _free_directions(peak.flat), list[Point]()
         for point in descend(lambda trial: self._point(trial, free), peak.point, lambda _: 1.0):
             previous = path[-1].decrement if path else np.inf
-            path = [*path[-5:], point]
+            path, self._latest = [*path[-5:], point], point
             is_fast = point.decrement <= _SLOW * previous
-            has_stalled = 0.9 * previous < point.decrement < _STALLED
+            has_stalled = 0.9 * previous < point.decrement < self._stalled
             if has_stalled or (is_fast and point.decrement < self._tolerance):
                 break
             if not is_fast and point.decrement < watch:
@@ -230,7 +271,7 @@ class Ascent:
                 "The fit found no finite optimum: some estimates keep moving towards infinity, "
                 "where the likelihood cannot be computed precisely. Simplify the model."
             )
-        if point.decrement > _STALLED:
+        if point.decrement > self._stalled:
             raise ConvergenceError(
                 "The fit did not converge: no step improves the likelihood. Look for extreme "
                 "rows or for a parameter at the edge of its range, or simplify the model."
