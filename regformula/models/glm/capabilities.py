@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from scipy import special
 
 from regformula.core.capabilities import Deviance, Leverage, Profile, Residuals, Scores
 from regformula.core.estimate import Estimator
 from regformula.core.fit import Fit
 from regformula.core.working import Working
 from regformula.data.values import Array
-from regformula.design.block import Block
+from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.inference.diagnostics import (
     Diagnostics,
@@ -21,6 +20,11 @@ from regformula.inference.diagnostics import (
     binary_tests,
     is_binary,
     linear_tests,
+)
+from regformula.inference.overdispersion import (
+    dispersion_sums,
+    overdispersion_warnings,
+    pearson_test,
 )
 from regformula.numerics.deviance import GlmLikelihood
 from regformula.numerics.families import Family, FamilyRows
@@ -140,8 +144,27 @@ class GLMDiagnostics(Diagnostics):
         if family.is_binomial and is_binary(fit):
             return tests
         chi2, df = fit.statistic("pearson_chi2"), fit.df_resid
-        dispersion = chi2 / df if df > 0 else np.nan
+        test = pearson_test(chi2, df)
         if family.is_open or family.name in ("gaussian", "tweedie"):
-            return {"Dispersion": Test(dispersion, df, np.nan, "Pearson chi2 / df")}
-        question = "Is Pearson chi2 / df above 1?"
-        return tests | {"Overdispersion": Test(dispersion, df, special.chdtrc(df, chi2), question)}
+            return {"Dispersion": Test(test.statistic, df, np.nan, "Pearson chi2 / df")}
+        return tests | {"Overdispersion": test}
+
+
+def overdispersion_cautions(distribution: Distribution, fit: Fit) -> list[str]:
+    """Warn of model-based errors on counts that vary more than a Poisson's or a binomial's."""
+    family = distribution.family
+    if not fit.covariance.is_own:
+        return []
+
+    def sums(block: Block) -> Array:
+        at, repeats = distribution.at(fit.working, block), block.rows.frequencies
+        # A rate times its exposure is a count, and so is a share times its trials.
+        base = at.weights if repeats is None else at.weights / repeats
+        return dispersion_sums(times(base, at.residual), times(base, at.variance), repeats)
+
+    tool = 'family="quasibinomial" in rf.glm' if family.is_binomial else "rf.negativebinomial"
+    if fit.working.main.absorbed:
+        remedy = 'Use fit(cluster=...) or fit(cov_type="HC1").'
+    else:
+        remedy = f'Use {tool}, or fit(cov_type="HC0").'
+    return overdispersion_warnings(fit.design.reduce(sums), fit.df_resid / fit.design.nobs, remedy)

@@ -8,11 +8,20 @@ over the residual degrees of freedom.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from regformula.compat.twins import GLMTwin
-from regformula.core.capabilities import Capability, Comparable, Conventions, Lacks, Profile, Scores
+from regformula.core.capabilities import (
+    Capability,
+    Cautions,
+    Comparable,
+    Conventions,
+    Lacks,
+    Profile,
+    Scores,
+)
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working
@@ -30,6 +39,7 @@ from regformula.models.glm.capabilities import (
     GLMDiagnostics,
     GLMProfile,
     GLMScores,
+    overdispersion_cautions,
     residuals_of,
 )
 from regformula.models.least_squares.estimator import perfect_fit
@@ -47,6 +57,8 @@ _METHODS = ["newton", "irls", "bfgs", "lbfgs", "nm", "powell", "cg", "ncg", "fir
 _MAXITER, _FIRTH_MAXITER = 200, 1000
 # Below so many observations for each absorbed level, the bias of a logit is 3% or more.
 _SHORT_PANEL = 30
+# A factor with so many dummies is taken for the units of a panel.
+_MANY_LEVELS = 30
 # Pearson's χ², as a share of the same sum for the means, below which it is rounding error.
 _PERFECT = 1e-28
 _LAYOUT = SummaryLayout(
@@ -146,6 +158,7 @@ class GLM:
             values["deviance"] = design.reduce(
                 lambda block: float(distribution.at(working, block).deviance.sum())
             )
+        bias_notes, bias_warnings = self._incidental_bias(optimum, firth)
         return Estimate.of(
             working,
             df_resid,
@@ -153,8 +166,8 @@ class GLM:
             use_t=family.has_scale,
             name=self.name,
             statistics=statistics.of(distribution) | values,
-            notes=self._notes(family, firth) + self._absorbed_notes(optimum),
-            warnings=self._warnings(family, working, df_resid),
+            notes=[*self._notes(family, firth), *(absorbed.notes if absorbed else ()), *bias_notes],
+            warnings=self._warnings(family, working, df_resid) + bias_warnings,
             capabilities=self._capabilities(distribution, firth, design.schema),
             shown=range(absorbed.constant, len(working.params)) if absorbed else None,
             fitted_on=design if absorbed else None,
@@ -172,21 +185,39 @@ class GLM:
         how = "estimated, and held fixed for the errors" if self.estimates_alpha else "given"
         return [f"The variance is mu + alpha * mu^2, with alpha = {family.alpha:.6g} ({how})."]
 
-    def _absorbed_notes(self, optimum: Optimum) -> list[str]:
-        """Say what was absorbed, and warn of Neyman and Scott's incidental-parameter bias."""
-        design, absorbed = optimum.design, optimum.absorbed
-        if absorbed is None:
-            return []
-        notes, is_binomial = list(absorbed.notes), optimum.family.is_binomial
-        trials = design.weights.sum() if design.schema.inputs.trials else design.nobs
-        length = trials / max(absorbed.sizes)
-        if length < _SHORT_PANEL and (is_binomial or self.estimates_alpha):
-            what = "the coefficients away from 0" if is_binomial else "alpha towards 0"
-            notes.append(
-                f"With {length:.3g} observations for each absorbed level, incidental-parameter "
-                f"bias pushes {what}, by a share of order 1/{length:.3g}. More levels do not help."
+    def _incidental_bias(self, optimum: Optimum, firth: bool) -> tuple[list[str], list[str]]:
+        """Return a note or a warning of Neyman and Scott's incidental-parameter bias.
+
+        With G levels in n observations the bias is of order G / n and a standard error of order
+        1 / √n, so it is a warning if G > √n.
+        """
+        design, absorbed, schema = optimum.design, optimum.absorbed, optimum.design.schema
+        is_binomial = optimum.family.is_binomial
+        if firth or not (is_binomial or self.estimates_alpha):
+            return [], []
+        sizes = [len(schema.levels[factor]) for factor in schema.inputs.factors]
+        levels = max(absorbed.sizes if absorbed else sizes, default=0)
+        if not absorbed and levels < _MANY_LEVELS:
+            return [], []
+        trials = design.nobs
+        if schema.inputs.weights_are_counts or schema.inputs.trials:
+            trials = design.reduce(lambda block: block.total(np.ones(block.size)))
+        length = trials / levels
+        if length >= _SHORT_PANEL:
+            return [], []
+        what = "the coefficients away from 0" if is_binomial else "alpha towards 0"
+        tools = "rf.poisson with clustered errors has no such bias."
+        if is_binomial:
+            tools = (
+                "rf.ols with the same formula has no such bias, nor has rf.mixedglm if the levels' "
+                "effects are unrelated to the other terms."
             )
-        return notes
+        message = (
+            f"With {length:.3g} observations for each {'absorbed ' if absorbed else ''}level, "
+            f"incidental-parameter bias pushes {what}, by a share of order 1/{length:.3g}. More "
+            f"levels do not help. {tools}"
+        )
+        return ([], [message]) if levels**2 > trials else ([message] if absorbed else [], [])
 
     def _warnings(self, family: Family, working: Working, df_resid: float) -> list[str]:
         warnings, predictor = [], working.main
@@ -230,6 +261,9 @@ class GLM:
             GLMTwin(family, distribution.observed, firth, self.estimates_alpha, is_discrete),
             GLMScores(distribution),
         ]
+        is_counted = schema.inputs.trials if family.is_binomial else family.name == "poisson"
+        if is_counted and not (family.has_scale or firth):
+            capabilities.append(Cautions(partial(overdispersion_cautions, distribution)))
         if firth:
             return [Lacks(Scores, _NO_SANDWICH), *capabilities]
         # As in R, a negative binomial's dispersion stays at the full model's when terms are tested.
