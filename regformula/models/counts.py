@@ -17,19 +17,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regformula import limits
-from regformula.core.capabilities import Comparable, Conventions, Residuals
+from regformula.core.capabilities import Capability, Cautions, Comparable, Conventions, Residuals
 from regformula.core.estimate import Estimate
 from regformula.core.fit import Fit
 from regformula.core.maximum import Maximum
 from regformula.core.predictor import Predictor
 from regformula.core.working import Working
 from regformula.data.values import Array
-from regformula.design.block import Block
+from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.design.needs import Needs
 from regformula.design.stack import Stack
 from regformula.errors import DataError, choose
 from regformula.formula.terms import Formula, in_order
+from regformula.inference.diagnostics import Diagnostics, Test
+from regformula.inference.overdispersion import (
+    dispersion_sums,
+    overdispersion_warnings,
+    pearson_test,
+)
 from regformula.numerics.counts import dispersion, log_probability
 from regformula.numerics.likelihood import Equation
 from regformula.numerics.links import LINKS
@@ -44,6 +50,8 @@ _LEAST_START = 0.1
 _FAR = 800.0
 # With a log mean below this, a truncated count is 1 for certain, and f(0) could round to 1.
 LEAST_LOG_MEAN = -400.0
+# The variance of such a count is rounding error below this.
+_LEAST_VARIANCE = 1e-12
 
 
 class Counts(NamedTuple):
@@ -198,6 +206,54 @@ def count_estimate(
         capabilities=[*fields.pop("capabilities", ()), *shared],
         **fields,
     )
+
+
+def dispersion_checks(rows: CountRows, function: str) -> list[Capability]:
+    """Return the test and the warning of overdispersion, for the zero model ``function``."""
+    remedy = f'Use {function}(..., family="negative_binomial"), or fit(cov_type="HC0").'
+
+    def cautions(fit: Fit) -> list[str]:
+        if rows.has_alpha or not fit.covariance.is_own:
+            return []
+        sums = fit.design.reduce(lambda block: dispersion_sums(*_positive_counts(rows, fit, block)))
+        return overdispersion_warnings(sums, fit.df_resid / fit.design.nobs, remedy)
+
+    return [CountDiagnostics(rows), Cautions(cautions)]
+
+
+def _positive_counts(rows: CountRows, fit: Fit, block: Block) -> tuple[Array, Array, Array]:
+    """Return the residuals, variances and repeats of the counts above zero, given that they are.
+
+    These follow the truncated f whatever the zero model, so excess zeros cannot hide their spread.
+    """
+    is_positive, stack = block.response > 0, fit.stack(block)
+    eta = np.clip(fit.working.where_stopped(stack)[:, is_positive], -_FAR, _FAR)
+    alpha = dispersion(eta[-1]) if rows.has_alpha else 0.0
+    mean = np.exp(rows.log_positive_mean(eta))
+    variance = np.maximum(mean * (1 + (1 + alpha) * np.exp(eta[0]) - mean), _LEAST_VARIANCE)
+    ones = np.ones(block.size)
+    repeats = times(block.rows.frequencies, ones)[is_positive]
+    precision = times(block.rows.weights, ones)[is_positive] / repeats
+    return (block.response[is_positive] - mean) * np.sqrt(precision), variance, repeats
+
+
+@dataclass(frozen=True)
+class CountDiagnostics(Diagnostics):
+    """Pearson's test of the spread of the counts above zero."""
+
+    rows: CountRows
+
+    def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
+        """Return the test."""
+
+        def sums(block: Block) -> tuple[float, float]:
+            residuals, variances, repeats = _positive_counts(self.rows, fit, block)
+            return float(repeats @ (residuals**2 / variances)), float(repeats.sum())
+
+        chi2, size = fit.design.reduce(sums)
+        test = pearson_test(chi2, size - fit.working.main.rank - self.rows.has_alpha)
+        question = "Is Pearson chi2 / df of the positive counts above 1?"
+        return {"Overdispersion": test._replace(description=question)}
 
 
 def _pearson(fit: Fit) -> Array:

@@ -147,7 +147,10 @@ class Hurdle:
             "HurdleNegativeBinomial" if self.has_alpha else "HurdlePoisson",
             notes=["The coefficients zero_... are log odds of a count above zero."],
             warnings=warnings,
-            capabilities=[LeftSides(("log(mu)", f"logit(P({design.schema.response} > 0))"))],
+            capabilities=[
+                LeftSides(("log(mu)", f"logit(P({design.schema.response} > 0))")),
+                *counts.dispersion_checks(rows, "rf.hurdle"),
+            ],
             predictors={
                 "mean-main": ThroughLink(LINKS["log"]),
                 "prob-main": ThroughLink(LINKS["logit"], position=1),

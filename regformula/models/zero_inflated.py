@@ -154,6 +154,7 @@ class ZeroInflated:
             warnings=warnings,
             capabilities=[
                 LeftSides(("log(mu)", "logit(P(zero for certain))")),
+                *counts.dispersion_checks(rows, "rf.zeroinfl"),
                 if_comparable(ZeroInflatedTwin(self.has_alpha), design, maximum.working),
             ],
             predictors={"mean-main": ThroughLink(LINKS["log"]), "prob-main": ProbabilityOfCount()},

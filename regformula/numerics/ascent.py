@@ -49,6 +49,8 @@ _SUSPECT, _FLAT, _LOST = 1e-5, 1e-8, 1e-14
 _UNRELIABLE = 1e-12
 # BFGS has arrived if the score, in standard errors, is below this.
 _ARRIVED = 1e-3
+# The most times that BFGS, or Newton's method after it, starts afresh.
+_MOST_RESTARTS = 4
 # A step shorter than this changes nothing that matters.
 _STILL = 1e-3
 # A sample's peak with less information than this may not be one of all rows.
@@ -96,35 +98,45 @@ class Ascent:
         point, flat = self._point(position, None), np.zeros((len(position), 0))
         if point is None:
             raise ConvergenceError("The log-likelihood is not finite at the starting values.")
-        try:
-            return self._newton(Peak(point, flat))
-        except ConvergenceError:
-            if (peak := self._past_rounding(self._latest or point)) is None:
-                raise
-        # So far out, the linear predictors are differences of huge numbers, and so less exact.
-        spent, self._iterations, self._stalled = self._iterations, 0, _ARRIVED**2
-        peak = self._newton(peak)
-        return replace(peak, iterations=spent + peak.iterations)
+        peak, spent = Peak(point, flat), 0
+        for _ in range(_MOST_RESTARTS):
+            try:
+                peak = self._newton(peak)
+                return replace(peak, iterations=spent + peak.iterations)
+            except ConvergenceError as error:
+                failure = error
+            if (onward := self._past_rounding(self._latest or point)) is None:
+                break
+            # So far out, the linear predictors are differences of huge numbers, and less exact.
+            peak, self._stalled = onward, _ARRIVED**2
+            spent, self._iterations = spent + self._iterations, 0
+        raise failure
 
     def _past_rounding(self, point: Point) -> Peak | None:
         """Finish a climb by BFGS if rounding has hidden some information, or else return None."""
-        from scipy.optimize import minimize
-
         if np.abs(np.linalg.eigvalsh(point.information)).min() > _UNRELIABLE:
             return None
-        origin, root = point.coef, self._root(point.coef, point.score, point.information, None)
+        for _ in range(_MOST_RESTARTS):
+            point, slope = self._bfgs(point)
+            if slope < _ARRIVED:
+                values, vectors = _spectrum(point.information, None)
+                return self._holding(vectors[:, np.abs(values) < _FLAT], point)
+        return None
+
+    def _bfgs(self, start: Point) -> tuple[Point, float]:
+        """Return where BFGS ends, and the largest score there in standard errors."""
+        from scipy.optimize import minimize
+
+        root = self._root(start.coef, start.score, start.information, None)
 
         def loss(move: Array) -> tuple[float, Array]:
-            values = self._surface(origin + root @ move)
+            values = self._surface(start.coef + root @ move)
             return (np.inf, move) if values is None else (values[0] / 2, -values[1] @ root)
 
         with np.errstate(all="ignore"):
-            best = minimize(loss, np.zeros(len(origin)), jac=True, tol=_STALLED, method="BFGS")
-        end = self._point(origin + root @ best.x, None)
-        if end is None or not np.abs(best.jac).max() < _ARRIVED:
-            return None
-        values, vectors = _spectrum(end.information, None)
-        return self._holding(vectors[:, np.abs(values) < _UNRELIABLE], end)
+            best = minimize(loss, np.zeros(len(root)), jac=True, tol=_STALLED, method="BFGS")
+        end = self._point(start.coef + root @ best.x, None)
+        return (start, np.inf) if end is None else (end, float(np.abs(best.jac).max()))
 
     def _newton(self, peak: Peak) -> Peak:
         watch = _CREEPING

@@ -47,6 +47,7 @@ from regformula.report.layout import SummaryLayout
 
 # So many standard deviations out, the normal density is 0 in floating point.
 _FAR = 40.0
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 @model_function
@@ -101,7 +102,11 @@ class Tobit:
 
     def read(self, rows: Rows) -> tuple[Array, Array]:
         """Return the response within its limits, and on which side it is censored."""
-        y = rows.response
+        y = rows.response.copy()
+        # A float32 column, as from Stata, holds a limit of 0.1 as 0.10000000149.
+        for limit in (self.left, self.right):
+            if abs(limit) < _LARGEST_FLOAT32:
+                y[y == np.float32(limit)] = limit
         sides = np.where(y <= self.left, LEFT, np.where(y >= self.right, RIGHT, OBSERVED))
         return np.clip(y, self.left, self.right), sides
 
@@ -111,6 +116,12 @@ class Tobit:
         maximum, census = fit_censored(likelihood, design, maxiter)
         limits = [f"at or below {self.left:g}"] if self.left > -np.inf else []
         limits += [f"at or above {self.right:g}"] if self.right < np.inf else []
+        warnings = []
+        if limits and not (census.left or census.right):
+            warnings.append(
+                f"No value of {design.schema.response} is {' or '.join(limits)}, so nothing is "
+                "censored and the coefficients are those of rf.ols. Check left= and right=."
+            )
         return maximum.estimate(
             name="Tobit",
             statistics={
@@ -121,6 +132,7 @@ class Tobit:
                 "right_censored": census.right,
             },
             notes=[f"Values {' or '.join(limits)} are censored."] if limits else [],
+            warnings=warnings,
             predictors={"latent": ThroughLink(), "observed": ObservedMean(self.left, self.right)},
             capabilities=[
                 *CAPABILITIES,

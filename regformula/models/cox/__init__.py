@@ -126,7 +126,11 @@ class Cox:
             },
             tables={"Hazard ratios": answers.hazard_ratio_table} if rank else {},
             notes=_strata_notes(sample),
-            warnings=[*_monotone_warnings(working), *_aliasing_warnings(sample, predictor)],
+            warnings=[
+                *_time_warnings(sample),
+                *_monotone_warnings(working),
+                *_aliasing_warnings(sample, predictor),
+            ],
             capabilities=[
                 Baseline.of(limit, point.risks),
                 answers.ScoreResiduals(),
@@ -215,6 +219,18 @@ def _strata_notes(sample: Sample) -> list[str]:
     if idle := labels[has_rows & ~has_events].tolist():
         notes.append(f"Strata with no events say nothing of the coefficients: {listing(idle)}.")
     return notes
+
+
+def _time_warnings(sample: Sample) -> list[str]:
+    """Warn of negative durations. With start times, the origin may well be arbitrary."""
+    negative = np.count_nonzero(sample.rows.response < 0)
+    if not negative or sample.follow_up.start is not None:
+        return []
+    return [
+        f"The time in {sample.design.schema.response} is negative in {count(negative, 'row')}, "
+        "which count as the earliest. If those are errors or codes for missing values, leave them "
+        "out with subset=. If rows enter at different times, write Surv(start, stop, event)."
+    ]
 
 
 def _monotone_warnings(working: Working) -> list[str]:
