@@ -14,8 +14,8 @@ other directions are maximised with the flat ones held.
 
 A spline can leave a few rows, just past a knot, that a direction moves by a millionth of what it
 moves the others. Its information is then lost in rounding, and Newton's steps creep. The score is
-still accurate, so BFGS, which learns the curvature from it, finishes the climb. The direction then
-counts as flat, since no standard error can be computed along it.
+still accurate, so BFGS, which learns the curvature from it, finishes the climb. The direction is
+held as flat, but whether its peak is infinite or only very far stays open.
 """
 
 from __future__ import annotations
@@ -47,10 +47,10 @@ _CREEPING = 1e-7
 _SUSPECT, _FLAT, _LOST = 1e-5, 1e-8, 1e-14
 # Information below this has at most three correct digits.
 _UNRELIABLE = 1e-12
-# BFGS has arrived if the score, in standard errors, is below this.
-_ARRIVED = 1e-3
-# The most times that BFGS, or Newton's method after it, starts afresh.
-_MOST_RESTARTS = 4
+# BFGS has arrived when a fresh start lowers the deviance by less than this.
+_ARRIVED = 1e-4
+# The most fresh starts of BFGS.
+_MOST_RESTARTS = 10
 # A step shorter than this changes nothing that matters.
 _STILL = 1e-3
 # A sample's peak with less information than this may not be one of all rows.
@@ -77,11 +77,14 @@ class Peak:
         Its ``root`` spans the directions that are not flat.
     flat : ndarray
         Orthonormal directions, one in each column, along which the likelihood no longer changes.
+    is_limit : bool
+        Whether it is known to stay level for ever along them.
     """
 
     point: Point
     flat: Array
     iterations: int = 0
+    is_limit: bool = True
 
 
 class Ascent:
@@ -90,7 +93,7 @@ class Ascent:
     def __init__(self, surface: Surface, rows: int, maxiter: int) -> None:
         self._surface, self._rows, self._maxiter = surface, rows, maxiter
         self._tolerance = _CONVERGED * min(rows, 10_000)
-        self._iterations, self._stalled = 0, _STALLED
+        self._iterations = 0
         self._latest: Point | None = None
 
     def run(self, position: Array) -> Peak:
@@ -98,45 +101,12 @@ class Ascent:
         point, flat = self._point(position, None), np.zeros((len(position), 0))
         if point is None:
             raise ConvergenceError("The log-likelihood is not finite at the starting values.")
-        peak, spent = Peak(point, flat), 0
-        for _ in range(_MOST_RESTARTS):
-            try:
-                peak = self._newton(peak)
-                return replace(peak, iterations=spent + peak.iterations)
-            except ConvergenceError as error:
-                failure = error
-            if (onward := self._past_rounding(self._latest or point)) is None:
-                break
-            # So far out, the linear predictors are differences of huge numbers, and less exact.
-            peak, self._stalled = onward, _ARRIVED**2
-            spent, self._iterations = spent + self._iterations, 0
-        raise failure
-
-    def _past_rounding(self, point: Point) -> Peak | None:
-        """Finish a climb by BFGS if rounding has hidden some information, or else return None."""
-        if np.abs(np.linalg.eigvalsh(point.information)).min() > _UNRELIABLE:
-            return None
-        for _ in range(_MOST_RESTARTS):
-            point, slope = self._bfgs(point)
-            if slope < _ARRIVED:
-                values, vectors = _spectrum(point.information, None)
-                return self._holding(vectors[:, np.abs(values) < _FLAT], point)
-        return None
-
-    def _bfgs(self, start: Point) -> tuple[Point, float]:
-        """Return where BFGS ends, and the largest score there in standard errors."""
-        from scipy.optimize import minimize
-
-        root = self._root(start.coef, start.score, start.information, None)
-
-        def loss(move: Array) -> tuple[float, Array]:
-            values = self._surface(start.coef + root @ move)
-            return (np.inf, move) if values is None else (values[0] / 2, -values[1] @ root)
-
-        with np.errstate(all="ignore"):
-            best = minimize(loss, np.zeros(len(root)), jac=True, tol=_STALLED, method="BFGS")
-        end = self._point(start.coef + root @ best.x, None)
-        return (start, np.inf) if end is None else (end, float(np.abs(best.jac).max()))
+        try:
+            return self._newton(Peak(point, flat))
+        except ConvergenceError:
+            if (peak := self._past_rounding(self._latest or point)) is None:
+                raise
+        return replace(peak, iterations=self._iterations, is_limit=False)
 
     def _newton(self, peak: Peak) -> Peak:
         watch = _CREEPING
@@ -151,6 +121,33 @@ class Ascent:
             else:
                 self._check(peak, path)
                 return replace(peak, iterations=self._iterations)
+
+    def _past_rounding(self, point: Point) -> Peak | None:
+        """Finish a climb by BFGS if rounding has hidden some information, or else return None."""
+        if np.abs(np.linalg.eigvalsh(point.information)).min() > _UNRELIABLE:
+            return None
+        for _ in range(_MOST_RESTARTS):
+            before, point = point.deviance, self._bfgs(point)
+            if before - point.deviance < _ARRIVED:
+                values, vectors = _spectrum(point.information, None)
+                peak = self._holding(vectors[:, np.abs(values) < _FLAT], point)
+                point = self._settle(peak.point, _free_directions(peak.flat))
+                is_peak = point.decrement < _ARRIVED and values.min() > -_FLAT
+                return replace(peak, point=point) if is_peak else None
+        return None
+
+    def _bfgs(self, start: Point) -> Point:
+        from scipy.optimize import minimize
+
+        root = self._root(start.coef, start.score, start.information, None)
+
+        def loss(move: Array) -> tuple[float, Array]:
+            values = self._surface(start.coef + root @ move)
+            return (np.inf, move) if values is None else (values[0] / 2, -values[1] @ root)
+
+        with np.errstate(all="ignore"):
+            best = minimize(loss, np.zeros(len(root)), jac=True, tol=_STALLED, method="BFGS")
+        return self._point(start.coef + root @ best.x, None) or start
 
     def approach(self, position: Array, decrement: float) -> Point | None:
         """Return a point near a finite peak, or None if the climb meets anything unusual."""
@@ -190,7 +187,7 @@ class Ascent:
             previous = path[-1].decrement if path else np.inf
             path, self._latest = [*path[-5:], point], point
             is_fast = point.decrement <= _SLOW * previous
-            has_stalled = 0.9 * previous < point.decrement < self._stalled
+            has_stalled = 0.9 * previous < point.decrement < _STALLED
             if has_stalled or (is_fast and point.decrement < self._tolerance):
                 break
             if not is_fast and point.decrement < watch:
@@ -283,7 +280,7 @@ class Ascent:
                 "The fit found no finite optimum: some estimates keep moving towards infinity, "
                 "where the likelihood cannot be computed precisely. Simplify the model."
             )
-        if point.decrement > self._stalled:
+        if point.decrement > _STALLED:
             raise ConvergenceError(
                 "The fit did not converge: no step improves the likelihood. Look for extreme "
                 "rows or for a parameter at the edge of its range, or simplify the model."

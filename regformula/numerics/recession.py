@@ -10,7 +10,7 @@ A direction that was flat from the start is not identified at all, and gives no 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,7 +31,20 @@ _UNIDENTIFIED = 1e-11
 
 @dataclass(frozen=True, eq=False)
 class JointSeparation(Separation):
-    """One linear predictor's part of the flat directions. All predictors share the cone."""
+    """One linear predictor's part of the flat directions. All predictors share the cone.
+
+    Attributes
+    ----------
+    is_limit : bool
+        False if the peak may be finite after all, though too far out to place. What the directions
+        move then has no estimate, but predictions are those where the search ended.
+    """
+
+    is_limit: bool = True
+
+    def limits(self, departures: Array, eta: Array) -> Array:
+        """Return the linear predictor, with its limit in the rows that are known to diverge."""
+        return super().limits(departures, eta) if self.is_limit else eta
 
     def signs(self, vectors: Array) -> Array:
         """Return where each linear function goes, given its values on the flat directions."""
@@ -48,6 +61,9 @@ def separations(summit: Summit) -> list[Separation | None]:
         raise _complete(summit)
     directions = _sparse_basis(coordinates.axes, peak.flat)
     cone, rows = _cone(summit, directions)
+    if not peak.is_limit:
+        # Without rays, every sign is open.
+        cone = replace(cone, rays=cone.rays[:0])
     found: list[Separation | None] = []
     for basis, span, unit in zip(bases, spans_of(bases), coordinates.units, strict=True):
         if not directions[span].any():
@@ -59,7 +75,7 @@ def separations(summit: Summit) -> list[Separation | None]:
         # A null space takes thirty times its noise for the least move that is real.
         noise = np.full(vectors.shape[1], _NOISE * unit / 30)
         null = NullSpace(basis.shift, np.empty(0, dtype=int), vectors, sizes, noise)
-        found.append(JointSeparation(null, cone, rows))
+        found.append(JointSeparation(null, cone, rows, peak.is_limit))
     return found
 
 
