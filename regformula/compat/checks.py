@@ -135,6 +135,12 @@ class _Comparison:
             )
         elif arguments and covariance.use_t:
             self._depart("tests use t, so statsmodels was given use_t=True")
+        if arguments and np.ndim(fit.coefficients.df) and covariance.shares:
+            self._depart(
+                "few clusters bear on some coefficients, whose tests have fewer degrees of "
+                "freedom, so the usual tests are checked"
+            )
+        self.fit = replace(self.fit, covariance=replace(self.fit.covariance, shares=()))
         self.arguments = arguments or {}
 
     def _depart(self, reason: str) -> None:

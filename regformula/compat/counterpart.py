@@ -76,7 +76,8 @@ class Counterpart:
         is_as_computed = covariance.unknown is None and not covariance.warnings
         if not (is_plain and is_as_computed and self.twin.has_same_sandwich(fit)):
             return None
-        keywords = {k: v for k, v in covariance.options.items() if k not in ("cov_type", "use_t")}
+        ours = ("cov_type", "use_t", "few_clusters")
+        keywords = {k: v for k, v in covariance.options.items() if k not in ours}
         if covariance.name == "cluster":
             codes = [pd.factorize(way)[0] for way in rows.clusters]
             keywords["groups"] = codes[0] if len(codes) == 1 else np.column_stack(codes)
@@ -181,7 +182,7 @@ def to_statsmodels(fit: Fit, formula: str) -> Any:
     gaps = np.abs([params[fit.shown] - fit.params, np.sqrt(cov.diagonal())[fit.shown] - errors])
     if own is None:
         warn(f"statsmodels lacks these {fit.covariance.name} errors, so it has classical ones.")
-    elif arguments is None and fit.covariance.degrees:
+    elif np.ndim(fit.coefficients.df) and (arguments is None or fit.covariance.shares):
         warn(
             "statsmodels gives all tests the same degrees of freedom, so its p-values and "
             f"intervals are not this fit's {fit.covariance.name} ones. rf.compare keeps those."

@@ -53,7 +53,8 @@ class StatsmodelsMethods:
         self, cov_type: str = "HC1", use_t: bool | None = None, **cov_kwds: Any
     ) -> Self:
         """Return the fit under another covariance, as ``model.fit(cov_type=...)`` does."""
-        use_t = self._fit.covariance.use_t if use_t is None else use_t
+        if use_t is None:
+            use_t = self._fit.covariance.use_t or self._options.get("use_t")
         given = {"cov_type": cov_type, "cov_kwds": cov_kwds, "cluster": None, "use_t": use_t}
         result: Self = self.model.fit(**{**self._options, **given})
         return result
@@ -261,7 +262,9 @@ def with_given_covariance(fit: Fit, cov_p: Any) -> Fit:
     known = np.isfinite(fit.params)
     to_working = np.linalg.pinv(fit.gradients[known], rcond=0)
     matrix = to_working @ cov[np.ix_(known, known)] @ to_working.T
-    covariance = replace(fit.covariance, matrix=matrix, is_own=False, unknown=None, degrees=None)
+    covariance = replace(
+        fit.covariance, matrix=matrix, is_own=False, unknown=None, degrees=None, shares=()
+    )
     return replace(fit, covariance=covariance)
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from regformula.core.capabilities import DegreesOfFreedom
+from regformula.core.effective_clusters import ClusterShares
 from regformula.data.values import Array
 from regformula.numerics.algebra import quadratic_forms
 
@@ -50,6 +51,8 @@ class Covariance:
         Why a variance may be zero.
     clusters : mapping
         For each way of clustering, by its label, the number of clusters.
+    shares : tuple of ClusterShares
+        For each way of clustering, what tells whether few clusters bear on a quantity.
     """
 
     matrix: Array
@@ -67,6 +70,16 @@ class Covariance:
     reserve: Array | None = None
     reason: str = "the residuals that would estimate it are zero, as in a level with one row"
     clusters: Mapping[str, int] = field(default_factory=dict)
+    shares: tuple[ClusterShares, ...] = ()
+
+    def few_clusters_df(self, gradients: Array) -> Array:
+        """Return each quantity's own df: inf if the usual test holds, and NaN if none does."""
+        each = [way.each(gradients) for way in self.shares]
+        return np.asarray(np.min(each, axis=0)) if each else np.full(len(gradients), np.inf)
+
+    def few_clusters_joint_df(self, gradients: Array) -> float:
+        """Return the same for a test of independent restrictions."""
+        return float(np.min([way.joint(gradients) for way in self.shares], initial=np.inf))
 
     def variances(self, gradients: Array) -> tuple[Array, Array]:
         """Return the variance for each row of gradients, and where ``matrix`` gave none."""

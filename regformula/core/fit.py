@@ -49,19 +49,37 @@ _TEXT = pd.Index([""]).dtype
 
 
 class Wald(NamedTuple):
-    """A χ² statistic, the number of restrictions, and the degrees of freedom if it is used as F."""
+    """A test of several restrictions.
+
+    Attributes
+    ----------
+    chi2 : float
+        The statistic, on the scale of χ².
+    rank, df
+        The number of restrictions, and the degrees of freedom if it is used as F.
+    needs_f : bool
+        Whether too few clusters bear on it for χ², even in a model whose other tests use that.
+    factor : float
+        What ``chi2`` has been multiplied by, to make Hotelling's T² an F.
+    """
 
     chi2: float
     rank: int
     df: float
+    needs_f: bool = False
+    factor: float = 1.0
 
     def p_value(self, use_f: bool) -> float:
         """Return the p-value of F = χ² / rank, or of χ² itself."""
         if not self.rank:
             return np.nan
-        if use_f:
+        if (use_f or self.needs_f) and not np.isinf(self.df):
             return float(special.fdtrc(self.rank, self.df, self.chi2 / self.rank))
         return float(special.chdtrc(self.rank, self.chi2))
+
+    def as_f(self, use_f: bool) -> Wald:
+        """Return it for a table of F tests. Where it would use χ², that is F with infinite df."""
+        return self if use_f or self.needs_f else self._replace(df=np.inf)
 
 
 @dataclass(frozen=True, eq=False)
@@ -250,10 +268,14 @@ class Fit:
         cov = working.cov if covariance.is_own else working.covariance_of_params(covariance.matrix)
         if covariance.floor is not None:
             cov = self._with_judged_variances(cov)
-        if covariance.unknown is not None:
-            lost = self._is_unknown(working.gradients)
+        if covariance.unknown is not None or covariance.shares:
+            lost = self._is_unknown(working.gradients) | np.isnan(self._few_clusters_df)
             cov = np.where(lost | lost[:, None], np.nan, cov)
         return np.asarray(cov[self.shown][:, self.shown])
+
+    @cached
+    def _few_clusters_df(self) -> Array:
+        return self.covariance.few_clusters_df(self.working.gradients)
 
     def _with_judged_variances(self, cov: Array) -> Array:
         """Return the parameters' covariance, with the variances that `infer` would give."""
@@ -275,9 +297,18 @@ class Fit:
     @cached
     def coefficients(self) -> Quantities:
         """Their tests and intervals."""
+        few = np.where(np.isfinite(self.params), self._few_clusters_df[self.shown], np.inf)
+        return self._quantities(self.params, self.bse, self.gradients, few)
+
+    def _quantities(self, values: Array, errors: Array, gradients: Array, few: Array) -> Quantities:
+        """Return estimates with their tests' distribution. ``few`` has the df of few clusters."""
         covariance = self.covariance
-        df = covariance.degrees.each(self, self.gradients) if covariance.degrees else covariance.df
-        return Quantities(self.params, self.bse, df, covariance.use_t)
+        df = covariance.degrees.each(self, gradients) if covariance.degrees else covariance.df
+        if not np.isfinite(few).any():
+            return Quantities(values, errors, df, covariance.use_t)
+        # The normal distribution is t with infinitely many degrees of freedom.
+        usual = df if covariance.use_t else np.inf
+        return Quantities(values, errors, np.where(np.isfinite(few), few, usual), use_t=True)
 
     # The two routines that all other inference goes through
 
@@ -285,14 +316,16 @@ class Fit:
         """Return estimates with errors by the delta method, given a gradient in each row."""
         covariance = self.covariance
         variances, failed = covariance.variances(gradients)
+        few = covariance.few_clusters_df(gradients)
+        if (is_lost := np.isnan(few)).any():
+            variances, failed = np.where(is_lost, np.nan, variances), failed | is_lost
         if failed.any():
             lost = np.count_nonzero(np.isnan(variances[failed]))
             counts = [count(n, "estimate") if n else None for n in (lost, failed.sum() - lost)]
             for warning in covariance.explain(*counts):
                 warn(warning)
         errors = _root(np.where(self._is_unknown(gradients), np.nan, variances))
-        df = covariance.degrees.each(self, gradients) if covariance.degrees else covariance.df
-        return Quantities(values, errors, df, covariance.use_t)
+        return self._quantities(values, errors, gradients, few)
 
     def wald(
         self,
@@ -320,21 +353,33 @@ class Fit:
         if matrix is None:
             return Wald(np.nan, rank, covariance.df)
         effects = standardised(basis @ self.working.coef - values, matrix)[start:]
-        df = covariance.df
-        if covariance.degrees and cov is None:
-            # The restrictions that are tested, less their regression on those that are given.
-            shares = np.linalg.solve(matrix[:start, :start], matrix[:start, start:])
-            tested = basis[start:] - shares.T @ basis[:start]
-            # Satterthwaite's depend a little on how restrictions are written, so prefer those.
-            df = covariance.degrees.joint(self, tested if start or len(rows) > rank else rows)
-            if covariance.is_wishart:
-                effects = effects * np.sqrt(df / (df + rank - 1))
-        return Wald(float(effects @ effects), rank, df)
+        chi2 = float(effects @ effects)
+        if cov is not None or not (covariance.degrees or covariance.shares):
+            return Wald(chi2, rank, covariance.df)
+        # The restrictions that are tested, less their regression on those that are given.
+        slopes = np.linalg.solve(matrix[:start, :start], matrix[:start, start:])
+        tested = basis[start:] - slopes.T @ basis[:start]
+        # Satterthwaite's df depend a little on how restrictions are written, so prefer those.
+        return self._small_sample_test(chi2, tested if start or len(rows) > rank else rows)
+
+    def _small_sample_test(self, chi2: float, restrictions: Array) -> Wald:
+        """Return the test of independent restrictions, with the df that they have of their own."""
+        covariance, rank = self.covariance, len(restrictions)
+        few = covariance.few_clusters_joint_df(restrictions)
+        if np.isnan(few):
+            return Wald(np.nan, rank, covariance.df)
+        if np.isfinite(few):
+            return Wald(chi2, rank, few, needs_f=True)
+        if covariance.degrees is None:
+            return Wald(chi2, rank, covariance.df)
+        df = covariance.degrees.joint(self, restrictions)
+        factor = df / (df + rank - 1) if covariance.is_wishart else 1.0
+        return Wald(chi2 * factor, rank, df, factor=factor)
 
     def explain(self, tests: Sequence[Wald]) -> None:
         """Warn if the covariance was too singular for any of some tests."""
         lost = [test for test in tests if test.rank and np.isnan(test.chi2)]
-        if lost and self.covariance.floor is not None:
+        if lost and (self.covariance.floor is not None or self.covariance.shares):
             warn(self.covariance.explain(f"the restrictions in {count(len(lost), 'test')}")[0])
 
     def _is_unknown(self, gradients: Array) -> Array:

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special
 from scipy.linalg import null_space
 
 from regformula.core.capabilities import Deviance, Focus
@@ -249,18 +248,19 @@ def _ranks(tests: list[Wald]) -> Array:
 
 
 def _test_columns(tests: list[Wald], use_f: bool) -> Columns:
-    chi2, ranks, df = np.array(tests, dtype=float).reshape(-1, 3).T
-    ranks = np.where(ranks > 0, ranks, np.nan)
+    chi2, ranks = np.array([test.chi2 for test in tests], dtype=float), _ranks(tests)
+    p_values = np.array([test.p_value(use_f) for test in tests], dtype=float)
     if not use_f:
-        return {"chi2": chi2, "PR(>Chisq)": special.chdtrc(ranks, chi2)}
-    return {"F": chi2 / ranks, "PR(>F)": special.fdtrc(ranks, df, chi2 / ranks)}
+        return {"chi2": chi2, "PR(>Chisq)": p_values}
+    return {"F": chi2 / np.where(ranks > 0, ranks, np.nan), "PR(>F)": p_values}
 
 
 def _wald_columns(fit: Fit, tests: list[Wald]) -> Columns:
-    columns = {"df": _ranks(tests), **_test_columns(tests, fit.covariance.use_t)}
-    if fit.covariance.use_t:
-        columns["df_denom"] = np.array([test.df for test in tests], dtype=float)
-    return columns
+    if not (fit.covariance.use_t or any(test.needs_f for test in tests)):
+        return {"df": _ranks(tests), **_test_columns(tests, use_f=False)}
+    tests = [test.as_f(fit.covariance.use_t) for test in tests]
+    df_denom = np.array([test.df for test in tests], dtype=float)
+    return {"df": _ranks(tests), **_test_columns(tests, use_f=True), "df_denom": df_denom}
 
 
 def _sums_of_squares(fit: Fit, rows: list[_Row], kind: int) -> Columns:
@@ -274,14 +274,15 @@ def _sums_of_squares(fit: Fit, rows: list[_Row], kind: int) -> Columns:
     squares = np.array([rise.chi2 if rise.rank else 0.0 for rise in rises])
     ssr = fit.require(Deviance, "sums of squares").of(fit)
     of_terms = _test_columns(tests, use_f=True)
-    if fit.covariance.degrees:
+    has_own_df = bool(fit.covariance.degrees) or any(test.needs_f for test in tests)
+    if has_own_df:
         of_terms["df_denom"] = np.array([test.df for test in tests], dtype=float)
     of_terms["partial_eta_sq"] = squares / np.where(squares + ssr > 0, squares + ssr, np.nan)
     columns = {name: np.append(values, np.nan) for name, values in of_terms.items()}
 
     sums, df = np.append(squares, ssr), np.append(_ranks(rises), fit.df_resid)
     mean_squares = sums / np.where(df > 0, df, np.nan)
-    if not fit.covariance.degrees:
+    if not has_own_df:
         df[-1] = fit.covariance.df
     if kind == 1:
         return {"df": df, "sum_sq": sums, "mean_sq": mean_squares, **columns}

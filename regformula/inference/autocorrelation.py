@@ -15,6 +15,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from regformula.core.covariance import Covariance
+from regformula.core.effective_clusters import ClusterShares
 from regformula.core.fit import Fit
 from regformula.data.frame import Frame
 from regformula.data.values import Array, Value, take
@@ -25,6 +26,7 @@ from regformula.design.rows import InMemory
 from regformula.design.stack import Stack
 from regformula.errors import DataError, Error, choose, count
 from regformula.expressions.nodes import blaming
+from regformula.inference.cluster_shares import cluster_shares
 from regformula.inference.sandwich import Scored, default_lags, one_way, small_sample
 
 _NEED = "A covariance over time"
@@ -32,11 +34,17 @@ _FEW_PERIODS = "too few periods or units bear on it, as when a regressor marks o
 
 
 def newey_west(
-    fit: Fit, maxlags: int | None = None, use_correction: bool = False, kernel: str = "bartlett"
+    fit: Fit,
+    maxlags: int | None = None,
+    use_correction: bool = False,
+    kernel: str = "bartlett",
+    few_clusters: bool = True,
 ) -> Covariance:
     """Return the covariance for one series whose rows are in time order, or else for a panel."""
     if fit.schema.inputs.panel:
-        covariance = within_units(fit, maxlags, bool(use_correction) and "hac", kernel)
+        covariance = within_units(
+            fit, maxlags, bool(use_correction) and "hac", kernel, None, few_clusters
+        )
         return replace(covariance, name="hac-panel")
     if fit.working.main.absorbed:
         raise Error(
@@ -60,16 +68,20 @@ def within_units(
     use_correction: bool | str = "hac",
     kernel: str = "bartlett",
     time: ArrayLike | None = None,
+    few_clusters: bool = True,
 ) -> Covariance:
     """Return the covariance for units that are independent of each other."""
     (scored, scores), grid = _scores(fit, kernel, is_by_row=True), _grid(fit, time)
     with blaming("the panel"):
         grid.check_distinct()
     lags, units = _checked_lags(maxlags, np.ptp(grid.periods) + 1), len(pd.unique(grid.units))
-    meat = _correction(fit, use_correction, "hac", units) * _bartlett(scores, grid, lags)
+    factor = _correction(fit, use_correction, "hac", units)
     description = f"Newey-West (HAC) within {count(units, 'unit')}, with {count(lags, 'lag')}"
+    covariance = scored.around(factor * _bartlett(scores, grid, lags), description)
     df = units - 1 if units > 1 else fit.covariance.df
-    return replace(scored.around(meat, description), df=df, use_t=False, reason=_FEW_PERIODS)
+    # A single series keeps the textbook's test, as it does without panel=.
+    shares = _shares(fit, grid, lags, factor) if few_clusters and units > 1 else ()
+    return replace(covariance, df=df, use_t=False, reason=_FEW_PERIODS, shares=shares)
 
 
 def across_units(
@@ -78,6 +90,7 @@ def across_units(
     use_correction: bool | str = "cluster",
     kernel: str = "bartlett",
     time: ArrayLike | None = None,
+    few_clusters: bool = True,
 ) -> Covariance:
     """Return the covariance for units that may depend on each other in any way."""
     (scored, scores), grid = _scores(fit, kernel, is_by_row=False), _grid(fit, time)
@@ -87,10 +100,22 @@ def across_units(
     lags = _checked_lags(maxlags, np.ptp(periods) + 1)
     sums = summing(codes, len(periods), None) @ scores
     meat = _bartlett(sums, Grid(np.zeros_like(periods), periods), lags)
-    meat *= _correction(fit, use_correction, "cluster", len(periods))
+    factor = _correction(fit, use_correction, "cluster", len(periods))
     description = f"Driscoll-Kraay over {count(len(periods), 'period')}, with {count(lags, 'lag')}"
-    covariance = scored.around(meat, description)
-    return replace(covariance, df=len(periods) - 1, use_t=False, reason=_FEW_PERIODS)
+    covariance = scored.around(factor * meat, description)
+    as_one_unit = Grid(np.zeros_like(grid.periods), grid.periods)
+    shares = _shares(fit, as_one_unit, lags, factor) if few_clusters else ()
+    return replace(covariance, df=len(periods) - 1, use_t=False, reason=_FEW_PERIODS, shares=shares)
+
+
+def _shares(fit: Fit, grid: Grid, lags: int, factor: float) -> tuple[ClusterShares, ...]:
+    """Return the shares of each unit's runs of L + 1 periods.
+
+    Bartlett's meat is the mean of the clustered meats over all ways to cut time into such runs.
+    """
+    runs = (grid.periods - grid.periods.min()) // (lags + 1)
+    codes, keys = pd.factorize(grid.units.astype(np.int64) * (runs.max() + 1) + runs)
+    return cluster_shares(fit, [len(keys)], factor, codes)
 
 
 def _scores(fit: Fit, kernel: str, is_by_row: bool) -> tuple[Scored, Array]:

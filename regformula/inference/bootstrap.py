@@ -23,14 +23,23 @@ from regformula.data.values import Array
 from regformula.design.block import times
 from regformula.design.design import Design
 from regformula.errors import ConvergenceError, DataError, Error, count
-from regformula.inference.sandwich import FEW_CLUSTERS, by_label, describe_clusters, one_way
+from regformula.inference.cluster_shares import cluster_shares
+from regformula.inference.sandwich import (
+    FEW_CLUSTERS,
+    by_label,
+    cluster_levels,
+    describe_clusters,
+    one_way,
+)
 from regformula.numerics.absorbed import is_nested
 
 # Leaving out more resamples than this would misstate the spread.
 _MOST_FAILURES = 0.1
 
 
-def bootstrap(fit: Fit, reps: int = 999, seed: int = 0, progress: bool = True) -> Covariance:
+def bootstrap(
+    fit: Fit, reps: int = 999, seed: int = 0, progress: bool = True, few_clusters: bool = True
+) -> Covariance:
     """Return the covariance of the refits to resampled rows or clusters."""
     check_reps(reps)
     if any(predictor.separation for predictor in fit.working.predictors):
@@ -44,6 +53,8 @@ def bootstrap(fit: Fit, reps: int = 999, seed: int = 0, progress: bool = True) -
         covariance = replace(
             covariance, df=clusters - 1, reason=FEW_CLUSTERS, clusters=by_label(fit, [clusters])
         )
+        if few_clusters:
+            covariance = replace(covariance, shares=cluster_shares(fit, cluster_levels(fit), 1.0))
     else:
         draw, unit = partial(_by_row, fit.design), "rows"
 

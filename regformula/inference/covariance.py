@@ -15,6 +15,7 @@ from regformula.data.values import quotient
 from regformula.errors import Error, choose, listing
 from regformula.inference.autocorrelation import across_units, newey_west, within_units
 from regformula.inference.bootstrap import bootstrap
+from regformula.inference.cluster_shares import allowing_for_few_clusters
 from regformula.inference.few_clusters import leverage_adjusted
 from regformula.inference.sandwich import clustered, heteroskedastic
 from regformula.inference.survey import linearised
@@ -39,17 +40,19 @@ def _as_it_is(fit: Fit) -> Covariance:
     return fit.covariance
 
 
-_LAGS = ("maxlags", "use_correction", "kernel")
+_LAGS = ("maxlags", "use_correction", "kernel", "few_clusters")
 _TYPES = {
     "nonrobust": _Type(_as_it_is),
     **dict.fromkeys(["HC0", "HC1", "HC2", "HC3"], _Type(heteroskedastic)),
     "survey": _Type(linearised),
-    "cluster": _Type(clustered, ("use_correction", "df_correction"), True, True),
-    **dict.fromkeys(["CR2", "CR3"], _Type(leverage_adjusted, (), True, True)),
+    "cluster": _Type(clustered, ("use_correction", "df_correction", "few_clusters"), True, True),
+    **dict.fromkeys(["CR2", "CR3"], _Type(leverage_adjusted, ("few_clusters",), True, True)),
     "HAC": _Type(newey_west, _LAGS),
     "hac-panel": _Type(within_units, (*_LAGS, "time"), takes_clusters=True),
     "hac-groupsum": _Type(across_units, (*_LAGS, "time")),
-    "bootstrap": _Type(bootstrap, ("reps", "seed", "progress"), takes_clusters=True),
+    "bootstrap": _Type(
+        bootstrap, ("reps", "seed", "progress", "few_clusters"), takes_clusters=True
+    ),
 }
 
 
@@ -103,8 +106,11 @@ def with_covariance(
         covariance = _TYPES[cov_type].compute(replace(fit, covariance=own), **keywords)
         if not (covariance.is_own or fit.is_perfect):
             covariance = _judged(fit, covariance)
+    # CR2 has degrees of freedom of its own, and the caller may have chosen the distribution.
+    sets_df = not covariance.degrees and use_t is not False and keywords.get("df_correction", True)
     use_t = covariance.use_t if use_t is None else use_t
-    return replace(fit, covariance=replace(covariance, use_t=use_t, options=options))
+    fit = replace(fit, covariance=replace(covariance, use_t=use_t, options=options))
+    return allowing_for_few_clusters(fit, bool(sets_df)) if covariance.shares else fit
 
 
 def _judged(fit: Fit, covariance: Covariance) -> Covariance:

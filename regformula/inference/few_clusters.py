@@ -27,57 +27,26 @@ import numpy as np
 from regformula.core.capabilities import DegreesOfFreedom, Leverage
 from regformula.core.covariance import Covariance
 from regformula.core.fit import Fit
-from regformula.data.values import Array, quotient
+from regformula.data.values import Array
 from regformula.design.block import Block, summing, times
-from regformula.errors import DataError, Error, count
+from regformula.errors import Error, count
+from regformula.inference.cluster_shares import cluster_shares
+from regformula.inference.crossing_factors import crossing_columns
 from regformula.inference.leverage import room_left
-from regformula.inference.sandwich import FEW_CLUSTERS, Scored, by_label, describe_clusters, one_way
-from regformula.numerics.absorbed import is_nested
+from regformula.inference.sandwich import (
+    FEW_CLUSTERS,
+    Scored,
+    by_label,
+    cluster_levels,
+    describe_clusters,
+    one_way,
+)
 from regformula.records import record
 
-# The most levels of absorbed factors that cross the clusters, and the most levels times rows.
-_MOST_LEVELS, _MOST_ENTRIES = 2000, 10**8
-# A combination of dummies that keeps less of its sum of squares than this is redundant.
-_REDUNDANT = 1e-10
 # How many numbers are held at once while degrees of freedom are found.
 _BATCH = 2**21
 # The cross-products of a smaller cluster would give its rows away.
 _FEWEST_ROWS_TO_SAVE = 3
-
-
-def crossing_columns(fit: Fit, clusters: Array, weights: Array | None, need: str) -> Array:
-    """Return what the absorbed factors add to the design, as columns orthonormal under weights.
-
-    The finest factor that lies within the clusters needs none: it acts on each cluster by itself,
-    and the design and the residuals are already free of it.
-    """
-    rows = fit.design.held(need)
-    nested = [codes for codes in rows.cells if is_nested(codes, clusters)]
-    finest = max(nested, key=np.max, default=None)
-    crossing = [codes for codes in rows.cells if finest is None or not is_nested(finest, codes)]
-    levels = [np.flatnonzero(np.bincount(codes)) for codes in crossing]
-    width = sum(map(len, levels))
-    if not width:
-        return np.empty((rows.size, 0))
-    if width > _MOST_LEVELS or width * rows.size > _MOST_ENTRIES:
-        raise DataError(
-            f"{need} needs a column for each absorbed level that crosses the clusters. There are "
-            f"{width:,} in {rows.size:,} rows, and the limit is {_MOST_LEVELS:,} levels or "
-            f'{_MOST_ENTRIES:,} entries. Use cov_type="cluster".'
-        )
-    pairs = zip(crossing, levels, strict=True)
-    columns = np.hstack([codes[:, None] == used for codes, used in pairs], dtype=float)
-    weights = np.ones(rows.size) if weights is None else weights
-    columns /= np.sqrt(weights @ columns)
-    if finest is not None:
-        totals = np.bincount(finest, weights)
-        means = quotient(1, totals, 0.0)[:, None] * (
-            summing(finest, len(totals), weights) @ columns
-        )
-        columns -= means[finest]
-    squares, axes = np.linalg.eigh(columns.T @ (weights[:, None] * columns))
-    is_new = squares > _REDUNDANT
-    return np.asarray(columns @ (axes[:, is_new] / np.sqrt(squares[is_new])))
 
 
 @record(
@@ -155,7 +124,7 @@ def _axes(fit: Fit) -> _Axes:
     return _Axes(np.vstack(vectors), np.concatenate(squares), np.concatenate(owners), sums)
 
 
-def leverage_adjusted(fit: Fit) -> Covariance:
+def leverage_adjusted(fit: Fit, few_clusters: bool = True) -> Covariance:
     """Return CR2 with Satterthwaite's degrees of freedom, or CR3 with G - 1."""
     name, axes, root = fit.covariance.name, _axes(fit), fit.working.triangle
     clusters = len(axes.scores)
@@ -170,6 +139,9 @@ def leverage_adjusted(fit: Fit) -> Covariance:
     )
     if fit.is_perfect:
         return covariance
+    if few_clusters:
+        # Both make up for the residuals' shrinking, however much that is.
+        covariance = replace(covariance, shares=cluster_shares(fit, cluster_levels(fit), np.inf))
     inflation = axes.inflation(0.5 if name == "CR2" else 1)
     along = inflation * np.einsum("ij,ij->i", axes.vectors, axes.scores[axes.owners])
     # The design's own columns come first, and only they have coefficients.
@@ -182,7 +154,8 @@ def leverage_adjusted(fit: Fit) -> Covariance:
         return covariance
     # CR3 leaves out each cluster in turn, and what one cluster alone determines is then lost.
     covariance = replace(covariance, unknown=own[inflation == 0].T)
-    lost = np.isnan(replace(fit, covariance=covariance).bse) & np.isfinite(fit.params)
+    errors = replace(fit, covariance=replace(covariance, shares=())).bse
+    lost = np.isnan(errors) & np.isfinite(fit.params)
     warning = (
         f"CR3 is undefined (NaN) for {count(lost.sum(), 'coefficient')} that cannot be estimated "
         "without one of the clusters, such as a cluster's own dummy."

@@ -144,6 +144,7 @@ def wald_test(fit: Fit, hypothesis: Any, use_f: bool) -> JointTest:
     found, gradients, targets = restrictions(fit, hypothesis)
     test = fit.wald(gradients, targets)
     fit.explain([test])
+    use_f = use_f or test.needs_f
     statistic, name = (test.chi2 / test.rank, "F") if use_f else (test.chi2, "chi2")
     return JointTest(statistic, test.p_value(use_f), test.rank, test.df, name, found.labels)
 

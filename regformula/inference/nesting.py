@@ -59,34 +59,39 @@ def compare_nested(fits: Sequence[Fit]) -> pd.DataFrame:
     scale = dispersion_of(largest)
     deviances = [_deviance(fit) if deviance is None else deviance.of(fit) for fit in fits]
 
-    rows, heading = [(np.nan, np.nan, np.nan, np.nan)], None
+    df_diff, gains, tests, heading = [0.0], [np.nan], [Wald(np.nan, 0, np.nan)], None
     for i, pair in enumerate(itertools.pairwise(fits)):
         small, big = sorted(pair, key=_size)
         df = _size(big) - _size(small)
         if deviance and likelihood_ratio_of(big):
             gain = deviance.gain(small, big)
-            chi2, df_denom = gain if scale is None else gain / (scale or np.nan), largest.df_resid
+            chi2 = gain if scale is None else gain / (scale or np.nan)
+            test = Wald(chi2, round(df), largest.df_resid)
         else:
             fall = deviances[i] - deviances[i + 1]
             gain, heading = max(fall if small is fits[i] else -fall, 0), wald_heading(big)
-            chi2, _, df_denom = _wald(small, big)
-        rows.append((df, gain, chi2 if df else np.nan, df_denom))
-    df_diff, gains, statistics, denominators = np.array(rows).T
+            test = _wald(small, big)
+        df_diff.append(df)
+        gains.append(gain)
+        tests.append(test if df else test._replace(chi2=np.nan))
+    statistics, ranks = np.array([test.chi2 for test in tests]), np.array(df_diff)
 
     is_linear = has_sums_of_squares(largest)
     table = {
         "df_resid": np.array([fit.df_resid for fit in fits]),
         "ssr" if is_linear else "deviance": np.array(deviances),
-        "df_diff": np.nan_to_num(df_diff),
-        "ss_diff" if is_linear else "deviance_diff": gains,
+        "df_diff": ranks,
+        "ss_diff" if is_linear else "deviance_diff": np.array(gains),
     }
-    if is_linear or (largest.covariance.use_t and (heading or scale is not None)):
-        table["F"] = statistics / df_diff
-        table["Pr(>F)"] = special.fdtrc(df_diff, denominators, table["F"])
+    use_f = is_linear or bool(largest.covariance.use_t and (heading or scale is not None))
+    if use_f or any(test.needs_f for test in tests):
+        tests[1:] = [test.as_f(use_f) for test in tests[1:]]
+        table["F"] = statistics / np.where(ranks > 0, ranks, np.nan)
+        table["Pr(>F)"] = np.array([test.p_value(use_f=True) for test in tests])
         if heading:
-            table["df_denom"] = denominators
+            table["df_denom"] = np.array([test.df for test in tests])
     else:
-        table |= {"chi2": statistics, "Pr(>Chisq)": special.chdtrc(df_diff, statistics)}
+        table |= {"chi2": statistics, "Pr(>Chisq)": special.chdtrc(ranks, statistics)}
     frame = pd.DataFrame(table)
     frame.columns.name = heading
     return frame

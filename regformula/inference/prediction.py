@@ -247,16 +247,17 @@ class Prediction:
             for value, gradient in zip(values, gradients, strict=True):
                 found = fit.infer(value, stack.dense(gradient).T)
                 errors = np.where(np.isfinite(value), found.errors, np.nan)
-                rows += [value, errors, np.broadcast_to(found.df, block.size)]
+                df = np.broadcast_to(found.df if found.use_t else np.inf, block.size)
+                rows += [value, errors, df]
             return np.array(rows)
 
         collected = points.collect(in_block, 3 * size).reshape(size, 3, -1)
         _warn_of_unknown(fit, points, collected[:, 0])
         values, errors, df = (collected[:, i].T.ravel() for i in range(3))
         covariance = fit.covariance
-        return Quantities(
-            values, errors, df if covariance.degrees else covariance.df, covariance.use_t
-        )
+        if covariance.degrees or (df < (covariance.df if covariance.use_t else np.inf)).any():
+            return Quantities(values, errors, df, use_t=bool(np.isfinite(df).any()))
+        return Quantities(values, errors, covariance.df, covariance.use_t)
 
     def _by_outcome(self, values: Array) -> Array:
         size = len(self._predictor.outcomes)

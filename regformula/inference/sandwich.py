@@ -20,12 +20,15 @@ from regformula.data.values import Array
 from regformula.design.block import Block, summing
 from regformula.design.stack import Stack
 from regformula.errors import DataError, count
+from regformula.inference.cluster_shares import cluster_shares
 from regformula.inference.leverage import check_has_leverage, leverage, room_left
 
 FEW_CLUSTERS = (
     "too few clusters bear on it, as when a regressor marks one cluster or there are more "
-    "restrictions than clusters. Use finer clusters"
+    "restrictions than clusters can test"
 )
+# With fewer clusters than this, the factor G / (G - 1) is applied in every model.
+_ALWAYS_CORRECTED_BELOW = 10
 
 
 class Scored:
@@ -168,7 +171,10 @@ def one_way(fit: Fit, need: str) -> tuple[Array, int]:
 
 
 def clustered(
-    fit: Fit, use_correction: bool | None = None, df_correction: bool = True
+    fit: Fit,
+    use_correction: bool | None = None,
+    df_correction: bool = True,
+    few_clusters: bool = True,
 ) -> Covariance:
     """Return M = Σ u u' over the clusters' sums of scores u; two ways add, less their crossing.
 
@@ -177,18 +183,20 @@ def clustered(
     arrays").
     """
     scored, absorbed = Scored(fit), fit.working.main.absorbed
-    if use_correction is None:
-        use_correction = fit.conventions.corrects_clusters
-    totals = [sums for _, sums in sums_by_cluster(scored, cluster_levels(fit))]
+    sizes = cluster_levels(fit)
+    totals = [sums for _, sums in sums_by_cluster(scored, sizes)]
     counts = [len(total) for total in totals]
     description = f"clustered by {describe_clusters(fit, counts)}"
-    meats = [total.T @ total for total in totals]
-    if use_correction:
+    factors = [1.0] * len(counts)
+    if use_correction or (use_correction is None and fit.conventions.corrects_clusters):
         nested = absorbed.nested_rank(fit.design.held("Absorbing factors")) if absorbed else 0
-        for meat, groups in zip(meats, counts, strict=True):
-            # statsmodels corrects each way by its own count, and fixest all by the smallest.
-            groups = min(counts) if absorbed else groups
-            meat *= groups / (groups - 1) * small_sample(fit, fit.design.nobs - 1, nested)
+        for_columns = small_sample(fit, fit.design.nobs - 1, nested)
+        # statsmodels corrects each way by its own count, and fixest all by the smallest.
+        corrected_by = [min(counts)] * len(counts) if absorbed else counts
+        factors = [groups / (groups - 1) * for_columns for groups in corrected_by]
+    elif use_correction is None and few_clusters and min(counts) < _ALWAYS_CORRECTED_BELOW:
+        factors = [groups / (groups - 1) for groups in counts]
+    meats = [factor * (total.T @ total) for factor, total in zip(factors, totals, strict=True)]
     if len(meats) == 1:
         covariance = scored.around(meats[0], description)
     else:
@@ -196,7 +204,9 @@ def clustered(
         reserve = scored.around(first + second, description).matrix
         covariance = replace(scored.around(first + second - crossed, description), reserve=reserve)
     df = min(counts) - 1 if df_correction else covariance.df
-    return replace(covariance, df=df, reason=FEW_CLUSTERS, clusters=by_label(fit, counts))
+    shares = cluster_shares(fit, sizes, max(factors)) if few_clusters else ()
+    clusters = by_label(fit, counts)
+    return replace(covariance, df=df, reason=FEW_CLUSTERS, clusters=clusters, shares=shares)
 
 
 def default_lags(periods: int) -> int:

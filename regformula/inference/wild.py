@@ -16,7 +16,7 @@ clusters' scores along them are v_g R s_g - T_g b.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from regformula.design.block import Block, summing, times
 from regformula.errors import Error, choose, count
 from regformula.inference.anova import has_sums_of_squares
 from regformula.inference.bootstrap import check_reps
-from regformula.inference.few_clusters import crossing_columns
+from regformula.inference.crossing_factors import crossing_columns
 from regformula.inference.hypotheses import restrictions
 from regformula.inference.leverage import instruments
 from regformula.inference.sandwich import Scored, one_way
@@ -90,7 +90,10 @@ def wild_test(fit: Fit, hypothesis: object, reps: int, seed: int, weights: str) 
     found, rows, targets = restrictions(fit, hypothesis)
     if not found.is_linear:
         raise Error(f"{_NEED} imposes the null, so it takes only linear restrictions.")
-    test, values = fit.wald(rows, targets), _WEIGHTS[weights]
+    # The draws take the place of degrees of freedom, but cannot help with one treated cluster.
+    shares = tuple(replace(way, sets_df=False) for way in fit.covariance.shares)
+    plain = replace(fit, covariance=replace(fit.covariance, shares=shares))
+    test, values = plain.wald(rows, targets), _WEIGHTS[weights]
     statistic = test.chi2 / test.rank
     if len(rows) == 1:
         statistic = np.copysign(np.sqrt(statistic), rows[0] @ fit.working.coef - targets[0])

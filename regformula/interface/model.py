@@ -84,7 +84,8 @@ class Model:
             default with sampling weights.
         cov_kwds : dict, optional
             ``groups`` for clusters; ``maxlags`` for HAC; ``use_correction`` for both; ``reps``,
-            ``seed`` and ``progress`` for the bootstrap.
+            ``seed`` and ``progress`` for the bootstrap. ``few_clusters=False`` gives the usual
+            tests even where too few clusters bear on a quantity for them to hold their level.
         cluster : str, array or a list of two, optional
             Cluster the errors, or the bootstrap, by these.
         use_t : bool, optional

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+import numpy as np
+
 from regformula.core.fit import Fit
 
 # What stands before and after the name of a variable in a note, as in "by firm (50 clusters)".
@@ -76,6 +78,8 @@ def covariance_note(fit: Fit) -> str:
         tests = f"t with {covariance.degrees.name} degrees of freedom"
     else:
         tests = f"t with {covariance.df:,.10g} degrees of freedom"
+    if covariance.shares and not covariance.degrees and np.ndim(fit.coefficients.df):
+        tests += ", or where few clusters bear on a coefficient, t with its effective df"
     return f"Standard errors are {covariance.description}; tests use {tests}."
 
 

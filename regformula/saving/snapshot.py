@@ -96,6 +96,7 @@ class Snapshot:
         schema, probes, expected = for_new_rows(fit.design, also)
         if np.array_equal(covariance.matrix, working.scale * working.bread):
             covariance = replace(covariance, matrix=np.empty((0, 0)))
+        shares = tuple(way.without_rows(working.gradients) for way in covariance.shares)
         return cls(
             name=fit.name,
             link=fit.link,
@@ -113,7 +114,7 @@ class Snapshot:
             options={name: value for name, value in fit.options.items() if _is_single(value)},
             # Without rows, only the degrees of freedom of tests use the root.
             working=working if covariance.degrees else replace(working, root=None),
-            covariance=replace(covariance, degrees=saved_degrees(fit)),
+            covariance=replace(covariance, degrees=saved_degrees(fit), shares=shares),
             predictors=dict(estimate.predictors),
             capabilities=tuple(saved_capabilities(fit)),
             schema=schema,

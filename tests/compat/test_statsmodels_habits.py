@@ -59,7 +59,7 @@ def test_what_we_lack_names_our_way(data, use, way):
 def test_an_adopted_covariance_keeps_its_degrees_of_freedom(data):
     model = rf.ols("y ~ x + z | g", data)
     clusters = data.index % 7
-    res = model.fit(cluster=clusters)
+    res = model.fit(cluster=clusters, cov_kwds={"few_clusters": False})
     close(res.to_statsmodels().f_pvalue, res.f_pvalue, 1e-7, 0)
     with pytest.warns(rf.RegressionWarning, match="not this fit's CR2"):
         model.fit(cov_type="CR2", cluster=clusters).to_statsmodels()

@@ -163,9 +163,11 @@ def test_errors_match_statsmodels(name, given):
     arrays = {"groups": data.state.to_numpy(), "time": data.year.to_numpy() - 1982}
     options = {"cov_type": name, "cov_kwds": {given: arrays[given], "maxlags": 3}}
     theirs = smf.ols("unemp ~ beertax + miles", data).fit(**options)
+    usual = {"maxlags": 3, "few_clusters": False}
+    options["cov_kwds"] = {given: arrays[given], **usual}
     same_call = rf.ols("unemp ~ beertax + miles", data).fit(**options)
     shuffled = rf.ols("unemp ~ beertax + miles", data.sample(frac=1, random_state=1), panel=PANEL)
-    for res in (same_call, shuffled.fit(cov_type=name, cov_kwds={"maxlags": 3})):
+    for res in (same_call, shuffled.fit(cov_type=name, cov_kwds=usual)):
         close([res.bse, res.pvalues], [theirs.bse, theirs.pvalues], 1e-8)
         assert res.validate().ok
 

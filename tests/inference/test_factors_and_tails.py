@@ -119,7 +119,9 @@ def test_small_sample_factors_and_df(balanced, cov_type):
         "cluster": {"groups": np.column_stack([units, times])},
     }[cov_type]
     options = {"cov_type": cov_type, "cov_kwds": keywords, "use_t": True}
-    ours, theirs = (m.ols("y ~ x", balanced).fit(**options) for m in (rf, smf))
+    theirs = smf.ols("y ~ x", balanced).fit(**options)
+    options["cov_kwds"] = keywords | {"few_clusters": False}
+    ours = rf.ols("y ~ x", balanced).fit(**options)
     # statsmodels counts the units for Driscoll and Kraay's df. fixest counts the periods.
     df = 6 if cov_type == "hac-groupsum" else getattr(theirs, "df_resid_inference", 54)
     close(ours.bse, theirs.bse)

@@ -47,7 +47,7 @@ def test_poisson_matches_clubsandwich(states, name):
     close(model.fit(cov_type=name, cluster="state").bse, R["poisson"][name], 1e-7)
 
 
-@pytest.mark.filterwarnings("ignore:CR3 is undefined")
+@pytest.mark.filterwarnings("ignore:CR3 is undefined", "ignore:The variance of")
 @pytest.mark.parametrize("name", ["CR2", "CR3"])
 @pytest.mark.parametrize("model", [rf.ols, rf.poisson], ids=["ols", "poisson"])
 def test_absorbing_and_frequencies_equal_dummies_and_repeats(states, model, name):
@@ -93,7 +93,9 @@ def refitting_every_draw(formula, restricted, hypothesis, data):
 )
 def test_wild_test_equals_refitting(states, ours, full, restricted, hypothesis):
     data = states[states.state.isin(states.state.unique()[:7])]
-    res = rf.ols(f"rate ~ beertax + unemp {ours}", data, weights="w").fit(cluster="state")
+    res = rf.ols(f"rate ~ beertax + unemp {ours}", data, weights="w").fit(
+        cluster="state", cov_kwds={"few_clusters": False}
+    )
     test = res.wild_test(hypothesis)
     assert (test.reps, test.is_enumerated) == (128, True)
     expected = refitting_every_draw(f"rate ~ beertax + unemp {full}", restricted, hypothesis, data)

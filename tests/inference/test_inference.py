@@ -73,7 +73,7 @@ def test_statsmodels_arguments(panel, name):
 def test_robust_pitfalls(d):
     errors = [rf.logit("b ~ x", d).fit(cov_type=f"HC{i}").bse["x"] for i in range(4)]
     close(errors, SMALL["logit HC0 to HC3 of x"])
-    res = rf.ols("y ~ w", d).fit(cluster="cl")
+    res = rf.ols("y ~ w", d).fit(cluster="cl", cov_kwds={"few_clusters": False})
     close([res.bse["w"], res.pvalues["w"]], SMALL["clustered error and p of w"])
     assert "clustered by cl (4 clusters); tests use t with 3 degrees" in res.summary2().notes[0]
     with pytest.raises(rf.DataError, match="one cluster"):

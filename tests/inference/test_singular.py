@@ -162,6 +162,7 @@ def test_a_plug_in_gets_its_keywords(units):
     close(model.fit(cov_type="mine", cov_kwds={"factor": 4}).bse, 2 * model.fit().bse)
 
 
-def test_dummies_for_the_clusters_are_named_where_the_covariance_is_positive(panel):
-    res = rf.coxph("Surv(w) ~ C(state)", panel).fit(cluster="state")
-    assert "The errors of C(state) are too small" in " ".join(res.summary2().notes)
+def test_dummies_for_the_clusters_have_no_errors_where_the_covariance_is_positive(panel):
+    with pytest.warns(rf.RegressionWarning, match="too few clusters"):
+        res = rf.coxph("Surv(w) ~ C(state)", panel).fit(cluster="state")
+    assert res.bse.isna().all()

@@ -16,6 +16,7 @@ from regformula.data.values import Array
 from regformula.design.basis import Basis
 from regformula.design.block import Block
 from regformula.design.design import Design
+from regformula.inference.cluster_shares import Regressors
 from regformula.inference.coefficients import hazard_ratios
 from regformula.inference.diagnostics import Diagnostics, Test
 from regformula.inference.survival import ProportionalHazards
@@ -135,7 +136,7 @@ def _deviance(fit: Fit) -> Array:
 RESIDUALS = Residuals({"response": _martingale, "martingale": _martingale, "deviance": _deviance})
 
 
-class ScoreResiduals(Scores):
+class ScoreResiduals(Scores, Regressors):
     """Lin and Wei's (1989) scores. Each entry is a weight on a constant, not on a column."""
 
     def columns(self, fit: Fit) -> tuple[Design, list[Basis]]:
@@ -146,6 +147,13 @@ class ScoreResiduals(Scores):
         # With no coefficients, the model's own empty columns stand in.
         bases = [CONSTANT] * len(scores) or fit.working.bases
         return fit.design.with_rows(rows).with_basis(bases[0]), bases
+
+    def regressors(self, fit: Fit) -> tuple[Design, list[Basis]]:
+        """Return the columns about their means among the rows that are compared."""
+        limit = fit.once(_fitted).limit
+        columns = {str(j): column for j, column in enumerate(limit.likelihood.x.T)}
+        design = Design.of_arrays(columns, limit.rows, intercept=False)
+        return design, [design.basis]
 
     def weights(self, fit: Fit, block: Block) -> Array:
         """Return the scores that the rows carry."""

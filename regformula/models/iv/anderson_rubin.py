@@ -72,11 +72,10 @@ def _accepted(
         effects.append(restrictions @ reduced.working.coef)
         covariances.append(restrictions @ reduced.covariance.matrix @ restrictions.T)
     rank = len(restrictions)
-    df = reduced.wald(restrictions).df
-    critical = rank * special.fdtri(rank, df, 1 - alpha)
-    if reduced.covariance.is_wishart:
-        # Under CR2 the statistic is Hotelling's T², which is this much larger than rank times F.
-        critical *= (df + rank - 1) / df
+    test = reduced.wald(restrictions)
+    critical = rank * special.fdtri(rank, test.df, 1 - alpha) / test.factor
+    if reduced.covariance.shares and np.isnan(test.chi2):
+        critical = np.nan
     below, at, above = (
         (critical * cov - np.outer(g, g)) / fit.scale
         for g, cov in zip(effects, covariances, strict=True)

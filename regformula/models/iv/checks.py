@@ -11,6 +11,7 @@ The symbols are those of `regformula.models.iv.two_stage`.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -117,7 +118,10 @@ def overidentification(stages: TwoStages, fit: Fit) -> Check | None:
         options = {"cov_type": "cluster", "use_correction": False}
     else:
         options["use_correction"] = False
-    return Check.chi2(fitted_under(fit, regression, options).wald(np.eye(rank)))
+    # These scores are not centred, so with few clusters χ² is conservative as it stands.
+    moments = fitted_under(fit, regression, options)
+    moments = replace(moments, covariance=replace(moments.covariance, shares=()))
+    return Check.chi2(moments.wald(np.eye(rank)))
 
 
 def weakest_combination(stages: TwoStages) -> float:

@@ -121,7 +121,7 @@ def _test(fit: Fit, earlier: list[int], base: str) -> str:
     if np.isnan(test.chi2):
         return f"{start} not available, as their covariance is singular"
     statistic = f"χ²({test.rank}) = {test.chi2:.2f}"
-    if use_f:
+    if use_f or test.needs_f:
         statistic = f"F({test.rank}, {round(test.df, 1):.10g}) = {test.chi2 / test.rank:.2f}"
     p = test.p_value(use_f)
     return f"{start} {statistic}, {'p < 0.001' if p < 0.001 else f'p = {p:.3f}'}"

@@ -1,0 +1,258 @@
+"""How many clusters bear on a quantity, and the degrees of freedom that its test then has.
+
+Let H_g be cluster g's information, in columns for which Σ H_g = I, and t a quantity's gradient in
+those columns, of length 1. The cluster's share of the quantity's variance is L_g = t' H_g t, and
+
+    G* = 1 / Σ L_g²
+
+is the effective number of clusters (Carter, Schnepel and Steigerwald 2017, "Asymptotic behavior
+of a t-test robust to cluster heterogeneity", here for independent errors). Fitting shrinks the
+residuals, so a clustered variance has on average only the share
+
+    r = 1 - Σ |H_g t|²
+
+of the true one. Correlation within clusters gives the large ones still more of the variance, so r
+is also found for a correlation of 1/2. A cluster's scores then have some variance V_g, of which its
+residuals show t' (V_g - 2 H_g V_g + H_g (Σ V) H_g) t.
+
+The estimated variance is about a χ² with r G* degrees of freedom, which is G - k for equal clusters
+and k columns that are constant within them. From that and the smaller r follows the level of the
+usual test. Where it is near 5%, the usual test stands. Elsewhere the statistic stays, and takes
+r G* degrees of freedom, or fewer if the critical value at 5% must also make up for the bias.
+
+For q restrictions T, with A_g = T H_g T', G* is q (q + 1) / Σ (tr A_g² + (tr A_g)²), and the
+critical value is that of Hotelling's T² (Pustejovsky and Tipton 2018).
+`regformula.inference.cluster_shares` finds the H_g and V_g.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import special
+
+from regformula.caching import cached
+from regformula.data.values import Array
+from regformula.errors import needs_rows
+from regformula.records import record
+
+# The level at which tests are judged.
+_ALPHA = 0.05
+# The usual test is replaced if it would reject more true nulls than this.
+_MOST_REJECTED = 0.09
+# With fewer effective clusters than this, the limit below applies instead.
+_FEW = 10
+# That limit. It is stricter, since the level is then harder to foresee.
+_MOST_REJECTED_OF_FEW = 0.06
+# With fewer degrees of freedom there is no test. Two treated clusters give about 1, and one 0.03.
+_FEWEST_DF = 0.75
+# A cluster whose residuals show less than this share of its variance in effect shows none.
+_UNSEEN = 0.1
+# A variance is not estimated if such clusters have more than this share of it.
+_MOST_UNSEEN = 0.1
+# Stands in for an r that rounding has made zero or less.
+_TINY = 1e-16
+# How many numbers are held at once.
+_BATCH = 2**20
+# The cross-products of a cluster with fewer rows than this could give them away.
+_FEWEST_ROWS_TO_SAVE = 10
+# So could those of one with fewer rows for each column than this.
+_ROWS_PER_COLUMN_TO_SAVE = 2
+
+
+@record(
+    "cluster-shares",
+    root="float[working, axes]",
+    heavy="float[clusters, axes, axes]",
+    correlated="float[kinds, axes, axes]",
+    known="float[parameters, working]",
+    known_df="float[parameters]",
+    is_valid=lambda shares: (
+        shares.light >= 1
+        and len(shares.correlated) == len(shares.heavy) + 1
+        and (shares.known is None) == (shares.known_df is None)
+    ),
+)
+@dataclass(frozen=True, eq=False)
+class ClusterShares:
+    """How a fit's information is shared among the clusters of one way of clustering.
+
+    Attributes
+    ----------
+    root : ndarray
+        What takes a gradient to the columns for which Σ H_g = I.
+    heavy : ndarray
+        The H_g of the clusters that have a large share in some direction.
+    correlated : ndarray
+        Their V_g, and last that of each light cluster.
+    light : float
+        The effective number of the others, which are taken to share the rest equally.
+    fewest_rows : int
+        The number of rows in the smallest heavy cluster, or in all the light ones if that is less.
+    correction : float
+        The small-sample factor that the covariance has already.
+    usual_df : float
+        The degrees of freedom of the usual test: infinite for the normal distribution.
+    sets_df : bool
+        Whether tests take their degrees of freedom from here, or only learn if they are NaN.
+    known, known_df : ndarray, optional
+        In a saved fit that could not keep ``heavy``: the parameters' gradients, and `each` of them.
+    """
+
+    root: Array
+    heavy: Array
+    correlated: Array
+    light: float
+    fewest_rows: int
+    correction: float = 1.0
+    usual_df: float = np.inf
+    sets_df: bool = True
+    known: Array | None = None
+    known_df: Array | None = None
+
+    def each(self, gradients: Array) -> Array:
+        """Return each quantity's df: inf if the usual test holds, and NaN if none does."""
+        if self.known is not None and self.known_df is not None:
+            is_same = (gradients[:, None] == self.known).all(axis=2)
+            if not is_same.any(axis=1).all():
+                raise needs_rows("A test that allows for few, small clusters")
+            return np.asarray(self.known_df[is_same.argmax(axis=1)])
+        df = np.full(len(gradients), np.inf)
+        if self._are_many:
+            return df
+        if not len(self.heavy):
+            return np.full(len(gradients), self._of_equal_clusters(1))
+        directions = gradients @ self.root
+        lengths = np.sqrt(np.einsum("ij,ij->i", directions, directions))
+        valid = np.flatnonzero(np.isfinite(lengths) & (lengths > 0))
+        step = max(_BATCH // ((len(self.heavy) + 1) * directions.shape[1]), 1)
+        for start in range(0, len(valid), step):
+            rows = valid[start : start + step]
+            df[rows] = self._of_directions(directions[rows] / lengths[rows, None])
+        return df
+
+    def joint(self, gradients: Array) -> float:
+        """Return the denominator df of F for independent restrictions, or inf or NaN as `each`."""
+        rank = len(gradients)
+        if rank == 1:
+            return float(self.each(gradients)[0])
+        if self.known is not None:
+            raise needs_rows("A joint test that allows for few, small clusters")
+        if not len(self.heavy):
+            return self._of_equal_clusters(rank)
+        directions = np.linalg.qr((gradients @ self.root).T)[0].T
+        moved = directions @ self._information
+        unseen, axes = np.linalg.eigh(np.tensordot(self._repeats, moved @ moved.mT, 1))
+        if np.isnan(self._of_directions(axes[:, -1:].T @ directions)[0]):
+            return np.nan
+        shares = moved @ directions.T
+        spread = (shares**2).sum(axis=(1, 2)) + np.trace(shares, axis1=1, axis2=2) ** 2
+        clusters = rank * (rank + 1) / (self._repeats @ spread)
+        seen_if_correlated = self._seen_if_correlated(axes.T @ directions).mean()
+        return float(
+            self._df(rank, *np.atleast_1d(clusters, 1 - unseen.mean(), seen_if_correlated))[0]
+        )
+
+    def without_rows(self, gradients: Array) -> ClusterShares:
+        """Return what a saved fit may keep, given the gradients of its parameters."""
+        fewest = max(_FEWEST_ROWS_TO_SAVE, _ROWS_PER_COLUMN_TO_SAVE * len(self.root))
+        nothing = np.empty((0, 0, 0))
+        equal = replace(self, root=np.empty((0, 0)), heavy=nothing, correlated=np.empty((1, 0, 0)))
+        if not len(self.heavy):
+            return equal
+        if self.fewest_rows >= fewest:
+            return self
+        df = self.each(gradients)
+        traces = np.trace(self._information, axis1=1, axis2=2)
+        clusters = max(float((self._repeats @ traces) ** 2 / (self._repeats @ traces**2)), 1.0)
+        equal = replace(equal, light=clusters)
+        if np.isinf(df).all() and np.isinf(equal.each(gradients)).all():
+            return equal
+        return replace(equal, known=gradients, known_df=df)
+
+    @cached
+    def _information(self) -> Array:
+        """The H_g of the heavy clusters, and last that of each light one."""
+        rest = np.eye(self.root.shape[1]) - self.heavy.sum(axis=0)
+        return np.concatenate([self.heavy, rest[None] / self.light])
+
+    @cached
+    def _repeats(self) -> Array:
+        """How many clusters each matrix of `_information` stands for."""
+        return np.append(np.ones(len(self.heavy)), self.light)
+
+    @cached
+    def _are_many(self) -> bool:
+        """Whether the usual test holds for every quantity: none has a share above |H_g|."""
+        norms = np.sqrt((self.heavy**2).sum(axis=(1, 2)))
+        largest = max(norms.max(initial=0), 1 / self.light)
+        return largest < 1 / _FEW and bool(
+            self._usual_test_holds(1, 1 / largest, (1 - largest) ** 2)
+        )
+
+    def _of_equal_clusters(self, rank: int) -> float:
+        """Return the df of any test of so many restrictions, if no cluster is heavy."""
+        seen = np.array([max(1 - 1 / self.light, _TINY)])
+        return float(self._df(rank, np.array([self.light]), seen, seen)[0])
+
+    def _of_directions(self, directions: Array) -> Array:
+        """Return `each` for the rows t."""
+        moved = directions @ self._information
+        shares, unseen = _dots(moved, directions), _dots(moved, moved)
+        clusters = 1 / (self._repeats @ shares**2)
+        seen = np.maximum(1 - self._repeats @ unseen, _TINY)
+        shows_nothing = shares - unseen < _UNSEEN * shares
+        is_lost = self._repeats @ (shares * shows_nothing) > _MOST_UNSEEN
+        is_lost |= seen * clusters < _FEWEST_DF
+        return np.where(
+            is_lost, np.nan, self._df(1, clusters, seen, self._seen_if_correlated(directions))
+        )
+
+    def _seen_if_correlated(self, directions: Array) -> Array:
+        """Return r under the V_g, for each row t."""
+        moved, weighted = directions @ self._information, directions @ self.correlated
+        total = np.tensordot(self._repeats, self.correlated, 1)
+        unseen = self._repeats @ _dots(2 * weighted - moved @ total, moved)
+        return np.maximum(1 - unseen / _dots(directions @ total, directions), _TINY)
+
+    def _df(self, rank: int, clusters: Array, seen: Array, seen_if_correlated: Array) -> Array:
+        """Return the df of tests of so many restrictions, given each one's G* and r."""
+        df = np.full(len(clusters), np.inf)
+        if not self.sets_df:
+            return df
+        is_lost = seen * clusters - rank + 1 < _FEWEST_DF
+        df[is_lost] = np.nan
+        least_seen = np.minimum(seen, seen_if_correlated)
+        few = ~is_lost & ~self._usual_test_holds(rank, clusters, least_seen)
+        if few.any():
+            for_spread = _hotelling_critical(rank, (seen * clusters)[few])
+            for_bias = _hotelling_critical(rank, clusters[few]) / self._bias(least_seen[few])
+            own = special.fdtridfd(rank, 1 - _ALPHA, np.maximum(for_spread, for_bias))
+            df[few] = np.where(own < self.usual_df, own, np.inf)
+        return df
+
+    def _bias(self, seen: Array | float) -> Array:
+        """Return the mean of the estimated variance over the true one, but at most 1."""
+        return np.asarray(np.minimum(seen * self.correction, 1))
+
+    def _usual_test_holds(self, rank: int, clusters: Array | float, seen: Array | float) -> Array:
+        """Return whether the usual test of so many restrictions is near enough to its level."""
+        if np.isinf(self.usual_df):
+            critical = special.chdtri(rank, _ALPHA) / rank
+        else:
+            critical = special.fdtri(rank, self.usual_df, 1 - _ALPHA)
+        df = np.maximum(seen * clusters - rank + 1, _FEWEST_DF)
+        level = special.fdtrc(rank, df, critical * self._bias(seen) * df / (df + rank - 1))
+        return np.asarray(level <= np.where(clusters < _FEW, _MOST_REJECTED_OF_FEW, _MOST_REJECTED))
+
+
+def _hotelling_critical(rank: int, wishart_df: Array) -> Array:
+    """Return the critical value of T² / q. For one restriction it is that of t²."""
+    df = wishart_df - rank + 1
+    return np.asarray(special.fdtri(rank, df, 1 - _ALPHA) * wishart_df / df)
+
+
+def _dots(first: Array, second: Array) -> Array:
+    """Return the inner products along the last axis."""
+    return np.asarray(np.einsum("...j,...j->...", first, second))
