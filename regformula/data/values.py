@@ -166,13 +166,20 @@ def _factorize(series: pd.Series, kind: Literal["text", "plain"]) -> Factor:
 
 
 def composed(factor: Factor) -> Factor:
-    """Return a factor in which "é" is one level, be it stored as one character or as two."""
+    """Return a factor in which "é" is one level, be it one character, two, or bytes."""
     levels = factor.levels.tolist() if factor.levels.dtype == object else []
+    if any(isinstance(level, bytes) for level in levels):
+        return composed(factor.renamed([decoded(v) if isinstance(v, bytes) else v for v in levels]))
     if all(not isinstance(level, str) or level.isascii() for level in levels):
         return factor
     return factor.renamed(
         [unicodedata.normalize("NFC", v) if isinstance(v, str) else v for v in levels]
     )
+
+
+def decoded(label: bytes) -> str:
+    """Return bytes as UTF-8 text. Any that are not get an escape, so labels stay distinct."""
+    return label.decode(errors="backslashreplace")
 
 
 def to_pandas(value: Value) -> Any:

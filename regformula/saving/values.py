@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import decimal
+import re
 import uuid
 from collections import Counter
 from collections.abc import Callable
@@ -13,10 +14,14 @@ import numpy as np
 import pandas as pd
 
 from regformula import limits
-from regformula.data.values import Array, label_array
+from regformula.data.values import Array, decoded, label_array
+from regformula.errors import Error
 from regformula.formula.parser import parse_expression
 from regformula.formula.terms import Variable
 from regformula.numerics.links import Link, link_of
+
+# The text of a dateutil zone has the path of its file, which ends with the zone's name.
+_ZONE_FILE = re.compile(r"tzfile\('(?:.*/zoneinfo/)?([^/].*)'\)")
 
 
 class Conversion(NamedTuple):
@@ -43,8 +48,15 @@ def _zone(zone: datetime.tzinfo | None) -> str | datetime.timedelta | None:
     """Return a time zone's offset if that is fixed, and otherwise its name."""
     if zone is None:
         return None
-    offset = zone.utcoffset(None)
-    return str(zone) if offset is None else offset
+    if (offset := zone.utcoffset(None)) is not None:
+        return offset
+    name = match[1] if (match := _ZONE_FILE.fullmatch(str(zone))) else str(zone)
+    if "(" in name:
+        raise Error(
+            f"This fit cannot be saved: the time zone {name} has no name that another machine "
+            'would know. Give the column one first, as in dt.tz_convert("Europe/Paris").'
+        )
+    return name
 
 
 def _in_zone(times: Any, zone: str | datetime.timedelta | None) -> Any:
@@ -100,7 +112,8 @@ CONVERSIONS = {
     "float": _as_text(float, float),
     "decimal": _as_text(decimal.Decimal, decimal.Decimal),
     "uuid": _as_text(uuid.UUID, uuid.UUID),
-    "bytes": Conversion(bytes, lambda data: (data.hex(),), bytes.fromhex),
+    # New rows have text in place of bytes, so the levels in an older file must too.
+    "bytes": Conversion(bytes, lambda data: (data.hex(),), lambda x: decoded(bytes.fromhex(x))),
     "scalar": Conversion(np.generic, lambda value: (np.array([value]),), lambda array: array[0]),
     "labels": Conversion(
         np.ndarray,

@@ -57,6 +57,7 @@ DATA = DATA.assign(
     local=DATA.day.dt.tz_convert("Europe/Paris"),
     wait=pd.to_timedelta(DATA.t, "h"),
     bins=pd.cut(DATA.u, 3),
+    code=DATA.g.str.encode("ascii"),
     small=DATA.u.astype("float32"),
     **{"a b": DATA.g + "é\n"},
 )
@@ -102,6 +103,7 @@ FITS = {
         f"ols-{name}": lambda d, terms=terms: rf.ols(f"y ~ {terms}", d).fit()
         for name, terms in TERMS.items()
     },
+    "ols-bytes": lambda d: rf.ols("y ~ code", d).fit(),
     "wls": lambda d: rf.wls("y ~ x", d, weights="u").fit(),
     "partitioned": lambda d: rf.partitioned("y ~ x", d, controls="g + log(u)").fit(),
     "polynomial": lambda d: rf.polynomial("y0 ~ x", d, degree="bic").fit(),
