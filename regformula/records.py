@@ -15,6 +15,9 @@ from regformula.errors import needs_rows
 
 T = TypeVar("T")
 
+# A saved model holds no sum or mean of columns over fewer rows than this, which would reveal them.
+FEWEST_ROWS = 3
+
 
 @dataclass(frozen=True)
 class Record:

@@ -26,6 +26,10 @@ if TYPE_CHECKING:
 class Capability:
     """The base of all that may stand in an estimate's ``capabilities``."""
 
+    def without_rows(self, fit: Fit) -> Capability | None:
+        """Return what a saved fit keeps of this, if it is a record. It must reveal no row."""
+        return self
+
 
 @dataclass(frozen=True)
 class Lacks(Capability):

@@ -103,6 +103,27 @@ class LinearPredictor:
             return self.separation.limits(self.separation.null.departures(block), eta)
         return eta
 
+    def with_net_effects(self, coef: Array) -> LinearPredictor:
+        """Return the same η, with one effect for each absorbed level.
+
+        The fit has each level's mean of every column, which for a level with one row is that row.
+        The η of a row needs only their sum with the coefficients, and the level's place along
+        the directions that have no estimate. The columns that are not kept carry those places.
+        """
+        spaces = [self.null, self.separation.null if self.separation else None]
+        free = [null for null in spaces if null]
+        spare = np.delete(np.arange(len(self.basis.layout.names)), self.basis.kept)
+        shifted, tables = self.basis.to_shifted(coef), []
+        for table in self.basis.effects:
+            means, net = table[:, :-1], np.zeros(table.shape)
+            net[:, -1] = table[:, -1] - means @ shifted
+            if free:
+                places = np.vstack([null.cleaned((means @ null.vectors).T) for null in free])
+                vectors = np.hstack([null.vectors[spare] for null in free])
+                net[:, spare] = np.linalg.lstsq(vectors.T, places, rcond=None)[0].T
+            tables.append(net)
+        return replace(self, basis=replace(self.basis, effects=tuple(tables)))
+
     def to_raw(self, working: Array) -> Array:
         """Map a change of its working coefficients, or a matrix of them, to the raw columns."""
         raw = self.basis.to_raw(working)
@@ -196,6 +217,14 @@ class Working:
     def spans(self) -> list[slice]:
         """Where each predictor's coefficients are in θ."""
         return spans_of(self.bases)
+
+    @cached
+    def for_new_rows(self) -> Working:
+        """The same with net absorbed effects, which is all that a saved fit keeps of them."""
+        if not self.main.absorbed:
+            return self
+        main = self.main.with_net_effects(self.coef[self.spans[0]])
+        return replace(self, predictors=(main, *self.predictors[1:]))
 
     @property
     def rank(self) -> int:

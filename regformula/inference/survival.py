@@ -37,9 +37,12 @@ class SurvivalCurves(Capability, ABC):
     ----------
     is_stepped : bool
         Whether a curve stays level between its times.
+    has_errors : bool
+        Whether it has standard errors and intervals, which a saved fit may have left behind.
     """
 
     is_stepped: bool = False
+    has_errors: bool = True
 
     @abstractmethod
     def curve(
@@ -75,6 +78,11 @@ def survival_curves(
 ) -> pd.DataFrame:
     """Return the curves of new rows, one under another, indexed by the rows' labels."""
     labels, curves = curves_of(fit, data, times, alpha, arrays, allows_for_skew(interval))
+    if not fit.require(SurvivalCurves, "survival curves").has_errors:
+        warn(
+            "These curves have no standard errors or intervals (NaN): those would reveal the rows, "
+            "so the saved model left them out. To get them, fit the model again on its data."
+        )
     values = np.hstack([np.empty((len(Curve._fields), 0)), *curves])
     index = labels.repeat([curve.shape[1] for curve in curves])
     return pd.DataFrame(values.T, index, Curve._fields)

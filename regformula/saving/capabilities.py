@@ -124,8 +124,8 @@ def saved_capabilities(fit: Fit) -> Iterator[Capability]:
             continue
         if isinstance(item, Intervals):
             yield Intervals(dict.fromkeys(item.methods, refuse))
-        elif type(item) in RECORD_OF:
-            yield item
+        elif type(item) in RECORD_OF and (kept := item.without_rows(fit)):
+            yield kept
         else:
             if isinstance(item, Deviance):
                 yield KnownDeviance(item.of(fit), item.is_quadratic)

@@ -4,6 +4,7 @@ import functools
 import inspect
 import pickle
 
+import dateutil.tz
 import numpy as np
 import pandas as pd
 import pytest
@@ -39,7 +40,10 @@ def check_same(loaded, original, new=NEW):
     for name, expected in answers(original, new).items():
         if name not in found and isinstance(loaded._fit.covariance.degrees, KnownDegrees):
             continue
-        assert found[name].equals(expected), name
+        if name == "survival" and original._fit.name == "CoxPH":
+            np.testing.assert_allclose(found[name].survival, expected.survival, atol=5e-6)
+        else:
+            assert found[name].equals(expected), name
 
 
 def test_every_model_function_has_a_case():
@@ -82,6 +86,23 @@ COVARIANCES = {
 def test_each_covariance(name, reload):
     result = rf.poisson("c ~ x + g", DATA, panel=PANEL).fit(**COVARIANCES[name])
     check_same(reload(result), result)
+
+
+def test_a_dateutil_zone_keeps_its_summer_time(reload):
+    d = DATA.assign(local=DATA.day.dt.tz_convert(dateutil.tz.gettz("Europe/Paris")))
+    d["week"] = d.local[DATA.k * 40].array
+    result = rf.ols("y ~ local.dt.hour + local + C(week)", d).fit()
+    # New rows are converted to the fit's zone, in which midnight in London is 1 or 2 o'clock.
+    new = d.assign(local=DATA.day)[::20]
+    assert reload(result).predict(new).equals(result.predict(new))
+
+
+@pytest.mark.parametrize("dtype", [object, "S1", "category"])
+def test_levels_that_are_bytes(dtype, reload):
+    d = DATA.assign(g=DATA.g.str.encode("ascii").astype(dtype))
+    loaded, expected = reload(rf.ols("y ~ g", d).fit()), rf.ols("y ~ g", DATA).fit()
+    assert loaded.params.equals(expected.params)
+    assert loaded.predict(d).equals(expected.predict(DATA))
 
 
 def test_chunks_gaps_and_arrays(reload):

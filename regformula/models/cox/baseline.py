@@ -8,23 +8,96 @@ model"):
     var H = r² Σ var h + g' V g,    g = ∂H/∂b.
 
 The interval is symmetric in H, as by default in R's ``survfit``.
+
+The gradient g needs the sum of the columns over each risk set, and two neighbouring sums differ by
+one patient's row. So a saved fit keeps H alone, rounded, and its curves have no standard errors.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from regformula.core.fit import Fit
+from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
 from regformula.design.block import Block
+from regformula.design.rows import NoRows
 from regformula.errors import DataError, listing
 from regformula.inference.survival import Curve, SurvivalCurves
+from regformula.models.cox.monotone import limit_of
 from regformula.models.cox.partial_likelihood import Risks
 from regformula.models.cox.sample import Sample
 from regformula.numerics.factorization import NullSpace
-from regformula.records import record
+from regformula.records import FEWEST_ROWS, record
+
+# The decimals of log H that a saved fit keeps. They are about as many digits of H.
+_DECIMALS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class _StepCurves(SurvivalCurves):
+    """Curves that fall at the event times.
+
+    Attributes
+    ----------
+    times, strata, cohorts : ndarray
+        For each event time, its value, its stratum and its cohort. A cohort's times form a run.
+    ends : ndarray
+        The last time at which each stratum was observed.
+    """
+
+    times: Array
+    strata: Array
+    cohorts: Array
+    ends: Array
+
+    is_stepped = True
+
+    def _grid(self, fit: Fit, row: Block, times: Array | None) -> _Grid:
+        """Return a curve's times: by default the event times of its stratum, and its end."""
+        stratum = self._stratum(fit, row)
+        own = np.flatnonzero(self.strata == stratum)
+        own = own[np.argsort(self.times[own], kind="stable")]
+        if times is None:
+            times = self.times[own]
+            is_open = not len(times) or times[-1] < self.ends[stratum]
+            times = np.append(times, self.ends[stratum]) if is_open else times
+        reached = np.searchsorted(self.times[own], times, side="right")
+        return _Grid(times, own, reached, times > self.ends[stratum])
+
+    def _stratum(self, fit: Fit, row: Block) -> int:
+        stratum = int(row.rows.groups["strata"][0]) if "strata" in row.rows.groups else 0
+        if not 0 <= stratum < len(self.ends) or self.ends[stratum] == -np.inf:
+            raise DataError(
+                "A new row is in a stratum that the fit did not see, so it has no baseline. "
+                f"The strata are {listing(fit.schema.groups['strata'].tolist())}."
+            )
+        return stratum
+
+
+class _Grid(NamedTuple):
+    """The times of one curve.
+
+    Attributes
+    ----------
+    events : ndarray
+        The positions of its stratum's event times, in order.
+    reached, is_late : ndarray
+        For each time, how many of those it has reached, and whether it is past the follow-up.
+    """
+
+    times: Array
+    events: Array
+    reached: Array
+    is_late: Array
+
+    def cumulative(self, steps: Array) -> Array:
+        """Return the sum up to each time, given a step at each of the ``events``."""
+        totals = np.concatenate([np.zeros((1, *steps.shape[1:])), steps.cumsum(axis=0)])
+        return np.asarray(totals[self.reached])
 
 
 @record(
@@ -42,38 +115,30 @@ from regformula.records import record
     is_valid=lambda saved: np.isin(saved.cohorts, np.arange(len(saved.means))).all(),
 )
 @dataclass(frozen=True, eq=False)
-class Baseline(SurvivalCurves):
+class Baseline(_StepCurves):
     """The hazard at each event time, against the mean row of the cohort that was at risk then.
+
+    Only the files of version 1 hold this record. Newer ones have a `RoundedBaseline`.
 
     Attributes
     ----------
-    times, strata, cohorts : ndarray
-        For each event time, its value, its stratum and its cohort.
     log_totals : ndarray
         The logarithm of the total risk at each event time.
     hazard, variance, slope : ndarray
         h, var h and −∂h/∂b for a row with that risk, which keeps them from overflowing.
     means, offsets : ndarray
         The shifted columns and the offset of each cohort's mean row.
-    ends : ndarray
-        The last time at which each stratum was observed.
     has_log_log : bool
         Whether intervals may be on the log-log scale. A file of version 0.2 keeps its own.
     """
 
-    times: Array
-    strata: Array
-    cohorts: Array
     log_totals: Array
     hazard: Array
     variance: Array
     slope: Array
     means: Array
     offsets: Array
-    ends: Array
     has_log_log: bool = False
-
-    is_stepped = True
 
     @classmethod
     def of(cls, sample: Sample, risks: Risks) -> Baseline:
@@ -112,57 +177,126 @@ class Baseline(SurvivalCurves):
     def curve(
         self, fit: Fit, row: Block, times: Array | None, alpha: float, skew: bool = True
     ) -> Curve:
-        """Return a row's curve: by default at the event times of its stratum, and at its end."""
-        stratum, skew = self._stratum(fit, row), skew and self.has_log_log
-        own = np.flatnonzero(self.strata == stratum)
-        own = own[np.argsort(self.times[own], kind="stable")]
-        risk, gaps = self._relative_risks(fit, row, own)
-        if times is None:
-            times = self.times[own]
-            is_open = not len(times) or times[-1] < self.ends[stratum]
-            times = np.append(times, self.ends[stratum]) if is_open else times
-        reached = np.searchsorted(self.times[own], times, side="right")
-
-        def cumulative(steps: Array) -> Array:
-            totals = np.concatenate([np.zeros((1, *steps.shape[1:])), steps.cumsum(axis=0)])
-            return np.asarray(totals[reached])
-
+        """Return a row's curve, with its standard errors and intervals."""
+        main, grid = fit.working.main, self._grid(fit, row, times)
+        own, cohorts, skew = grid.events, self.cohorts[grid.events], skew and self.has_log_log
+        gaps = row.dense()[:, 0] - self.means @ main.basis.combinations.T
+        eta = gaps @ fit.working.coef + _offset(row) - self.offsets
+        eta = _at_limits(main, row, eta, *self._along_free_directions(main))
         with np.errstate(invalid="ignore", over="ignore"):
-            hazard = cumulative(risk * self.hazard[own])
-            hazard[times > self.ends[stratum]] = np.nan
-            gradient = cumulative(risk[:, None] * (self.hazard[own, None] * gaps - self.slope[own]))
-            estimates = fit.infer(hazard, gradient)
-            error = np.sqrt(cumulative(risk**2 * self.variance[own]) + estimates.errors**2)
+            risk = np.exp(eta[cohorts] - self.log_totals[own])
+            hazard = grid.cumulative(risk * self.hazard[own])
+            hazard[grid.is_late] = np.nan
+            slopes = self.hazard[own, None] * gaps[cohorts] - self.slope[own]
+            estimates = fit.infer(hazard, grid.cumulative(risk[:, None] * slopes))
+            error = np.sqrt(grid.cumulative(risk**2 * self.variance[own]) + estimates.errors**2)
             ends = replace(estimates, errors=error, are_positive=skew).intervals(alpha)
             survival, (high, low) = np.exp(-hazard), np.exp(-np.maximum(ends.T, 0))
             if skew:
                 # Before the first event the variance is 0 only for want of data.
-                low[(hazard == 0) & (times > 0)] = np.nan
-            return Curve(times, survival, survival * error, low, high)
+                low[(hazard == 0) & (grid.times > 0)] = np.nan
+            return Curve(grid.times, survival, survival * error, low, high)
 
-    def _stratum(self, fit: Fit, row: Block) -> int:
-        stratum = int(row.rows.groups["strata"][0]) if "strata" in row.rows.groups else 0
-        if not 0 <= stratum < len(self.ends) or self.ends[stratum] == -np.inf:
-            raise DataError(
-                "A new row is in a stratum that the fit did not see, so it has no baseline. "
-                f"The strata are {listing(fit.schema.groups['strata'].tolist())}."
-            )
-        return stratum
+    def _along_free_directions(self, main: LinearPredictor) -> list[Array]:
+        """Return each cohort's mean along the aliased directions, and the separating ones."""
+        spaces = [main.null, main.separation.null if main.separation else None]
+        return [self.means @ null.vectors if null else self.means[:, :0] for null in spaces]
 
-    def _relative_risks(self, fit: Fit, row: Block, own: Array) -> tuple[Array, Array]:
-        """Return a row's share of the risk at some event times, and its columns less the mean."""
-        main, cohorts = fit.working.main, self.cohorts[own]
-        centres = self.means @ main.basis.combinations.T
-        gaps = row.dense()[:, 0] - centres
-        offset = 0.0 if row.rows.offset is None else row.rows.offset[0]
-        eta = gaps @ fit.working.coef + offset - self.offsets
+    def without_rows(self, fit: Fit) -> RoundedBaseline:
+        """Return the curve alone."""
+        main = fit.working.main
+        centres = self.means @ main.basis.combinations.T @ fit.working.coef + self.offsets
+        log_hazards = np.log(self.hazard) - self.log_totals - centres[self.cohorts]
+        runs = np.split(log_hazards, np.flatnonzero(np.diff(self.cohorts)) + 1)
+        log_cumulative = np.concatenate([np.logaddexp.accumulate(run) for run in runs])
+        aliased, separating = self._along_free_directions(main)
+        # The last cohort holds the rows that are never at risk.
+        is_hidden = ~np.isin(np.arange(len(self.means)), self.cohorts)
+        if main.null or main.separation:
+            # The mean of a small cohort would be its rows' own values, so its curve is given up.
+            is_hidden |= self._sizes(fit) < FEWEST_ROWS
+        aliased[is_hidden], separating[is_hidden] = 0, 0
+        log_cumulative[is_hidden[self.cohorts]] = np.nan
+        return RoundedBaseline(
+            times=self.times,
+            strata=self.strata.astype(np.min_scalar_type(len(self.ends))),
+            cohorts=self.cohorts.astype(np.min_scalar_type(len(self.means))),
+            ends=self.ends,
+            log_cumulative=log_cumulative.round(_DECIMALS),
+            aliased=aliased,
+            separating=separating,
+        )
 
-        def departures(null: NullSpace) -> Array:
-            return null.cleaned(row.shifted_dot(null.vectors) - (self.means @ null.vectors).T)
+    def _sizes(self, fit: Fit) -> Array:
+        """Return the number of rows in each cohort. An old file knows only a lower bound."""
+        if isinstance(fit.design.table, NoRows):
+            return np.bincount(self.cohorts, minlength=len(self.means))
+        sample = Sample.of(fit.design, fit.statistic("ties"))
+        sets = (limit_of(sample) if fit.working.main.separation else sample).sets
+        return np.bincount(sets.cohorts[sets.is_at_risk], minlength=len(self.means))
 
-        if main.separation:
-            eta = main.separation.limits(departures(main.separation.null), eta)
-        if main.null:
-            eta[departures(main.null).any(axis=0)] = np.nan
-        with np.errstate(over="ignore"):
-            return np.exp(eta[cohorts] - self.log_totals[own]), gaps[cohorts]
+
+@record(
+    "coxph.curve",
+    times="float[times]",
+    strata="int[times]",
+    cohorts="int[times]",
+    ends="float[strata]",
+    log_cumulative="float[times]",
+    aliased="float[cohorts, aliased]",
+    separating="float[cohorts, separating]",
+    is_valid=lambda saved: np.isin(saved.cohorts, np.arange(len(saved.aliased))).all(),
+)
+@dataclass(frozen=True, eq=False)
+class RoundedBaseline(_StepCurves):
+    """What a saved fit keeps of the baseline hazard.
+
+    Attributes
+    ----------
+    log_cumulative : ndarray
+        At each event time, log H since its cohort began, for a row whose linear predictor is 0.
+    aliased, separating : ndarray
+        Each cohort's place along the directions in which the coefficients have no estimate.
+    """
+
+    log_cumulative: Array
+    aliased: Array
+    separating: Array
+
+    has_errors = False
+
+    def curve(
+        self, fit: Fit, row: Block, times: Array | None, alpha: float, skew: bool = True
+    ) -> Curve:
+        """Return a row's curve. Its standard errors and intervals are NaN."""
+        grid = self._grid(fit, row, times)
+        cohorts, log_cumulative = self.cohorts[grid.events], self.log_cumulative[grid.events]
+        eta = np.full(len(self.aliased), row.dense()[:, 0] @ fit.working.coef + _offset(row))
+        eta = _at_limits(fit.working.main, row, eta, self.aliased, self.separating)
+        is_first = np.diff(cohorts.astype(np.intp), prepend=-1) != 0
+        before = np.where(is_first, -np.inf, np.roll(log_cumulative, 1))
+        # Each step's share of the H that it reaches. Rounding may have left none.
+        shares = -np.expm1(before - log_cumulative)
+        with np.errstate(invalid="ignore", over="ignore"):
+            steps = np.where(shares == 0, 0, shares * np.exp(eta[cohorts] + log_cumulative))
+        survival = np.where(grid.is_late, np.nan, np.exp(-grid.cumulative(steps)))
+        return Curve(grid.times, survival, *np.full((3, len(survival)), np.nan))
+
+
+def _offset(row: Block) -> float:
+    return 0.0 if row.rows.offset is None else float(row.rows.offset[0])
+
+
+def _at_limits(
+    main: LinearPredictor, row: Block, eta: Array, aliased: Array, separating: Array
+) -> Array:
+    """Return a row's η against each cohort: ±∞ if they are separated, NaN if it is unknown."""
+
+    def departures(null: NullSpace, of_cohorts: Array) -> Array:
+        return null.cleaned(row.shifted_dot(null.vectors) - of_cohorts.T)
+
+    if main.separation:
+        eta = main.separation.limits(departures(main.separation.null, separating), eta)
+    if main.null:
+        eta[departures(main.null, aliased).any(axis=0)] = np.nan
+    return eta

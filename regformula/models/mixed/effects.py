@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from abc import abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from regformula.core.grouped import GroupEffects
 from regformula.data.threads import own_threads
 from regformula.data.values import Array
 from regformula.design.block import Block
+from regformula.design.rows import NoRows
 from regformula.errors import warn
 from regformula.models.mixed import profile
 from regformula.models.mixed.components import Component, LevelEffects
@@ -78,7 +79,32 @@ class MixedEffects(GroupEffects):
 
     def linear(self, fit: Fit, block: Block) -> Array:
         """Return Zb at the conditional modes."""
-        return self._times_z(fit, block, [levels.modes for levels in self.levels])
+        effects = self._times_z(fit, block, [levels.modes for levels in self.levels])
+        if isinstance(fit.design.table, NoRows) and np.isnan(effects).any():
+            warn(
+                "Some rows get NaN: their group has one fitted row, which its effects would "
+                "reveal, so the saved model left them out. Predict those with groups=False."
+            )
+        return effects
+
+    def without_rows(self, fit: Fit) -> MixedEffects:
+        """Return the same with NaN for what would give a small level's rows away.
+
+        With random slopes, a level's covariance gives its Z'Z, and so its columns z if it has no
+        more rows than effects. The modes of a level with one row are D z times its residual.
+        """
+        if isinstance(fit.design.table, NoRows):
+            return self
+        groups, kept = fit.design.held("Saving").groups, []
+        for levels in self.levels:
+            effects, size = levels.modes.shape
+            if effects > 1:
+                rows = np.bincount(groups[levels.group], minlength=size)
+                modes = np.where(rows == 1, np.nan, levels.modes)
+                covariances = np.where((rows > 0) & (rows <= effects), np.nan, levels.covariances)
+                levels = replace(levels, modes=modes, covariances=covariances)
+            kept.append(levels)
+        return replace(self, levels=kept)
 
     def _times_z(self, fit: Fit, block: Block, effects: list[Array]) -> Array:
         total = np.zeros(block.size)

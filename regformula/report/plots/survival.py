@@ -51,7 +51,8 @@ def draw(fit: Fit, ax: Axes | None, options: PlotOptions) -> Figure:
     if len(labels) > 1:
         # The labels of typical rows are ready to draw.
         canvas.legend(ax, handles, labels if options.exog is None else list(map(literal, labels)))
-    ax.set(xlabel="Time", ylabel=f"Survival, with {100 * (1 - alpha):g}% band", ylim=(0, 1.02))
+    band = f", with {100 * (1 - alpha):g}% band" if model.has_errors else ""
+    ax.set(xlabel="Time", ylabel=f"Survival{band}", ylim=(0, 1.02))
     ax.set_title(title, loc="left", fontsize=9)
     return canvas.figure_of(ax)
 
