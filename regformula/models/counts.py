@@ -20,6 +20,7 @@ from regformula import limits
 from regformula.core.capabilities import Capability, Cautions, Comparable, Conventions, Residuals
 from regformula.core.estimate import Estimate
 from regformula.core.fit import Fit
+from regformula.core.losses import HeldOutDeviance
 from regformula.core.maximum import Maximum
 from regformula.core.predictor import Predictor
 from regformula.core.working import Working
@@ -37,6 +38,7 @@ from regformula.inference.overdispersion import (
     pearson_test,
 )
 from regformula.numerics.counts import dispersion, log_probability
+from regformula.numerics.families import POISSON
 from regformula.numerics.likelihood import Equation
 from regformula.numerics.links import LINKS
 from regformula.numerics.row_likelihood import Derivatives, RowLikelihood
@@ -195,6 +197,7 @@ def count_estimate(
         MAXIMUM_LIKELIHOOD,
         residuals,
         Comparable(type(rows)),
+        HeldOutDeviance(POISSON, LINKS["log"]),
         Conventions(likelihood_of="probabilities"),
     ]
     return maximum.estimate(

@@ -271,7 +271,7 @@ def backend(plain):
     # The backend's tests of terms are Wald's, and it resamples alpha, not its logarithm.
     differ = "^$" if model_class is sm.WLS else "^(anova|nested)|^bootstrap: alpha"
     other = other.with_keywords(estimator=estimator)
-    one_sided = "^(statistics|anova|nested|intervals)"
+    one_sided = "^(statistics|anova|nested|intervals|cross.*/deviance)"
     return Pair(plain, other, differ, one_sided, may_refuse=True, tolerance=1e-5)
 
 

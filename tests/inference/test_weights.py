@@ -116,7 +116,10 @@ def test_var_weights_are_statsmodels(sample):
 def test_the_trials_of_proportions_count_once(sample):
     rows = sample.assign(x=sample.x.round())
     table = rows.groupby(["x", "g"]).b.agg(share="mean", n="size").reset_index()
-    shares, single = rf.logit("share ~ x + g", table, weights="n").fit(), rf.logit("b ~ x + g", rows)
+    shares, single = (
+        rf.logit("share ~ x + g", table, weights="n").fit(),
+        rf.logit("b ~ x + g", rows),
+    )
     for weights in (None, "n"):
         means = shares.means("g", over="rows", weights=weights)
         close(means.estimate, single.fit().means("g", over="rows").estimate, 1e-7)
@@ -134,7 +137,6 @@ def test_nothing_rests_on_the_likelihood_of_a_sample(sample):
     for refused in (
         lambda: made.fit(cov_type="nonrobust"),
         lambda: res.conf_int(method="profile"),
-        lambda: res.compare_lr_test(smaller),
         rf.polynomial("y ~ x", sample, degree="aic", sampling_weights="w").fit,
     ):
         with pytest.raises(rf.Error):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from support import close
 
@@ -137,3 +138,46 @@ def test_strata_and_clusters_are_never_stepped_over(direction):
     full = rf.coxph("Surv(time, status) ~ ph.ecog + meal.cal + strata(sex) + cluster(inst)", lung)
     chosen = full.fit().step(direction=direction)
     assert chosen.model.formula == "Surv(time, status) ~ ph.ecog + strata(sex) + cluster(inst)"
+
+
+@pytest.mark.parametrize(
+    ("family", "theirs"),
+    [
+        ("poisson", sm.families.Poisson()),
+        (sm.families.Tweedie(var_power=1.5), sm.families.Tweedie(var_power=1.5)),
+        (sm.families.Gamma(sm.families.links.Log()), sm.families.Gamma(sm.families.links.Log())),
+    ],
+    ids=["poisson", "tweedie", "gamma"],
+)
+def test_a_glm_is_cross_validated_by_deviance_too(births, family, theirs):
+    table = rf.glm("age ~ lwt", births, family).fit().cross_validate("fold")
+    for fold, out in births.groupby("fold"):
+        rest = smf.glm("age ~ lwt", births.drop(out.index), family=theirs).fit(tol=1e-13)
+        deviance = theirs.deviance(out.age, rest.predict(out))
+        close(table.loc[fold, "deviance"], deviance / len(out), 1e-6)
+    assert list(table) == ["rmse", "deviance", "nobs"]
+
+
+@pytest.mark.parametrize("folds", [4, "loo"])
+def test_a_table_of_counts_is_cross_validated_as_its_rows_are(births, folds):
+    table = births[["low", "smoke", "ui"]].value_counts().rename("n").reset_index()
+    rows = table.loc[table.index.repeat(table.n)].reset_index(drop=True)
+    make = rf.ols if folds == "loo" else rf.logit
+    counted = make("low ~ smoke + ui", table, freq_weights="n").fit().cross_validate(folds)
+    expected = make("low ~ smoke + ui", rows).fit().cross_validate(folds)
+    close(counted.attrs[counted.columns[0]], expected.attrs[counted.columns[0]])
+    assert counted["nobs"].sum() == len(rows)
+
+
+def test_the_groups_of_a_mixed_model_stay_whole():
+    random = np.random.default_rng(0)
+    school = np.repeat(range(5), [8, 12, 16, 20, 24])
+    room, rater = np.arange(80) // 4, np.arange(80) % 8
+    y = random.normal(size=(4, 80))
+    y = y[0] + 2 * (y[1, school] + y[2, room] + y[3, rater])
+    data = {"y": y, "school": school, "room": room, "rater": rater}
+    nested = rf.mixedlm("y ~ (1 | room) + (1 | school)", data).fit()
+    assert sorted(nested.cross_validate()["nobs"]) == [8, 12, 16, 20, 24]
+    crossed = rf.mixedlm("y ~ (1 | rater) + (1 | school)", data).fit()
+    with pytest.warns(rf.RegressionWarning, match="school whole, but not rater"):
+        crossed.cross_validate()

@@ -23,6 +23,7 @@ from regformula.core.capabilities import (
     Scores,
 )
 from regformula.core.estimate import ROW_OPTIONS, Estimate
+from regformula.core.losses import HeldOutDeviance
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.threads import own_threads
@@ -260,6 +261,7 @@ class GLM:
             GLMDiagnostics(family),
             GLMTwin(family, distribution.observed, firth, self.estimates_alpha, is_discrete),
             GLMScores(distribution),
+            HeldOutDeviance.of_fit(family, self.link, self.estimates_alpha),
         ]
         is_counted = schema.inputs.trials if family.is_binomial else family.name == "poisson"
         if is_counted and not (family.has_scale or firth):

@@ -27,6 +27,7 @@ from regformula.core.capabilities import (
 )
 from regformula.core.estimate import ROW_OPTIONS, Estimate, Estimator
 from regformula.core.fit import Fit
+from regformula.core.losses import HeldOutDeviance
 from regformula.core.working import Working
 from regformula.data.threads import own_threads
 from regformula.design.design import Design
@@ -195,6 +196,7 @@ class GeneralisedMixedModel:
             # That of the GLM which it extends.
             comparable_as(self.family, self.link, self.has_alpha),
             Cautions(overdispersion),
+            HeldOutDeviance.of_fit(self.family, self.link, self.has_alpha),
             *([degrees] if degrees else []),
             problem.conventions,
             display.GENERALISED_LAYOUT,
