@@ -8,6 +8,7 @@ itself, so the verdict depends neither on units and codings nor on what else the
 
 from __future__ import annotations
 
+from abc import ABC
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,20 @@ from regformula.core.capabilities import DegreesOfFreedom
 from regformula.core.effective_clusters import ClusterShares
 from regformula.data.values import Array
 from regformula.numerics.algebra import quadratic_forms
+
+
+class BreadDegrees(DegreesOfFreedom, ABC):
+    """The degrees of freedom of a bread that is itself a noisy estimate, as a quantile's is.
+
+    They hold for every sandwich around that bread. Where they are NaN, so is the standard error.
+
+    Attributes
+    ----------
+    reason : str
+        Why they may be NaN, and the way out.
+    """
+
+    reason: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +87,16 @@ class Covariance:
     clusters: Mapping[str, int] = field(default_factory=dict)
     shares: tuple[ClusterShares, ...] = ()
 
+    @property
+    def bread_degrees(self) -> BreadDegrees | None:
+        """``degrees``, if they are those of the bread."""
+        return self.degrees if isinstance(self.degrees, BreadDegrees) else None
+
+    @property
+    def may_lack_variances(self) -> bool:
+        """Whether some quantities may have no variance, for the reason that `explain` gives."""
+        return self.floor is not None or bool(self.shares or self.bread_degrees)
+
     def few_clusters_df(self, gradients: Array) -> Array:
         """Return each quantity's own df: inf if the usual test holds, and NaN if none does."""
         each = [way.each(gradients) for way in self.shares]
@@ -106,11 +131,14 @@ class Covariance:
 
     def explain(self, lost: str | None, replaced: str | None = None) -> list[str]:
         """Return the warnings for quantities that have no variance, or that of the reserve."""
-        warnings = []
+        warnings, reasons = [], [self.reason]
+        if degrees := self.bread_degrees:
+            has_own_reason = self.floor is not None or self.shares
+            reasons = [degrees.reason, self.reason] if has_own_reason else [degrees.reason]
         if lost:
             warnings.append(
                 f"The variance of {lost} cannot be estimated, so errors and tests are NaN: "
-                f"{self.reason}."
+                f"{'. Or '.join(filter(None, reasons))}."
             )
         if replaced:
             warnings.append(

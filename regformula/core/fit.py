@@ -268,14 +268,22 @@ class Fit:
         cov = working.cov if covariance.is_own else working.covariance_of_params(covariance.matrix)
         if covariance.floor is not None:
             cov = self._with_judged_variances(cov)
-        if covariance.unknown is not None or covariance.shares:
-            lost = self._is_unknown(working.gradients) | np.isnan(self._few_clusters_df)
+        if covariance.unknown is not None or covariance.shares or covariance.bread_degrees:
+            lost = self._is_unknown(working.gradients) | np.isnan(self._limited_df_of_params)
             cov = np.where(lost | lost[:, None], np.nan, cov)
         return np.asarray(cov[self.shown][:, self.shown])
 
     @cached
-    def _few_clusters_df(self) -> Array:
-        return self.covariance.few_clusters_df(self.working.gradients)
+    def _limited_df_of_params(self) -> Array:
+        return self._limited_df(self.working.gradients)
+
+    def _limited_df(self, gradients: Array) -> Array:
+        """Return the df of few clusters, lowered to the bread's; NaN if either gives no test."""
+        few, bread = self.covariance.few_clusters_df(gradients), self.covariance.bread_degrees
+        if bread is None:
+            return few
+        own = bread.each(self, gradients)
+        return np.where(np.isfinite(few) | np.isnan(own), np.minimum(few, own), few)
 
     def _with_judged_variances(self, cov: Array) -> Array:
         """Return the parameters' covariance, with the variances that `infer` would give."""
@@ -297,7 +305,7 @@ class Fit:
     @cached
     def coefficients(self) -> Quantities:
         """Their tests and intervals."""
-        few = np.where(np.isfinite(self.params), self._few_clusters_df[self.shown], np.inf)
+        few = np.where(np.isfinite(self.params), self._limited_df_of_params[self.shown], np.inf)
         return self._quantities(self.params, self.bse, self.gradients, few)
 
     def _quantities(self, values: Array, errors: Array, gradients: Array, few: Array) -> Quantities:
@@ -316,7 +324,7 @@ class Fit:
         """Return estimates with errors by the delta method, given a gradient in each row."""
         covariance = self.covariance
         variances, failed = covariance.variances(gradients)
-        few = covariance.few_clusters_df(gradients)
+        few = self._limited_df(gradients)
         if (is_lost := np.isnan(few)).any():
             variances, failed = np.where(is_lost, np.nan, variances), failed | is_lost
         if failed.any():
@@ -366,10 +374,12 @@ class Fit:
         """Return the test of independent restrictions, with the df that they have of their own."""
         covariance, rank = self.covariance, len(restrictions)
         few = covariance.few_clusters_joint_df(restrictions)
-        if np.isnan(few):
+        bread = covariance.bread_degrees
+        fewest = np.minimum(few, bread.joint(self, restrictions)) if bread else few
+        if np.isnan(fewest):
             return Wald(np.nan, rank, covariance.df)
         if np.isfinite(few):
-            return Wald(chi2, rank, few, needs_f=True)
+            return Wald(chi2, rank, float(fewest), needs_f=True)
         if covariance.degrees is None:
             return Wald(chi2, rank, covariance.df)
         df = covariance.degrees.joint(self, restrictions)
@@ -379,7 +389,7 @@ class Fit:
     def explain(self, tests: Sequence[Wald]) -> None:
         """Warn if the covariance was too singular for any of some tests."""
         lost = [test for test in tests if test.rank and np.isnan(test.chi2)]
-        if lost and (self.covariance.floor is not None or self.covariance.shares):
+        if lost and self.covariance.may_lack_variances:
             warn(self.covariance.explain(f"the restrictions in {count(len(lost), 'test')}")[0])
 
     def _is_unknown(self, gradients: Array) -> Array:

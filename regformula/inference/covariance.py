@@ -102,12 +102,14 @@ def with_covariance(
             covariance = replace(own, name=cov_type, description=f"of type {cov_type}")
     else:
         if cov_type != "nonrobust":
-            own = replace(own, name=cov_type, is_own=False, degrees=None)
+            degrees = None if cov_type == "bootstrap" else own.bread_degrees
+            own = replace(own, name=cov_type, is_own=False, degrees=degrees)
         covariance = _TYPES[cov_type].compute(replace(fit, covariance=own), **keywords)
         if not (covariance.is_own or fit.is_perfect):
             covariance = _judged(fit, covariance)
     # CR2 has degrees of freedom of its own, and the caller may have chosen the distribution.
-    sets_df = not covariance.degrees and use_t is not False and keywords.get("df_correction", True)
+    has_own_df = covariance.degrees and not covariance.bread_degrees
+    sets_df = not has_own_df and use_t is not False and keywords.get("df_correction", True)
     use_t = covariance.use_t if use_t is None else use_t
     fit = replace(fit, covariance=replace(covariance, use_t=use_t, options=options))
     return allowing_for_few_clusters(fit, bool(sets_df)) if covariance.shares else fit

@@ -30,6 +30,7 @@ def by_highs(x, y, q, tilt=0):
     return -linprog(-y, A_eq=x.T, b_eq=totals, bounds=(0, 1)).eqlin.marginals
 
 
+@pytest.mark.filterwarnings("ignore:The variance of")
 @pytest.mark.parametrize("name", R["quantreg"])
 def test_coefficients_are_rs(name):
     r = R["quantreg"][name]
@@ -42,7 +43,7 @@ def test_coefficients_are_rs(name):
     [
         {},
         {"q": 0.9},
-        {"q": 0.25, "vcov": "iid", "kernel": "par", "bandwidth": "bofinger"},
+        {"q": 0.5, "vcov": "iid", "kernel": "par", "bandwidth": "bofinger"},
         {"q": 0.7, "kernel": "cos", "bandwidth": "chamberlain"},
         {"q": 0.1, "kernel": "gau"},
         {"kernel": "biw"},
@@ -50,7 +51,7 @@ def test_coefficients_are_rs(name):
     ids=str,
 )
 def test_errors_are_statsmodels(engel, options):
-    res = rf.quantreg(FOOD, engel).fit(**options)
+    res = rf.quantreg(FOOD, engel).fit(**{"vcov": "robust", **options})
     # statsmodels stops about 1e-6 short of the optimum.
     theirs = sm.QuantReg(engel.foodexp, res.model.exog).fit(**options)
     for name in ("params", "bse", "conf_int", "prsquared", "sparsity", "bandwidth"):
@@ -115,7 +116,9 @@ def test_frequencies_are_repeated_rows_and_an_offset_is_subtracted(engel, cov_ty
 
 def test_clustered_errors_have_powells_bread(engel):
     groups = np.arange(len(engel)) // 5
-    res = rf.quantreg(FOOD, engel).fit(q=0.75, cluster=groups, cov_kwds={"use_correction": False})
+    res = rf.quantreg(FOOD, engel).fit(
+        q=0.75, vcov="robust", cluster=groups, cov_kwds={"use_correction": False}
+    )
     x, resid = res.model.exog, res.resid.round(8).to_numpy()
     density = 0.75 * np.maximum(1 - (resid / res.bandwidth) ** 2, 0) / res.bandwidth
     bread = np.linalg.inv(x.T * density @ x)

@@ -1,4 +1,4 @@
-"""Quantile regression: the exact optimum, with statsmodels' standard errors.
+"""Quantile regression: the exact optimum, with standard errors that allow for unequal spread.
 
 The q-th quantile of the response is x·b, where b minimises
 
@@ -18,6 +18,8 @@ import numpy as np
 import pandas as pd
 
 from regformula.core.capabilities import (
+    Capability,
+    Cautions,
     Comparable,
     Conventions,
     Exemptions,
@@ -39,9 +41,16 @@ from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
 from regformula.models.quantile import plot
-from regformula.models.quantile.covariance import CheckScores, Densities, root_of
+from regformula.models.quantile.covariance import (
+    CheckScores,
+    Density,
+    covariance_of,
+    loss_weights,
+    root_of,
+)
 from regformula.models.quantile.density import KERNELS, RULES
 from regformula.models.quantile.programme import Vertex, minimise_check_loss
+from regformula.models.quantile.support import DensityDegrees, unsupported_coefficients
 from regformula.models.quantile.twin import QuantRegTwin
 from regformula.numerics.dense import Dense, variance_weights
 from regformula.numerics.order_statistics import quantile
@@ -55,8 +64,9 @@ from regformula.report.plots import Plots
 def quantreg(formula: str, data: object, **options: Unpack[Options]) -> Model:
     """Make a quantile regression.
 
-    Its ``fit`` takes ``q``, which is 0.5 by default and may be a list, and statsmodels' ``vcov``,
-    ``kernel`` and ``bandwidth``.
+    Its ``fit`` takes ``q``, which is 0.5 by default and may be a list, and statsmodels'
+    ``kernel`` and ``bandwidth``. Errors are by default a sandwich, which allows for unequal spread.
+    ``vcov="robust"`` and ``vcov="iid"`` are statsmodels', which do not.
 
     Parameters
     ----------
@@ -84,7 +94,7 @@ class QuantReg:
         self,
         design: Design,
         q: float | Sequence[float] = 0.5,
-        vcov: str = "robust",
+        vcov: str = "sandwich",
         kernel: str = "epa",
         bandwidth: str = "hsheather",
         max_iter: int = 1000,
@@ -92,7 +102,7 @@ class QuantReg:
     ) -> Estimate:
         """Estimate the coefficients. They are exact, and so within any ``p_tol``."""
         levels, is_several = _checked(q), np.ndim(q) > 0
-        choose("value for vcov=", vcov, ["robust", "iid"])
+        choose("value for vcov=", vcov, ["sandwich", "robust", "iid"])
         choose("kernel", kernel, KERNELS)
         choose("bandwidth", bandwidth, RULES)
         dense = Dense.of(design, "Quantile regression")
@@ -103,21 +113,38 @@ class QuantReg:
         if (iterations := max(vertex.iterations for vertex in vertices)) > max_iter:
             raise ConvergenceError(f"The fit needs {count(iterations, 'step')}. Raise max_iter.")
 
-        densities = Densities.of(dense, levels, vertices, kernel, bandwidth)
+        densities = [
+            Density.of(dense, level, vertex, kernel, bandwidth, vcov)
+            for level, vertex in zip(levels, vertices, strict=True)
+        ]
+        root = (
+            factors.root
+            if variance_weights(rows) is None
+            else root_of(dense.x, loss_weights(dense))
+        )
+        errors: list[Capability] = [
+            OwnCovariance("nonrobust", f'from a kernel density (vcov="{vcov}")')
+        ]
+        if vcov == "sandwich":
+            errors = [
+                _SANDWICH,
+                DensityDegrees.of(dense, root, densities),
+                Cautions(unsupported_coefficients),
+            ]
         each = {
             "q": levels,
             "prsquared": [_prsquared(dense, *pair) for pair in zip(levels, vertices, strict=True)],
-            "sparsity": densities.sparsities,
-            "bandwidth": densities.bandwidths,
+            "sparsity": [density.sparsity for density in densities],
+            "bandwidth": [density.bandwidth for density in densities],
         }
         names = tuple(f"q={level:.10g}" if is_several else "" for level in levels)
         predictors = [LinearPredictor(factors.design.basis, n, null=factors.null) for n in names]
         coef = np.concatenate([vertex.coef for vertex in vertices])
         own = {} if is_several else {name: values[0] for name, values in each.items()}
         return Estimate.of(
-            Working.of(predictors, coef, densities.covariance(vcov)),
+            Working.of(predictors, coef, covariance_of(dense, root, densities, vcov)),
             design.nobs - len(x),
-            _warnings(levels, vertices, densities.bandwidths),
+            _warnings(densities, vertices),
             name="QuantReg",
             statistics={**own, "iterations": iterations, "converged": True},
             tables={"Quantiles": _quantile_table(each)} if is_several else {},
@@ -127,11 +154,15 @@ class QuantReg:
                     {"scores": "they are steps, which have no slope and need not sum to zero"}
                 ),
                 Conventions(mean="the quantile"),
-                CheckScores(tuple(levels), tuple(densities.bandwidths), kernel),
-                OwnCovariance("nonrobust", f'from a kernel density (vcov="{vcov}")'),
+                CheckScores(
+                    tuple(levels),
+                    tuple(density.window for density in densities),
+                    tuple(density.bread for density in densities),
+                ),
+                *errors,
                 Comparable((self, *levels)),
                 CheckLoss(tuple(levels)),
-                Lacks(Leverage, "A quantile fit has no leverages. For robust errors use HC1."),
+                Lacks(Leverage, "A quantile fit has no leverages. Use the default errors, or HC1."),
                 QuantRegTwin(all(vertex.is_unique for vertex in vertices)),
                 LeftSides(tuple(f"Q{level:g}[{design.schema.response}]" for level in levels)),
                 Residuals({}),
@@ -175,6 +206,7 @@ class CheckLoss(PredictionLoss):
         return np.asarray(np.maximum(q * errors, (q - 1) * errors).mean(axis=1))
 
 
+_SANDWICH = OwnCovariance("sandwich", "Powell's kernel sandwich, which allows for unequal spread")
 _LAYOUT = SummaryLayout(
     "model response date nobs df_model df_resid q prsquared bandwidth sparsity",
     left="response model q date time cov",
@@ -213,14 +245,14 @@ def _loss(resid: Array, q: float) -> float:
     return float(np.maximum(q * resid, (q - 1) * resid).sum())
 
 
-def _warnings(levels: list[float], vertices: list[Vertex], bandwidths: list[float]) -> list[str]:
+def _warnings(densities: list[Density], vertices: list[Vertex]) -> list[str]:
     warnings = []
-    if tied := [q for q, vertex in zip(levels, vertices, strict=True) if not vertex.is_unique]:
+    if tied := [d.q for d, vertex in zip(densities, vertices, strict=True) if not vertex.is_unique]:
         warnings.append(
             f"The fit at q = {listing(tied)} is not unique: other coefficients have the same loss, "
             "as with the median of an even number of values. This is the lowest such fit."
         )
-    if lost := [q for q, width in zip(levels, bandwidths, strict=True) if np.isnan(width)]:
+    if lost := [density.q for density in densities if np.isnan(density.window.radius)]:
         warnings.append(
             f"The fit at q = {listing(lost)} passes through half the rows or more, so the "
             "residuals have no density and the standard errors are NaN."

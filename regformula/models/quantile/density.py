@@ -1,9 +1,12 @@
 """The density of the residuals at zero, on which the errors of a regression quantile rest.
 
-It is the kernel estimate f = Σ K(r / h) / (n h), with the kernels and bandwidths of statsmodels,
-which follow Stata's ``qreg``. A rule gives a width b on the scale of probabilities, and then
+Each row gets a kernel weight k(r), whose expectation is about that row's own density. A rule gives
+a width b on the scale of probabilities, and the kernel is laid over a window of residuals:
 
-    h = min(sd(y), IQR(r) / 1.34) (Φ⁻¹(q + b) − Φ⁻¹(q − b)).
+- By default, from their quantile q − b to their quantile q + b. It follows skewed and heavy tails,
+  where a window around zero would reach into the bulk and overstate the density.
+- In statsmodels, which follows Stata's ``qreg``, from −h to h, where
+  h = min(sd(y), IQR(r) / 1.34) (Φ⁻¹(q + b) − Φ⁻¹(q − b)).
 
 See Koenker (2005), "Quantile Regression", sections 3.4 and 4.10.
 """
@@ -11,17 +14,24 @@ See Koenker (2005), "Quantile Regression", sections 3.4 and 4.10.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
 
 from regformula.data.values import Array
+from regformula.design.block import times
 from regformula.numerics.order_statistics import quantile
 
 # The interquartile range of the standard normal, as Stata rounds it.
 _NORMAL_IQR = 1.34
 # Two of the rules are tuned to 95% intervals.
 _Z = float(special.ndtri(0.975))
+# A fit passes through as many rows as it has columns, whatever the density. Those count this much:
+# little, but enough for every level to have some density.
+_BASIS_WEIGHT = 0.25
+# The relative error of a residual.
+_ROUNDING = 1e-9
 
 
 def _normal(u: Array | float) -> Array:
@@ -50,8 +60,7 @@ def _hall_sheather(n: float, q: float) -> float:
 
 def _bofinger(n: float, q: float) -> float:
     z = special.ndtri(q)
-    # Bofinger has φ(z) here. This is statsmodels' form, which is narrower away from the median.
-    return float((4.5 * _normal(2 * z) ** 4 / (2 * z**2 + 1) ** 2 / n) ** (1 / 5))
+    return float((4.5 * _normal(z) ** 4 / (2 * z**2 + 1) ** 2 / n) ** (1 / 5))
 
 
 def _chamberlain(n: float, q: float) -> float:
@@ -61,14 +70,71 @@ def _chamberlain(n: float, q: float) -> float:
 RULES = {"hsheather": _hall_sheather, "bofinger": _bofinger, "chamberlain": _chamberlain}
 
 
-def bandwidth_of(
-    resid: Array, frequencies: Array | None, q: float, rule: str, deviation: float
-) -> float:
-    """Return h, given the standard deviation of the response. It is 0 if most residuals are."""
-    width = RULES[rule](len(resid) if frequencies is None else frequencies.sum(), q)
+def probability_width(rule: str, nobs: float, q: float) -> float:
+    """Return b."""
+    width = RULES[rule](nobs, q)
     # With few rows beyond the quantile the rule reaches past 0 or 1. R's quantreg halves it too.
     while width >= min(q, 1 - q):
         width /= 2
-    spread = quantile(resid, 0.75, frequencies) - quantile(resid, 0.25, frequencies)
+    return width
+
+
+def bandwidth_of(
+    resid: Array, repeats: Array | None, q: float, width: float, deviation: float
+) -> float:
+    """Return h, given b and the standard deviation of the response. It is NaN if it would be 0."""
+    spread = quantile(resid, 0.75, repeats) - quantile(resid, 0.25, repeats)
     reach = special.ndtri(q + width) - special.ndtri(q - width)
-    return float(min(deviation, spread / _NORMAL_IQR) * reach)
+    return float(min(deviation, spread / _NORMAL_IQR) * reach) or np.nan
+
+
+@dataclass(frozen=True)
+class Window:
+    """The residuals from ``low`` to ``high``, under a kernel.
+
+    Attributes
+    ----------
+    on_fit : float, optional
+        The weight of a row whose residual is zero, beside the mean weight in the window. Without
+        it such a row is like any other.
+    """
+
+    low: float
+    high: float
+    kernel: str
+    on_fit: float | None = None
+
+    @classmethod
+    def between_quantiles(
+        cls, resid: Array, repeats: Array | None, q: float, width: float, kernel: str, basis: float
+    ) -> Window:
+        """Return the default window. ``basis`` is the share of zeros that any fit has."""
+        is_off = resid != 0
+        low = high = 0.0
+        if is_off.any():
+            counts = None if repeats is None else repeats[is_off]
+            low, high = (quantile(resid[is_off], q + side, counts) for side in (-width, width))
+        else:
+            # An exact fit has no errors to report, and any window will do.
+            low = -1.0
+        return cls(min(low, 0.0), max(high, 0.0), kernel, 1 - basis * (1 - _BASIS_WEIGHT))
+
+    @property
+    def radius(self) -> float:
+        """Half its length."""
+        return (self.high - self.low) / 2
+
+    def holds(self, resid: Array) -> Array:
+        """Return which residuals are inside it, or on its edge but for rounding."""
+        return np.asarray(np.abs(resid - self.low - self.radius) <= self.radius * (1 + _ROUNDING))
+
+    def densities(self, resid: Array) -> Array:
+        """Return each row's k(r)."""
+        weights = KERNELS[self.kernel]((resid - self.low) / self.radius - 1)
+        if self.on_fit is not None:
+            weights[resid == 0] = self.on_fit / 2
+        return np.asarray(weights / self.radius)
+
+    def sparsity(self, resid: Array, repeats: Array | None, nobs: float) -> float:
+        """Return 1 / f, for the mean density f of all rows."""
+        return float(nobs / times(repeats, self.densities(resid)).sum())

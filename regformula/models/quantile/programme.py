@@ -137,7 +137,8 @@ def _first_optimum(path: _Path, x: Array, gaps: tuple[float, ...] = _GAPS) -> Ve
         coef += (y[basis] - coef @ x[:, basis]) @ inverse
         resid = y - np.dot(coef, x)
         terms = np.abs(y) + np.dot(np.abs(y[basis]) @ np.abs(inverse), np.abs(x))
-        resid[np.abs(resid) <= _ROUNDING * terms] = 0
+        # Where the exact terms are all 0, as with tied responses, the others' rounding is left.
+        resid[np.abs(resid) <= _ROUNDING * (terms + path.typical_response)] = 0
         resid[basis] = 0
         margin = _margin(path, resid)
         if margin > -_SCORE_ROUNDING:
@@ -159,7 +160,8 @@ def _nearest_vertex(x: Array, resid: Array) -> list[int] | None:
         row = int(distance.argmin())
         if distance[row] == np.inf:
             return None
-        move = free @ x[:, row]
+        # Projecting twice keeps the moves orthogonal, also after a row that was nearly dependent.
+        move = free @ (free @ x[:, row])
         move /= np.sqrt(move @ move)
         change = np.dot(move, x)
         resid -= resid[row] / change[row] * change
@@ -202,6 +204,8 @@ class _Path:
     def __init__(self, x: Array, y: Array, q: float, tilt: Array | float = 0.0) -> None:
         self.x, self.y, self.q, self.steps = x, y, q, 0
         self._totals = (1 - q) * x.sum(axis=1) + tilt
+        sizes = np.abs(y[y != 0])
+        self.typical_response = float(np.median(sizes)) if len(sizes) else 1.0
         self.scores = np.repeat([[1 - q], [q]], len(y), axis=1)
         self.coef = _solver(np.dot(x, x.T))(np.dot(x, y))
         resid = y - np.dot(self.coef, x)
@@ -210,8 +214,7 @@ class _Path:
     def follow(self, tolerance: float) -> None:
         """Step until the gap for each row is below a share of the typical residual."""
         rows = len(self.y)
-        sizes = np.abs(self.y[self.y != 0])
-        rounding = np.finfo(float).eps * (np.median(sizes) if len(sizes) else 1.0)
+        rounding = np.finfo(float).eps * self.typical_response
         typical = np.inf
         while self.steps < _MOST_STEPS:
             gap = float(np.vdot(self.scores, self.parts))

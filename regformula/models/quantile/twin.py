@@ -45,13 +45,29 @@ class QuantRegTwin(Twin):
 
     def results(self, fit: Fit, model: Any, **covariance: Any) -> Any:
         """Fit with the same options, and for longer."""
-        return model.fit(**{**fit.options, "max_iter": 20_000, "p_tol": _TOLERANCE})
+        options = {**fit.options, "max_iter": 20_000, "p_tol": _TOLERANCE}
+        if _is_sandwich(fit):
+            options["vcov"] = "robust"
+        return model.fit(**options)
 
     def departures(self, fit: Fit) -> list[Departure]:
-        """Return that only the loss must agree, if several fits have it."""
-        reason = "the fit is not unique, so statsmodels may give another with the same loss"
-        return [] if self.is_unique else [Departure(reason, ("params", "bse"))]
+        """Return where the errors are not statsmodels', and if only the loss must agree."""
+        departures = []
+        if not self.is_unique:
+            reason = "the fit is not unique, so statsmodels may give another with the same loss"
+            departures.append(Departure(reason, ("params", "bse")))
+        if _is_sandwich(fit):
+            reason = 'the errors allow for unequal spread; vcov="robust" gives statsmodels\' own'
+            departures.append(Departure(reason, ("bse", "pvalues")))
+        elif fit.options.get("bandwidth") == "bofinger":
+            reason = "Bofinger's bandwidth has φ(z), as in R, where statsmodels has φ(2z)"
+            departures.append(Departure(reason, ("bse", "pvalues")))
+        return departures
 
     def has_same_sandwich(self, fit: Fit) -> bool:
         """Return False: it takes no ``cov_type``."""
         return False
+
+
+def _is_sandwich(fit: Fit) -> bool:
+    return bool(fit.options.get("vcov", "sandwich") == "sandwich")
