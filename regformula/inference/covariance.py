@@ -44,7 +44,7 @@ _LAGS = ("maxlags", "use_correction", "kernel", "few_clusters")
 _TYPES = {
     "nonrobust": _Type(_as_it_is),
     **dict.fromkeys(["HC0", "HC1", "HC2", "HC3"], _Type(heteroskedastic)),
-    "survey": _Type(linearised),
+    "survey": _Type(linearised, ("df_correction",)),
     "cluster": _Type(clustered, ("use_correction", "df_correction", "few_clusters"), True, True),
     **dict.fromkeys(["CR2", "CR3"], _Type(leverage_adjusted, ("few_clusters",), True, True)),
     "HAC": _Type(newey_west, _LAGS),
