@@ -18,6 +18,7 @@ nav:
   - Reference:
       - Formulas: grammar.md
       - Models: models.md
+      - Weights: weights.md
       - Instruments: instruments.md
       - Panels: panels.md
       - Labels and counts: categories.md
