@@ -19,11 +19,11 @@ from calibration.questions import OURS, THEIRS
 FLOOR = 0.9
 # Draws are made this many at a time.
 BATCH = 100
-# A row gets at least this many draws.
+# A cell gets at least this many draws.
 FEWEST_DRAWS = 200
 # It gets no more than this many.
-MOST_DRAWS = 1500
-# It stops sooner once each cell is this many standard errors from the floor.
+MOST_DRAWS = 2000
+# It stops sooner once it is this many standard errors from the floor.
 CLEAR = 1.3
 # A quantity with fewer answers than this has no coverage to speak of.
 FEWEST_ANSWERS = 30
@@ -59,20 +59,23 @@ class Tally:
 
     def __init__(self, fit, questions, refusals):
         self.fit, self.questions, self.refusals = fit, questions, refusals
-        self.draws = 0
+        self.draws = Counter()
         self.hits = {method: Counter() for method in questions}
         self.answers = {method: Counter() for method in questions}
 
-    def add(self, model, data):
-        """Fit one draw, and ask that fit every question."""
-        self.draws += 1
+    def add(self, model, data, methods):
+        """Fit one draw, and ask that one fit the questions of some methods."""
+        methods = [method for method in methods if method in self.questions]
+        if not methods:
+            return
+        self.draws.update(methods)
         try:
             res = self.fit(data)
         except self.refusals:
             return
-        for method, question in self.questions.items():
+        for method in methods:
             with suppress(*self.refusals):
-                for label, hit in question(res, model, data).items():
+                for label, hit in self.questions[method](res, model, data).items():
                     self.hits[method][label] += int(hit == 1)
                     self.answers[method][label] += int(not np.isnan(hit))
 
@@ -81,7 +84,7 @@ class Tally:
 
     def _worst(self, method):
         hits, answers = self.hits[method], self.answers[method]
-        unanswered = 1 - min(answers.values(), default=0) / self.draws
+        unanswered = 1 - min(answers.values(), default=0) / self.draws[method]
         judged = [label for label in answers if answers[label] >= FEWEST_ANSWERS]
         label = min(judged, key=lambda label: hits[label] / answers[label], default="")
         return Coverage(label, hits[label], answers[label], unanswered)
@@ -123,22 +126,23 @@ def _theirs(row, rows, methods):
 
 
 def simulate(row, with_peer=True, most_draws=MOST_DRAWS):
-    """Return the number of draws, and the `Coverage` of each method here and in statsmodels."""
+    """Return the most draws of any cell, and the `Coverage` of each method here and in statsmodels."""
     rows, rng = row.design.rows(_seeded(row.design.name)), _seeded(*row.key)
     ours = _ours(row)
     # statsmodels has no sampling weights, nor the other keywords that a design may bring.
     has_peer = with_peer and row.model.peer and not row.design.keywords
     theirs = _theirs(row, rows, ours.questions) if has_peer else None
+    methods, draws = list(ours.questions), 0
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        while ours.draws < most_draws and not _is_settled(ours):
+        while methods and draws < most_draws:
             for _ in range(BATCH):
                 data = _draw(row, rows, rng)
-                ours.add(row.model, data)
+                ours.add(row.model, data, methods)
                 if theirs:
-                    theirs.add(row.model, data)
-    return ours.draws, ours.coverages(), theirs.coverages() if theirs else {}
-
-
-def _is_settled(tally):
-    return tally.draws >= FEWEST_DRAWS and all(c.is_clear for c in tally.coverages().values())
+                    theirs.add(row.model, data, methods)
+            draws += BATCH
+            if draws >= FEWEST_DRAWS:
+                coverages = ours.coverages()
+                methods = [method for method in methods if not coverages[method].is_clear]
+    return draws, ours.coverages(), theirs.coverages() if theirs else {}
