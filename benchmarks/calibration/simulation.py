@@ -126,7 +126,7 @@ def _theirs(row, rows, methods):
 
 
 def simulate(row, with_peer=True, most_draws=MOST_DRAWS):
-    """Return the most draws of any cell, and the `Coverage` of each method here and in statsmodels."""
+    """Return the most draws of a cell, and each method's `Coverage` here and in statsmodels."""
     rows, rng = row.design.rows(_seeded(row.design.name)), _seeded(*row.key)
     ours = _ours(row)
     # statsmodels has no sampling weights, nor the other keywords that a design may bring.

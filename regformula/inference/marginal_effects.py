@@ -51,7 +51,7 @@ def marginal_effects(
     )
     averager = (AtAverage if at == "mean" else Averager)(fit, predictor, scenario.rows, shares)
     rules = Rules("difference", "0/1" if dummy else "none", count, is_elasticity)
-    names, found, _ = Effects(scenario, averager, rules).of(shown_columns(data))
+    names, (found, *_) = Effects(scenario, averager, rules).of(shown_columns(data))
     each = shares.groups * max(len(predictor.outcomes), 1)
     if (shown := in_focus(fit, names)) != names:
         names, found = shown, found[np.repeat(np.isin(names, shown), each)]

@@ -25,6 +25,7 @@ from numpy.typing import ArrayLike
 
 from regformula.core.capabilities import Focus
 from regformula.core.fit import Fit
+from regformula.core.quantities import Quantities
 from regformula.data.values import Array, Factor, as_float
 from regformula.errors import DataError, choose
 from regformula.expressions.derivatives import is_two_valued
@@ -39,7 +40,8 @@ from regformula.inference.estimability import Estimability, inferred
 from regformula.inference.grid import FittedData, as_list, combinations
 from regformula.inference.linearised import Linearised
 from regformula.inference.moves import Scenario, typical_change
-from regformula.inference.skewed import SkewedDifferences, range_link, skew_note
+from regformula.inference.skewed import SkewedDifferences, SkewedProducts, range_link, skew_note
+from regformula.numerics.links import Link
 
 _COMPARISONS = {"difference": "changes", "ratio": "ratios", "odds_ratio": "odds ratios"}
 
@@ -88,13 +90,31 @@ class _Effect(NamedTuple):
     kind: _Constant | _Derivative | _Changes
 
 
-class _Found(NamedTuple):
-    effect: Linearised
-    reference: Linearised
+class Found(NamedTuple):
+    """Effects, with the averages that they are made of. Those that do not apply are NaN.
+
+    A change is from its ``reference``. A slope may be one coefficient times a ``sensitivity``: the
+    average derivative of the prediction in that coefficient's linear predictor.
+    """
+
+    effects: Linearised
+    references: Linearised
+    sensitivities: Linearised
 
     @classmethod
-    def derivative(cls, effect: Linearised) -> _Found:
-        return cls(effect, effect.scaled(np.nan))
+    def of(cls, effects: Linearised, **known: Linearised) -> Found:
+        """Return effects with those of their averages that are known."""
+        unknown = effects.scaled(np.nan)
+        return cls(effects, unknown, unknown)._replace(**known)
+
+    @classmethod
+    def join(cls, parts: Sequence[Found]) -> Found:
+        """Return the effects of several, in order."""
+        return cls(*map(Linearised.join, zip(*parts, strict=True)))
+
+    def select(self, rows: Array) -> Found:
+        """Return some of the effects."""
+        return Found(*(each[rows] for each in self))
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,16 +126,13 @@ class Effects:
     rules: Rules
     notes: list[str] = field(default_factory=list)
 
-    def of(self, names: Sequence[str]) -> tuple[list[str], Linearised, Linearised]:
-        """Return the effects' labels, the effects, and the averages that they are changes from.
-
-        Each label in turn has a row for each group and outcome. A derivative's average is NaN.
-        """
+    def of(self, names: Sequence[str]) -> tuple[list[str], Found]:
+        """Return the effects' labels, and for each in turn a row for each group and outcome."""
         # A step of two columns, such as x > z, is an effect of both.
         distinct = {tuple(e.labels): e for name in names for e in self._effects(name) if e.labels}
         effects = list(distinct.values())
         labels = [label for effect in effects for label in effect.labels]
-        parts, order = list[_Found](), list[str]()
+        parts, order = list[Found](), list[str]()
         for kind, compute in (
             (_Constant, self._constants),
             (_Derivative, self._derivatives),
@@ -125,15 +142,12 @@ class Effects:
                 parts += compute([effect.kind for effect in chosen])
                 order += [label for effect in chosen for label in effect.labels]
         if not parts:
-            nothing = next(self.averager.average([Move()]))[:0]
-            return [], nothing, nothing
-        found = Linearised.join([part.effect for part in parts])
-        references = Linearised.join([part.reference for part in parts])
+            return [], Found.of(next(self.averager.average([Move()]))[:0])
+        found = Found.join(parts)
         if order != labels:
             rows = dict(zip(order, np.arange(len(found)).reshape(len(order), -1), strict=True))
-            in_order = np.concatenate([rows[label] for label in labels])
-            found, references = found[in_order], references[in_order]
-        return labels, found, references
+            found = found.select(np.concatenate([rows[label] for label in labels]))
+        return labels, found
 
     def _effects(self, name: str) -> Iterator[_Effect]:
         scenario, data, rules = self.scenario, self.scenario.data, self.rules
@@ -194,7 +208,7 @@ class Effects:
                 labels = [step.label] * len(labels)
             yield _Effect(labels, _Changes([*moves]))
 
-    def _constants(self, constants: list[Any]) -> list[_Found]:
+    def _constants(self, constants: list[Any]) -> list[Found]:
         """Return the slopes of all columns whose δ is the same in every row, from one pass."""
         fit, fitted = self.averager.fit, self.scenario.data.rows
         atoms = [constant.atom for constant in constants]
@@ -213,19 +227,24 @@ class Effects:
                 typical = equation.directions.cleaned(equation.forms[columns, 1:].T * sizes)
                 drifts[present, equation.drift_span] = (typical / sizes).T
             changes.append(Linearised(values, gradients, drifts, np.abs(drifts)))
-        return [_Found.derivative(through(self.averager.sensitivities(), changes))]
+        sensitivities = self.averager.sensitivities()
+        enters = np.array([change.gradients.any(axis=1) for change in changes]).T
+        unknown = sensitivities[0].scaled(np.nan)
+        sole = [sensitivities[each.argmax()] if each.sum() == 1 else unknown for each in enters]
+        return [Found.of(through(sensitivities, changes), sensitivities=Linearised.join(sole))]
 
-    def _derivatives(self, derivatives: list[Any]) -> list[_Found]:
+    def _derivatives(self, derivatives: list[Any]) -> list[Found]:
         found = self.averager.along(derivative.move() for derivative in derivatives)
-        return list(map(_Found.derivative, found))
+        return list(map(Found.of, found))
 
-    def _changes(self, all_changes: list[Any]) -> list[_Found]:
+    def _changes(self, all_changes: list[Any]) -> list[Found]:
         means = self.averager.average(move() for each in all_changes for move in each.moves)
         found = []
         for changes in all_changes:
             reference, *others = map(self._on_scale, itertools.islice(means, len(changes.moves)))
             found += [
-                _Found((mean - reference).scaled(1 / changes.width), reference) for mean in others
+                Found.of((mean - reference).scaled(1 / changes.width), references=reference)
+                for mean in others
             ]
         return found
 
@@ -267,36 +286,46 @@ def slopes(
     shares, groups = data.shares(as_list(by), weights)
     names = [data.find(name) for name in as_list(variable)] or shown_columns(data)
     cells = [group | outcome for group in groups for outcome in outcomes_of(fit, which)]
-    labels, settings, parts, references, notes = list[str](), [], [], [], list[str]()
+    labels, settings, parts, notes = list[str](), [], [], list[str]()
     for setting in combinations(data.options(at)):
         scenario = Scenario(data, setting)
         averager = Averager(fit, predictor, scenario.rows, shares)
-        found, part, reference = Effects(scenario, averager, Rules(comparison), notes).of(names)
-        labels += [label for label in found for _ in cells]
-        settings += [setting | cell for _ in found for cell in cells]
+        named, part = Effects(scenario, averager, Rules(comparison), notes).of(names)
+        labels += [label for label in named for _ in cells]
+        settings += [setting | cell for _ in named for cell in cells]
         parts.append(part)
-        references.append(reference)
     rows = _rows_by_label(labels, labels if variable else in_focus(fit, labels))
     labels, settings = [labels[i] for i in rows], [settings[i] for i in rows]
     are_linear = is_linear(predictor) and comparison == "difference"
-    effects, link = Linearised.join(parts)[rows], range_link(predictor, interval)
-    quantities = inferred(fit, effects, labels, are_linear)
+    found, link = Found.join(parts).select(rows), range_link(predictor, interval)
+    quantities = inferred(fit, found.effects, labels, are_linear)
     table, scale = quantities.table(labels, alpha), scale_of(fit, which)
     weighted = "" if weights is None else "weighted "
     if comparison == "difference":
         notes.insert(0, f"Slopes and changes in {scale}, as {weighted}averages over the rows.")
         if link:
-            second = Linearised.join(references)[rows]
-            skewed = SkewedDifferences.among(fit, link, second + effects, second, quantities.errors)
-            if skewed:
-                skewed.correct(table, quantities, alpha)
-                notes.append(skew_note(link))
+            notes += _allow_for_skew(table, fit, found, quantities, link, alpha)
     else:
         table = exponentiated(table)
         what = _COMPARISONS[comparison].capitalize()
         notes.insert(0, f"{what} of {weighted}averages over the rows of {scale}.")
         notes.append("Tests and intervals are on the log scale.")
     return annotated(table, quantities, settings, list(dict.fromkeys(notes)), scale)
+
+
+def _allow_for_skew(
+    table: pd.DataFrame, fit: Fit, found: Found, delta: Quantities, link: Link, alpha: float
+) -> list[str]:
+    """Replace the delta method's tests and intervals of skewed effects, and return the notes."""
+    notes, reference = [], found.references
+    changed = reference + found.effects
+    if changes := SkewedDifferences.among(fit, link, changed, reference, delta.errors):
+        changes.correct(table, delta, alpha)
+        notes.append(skew_note(link))
+    if products := SkewedProducts.among(fit, found.effects, found.sensitivities, delta.errors):
+        products.correct(table, delta, alpha)
+        notes.append("An imprecise slope is tested as the product of its two factors.")
+    return notes
 
 
 def _rows_by_label(labels: list[str], wanted: list[str]) -> Array:

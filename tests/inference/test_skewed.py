@@ -80,3 +80,16 @@ def test_the_interval_of_correlated_means_reaches_zero_at_the_p_value():
 def test_an_unknown_kind_of_interval_is_refused(case):
     with pytest.raises(rf.Error, match="interval="):
         case[0].slopes("g", interval="profile")
+
+
+def test_an_imprecise_slope_is_the_range_of_its_product():
+    rng = np.random.default_rng(1)
+    data = pd.DataFrame({"x": rng.normal(size=60)})
+    data["y"] = rng.poisson(np.exp(-1.7 + 0.5 * data.x))
+    res = rf.poisson("y ~ x", data).fit()
+    # The slope is b times the mean count, and these two are uncorrelated.
+    b, error, mean = res.params["x"], res.bse["x"], data.y.mean()
+    angles = np.linspace(0, 2 * np.pi, 100_000)
+    products = (b + Z * error * np.cos(angles)) * (mean + Z * np.sqrt(mean / 60) * np.sin(angles))
+    close(res.slopes().loc["x", ENDS], [products.min(), products.max()], 1e-4)
+    close(res.slopes().loc["x", "p_value"], res.pvalues["x"], 1e-8)
