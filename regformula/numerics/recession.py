@@ -27,6 +27,8 @@ from regformula.numerics.separation import Separation, column_sizes, complete
 _NOISE = 1e-7
 # Information at the start below this is none.
 _UNIDENTIFIED = 1e-11
+# A margin that goes to infinity has come at least so far from the start, in its natural units.
+_FAR = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,8 +62,9 @@ def separations(summit: Summit) -> list[Separation | None]:
     if peak.flat.shape[1] == len(peak.flat):
         raise _complete(summit)
     directions = _sparse_basis(coordinates.axes, peak.flat)
-    cone, rows = _cone(summit, directions)
-    if not peak.is_limit:
+    cone, rows, has_diverged = _cone(summit, directions)
+    is_limit = peak.is_limit and has_diverged
+    if not is_limit:
         # Without rays, every sign is open.
         cone = replace(cone, rays=cone.rays[:0])
     found: list[Separation | None] = []
@@ -75,7 +78,7 @@ def separations(summit: Summit) -> list[Separation | None]:
         # A null space takes thirty times its noise for the least move that is real.
         noise = np.full(vectors.shape[1], _NOISE * unit / 30)
         null = NullSpace(basis.shift, np.empty(0, dtype=int), vectors, sizes, noise)
-        found.append(JointSeparation(null, cone, rows, peak.is_limit))
+        found.append(JointSeparation(null, cone, rows, is_limit))
     return found
 
 
@@ -104,8 +107,11 @@ def _sparse_basis(axes: Array, flat: Array) -> Array:
     return np.asarray(echelon * errors / np.linalg.norm(mixes, axis=0))
 
 
-def _cone(summit: Summit, directions: Array) -> tuple[Cone, int]:
-    """Return the cone, and the number of rows that have a ray in it."""
+def _cone(summit: Summit, directions: Array) -> tuple[Cone, int, bool]:
+    """Return the cone, the number of rows with a ray, and whether the climb followed every ray.
+
+    It has not if the directions also nudge some ordinary rows, which bars the way to infinity.
+    """
     coordinates, likelihood = summit.coordinates, summit.coordinates.likelihood
     of_rows, units = likelihood.of_rows, coordinates.units
     # The way that the climb took is inside the cone.
@@ -116,7 +122,7 @@ def _cone(summit: Summit, directions: Array) -> tuple[Cone, int]:
     values, vectors = np.linalg.eigh(at_start)
     unidentified = vectors[:, np.abs(values) < _UNIDENTIFIED]
 
-    def rays(block: Block) -> tuple[list[Array], int]:
+    def rays(block: Block) -> tuple[list[Array], int, int]:
         stack, y = Stack(block, likelihood.bases), of_rows.response(block.rows)
         each_unit = [np.outer(unit, np.ones(block.size)) for unit in np.diag(units)]
         sizes = np.sum([np.abs(of_rows.margins(y, eta)) for eta in each_unit], axis=0)
@@ -124,12 +130,16 @@ def _cone(summit: Summit, directions: Array) -> tuple[Cone, int]:
         moves = np.stack([of_rows.margins(y, stack.dot(d)) for d in directions.T], axis=-1)
         moves[np.abs(moves) <= noise] = 0
         moves[(np.abs(moves @ unidentified) > noise).any(axis=-1)] = 0
-        moves *= np.sign(moves @ taken)[..., None]
-        return [distinct_rays(moves.reshape(-1, len(taken)))], int(moves.any(axis=(0, 2)).sum())
+        signs = np.sign(moves @ taken)
+        moves *= signs[..., None]
+        travelled = signs * of_rows.margins(y, stack.dot(summit.coef - coordinates.origin))
+        strays = int(np.count_nonzero((signs != 0) & (travelled < _FAR * sizes)))
+        found = distinct_rays(moves.reshape(-1, len(taken)))
+        return [found], int(moves.any(axis=(0, 2)).sum()), strays
 
     most = 2**21 // (len(taken) * len(units))
-    found, rows = coordinates.design.reduce(rays, most=most)
-    return Cone(np.unique(np.concatenate(found), axis=0), taken), rows
+    found, rows, strays = coordinates.design.reduce(rays, most=most)
+    return Cone(np.unique(np.concatenate(found), axis=0), taken), rows, not strays
 
 
 def _complete(summit: Summit) -> SeparationError:
