@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -213,15 +214,15 @@ def count_estimate(
 
 def dispersion_checks(rows: CountRows, function: str) -> list[Capability]:
     """Return the test and the warning of overdispersion, for the zero model ``function``."""
+    return [CountDiagnostics(rows), Cautions(partial(_overdispersion, rows, function))]
+
+
+def _overdispersion(rows: CountRows, function: str, fit: Fit) -> list[str]:
+    if rows.has_alpha or not fit.covariance.is_own:
+        return []
+    sums = fit.design.reduce(lambda block: dispersion_sums(*_positive_counts(rows, fit, block)))
     remedy = f'Use {function}(..., family="negative_binomial"), or fit(cov_type="HC0").'
-
-    def cautions(fit: Fit) -> list[str]:
-        if rows.has_alpha or not fit.covariance.is_own:
-            return []
-        sums = fit.design.reduce(lambda block: dispersion_sums(*_positive_counts(rows, fit, block)))
-        return overdispersion_warnings(sums, fit.df_resid / fit.design.nobs, remedy)
-
-    return [CountDiagnostics(rows), Cautions(cautions)]
+    return overdispersion_warnings(sums, fit.df_resid / fit.design.nobs, remedy)
 
 
 def _positive_counts(rows: CountRows, fit: Fit, block: Block) -> tuple[Array, Array, Array]:

@@ -239,3 +239,11 @@ def test_terms_are_not_judged_without_the_rows_that_they_separate():
     for judge in (res.step, lambda: res.anova(3)):
         with pytest.raises(rf.Error, match="separated rows were dropped"):
             judge()
+
+
+@pytest.mark.parametrize("formula", ["b ~ x | i", "b ~ x + C(i)"])
+def test_a_logit_of_a_short_panel_is_a_warning(formula):
+    x = np.random.default_rng(0).normal(size=200)
+    data = {"x": x, "i": np.arange(200) // 4, "b": np.arange(200) % 2}
+    with pytest.warns(rf.RegressionWarning, match="With 4 obs.*incidental-parameter.*rf.mixedglm"):
+        rf.logit(formula, data).fit()

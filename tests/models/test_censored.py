@@ -84,7 +84,9 @@ def test_the_slope_of_the_observed_mean_is_scaled_by_the_chance_of_being_observe
 
 
 def test_tobit_without_censoring_is_least_squares(lung):
-    res, ols = rf.tobit("time ~ age", lung).fit(), rf.ols("time ~ age", lung).fit()
+    with pytest.warns(rf.RegressionWarning, match="nothing is censored"):
+        res = rf.tobit("time ~ age", lung).fit()
+    ols = rf.ols("time ~ age", lung).fit()
     close(res.params[:2], ols.params)
     close(res.llf, ols.llf)
 
@@ -153,3 +155,13 @@ def test_what_cannot_be_fitted_is_refused(lung, model, formula, options, message
 )
 def test_the_contract_holds(lung, model, formula, options):
     rf.check_estimator(getattr(rf, model)(formula, lung, **options).estimator, formula, lung)
+
+
+def test_limits_in_a_float32_column():
+    x, noise = np.random.default_rng(0).normal(size=(2, 300))
+    y = np.clip(x + noise, 0.1, 1.3)
+    wide, narrow = (
+        rf.tobit("y ~ x", {"x": x, "y": y.astype(kind)}, 0.1, 1.3).fit() for kind in ("f8", "f4")
+    )
+    assert (narrow.left_censored, narrow.right_censored) == (sum(y == 0.1), sum(y == 1.3))
+    close(narrow.params, wide.params, 1e-6)

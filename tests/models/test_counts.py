@@ -222,3 +222,45 @@ def test_statsmodels_other_variances_are_refused_by_name():
     assert rf.negativebinomial("y ~ 1", data, loglike_method="nb2").fit().alpha > 0
     with pytest.raises(rf.Error, match="quasipoisson"):
         rf.negativebinomial("y ~ 1", data, loglike_method="nb1")
+
+
+def spread_counts(alpha, zeros):
+    random = np.random.default_rng(0)
+    x = random.normal(size=400)
+    mean = np.exp(1 + 0.4 * x) * (random.gamma(1 / alpha, alpha, 400) if alpha else 1)
+    return pd.DataFrame({"x": x, "c": random.poisson(mean) * (random.random(400) >= zeros)})
+
+
+@pytest.mark.filterwarnings("error::regformula.RegressionWarning")
+@pytest.mark.parametrize(
+    ("model", "zeros"), [(rf.poisson, 0), (rf.zeroinfl, 0.3), (rf.hurdle, 0.3)]
+)
+def test_model_based_errors_of_overdispersed_counts_are_a_warning(model, zeros):
+    spread = model("c ~ x", spread_counts(0.5, zeros))
+    with pytest.warns(rf.RegressionWarning, match="overdispersed.*negative_?binomial"):
+        spread.fit()
+    assert spread.fit(cov_type="HC0").diagnostics().p_value["Overdispersion"] < 1e-6
+    assert model("c ~ x", spread_counts(0, zeros)).fit().diagnostics().p_value.item() > 0.05
+
+
+@pytest.mark.filterwarnings("error::regformula.RegressionWarning")
+def test_overdispersed_successes_are_a_warning():
+    random = np.random.default_rng(0)
+    with pytest.warns(rf.RegressionWarning, match="overdispersed.*quasibinomial"):
+        rf.logit("cbind(s, 20 - s) ~ 1", {"s": random.binomial(20, random.beta(2, 2, 80))}).fit()
+    assert rf.logit("cbind(s, 20 - s) ~ 1", {"s": random.binomial(20, 0.5, 80)}).fit().nobs == 80
+
+
+@pytest.mark.parametrize("family", ["poisson", "negative_binomial"])
+def test_the_dispersion_of_the_positive_counts(family):
+    data = spread_counts(0.5, 0.3)
+    res = rf.hurdle("c ~ x", data, family=family).fit()
+    positive, alpha = data[data.c > 0], res.params.get("alpha")
+    mu, k = np.exp(res.params["Intercept"] + res.params["x"] * positive.x.values), np.c_[1:400]
+    f = stats.nbinom.pmf(k, 1 / alpha, 1 / (1 + alpha * mu)) if alpha else stats.poisson.pmf(k, mu)
+    mean, square = ((k**power * f).sum(axis=0) / f.sum(axis=0) for power in (1, 2))
+    chi2 = ((positive.c - mean) ** 2 / (square - mean**2)).sum()
+    df = len(positive) - (3 if alpha else 2)
+    assert_allclose(
+        res.diagnostics().loc["Overdispersion", ["statistic", "df"]].tolist(), [chi2 / df, df]
+    )

@@ -167,3 +167,25 @@ def test_a_failed_programme_is_not_read_as_no_separation(model, monkeypatch):
     failing.add("highs-ipm")
     with pytest.raises(rf.ConvergenceError, match="linear programme"):
         fit()
+
+
+def rare_outcomes(seed):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=80)
+    labels = np.digitize(1.5 * x + random.logistic(size=80), [-2, 0, 1, 3])
+    return pd.DataFrame({"x": x, "label": labels, "count": random.poisson(np.exp(1.5 + 1.5 * x))})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(12))
+def test_a_spline_near_separation(seed):
+    data, rows = rare_outcomes(seed), np.arange(80)
+    x = np.asarray(rf.design_matrix("bs(x, df=5)", data))
+    res = rf.mnlogit("label ~ bs(x, df=5)", data).fit()
+    own = np.asarray(res.predict(data))[rows, np.unique(data.label, return_inverse=True)[1]]
+    assert np.log(own).sum() == pytest.approx(res.llf, abs=0.01)
+    assert res.llf > sm.MNLogit(data.label, x).fit(method="bfgs", maxiter=100, disp=0).llf - 1e-6
+
+    zero = rf.hurdle("count ~ x | bs(x, df=5)", data).fit().predict(data, which="prob-zero")
+    theirs = sm.Logit(data["count"] == 0, x).fit(method="bfgs", maxiter=100, disp=0)
+    assert np.log(np.where(data["count"] == 0, zero, 1 - zero)).sum() > theirs.llf - 1e-6
