@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -62,6 +62,20 @@ class Numeric:
         """Return those of a model's atoms and factors that the columns are built from."""
         found = [atoms[atom] for monomial in self.monomials for atom, _ in monomial]
         return found if self.factor is None else [factors[self.factor], *found]
+
+
+def inputs_of(
+    variables: Sequence[Variable],
+    bound: Mapping[str, Numeric | int],
+    atoms: Sequence[Input],
+    factors: Sequence[Input],
+) -> list[Input]:
+    """Return those of a model's atoms and factors that some of its variables are built from."""
+    found = []
+    for variable in variables:
+        own = bound[variable.label]
+        found += [factors[own]] if isinstance(own, int) else own.inputs(atoms, factors)
+    return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -246,14 +260,8 @@ class _Binder:
 
     def _inputs_of(self, formula: Formula) -> list[Input]:
         """Return the atoms and factors that a formula's columns are built from."""
-        atoms, found = [item for _, item in self.atoms.values()], []
-        for variable in formula.variables:
-            bound = self.variables[variable.label]
-            if isinstance(bound, int):
-                found.append(self.factors[bound])
-            else:
-                found += bound.inputs(atoms, self.factors)
-        return found
+        atoms = [item for _, item in self.atoms.values()]
+        return inputs_of(formula.variables, self.variables, atoms, self.factors)
 
     def _on_request(
         self, formula: Formula, read_for: dict[str, list[Input]]

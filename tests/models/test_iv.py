@@ -228,3 +228,40 @@ def test_anderson_rubin_inverts_the_test_of_cr2(data):
 def test_checks_in_chunks(data):
     chunked = rf.iv(ONE, lambda: [data[:40], data[40:]]).fit()
     pd.testing.assert_frame_equal(chunked.diagnostics(), rf.iv(ONE, data).fit().diagnostics())
+
+
+@pytest.fixture
+def confounded():
+    data = pd.DataFrame(np.random.default_rng(0).normal(size=(4000, 4)), columns=list("zuvm"))
+    data["e"] = 2 + data.z + 0.8 * data.u + 0.6 * data.v
+    return data.assign(y=data.e + data.u, t=range(4000))
+
+
+@pytest.mark.parametrize(
+    ("formula", "advice"),
+    [
+        ("y ~ I(e**2) | e ~ z", r"e \+ I\(e ?\*\* ?2\) ~ z \+ I\(z \*\* 2\)"),
+        ("y ~ m + m:e | e ~ z", r"e \+ m:e ~ z \+ m:z"),
+        ("y ~ I(e > 2) + [e ~ z]", "cannot be exogenous"),
+        ("y ~ ns(e, 2) | exp(e) ~ z", "cannot be exogenous"),
+        ("y ~ e * m | z + m + e:m", r"e \+ e:m ~ z \+ m:z"),
+    ],
+)
+def test_a_function_of_an_endogenous_column_is_not_exogenous(confounded, formula, advice):
+    with pytest.raises(rf.FormulaError, match=advice):
+        rf.iv(formula, confounded).fit()
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "y ~ 1 | e + I(e**2) ~ z + I(z**2)",
+        "y ~ m | e + m:e ~ z + m:z",
+        "y ~ l(e) | e ~ z",
+        "y ~ e.shift(1) | e ~ z",
+    ],
+)
+def test_instrumented_functions_and_lags_of_an_endogenous_column(confounded, formula):
+    res = rf.iv(formula, confounded, panel="t").fit()
+    truth = res.params.index == "e"
+    assert (abs(res.params - truth) < 3 * res.bse).all()

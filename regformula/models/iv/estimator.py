@@ -35,7 +35,7 @@ from regformula.inference.diagnostics import Diagnostics, Test
 from regformula.inference.intervals import Intervals
 from regformula.models.iv import anderson_rubin, checks
 from regformula.models.iv.first_stage import first_stage
-from regformula.models.iv.spellings import needs_of
+from regformula.models.iv.spellings import check_exogenous, needs_of
 from regformula.models.iv.statistics import statistics_of
 from regformula.models.iv.two_stage import TwoStages, redundant_instruments, solve
 from regformula.models.least_squares import residuals
@@ -55,6 +55,7 @@ class TwoStageLeastSquares:
 
     def fit(self, design: Design) -> Estimate:
         """Estimate the coefficients."""
+        check_exogenous(design.schema)
         with own_threads(design.entries):
             design, stages = solve(design)
         columns, root = stages.columns, stages.root

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from regformula.design.binding import inputs_of
 from regformula.design.needs import Needs
+from regformula.design.schema import Schema
 from regformula.errors import FormulaError
+from regformula.expressions.nodes import Apply, Kind, Node, walk
+from regformula.expressions.spelling import spell_node
 from regformula.formula.operands import DOT
 from regformula.formula.parser import as_groups, parse, update
 from regformula.formula.terms import Formula, Term, in_order, term_key, term_label
@@ -62,3 +66,49 @@ def _needs(main: Formula, instruments: Formula) -> Needs:
     keys = {term_key(term) for term in main.terms}
     terms = sorted(instruments.terms, key=lambda term: term_key(term) not in keys)
     return Needs(main, parts={INSTRUMENTS: replace(instruments, terms=tuple(terms))})
+
+
+def check_exogenous(schema: Schema) -> None:
+    """Refuse an exogenous term that is computed from an endogenous one, as ``m:e`` is from ``e``.
+
+    A lag is a column of its own, and may be exogenous.
+    """
+
+    def columns(term: Term) -> set[str]:
+        items = inputs_of(term, schema.variables, schema.inputs.atoms, schema.inputs.factors)
+        return {name for item in items for name in item.node.columns if not _shifts(item.node)}
+
+    regressors = {term_key(term): term for term in schema.formula.terms if term}
+    instruments = {term_key(term): term for term in schema.parts[INSTRUMENTS].terms if term}
+    endogenous = [term for key, term in regressors.items() if key not in instruments]
+    exogenous = [term for key, term in regressors.items() if key in instruments]
+    excluded = [term for key, term in instruments.items() if key not in regressors]
+    for source in endogenous:
+        needed = columns(source)
+        for term in exogenous:
+            if needed and needed <= columns(term):
+                raise FormulaError(_how_to_instrument(term, source, excluded))
+
+
+def _shifts(node: Node) -> bool:
+    """Return whether a node holds a lag in pandas' spelling."""
+    return any(
+        isinstance(part, Apply)
+        and part.function.kind is Kind.WHOLE
+        and ".shift(" in spell_node(part)
+        for part in walk(node)
+    )
+
+
+def _how_to_instrument(term: Term, source: Term, excluded: list[Term]) -> str:
+    z = ":".join(variable.code for variable in excluded[0]) if excluded else "z"
+    others = [variable.code for variable in term if variable not in source]
+    is_interaction = len(others) < len(term) and others
+    further = ":".join([*others, z]) if is_interaction else f"I({z} ** 2)"
+    e, code = (":".join(variable.code for variable in t) for t in (source, term))
+    return (
+        f"{term_label(term)} is computed from {term_label(source)}, which is endogenous, so it "
+        "cannot be exogenous. List it among the endogenous terms, with a further instrument, as "
+        f'in "y ~ ... | {e} + {code} ~ {z} + {further}". If it truly is exogenous, store it as a '
+        "column of the data."
+    )
