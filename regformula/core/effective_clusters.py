@@ -59,6 +59,8 @@ _BATCH = 2**20
 _FEWEST_ROWS_TO_SAVE = 10
 # So could those of one with fewer rows for each column than this.
 _ROWS_PER_COLUMN_TO_SAVE = 2
+# Cross-products that hold a row are saved in steps of what so many rows add to them.
+_ROWS_ROUNDED_AWAY = 2
 
 
 @record(
@@ -66,7 +68,7 @@ _ROWS_PER_COLUMN_TO_SAVE = 2
     root="float[working, axes]",
     heavy="float[clusters, axes, axes]",
     correlated="float[kinds, axes, axes]",
-    known="float[parameters, working]",
+    known="float[parameters, coefficients]",
     known_df="float[parameters]",
     is_valid=lambda shares: (
         shares.light >= 1
@@ -97,7 +99,7 @@ class ClusterShares:
     sets_df : bool
         Whether tests take their degrees of freedom from here, or only learn if they are NaN.
     known, known_df : ndarray, optional
-        In a saved fit that could not keep ``heavy``: the parameters' gradients, and `each` of them.
+        If a saved fit rounded or dropped ``heavy``: the parameters' gradients, and their `each`.
     """
 
     root: Array
@@ -115,9 +117,10 @@ class ClusterShares:
         """Return each quantity's df: inf if the usual test holds, and NaN if none does."""
         if self.known is not None and self.known_df is not None:
             is_same = (gradients[:, None] == self.known).all(axis=2)
-            if not is_same.any(axis=1).all():
+            if is_same.any(axis=1).all():
+                return np.asarray(self.known_df[is_same.argmax(axis=1)])
+            if not len(self.heavy):
                 raise needs_rows("A test that allows for few, small clusters")
-            return np.asarray(self.known_df[is_same.argmax(axis=1)])
         df = np.full(len(gradients), np.inf)
         if self._are_many:
             return df
@@ -137,7 +140,7 @@ class ClusterShares:
         rank = len(gradients)
         if rank == 1:
             return float(self.each(gradients)[0])
-        if self.known is not None:
+        if self.known is not None and not len(self.heavy):
             raise needs_rows("A joint test that allows for few, small clusters")
         if not len(self.heavy):
             return self._of_equal_clusters(rank)
@@ -154,16 +157,24 @@ class ClusterShares:
             self._df(rank, *np.atleast_1d(clusters, 1 - unseen.mean(), seen_if_correlated))[0]
         )
 
-    def without_rows(self, gradients: Array) -> ClusterShares:
-        """Return what a saved fit may keep, given the gradients of its parameters."""
+    def without_rows(self, gradients: Array, rows: int, reveals_a_row: bool) -> ClusterShares:
+        """Return what a saved fit may keep, given the gradients of its parameters.
+
+        ``reveals_a_row`` says that some H_g holds a row, however large its cluster is. The H_g
+        are then rounded to more than one of the fit's ``rows`` adds to them.
+        """
         fewest = max(_FEWEST_ROWS_TO_SAVE, _ROWS_PER_COLUMN_TO_SAVE * len(self.root))
         nothing = np.empty((0, 0, 0))
         equal = replace(self, root=np.empty((0, 0)), heavy=nothing, correlated=np.empty((1, 0, 0)))
         if not len(self.heavy):
             return equal
-        if self.fewest_rows >= fewest:
+        if self.fewest_rows >= fewest and not reveals_a_row:
             return self
         df = self.each(gradients)
+        if self.fewest_rows >= fewest:
+            step = _ROWS_ROUNDED_AWAY / rows
+            heavy, correlated = (np.round(m / step) * step for m in (self.heavy, self.correlated))
+            return replace(self, heavy=heavy, correlated=correlated, known=gradients, known_df=df)
         traces = np.trace(self._information, axis1=1, axis2=2)
         clusters = max(float((self._repeats @ traces) ** 2 / (self._repeats @ traces**2)), 1.0)
         equal = replace(equal, light=clusters)

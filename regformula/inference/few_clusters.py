@@ -41,12 +41,10 @@ from regformula.inference.sandwich import (
     describe_clusters,
     one_way,
 )
-from regformula.records import record
+from regformula.records import FEWEST_ROWS, record
 
 # How many numbers are held at once while degrees of freedom are found.
 _BATCH = 2**21
-# The cross-products of a smaller cluster would give its rows away.
-_FEWEST_ROWS_TO_SAVE = 3
 
 
 @record(
@@ -174,7 +172,7 @@ class _Wishart(DegreesOfFreedom):
         if self.axes:
             return self
         sizes = np.bincount(one_way(fit, "CR2")[0])
-        if sizes[sizes > 0].min() < _FEWEST_ROWS_TO_SAVE:
+        if sizes[sizes > 0].min() < FEWEST_ROWS:
             return None
         axes = fit.once(_axes)
         return _Wishart(axes._replace(scores=axes.scores[:, :0]))

@@ -128,6 +128,9 @@ def _warn_of_new_groups(points: Points) -> None:
 
 
 def _values(fit: Fit, points: Points, which: str, effects: GroupEffects | None = None) -> Array:
+    if points.is_new and fit.working.main.absorbed:
+        # A saved fit has only the net effects, and so gives the same predictions to the last bit.
+        fit = replace(fit, working=fit.working.for_new_rows)
     predictor = fit.predictor(which)
 
     def in_block(block: Block) -> Array:

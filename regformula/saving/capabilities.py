@@ -103,12 +103,12 @@ class KnownDegrees(DegreesOfFreedom):
         raise needs_rows(f"A test with {self.name} degrees of freedom")
 
 
-def saved_degrees(fit: Fit) -> DegreesOfFreedom | None:
+def saved_degrees(fit: Fit, reveals_a_row: bool) -> DegreesOfFreedom | None:
     """Return what gives a saved fit's tests their own degrees of freedom, if they have them."""
     degrees = fit.covariance.degrees
     if degrees is None:
         return None
-    kept = degrees.without_rows(fit)
+    kept = None if reveals_a_row else degrees.without_rows(fit)
     if kept is not None and type(kept) in RECORD_OF:
         return kept
     return KnownDegrees(np.asarray(fit.coefficients.df, dtype=float), degrees.name)

@@ -33,6 +33,7 @@ from regformula.numerics.links import Link
 from regformula.records import NAMED, ROW_FREE_STATISTICS, Unsaved, record
 from regformula.saving.capabilities import refuse, saved_capabilities, saved_degrees
 from regformula.saving.inputs import for_new_rows
+from regformula.saving.privacy import clusters_reveal_a_row, saved_working
 
 
 class SavedEstimator:
@@ -90,13 +91,17 @@ class Snapshot:
     @classmethod
     def of(cls, fit: Fit) -> Snapshot:
         """Return the snapshot of a fit. Statistics that need the rows are computed now."""
-        estimate, working, covariance = fit.estimate, fit.working, fit.covariance
+        estimate, working, covariance = fit.estimate, saved_working(fit), fit.covariance
         effects = fit.find(GroupEffects)
         also = [*fit.schema.groups, *(effects.inputs if effects else ())]
         schema, probes, expected = for_new_rows(fit.design, also)
         if np.array_equal(covariance.matrix, working.scale * working.bread):
             covariance = replace(covariance, matrix=np.empty((0, 0)))
-        shares = tuple(way.without_rows(working.gradients) for way in covariance.shares)
+        rows, reveals_a_row = fit.design.table.tally.rows, clusters_reveal_a_row(fit)
+        shares = tuple(
+            way.without_rows(working.gradients, rows, reveals_a_row) for way in covariance.shares
+        )
+        degrees = saved_degrees(fit, reveals_a_row)
         return cls(
             name=fit.name,
             link=fit.link,
@@ -114,7 +119,7 @@ class Snapshot:
             options={name: value for name, value in fit.options.items() if _is_single(value)},
             # Without rows, only the degrees of freedom of tests use the root.
             working=working if covariance.degrees else replace(working, root=None),
-            covariance=replace(covariance, degrees=saved_degrees(fit), shares=shares),
+            covariance=replace(covariance, degrees=degrees, shares=shares),
             predictors=dict(estimate.predictors),
             capabilities=tuple(saved_capabilities(fit)),
             schema=schema,

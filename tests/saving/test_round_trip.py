@@ -73,7 +73,8 @@ def test_each_model(name, reload):
 
 COVARIANCES = {
     **{name: {"cov_type": name} for name in ("HC0", "HC2")},
-    **{name: {"cov_type": name, "cluster": "h"} for name in ("cluster", "CR2", "CR3")},
+    # No level of g is alone in one of these clusters, so they are saved as they are.
+    **{name: {"cov_type": name, "cluster": "k"} for name in ("cluster", "CR2", "CR3")},
     **{
         name: {"cov_type": name, "cov_kwds": {"maxlags": 2}}
         for name in ("HAC", "hac-panel", "hac-groupsum")
@@ -85,7 +86,8 @@ COVARIANCES = {
 @pytest.mark.parametrize("name", COVARIANCES)
 def test_each_covariance(name, reload):
     result = rf.poisson("c ~ x + g", DATA, panel=PANEL).fit(**COVARIANCES[name])
-    check_same(reload(result), result)
+    check_same(loaded := reload(result), result)
+    assert "joint" in answers(loaded)
 
 
 def test_a_dateutil_zone_keeps_its_summer_time(reload):
