@@ -27,7 +27,7 @@ from regformula.core.covariance import Covariance
 from regformula.core.derived import DERIVED
 from regformula.core.estimate import Estimate, Estimator
 from regformula.core.predictor import Predictor, ThroughLink
-from regformula.core.quantities import Quantities
+from regformula.core.quantities import PositiveParameters, Quantities
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.values import Array, quotient
 from regformula.design.block import Block
@@ -306,7 +306,10 @@ class Fit:
     def coefficients(self) -> Quantities:
         """Their tests and intervals."""
         few = np.where(np.isfinite(self.params), self._limited_df_of_params[self.shown], np.inf)
-        return self._quantities(self.params, self.bse, self.gradients, few)
+        found = self._quantities(self.params, self.bse, self.gradients, few)
+        if positive := self.find(PositiveParameters):
+            return replace(found, are_positive=self.names.isin(positive.names))
+        return found
 
     def _quantities(self, values: Array, errors: Array, gradients: Array, few: Array) -> Quantities:
         """Return estimates with their tests' distribution. ``few`` has the df of few clusters."""

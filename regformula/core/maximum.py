@@ -7,6 +7,7 @@ likelihood-ratio tests and profile intervals need.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +18,7 @@ from regformula.core.capabilities import Deviance, Profile, Scores
 from regformula.core.derived import constant
 from regformula.core.estimate import Estimate
 from regformula.core.fit import Fit
+from regformula.core.quantities import PositiveParameters
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.threads import own_threads
 from regformula.data.values import Array
@@ -204,13 +206,16 @@ class Maximum:
             "iterations": self.iterations,
             "converged": True,
         }
+        capabilities = [*fields.pop("capabilities", ()), self.derivatives, Deviance()]
+        if (is_positive := self.derivatives.are_logarithms(self.working)).any():
+            capabilities.append(PositiveParameters(tuple(itertools.compress(names, is_positive))))
         return Estimate.of(
             working,
             fields.pop("df_resid", self.nobs - working.rank),
             [*fields.pop("warnings", ()), *self._warnings(working, names)],
             use_t=fields.pop("use_t", False),
             statistics=statistics | fields.pop("statistics", {}),
-            capabilities=[*fields.pop("capabilities", ()), self.derivatives, Deviance()],
+            capabilities=capabilities,
             **fields,
         )
 

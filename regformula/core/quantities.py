@@ -10,8 +10,10 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from regformula.core.capabilities import Capability
 from regformula.data.values import Array, quotient
 from regformula.errors import Error, choose
+from regformula.records import record
 
 BROOM = ["estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high"]
 # A positive estimate whose standard error is a larger share of it than this is too skewed for a
@@ -78,6 +80,14 @@ class Quantities:
         """Return `columns` under broom's names."""
         index = pd.Index(labels, name="term", tupleize_cols=False)
         return pd.DataFrame(self.columns(alpha), index, BROOM)
+
+
+@record("positive-parameters")
+@dataclass(frozen=True)
+class PositiveParameters(Capability):
+    """The names of the parameters that must be above zero, such as a dispersion."""
+
+    names: tuple[str, ...]
 
 
 def check_alpha(alpha: float) -> None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from regformula.core.capabilities import OwnCovariance
+from regformula.core.capabilities import Capability, OwnCovariance
 from regformula.core.covariance import Covariance, is_positive_definite
 from regformula.core.fit import Fit
 from regformula.data.values import quotient
@@ -34,6 +34,20 @@ class _Type(NamedTuple):
     keywords: tuple[str, ...] = ()
     takes_clusters: bool = False
     needs_clusters: bool = False
+
+
+@dataclass(frozen=True)
+class AdjustedCovariance(Capability):
+    """A model's own last correction to whichever covariance was chosen: a function of the fit."""
+
+    of: Callable[[Fit], Covariance]
+
+
+def adjusted(fit: Fit) -> Fit:
+    """Return the fit under its `AdjustedCovariance`, if it has one."""
+    adjustment = fit.find(AdjustedCovariance)
+    covariance = adjustment.of(fit) if adjustment else fit.covariance
+    return fit if covariance is fit.covariance else replace(fit, covariance=covariance)
 
 
 def _as_it_is(fit: Fit) -> Covariance:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
@@ -23,11 +23,14 @@ class Intervals(Capability):
 def intervals(fit: Fit, alpha: float, method: str) -> pd.DataFrame:
     """Return the lower and upper ends, in the columns 0 and 1."""
     own = fit.find(Intervals) or Intervals({})
-    choose("method", method, dict.fromkeys(["wald", "profile", *own.methods]))
+    choose("method", method, dict.fromkeys(["auto", "wald", "profile", *own.methods]))
     if method in own.methods:
         return own.methods[method](fit, alpha)
     deviance = fit.find(Deviance)
     # The profile of a quadratic is Wald's interval.
-    if method == "wald" or (deviance and deviance.is_quadratic):
+    if method == "auto" or (deviance and deviance.is_quadratic):
         return pd.DataFrame(fit.coefficients.intervals(alpha), fit.names)
+    if method == "wald":
+        symmetric = replace(fit.coefficients, are_positive=False)
+        return pd.DataFrame(symmetric.intervals(alpha), fit.names)
     return pd.DataFrame(profile.intervals(fit, alpha), fit.names)

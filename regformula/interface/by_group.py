@@ -70,6 +70,7 @@ class Results(Mapping[Hashable, Result]):
             np.concatenate([own.errors for own in each]),
             np.concatenate(dfs),
             any(own.use_t for own in each),
+            np.concatenate([np.broadcast_to(own.are_positive, len(own.values)) for own in each]),
         )
         return pd.DataFrame(together.columns(alpha), pd.MultiIndex.from_frame(index), BROOM)
 

@@ -25,7 +25,7 @@ from regformula.errors import Error, warn
 from regformula.expressions.scope import Scope
 from regformula.formula import parser
 from regformula.formula.terms import Variable
-from regformula.inference.covariance import choose_type, default_type, with_covariance
+from regformula.inference.covariance import adjusted, choose_type, default_type, with_covariance
 from regformula.inference.survey import as_sample
 from regformula.interface.by_group import Results, fit_by
 from regformula.interface.compiling import compile_for
@@ -117,7 +117,7 @@ class Model:
             if not is_chosen:
                 cov_type = default_type(fit)
             given = {"cov_type": cov_type, "cov_kwds": keywords, "cluster": cluster, "use_t": use_t}
-            fit = with_covariance(fit, cov_type, use_t, **keywords)
+            fit = adjusted(with_covariance(fit, cov_type, use_t, **keywords))
         for warning in fit.warnings:
             warn(warning)
         result = Result(self.showing(fit), fit, {**options, **given})

@@ -61,15 +61,16 @@ class Result(
         fits = self._statistic("first_stage")
         return {name: Result(self.model.showing(fit), fit, {}) for name, fit in fits.items()}
 
-    def conf_int(self, alpha: float = 0.05, method: str = "wald") -> pd.DataFrame:
+    def conf_int(self, alpha: float = 0.05, method: str = "auto") -> pd.DataFrame:
         """Return confidence intervals, in the columns 0 and 1.
 
         Parameters
         ----------
         alpha : float
             0.05 gives 95% intervals.
-        method : {"wald", "profile"}
+        method : {"auto", "wald", "profile"}
             From the standard errors, or from the profile likelihood. Some models have others.
+            "auto" is "wald", but on the log scale for an imprecise dispersion such as ``alpha``.
         """
         return shapes.labelled_ends(self._fit, intervals.intervals(self._fit, alpha, method))
 
