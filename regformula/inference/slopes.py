@@ -145,7 +145,8 @@ class Effects:
             return [], Found.of(next(self.averager.average([Move()]))[:0])
         found = Found.join(parts)
         if order != labels:
-            rows = dict(zip(order, np.arange(len(found)).reshape(len(order), -1), strict=True))
+            positions = np.arange(len(found.effects)).reshape(len(order), -1)
+            rows = dict(zip(order, positions, strict=True))
             found = found.select(np.concatenate([rows[label] for label in labels]))
         return labels, found
 
