@@ -109,6 +109,10 @@ class StatsmodelsMethods:
         small, big = restricted._fit, self._fit
         if small.working.rank > big.working.rank:
             raise Error("Call this on the larger model, and pass it the smaller one.")
+        if big.schema.inputs.sampling_weights:
+            raise Error(
+                "With sampling weights this test is invalid. Use rf.anova(smaller, larger)."
+            )
         if not (small.covariance.is_own and big.covariance.is_own):
             warn("This test ignores the robust covariance. rf.anova(smaller, larger) uses it.")
         return with_covariance(small), with_covariance(big)

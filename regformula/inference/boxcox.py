@@ -40,6 +40,8 @@ class PowerProfile:
 
         if not has_sums_of_squares(fit) or fit.schema.inputs.offsets or fit.is_perfect:
             raise Error("boxcox() needs a least-squares fit with residuals, and no offset.")
+        if fit.schema.inputs.sampling_weights:
+            raise Error("boxcox() needs a likelihood, and with sampling weights there is none.")
         self._fit, self._rows = fit, fit.design.held("boxcox()")
         if bad := np.count_nonzero(self._rows.response <= 0):
             raise DataError(
@@ -47,7 +49,7 @@ class PowerProfile:
                 "needs it positive. Add a constant to it, or use a GLM."
             )
         self._logs = np.log(self._rows.response)
-        self._log_mean = float(np.average(self._logs, weights=self._rows.repeats))
+        self._log_mean = float(np.average(self._logs, weights=self._rows.frequencies))
         self.at = cache(self._log_likelihood)
         bounds = (-LARGEST_POWER, LARGEST_POWER)
         found = minimize_scalar(

@@ -35,6 +35,7 @@ from regformula.inference.autocorrelation import panel_grid
 from regformula.inference.prediction import fitted
 from regformula.inference.residual_shape import Shape
 from regformula.inference.residuals import kinds_of, residuals
+from regformula.inference.survey import without_p_values
 from regformula.numerics.least_squares import Regression, regress
 
 # A statistic, its degrees of freedom and its p-value.
@@ -74,7 +75,8 @@ def diagnostics(fit: Fit, lags: int) -> pd.DataFrame:
         tests = binary_tests(fit)
     else:
         raise Error(f"No diagnostics are defined for {fit.name}.")
-    return pd.DataFrame(tests.values(), pd.Index(tests, name="test"), list(Test._fields))
+    table = pd.DataFrame(tests.values(), pd.Index(tests, name="test"), list(Test._fields))
+    return without_p_values(fit, table)
 
 
 def _predicts_probability(fit: Fit) -> bool:

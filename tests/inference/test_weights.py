@@ -1,5 +1,7 @@
 """What each kind of weights means, against R's survey package and against repeated rows."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -137,10 +139,30 @@ def test_nothing_rests_on_the_likelihood_of_a_sample(sample):
     for refused in (
         lambda: made.fit(cov_type="nonrobust"),
         lambda: res.conf_int(method="profile"),
+        lambda: res.compare_lr_test(smaller),
+        rf.ols("t ~ x", sample, sampling_weights="w").fit().boxcox,
         rf.polynomial("y ~ x", sample, degree="aic", sampling_weights="w").fit,
     ):
         with pytest.raises(rf.Error):
             refused()
+
+
+@pytest.mark.parametrize("name", ["ols", "logit", "poisson", "coxph"])
+def test_no_check_takes_sampling_weights_for_precisions(sample, name):
+    res = model(name, sample, sampling_weights="w").fit()
+    assert res.diagnostics()["p_value"].isna().all()
+    assert not re.search(r"Prob\(JB|Log-rank|Prop. hazards|LLR", str(res.summary()))
+
+
+def test_intervals_cover_where_a_few_weights_dominate():
+    random, covered = np.random.default_rng(0), []
+    for _ in range(300):
+        x, y, log_weights = random.normal(size=(3, 200))
+        made = rf.ols("y ~ x", {"x": x, "y": y}, sampling_weights=np.exp(1.8 * log_weights))
+        usual = made.fit(cov_type="survey", cov_kwds={"df_correction": False})
+        covered.append([res.pvalues["x"] > 0.05 for res in (made.fit(), usual)])
+    ours, theirs = np.mean(covered, axis=0)
+    assert theirs < 0.9 < ours
 
 
 def test_a_model_without_scores_refuses_them_by_name(sample):

@@ -51,8 +51,10 @@ def llnull(fit: Fit) -> float:
     return fit.once(_null).loglike
 
 
-def score_pvalue(fit: Fit) -> float:
+def score_pvalue(fit: Fit) -> float | None:
     """Return the p-value of the score test that all coefficients are 0: the log-rank test."""
+    if fit.schema.inputs.sampling_weights:
+        return None
     null = fit.once(_null)
     if not len(null.score):
         return np.nan
@@ -95,8 +97,10 @@ class HazardChecks(ProportionalHazards, Diagnostics):
         }
 
 
-def ph_pvalue(fit: Fit) -> float:
+def ph_pvalue(fit: Fit) -> float | None:
     """Return the p-value of the test of proportional hazards for all terms together."""
+    if fit.schema.inputs.sampling_weights:
+        return None
     return float(HazardChecks().test(fit, "km")["p_value"].iloc[-1])
 
 

@@ -57,7 +57,9 @@ def estimate_of(regression: Regression) -> Estimate:
     is_weighted = design.schema.inputs.weights is not None
     statistics = {**STATISTICS, "ssr": regression.ssr, "deviance": regression.ssr}
     notes = list(absorbed.notes) if absorbed else []
-    if isinstance(design.table, InMemory) or design.table.tally.rows <= _MOST_ROWS_FOR_SHAPE:
+    if design.schema.inputs.sampling_weights:
+        notes.append("The shape of the residuals is left out, since its tests need equal weights.")
+    elif isinstance(design.table, InMemory) or design.table.tally.rows <= _MOST_ROWS_FOR_SHAPE:
         statistics |= residuals.SHAPE_STATISTICS
     else:
         notes.append("The shape of the residuals is left out, to spare a pass over the data.")
