@@ -196,6 +196,7 @@ class PanelResolver(Resolver):
     def __init__(self, source: Source, scope: Scope, unit: Term, time: Variable) -> None:
         super().__init__(source, scope)
         self._lags: dict[str, Lag] = {}
+        self._names: dict[tuple[str, int, bool], str] = {}
         with blaming("panel="):
             self._unit = tuple(self.variable(variable.tree) for variable in unit)
             self._time = self.variable(time.tree)
@@ -208,8 +209,12 @@ class PanelResolver(Resolver):
         if len(periods) > 1:
             raise FormulaError("a range of lags must stand as a term, not inside an expression")
         lag = -periods[0] if function == "f" else periods[0]
-        name, node = spell(tree), self.variable(tree.args[0])
-        self._lags[name] = Lag(name, node, lag, function == "d")
+        node, is_difference = self.variable(tree.args[0]), function == "d"
+        if lag == 0 and not is_difference:
+            return node
+        # l(x), l(x, 1) and f(x, -1) are one column, which has the name of the first.
+        name = self._names.setdefault((spell_node(node), lag, is_difference), spell(tree))
+        self._lags[name] = Lag(name, node, lag, is_difference)
         return self.column(name)
 
     def _function_of(self, call: Call) -> str | None:
