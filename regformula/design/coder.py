@@ -64,9 +64,20 @@ class Coder:
     rows: int | None = None
     occurring: Callable[[Codings], Array] | None = None
 
-    def layout(self, terms: Sequence[Term], centres: list[float], coarse: frozenset[int]) -> Layout:
-        """Return the columns of some terms. `Layout` describes the other arguments."""
+    def layout(
+        self,
+        terms: Sequence[Term],
+        centres: list[float],
+        coarse: frozenset[int],
+        spanned: Sequence[Term] = (),
+    ) -> Layout:
+        """Return the columns of some terms, beside others that are ``spanned`` without columns.
+
+        `Layout` describes the other arguments.
+        """
         columns = _Columns(self)
+        for term in spanned:
+            columns.leave_out(term)
         for term in terms:
             columns.add(term)
         names = columns.names
@@ -114,6 +125,14 @@ class _Columns:
         if len(self.names) > limits.COLUMNS:
             raise too_wide(label, len(self.names))
         self.spans[label] = range(start, len(self.names))
+
+    def leave_out(self, term: Term) -> None:
+        """Count a term of factors as spanned, and so its margins too, but not the constant."""
+        bound = [self.coder.variables.get(variable.label) for variable in term]
+        factors = [v for v in bound if isinstance(v, int)]
+        for size in range(1, len(factors) + 1):
+            for subset in itertools.combinations(factors, size):
+                self.spanned.add((frozenset(), frozenset(subset)))
 
     def _check_size(self, label: str, bound: Bound) -> None:
         """Refuse a term that is far too wide, before any work goes into it."""

@@ -167,11 +167,11 @@ def learn_schema(binding: Binding) -> Schema:
 
     def lay_out(formula: Formula) -> Layout:
         try:
-            return coder.layout(formula.terms, centres, coarse)
+            return coder.layout(formula.terms, centres, coarse, formula.spanned)
         except TooWide:
             # Nested factors, as in school / pupil, leave most combinations of their levels empty.
             sparing = replace(coder, occurring=partial(_occurring, binding, levels))
-            layout = sparing.layout(formula.terms, centres, coarse)
+            layout = sparing.layout(formula.terms, centres, coarse, formula.spanned)
             notes.append("Combinations of levels that occur in no fitted row have no column.")
             return layout
 

@@ -14,11 +14,15 @@ from typing import Any
 import numpy as np
 from scipy.linalg import block_diag
 
+from regformula.data.values import Array
+from regformula.design.binding import Numeric
 from regformula.design.coder import Coder
+from regformula.design.containment import constituents, groupings
 from regformula.design.design import Design
 from regformula.design.rows import InMemory
 from regformula.design.schema import Schema
 from regformula.expressions.contrasts import Coding, Sum
+from regformula.expressions.indicators import Indicators
 from regformula.formula.terms import Term, term_key, term_label
 
 
@@ -31,8 +35,26 @@ class _SumWithin(Sum):
     def code(self, levels: list[Any], full: bool) -> Coding:
         if full:
             return super().code(levels, full)
-        matrix = block_diag(*(np.vstack([np.eye(n - 1), -np.ones(n - 1)]) for n in self.sizes))
+        matrix = block_diag(*map(_summing_to_zero, self.sizes))
         return Coding([f"[S.{i}]" for i in range(matrix.shape[1])], matrix=matrix)
+
+
+@dataclass(frozen=True)
+class _SumIndicators(Indicators):
+    """The contrast of ``i()`` with effects that sum to zero, in each factor if it has two."""
+
+    def code(self, levels: list[Any], full: bool) -> Coding:
+        cells = levels if len(self.selections) > 1 else [(level,) for level in levels]
+        matrix = np.ones((len(cells), 1))
+        for own_levels in zip(*cells, strict=True):
+            distinct = list(dict.fromkeys(own_levels))
+            contrasts = _summing_to_zero(len(distinct))[list(map(distinct.index, own_levels))]
+            matrix = (matrix[:, :, None] * contrasts[:, None]).reshape(len(cells), -1)
+        return Coding([f"[S.{i}]" for i in range(matrix.shape[1])], matrix=matrix)
+
+
+def _summing_to_zero(levels: int) -> Array:
+    return np.vstack([np.eye(levels - 1), -np.ones(levels - 1)])
 
 
 def sum_coded(design: Design, part: str | None, has_gaps: bool) -> Design:
@@ -41,9 +63,10 @@ def sum_coded(design: Design, part: str | None, has_gaps: bool) -> Design:
     ``has_gaps`` says whether some combinations of levels may occur in no row.
     """
     schema = design.schema
-    terms = (schema.formula if part is None else schema.parts[part]).terms
+    formula = schema.formula if part is None else schema.parts[part]
+    terms = formula.terms
     parents = _parents(schema, terms) if has_gaps else {}
-    variables = dict(schema.variables)
+    variables = dict(schema.variables) | _recoded_indicators(schema, terms)
     levels = [schema.levels[item] for item in schema.inputs.factors]
     contrasts = [Sum()] * len(levels)
     for label, outer in parents.items():
@@ -59,10 +82,36 @@ def sum_coded(design: Design, part: str | None, has_gaps: bool) -> Design:
         implied = {parent for variable in term for parent in parents.get(variable.label, ())}
         shortened.append(tuple(variable for variable in term if variable.label not in implied))
     coder = Coder(variables, levels, contrasts)
-    layout = coder.layout(shortened, schema.layout.centres, schema.layout.coarse)
+    layout = coder.layout(shortened, schema.layout.centres, schema.layout.coarse, formula.spanned)
     spans = dict(zip(map(term_label, terms), layout.spans.values(), strict=True))
     layout = replace(layout, spans=spans)
     return design.with_layout(layout) if part is None else design.with_part(part, layout)
+
+
+def _recoded_indicators(schema: Schema, terms: Sequence[Term]) -> dict[str, Numeric]:
+    """Return each ``i()`` with effects that sum to zero, if the model then stays the same.
+
+    It does if no factor lacks more than one level, and the terms without the factor are present.
+    """
+    keys, recoded = {constituents(schema, term) for term in terms}, {}
+    if schema.formula.absorbed:
+        keys |= {frozenset(), *(constituents(schema, term) for term in schema.formula.absorbed)}
+    for variable in {variable for term in terms for variable in term}:
+        bound = schema.variables[variable.label]
+        if isinstance(bound, int) or bound.factor is None or bound.indicators is None:
+            continue
+        item = schema.inputs.factors[bound.factor]
+        levels, summing = schema.levels[item].tolist(), _SumIndicators(bound.indicators.selections)
+        own, summed = (each.code(levels, full=False) for each in (bound.indicators, summing))
+        margins = {
+            constituents(schema, term) - {grouping}
+            for term in terms
+            if variable in term
+            for grouping in groupings(item.node)
+        }
+        if margins <= keys and len(own.suffixes) >= len(summed.suffixes):
+            recoded[variable.label] = replace(bound, indicators=summing)
+    return recoded
 
 
 def _parents(schema: Schema, terms: Sequence[Term]) -> dict[str, frozenset[str]]:

@@ -108,6 +108,9 @@ class Formula:
         The left side of a part: ``educ`` in ``educ ~ z``.
     has_caret : bool
         Whether a part crosses variables as ``a^b``, which only groups may.
+    spanned : tuple of Term
+        Terms that the model allows for without columns, as a Cox model does its strata. The other
+        terms are coded as they would be beside these.
     """
 
     response: Variable | None
@@ -120,6 +123,7 @@ class Formula:
     grouped: tuple[Grouped, ...] = ()
     left: tuple[Term, ...] = ()
     has_caret: bool = field(default=False, compare=False)
+    spanned: tuple[Term, ...] = field(default=(), compare=False)
 
     @property
     def variables(self) -> list[Variable]:

@@ -21,9 +21,10 @@ from regformula.core.comparisons import TermHypotheses
 from regformula.core.fit import Fit, Wald
 from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
+from regformula.design.containment import constituents
 from regformula.design.sum_coding import sum_coded
 from regformula.errors import Error, choose
-from regformula.formula.terms import term_key, term_label
+from regformula.formula.terms import term_label
 from regformula.inference.covariance import alike
 from regformula.numerics.restrictions import standardised
 
@@ -134,7 +135,7 @@ def _prefix(fit: Fit, part: str | None) -> str:
 
 def _rows(fit: Fit, part: str | None, kind: int) -> list[_Row]:
     formula = fit.schema.formula if part is None else fit.schema.parts[part]
-    keys = {term_label(term): term_key(term) for term in formula.terms}
+    keys = {term_label(term): constituents(fit.schema, term) for term in formula.terms}
     labels, rows = list(keys), []
     tests_intercept = kind == 3 and has_sums_of_squares(fit) and not fit.working.main.absorbed
     for position, label in enumerate(labels):

@@ -12,8 +12,9 @@ import pandas as pd
 
 from regformula.core.comparisons import Comparisons
 from regformula.core.fit import Fit
+from regformula.design.containment import constituents
 from regformula.errors import Error, RegressionWarning, choose, count
-from regformula.formula.terms import Term, term_key, term_label
+from regformula.formula.terms import Term, term_label
 from regformula.inference.anova import check_smaller_models_have_rows
 from regformula.interface.compiling import declared_needs
 from regformula.interface.splitting import on_rows
@@ -75,6 +76,7 @@ class _Search:
         # What a model takes out of its formula, as strata(g) or cluster(id), is never dropped.
         columns = declared_needs(model.estimator, self.formula).formula.terms
         self.terms = [t for t in self.formula.terms if len(t) > 1 or (t and t in columns)]
+        self._keys = {term: constituents(fit.schema, term) for term in self.terms}
         self._options: dict[str, Any] = dict(fit.options)
         self._scores: dict[frozenset[Term], float] = {}
 
@@ -87,13 +89,13 @@ class _Search:
     ) -> Iterator[tuple[str, frozenset[Term]]]:
         """Yield the changes of one term that leave no interaction without the terms within it."""
         for term in self.terms:
-            key = term_key(term)
+            key = self._keys[term]
             if term in terms and direction != "forward":
                 is_last = len(terms) == 1 and () not in self.formula.terms
-                if not is_last and not any(key < term_key(other) for other in terms):
+                if not is_last and not any(key < self._keys[other] for other in terms):
                     yield f"- {term_label(term)}", terms - {term}
             elif term not in terms and direction != "backward":
-                within = {other for other in self.terms if term_key(other) < key}
+                within = {other for other in self.terms if self._keys[other] < key}
                 if within <= terms:
                     yield f"+ {term_label(term)}", terms | {term}
 

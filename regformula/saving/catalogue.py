@@ -62,7 +62,9 @@ for _type in (bool, int, float, str, np.int32, np.int64, np.float32, np.float64)
 
 # From the data to the inputs
 
-record("formula", left_out=("removed", "bars", "brackets", "grouped", "left", "has_caret"))(Formula)
+record(
+    "formula", left_out=("removed", "bars", "brackets", "grouped", "left", "has_caret", "spanned")
+)(Formula)
 record("input")(Input)
 record("inputs", left_out=("may_drop", "skipped"))(Inputs)
 record("numeric", suffixes="[columns]", monomials="[columns]")(Numeric)

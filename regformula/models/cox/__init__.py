@@ -172,7 +172,7 @@ _LAYOUT = SummaryLayout(
 
 
 def _with_strata_as_factors(formula: Formula) -> Formula:
-    """Read ``x:strata(g)`` as R does: as ``x:C(g) + strata(g)``."""
+    """Read ``x:strata(g)`` as R does: as ``x:C(g) + strata(g)``, where the strata span C(g)."""
 
     def as_factors(variable: Variable) -> list[Variable]:
         if not is_call(variable, "strata"):
@@ -185,7 +185,9 @@ def _with_strata_as_factors(formula: Formula) -> Formula:
             terms += [(variable,) for variable in term if is_call(variable, "strata")]
             term = tuple(factor for variable in term for factor in as_factors(variable))
         terms.append(term)
-    return replace(formula, terms=in_order(terms))
+    strata = [variable for variable in formula.variables if is_call(variable, "strata")]
+    spanned = tuple(factor for variable in strata for factor in as_factors(variable))
+    return replace(formula, terms=in_order(terms), spanned=(spanned,))
 
 
 def _conventions(sample: Sample, ties: str) -> Conventions:
