@@ -2,7 +2,8 @@
 
 With ℓ the log-likelihood, ℓ₀ that of the null model, k the number of parameters and n of rows:
 AIC = 2k - 2ℓ, BIC = k log n - 2ℓ, the likelihood ratio is 2(ℓ - ℓ₀), and McFadden's pseudo-R² is
-1 - ℓ/ℓ₀. Each function returns None if what it needs is lacking.
+1 - ℓ/ℓ₀. In a penalised fit, k is the effective degrees of freedom (Wood 2017, Generalized Additive
+Models, section 6.1.2). Each function returns None if what it needs is lacking.
 """
 
 from __future__ import annotations
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 _RANK_TOLERANCE = 1e-13
 # How far from 1 a combination of columns may be in any row, and still be the constant.
 _CONSTANT_TOLERANCE = 1e-10
+# How far rounding may leave a sum of frequencies, less the residual df, from the rank.
+_DF_ROUNDING = 1e-6
 
 
 def constant(fit: Fit) -> Array | None:
@@ -49,8 +52,22 @@ def _df_resid(fit: Fit) -> float:
     return fit.df_resid
 
 
-def _k_params(fit: Fit) -> int:
-    return fit.working.rank
+def _df_taken(fit: Fit) -> list[float]:
+    """Return the degrees of freedom of each linear predictor: its rank, unless it is penalised."""
+    predictors, effective = fit.working.predictors, fit.estimate.effective_df
+    ranks: list[float] = [predictor.rank for predictor in predictors]
+    if effective is not None:
+        ends = np.cumsum([len(predictor.names) for predictor in predictors])
+        totals = [float(own.sum()) for own in np.split(np.asarray(effective), ends[:-1])]
+        if absorbed := fit.working.main.absorbed:
+            totals[0] += absorbed.rank
+        return totals
+    implied = fit.design.nobs - fit.df_resid
+    return [implied] if len(ranks) == 1 and 0 < implied < ranks[0] - _DF_ROUNDING else ranks
+
+
+def _k_params(fit: Fit) -> float:
+    return sum(_df_taken(fit))
 
 
 def _k_constant(fit: Fit) -> int:
@@ -58,7 +75,7 @@ def _k_constant(fit: Fit) -> int:
 
 
 def _df_model(fit: Fit) -> float:
-    return float(fit.working.main.rank - fit.statistic("k_constant"))
+    return float(_df_taken(fit)[0] - fit.statistic("k_constant"))
 
 
 def _aic(fit: Fit) -> float | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
@@ -14,6 +15,7 @@ from regformula.core.capabilities import Capability
 from regformula.core.predictor import Predictor
 from regformula.core.working import Working
 from regformula.design.design import Design
+from regformula.errors import Error
 
 if TYPE_CHECKING:
     from regformula.core.fit import Fit
@@ -63,6 +65,11 @@ class Estimate:
     fitted_on : Design, optional
         The design, if the estimator left out rows or changed the formula. The fit takes it over,
         so the estimate that it keeps holds no rows.
+    effective_df : array_like, optional
+        For a penalised fit, how much of a degree of freedom each parameter takes: the diagonal of
+        (X'WX + S)⁻¹X'WX for a penalty matrix S, or in a lasso 1 for each that is not zero. AIC,
+        BIC and ``df_model`` count their sum. Without it, they count the rows less ``df_resid`` if
+        that is fewer than the columns.
     """
 
     params: ArrayLike
@@ -81,6 +88,18 @@ class Estimate:
     shown: Sequence[int] | None = None
     working: Working | None = field(default=None, repr=False)
     fitted_on: Design | None = field(default=None, repr=False)
+    effective_df: ArrayLike | None = None
+
+    def __post_init__(self) -> None:
+        if self.effective_df is None:
+            return
+        if np.shape(self.effective_df) != np.shape(self.params):
+            raise Error(
+                f"effective_df needs a number for each of the {np.size(self.params)} parameters. "
+                "If only their sum is known, leave it out, and take that from the rows in df_resid."
+            )
+        if not np.isfinite(self.effective_df).all():
+            raise Error("effective_df must be finite. A parameter with no estimate takes 0.")
 
     @classmethod
     def of(
