@@ -26,16 +26,15 @@ def tidy(fit: Fit, alpha: float, exponentiate: bool, standardize: bool) -> pd.Da
     """Return each reported parameter with its test and interval."""
     if not (exponentiate or standardize):
         return fit.coefficients.table(fit.names, alpha)
-    notes, parameters = [], parameters_of(fit)
-    quantities = fit.coefficients
+    notes, quantities = [], fit.coefficients
     if standardize:
-        factors, note = _standardising_factors(fit, parameters)
+        factors, note = _standardising_factors(fit, parameters_of(fit))
         errors = np.where(factors > 0, quantities.errors * factors, np.nan)
         quantities = replace(quantities, values=quantities.values * factors + 0.0, errors=errors)
         notes.append(note)
     table = quantities.table(fit.names, alpha)
     if exponentiate:
-        stays = np.array([parameter.column is None for parameter in parameters], dtype=bool)
+        stays = ~_are_coefficients(fit)
         table = exponentiated(table, ~stays)
         but = f", except {', '.join(fit.names[stays])}" if stays.any() else ""
         notes.append(
@@ -57,10 +56,15 @@ def exponentiated(table: pd.DataFrame, rows: Array | slice = slice(None)) -> pd.
 
 
 def odds_ratios(fit: Fit, alpha: float) -> pd.DataFrame:
-    """Return the exponentiated coefficients, with errors by the delta method."""
+    """Return the exponentiated coefficients, and any further parameters as they are."""
     if fit.link.name != "logit":
         raise AttributeError(f"Odds ratios need the logit link, not {fit.link.name}. See tidy().")
-    return exponentiated(fit.coefficients.table(fit.names, alpha))
+    return exponentiated(fit.coefficients.table(fit.names, alpha), _are_coefficients(fit))
+
+
+def _are_coefficients(fit: Fit) -> Array:
+    """Return which parameters multiply a column, as a threshold or a dispersion does not."""
+    return np.array([parameter.column is not None for parameter in parameters_of(fit)], dtype=bool)
 
 
 def hazard_ratios(fit: Fit, alpha: float) -> pd.DataFrame:

@@ -54,7 +54,7 @@ def draw(fit: Fit, ax: Axes | None, options: PlotOptions) -> Figure:
     ax = ax or canvas.axes(layout="constrained")
     ax.axhline(0, **canvas.GUIDE)
     handles: list[Line2D] = []
-    earlier = []
+    earlier, lacking = [], {}
     for i, equation in enumerate(equations):
         rows = np.array([positions[equation, name] for name in estimated])
         values = np.zeros((len(times), 3))
@@ -65,6 +65,10 @@ def draw(fit: Fit, ax: Axes | None, options: PlotOptions) -> Figure:
         handles += ax.plot(dodged, estimate, "o", color=f"C{i}")
         ax.plot(dodged[is_reference], estimate[is_reference], "o", color=f"C{i}", mfc="white")
         earlier += [row for row in rows[is_earlier].tolist() if np.isfinite(fit.params[row])]
+        for place, row in zip(dodged[~is_reference], rows, strict=True):
+            if not np.isfinite(fit.params[row]):
+                lacking[place] = _why_lacking(fit, row)
+    _mark_lacking(ax, lacking)
     if base >= 0:
         ax.axvline((x[base] + x[base + 1]) / 2, **{**canvas.GUIDE, "linestyle": ":"})
     if earlier:
@@ -83,6 +87,25 @@ def draw(fit: Fit, ax: Axes | None, options: PlotOptions) -> Figure:
     ylabel = f"Effect on {response}{scale}, with {level:g}% interval"
     ax.set(xlabel=options.label(term.time), ylabel=ylabel)
     return canvas.figure_of(ax)
+
+
+def _why_lacking(fit: Fit, row: int) -> str:
+    """Return in words why a coefficient has no finite estimate."""
+    aliased, start = list[int](), 0
+    for predictor in fit.working.predictors:
+        aliased += [start + column for column in predictor.null.columns] if predictor.null else []
+        start += len(predictor.names)
+    position = np.arange(len(fit.working.params))[fit.shown][row]
+    return "aliased: held at 0" if position in aliased else "no finite estimate"
+
+
+def _mark_lacking(ax: Axes, reasons: Mapping[float, str]) -> None:
+    """Mark the periods with no estimate. An aliased one is in effect a further reference."""
+    for place, reason in reasons.items():
+        ax.plot([place], [0], "x", color="0.25", markersize=8, markeredgewidth=1.5)
+        ax.axvline(place, color="0.92", linewidth=14, zorder=0)
+        across = ax.get_xaxis_transform()
+        ax.text(place, 0.5, reason, transform=across, rotation=90, ha="center", fontsize=8)
 
 
 def _chosen(terms: Mapping[str, EventTerm], variable: str | None) -> EventTerm:
