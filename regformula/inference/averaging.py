@@ -11,6 +11,7 @@ import numpy as np
 from regformula.caching import cached
 from regformula.core.fit import Fit
 from regformula.core.predictor import Predictor
+from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.rows import Rows
 from regformula.inference.block_sums import AllLinear, BlockSums, Shares
@@ -26,12 +27,16 @@ _ROW_NUMBER = "row number"
 
 @dataclass(frozen=True, eq=False)
 class Averager:
-    """Averages a prediction over some rows. Each result runs over groups, and then outcomes."""
+    """Averages a prediction over some rows. Each result runs over groups, and then outcomes.
+
+    The rows are the fitted ones, perhaps with some columns set, unless they are a grid.
+    """
 
     fit: Fit
     predictor: Predictor
     rows: Rows
     shares: Shares
+    is_grid: bool = False
 
     def average(self, moves: Iterable[Move]) -> Iterator[Linearised]:
         """Yield the average after each move, or along it if it is a derivative."""
@@ -59,15 +64,24 @@ class Averager:
         equations = self.fit.once(equations_of)
         moved = [[equation.moved_by(move) for equation in equations] for move in moves]
 
+        has_separated = self.fit.working.is_separated and not self.is_grid
+        separated = self.fit.once(_separated) if has_separated else None
+
         def on_block(block: Block) -> tuple[Linearised, ...]:
             start = int(block.rows.columns[_ROW_NUMBER][0])
-            sums = BlockSums(self.fit, self.predictor, self.shares, block, start)
+            sums = BlockSums(self.fit, self.predictor, self.shares, block, start, separated)
             with np.errstate(all="ignore"):
                 return tuple(sums.of(*pair) for pair in zip(moves, moved, strict=True))
 
         numbered = {**self.rows.columns, _ROW_NUMBER: np.arange(self.rows.size)}
         design = self.fit.design.with_rows(replace(self.rows, columns=numbered))
         return tuple(design.reduce(on_block, least=_LEAST_ROWS))
+
+
+def _separated(fit: Fit) -> Array:
+    """Return which linear predictors are infinite in each fitted row."""
+    eta = fit.design.collect(fit.linear, wide=True)
+    return np.asarray(np.isinf(eta).reshape(len(fit.working.predictors), -1))
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,10 +9,12 @@ import numpy as np
 import pandas as pd
 
 from regformula.core.fit import Fit
+from regformula.errors import DataError
 from regformula.expressions.nodes import Apply, Constant, Node
 from regformula.expressions.spelling import spell_node
 from regformula.inference.annotated import scale_of
 from regformula.inference.block_sums import is_linear
+from regformula.inference.survival import ProportionalHazards
 from regformula.numerics.links import Curve
 
 # The logarithm of each function's base, and what it adds to its argument first.
@@ -22,6 +24,10 @@ _LOGARITHMS = {
     "log2": (math.log(2), 0),
     "log10": (math.log(10), 0),
 }
+# The functions that leave a response on a scale where a ratio means what it says.
+_ARITHMETIC = frozenset("+ - * / negate as_float astype abs round pmin pmax ifelse".split())
+# Those that make a response of 0 and 1, whatever they are given.
+_CONDITIONS = frozenset("< <= > >= == != & | ! in isin".split())
 
 
 class BackTransform(NamedTuple):
@@ -41,6 +47,35 @@ def back_transform(fit: Fit, averaged: str, wanted: str) -> BackTransform | None
     if wanted == "mean" and is_linear(predictor) and response is not None:
         return _undoing(response.node)
     return None
+
+
+def for_ratios(fit: Fit, which: str) -> BackTransform | None:
+    """Return how to undo the response's transformation, or raise if it cannot be undone.
+
+    A ratio of means of log(y) would depend on the units of y.
+    """
+    response, predictor = fit.schema.inputs.response, fit.predictor(which)
+    if fit.find(ProportionalHazards):
+        of_logarithm = BackTransform(np.exp, np.exp, "the geometric mean of the hazard")
+        return of_logarithm if which == "linear" else None
+    if which == "linear" or response is None or response.is_factor or fit.conventions.event:
+        return None
+    back = _undoing(response.node)
+    if back is None and is_linear(predictor) and _is_transformed(response.node):
+        raise DataError(
+            f"A ratio of means of {response.label} is no ratio of the response itself, and only "
+            'logarithms and square roots can be undone. Use comparison="difference", a GLM with '
+            f'link="log", or which="linear" for the ratio of means of {response.label}.'
+        )
+    return back
+
+
+def _is_transformed(node: Node) -> bool:
+    if not isinstance(node, Apply) or node.function.name in _CONDITIONS:
+        return False
+    is_reciprocal = node.function.name == "/" and not node.args[0].columns
+    is_arithmetic = node.function.name in _ARITHMETIC and not is_reciprocal
+    return not is_arithmetic or any(map(_is_transformed, node.args))
 
 
 def _undoing(response: Node) -> BackTransform | None:

@@ -99,14 +99,25 @@ class _Point(NamedTuple):
 
 
 class BlockSums:
-    """One block's part of the sums in the module's equations. ``start`` is its first row."""
+    """One block's part of the sums in the module's equations.
+
+    ``start`` is its first row. ``separated`` marks the linear predictors that the fit itself left
+    at a limit, in all the rows, if those are the fitted ones.
+    """
 
     def __init__(
-        self, fit: Fit, predictor: Predictor, shares: Shares, block: Block, start: int
+        self,
+        fit: Fit,
+        predictor: Predictor,
+        shares: Shares,
+        block: Block,
+        start: int,
+        separated: Array | None,
     ) -> None:
         self.fit, self.predictor = fit, predictor
         self.place = slice(start, start + block.size)
         self.shares = shares[self.place]
+        self.separated = np.False_ if separated is None else separated[:, self.place]
         self.equations, self.free = self.fit.once(equations_of), self.fit.once(Estimability.of)
         self.rows, self.blocks = block.rows, self.fit.stack(block).blocks
         pairs = list(zip(self.equations, self.blocks, strict=True))
@@ -162,7 +173,7 @@ class BlockSums:
                 # A row that is at its limit has no further to go.
                 own[:, equation.directions.separating, point.at_limit[k]] = 0
         if point.at_limit is not None and not move.is_derivative:
-            terms[:, -1] = point.at_limit.sum(axis=0)
+            terms[:, -1] = (point.at_limit & ~self.separated).sum(axis=0)
         return terms
 
     @cached
@@ -209,13 +220,15 @@ class BlockSums:
             return _Point(eta, drifts)
         working = self.fit.working
         stack = self.fit.stack(Block(rows, working.main.basis))
-        eta = working.linear(stack)
+        # A row whose absorbed effect is infinite stays at its limit, whatever else changes.
+        eta = np.where(np.isinf(eta), eta, working.linear(stack))
         at_limit = np.isinf(eta)
         return _Point(self.predictor.at_limits(eta, working, stack), drifts, at_limit)
 
     def _derivative(self, eta: Array, direction: Array | None = None) -> Array:
         """Return G, or with a direction G′ δ. Either is zero in a predictor that is infinite."""
-        is_infinite = np.isinf(eta) if self.free.has_limits else None
+        may_be_infinite = self.free.has_limits or self.fit.working.main.absorbed
+        is_infinite = np.isinf(eta) if may_be_infinite else None
         if is_infinite is not None:
             eta = np.where(is_infinite, np.copysign(_FAR_OUT, eta), eta)
         if direction is None:

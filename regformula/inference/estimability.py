@@ -12,6 +12,9 @@ Linear Models, 1971, section 5.4). There are these kinds, for each linear predic
 - **Absorbed effects** and **rows at a limit** have estimates but no standard errors. A quantity
   that depends on them keeps its value and has no error. One arbitrary change of the absorbed
   effects stands for all, since a quantity that depends on any is almost sure to move with it.
+  The rows that the fit itself left at a limit are an exception. They count in an average as often
+  as they were observed, so their estimated variance of 0 is that of any sample mean. Rows that are
+  moved to a limit could give a few observations any weight.
 """
 
 from __future__ import annotations
@@ -105,7 +108,7 @@ class FreeDirections:
 
 @dataclass(frozen=True, eq=False)
 class Estimability:
-    """The free directions of a whole fit: each predictor's, and last the share of limiting rows."""
+    """The free directions of a whole fit: each predictor's, and last the share moved to a limit."""
 
     each: list[FreeDirections]
     spans: list[slice]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,13 +28,14 @@ from regformula.data.values import (
     label_array,
     take,
 )
+from regformula.design.binding import Numeric
 from regformula.design.inputs import Input, Inputs
 from regformula.design.rows import Rows
 from regformula.design.schema import Schema
 from regformula.errors import DataError, FormulaError, closest, listing
 from regformula.expressions.derivatives import is_two_valued
 from regformula.expressions.levels import SeenLevels, recode
-from regformula.expressions.nodes import blaming
+from regformula.expressions.nodes import Column, blaming
 from regformula.formula.terms import Term
 from regformula.inference.block_sums import Shares
 
@@ -97,6 +98,12 @@ class FittedData:
         return list(dict.fromkeys(name for label in labels for name in self.columns_of(label)))
 
     @cached
+    def stratifying(self) -> set[str]:
+        """The columns whose own effects the model allows for, but does not estimate."""
+        labels = {variable.label for term in self.schema.formula.spanned for variable in term}
+        return {name for k in labels & set(self.schema.variables) for name in self.columns_of(k)}
+
+    @cached
     def _origin(self) -> tuple[Frame, Array]:
         """The data, and where in it the fitted rows are."""
         source, table = self.fit.design.in_memory(self.need)
@@ -122,12 +129,16 @@ class FittedData:
         return list(dict.fromkeys(name for item in items for name in item.node.columns))
 
     def find(self, name: str) -> str:
-        """Return the column that a name means: itself, or ``g`` for ``C(g)``."""
+        """Return the column that a name means: itself, ``g`` for ``C(g)``, or a lag's column."""
         if name in self.readers:
             return name
         bound = self.schema.variables.get(name)
         if isinstance(bound, int) and len(columns := self.columns_of(name)) == 1:
             return columns[0]
+        if isinstance(bound, Numeric):
+            match bound.inputs(self.inputs.atoms, self.inputs.factors), bound.monomials:
+                case [Input(node=Column(name=column))], [((_, 1),)]:
+                    return column
         raise FormulaError(f"The model's terms use no column {name!r}. {closest(name, self.names)}")
 
     def _factor_of(self, name: str) -> Input | None:
@@ -290,7 +301,7 @@ def combinations(values: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
         yield dict(zip(values, chosen, strict=True))
 
 
-def as_list(names: str | Sequence[str] | None) -> list[str]:
+def as_list(names: str | Iterable[str] | None) -> list[str]:
     """Return None, one name or several as a list."""
     if names is None:
         return []

@@ -8,8 +8,10 @@ fitted row is given the level in turn, and its predictions are averaged.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
@@ -22,6 +24,7 @@ from regformula.inference.averaging import Averager
 from regformula.inference.back_transform import back_transform, transformed
 from regformula.inference.block_sums import is_linear
 from regformula.inference.contrasts import Means, contrast_table
+from regformula.inference.dropped_rows import with_dropped_rows
 from regformula.inference.equations import Move
 from regformula.inference.estimability import inferred
 from regformula.inference.grid import FittedData, as_list, combinations
@@ -29,6 +32,11 @@ from regformula.inference.linearised import Linearised
 from regformula.inference.moves import Scenario
 from regformula.inference.reference_grid import ReferenceGrid, reference_values
 from regformula.inference.skewed import correct_averages, range_link, skew_note
+from regformula.inference.survival import ProportionalHazards
+from regformula.numerics.algebra import quadratic_forms
+
+# A log hazard ratio and a standard error that are both below this are rounding error.
+_ROUNDING = 1e-9
 
 
 def means(
@@ -46,7 +54,8 @@ def means(
 ) -> pd.DataFrame:
     """Return the mean at each level of some factors, or contrasts between those means."""
     choose("value for over=", over, ["grid", "rows"])
-    data, predictor = FittedData(fit, "An adjusted mean"), fit.predictor(which)
+    predictor = fit.predictor(which)
+    data = FittedData(with_dropped_rows(fit, predictor), "An adjusted mean")
     names = [data.find(name) for name in as_list(factor)]
     if over == "rows":
         found = _over_rows(data, names, at, as_list(by), weights, which)
@@ -99,12 +108,25 @@ def _over_grid(
     rows = rows_of(fit.design, chunk, quiet=True, also=data.parts)
     if rows.positions is not None:
         raise DataError("The model cannot be evaluated on the grid. Choose other values with at=.")
-    (found,) = Averager(fit, predictor, rows, shares).average([Move()])
+    (found,) = Averager(fit, predictor, rows, shares, is_grid=True).average([Move()])
+    if fit.find(ProportionalHazards) and is_linear(predictor):
+        found = _exact_at_reference(fit, found)
     outcomes = outcomes_of(fit, which)
     labels = [_label(cell, names) for cell in cells for _ in outcomes]
     settings = [{name: cell[name] for name in by} | each for cell in cells for each in outcomes]
     scale = "linear" if predictor != fit.predictor(which) else which
     return Means(found, labels, settings, scale, "averaged over the reference grid")
+
+
+def _exact_at_reference(fit: Fit, log_hazards: Linearised) -> Linearised:
+    """Return exactly 0 for the row that hazards are relative to, so that it gets no test."""
+    variances = quadratic_forms(fit.working.bread, log_hazards.gradients)
+    is_reference = (variances < _ROUNDING**2) & (np.abs(log_hazards.values) < _ROUNDING)
+    return replace(
+        log_hazards,
+        values=np.where(is_reference, 0.0, log_hazards.values),
+        gradients=np.where(is_reference[:, None], 0.0, log_hazards.gradients),
+    )
 
 
 def _over_rows(

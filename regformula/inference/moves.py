@@ -21,6 +21,7 @@ from regformula.expressions.differences import verified_slopes
 from regformula.expressions.levels import SeenLevels, check_known, recode
 from regformula.expressions.nodes import Apply, Column, blaming, evaluate, walk
 from regformula.expressions.spelling import spell_node
+from regformula.inference.dropped_rows import relocated
 from regformula.inference.equations import Move, equations_of
 from regformula.inference.grid import FittedData, determines
 
@@ -93,6 +94,8 @@ class Scenario:
         chunk = Chunk({**self.chunk.columns, **columns}, self.chunk.size)
         readers = {item for name in columns for item in self.data.readers[name]}
         move = self._moved(self.rows, chunk, readers)[1]
+        if not self.data.stratifying.isdisjoint(columns):
+            return _undetermined(move)
         return self._unless_absorbed(move, [self.data.chunk.columns[name] for name in columns])
 
     def _unless_absorbed(self, move: Move, fitted: list[Value]) -> Move:
@@ -102,9 +105,7 @@ class Scenario:
         """
         if move.rows is None or not move.rows.cells or move.changes_cells:
             return move
-        if not any(map(self.data.is_absorbed, fitted)):
-            return move
-        return replace(move, rows=replace(move.rows, offset=np.full(move.rows.size, np.nan)))
+        return _undetermined(move) if any(map(self.data.is_absorbed, fitted)) else move
 
     def to_level(self, steps: Collection[Step], row: int) -> Move:
         """Return the move that gives some steps, in every row, the values that they have in one."""
@@ -173,7 +174,7 @@ class Scenario:
         absorbed = self.data.fit.working.main.absorbed
         if absorbed is None:
             return rows
-        rows, lost = absorbed.locate(rows)
+        rows, lost = relocated(absorbed, rows)
         offset = np.where(lost, np.nan, 0.0 if rows.offset is None else rows.offset)
         return replace(rows, offset=offset) if lost.any() else rows
 
@@ -283,6 +284,12 @@ class Scenario:
                 for node in differentiator.steps(item.node):
                     found.setdefault(node, Step(spell_node(node), node, evaluate(node, data.chunk)))
         return list(found.values())
+
+
+def _undetermined(move: Move) -> Move:
+    """Return the move with NaN for its predictions."""
+    rows = move.rows and replace(move.rows, offset=np.full(move.rows.size, np.nan))
+    return replace(move, rows=rows)
 
 
 def _like_fitted(item: Input, value: Factor, data: FittedData) -> Factor:

@@ -1,13 +1,15 @@
 """The adjusted mean along one predictor or over two, with or without the data.
 
 Every value that is drawn comes from `means`: other factors are averaged over with equal weights,
-and other numbers are at their means.
+and other numbers are at their means. If separation takes all of that to a limit, the average is
+over the fitted rows instead.
 """
 
 from __future__ import annotations
 
 import textwrap
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from regformula.caching import cached
 from regformula.core.fit import Fit
 from regformula.core.grouped import GroupEffects
 from regformula.data.values import Array, as_factor, as_float, is_temporal, label_array, take
-from regformula.errors import Error, listing
+from regformula.errors import Error, RegressionWarning, listing
 from regformula.expressions.levels import recode
 from regformula.inference.back_transform import back_transform
 from regformula.inference.block_sums import is_linear
@@ -75,7 +77,7 @@ def draw(fit: Fit, ax: Axes | None, options: PlotOptions, with_data: bool) -> Fi
     factors = [name for name in data.names if is_discrete(data, name)]
     numbers = [name for name in data.names if name not in factors]
     if with_data and len(numbers) == 2 and not factors and plot.is_surface:
-        return plot.surface(numbers, ax)
+        return plot.finite(numbers).surface(numbers, ax)
     free = [name for name in (*numbers, *factors) if name not in plot.at] or data.names
     by = data.find(options.by) if options.by else None
     along = next((name for name in free if name != by), free[0])
@@ -86,7 +88,7 @@ def draw(fit: Fit, ax: Axes | None, options: PlotOptions, with_data: bool) -> Fi
             few = [k for k in factors if k not in plot.at and len(data.levels(k)) <= MOST_LINES]
             candidates += few
         by = next((name for name in candidates if name != along), None)
-    return plot.curves(along, by, ax)
+    return plot.finite([along, by] if by and by != along else [along]).curves(along, by, ax)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +99,7 @@ class _Plot:
     options: PlotOptions
     at: dict[str, list[Any]]
     with_data: bool
+    over: str = "grid"
 
     @property
     def fit(self) -> Fit:
@@ -122,10 +125,24 @@ class _Plot:
         is_chosen = self.options.variable or self.options.by or self.at
         return not (has_times or is_chosen or self.outcomes)
 
+    def finite(self, drawn: list[str]) -> _Plot:
+        """Return the plot over the rows if every mean on the grid is at a limit.
+
+        One separated level is enough for that, since the grid averages the linear predictor.
+        """
+        has_several = any(len(values) > 1 for name, values in self.at.items() if name not in drawn)
+        if not self.fit.working.is_separated or has_several:
+            return self
+        at = {name: moderator_values(self.data, name) for name in drawn} | self.at
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RegressionWarning)
+            errors = means(self.fit, drawn, at, self.which, self.options.alpha)["std_error"]
+        return replace(self, over="rows") if errors.isna().all() else self
+
     def means(self, along: str, values: list[Any], others: dict[str, list[Any]]) -> Array:
         """Return the estimate and its two ends, with shape (outcomes, 3, values)."""
         at = self.at | others | {along: values}
-        table = means(self.fit, along, at, self.which, self.options.alpha)
+        table = means(self.fit, along, at, self.which, self.options.alpha, self.over)
         size = max(len(self.outcomes), 1)
         # A nested factor has only some of its levels at each level of another.
         position = {str(value): i for i, value in enumerate(values)}
@@ -266,10 +283,13 @@ class _Plot:
     def _held(self, varied: set[str | None]) -> str:
         """Say what became of the columns that are not drawn."""
         grid = {k: v for k, v in reference_values(self.data, self.at).items() if k not in varied}
-        fixed = {name: values[0] for name, values in grid.items() if len(values) == 1}
+        held = grid if self.over == "grid" else {k: v for k, v in grid.items() if k in self.at}
+        fixed = {name: values[0] for name, values in held.items() if len(values) == 1}
         averaged = [self.options.label(name) for name in grid if name not in fixed]
         parts = [f"at {self.options.settings(fixed)}"] if fixed else []
-        if averaged:
+        if averaged and self.over == "rows":
+            parts.append("averaged over the fitted rows, since some are separated")
+        elif averaged:
             parts.append(f"averaged over {listing(averaged, 3, quote=False)}")
         if self.with_data and self.has_labels:
             parts.append("crosses mark the observed shares")
@@ -291,7 +311,8 @@ class _Plot:
         columns, size = self.data.chunk.columns, self.data.chunk.size
         edges = {name: spanning(columns[name], _POINTS_ON_EDGE) for name in names}
         x, y = np.meshgrid(*edges.values(), indexing="ij")
-        mean = means(self.fit, names, edges, self.which, self.options.alpha)["estimate"].to_numpy()
+        table = means(self.fit, names, edges, self.which, self.options.alpha, self.over)
+        mean = table["estimate"].to_numpy()
         ax.plot_surface(x, y, mean.reshape(x.shape), cmap="viridis", alpha=0.5, linewidth=0)
         rows = canvas.some_rows(size)
         points = (as_float(columns[name][rows]) for name in names)
