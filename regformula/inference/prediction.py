@@ -31,6 +31,9 @@ from regformula.errors import DataError, Error, choose, count, listing, warn
 from regformula.inference.estimability import estimable_linear
 from regformula.inference.residuals import residuals
 
+# Where the link's slope is less than this, a prediction has rounded to the end of its range.
+_AT_LIMIT = 1e-30
+
 
 @dataclass(frozen=True, eq=False)
 class Points:
@@ -249,7 +252,12 @@ class Prediction:
                 values, gradients = predictor.index(eta), predictor.index_gradient(eta)
             for value, gradient in zip(values, gradients, strict=True):
                 found = fit.infer(value, stack.dense(gradient).T)
-                errors = np.where(np.isfinite(value), found.errors, np.nan)
+                has_error = np.isfinite(value)
+                if fit.working.is_separated:
+                    # A predictor may stand in a large finite index for an infinite one.
+                    with np.errstate(all="ignore"):
+                        has_error &= np.abs(predictor.link.slope(value)) > _AT_LIMIT
+                errors = np.where(has_error, found.errors, np.nan)
                 df = np.broadcast_to(found.df if found.use_t else np.inf, block.size)
                 rows += [value, errors, df]
             return np.array(rows)

@@ -20,7 +20,8 @@ def iv(formula: str, data: object, **options: Unpack[Options]) -> Model:
     - ``"lwage ~ educ + exper | nearc4 + exper"``, as in AER: all instruments follow the bar.
     - ``"lwage ~ exper + [educ ~ nearc4]"``, as in linearmodels.
 
-    The result also has ``first_stage`` and ``conf_int(method="anderson-rubin")``.
+    The result also has ``first_stage`` and ``conf_int(method="anderson-rubin")``. Weak
+    instruments widen the standard errors, unless ``fit(weak_instruments="warn")`` keeps them.
 
     Parameters
     ----------

@@ -42,7 +42,7 @@ def interval(stages: TwoStages, fit: Fit, alpha: float) -> pd.DataFrame:
     ((name, coordinates),) = stages.endogenous.items()
     if fit.is_perfect:
         return pd.DataFrame([[fit.params[fit.names.get_loc(name)]] * 2], [name])
-    pieces = _accepted(stages, fit, name, coordinates, alpha)
+    pieces = accepted(stages, fit, name, coordinates, alpha)
     if not pieces:
         warn(
             f"The Anderson-Rubin set for {name} is empty (NaN): every value is rejected, which "
@@ -56,7 +56,7 @@ def interval(stages: TwoStages, fit: Fit, alpha: float) -> pd.DataFrame:
     return pd.DataFrame([ends], [name])
 
 
-def _accepted(
+def accepted(
     stages: TwoStages, fit: Fit, name: str, coordinates: Array, alpha: float
 ) -> list[tuple[float, float]]:
     """Return the intervals of β that are not rejected."""

@@ -26,6 +26,8 @@ from regformula.numerics.algebra import complement
 
 # Staiger and Stock's (1997) rule of thumb for the first-stage F.
 _WEAK_BELOW = 10.0
+# A bias of this many standard errors leaves a 95% interval covering 92%.
+_MOST_BIAS = 0.5
 
 
 class Check(NamedTuple):
@@ -136,19 +138,36 @@ def weakest_combination(stages: TwoStages) -> float:
     return float(share / max(1 - share, ROUNDING) * (stages.df_resid - surplus) / (surplus + 1))
 
 
-def weakness(stages: TwoStages, tests: dict[str, Check]) -> list[str]:
+def least_strong_f(instruments: int) -> float:
+    """Return the first-stage F below which so many excluded instruments are weak.
+
+    The bias of k instruments is at most about (k - 1) / √(k F) standard errors, so many of them
+    need more than the rule of thumb.
+    """
+    return max(_WEAK_BELOW, ((instruments - 1) / _MOST_BIAS) ** 2 / instruments)
+
+
+def weak_regressors(tests: dict[str, Check]) -> list[str]:
+    """Return the endogenous regressors whose first stages are weak."""
+    return [name for name, check in tests.items() if check.statistic < least_strong_f(check.df_num)]
+
+
+def weakness(stages: TwoStages, tests: dict[str, Check], is_widened: bool) -> list[str]:
     """Return the warning for weak instruments, if they are."""
-    weak = [
-        f"{check.statistic:.3g} for {name}"
-        for name, check in tests.items()
-        if check.statistic < _WEAK_BELOW
-    ]
+    weak = [f"{tests[name].statistic:.3g} for {name}" for name in weak_regressors(tests)]
     if not weak and len(tests) > 1 and (least := weakest_combination(stages)) < _WEAK_BELOW:
         weak = [f"{least:.3g} for a combination of {listing(tests, quote=False)}"]
     if not weak:
         return []
-    way_out = ' conf_int(method="anderson-rubin") stays valid.' if len(tests) == 1 else ""
+    if is_widened:
+        outcome = (
+            ', so the standard errors are widened to cover conf_int(method="anderson-rubin"), and '
+            'are NaN if that is not finite. fit(weak_instruments="warn") gives the usual ones.'
+        )
+    else:
+        outcome = " and the intervals too short."
+        outcome += ' conf_int(method="anderson-rubin") stays valid.' if len(tests) == 1 else ""
     return [
         f"The instruments are weak: the first-stage F is {listing(weak, quote=False)}, below "
-        f"{_WEAK_BELOW:g}. The estimates may be biased and the intervals too short.{way_out}"
+        f"{least_strong_f(stages.excluded.shape[1]):.3g}. The estimates may be biased{outcome}"
     ]

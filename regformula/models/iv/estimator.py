@@ -19,6 +19,7 @@ from regformula.core.capabilities import (
     Residuals,
     Scores,
 )
+from regformula.core.covariance import Covariance
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.fit import Fit
 from regformula.core.statistics import Label
@@ -29,11 +30,12 @@ from regformula.design.basis import Basis
 from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.design.needs import Needs
-from regformula.errors import listing
+from regformula.errors import choose, listing
 from regformula.formula.terms import Formula
+from regformula.inference.covariance import AdjustedCovariance
 from regformula.inference.diagnostics import Diagnostics, Test
 from regformula.inference.intervals import Intervals
-from regformula.models.iv import anderson_rubin, checks
+from regformula.models.iv import anderson_rubin, checks, weak
 from regformula.models.iv.first_stage import first_stage
 from regformula.models.iv.spellings import check_exogenous, needs_of
 from regformula.models.iv.statistics import statistics_of
@@ -53,8 +55,9 @@ class TwoStageLeastSquares:
         """Return the regressors, the instruments and the absorbed factors."""
         return needs_of(formula)
 
-    def fit(self, design: Design) -> Estimate:
+    def fit(self, design: Design, weak_instruments: str = "widen") -> Estimate:
         """Estimate the coefficients."""
+        choose("value for weak_instruments=", weak_instruments, ["widen", "warn"])
         check_exogenous(design.schema)
         with own_threads(design.entries):
             design, stages = solve(design)
@@ -62,7 +65,9 @@ class TwoStageLeastSquares:
         absorbed = columns.absorbed
         predictor = LinearPredictor(design.basis, null=columns.x.null, absorbed=absorbed)
         working = Working.of([predictor], stages.coef, root @ root.T, stages.scale, root)
-        instrumented = _Instrumented(stages)
+        instrumented = _Instrumented(
+            stages, weak_instruments == "widen" and len(stages.endogenous) == 1
+        )
         return Estimate.of(
             working,
             stages.df_resid,
@@ -78,6 +83,7 @@ class TwoStageLeastSquares:
             capabilities=(
                 instrumented,
                 Cautions(instrumented.cautions),
+                AdjustedCovariance(instrumented.covariance),
                 Intervals({"anderson-rubin": partial(anderson_rubin.interval, stages)}),
                 *_CAPABILITIES,
             ),
@@ -117,6 +123,7 @@ class _Instrumented(Scores, Leverage, Diagnostics):
     """The equations Σ w_i e_i x̂_i = 0, with x̂ the first-stage fitted values, and their checks."""
 
     stages: TwoStages
+    widens: bool
 
     def weights(self, fit: Fit, block: Block) -> Array:
         return np.asarray(times(block.rows.weights, residuals.in_block(fit, block)))
@@ -135,7 +142,12 @@ class _Instrumented(Scores, Leverage, Diagnostics):
         return float(np.min([c.statistic for c in checks_of_each])) if checks_of_each else None
 
     def cautions(self, fit: Fit) -> list[str]:
-        return checks.weakness(self.stages, fit.once(self._first_stage_tests))
+        return checks.weakness(self.stages, fit.once(self._first_stage_tests), self.widens)
+
+    def covariance(self, fit: Fit) -> Covariance:
+        if self.widens and checks.weak_regressors(fit.once(self._first_stage_tests)):
+            return weak.widened(self.stages, fit)
+        return fit.covariance
 
     def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
         return {
