@@ -31,9 +31,6 @@ from regformula.errors import DataError, Error, choose, count, listing, warn
 from regformula.inference.estimability import estimable_linear
 from regformula.inference.residuals import residuals
 
-# Where the link's slope is less than this, a prediction has rounded to the end of its range.
-_AT_LIMIT = 1e-30
-
 
 @dataclass(frozen=True, eq=False)
 class Points:
@@ -205,6 +202,19 @@ def _weightless_residuals(fit: Fit, kind: str, weightless: Weightless) -> Array 
     return np.asarray(response[0] - means[0])
 
 
+def _at_limits(fit: Fit, predictor: Predictor, index: Array) -> Array:
+    """Return which predictions rest on an infinite estimate, and so have no standard error."""
+    lost = ~np.isfinite(index)
+    if not fit.working.is_separated:
+        return lost
+    # A predictor may let a finite index stand for an infinite one, where the link is flat.
+    lost |= predictor.link.slope(index) == 0
+    if fit.schema.outcomes and predictor is fit.predictor():
+        # The other levels of the response have shared out the probability of one that is at 0.
+        lost |= lost.any(axis=0)
+    return lost
+
+
 class Prediction:
     """Predicted means with their uncertainty.
 
@@ -250,14 +260,10 @@ class Prediction:
             eta, rows = points.linear(fit, stack, predictor), []
             with np.errstate(all="ignore"):
                 values, gradients = predictor.index(eta), predictor.index_gradient(eta)
-            for value, gradient in zip(values, gradients, strict=True):
+                lost = _at_limits(fit, predictor, values)
+            for value, gradient, is_lost in zip(values, gradients, lost, strict=True):
                 found = fit.infer(value, stack.dense(gradient).T)
-                has_error = np.isfinite(value)
-                if fit.working.is_separated:
-                    # A predictor may stand in a large finite index for an infinite one.
-                    with np.errstate(all="ignore"):
-                        has_error &= np.abs(predictor.link.slope(value)) > _AT_LIMIT
-                errors = np.where(has_error, found.errors, np.nan)
+                errors = np.where(is_lost, np.nan, found.errors)
                 df = np.broadcast_to(found.df if found.use_t else np.inf, block.size)
                 rows += [value, errors, df]
             return np.array(rows)

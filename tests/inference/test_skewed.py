@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 from scipy import optimize, special, stats
 from support import close
 
@@ -93,3 +94,15 @@ def test_an_imprecise_slope_is_the_range_of_its_product():
     products = (b + Z * error * np.cos(angles)) * (mean + Z * np.sqrt(mean / 60) * np.sin(angles))
     close(res.slopes().loc["x", ENDS], [products.min(), products.max()], 1e-4)
     close(res.slopes().loc["x", "p_value"], res.pvalues["x"], 1e-8)
+
+
+def test_an_imprecise_dispersion_has_its_interval_on_the_log_scale(tmp_path):
+    data = pd.DataFrame({"y": np.random.default_rng(0).negative_binomial(1, 0.3, 40)})
+    res = rf.negativebinomial("y ~ 1", data).fit()
+    theirs = smf.negativebinomial("y ~ 1", data).fit(method="newton", disp=0)
+    close(res.conf_int(method="wald"), theirs.conf_int(), 1e-6)
+    alpha, error = theirs.params["alpha"], theirs.bse["alpha"]
+    res.save(tmp_path / "fit.json")
+    for table in (res.conf_int(), res.tidy()[ENDS], rf.load(tmp_path / "fit.json").conf_int()):
+        close(table.loc["alpha"], alpha * np.exp(Z * error / alpha * np.array([-1, 1])), 1e-6)
+        close(table.loc["Intercept"], theirs.conf_int().loc["Intercept"], 1e-6)

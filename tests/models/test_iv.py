@@ -168,6 +168,33 @@ def test_weak_instruments_warn_and_bound_nothing(data):
         assert result.conf_int(method="anderson-rubin").loc["e1"].tolist() == [-np.inf, np.inf]
 
 
+@may_be_weak
+@pytest.mark.parametrize("options", [{}, {"cov_type": "HC1"}])
+def test_weak_instruments_widen_the_errors_to_the_anderson_rubin_set(options):
+    z, x, u, v = np.random.default_rng(0).normal(size=(4, 200))
+    e = 0.14 * z + x + u + v
+    data = pd.DataFrame({"z": z, "x": x, "e": e, "y": e + u})
+    model = rf.iv("y ~ x | e ~ z", data)
+    result, usual = model.fit(**options), model.fit(weak_instruments="warn", **options)
+    assert 4 < result.first_stage_f < 10
+    assert_allclose(result.params, usual.params)
+    # The farther end of the interval is where the instrument just explains what is left.
+    ends = result.conf_int().loc["e"]
+    tests = [rf.ols("y ~ x + z", data.assign(y=data.y - b * e)).fit(**options) for b in ends]
+    assert_allclose(max(test.pvalues["z"] for test in tests), 0.05, 1e-6)
+    assert_allclose(result.slopes("e")["std_error"], result.bse["e"])
+    # The prediction at the means does not depend on the slope of e.
+    centre = data.mean().to_dict()
+    assert_allclose(*(fit.get_prediction(centre).se_mean for fit in (result, usual)))
+
+
+@may_be_weak
+def test_errors_are_nan_if_the_instruments_bound_nothing(data):
+    model = rf.iv("y ~ x | e1 ~ w", data)
+    assert np.isnan([model.fit().bse["e1"], model.fit().f_pvalue]).all()
+    assert model.fit(weak_instruments="warn").bse.notna().all()
+
+
 def test_instruments_that_cannot_tell_two_regressors_apart_are_weak(data):
     with pytest.warns(rf.RegressionWarning, match="a combination of e1, twin"):
         rf.iv("y ~ x | e1 + twin ~ z1 + z2", data.assign(twin=data.e1 + data.w)).fit()

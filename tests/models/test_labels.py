@@ -158,6 +158,8 @@ def test_mnlogit_with_an_empty_cell_predicts_the_shares(sample, absent):
     predicted = ours.get_prediction({"g": list("abc")})
     assert_allclose(predicted.predicted_mean, shares, atol=1e-10)
     errors = np.sqrt((shares * (1 - shares)).div(sizes, axis=0))
+    # With a probability at 0, the errors of that level would be too small.
+    errors.loc["b"] = np.nan
     assert_allclose(predicted.se_mean, errors, atol=1e-9)
 
 
