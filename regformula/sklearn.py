@@ -209,7 +209,9 @@ class FormulaClassifier(ClassifierMixin, _FormulaEstimator):  # type: ignore[mis
         model, responses = self._model_and_responses(y)
         table, weights = self._table(X, is_fit=True), _weights_of(sample_weight)
         given = weights.get("weights")
-        if np.shape(given) == classes.shape and len(np.unique(classes[given != 0])) == 1:
+        # The model function says what is wrong with weights of another shape.
+        are_matched = given is not None and given.shape == classes.shape
+        if are_matched and len(np.unique(classes[given != 0])) == 1:
             raise DataError("Only one class has any weight, and a classifier needs two.")
         try:
             with warnings.catch_warnings(record=True) as held:

@@ -95,7 +95,7 @@ class Reader:
             return tuple([self.read(item, depth + 1) for item in data])
         # An upgrade leaves a shared value in each place where it occurs.
         if data.keys() == {"ref"} or data.get("id") in self._shared:
-            value, count = self._shared[data.get("ref", data.get("id"))]
+            value, count = self._shared[data["ref"] if "ref" in data else data["id"]]
             self._spend(count)
             return value
         before = self._count

@@ -14,12 +14,14 @@ from regformula.core.working import LinearPredictor, Working
 from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.rows import InMemory, NoRows
-from regformula.inference.few_clusters import crossing_columns
+from regformula.inference.crossing_factors import crossing_columns
 from regformula.numerics.cone import Cone, distinct_rays
 from regformula.numerics.separation import Separation
 
 # So many rays are averaged into one.
 _RAYS_AVERAGED = 5
+# The most of those means for one pattern of zeros. Further ones would lie between them.
+_MOST_MEANS = 200
 # A leverage within this of 1 is 1, but for rounding.
 _FULL_LEVERAGE = 1e-8
 # A singular value below this share of the largest is rounding error.
@@ -81,10 +83,20 @@ def _blurred(cone: Cone, measured: Array) -> Cone:
     rays, rows = list(cone.rays[~is_row]), cone.rays[is_row]
     # A mean with rays that are zero where this one is not would leave its entries as they are.
     for pattern in np.unique(rows != 0, axis=0):
-        alike = rows[((rows != 0) == pattern).all(axis=1)]
-        if runs := len(alike) // _RAYS_AVERAGED:
-            rays += [run.mean(axis=0) for run in np.array_split(alike, runs)]
+        rays += _outer_means(rows[((rows != 0) == pattern).all(axis=1)])
     return replace(cone, rays=distinct_rays(np.reshape(rays, (-1, len(cone.direction)))))
+
+
+def _outer_means(points: Array) -> list[Array]:
+    """Return the means of disjoint groups of neighbours, starting with the outermost points."""
+    means: list[Array] = []
+    while len(points) >= _RAYS_AVERAGED and len(means) < _MOST_MEANS:
+        outermost = points[np.linalg.norm(points - points.mean(axis=0), axis=1).argmax()]
+        distances = np.linalg.norm(points - outermost, axis=1)
+        nearest = np.argpartition(distances, _RAYS_AVERAGED - 1)[:_RAYS_AVERAGED]
+        means.append(points[nearest].mean(axis=0))
+        points = np.delete(points, nearest, axis=0)
+    return means
 
 
 def clusters_reveal_a_row(fit: Fit) -> bool:

@@ -111,11 +111,12 @@ def changed(fit: Json, changes: Sequence[Change]) -> Json:
         if data.get("id") in shared:
             return shared[data["id"]]
         [tag] = data.keys() - {"id"}
+        value: Json = dict(data)
         if isinstance(content := data[tag], dict):
             # These keys name fields or the user's columns, and are never tags.
-            value = data | {tag: {name: visit(item, depth + 1) for name, item in content.items()}}
+            value[tag] = {name: visit(item, depth + 1) for name, item in content.items()}
         else:
-            value = data | {tag: visit(content, depth + 1)}
+            value[tag] = visit(content, depth + 1)
         for change in changes:
             if change.tag in value:
                 change.apply(value)
