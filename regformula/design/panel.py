@@ -103,7 +103,7 @@ def place_in_time(units: Array, time: Value) -> tuple[Clock, Grid]:
     )
 
 
-def _units(nodes: Sequence[Node], chunk: Chunk) -> Array:
+def unit_codes(nodes: Sequence[Node], chunk: Chunk) -> Array:
     """Return a code for each row's unit, or -1 if it is missing."""
     units = np.zeros(chunk.size, dtype=np.int64)
     for node in nodes:
@@ -159,7 +159,9 @@ class Panel:
     def grid(self, chunk: Chunk) -> Grid:
         """Return each row's unit and period."""
         with blaming("panel="):
-            grid = Grid.of(_units(self.unit, chunk), self.clock.periods(evaluate(self.time, chunk)))
+            grid = Grid.of(
+                unit_codes(self.unit, chunk), self.clock.periods(evaluate(self.time, chunk))
+            )
             grid.check_distinct()
         return grid
 
@@ -281,7 +283,7 @@ class PanelResolver(Resolver):
         head = frame.head([*of_unit, *self._time.columns])
         with blaming("panel="):
             *unit, time = map(Learner(frame, head).learn, (*self._unit, self._time))
-            clock, grid = place_in_time(_units(unit, head), evaluate(time, head))
+            clock, grid = place_in_time(unit_codes(unit, head), evaluate(time, head))
             grid.check_distinct()
         panel = Panel(tuple(unit), time, clock)
         # A lag of a lag was resolved after it, and so finds its column.

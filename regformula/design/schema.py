@@ -21,6 +21,7 @@ from regformula.design.coder import Coder, TooWide, too_wide
 from regformula.design.crossing import Crossing
 from regformula.design.inputs import Input, Inputs, Tally
 from regformula.design.layout import Codings, Layout, combination_of, typical, width_of
+from regformula.design.leaks import leak_warnings
 from regformula.design.response import Censoring, check_labels, empty_labels
 from regformula.design.rows import Rows
 from regformula.errors import FormulaError, listing, warn
@@ -150,6 +151,7 @@ def learn_schema(binding: Binding) -> Schema:
     seen = _seen_levels(binding)
     levels = {item: _in_order(item, found, inputs) for item, found in seen.items()}
     doubts = [note for item in inputs.factors for note in _doubts(item, seen[item])]
+    doubts += leak_warnings(binding)
     for note in doubts:
         warn(note)
     notes = [*binding.notes, *doubts]

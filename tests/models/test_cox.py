@@ -276,3 +276,30 @@ def test_a_far_row_whose_event_is_certain_changes_nothing(lung, time, age):
     close([*res.bse, *res.HC0_se, res.llf], [*plain.bse, *plain.HC0_se, plain.llf], 1e-6)
     new = {"age": 60, "sex": 2}
     close(res.survival(new, [100, 500]), plain.survival(new, [100, 500]), 1e-6)
+
+
+@pytest.mark.parametrize("model", [rf.coxph, rf.survreg])
+def test_the_time_on_the_right_side_is_a_warning(lung, model):
+    with pytest.warns(rf.RegressionWarning, match=r"in log\(time\).*proportional_hazards"):
+        model("Surv(time, status) ~ age + age:log(time)", lung)
+    assert model("Surv(age + time / 365, status) ~ age", lung).nobs == len(lung)
+
+
+def test_a_negative_time_is_a_warning(lung):
+    early = lung.assign(time=lung.time - 12, start=-20)
+    with pytest.warns(rf.RegressionWarning, match=f"negative in {sum(lung.time < 12)} rows"):
+        res = rf.coxph(BASE, early).fit()
+    close(res.params, rf.coxph("Surv(start, time, status) ~ age + sex", early).fit().params)
+
+
+def test_many_levels_of_which_some_have_no_events():
+    random, n = np.random.default_rng(0), 1000
+    data = pd.DataFrame({"t": random.exponential(size=n), "e": random.random(n) < 0.7})
+    data = data.assign(x=random.normal(size=n), f=random.integers(200, size=n))
+    data.loc[data.t.idxmax(), "e"] = False
+    has_events = data.groupby("f").e.transform("any")
+    with pytest.warns(rf.RegressionWarning, match="monotone"):
+        res = rf.coxph("Surv(t, e) ~ x + C(f)", data).fit()
+    assert (res.params == -np.inf).sum() == data.f[~has_events].nunique()
+    others = rf.coxph("Surv(t, e) ~ x + C(f)", data[has_events]).fit()
+    close(res.params[others.params.index], others.params, 1e-7)
