@@ -102,14 +102,15 @@ def _draw(row, rows, rng):
     return rows.assign(**(response if isinstance(response, dict) else {"y": response}))
 
 
-def _ours(row):
+def _ours(row, methods):
     model, design = row
 
     def fit(data):
         unfitted = model.function(model.formula, data, **model.keywords, **design.keywords)
         return unfitted.fit(**model.options, **design.options)
 
-    questions = {method: ask for method, ask in (OURS | model.questions).items() if ask}
+    known = OURS | model.questions
+    questions = {method: known[method] for method in methods or known if known[method]}
     return Tally(fit, questions, (rf.Error,))
 
 
@@ -125,17 +126,17 @@ def _theirs(row, rows, methods):
     return Tally(lambda data: model.peer(data, matrix, **options), questions, _PEER_ERRORS)
 
 
-def simulate(row, with_peer=True, most_draws=MOST_DRAWS):
+def simulate(row, with_peer=True, methods=None):
     """Return the most draws of a cell, and each method's `Coverage` here and in statsmodels."""
     rows, rng = row.design.rows(_seeded(row.design.name)), _seeded(*row.key)
-    ours = _ours(row)
+    ours = _ours(row, methods)
     # statsmodels has no sampling weights, nor the other keywords that a design may bring.
     has_peer = with_peer and row.model.peer and not row.design.keywords
     theirs = _theirs(row, rows, ours.questions) if has_peer else None
     methods, draws = list(ours.questions), 0
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        while methods and draws < most_draws:
+        while methods and draws < MOST_DRAWS:
             for _ in range(BATCH):
                 data = _draw(row, rows, rng)
                 ours.add(row.model, data, methods)
