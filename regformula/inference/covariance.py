@@ -116,8 +116,7 @@ def with_covariance(
             covariance = replace(own, name=cov_type, description=f"of type {cov_type}")
     else:
         if cov_type != "nonrobust":
-            degrees = None if cov_type == "bootstrap" else own.bread_degrees
-            own = replace(own, name=cov_type, is_own=False, degrees=degrees)
+            own = replace(own, name=cov_type, is_own=False, degrees=own.bread_degrees)
         covariance = _TYPES[cov_type].compute(replace(fit, covariance=own), **keywords)
         if not (covariance.is_own or fit.is_perfect):
             covariance = _judged(fit, covariance)

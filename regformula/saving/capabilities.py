@@ -108,7 +108,9 @@ def saved_degrees(fit: Fit, reveals_a_row: bool) -> DegreesOfFreedom | None:
     degrees = fit.covariance.degrees
     if degrees is None:
         return None
-    kept = None if reveals_a_row else degrees.without_rows(fit)
+    # A bread's degrees of freedom hold no sums by cluster.
+    is_private = reveals_a_row and not fit.covariance.bread_degrees
+    kept = None if is_private else degrees.without_rows(fit)
     if kept is not None and type(kept) in RECORD_OF:
         return kept
     return KnownDegrees(np.asarray(fit.coefficients.df, dtype=float), degrees.name)

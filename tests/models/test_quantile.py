@@ -1,4 +1,4 @@
-"""Quantile regression against quantreg (reference/survival.R), HiGHS and statsmodels."""
+"""Quantile regression against R (reference/survival.R, quantile.R), HiGHS and statsmodels."""
 
 import json
 from pathlib import Path
@@ -8,11 +8,13 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 from scipy.optimize import linprog
+from scipy.special import ndtri
 from support import close
 
 import regformula as rf
 
 R = json.loads((Path(__file__).parents[1] / "reference" / "survival.json").read_text())
+ERRORS = json.loads((Path(__file__).parents[1] / "reference" / "quantile.json").read_text())
 FOOD = "foodexp ~ income"
 
 
@@ -81,6 +83,7 @@ def test_the_median_of_an_even_number_is_the_lower_and_says_so():
     assert res.validate().ok
 
 
+@pytest.mark.filterwarnings("ignore:The variance of")
 @pytest.mark.parametrize("q", [0.5, 0.97])
 def test_many_rows_meet_the_conditions_of_an_optimum(q):
     """The rows on the fit must be able to balance the rest with pulls between q - 1 and q."""
@@ -157,3 +160,90 @@ def test_other_quantiles_are_refused(engel, q):
 @pytest.mark.parametrize("formula", [FOOD, "I(foodexp / 1e6) ~ log(income) + offset(income / 1e7)"])
 def test_validate_agrees(engel, formula):
     assert rf.quantreg(formula, engel).fit(q=0.8, kernel="gau").validate().ok
+
+
+# The default errors
+
+
+def test_bofingers_bandwidth_is_rs(engel):
+    for q, width in zip(ERRORS["q"], ERRORS["bofinger"], strict=True):
+        res = rf.quantreg(FOOD, engel).fit(q=q, vcov="iid", bandwidth="bofinger")
+        spread = np.ptp(res.resid.quantile([0.25, 0.75])) / 1.34
+        close(res.bandwidth, spread * (ndtri(q + width) - ndtri(q - width)))
+        assert res.validate().ok
+
+
+def test_the_default_errors_are_near_rs_other_sandwich(engel):
+    """The densities are estimated differently. statsmodels' slopes have half these errors."""
+    for q, errors in zip(ERRORS["q"], ERRORS["nid"], strict=True):
+        close(rf.quantreg(FOOD, engel).fit(q=q).bse, errors, 0.4)
+
+
+def test_the_default_errors_tend_to_the_exact_ones_under_unequal_spread():
+    wide = np.arange(100_000) < 20_000
+    y = np.random.default_rng(0).exponential(size=len(wide)) * np.where(wide, 5, 1)
+    res = rf.quantreg("y ~ 0 + wide", {"y": y[1:-1], "wide": wide[1:-1]}).fit(q=0.75)
+    # An exponential's density at its upper quartile is 0.25 over its mean.
+    close(res.bse, np.sqrt(0.75 * 0.25 / np.array([80_000, 20_000])) * [4, 20], 0.06)
+
+
+@pytest.mark.filterwarnings("ignore:The fit at q")
+@pytest.mark.parametrize(
+    ("rows", "marked", "q", "noise", "options"),
+    [
+        (300, 60, 0.5, lambda rng, r: rng.normal(size=len(r)) * (1 + 2 * r), {}),
+        (50, 25, 0.9, lambda rng, r: rng.standard_t(2, len(r)), {}),
+        (300, 16, 0.9, lambda rng, r: rng.lognormal(size=len(r)), {"cov_type": "HC1"}),
+        (500, 250, 0.95, lambda rng, r: rng.normal(size=len(r)), {"bandwidth": "bofinger"}),
+    ],
+    ids=["unequal spread", "50 rows", "a rare level", "Bofinger"],
+)
+def test_a_true_null_is_seldom_rejected(rows, marked, q, noise, options):
+    rng, r = np.random.default_rng(0), 1 * (np.arange(rows) < marked)
+    models = (rf.quantreg("y ~ r", {"y": noise(rng, r), "r": r}) for _ in range(200))
+    p_values = np.array([model.fit(q=q, **options).pvalues["r"] for model in models])
+    assert np.mean(p_values > 0.05) > 0.9
+
+
+@pytest.mark.parametrize("options", [{}, {"cov_type": "HC1"}, {"cluster": "c"}], ids=str)
+def test_a_level_with_one_row_beyond_the_quantile_has_no_error(options, tmp_path):
+    data = pd.DataFrame(np.random.default_rng(0).normal(size=(301, 2)), columns=["x", "y"])
+    data = data.assign(r=1 * (data.index < 9), c=data.index % 50)
+    with pytest.warns(rf.RegressionWarning, match="variance of r .* too few rows lie beyond"):
+        res = rf.quantreg("y ~ r + x", data).fit(q=0.9, **options)
+    assert res.bse.isna().tolist() == res.pvalues.isna().tolist() == [False, True, False]
+    res.save(tmp_path / "fit.json")
+    for fit in (res, rf.load(tmp_path / "fit.json")):
+        close(fit.t_test("x = 0").pvalue, res.pvalues["x"])
+        with pytest.warns(rf.RegressionWarning, match="too few rows lie beyond"):
+            assert np.isnan(fit.f_test("r = 0, x = 0").pvalue)
+        with pytest.warns(rf.RegressionWarning, match="1 estimate .* too few rows lie beyond"):
+            assert np.isnan(fit.get_prediction({"r": [0, 1], "x": 0}).se_mean).tolist() == [0, 1]
+
+
+def test_a_thin_quantile_leaves_the_others_their_errors(engel):
+    model = rf.quantreg(FOOD, engel)
+    with pytest.warns(rf.RegressionWarning, match="q=0.999:income"):
+        res = model.fit(q=[0.5, 0.999])
+    close(res.tidy()[:2], model.fit().tidy())
+
+
+@pytest.mark.filterwarnings("ignore:The fit at q")
+@pytest.mark.parametrize("seed", range(850, 860))
+def test_ratings_are_fitted_but_have_no_errors(seed):
+    rng = np.random.default_rng(seed)
+    n = rng.choice([50, 100, 300])
+    data = {"y": rng.integers(1, 6, n), "h": rng.integers(0, 2, n)}
+    data |= {"f": rng.choice(list("abcd"), n), "age": rng.integers(18, 80, n)}
+    with pytest.warns(rf.RegressionWarning, match="too few distinct values"):
+        res = rf.quantreg("y ~ h * f + age", data).fit()
+    x, y = res.model.exog, res.model.endog
+    close(loss(res.resid, 0.5), loss(y - x @ by_highs(x, y, 0.5), 0.5), 1e-10)
+    assert res.bse.isna().all()
+
+
+@pytest.mark.filterwarnings("ignore:The fit at q")
+def test_rounding_that_is_fine_beside_the_errors_keeps_them():
+    rng = np.random.default_rng(0)
+    data = {"y": np.round(40 * rng.normal(size=1000)), "r": np.arange(1000) % 2}
+    close(rf.quantreg("y ~ r", data).fit().bse["r"], 40 * np.sqrt(np.pi / 2 / 250), 0.2)

@@ -27,7 +27,12 @@ from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.errors import DataError
-from regformula.models.quantile.density import Window, bandwidth_of, probability_width
+from regformula.models.quantile.density import (
+    Window,
+    bandwidth_of,
+    probability_width,
+    relative_spreads,
+)
 from regformula.models.quantile.programme import Vertex
 from regformula.numerics.dense import Dense, gram, variance_weights
 from regformula.numerics.factorization import inverse_root
@@ -61,6 +66,8 @@ class Density:
         statsmodels' h and 1 / f, which are NaN if most residuals are zero.
     window : Window
         The window that the covariance uses.
+    inside, kernels : ndarray
+        The rows in the window, and each row's k(r).
     basis : float
         The share of the rows on the fit that any fit would have. The others are ties.
     bread_root : ndarray
@@ -72,6 +79,8 @@ class Density:
     bandwidth: float
     sparsity: float
     window: Window
+    inside: Array
+    kernels: Array
     basis: float
     bread_root: Array
 
@@ -90,14 +99,18 @@ class Density:
         sparsity = np.nan if np.isnan(bandwidth) else window.sparsity(resid, repeats, nobs)
 
         basis = len(dense.x) / float(times(rows.frequencies, resid == 0).sum())
+        spreads = relative_spreads(dense, resid) if vcov == "sandwich" else 1.0
+        scaled = resid / spreads
         if vcov == "sandwich":
-            window = Window.between_quantiles(resid, repeats, q, width, kernel, basis)
+            window = Window.between_quantiles(scaled, repeats, q, width, kernel, basis)
+        kernels = window.densities(scaled) / spreads
         root = np.full((len(dense.x),) * 2, np.nan)
         if not np.isnan(window.radius):
-            weights = times(loss_weights(dense), window.densities(resid))
-            inside = np.flatnonzero(weights)
-            root = root_of(dense.x.take(inside, axis=1), weights[inside])
-        return cls(q, resid, bandwidth, sparsity, window, basis, root)
+            weights, used = times(loss_weights(dense), kernels), np.flatnonzero(kernels)
+            root = root_of(dense.x.take(used, axis=1), weights[used])
+        return cls(
+            q, resid, bandwidth, sparsity, window, window.holds(scaled), kernels, basis, root
+        )
 
     @property
     def bread(self) -> Array:
@@ -157,7 +170,7 @@ class CheckScores(Scores):
         signs = []
         for q, window, line in zip(self.levels, self.windows, resid, strict=True):
             # By default a row on the fit counts in the thinner tail, which may have no other row.
-            side = -1 if q > 0.5 and window.on_fit is not None else 1
+            side = -1 if q > 0.5 and window.on_fit < 1 else 1
             signs.append(np.where(line > side * _ON_THE_FIT * window.radius, q, q - 1))
         return np.asarray(times(block.rows.weights, np.array(signs)))
 

@@ -4,7 +4,8 @@ Each row gets a kernel weight k(r), whose expectation is about that row's own de
 a width b on the scale of probabilities, and the kernel is laid over a window of residuals:
 
 - By default, from their quantile q − b to their quantile q + b. It follows skewed and heavy tails,
-  where a window around zero would reach into the bulk and overstate the density.
+  where a symmetric window would reach into the bulk and overstate the density. The residuals are
+  first divided by a rough estimate of each row's spread, so that the window suits every row.
 - In statsmodels, which follows Stata's ``qreg``, from −h to h, where
   h = min(sd(y), IQR(r) / 1.34) (Φ⁻¹(q + b) − Φ⁻¹(q − b)).
 
@@ -19,8 +20,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from regformula.data.values import Array
+from regformula.data.values import Array, quotient
 from regformula.design.block import times
+from regformula.numerics.dense import Dense
 from regformula.numerics.order_statistics import quantile
 
 # The interquartile range of the standard normal, as Stata rounds it.
@@ -30,6 +32,10 @@ _Z = float(special.ndtri(0.975))
 # A fit passes through as many rows as it has columns, whatever the density. Those count this much:
 # little, but enough for every level to have some density.
 _BASIS_WEIGHT = 0.25
+# Residuals are capped at this quantile of their sizes, so that outliers do not set the spread.
+_CAPPED_AT = 0.9
+# No row's spread is taken to differ from the mean spread by more than this factor.
+_MOST_SPREAD = 4.0
 # The relative error of a residual.
 _ROUNDING = 1e-9
 
@@ -88,21 +94,29 @@ def bandwidth_of(
     return float(min(deviation, spread / _NORMAL_IQR) * reach) or np.nan
 
 
+def relative_spreads(dense: Dense, resid: Array) -> Array:
+    """Return each row's spread over the mean one, from least squares on the residuals' sizes."""
+    rows, root, sizes = dense.rows, dense.factors.root, np.abs(resid)
+    sizes = np.minimum(sizes, quantile(sizes, _CAPPED_AT, rows.repeats))
+    fitted = np.dot(root @ root.T @ np.dot(dense.x, times(rows.weights, sizes)), dense.x)
+    mean = np.average(sizes, weights=rows.weights)
+    return np.clip(fitted / mean, 1 / _MOST_SPREAD, _MOST_SPREAD) if mean else np.ones(len(resid))
+
+
 @dataclass(frozen=True)
 class Window:
-    """The residuals from ``low`` to ``high``, under a kernel.
+    """The residuals from ``low`` to ``high``, under a kernel whose peak is at zero.
 
     Attributes
     ----------
-    on_fit : float, optional
-        The weight of a row whose residual is zero, beside the mean weight in the window. Without
-        it such a row is like any other.
+    on_fit : float
+        What multiplies the weight of a row whose residual is zero.
     """
 
     low: float
     high: float
     kernel: str
-    on_fit: float | None = None
+    on_fit: float = 1.0
 
     @classmethod
     def between_quantiles(
@@ -130,9 +144,9 @@ class Window:
 
     def densities(self, resid: Array) -> Array:
         """Return each row's k(r)."""
-        weights = KERNELS[self.kernel]((resid - self.low) / self.radius - 1)
-        if self.on_fit is not None:
-            weights[resid == 0] = self.on_fit / 2
+        reach = np.where(resid > 0, self.high, -self.low)
+        weights = KERNELS[self.kernel](quotient(resid, reach, 0.0)) * (reach > 0)
+        weights[resid == 0] = self.on_fit * KERNELS[self.kernel](np.zeros(1))
         return np.asarray(weights / self.radius)
 
     def sparsity(self, resid: Array, repeats: Array | None, nobs: float) -> float:

@@ -47,8 +47,8 @@ _THIN = (
     "nearer to 0.5"
 )
 _TIED = (
-    "the response has too few distinct values near the quantile to have a density. Use "
-    'cov_type="bootstrap", or a model such as rf.ordinal or rf.poisson'
+    "the response has too few distinct values near the quantile to have a density. Use a model "
+    "for such a response, such as rf.ordinal or rf.poisson"
 )
 
 
@@ -114,7 +114,7 @@ class DensityDegrees(BreadDegrees):
             on_fit, ties = density.resid == 0, np.eye(len(root))
             if _chance_of_a_tie(dense, density) <= _MOST_ALIKE:
                 ties = gram(root.T @ dense.x[:, on_fit], weights[on_fit] * (1 - density.basis))
-            in_window = weights * density.window.densities(density.resid)
+            in_window = weights * density.kernels
             window = density.bread_root, _leverages(dense, density.bread_root, in_window)
             supports.append(Support(density.q, root, leverage, ties, *window))
         reasons = []
@@ -169,7 +169,7 @@ def _leverages(dense: Dense, root: Array, weights: Array) -> Array:
 
 def _chance_of_a_tie(dense: Dense, density: Density) -> float:
     """Return how often two observations in the window have the same response."""
-    inside, frequencies = density.window.holds(density.resid), dense.rows.frequencies
+    inside, frequencies = density.inside, dense.rows.frequencies
     codes = np.unique(dense.y[inside], return_inverse=True)[1]
     counts = np.bincount(codes, None if frequencies is None else frequencies[inside]).astype(float)
     pairs = counts.sum() * (counts.sum() - 1)
