@@ -18,8 +18,10 @@ from regformula.core.fit import Fit
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.values import Array
 from regformula.design.design import Design
+from regformula.design.needs import Needs
 from regformula.design.rows import InMemory
 from regformula.errors import ConvergenceError, DataError, Error, SeparationError, count, listing
+from regformula.formula.terms import Formula
 from regformula.numerics.deviance import GlmLikelihood
 from regformula.numerics.factorization import factorize
 from regformula.numerics.families import family_of
@@ -36,6 +38,8 @@ _ARGUMENTS = {"weights": ("var_weights", "weights"), "offset": ("offset",)}
 _THROUGH_KWARGS = frozenset("cov_type cov_kwds use_t tol gtol atol rtol tol_criterion".split())
 # Options that have a value for each parameter, or for none, however long they are.
 _NOT_BY_ROW = ("start_params", "alpha")
+# The families with no free dispersion. The backend takes a binomial response as one column.
+_COUNT_FAMILIES = ("Binomial", "Poisson", "NegativeBinomial")
 _SANDWICHES = ("HC0", "HC1", "HC2", "HC3")
 # Predictions agree within the first share of themselves, or the second of the largest.
 _SAME_MEAN, _NEAR_ZERO = 1e-7, 1e-10
@@ -77,6 +81,11 @@ class Statsmodels:
         }
         is_least_squares = cls.__name__ in ("OLS", "WLS")
         self.supports = frozenset([*self.arguments, *(_SANDWICHES if is_least_squares else ())])
+
+    def needs(self, formula: Formula) -> Needs:
+        """Say whether a GLM's response is counts, on which the meaning of ``weights=`` depends."""
+        family = type(self.model_options.get("family")).__name__
+        return Needs(formula, "counts" if family in _COUNT_FAMILIES else "numbers")
 
     def _check_known(self, options: Mapping[str, Any]) -> None:
         from statsmodels.base.model import GenericLikelihoodModel

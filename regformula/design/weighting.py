@@ -68,7 +68,8 @@ def _check_are_sampling_weights(request: Request, binding: Binding, weights: Inp
             f"The weights ({weights.label}) are whole numbers, which for this response may mean "
             "two things, with very different standard errors. If each row stands for that many "
             "observed cases, give them as freq_weights=. If they are a survey's weights or "
-            "inverse probabilities, give them as sampling_weights=."
+            "inverse probabilities, give them as sampling_weights=. var_weights= takes them as "
+            "inverse variances, as statsmodels does."
         )
 
 

@@ -92,6 +92,12 @@ def test_whole_weights_are_refused_with_both_ways_out(sample, name):
         model(name, sample, weights="w")
 
 
+def test_statsmodels_glm_refuses_whole_weights_too(sample):
+    estimator = rf.Statsmodels(sm.GLM, family=sm.families.Binomial())
+    with pytest.raises(rf.DataError, match="whole numbers"):
+        rf.model("b ~ x", sample, estimator, weights="w")
+
+
 def test_the_meaning_of_weights_is_settled_on_all_fitted_rows(sample):
     data = sample.assign(w=sample.w + 0.5 * (sample.g == "c")).sort_values("g")
     expected = rf.logit("b ~ x", data, sampling_weights="w")
@@ -140,6 +146,7 @@ def test_nothing_rests_on_the_likelihood_of_a_sample(sample):
         lambda: made.fit(cov_type="nonrobust"),
         lambda: res.conf_int(method="profile"),
         lambda: res.compare_lr_test(smaller),
+        lambda: model("rlm", sample, sampling_weights="w").fit(cov="H2"),
         rf.ols("t ~ x", sample, sampling_weights="w").fit().boxcox,
         rf.polynomial("y ~ x", sample, degree="aic", sampling_weights="w").fit,
     ):

@@ -101,6 +101,8 @@ class Robust:
         A ``tol`` can only tighten the default, and every ``conv`` leads to the same solution.
         """
         choose("value for cov=", cov := str(cov).upper(), ["H1", "H2", "H3"])
+        if cov != "H1" and design.schema.inputs.sampling_weights:
+            raise Error(f"With sampling weights the errors are a sandwich. Leave out cov={cov!r}.")
         choose("value for conv=", conv, ["dev", "coefs", "weights", "sresid"])
         if start_scale is not None and not 0 < start_scale < np.inf:
             raise Error(f"start_scale must be a positive number, not {start_scale}.")
