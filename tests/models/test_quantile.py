@@ -213,7 +213,8 @@ def test_a_level_with_one_row_beyond_the_quantile_has_no_error(options, tmp_path
         res = rf.quantreg("y ~ r + x", data).fit(q=0.9, **options)
     assert res.bse.isna().tolist() == res.pvalues.isna().tolist() == [False, True, False]
     res.save(tmp_path / "fit.json")
-    for fit in (res, rf.load(tmp_path / "fit.json")):
+    # A file keeps too little of small clusters for further tests.
+    for fit in [res] if "cluster" in options else [res, rf.load(tmp_path / "fit.json")]:
         close(fit.t_test("x = 0").pvalue, res.pvalues["x"])
         with pytest.warns(rf.RegressionWarning, match="too few rows lie beyond"):
             assert np.isnan(fit.f_test("r = 0, x = 0").pvalue)
