@@ -30,7 +30,8 @@ def accepts(p_value):
 
 def ends_of(table):
     """Return the intervals of a table with broom's columns."""
-    return np.column_stack([table["conf_low"], table["conf_high"]])
+    low = table.columns.get_loc("conf_low")
+    return table.to_numpy()[:, low : low + 2].astype(float)
 
 
 def _by_outcome(labels, ends, truths):

@@ -22,9 +22,11 @@ BATCH = 100
 # A cell gets at least this many draws.
 FEWEST_DRAWS = 200
 # It gets no more than this many.
-MOST_DRAWS = 2000
-# It stops sooner once it is this many standard errors from the floor.
-CLEAR = 1.3
+MOST_DRAWS = 1000
+# It stops sooner once it is this many standard errors above the floor.
+CLEARLY_ABOVE = 0.8
+# Or this many below. That is more, since the worst of several quantities errs on the low side.
+CLEARLY_BELOW = 3
 # A quantity with fewer answers than this has no coverage to speak of.
 FEWEST_ANSWERS = 30
 # How statsmodels fails on degenerate data.
@@ -51,7 +53,8 @@ class Coverage(NamedTuple):
     def is_clear(self):
         if self.share is None:
             return True
-        return abs(self.share - FLOOR) > CLEAR * np.sqrt(FLOOR * (1 - FLOOR) / self.answers)
+        z = (self.share - FLOOR) / np.sqrt(FLOOR * (1 - FLOOR) / self.answers)
+        return z > CLEARLY_ABOVE or z < -CLEARLY_BELOW
 
 
 class Tally:

@@ -36,7 +36,7 @@ def curves(hazard):
 
 def ph_reg(data, X, cov_kwds=None, **_):
     model = sm.PHReg(data["time"].to_numpy(), X[:, 1:], data["event"].to_numpy())
-    return model.fit(**cov_kwds or {})
+    return model.fit(start_params=list(terms().values()), **cov_kwds or {})
 
 
 COX = Model(
