@@ -16,6 +16,7 @@ from regformula.data.values import to_pandas
 from regformula.design.uses import columns_by_use
 from regformula.errors import DataError, closest
 from regformula.expressions.levels import plain_text
+from regformula.inference.prediction import parts_read
 from regformula.interface.result import Result, fit_of
 
 # What a spreadsheet would run as a formula, unless it is a number such as -1.5.
@@ -29,7 +30,7 @@ def scored(
     """Return the columns to keep, by default all, and then the predictions."""
     source = open_source(data, result.model.formula)
     kept = _read(source, [], source.names if keep is None else keep)
-    features = _features(result, source, groups)
+    features = _features(result, source, which, groups)
     predicted = pd.DataFrame(result.predict(features, which, groups=groups, unseen=unseen))
     outcomes = fit_of(result).predictor(which).outcomes
     names = [f"prediction[{outcome}]" for outcome in outcomes] or ["prediction"]
@@ -38,11 +39,12 @@ def scored(
     return pd.concat([kept, predicted.set_axis(names, axis=1)], axis=1)
 
 
-def _features(result: Result, source: Source, groups: bool) -> pd.DataFrame:
+def _features(result: Result, source: Source, which: str, groups: bool) -> pd.DataFrame:
     """Read the columns that predictions need, each as labels or numbers as the fit did."""
     fit = fit_of(result)
     effects, panel = fit.find(GroupEffects), fit.schema.inputs.panel
-    inputs = fit.schema.inputs.for_prediction(effects.inputs if effects and groups else ())
+    also = [*parts_read(fit, which), *(effects.inputs if effects and groups else ())]
+    inputs = fit.schema.inputs.for_prediction(also)
     grouping = [*inputs.absorbed, *inputs.groups.values()]
     nodes = [item.node for item in inputs.all if item not in grouping]
     label_nodes = [item.node for item in grouping]

@@ -17,10 +17,11 @@ from regformula.errors import Error, choose, listing
 from regformula.expressions.levels import recode
 from regformula.inference.averaging import AtAverage, Averager
 from regformula.inference.block_sums import Shares, is_linear
+from regformula.inference.dropped_rows import with_dropped_rows
 from regformula.inference.estimability import inferred
 from regformula.inference.grid import FittedData
 from regformula.inference.moves import Scenario
-from regformula.inference.slopes import Effects, Rules, in_focus, shown_columns
+from regformula.inference.slopes import Effects, Rules, in_focus, shown_columns, usual_prediction
 
 _PLACES = {
     "overall": "Averaged over the fitted rows",
@@ -41,15 +42,17 @@ def marginal_effects(
     is_elasticity = method.endswith("ex")
     if is_elasticity and (dummy or count):
         raise Error(f'method="{method}" does not go with dummy= or count=. Use "dydx" or "eydx".')
-    data = FittedData(fit, "A marginal effect")
+    is_relative = method.startswith("ey")
+    predictor = _Logarithm(fit.predictor()) if is_relative else fit.predictor(usual_prediction(fit))
+    whole = fit if at in ("mean", "all") else with_dropped_rows(fit, predictor)
+    data = FittedData(whole, "A marginal effect")
     given = _given_values(data, atexog)
     scenario = Scenario(data, _typical_values(data, at, is_elasticity) | given)
-    predictor = _Logarithm(fit.predictor()) if method.startswith("ey") else fit.predictor()
     size = data.rows.size
     shares = (
         Shares(np.ones(size), np.arange(size), size) if at == "all" else data.shares([], None)[0]
     )
-    averager = (AtAverage if at == "mean" else Averager)(fit, predictor, scenario.rows, shares)
+    averager = (AtAverage if at == "mean" else Averager)(whole, predictor, scenario.rows, shares)
     rules = Rules("difference", "0/1" if dummy else "none", count, is_elasticity)
     names, (found, *_) = Effects(scenario, averager, rules).of(shown_columns(data))
     each = shares.groups * max(len(predictor.outcomes), 1)

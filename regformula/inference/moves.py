@@ -91,11 +91,14 @@ class Scenario:
         return self._to_columns({name: _with_numbers(column, as_float(column) + amount)})
 
     def _to_columns(self, columns: Mapping[str, Value]) -> Move:
+        if strata := self.data.stratifying.intersection(columns):
+            raise DataError(
+                f"The model is stratified by {min(strata)}, so it has no estimate of its effect. "
+                f"For the effects of other columns within its levels, use by={min(strata)!r}."
+            )
         chunk = Chunk({**self.chunk.columns, **columns}, self.chunk.size)
         readers = {item for name in columns for item in self.data.readers[name]}
         move = self._moved(self.rows, chunk, readers)[1]
-        if not self.data.stratifying.isdisjoint(columns):
-            return _undetermined(move)
         return self._unless_absorbed(move, [self.data.chunk.columns[name] for name in columns])
 
     def _unless_absorbed(self, move: Move, fitted: list[Value]) -> Move:
@@ -105,7 +108,9 @@ class Scenario:
         """
         if move.rows is None or not move.rows.cells or move.changes_cells:
             return move
-        return _undetermined(move) if any(map(self.data.is_absorbed, fitted)) else move
+        if not any(map(self.data.is_absorbed, fitted)):
+            return move
+        return replace(move, rows=replace(move.rows, offset=np.full(move.rows.size, np.nan)))
 
     def to_level(self, steps: Collection[Step], row: int) -> Move:
         """Return the move that gives some steps, in every row, the values that they have in one."""
@@ -284,12 +289,6 @@ class Scenario:
                 for node in differentiator.steps(item.node):
                     found.setdefault(node, Step(spell_node(node), node, evaluate(node, data.chunk)))
         return list(found.values())
-
-
-def _undetermined(move: Move) -> Move:
-    """Return the move with NaN for its predictions."""
-    rows = move.rows and replace(move.rows, offset=np.full(move.rows.size, np.nan))
-    return replace(move, rows=rows)
 
 
 def _like_fitted(item: Input, value: Factor, data: FittedData) -> Factor:

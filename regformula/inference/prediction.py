@@ -91,6 +91,20 @@ class Points:
         return predictor.at_limits(eta, fit.working, stack)
 
 
+def parts_read(fit: Fit, which: str) -> list[str]:
+    """Return the further parts of the formula that a prediction depends on.
+
+    It depends on a linear predictor if NaN there makes it NaN. New rows need no other parts.
+    """
+    predictors = fit.working.predictors
+    if not any(predictor.part for predictor in predictors):
+        return []
+    with np.errstate(all="ignore"):
+        probes = np.where(np.eye(len(predictors), dtype=bool), np.nan, 0.0)
+        is_read = np.isnan(fit.predictor(which).index(probes)).any(axis=0)
+    return [p.part for p, read in zip(predictors, is_read, strict=True) if read and p.part]
+
+
 def _points(
     fit: Fit,
     data: Any,
@@ -164,7 +178,8 @@ def predict(
     if not isinstance(groups, (bool, np.bool_)):
         raise Error("groups= is True or False. The new rows' groups are among their columns.")
     outcomes, effects = fit.predictor(which).outcomes, group_effects(fit) if groups else None
-    points, index = _points(fit, data, arrays, effects.inputs if effects else (), unseen)
+    also = [*parts_read(fit, which), *(effects.inputs if effects else ())]
+    points, index = _points(fit, data, arrays, also, unseen)
     values = _values(fit, points, which, effects)
     if effects and points.is_new:
         _warn_of_new_groups(points)
@@ -235,7 +250,7 @@ class Prediction:
         if fit.working.main.absorbed:
             raise Error("Intervals need the errors of the absorbed effects. Use predict(), or C().")
         self._fit, self._which, self._predictor = fit, which, fit.predictor(which)
-        points, self._index = _points(fit, data, arrays)
+        points, self._index = _points(fit, data, arrays, parts_read(fit, which))
         self._on_link_scale = self._estimate(points)
         self._weights: Array | float = 1.0
         if weights is None and data is None and fit.schema.inputs.weights:
@@ -262,7 +277,12 @@ class Prediction:
                 values, gradients = predictor.index(eta), predictor.index_gradient(eta)
                 lost = _at_limits(fit, predictor, values)
             for value, gradient, is_lost in zip(values, gradients, lost, strict=True):
-                found = fit.infer(value, stack.dense(gradient).T)
+                columns = stack.dense(gradient)
+                for span, weights in zip(stack.spans, gradient, strict=True):
+                    if not weights.any():
+                        # The columns of an equation that is not read may be unknown.
+                        columns[span] = 0
+                found = fit.infer(value, columns.T)
                 errors = np.where(is_lost, np.nan, found.errors)
                 df = np.broadcast_to(found.df if found.use_t else np.inf, block.size)
                 rows += [value, errors, df]

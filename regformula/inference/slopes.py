@@ -6,6 +6,7 @@ What counts as the change depends on the column:
 - Numbers with two values: the higher against the lower.
 - Other numbers: the derivative, with any steps held fixed.
 - Numbers that enter only through steps: each step is treated as if it were the column.
+- Whatever the user asks for: a rise by some amount, or a change from one value to another.
 
 Averages are over the observations, and errors are by the delta method, as in the R package
 marginaleffects (Arel-Bundock, Greifer and Heiss 2024, Journal of Statistical Software 111(9)).
@@ -14,9 +15,11 @@ marginaleffects (Arel-Bundock, Greifer and Heiss 2024, Journal of Statistical So
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,20 +30,23 @@ from regformula.core.capabilities import Focus
 from regformula.core.fit import Fit
 from regformula.core.quantities import Quantities
 from regformula.data.values import Array, Factor, as_float
-from regformula.errors import DataError, choose
+from regformula.errors import DataError, choose, count
 from regformula.expressions.derivatives import is_two_valued
 from regformula.expressions.nodes import Column
 from regformula.formula.terms import term_label
 from regformula.inference.annotated import annotated, outcomes_of, scale_of
 from regformula.inference.averaging import Averager, through
+from regformula.inference.back_transform import BackTransform, for_ratios
 from regformula.inference.block_sums import is_linear
 from regformula.inference.coefficients import exponentiated
+from regformula.inference.dropped_rows import with_dropped_rows
 from regformula.inference.equations import Move, equations_of
 from regformula.inference.estimability import Estimability, inferred
 from regformula.inference.grid import FittedData, as_list, combinations
 from regformula.inference.linearised import Linearised
 from regformula.inference.moves import Scenario, typical_change
 from regformula.inference.skewed import SkewedDifferences, SkewedProducts, range_link, skew_note
+from regformula.inference.survival import ProportionalHazards
 from regformula.numerics.links import Link
 
 _COMPARISONS = {"difference": "changes", "ratio": "ratios", "odds_ratio": "odds ratios"}
@@ -60,12 +66,18 @@ class Rules:
         Whether whole numbers that are not negative get half the change from one less to one more.
     is_elasticity : bool
         Whether derivatives are in the logarithm of the column.
+    changes : mapping
+        For some columns, the amount that they rise by, or the two values that they change between.
+    back : BackTransform, optional
+        What to apply to averages before their ratio is taken.
     """
 
     comparison: str = "difference"
     two_values: str = "any"
     counts: bool = False
     is_elasticity: bool = False
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    back: BackTransform | None = None
 
 
 class _Constant(NamedTuple):
@@ -153,7 +165,9 @@ class Effects:
     def _effects(self, name: str) -> Iterator[_Effect]:
         scenario, data, rules = self.scenario, self.scenario.data, self.rules
         atom = scenario.lone_atom(name)
-        if atom is None and data.is_factor(name):
+        if name in rules.changes:
+            yield self._as_asked(name, rules.changes[name])
+        elif atom is None and data.is_factor(name):
             levels = data.levels(name, reference_first=True)
             moves = [partial(scenario.to_values, {name: level}) for level in levels]
             yield _Effect([f"{name}[T.{level}]" for level in levels[1:]], _Changes([*moves]))
@@ -166,8 +180,7 @@ class Effects:
         elif atom is None and not scenario.fitted.varies_smoothly(name):
             yield from self._effects_of_steps(name)
         elif rules.comparison != "difference":
-            self.notes.append(f"{name} rises by 1.")
-            yield _Effect([name], _Changes([Move, partial(scenario.by_amount, name, 1)]))
+            yield self._rising(name, 1)
         elif rules.counts and _is_count(as_float(data.chunk.columns[name])):
             moves = [partial(scenario.by_amount, name, amount) for amount in (-1, 1)]
             yield _Effect([name], _Changes([*moves], width=2))
@@ -176,6 +189,31 @@ class Effects:
         else:
             move = partial(scenario.derivative, Column(name), rules.is_elasticity)
             yield _Effect([name], _Derivative(move))
+
+    def _as_asked(self, name: str, change: Any) -> _Effect:
+        """Return the effect of a rise by an amount, or of a change between two values."""
+        scenario = self.scenario
+        if pd.api.types.is_list_like(change, allow_sets=False) and not isinstance(change, Mapping):
+            if len(values := list(change)) != 2:
+                raise DataError(f"{name} needs two values, from and to, not {len(values)}.")
+            if name in scenario.setting:
+                raise DataError(f"{name} changes between two values, so at= cannot set it too.")
+            self.notes.append(f"{name} changes from {values[0]} to {values[1]}.")
+            moves = [partial(scenario.to_values, {name: value}) for value in values]
+            return _Effect([name], _Changes([*moves]))
+        if scenario.data.is_factor(name):
+            example = {name: scenario.data.levels(name)[:2]}
+            raise DataError(f"{name} is labels, so give two of them, as in slopes({example}).")
+        if isinstance(change, bool) or not (isinstance(change, Real) and math.isfinite(change)):
+            raise DataError(
+                f"The change of {name} must be a number or two values, as in {{{name!r}: 10}} or "
+                f"{{{name!r}: [100, 150]}}, not {change!r}."
+            )
+        return self._rising(name, float(change))
+
+    def _rising(self, name: str, amount: float) -> _Effect:
+        self.notes.append(f"{name} {'falls' if amount < 0 else 'rises'} by {abs(amount):.10g}.")
+        return _Effect([name], _Changes([Move, partial(self.scenario.by_amount, name, amount)]))
 
     def _gets_change(self, name: str, atom: int | None) -> bool:
         data, wanted = self.scenario.data, self.rules.two_values
@@ -251,9 +289,12 @@ class Effects:
 
     def _on_scale(self, mean: Linearised) -> Linearised:
         """Return averages on the scale where the comparison is a difference."""
-        comparison, p = self.rules.comparison, mean.values
+        comparison, back = self.rules.comparison, self.rules.back
         if comparison == "difference":
             return mean
+        if back:
+            mean = mean.mapped(back.inverse(mean.values), back.slope(mean.values))
+        p = mean.values
         if (p < 0).any() or (comparison == "odds_ratio" and (p > 1).any()):
             needed = "positive means" if comparison == "ratio" else "probabilities"
             raise DataError(
@@ -272,26 +313,30 @@ def _is_count(x: Array) -> bool:
 
 def slopes(
     fit: Fit,
-    variable: str | Sequence[str] | None,
+    variable: str | Sequence[str] | Mapping[str, Any] | None,
     at: Mapping[str, Any] | None,
     by: str | Sequence[str] | None,
     alpha: float,
     comparison: str = "difference",
     weights: str | ArrayLike | None = None,
-    which: str = "mean",
+    which: str | None = None,
     interval: str = "auto",
 ) -> pd.DataFrame:
     """Return average slopes and comparisons as a table."""
     choose("comparison", comparison, _COMPARISONS)
-    data, predictor = FittedData(fit, "An average slope"), fit.predictor(which)
+    which = usual_prediction(fit) if which is None else which
+    predictor = fit.predictor(which)
+    data = FittedData(with_dropped_rows(fit, predictor), "An average slope")
+    back = None if comparison == "difference" else for_ratios(fit, which)
+    rules = Rules(comparison, changes=_changes_by_column(data, variable), back=back)
     shares, groups = data.shares(as_list(by), weights)
     names = [data.find(name) for name in as_list(variable)] or shown_columns(data)
     cells = [group | outcome for group in groups for outcome in outcomes_of(fit, which)]
     labels, settings, parts, notes = list[str](), [], [], list[str]()
     for setting in combinations(data.options(at)):
         scenario = Scenario(data, setting)
-        averager = Averager(fit, predictor, scenario.rows, shares)
-        named, part = Effects(scenario, averager, Rules(comparison), notes).of(names)
+        averager = Averager(data.fit, predictor, scenario.rows, shares)
+        named, part = Effects(scenario, averager, rules, notes).of(names)
         labels += [label for label in named for _ in cells]
         settings += [setting | cell for _ in named for cell in cells]
         parts.append(part)
@@ -309,9 +354,33 @@ def slopes(
     else:
         table = exponentiated(table)
         what = _COMPARISONS[comparison].capitalize()
-        notes.insert(0, f"{what} of {weighted}averages over the rows of {scale}.")
+        if back:
+            scale = back.scale
+            notes.insert(0, f"{what} of {scale}, {weighted}over the rows.")
+        else:
+            notes.insert(0, f"{what} of {weighted}averages over the rows of {scale}.")
         notes.append("Tests and intervals are on the log scale.")
+    if dropped := data.rows.size - fit.design.table.tally.rows:
+        notes.append(f"The averages include the {count(dropped, 'row')} that the fit dropped.")
     return annotated(table, quantities, settings, list(dict.fromkeys(notes)), scale)
+
+
+def usual_prediction(fit: Fit) -> str:
+    """Return the prediction whose slopes are given by default.
+
+    A hazard is known only up to a factor that depends on how the columns are coded. Differences of
+    its logarithm do not.
+    """
+    return "linear" if fit.find(ProportionalHazards) else "mean"
+
+
+def _changes_by_column(data: FittedData, variable: object) -> dict[str, Any]:
+    if not isinstance(variable, Mapping):
+        return {}
+    changes = {data.find(name): change for name, change in variable.items()}
+    if not changes or len(changes) < len(variable):
+        raise DataError('Give one change for each column, as in slopes({"age": 10}).')
+    return changes
 
 
 def _allow_for_skew(
@@ -342,7 +411,7 @@ def shown_columns(data: FittedData) -> list[str]:
     """Return the columns that the terms use: only those of the focal terms, if there are such."""
     focus, layout = data.fit.find(Focus), data.fit.design.layout
     if focus is None:
-        return data.names
+        return [name for name in data.names if name not in data.stratifying]
     wanted: set[str] = set()
     for term in data.schema.formula.terms:
         own_labels = [term_label(term), *(layout.names[i] for i in layout.spans[term_label(term)])]

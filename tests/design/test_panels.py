@@ -189,3 +189,23 @@ def test_errors_match_statsmodels(name, given):
 def test_refusals(states, formula, panel, cov_type, message):
     with pytest.raises(rf.Error, match=message):
         rf.ols(formula, states, panel=panel).fit(cov_type=cov_type)
+
+
+@pytest.mark.parametrize(
+    ("spelt", "plain", "name", "column"),
+    [
+        ("l(x, 0:1) + I(x**2)", "x + before + I(x**2)", "x", "x"),
+        ("l(x, 0:1) + I(x**2)", "x + before + I(x**2)", "l(x, 0)", "x"),
+        ("l(x) + z + l(x, 1):z", "before * z", "l(x)", "before"),
+        ("l(x, k=1) + z + f(x, -1):z", "before * z", "f(x, -1)", "before"),
+    ],
+)
+def test_a_lag_is_one_variable_however_it_is_spelt(spelt, plain, name, column):
+    d = pd.DataFrame(np.random.default_rng(0).normal(2, size=(160, 3)), columns=list("xyz"))
+    d["unit"], d["t"] = np.divmod(d.index, 8)
+    d["before"] = d.groupby("unit").x.shift()
+    ours = rf.ols(f"y ~ {spelt}", d, panel=("unit", "t")).fit()
+    stored = rf.ols(f"y ~ {plain}", d).fit()
+    close(ours.slopes(name), stored.slopes(column))
+    close(ours.anova()["F"], stored.anova()["F"])
+    close(ours.predict(d), stored.predict(d))

@@ -9,6 +9,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from scipy import stats
 from scipy.linalg import null_space
+from statsmodels.stats.anova import anova_lm
 from support import close, reference
 
 import regformula as rf
@@ -149,3 +150,40 @@ def test_type_3_does_not_depend_on_the_labels_of_nested_levels(terms):
     )
     table = rf.ols(f"y ~ {terms}", data.assign(b=data.a + data.b)).fit().anova(3)
     close(np.sort(table["sum_sq"]), np.sort(expected["sum_sq"]), 1e-8)
+
+
+@pytest.fixture(scope="module")
+def slopes_by_level():
+    random = np.random.default_rng(0)
+    d = pd.DataFrame({"x": random.normal(size=150), "f": random.choice(list("abc"), 150)})
+    d["on"], d["h"] = random.random(150) < 0.5, random.choice(list("uvw"), 150)
+    return d.assign(y=d.x * (d.f != "a") + random.normal(size=150))
+
+
+@pytest.mark.filterwarnings("ignore:Aliased")
+@pytest.mark.parametrize("kind", [2, 3])
+@pytest.mark.parametrize(
+    ("other", "terms"),
+    [
+        ("x", "f + i(f, x, ref='a')"),
+        ("x", "C(f) + i(f, x, ref='b')"),
+        ("x", "i(f, ref='c') + i(f, x)"),
+        ("I(x ** 2)", "f + i(f, x**2, ref='b')"),
+        ("h", "f + i(f, h, ref='b', ref2='v')"),
+    ],
+)
+def test_i_contains_its_variables(slopes_by_level, other, terms, kind):
+    coded = "C(h, Sum)" if other == "h" else other
+    theirs = anova_lm(smf.ols(f"y ~ {coded} * C(f, Sum)", slopes_by_level).fit(), typ=kind)["F"]
+    ours = rf.ols(f"y ~ {other} + {terms}", slopes_by_level).fit().anova(type=kind)["F"]
+    close(ours.iloc[-4:-1], theirs[[coded, "C(f, Sum)", f"{coded}:C(f, Sum)"]])
+
+
+def test_i_contains_a_multiplier_that_is_true_or_false(slopes_by_level):
+    theirs = anova_lm(smf.ols("y ~ on * f", slopes_by_level).fit(), typ=2)["F"]
+    close(rf.ols("y ~ on + f + i(f, on, ref='b')", slopes_by_level).fit().anova()["F"], theirs)
+
+
+def test_step_keeps_what_i_contains(slopes_by_level):
+    res = rf.ols("y ~ x + f + i(f, x, ref='a')", slopes_by_level).fit()
+    assert res.step().params.index.equals(res.params.index)

@@ -8,11 +8,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from support import close
+from scipy.special import expit
+from support import close, reference
 
 import regformula as rf
 
 R = json.loads((Path(__file__).parents[1] / "reference" / "effects.json").read_text())
+CHANGES = reference("changes")
+QUIET = pytest.mark.filterwarnings("ignore::regformula.errors.RegressionWarning")
 EFFECT = ["estimate", "std_error"]
 RATIO = ["estimate", "conf_low", "conf_high"]
 MEAN = ["estimate", "std_error", "conf_low", "conf_high", "p_value"]
@@ -179,3 +182,136 @@ def test_tables_say_what_they_hold(data):
 def test_options_that_cannot_hold_are_refused(data, method, options, message):
     with pytest.raises(rf.Error, match=message):
         getattr(rf.ols("y ~ g + x", data).fit(), method)("g", **options)
+
+
+@pytest.mark.parametrize(
+    ("case", "change", "by"),
+    [
+        ("rise", {"z": 0.5}, None),
+        ("between", {"x": [-0.5, 1]}, "h"),
+        ("labels", {"g": ("b", "c")}, None),
+    ],
+)
+def test_chosen_changes_are_those_of_marginaleffects(data, case, change, by):
+    close(rf.logit(LOGIT, data).fit().slopes(change, by=by)[EFFECT], CHANGES[case], 1e-6)
+
+
+def test_a_chosen_change_as_a_ratio(data):
+    table = rf.logit(LOGIT, data).fit().slopes({"z": 0.5}, comparison="ratio")
+    close(table.estimate, CHANGES["ratio"], 1e-8)
+    assert "z rises by 0.5." in table.notes
+
+
+@pytest.mark.parametrize(
+    ("change", "at", "message"),
+    [
+        ({"x": [1, 2, 3]}, None, "two values"),
+        ({"x": "sd"}, None, "must be a number"),
+        ({"x": np.nan}, None, "must be a number"),
+        ({"x": [0, np.nan]}, None, "missing"),
+        ({"g": 1}, None, "is labels"),
+        ({"g": ["a", "q"]}, None, "no level"),
+        ({"x": [0, 1]}, {"x": 2}, "cannot set it"),
+        ({}, None, "one change"),
+    ],
+)
+def test_a_change_that_cannot_be_used_is_refused(data, change, at, message):
+    with pytest.raises(rf.Error, match=message):
+        rf.logit(LOGIT, data).fit().slopes(change, at)
+
+
+@pytest.mark.parametrize("response", ["log(v)", "np.log10(v * 1000)", "log1p(v)", "sqrt(v)"])
+def test_a_ratio_is_of_the_response_before_its_transformation(response):
+    d = pd.DataFrame({"h": [0, 0, 1, 1], "v": np.array([50, 50, 100, 100]) + [1e-4, -1e-4] * 2})
+    close(rf.ols(f"{response} ~ h", d).fit().slopes("h", comparison="ratio").estimate, [2], 1e-8)
+
+
+def test_a_ratio_of_a_logged_response_is_the_exponentiated_coefficient(data):
+    theirs = smf.ols("np.log(y) ~ tr + x", data).fit()
+    table = rf.ols("log(y) ~ tr + x", data).fit().slopes(comparison="ratio")
+    close(table[RATIO], np.exp(np.column_stack([theirs.params, theirs.conf_int()]))[1:])
+
+
+@pytest.mark.parametrize("response", ["scale(y)", "I(1 / y)", "I(100 * log(y))", "I(y**2)"])
+def test_a_ratio_of_a_transformation_that_is_not_undone_is_refused(data, response):
+    with pytest.raises(rf.DataError, match="no ratio of the response"):
+        rf.ols(f"{response} ~ tr", data).fit().slopes("tr", comparison="ratio")
+
+
+@pytest.fixture(scope="module")
+def rare_events():
+    random = np.random.default_rng(0)
+    unit = np.append(np.repeat(np.arange(40), 6), [40, 41, 42])
+    d = pd.DataFrame({"unit": unit, "t": np.arange(243) % 6, "x": random.normal(size=243)})
+    d["g"], d["w"] = random.choice(list("ab"), 243), random.integers(1, 4, 243)
+    eta = -1.5 + d.x + 1.5 * random.normal(size=43)[unit]
+    d["b"], d["n"] = 1 * (random.random(243) < expit(eta)), random.poisson(np.exp(eta))
+    d["rare"], d["size"] = 1 * ((d.n == 0) & (d.index % 9 == 0)), unit % 7
+    d.loc[240:, "n"], d.loc[3, "x"] = [2, 0, 5], np.nan
+    return d
+
+
+@QUIET
+@pytest.mark.parametrize(
+    ("model", "formula", "options"),
+    [
+        (rf.logit, "b ~ x * g", {}),
+        (rf.probit, "b ~ x + I(x**2) + g", {"subset": "unit > 2"}),
+        (rf.logit, "b ~ x + g", {"freq_weights": "w"}),
+        (rf.poisson, "n ~ x + g + size", {"exposure": "w"}),
+        (rf.poisson, "n ~ x + g + rare", {}),
+    ],
+)
+def test_averages_count_dropped_levels_as_with_dummies(rare_events, model, formula, options):
+    absorbed = model(f"{formula} | unit + t", rare_events, **options).fit()
+    dummies = model(f"{formula} + C(unit) + C(t)", rare_events, **options).fit()
+    assert absorbed.nobs < dummies.nobs
+    for ask in (
+        lambda res: res.slopes(["x", "g"]).estimate,
+        lambda res: res.slopes({"x": 2}, by="g", comparison="ratio").estimate,
+        lambda res: res.slopes("x", at={"t": 2}, weights="size").estimate,
+        lambda res: res.means("g", over="rows").estimate,
+    ):
+        assert np.isfinite(ask(dummies)).all()
+        close(ask(absorbed), ask(dummies), 1e-6)
+    close(absorbed.get_margeff().margeff[0], dummies.slopes("x").estimate.item(), 1e-6)
+
+
+@QUIET
+def test_an_average_with_a_separated_level_has_an_error(data):
+    res = rf.logit("s ~ x + z + g", data.assign(s=data.b * (data.g != "a"))).fit()
+    close(res.means("x", {"x": [-0.5, 0.5]}, over="rows")[EFFECT], CHANGES["separated"], 1e-5)
+    # All rows are moved to the limit here, and no standard error describes that.
+    assert res.means("g", over="rows").std_error.isna().tolist() == [True, False, False]
+
+
+def test_cox_slopes_are_of_the_log_hazard_in_any_coding(data):
+    fits = [rf.coxph("Surv(y) ~ x + tr", d).fit() for d in (data, data.assign(tr=1 - data.tr))]
+    theirs = smf.phreg("y ~ x + tr", data, ties="efron").fit()
+    for res in fits:
+        close(res.slopes("x")[EFFECT], [[theirs.params[0], theirs.bse[0]]], 1e-6)
+        close(res.get_margeff().margeff[0], theirs.params[0], 1e-6)
+        close(res.slopes("x", comparison="ratio").estimate, np.exp(theirs.params[:1]), 1e-6)
+
+
+def test_cox_reference_has_no_test(data):
+    table = rf.coxph("Surv(y) ~ x + I(z + 2000) + g", data).fit().means("g")
+    assert table.loc["a", EFFECT].tolist() == [1, 0]
+    assert table.p_value.isna().tolist() == [True, False, False]
+
+
+def test_cox_factor_by_strata_has_contrasts(data):
+    res = rf.coxph("Surv(y) ~ g * strata(h)", data).fit()
+    close(np.column_stack([res.params, res.bse]), CHANGES["by_strata"], 1e-6)
+    assert res.predict(data).notna().all()
+    assert res.anova(type=3)["df"].tolist() == [2, 2]
+    b_in_u, _, more_in_v, _ = np.array(CHANGES["by_strata"])[:, 0]
+    close(res.slopes(by="h").estimate["g[T.b]"], [b_in_u, b_in_u + more_in_v], 1e-6)
+    with pytest.raises(rf.DataError, match="stratified by h"):
+        res.slopes("h")
+    close(rf.coxph("Surv(y) ~ g:strata(h)", data).fit().llf, res.llf)
+
+
+def test_odds_ratios_leave_thresholds_as_they_are(data):
+    res = rf.ordinal("k ~ x + tr", data).fit()
+    close(res.odds_ratios().estimate, [*np.exp(res.params[:2]), *res.params[2:]])

@@ -254,3 +254,25 @@ def test_partial(d):
     for ax, formula in ((before, "y ~ x"), (after, "y ~ x + z")):
         x, y = ax.lines[0].get_data()
         close(np.diff(y) / np.diff(x), [smf.ols(formula, d).fit().params["x"]])
+
+
+def test_an_event_study_marks_an_aliased_period():
+    d = pd.DataFrame({"unit": np.repeat(range(40), 10), "t": np.tile(range(10), 40)})
+    d["since"], d["y"] = d.t - 3 - d.unit % 4, np.random.default_rng(0).normal(size=400)
+    with pytest.warns(rf.RegressionWarning, match="since::6"):
+        res = rf.ols("y ~ i(since, ref=-1) | unit + t", d).fit()
+    (mark,) = res.plot("event").axes[0].texts
+    assert (mark.get_position()[0], mark.get_text()) == (6, "aliased: held at 0")
+
+
+def test_an_effect_with_a_separated_level_is_drawn_over_the_rows():
+    random = np.random.default_rng(0)
+    d = pd.DataFrame({"x": random.normal(size=300), "g": random.choice(list("abc"), 300)})
+    d["b"] = 1 * ((d.x + random.logistic(size=300) > 1) & (d.g != "a"))
+    with pytest.warns(rf.RegressionWarning, match="Separation"):
+        res = rf.logit("b ~ x + g", d).fit()
+    ax = res.plot("effect", "x").axes[0]
+    x, drawn = ax.lines[0].get_xydata()[-1]
+    np.testing.assert_allclose(drawn, res.predict(d.assign(x=x)).mean())
+    assert "over the fitted rows" in ax.get_title(loc="left")
+    assert ax.collections[0].get_paths()[0].vertices[:, 1].min() > 0

@@ -26,24 +26,25 @@ class EffectMethods:
 
     def slopes(
         self,
-        variable: str | Sequence[str] | None = None,
+        variable: str | Sequence[str] | Mapping[str, Any] | None = None,
         at: Mapping[str, Any] | None = None,
         by: str | Sequence[str] | None = None,
         alpha: float = 0.05,
         *,
         comparison: str = "difference",
         weights: str | ArrayLike | None = None,
-        which: str = "mean",
+        which: str | None = None,
         interval: str = "auto",
     ) -> pd.DataFrame:
         """Return what a change in a column does to the mean, averaged over the fitted rows.
 
         Parameters
         ----------
-        variable : str or list of str, optional
+        variable : str, list of str or dict, optional
             Columns of the data; by default all that the terms use. A factor gets each level's
             change from the reference, a column with two values the change from the lower to the
-            higher, and any other number its derivative.
+            higher, and any other number its derivative. A dict chooses the change: ``{"age": 10}``
+            raises each row's age by 10, and ``{"lwt": [100, 150]}`` goes from 100 to 150.
         at : dict, optional
             Columns to set in every row first, each to a value or to each of a list.
         by : str or list of str, optional
@@ -51,12 +52,13 @@ class EffectMethods:
         alpha : float
             0.05 gives 95% intervals.
         comparison : {"difference", "ratio", "odds_ratio"}
-            How two averages are compared. For a ratio, a number is raised by 1.
+            How two averages are compared. For a ratio, a number is raised by 1, and a response
+            such as ``log(y)`` is transformed back first.
         weights : str or array_like, optional
             Further weights for the average. Frequencies, trials and sampling weights always
             count, and count once even if they are given here again.
-        which : str
-            The prediction, as in `predict`.
+        which : str, optional
+            The prediction, as in `predict`. By default the mean, or a Cox model's log hazard.
         interval : {"auto", "wald"}
             By default, a change between imprecise probabilities or positive means is tested on the
             logit or log scale. "wald" always gives the symmetric interval of the delta method.

@@ -1,0 +1,57 @@
+"""Tukey's and Dunnett's adjustments, against SciPy's integrals and exact cases."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from support import close
+
+import regformula as rf
+from regformula.inference import largest_t
+
+
+def one_way(levels, size):
+    random = np.random.default_rng(0)
+    codes = np.append(np.arange(2 * levels) // 2, random.integers(0, levels, (size - 2) * levels))
+    x, noise = random.normal(size=(2, len(codes)))
+    return pd.DataFrame({"f": codes, "x": x, "y": noise + 2 * codes / levels})
+
+
+@pytest.mark.parametrize(("means", "df"), [(3, 1), (5, 2.5), (50, 450), (200, 12), (10, np.inf)])
+def test_the_tail_of_pairs_is_the_studentised_range(means, df):
+    t = np.array([0.3, 2, 3.3, 6])
+    expected = stats.studentized_range.sf(np.sqrt(2) * t, means, df)
+    close(largest_t.of_pairs(means).tail(t, df), expected, atol=1e-10)
+
+
+def test_the_far_tail_of_one_pair_is_that_of_t():
+    t = np.array([5, 8, 14])
+    close(largest_t.of_pairs(2).tail(t, 30), 2 * stats.t.sf(t, 30))
+
+
+def test_all_pairs_of_fifty_levels():
+    table = rf.ols("y ~ C(f)", one_way(50, 10)).fit().means("f", pairwise=True).iloc[::200]
+    distribution = stats.studentized_range(50, 450)
+    close(table.p_value, distribution.sf(np.sqrt(2) * table.statistic.abs()), atol=1e-10)
+    critical = (table.conf_high - table.estimate) / table.std_error
+    close(distribution.sf(np.sqrt(2) * critical.iloc[0]), 0.05, 1e-8)
+
+
+def test_two_hundred_independent_contrasts_follow_sidak():
+    z = np.array([2, 3, 4, 7])
+    expected = -np.expm1(200 * np.log1p(-2 * stats.norm.sf(z)))
+    close(largest_t.of_contrasts(np.eye(200)).tail(z, np.inf), expected, 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("levels", "formula"),
+    [(6, "y ~ C(f)"), (12, "y ~ C(f) + x"), (35, "y ~ C(f) + I(x + sin(f))")],
+)
+def test_dunnett_is_the_multivariate_t(levels, formula):
+    res = rf.ols(formula, one_way(levels, 12)).fit()
+    rows = res.means("f", contrasts="control").iloc[[1, -2]]
+    errors, cov = res.bse.to_numpy()[1:levels], res.cov_params().to_numpy()[1:levels, 1:levels]
+    joint = stats.multivariate_t(shape=cov / np.outer(errors, errors), df=res.df_resid, seed=1)
+    ends = np.outer(rows.statistic.abs(), np.ones(levels - 1))
+    expected = [1 - joint.cdf(end, lower_limit=-end, maxpts=50_000) for end in ends]
+    close(rows.p_value, expected, atol=5e-4)
