@@ -82,6 +82,8 @@ def means(
         f"Estimates of {back.scale}, {found.where}.",
         f"Averages, tests and intervals are on {scale}, and transformed back.",
     ]
+    if over == "grid" and np.isinf(quantities.values).any():
+        notes.append('One separated cell takes such an average to its limit. See over="rows".')
     return annotated(transformed(table, back), quantities, found.settings, notes, back.scale)
 
 

@@ -28,7 +28,7 @@ from regformula.formula.expressions import Call, Name
 from regformula.formula.terms import Variable
 from regformula.inference.annotated import AnnotatedFrame
 from regformula.inference.leverage import leverage, room_left
-from regformula.inference.prediction import predict
+from regformula.inference.prediction import parts_read, predict
 from regformula.inference.residuals import residuals
 from regformula.interface.splitting import group_codes, on_rows, with_frequencies
 from regformula.numerics.absorbed import is_nested
@@ -221,7 +221,9 @@ def _held_out_losses(model: Model, fit: Fit, plan: _Folds, losses: list[Predicti
             trained = rest._estimated(**fit.options)
         except Error as error:
             raise type(error)(f"Without fold {label}: {error}") from None
-        new = source.head(trained.schema.inputs.for_prediction().columns).take(table.places[out])
+        parts = [part for loss in losses for part in parts_read(trained, loss.which)]
+        columns = trained.schema.inputs.for_prediction(parts).columns
+        new = source.head(columns).take(table.places[out])
         found = {which: _predicted(fit, trained, new, which) for which in {x.which for x in losses}}
         values[:, entries] = [loss.of(rows.response[out], found[loss.which]) for loss in losses]
     return values

@@ -29,6 +29,7 @@ from regformula.design.rows import NoRows
 from regformula.design.schema import Schema
 from regformula.errors import Error, RegressionWarning, needs_rows
 from regformula.expressions.scope import Scope
+from regformula.inference.prediction import parts_read
 from regformula.numerics.links import Link
 from regformula.records import NAMED, ROW_FREE_STATISTICS, Unsaved, record
 from regformula.saving.capabilities import refuse, saved_capabilities, saved_degrees
@@ -93,7 +94,8 @@ class Snapshot:
         """Return the snapshot of a fit. Statistics that need the rows are computed now."""
         estimate, working, covariance = fit.estimate, saved_working(fit), fit.covariance
         effects = fit.find(GroupEffects)
-        also = [*fit.schema.groups, *(effects.inputs if effects else ())]
+        parts = [part for which in fit.predictors for part in parts_read(fit, which)]
+        also = [*parts, *fit.schema.groups, *(effects.inputs if effects else ())]
         schema, probes, expected = for_new_rows(fit.design, also)
         if np.array_equal(covariance.matrix, working.scale * working.bread):
             covariance = replace(covariance, matrix=np.empty((0, 0)))

@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
@@ -110,3 +112,65 @@ def test_quantile_regression_in_small_units(panel):
     ]
     close(fits[1].params * 1e6, fits[0].params, 1e-3)
     assert fits[1].validate().ok
+
+
+class Ridge:
+    def __init__(self, states_df):
+        self.states_df = states_df
+
+    def fit(self, design):
+        x, y = design.dense(), design.response
+        solver = np.linalg.solve(x.T @ x + np.diag([0, 30, 30]), x.T)
+        shares = np.diag(solver @ x)
+        return rf.Estimate(
+            solver @ y,
+            solver @ solver.T,
+            np.inf if self.states_df else len(y) - shares.sum(),
+            statistics={"llf": -50.0},
+            effective_df=shares if self.states_df else None,
+        )
+
+
+class NormalRows(rf.RowLikelihood):
+    def loglik(self, y, eta):
+        return -eta[1] - ((y - eta[0]) * np.exp(-eta[1])) ** 2 / 2
+
+
+class Spread(rf.Predictor):
+    def index(self, eta):
+        return np.exp(eta[1:])
+
+
+class Heteroskedastic:
+    def needs(self, formula):
+        return rf.Needs(replace(formula, bars=()), parts={"log_sd": formula.bars[0]})
+
+    def fit(self, design):
+        equations = [rf.Equation(), rf.Equation("log_sd", part="log_sd")]
+        return rf.maximize(NormalRows(), design, equations).estimate(predictors={"sd": Spread()})
+
+
+@pytest.fixture
+def noise():
+    d = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 3)), columns=list("xyz"))
+    return d.assign(g=list("ab") * 30)
+
+
+@pytest.mark.parametrize("states_df", [True, False])
+def test_a_penalised_fit_counts_effective_degrees_of_freedom(noise, states_df):
+    res = rf.model("y ~ x + z", noise, Ridge(states_df)).fit()
+    squares = np.linalg.svd(noise[["x", "z"]] - noise[["x", "z"]].mean())[1] ** 2
+    df = 1 + np.sum(squares / (squares + 30))
+    close([res.aic, res.bic, res.df_model], [100 + 2 * df, 100 + np.log(60) * df, df - 1])
+
+
+def test_a_predictor_of_a_second_equation_reads_its_columns(noise):
+    res = rf.model("y ~ x | z + g", noise, Heteroskedastic()).fit()
+    b = res.params.filter(like="log_sd")
+    spread = np.exp(b.iloc[0] + b["log_sd:z"] * noise.z + b["log_sd:g[T.b]"] * (noise.g == "b"))
+    close(res.predict(noise, which="sd"), spread)
+    close(res.get_prediction(noise, which="sd").se_mean, res.get_prediction(which="sd").se_mean)
+    # The mean does not need them.
+    close(res.get_prediction(noise[["x"]]).se_mean, res.get_prediction().se_mean)
+    with pytest.raises(rf.DataError, match="no column"):
+        res.predict(noise[["x"]], which="sd")
