@@ -18,7 +18,12 @@ import numpy as np
 
 from regformula.data.values import Array
 from regformula.models.mixed.laplace import LaplacePoint
-from regformula.models.mixed.optimiser import curved_directions, decrement_at, lowest_minimum
+from regformula.models.mixed.optimiser import (
+    curved_directions,
+    decrement_at,
+    lowest_minimum,
+    minimise,
+)
 from regformula.models.mixed.parameters import Parameters, Spread, triangle
 from regformula.models.mixed.quadrature import LaplaceCriterion
 from regformula.models.mixed.structure import Structure, Term
@@ -44,7 +49,10 @@ def accurate_minimum(
         if distance < _NEGLIGIBLE:
             break
         criterion = finer
-        point = lowest_minimum(finer, point.parameters if distance < _FAR else start, rows, maxiter)
+        if refined is not None and distance < _FAR:
+            point = minimise(finer, refined, maxiter)
+        else:
+            point = lowest_minimum(finer, start, rows, maxiter)
     return criterion, point
 
 
