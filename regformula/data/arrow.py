@@ -54,6 +54,13 @@ def from_arrow(column: Any, has_own_order: bool = True) -> Value:
         return from_pandas(column.to_pandas(date_as_object=False))
     # Older versions of Arrow cannot give pandas unsigned codes, which Polars and DuckDB write.
     arrow = require("pyarrow", "files")
+    parts = getattr(column, "chunks", [column])
+    if any(part.dictionary.null_count for part in parts):
+        # pandas has no category for a gap.
+        levels = arrow.concat_arrays([part.dictionary for part in parts]).drop_null().unique()
+        values = arrow.concat_arrays([part.dictionary_decode() for part in parts])
+        codes = require("pyarrow.compute", "files").index_in(values, levels)
+        column = arrow.DictionaryArray.from_arrays(codes, levels, ordered=column.type.ordered)
     signed = arrow.dictionary(arrow.int32(), column.type.value_type, column.type.ordered)
     factor: Factor = from_pandas(column.cast(signed).to_pandas())
     return factor if has_own_order or factor.ordered else replace(factor, kind="plain")

@@ -39,6 +39,7 @@ class Frame:
     """
 
     in_memory = True
+    notes: Sequence[str] = ()
 
     def __init__(self, data: Any, keep: bool = True) -> None:
         self._keep = keep

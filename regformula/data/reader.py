@@ -7,6 +7,7 @@ time it runs. So the columns in use are kept: in memory if they fit, and otherwi
 from __future__ import annotations
 
 import enum
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -15,6 +16,7 @@ from typing import Any, Self, TypeAlias, TypeVar
 import numpy as np
 import pandas as pd
 
+from regformula.caching import cached
 from regformula.data.frame import Frame
 from regformula.data.progress import progress_bar
 from regformula.data.source import Chunk, Source
@@ -37,9 +39,12 @@ class Use(enum.Flag):
     LABELS = enum.auto()
 
 
+# The format of a column of a text file that is text, whatever it looks like.
+TEXT = "text"
 Uses: TypeAlias = Mapping[str, Use]
 # For some columns, the value that each of their codes stands for, the last being for -1.
 Lookups: TypeAlias = dict[str, Value]
+Reading: TypeAlias = Callable[[Uses, Lookups], Chunks]
 
 
 class Reader:
@@ -56,14 +61,24 @@ class Reader:
     ----------
     clusters : sequence of str
         Columns of labels that a fit will ask for, and that are read along with the model's.
+    formats : mapping
+        How columns of text are written. Set before reading, `TEXT` keeps a column as text, and any
+        other format decides between two readings. Reading adds the formats that were found.
+    notes : sequence of str
+        What a fit should say of how the rows were read.
     """
 
     in_memory = False
     clusters: Sequence[str] = ()
+    notes: Sequence[str] = ()
 
     def __init__(self, label: str, names: Sequence[str]) -> None:
         self.label, self.names = label, list(names)
-        self._known = frozenset(names)
+        self.formats: Mapping[str, str] = {}
+
+    @cached
+    def _known(self) -> frozenset[str]:
+        return frozenset(self.names)
 
     def __contains__(self, name: object) -> bool:
         return name in self._known
@@ -76,6 +91,18 @@ class Reader:
         """Return whether a column that was kept for one use must be read again for another."""
         return False
 
+    def as_written(self) -> pd.DataFrame | None:
+        """Return every cell as it was entered, or None if `load` gives the same."""
+        return None
+
+    def note_encoding(self, encoding: str) -> None:
+        """Have fits say that text was not in UTF-8."""
+        note = (
+            f"Text in {os.path.basename(os.path.normpath(self.label))} was read as {encoding}. "
+            "If its labels look wrong, save it as UTF-8."
+        )
+        self.notes = list(dict.fromkeys([*self.notes, note]))
+
     def load(self, columns: Sequence[str], labels: Sequence[str] = ()) -> Source:
         """Read the columns into memory, or past the limit into a temporary file."""
         uses = _uses_of(columns, [*labels, *self.clusters]) or _uses_of(self.names[:1], ())
@@ -84,12 +111,15 @@ class Reader:
             return Loaded(self, uses, kept.whole())
         return _Spilled(self, uses, kept.spill, kept.decoded)
 
-    def read(self, uses: Uses, most_values: float) -> Kept:
-        """Read all rows, holding no more than so many values in memory."""
+    def read(self, uses: Uses, most_values: float, reading: Reading | None = None) -> Kept:
+        """Read all rows, holding no more than so many values in memory.
+
+        ``reading`` replaces `chunks`, where a reading has state of its own.
+        """
         kept = Kept(self.label, list(uses), most_values)
         try:
             with (
-                closing(self.chunks(uses, kept.lookups)) as chunks,
+                closing((reading or self.chunks)(uses, kept.lookups)) as chunks,
                 progress_bar("Reading", "rows", None) as bar,
             ):
                 for chunk in chunks:
@@ -222,6 +252,7 @@ class Loaded(Frame):
         super().__init__({})
         self._hold(Chunk(chunk.columns, chunk.size, pd.RangeIndex(chunk.size)))
         self._reader, self._uses = reader, uses
+        self.notes, self.formats = reader.notes, reader.formats
 
     @property
     def names(self) -> list[str]:
@@ -265,6 +296,7 @@ class _Spilled(Stream):
         super().__init__(reader.label, reader.names)
         self.size = spill.rows
         self._reader, self._uses, self._spill, self._decode = reader, uses, spill, decode
+        self.notes, self.formats = reader.notes, reader.formats
 
     def load(self, columns: Sequence[str], labels: Sequence[str] = ()) -> Source:
         """Return the stream itself if it has these columns, or else read the source again."""

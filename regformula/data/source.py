@@ -63,6 +63,10 @@ class Source(Protocol):
     def names(self) -> Sequence[str]:
         """The names of all columns."""
 
+    @property
+    def notes(self) -> Sequence[str]:
+        """What a fit should say of how the rows were read."""
+
     def __contains__(self, name: object) -> bool: ...
 
     def load(self, columns: Sequence[str], labels: Sequence[str] = ()) -> Source:

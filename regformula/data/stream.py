@@ -37,6 +37,7 @@ class Stream:
     """
 
     in_memory = False
+    notes: Sequence[str] = ()
     # The number of rows, where that is known beforehand.
     size: int | None = None
 

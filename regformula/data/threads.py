@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -116,7 +116,9 @@ def in_parallel(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
         return list(executor.map(function, items))
 
 
-def as_they_come(function: Callable[[Any], T], items: Iterator[Any], ahead: int) -> Iterator[T]:
+def as_they_come(
+    function: Callable[[Any], T], items: Iterator[Any], ahead: int
+) -> Generator[T, None, None]:
     """Yield ``function`` of each item in order, working on so many while the next is fetched."""
     first = list(itertools.islice(items, 2))
     if len(first) < 2 or cores() < 2 or getattr(_local, "pooled", False):

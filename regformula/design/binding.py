@@ -233,7 +233,7 @@ class _Binder:
             whole,
             self.head,
             chosen,
-            self.notes,
+            [*whole.notes, *self.notes],
             response,
             parts,
             self.crossings,

@@ -58,7 +58,8 @@ _DEFAULTS = {"missing": "drop"}
 
 def make_model(formula: str, data: object, estimator: Estimator, options: Options) -> Model:
     """Return the model of a formula on its data."""
-    source = open_source(data, formula)
+    subset = options.get("subset")
+    source = open_source(data, f"{formula} {subset}" if isinstance(subset, str) else formula)
     request, source = make_request(expand(formula, source), source, options)
     return Model(formula, request, source, Scope.of(options.get("env")), estimator)
 

@@ -1,5 +1,7 @@
 """Every format and source gives the answer of the frame that it was written from."""
 
+import datetime
+import json
 import subprocess
 import sys
 from functools import partial
@@ -202,9 +204,92 @@ def test_folders_that_differ_in_a_leading_zero_stay_apart(tmp_path):
     close(rf.ols("y ~ 0 + C(lot)", tmp_path).fit().params, [2, 7])
 
 
-def test_an_unused_stata_column_may_repeat_a_label(tmp_path):
-    frame = pd.DataFrame({"y": [1.0, 2.0, 6.0], "answer": [1, 8, 9]})
-    frame.to_stata(tmp_path / "d.dta", value_labels={"answer": {1: "yes", 8: "n/a", 9: "n/a"}})
-    close(rf.ols("y ~ 1", tmp_path / "d.dta").fit().params, [3])
-    with pytest.raises(rf.DataError, match="answer"):
-        rf.ols("y ~ answer", tmp_path / "d.dta")
+def write_labelled(frame, path, labels, **options):
+    pyreadstat = pytest.importorskip("pyreadstat")
+    write = pyreadstat.write_dta if path.suffix == ".dta" else pyreadstat.write_sav
+    write(frame, path, variable_value_labels=labels, **options)
+    return path
+
+
+@pytest.mark.parametrize("name", ["d.dta", "d.sav"])
+def test_only_labels_of_values_that_occur_make_a_factor(d, tmp_path, name):
+    frame = d[["y", "x"]].assign(scale=[1, 2, 3, 4] * 3, answer=[1, 8, 9] * 4)
+    labels = {
+        "x": {99: "refused"},
+        "scale": {1: "never", 4: "always"},
+        "answer": {1: "yes", 8: "other", 9: "other"},
+    }
+    params = (
+        rf.ols("y ~ x + scale + answer", write_labelled(frame, tmp_path / name, labels))
+        .fit()
+        .params
+    )
+    expected = smf.ols("y ~ x + scale + I(answer > 1)", frame).fit().params
+    close(params[["Intercept", "answer[T.other]", "x", "scale"]], expected)
+
+
+def test_a_declared_missing_code_leaves_a_number(d, tmp_path):
+    frame = d[["y"]].assign(age=[*range(11), 99])
+    labels, missing = {"age": {99: "refused"}}, {"age": [99]}
+    path = write_labelled(frame, tmp_path / "d.sav", labels, missing_ranges=missing)
+    close(rf.ols("y ~ age", path).fit().params, smf.ols("y ~ age", frame[:11]).fit().params)
+
+
+@pytest.mark.parametrize(("name", "form", "unit"), [("d.dta", "%ty", 1), ("d.sav", "TIME8", 86400)])
+def test_years_and_long_durations(d, tmp_path, name, form, unit):
+    frame = d[["y"]].assign(t=1990.0 + d.index)
+    path = write_labelled(
+        frame.assign(t=frame.t * unit), tmp_path / name, {}, variable_format={"t": form}
+    )
+    close(rf.ols("y ~ t", path).fit().params, smf.ols("y ~ t", frame).fit().params)
+
+
+def write_sheets(path, *sheets):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_the_cells_of_a_sheet_keep_their_types(d, tmp_path):
+    d = d.assign(x=1.001 + d.index / 100, code=["1", "2", "3"] * 4, wait=d.z.abs().round(2))
+    rows = [[r.y, r.x, r.code, datetime.timedelta(r.wait), "38,40"] for r in d.itertuples()]
+    rows[0][0], rows[1][1], d.loc[1, "x"] = str(rows[0][0]), "NA", np.nan
+    header = ["y", "x", "code", "wait", "sizes"]
+    path = write_sheets(tmp_path / "d.xlsx", [header, *rows], [["#DIV/0!"]])
+    ours, theirs = (f("y ~ x + code + wait", t).fit() for f, t in [(rf.ols, path), (smf.ols, d)])
+    close(ours.params[theirs.params.index], theirs.params)
+
+
+def test_a_total_in_a_sheet_is_refused_by_its_row(tmp_path):
+    rows = [["Sales"], [], ["shop", "y"], ["a", 1], [], ["b", 2], ["Total", 3]]
+    with pytest.raises(rf.DataError, match="line 7 .*total"):
+        rf.ols("y ~ 1", write_sheets(tmp_path / "d.xlsx", rows))
+
+
+def test_json_with_a_byte_order_mark_and_a_huge_integer(d, tmp_path):
+    lines = [json.dumps({"y": r.y, "id": 10**25 + r.cl}) + "\n" for r in d.itertuples()]
+    (tmp_path / "d.jsonl").write_text("".join(lines), "utf-8-sig")
+    expected = smf.ols("y ~ C(cl)", d).fit().params
+    close(rf.ols("y ~ C(id)", tmp_path / "d.jsonl").fit().params, expected)
+
+
+def test_parquet_keeps_categories(d, tmp_path):
+    d["v"] = pd.Categorical([10, 20, 30] * 4)
+    d.to_parquet(path := tmp_path / "d.parquet")
+    pd.testing.assert_series_equal(
+        rf.ols("y ~ v", path).fit().params, smf.ols("y ~ v", d).fit().params
+    )
+    # R writes a tibble's factor as a dictionary, with no metadata of its own.
+    factor = pa.DictionaryArray.from_arrays([2, 0, 1] * 4, ["low", "mid", "high"])
+    pq.write_table(pa.table({"y": d.y, "v": factor}), path)
+    assert list(rf.ols("y ~ v", path).fit().params.index) == ["Intercept", "v[T.mid]", "v[T.high]"]
+
+
+def test_a_null_in_an_arrow_dictionary_is_missing(d):
+    g = pa.array([None, *sorted(d.g[1:])]).dictionary_encode(null_encoding="encode")
+    expected = smf.ols("y ~ g", d[1:].assign(g=sorted(d.g[1:]))).fit().params
+    close(rf.ols("y ~ g", pa.table({"y": d.y, "g": g})).fit().params, expected)

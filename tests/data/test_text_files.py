@@ -12,7 +12,9 @@ from support import close
 
 import regformula as rf
 from regformula import cli
+from regformula.data.files import decoding, header
 from regformula.data.files import text as text_files
+from regformula.data.opening import open_source
 
 FORMULA = "y ~ x + site"
 
@@ -30,7 +32,8 @@ def save(request, tmp_path, monkeypatch):
     """Return a function that saves text. With many blocks, a fault may lie past the first."""
     if request.param == "many blocks":
         monkeypatch.setattr(text_files, "LINES_SEARCHED", 12)
-        monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", 120)
+        monkeypatch.setattr(header, "LINES_SEARCHED", 12)
+        monkeypatch.setattr(decoding, "_PIECE_BYTES", 120)
 
     def write(content, name="d.csv"):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -86,6 +89,8 @@ ONE_READING = {
     "names in capitals": lambda d: csv(d.rename(columns=str.upper)),
     "rows start with #": lambda d: csv(d.assign(ratio=["1.5", "#DIV/0!"] * 12).iloc[:, ::-1]),
     "line breaks in a cell": lambda d: csv(d.assign(note=["one,\n\ntwo", "x"] * 12)),
+    "an address of two lines": lambda d: csv(d.assign(a="2, 1 High St\nSoho, W1, London, UK")),
+    "a very long cell": lambda d: csv(d.assign(shape=["1 2, " * 28_000, *"a" * 23])),
     "inch marks": lambda d: csv(d.assign(pipe=["5@", "6"] * 12)).replace("@", '"'),
 }
 
@@ -110,16 +115,14 @@ def total(frame, word="Total"):
 
 
 AMBIGUOUS = {
-    "subtotal": (lambda d: with_line(d, 8, total(d[:6], "Bern Total")), "line 8 .*6 rows above"),
-    "subtotal with no name": (lambda d: with_line(d, 8, total(d[:6], "Bern")), "line 8 .*total"),
-    "pivot table": (lambda d: with_line(d, 2, total(d[:6], "Bern")), "line 2 .*6 rows below"),
+    "subtotal": (lambda d: with_line(d, 18, total(d[:16], "Subtotal")), "line 18 .*sums the rows"),
     "footer": (lambda d: csv(d.iloc[:, ::-1]) + "# end of export\n", "line 26 .*footer"),
     "total": (lambda d: with_line(d, 26, total(d)), "line 26 .*total"),
-    "total first": (lambda d: with_line(d, 2, total(d, "Switzerland")), "line 2 .*total"),
-    "total above blanks": (lambda d: with_line(d, 26, total(d, "")) + ",,\n", "line 26 .*total"),
-    "total above a mean": (lambda d: csv(d) + total(d) + "\nMean,50,13\nNB\n", "line 26 .*total"),
-    "mean": (lambda d: csv(d) + f"Mean,{d.x.mean():.1f},{d.y.mean():.1f}\n", "line 26 .*mean"),
-    "1.234": (lambda d: "site;x;y\nA;1.234;2\nB;987;3\n", "line 2 .*1.234 as 'x'"),
+    "total above blanks": (lambda d: csv(d) + "Grand Total,,\n,,\n", "line 26 .*total"),
+    "total above a mean": (lambda d: csv(d) + total(d) + "\nMean,50,13\n", "line 26 .*total"),
+    "total among numbers": (lambda d: csv(d) + "all,TOTAL,3\n", "line 26 .*total"),
+    "1.234": (lambda d: "site;x;y\nA;1.234;2\nB;987;3\n", "'x' .* 1.234 .* or 1234"),
+    "1.200 between tabs": (lambda d: "site\tx\ty\nA\t1.200\t2\nB\t9\t3\n", "'x' .* or 1200"),
     "two exports": (lambda d: csv(d[:14]) + csv(d[14:].assign(n=1)), "line 16 .*second header"),
     "units row": (lambda d: with_line(d, 2, ",cm,kg"), "line 2 .*units"),
     "stray separator": (lambda d: with_line(d, 20, "Lot,1,2,3"), "line 20 .*4 cells"),
@@ -132,9 +135,16 @@ AMBIGUOUS = {
         lambda d: csv(d, sep="@", quoting=2).replace("@", "  ") + "A  3\n",
         "line 26 .*2 cells",
     ),
-    "1,234": (lambda d: csv(d.assign(x=(d.x * 100).map("{:,.0f}".format))), "In x: .*commas"),
+    "1,200 beside an unused 1,3": (
+        lambda d: csv(d.assign(x=["950"] * 23 + ["1,200"], y=d.index, answers="1,3")),
+        "'x' .* 1200 .* or 1.2 ",
+    ),
     "units in cells": (lambda d: csv(d.assign(x=d.x.map("{} kg".format))), "In x: .*units"),
-    "01/02/2024": (lambda d: csv(d.assign(x=[f"{i}/02/2024" for i in d.index + 1])), "x: .*dates"),
+    "01/02/2024": (
+        lambda d: csv(d.assign(x=[f"{i % 12 + 1}/02/2024" for i in d.index])),
+        "'x' .*1 February 2024 or 2 January 2024",
+    ),
+    "1955 or 2055": (lambda d: csv(d.assign(x=[f"1/13/{i + 50}" for i in d.index])), "x: .*dates"),
     "one dirty cell": (lambda d: with_line(d, 20, "Zürich,ca. 5,3"), r"In x: .*'ca\. 5'"),
     "two columns of a name": (lambda d: csv(d[["site", "x", "y", "x"]]), "2 columns named 'x'"),
     "header alone": (lambda d: csv(d[:0]), "No rows"),
@@ -155,19 +165,68 @@ def test_an_earlier_export_is_not_a_title(clean, tmp_path):
         rf.ols("y ~ x + n", tmp_path / "d.csv")
 
 
+def test_a_total_is_known_by_the_rows_since_the_previous_one(save):
+    rows = "site,sex,y\nA,F,5\nA,M,7\nA,Total,\nB,F,4\nB,M,5\nB,Total,9\nC,F,1\n"
+    with pytest.raises(rf.DataError, match="line 7 .*total"):
+        rf.ols("y ~ site", save(rows))
+
+
+@pytest.mark.parametrize("label", ["Total knee", "Lump sum", "All-Bran", "Mean", ""])
+def test_no_other_row_is_taken_for_a_total(clean, save, label):
+    clean.loc[24] = [label or None, clean.x.sum().round(1), clean.y.sum().round(2)]
+    same_fit(save(csv(clean)), clean)
+
+
+def test_a_quoted_level_is_not_a_name_in_the_header(clean, save):
+    same_fit(save(csv(clean)), clean, 'y ~ C(site, Treatment("Zürich"))')
+
+
 @pytest.mark.parametrize(
-    ("formula", "rows"),
-    [
-        pytest.param("y ~ site", "A,1,5\nA,2,7\nA Total,,12\nB,1,4\nB,2,5\n", id="one column"),
-        pytest.param("y ~ site", "A,1,5\nA Ergebnis,,5\nB,1,4\nB,2,5\n", id="one row"),
-        pytest.param(
-            "y ~ site", "A,F,5\nA,M,7\nA,Total,12\nB,F,4\nB,M,5\nB,Total,9\n", id="label not in use"
-        ),
-    ],
+    ("marks", "separator"), [(",.", ","), (".,", ";"), (" ,", "\t"), ("'.", ";"), (".,", ",")]
 )
-def test_a_subtotal_is_known_by_its_name(save, formula, rows):
-    with pytest.raises(rf.DataError, match="line [34] .*total"):
-        rf.ols(formula, save(f"site,part,y\n{rows}"))
+def test_thousands_beside_a_decimal_mark(clean, save, marks, separator):
+    # Until the last rows, the cells have two readings.
+    clean["x"], clean["y"] = [*range(1001, 1022), 3917.73, 5.5, -1234567], clean.index**2
+    cells = clean.x.map("{:,.10g}".format).str.translate(str.maketrans(",.", marks))
+    same_fit(save(csv(clean.assign(x=cells), sep=separator)), clean)
+
+
+def test_another_column_in_use_shows_the_decimal_mark(clean, save):
+    clean["x"], clean["y"] = 1001 + clean.index**2, [*range(23), 0.5]
+    cells = clean.x.map("{:,}".format).str.replace(",", ".")
+    same_fit(save(csv(clean.assign(x=cells), sep=";", decimal=",")), clean)
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%Y/%m/%d", "%d %b %Y", "%B %d, %Y", "%m/%d/%y %I:%M %p"],
+)
+def test_dates_that_one_format_fits(clean, save, form):
+    # Only the last rows have a day past the twelfth.
+    days = pd.Series(pd.Timestamp("2024-01-01") + pd.to_timedelta(clean.index * 4 // 7, "D"))
+    clean["x"] = (days - pd.Timestamp(0)).dt.days
+    same_fit(save(csv(clean.assign(x=days.dt.strftime(form)))), clean)
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("cp1250", "Windows-1252"), ("utf-16", "UTF-16")])
+def test_the_notes_name_an_encoding_other_than_utf_8(clean, save, encoding, name):
+    text = csv(clean.assign(site=["A"] * 22 + ["Łódź"] * 2))
+    assert f"read as {name}" in " ".join(
+        rf.ols(FORMULA, save(text.encode(encoding))).fit().summary2().notes
+    )
+    assert "UTF-8" not in str(rf.ols(FORMULA, save(text)).fit())
+
+
+def test_cells_as_written_and_in_given_formats(save):
+    path = save('"",k,day,iso\nA,1.0,01/02/2024,NA\n\nB,2,02/02/2024,1E5\n')
+    source = open_source(path, "k + day")
+    written = source.as_written()
+    assert list(written) == ["", "k", "day", "iso"]
+    assert written.iso.tolist() == ["NA", "1E5"]
+    source.formats = {"k": "text", "day": "%m/%d/%Y"}
+    columns = source.head(["k", "day"]).columns
+    assert columns["k"].levels.tolist() == ["1.0", "2"]
+    assert columns["day"].dt.month.tolist() == [1, 2]
 
 
 def test_totals_may_be_left_out_by_a_subset(save):
@@ -188,7 +247,7 @@ def test_the_command_finds_its_clusters_in_a_header_in_capitals(clean, save, cap
 
 
 def test_a_firm_may_be_called_total(clean, save):
-    clean.loc[23, "site"] = "Total"
+    clean.loc[[11, 23], "site"] = "Total"
     same_fit(save(csv(clean)), clean)
 
 
@@ -218,6 +277,8 @@ def test_tiny_numbers_keep_their_digits(clean, save):
     clean.loc[3, "x"] = np.nan
     path = save(csv(clean.assign(x=clean.x * 1e-17), float_format="%.40f", sep=";", decimal=","))
     close(rf.ols("y ~ x", path).fit().params.x * 1e-17, smf.ols("y ~ x", clean).fit().params.x)
+    clean["x"] *= 10.0**-clean.index
+    same_fit(save(csv(clean, float_format="%.45f")), clean, "y ~ np.log(x)")
 
 
 @pytest.fixture
@@ -256,11 +317,11 @@ def test_text_that_comes_late_makes_a_column_labels(clean, save, term):
 
 
 def test_late_text_among_many_measurements_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", 150_000)
+    monkeypatch.setattr(decoding, "_PIECE_BYTES", 150_000)
     (tmp_path / "d.csv").write_text(
         "y,x\n" + "".join(f"1,{i}.5\n" for i in range(20_000)) + "1,?\n"
     )
-    with pytest.raises(rf.DataError, match=r"'x' holds numbers, but also '\?'"):
+    with pytest.raises(rf.DataError, match=r"'x' holds numbers or dates, but also '\?'"):
         rf.ols("y ~ x", tmp_path / "d.csv")
 
 

@@ -17,13 +17,14 @@ import pandas as pd
 from regformula.data import reader
 from regformula.data.arrow import from_arrow, is_polars_categorical
 from regformula.data.files.listing import Listing
-from regformula.data.frame import check_distinct, naming
+from regformula.data.files.rows import positions_of
+from regformula.data.frame import naming
 from regformula.data.reader import Lookups, Reader, Uses
 from regformula.data.source import Chunk, Source
 from regformula.data.stream import CHUNK_ROWS, Chunks, ColumnTypes, Piece, Stream, reading
 from regformula.data.threads import cores
-from regformula.data.values import Value, take
-from regformula.errors import DataError, listing, require
+from regformula.data.values import Value, as_factor, take
+from regformula.errors import require
 
 T = TypeVar("T")
 
@@ -94,17 +95,19 @@ class ColumnarFiles(Reader):
         stored = [name for name in names if name not in self._from_folders]
         with reading(fragment.path):
             schema = fragment.physical_schema
-            if lacking := [name for name in stored if name not in schema.names]:
-                raise DataError(
-                    f"{fragment.path} has no column {listing(lacking)}, unlike the first file."
-                )
-            check_distinct(stored, schema.names)
+            positions_of(stored, schema.names, fragment.path)
+            written = (schema.pandas_metadata or {}).get("columns", [])
+            categories = {
+                c.get("field_name", c["name"]) for c in written if c["pandas_type"] == "categorical"
+            }
             for batch in self._batches(fragment, run, stored, threaded):
                 columns = {}
                 for name in names:
                     if name in stored:
                         with naming(f"Column {name!r}"):
-                            columns[name] = from_arrow(batch[name], _has_own_order(schema, name))
+                            columns[name] = _declared(
+                                batch[name], schema.field(name), name in categories
+                            )
                     else:
                         columns[name] = take(self._from_folders[name], np.full(len(batch), number))
                 yield types.conform(Chunk(columns, len(batch)), fragment.path)
@@ -154,12 +157,11 @@ def _runs_of_row_groups(fragment: Any) -> list[list[int]]:
     return runs
 
 
-def _has_own_order(schema: Any, name: str) -> bool:
-    """Return whether a dictionary's order is that of a pandas category, an R factor or an Enum."""
-    field = schema.field(name)
-    writers = {*(schema.metadata or ()), *(field.metadata or ())}
-    is_declared = any(key in (b"pandas", b"r") or key.startswith(b"_PL_ENUM") for key in writers)
-    return is_declared and not is_polars_categorical(field)
+def _declared(column: Any, field: Any, is_category: bool) -> Value:
+    """Convert a column, given whether pandas wrote it from a category."""
+    value = from_arrow(column, not is_polars_categorical(field))
+    # Parquet keeps the levels of a category, and their order, only if they are text.
+    return as_factor(value) if is_category else value
 
 
 def _folder_keys(files: Listing) -> list[dict[str, str | None]]:

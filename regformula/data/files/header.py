@@ -1,4 +1,4 @@
-"""Find the header of a text file, and with it the layout of the rows below.
+"""Find a table's header, and in a text file the layout of the rows below it.
 
 Nothing in a file says where a title ends. But the formula says which names the header has, and a
 line shows them as whole cells only when it is split at the right separator.
@@ -6,194 +6,214 @@ line shows them as whole cells only when it is split at the right separator.
 
 from __future__ import annotations
 
-import csv
 import re
 import statistics
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from regformula.data.files.cells import NUMBER
 from regformula.errors import DataError
 
 LINES_SEARCHED = 200
 # Stands for any run of spaces and tabs, as between columns that are lined up.
 SPACES = r"\s+"
 _SEPARATORS = [",", ";", "\t", "|", SPACES]
-NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_WORD_OF_FORMULA = re.compile(
+    r"""`(?P<backticked>[^`]+)`
+    | \bQ\(\s*(?P<quote>["'])(?P<quoted>.*?)(?P=quote)
+    | (?P<mark>["'])(?P<string>.*?)(?P=mark)
+    | (?P<name>(?:[\w.]|[^\x00-\x7f\s−∼×])+)(?P<call>\(|\s*=(?!=))?""",
+    re.VERBOSE,
+)
+
+
+class Vocabulary:
+    """The words of a formula.
+
+    Attributes
+    ----------
+    names : set of str
+        Those that may be columns, which functions, keywords and quoted levels are not.
+    strings : set of str
+        Those in quotes, in lower case.
+    """
+
+    def __init__(self, formula: str) -> None:
+        self.names: set[str] = set()
+        self.strings: set[str] = set()
+        for word in _WORD_OF_FORMULA.finditer(unicodedata.normalize("NFC", formula)):
+            if word["mark"]:
+                self.strings.add(word["string"].lower())
+            elif not word["name"]:
+                self.names.add(word["backticked"] or word["quoted"])
+            elif not NUMBER.fullmatch(word["name"]):
+                # In day.dt.year or x.mean(), the column is some first part of the name.
+                parts = word["name"].split(".")
+                ends = range(1, len(parts) + (not word["call"]))
+                self.names.update(".".join(parts[:end]) for end in ends)
+        self.names -= {"", "."}
+        self._by_lower_case = {name.lower(): name for name in sorted(self.names)}
+
+    def found_in(self, cells: Sequence[str]) -> int:
+        """Return how many of the names are among some cells, in any letter case."""
+        return len(self._by_lower_case.keys() & {_composed(cell).lower() for cell in cells})
+
+    def spelled(self, cells: Sequence[str]) -> list[str]:
+        """Return a header's names: in the formula's letter case, if it matches none as it is."""
+        names = [_composed(cell) for cell in cells]
+        while not names[-1]:
+            names.pop()
+        if self.names.intersection(names):
+            return names
+        return [self._by_lower_case.get(name.lower(), name) for name in names]
 
 
 @dataclass(frozen=True)
-class Record:
-    """The cells of one row, and its first and last line. A quoted cell may hold line breaks."""
+class Row:
+    """The cells of one row, with no spaces around them, and the number of its first line."""
 
     cells: list[str]
     line: int
-    last_line: int
 
     @property
-    def filled(self) -> list[str]:
-        """The cells that are not empty."""
-        return [cell for cell in self.cells if cell]
+    def filled(self) -> int:
+        """The number of cells that are not empty."""
+        return len(self.cells) - self.cells.count("")
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How a file's rows are written.
+    """How the rows of a text file are written.
 
     Attributes
     ----------
     names : list of str
         The name of each cell of a row. It is empty for a column that has none.
-    header : Record
+    header : Row
         The header as it was written.
+    first_line : int
+        The number of the line below the header.
     """
 
     separator: str
     names: list[str]
-    header: Record
-
-    @property
-    def first_line(self) -> int:
-        """The number of the line below the header."""
-        return self.header.last_line + 1
+    header: Row
+    first_line: int
 
 
-def records(lines: Iterable[str], separator: str, first_line: int = 1) -> Iterator[Record]:
-    """Split lines into cells, with the spaces around each removed."""
-    if separator == SPACES:
-        lines, separator = (line.replace("\t", " ").strip() for line in lines), " "
-        reader = csv.reader(lines, delimiter=" ", skipinitialspace=True)
+def _cell_pattern(separator: str) -> tuple[str, str]:
+    """Return patterns for a cell, in a quoted and a plain part, and for what lies between two."""
+    ends = r" \t" if separator == SPACES else separator
+    indent = "" if separator == " " else " *+"
+    between = r"[ \t]++" if separator == SPACES else f"[{ends}]"
+    return rf'{indent}(?:"((?:[^"]++|"")*+)"?)?([^{ends}\n]*+)', between
+
+
+def split_rows(text: str, separator: str) -> list[str]:
+    """Return the text of each row. A line break in a quoted cell does not end one."""
+    if '"' not in text:
+        return text.removesuffix("\n").split("\n")
+    cell, between = _cell_pattern(separator)
+    rows = re.finditer(rf"(?!\Z){cell}(?:{between}{cell})*+\n?", text)
+    return [row[0].removesuffix("\n") for row in rows]
+
+
+def split_cells(row: str, separator: str) -> list[str]:
+    """Return the cells of a row as pandas finds them. The csv module refuses long ones."""
+    if '"' not in row:
+        cells = row.split(None if separator == SPACES else separator)
     else:
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
-    line = first_line
-    for cells in reader:
-        last_line = first_line + reader.line_num - 1
-        yield Record([cell.strip() for cell in cells], line, last_line)
-        line = last_line + 1
+        cell, between = _cell_pattern(separator)
+        row = row.strip() if separator == SPACES else row
+        parts = re.findall(rf"{between}{cell}", separator.replace(SPACES, " ") + row)
+        cells = [quoted.replace('""', '"') + plain for quoted, plain in parts]
+    return [cell.strip() for cell in cells]
 
 
-def spelling_in(formula: str, name: str) -> str | None:
-    """Return how a formula writes a column's name, in any letter case, or None if it does not."""
-    if not name or name.lower() not in formula.lower() or NUMBER.fullmatch(name):
-        return None
-    if not any(character.isalnum() for character in name):
-        return None
-    match = re.search(rf"(?<!\w){re.escape(name)}(?![\w(])", formula, re.IGNORECASE)
-    return match[0] if match else None
+def rows_of(text: str, separator: str, line: int = 1) -> Iterator[Row]:
+    """Yield the rows that are not blank, of text that starts on a given line."""
+    for written in split_rows(text, separator):
+        row = Row(split_cells(written, separator), line)
+        if row.filled:
+            yield row
+        line += written.count("\n") + 1
 
 
-def names_found(cells: Iterable[str], formula: str) -> int:
-    """Return how much of a formula some cells spell, so that "body mass" beats its two words."""
-    names = {_composed(cell.strip()) for cell in cells}
-    return sum(len(name) for name in names if spelling_in(formula, name))
+def best_header(rows: Sequence[Row], words: Vocabulary) -> tuple[int, Row]:
+    """Return how many of a formula's names the header has, and the header."""
+    # R's header is one cell short, since its row names have no name.
+    full = statistics.median_high(row.filled for row in rows) - 1
+    header = max(
+        rows, key=lambda row: (words.found_in(row.cells), len(row.cells) > 1 and row.filled >= full)
+    )
+    return words.found_in(header.cells), header
 
 
-def find_header(lines: Sequence[str], formula: str, path: str) -> Layout:
-    """Return the layout that a file's header shows, given the file's first lines."""
-    formula = _composed(formula)
-    text = "".join(lines)
-    candidates = []
-    for separator in _SEPARATORS:
-        if separator in (",", SPACES) or separator in text:
-            # At the wrong separator, a long line makes a cell past the module's limit.
-            with suppress(csv.Error):
-                rows = [row for row in records(lines, separator) if row.filled]
-                candidates += _ranked_headers(rows, separator, formula)
-    if not candidates:
-        raise DataError(f"{path} has no header: its first lines are empty.")
-    best = max(rank for rank, _, _ in candidates)
-    tied = {separator: row for rank, separator, row in candidates if rank == best}
-    separator = next(iter(tied))
-    if len(tied) > 1 and len(tied[separator].cells) > 1:
-        below = "".join(lines[tied[separator].line - 1 :])
-        separator = csv.Sniffer().sniff(below, "".join(tied)).delimiter
-    header = _uncommented(tied[separator], separator, formula)
-    _check_title(records(lines[: header.line - 1], separator), header, path)
-    return Layout(separator, _names(header, formula), header)
-
-
-def _ranked_headers(
-    rows: list[Record], separator: str, formula: str
-) -> list[tuple[tuple[int, int, bool, int], str, Record]]:
-    """Rank each row as a header. The formula's names count most, and then a row's shape."""
-    if not rows:
-        return []
-    width = statistics.median_high(len(row.cells) for row in rows)
-    filled = statistics.median_high(len(row.filled) for row in rows)
-    ranked = []
-    for row in rows:
-        # Any sentence splits at its spaces, so that is the weakest sign of a table.
-        splits = len(row.cells) > 1 and width > 1
-        strength = (2 if separator != SPACES else 1) if splits else 0
-        # R's header is one cell short, since its row names have no name.
-        is_full = len(row.filled) >= filled - 1
-        rank = (names_found(row.cells, formula), strength, is_full, -row.line)
-        ranked.append((rank, separator, row))
-    return ranked
-
-
-def _uncommented(header: Record, separator: str, formula: str) -> Record:
-    """Return a header without the # that NumPy's savetxt puts before it."""
-    first, *rest = header.cells
-    if first == "#" and separator == SPACES and rest:
-        return replace(header, cells=rest)
-    bare = first.lstrip("# ")
-    if spelling_in(formula, bare) and not spelling_in(formula, first) and bare not in rest:
-        return replace(header, cells=[bare, *rest])
-    return header
-
-
-def _check_title(title: Iterable[Record], header: Record, path: str) -> None:
-    """Raise if the lines above the header are a table of their own."""
-    rows = [row for row in title if sum(1 for cell in row.cells if NUMBER.fullmatch(cell)) > 1]
-    if len(rows) > 1:
+def check_title(rows: Sequence[Row], header: Row, path: str) -> None:
+    """Raise if the rows above the header are a table of their own."""
+    above = [row for row in rows if row.line < header.line]
+    data = [row for row in above if sum(1 for cell in row.cells if NUMBER.fullmatch(cell)) > 1]
+    if len(data) > 1:
         raise DataError(
             f"In {path}, the formula's columns are named on line {header.line}, but lines "
-            f"{rows[0].line} to {rows[-1].line} above it hold data too. Keep one table in a file."
+            f"{data[0].line} to {data[-1].line} above it hold data too. Keep one table in a file."
         )
 
 
-def _names(header: Record, formula: str) -> list[str]:
-    """Return the header's names: in the formula's letter case, if it matches none as it is."""
-    names = [_composed(cell) for cell in header.cells]
-    while not names[-1]:
-        names.pop()
-    spellings = [spelling_in(formula, name) for name in names]
-    for name, spelling in zip(names, spellings, strict=True):
-        if spelling and re.search(rf"(?<!\w){re.escape(name)}(?![\w(])", formula):
-            return names
-    return [spelling or name for name, spelling in zip(names, spellings, strict=True)]
+def find_layout(text: str, words: Vocabulary, path: str) -> tuple[Layout, list[Row]]:
+    """Return the layout of a text file and its first rows, given its start."""
+    lines = text.split("\n", LINES_SEARCHED)[:LINES_SEARCHED]
+    top, candidates = "\n".join(lines), []
+    for separator in _SEPARATORS:
+        is_present = separator in (",", SPACES) or separator in top
+        if is_present and (rows := list(rows_of(top, separator))):
+            rows = [_uncommented(row, separator, words) for row in rows]
+            found, header = best_header(rows, words)
+            width = statistics.median_high(len(row.cells) for row in rows)
+            splits = width > 1 and len(header.cells) > 1
+            # Any sentence splits at its spaces, so that is the weakest sign of a table.
+            shape = (splits, separator != SPACES, -header.line, width == len(header.cells))
+            candidates.append(((found, *shape), separator, header, rows))
+    if not candidates:
+        raise DataError(f"{path} has no header: its first lines are empty.")
+    _, separator, header, rows = max(candidates, key=lambda candidate: candidate[0])
+    check_title(rows, header, path)
 
-
-def fitted_to_rows(layout: Layout, first_lines: Sequence[str]) -> Layout:
-    """Return a header's layout with what only the rows below it can show."""
-    width, header_text = len(layout.header.cells), first_lines[layout.header.line - 1]
-    lines = first_lines[layout.header.last_line :]
+    rest = "\n".join(lines[header.line - 1 :])
+    header_text = split_rows(rest, separator)[0]
+    names, width = words.spelled(header.cells), len(header.cells)
     # Where single spaces separate the cells, two of them enclose an empty one.
-    if layout.separator == SPACES and _all_have(width, [header_text, *lines], " "):
-        return replace(layout, separator=" ")
-    if not _all_have(width + 1, lines, layout.separator):
-        return layout
-    rows = [row for row in records(lines, layout.separator) if row.filled]
-    # Every row has one cell too many. If it is not an empty last one, it may be R's row name.
-    is_as_in_r = header_text.startswith('"') or layout.separator in ("\t", SPACES)
-    if any(row.cells[-1] for row in rows) and _are_row_names(rows, is_as_in_r):
-        return replace(layout, names=["", *layout.names])
-    return layout
+    if separator == SPACES and all(len(row.cells) == width for row in rows_of(rest, " ")):
+        separator, rows = " ", list(rows_of(top, " "))
+    below = [row for row in rows if row.line > header.line]
+    if len(lines) == LINES_SEARCHED:
+        # The last of these rows may go on in further lines.
+        below = below[:-1]
+    if _have_row_names(below, width, header_text[0] == '"' or separator in ("\t", SPACES)):
+        names = ["", *names]
+    return Layout(separator, names, header, header.line + header_text.count("\n") + 1), below
 
 
-def _are_row_names(rows: list[Record], is_as_in_r: bool) -> bool:
-    """Return whether the first cells count the rows, or in a file like R's, are distinct names."""
+def _uncommented(row: Row, separator: str, words: Vocabulary) -> Row:
+    """Return a row without the # that NumPy's savetxt puts before a header."""
+    if not row.cells[0].startswith("#") or words.found_in(row.cells[:1]):
+        return row
+    bare, rest = row.cells[0].lstrip("# "), row.cells[1:]
+    if not bare and separator == SPACES and words.found_in(rest):
+        return replace(row, cells=rest)
+    return replace(row, cells=[bare, *rest]) if words.found_in([bare]) and bare not in rest else row
+
+
+def _have_row_names(rows: Sequence[Row], width: int, is_as_in_r: bool) -> bool:
+    """Return whether each row has one cell more than the header, and the first is its name."""
+    if any(len(row.cells) != width + 1 for row in rows) or not any(row.cells[-1] for row in rows):
+        return False
     firsts = [row.cells[0] for row in rows]
     if not is_as_in_r:
         return any(firsts == [str(start + i) for i in range(len(rows))] for start in (0, 1))
     has_measurements = any(NUMBER.fullmatch(first) and not first.isdecimal() for first in firsts)
     return len(set(firsts)) == len(firsts) and not has_measurements
-
-
-def _all_have(cells: int, lines: Sequence[str], separator: str) -> bool:
-    return all(len(row.cells) == cells for row in records(lines, separator) if row.filled)
 
 
 def _composed(text: str) -> str:

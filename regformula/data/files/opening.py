@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
-from regformula.data.files import sheets, statistical
 from regformula.data.files.columnar import ColumnarFiles
+from regformula.data.files.decoding import DECOMPRESSORS
+from regformula.data.files.header import Vocabulary
 from regformula.data.files.listing import Listing
-from regformula.data.files.text import TextFiles, open_text
+from regformula.data.files.text import TextFiles
+from regformula.data.files.typed import JsonLinesFiles, SpssFiles, StataFiles, Workbooks
 from regformula.data.reader import Reader
 from regformula.data.stream import reading
 from regformula.errors import DataError, listing
@@ -23,7 +26,13 @@ _FORMATS = {
     ".dta": "Stata",
     **dict.fromkeys([".rds", ".rda", ".rdata", ".sas7bdat", ".json", ".pkl", ".zip"], "other"),
 }
-_COMPRESSED = (".gz", ".bz2", ".xz")
+_READERS: dict[str, Callable[[Listing, Vocabulary], Reader]] = {
+    "text": TextFiles,
+    "Excel": Workbooks,
+    "Stata": StataFiles,
+    "SPSS": SpssFiles,
+    "JSON Lines": JsonLinesFiles,
+}
 
 
 def open_files(path: str | os.PathLike[str], formula: str) -> Reader:
@@ -43,18 +52,14 @@ def open_files(path: str | os.PathLike[str], formula: str) -> Reader:
             "Stata, SPSS and JSON Lines. Read any other into a DataFrame first."
         )
     with reading(files.paths[0]):
-        if kind == "text":
-            return TextFiles(files, formula, open_text)
-        if kind == "Excel":
-            return TextFiles(files, formula, sheets.opener(formula))
         if kind in ("Parquet", "Feather"):
             return ColumnarFiles(files, kind.lower())
-        return statistical.WholeFiles(files, kind)
+        return _READERS[kind](files, Vocabulary(formula))
 
 
 def _format_of(path: str) -> str:
     name = Path(path.lower())
-    suffix = Path(name.stem).suffix if name.suffix in _COMPRESSED else name.suffix
+    suffix = Path(name.stem).suffix if name.suffix in DECOMPRESSORS else name.suffix
     if suffix in _FORMATS:
         return _FORMATS[suffix]
     # Hive and Spark give Parquet files names such as 000001_0.

@@ -1,238 +1,327 @@
-"""Delimited text files, from their bytes to chunks."""
+"""Delimited text files, parsed by pandas in blocks. Each line is a row, a blank or an error."""
 
 from __future__ import annotations
 
-import bz2
-import codecs
-import gzip
 import io
 import itertools
-import lzma
-import os
-from collections.abc import Callable, Iterator
+import operator
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import closing
 from functools import partial
-from typing import Any, TextIO
 
 import numpy as np
+import pandas as pd
 
-from regformula.data.files.blocks import Block, Parsed, Plan
-from regformula.data.files.cells import LabelColumn, as_numbers, decimal_mark
-from regformula.data.files.checks import LineChecks
+from regformula.caching import cached
+from regformula.data.files.cells import (
+    COMMA,
+    MISSING,
+    NUMBER,
+    POINT,
+    FormatChanged,
+    Formats,
+    LabelColumn,
+    tidied,
+)
+from regformula.data.files.decoding import decoded
 from regformula.data.files.header import (
     LINES_SEARCHED,
+    SPACES,
     Layout,
-    find_header,
-    fitted_to_rows,
-    records,
+    Row,
+    Vocabulary,
+    find_layout,
+    split_cells,
+    split_rows,
 )
 from regformula.data.files.listing import Listing
-from regformula.data.files.totals import Sums
-from regformula.data.frame import check_distinct
-from regformula.data.reader import Kept, Lookups, Reader, Use, Uses
+from regformula.data.files.rows import Totals, check_text, fault, positions_of
+from regformula.data.reader import Kept, Lookups, Reader, Reading, Use, Uses
 from regformula.data.source import Chunk
 from regformula.data.stream import Chunks, reading
 from regformula.data.threads import as_they_come, cores
-from regformula.data.values import Factor, Value, is_missing, kind_of
-from regformula.errors import DataError, listing
+from regformula.data.values import Array, Factor, Value, is_missing
+from regformula.errors import count
 
-# Parsing takes about ten times a block's size, in each of the threads.
-_BLOCK_CHARACTERS = 2**21
 _MOST_THREADS = 4
 # No quoted cell is taken to have more lines than this.
 _MOST_LINES_IN_CELL = 1000
-# A block with more distinct numbers than this in a column shows that they are not labels.
-_MANY = 10_000
-# How many of the last rows may be totals.
-_LAST_ROWS = 5
-_DECOMPRESSORS: dict[str, Callable[..., Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-}
-# An encoding that passes bytes through as they are.
-_UNDECODED = "latin-1"
-
-
-def open_text(path: str) -> TextIO:
-    """Open a file by lines, whatever their ends. Unless it is UTF-16, see `_decoded`."""
-    opener = _DECOMPRESSORS.get(os.path.splitext(path)[1].lower(), open)
-    with opener(path, "rb") as raw:
-        is_utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    file: TextIO = opener(path, "rt", encoding="utf-16" if is_utf16 else _UNDECODED)
-    return file
-
-
-def _decoded(lines: str, file: TextIO, path: str) -> str:
-    """Decode whole lines. The first byte that shows a file's encoding may be anywhere in it."""
-    if file.encoding == _UNDECODED and not lines.isascii():
-        from charset_normalizer import from_bytes
-
-        # No text is too odd for a table, so no reading is rejected for its looks.
-        readings = from_bytes(
-            lines.encode(_UNDECODED),
-            cp_isolation=["utf_8", "cp1252"],
-            threshold=np.inf,
-            preemptive_behaviour=False,
-        )
-        if not readings:
-            raise DataError(f"{path} is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-        # Bytes are hardly ever valid UTF-8 by chance.
-        lines = str(max(readings, key=lambda found: found.encoding == "utf_8"))
-    # pandas would end a cell at a NUL, with which fixed-width exports pad their text.
-    for invisible in ("\0", "\ufeff"):
-        # Looking is far quicker than replacing nothing.
-        if invisible in lines:
-            lines = lines.replace(invisible, "")
-    return lines
-
-
-class _MixedColumn(DataError):
-    """A column that seemed to hold one type, and later held another. So it is text."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
+# pandas ignores cells past the last column that it is asked for. So it is asked for a few columns
+# more than the header has, and those must be empty.
+_SPARE_COLUMNS = 2
+# Before 3.1, pandas by default reads 17 digits of a number, counting the zeros after the mark.
+_PANDAS_DROPS_DIGITS = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
 
 
 class TextFiles(Reader):
-    """Files of delimited text.
+    """Files of delimited text. The names among ``words`` find each file's header."""
 
-    Parameters
-    ----------
-    formula : str
-        Text that has the names of the columns in use, by which each file's header is found.
-    opener : callable
-        Opens a path as text.
-    """
-
-    def __init__(self, files: Listing, formula: str, opener: Callable[[str], TextIO]) -> None:
-        self._files, self._formula, self._open = files, formula, opener
-        self._mixed: frozenset[str] = frozenset()
-        with opener(files.paths[0]) as file:
-            lines = _first_lines(file, files.paths[0])
-        layout = self._first_layout = find_header(lines, formula, files.paths[0])
-        self._first_top = lines[: layout.header.last_line]
-        super().__init__(files.label, list(dict.fromkeys(name for name in layout.names if name)))
+    def __init__(self, files: Listing, words: Vocabulary) -> None:
+        super().__init__(files.label, [])
+        self._files, self._words = files, words
+        layout, _, _ = self._open(files.paths[0])
+        self.names = list(dict.fromkeys(filter(None, layout.names)))
+        self._points_are_decimal = layout.separator in (",", " ", SPACES)
 
     def is_stale(self, value: Value, kept_for: Use, wanted_for: Use) -> bool:
         """Return whether a column was converted in a way that does not suit its new use."""
         if isinstance(value, Factor) and value.kind != "logical":
-            return value.kind == "category" and Use.VALUES in wanted_for
+            return Use.VALUES in wanted_for and Use.VALUES not in kept_for
         return Use.LABELS in wanted_for and Use.LABELS not in kept_for
 
-    def read(self, uses: Uses, most_values: float) -> Kept:
-        """Read all rows, and start again if a column turns out to be text."""
+    def read(self, uses: Uses, most_values: float, reading: Reading | None = None) -> Kept:
+        """Read all rows, and start again whenever later ones change a column's format."""
+        formats = Formats(self.label, self.formats, self._points_are_decimal)
         while True:
             try:
-                return super().read(uses, most_values)
-            except _MixedColumn as mixed:
-                self._mixed |= {mixed.name}
+                return super().read(uses, most_values, partial(self._chunks, formats))
+            except FormatChanged:
+                formats.start_reading()
 
-    def chunks(self, uses: Uses, lookups: Lookups) -> Chunks:
-        """Read all files."""
+    def as_written(self) -> pd.DataFrame:
+        """Return the cells of all columns, as the text that they hold."""
+        tables = []
+        for path in self._files.paths:
+            with reading(path):
+                layout, _, texts = self._open(path)
+                for block in _blocks(texts, layout, path):
+                    tables.append(block.as_written())
+        return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=self.names)
+
+    def _open(self, path: str) -> tuple[Layout, list[Row], Iterator[str]]:
+        """Return a file's layout, its first rows, and all text below the header."""
+        pieces, start = decoded(path, self.note_encoding), ""
+        for piece in pieces:
+            start += piece
+            if len(start.split("\n", LINES_SEARCHED)) > LINES_SEARCHED:
+                break
+        layout, rows = find_layout(start, self._words, path)
+        below = start.split("\n", layout.first_line - 1)[layout.first_line - 1 :]
+        return layout, rows, itertools.chain(below, pieces)
+
+    def _chunks(self, formats: Formats, uses: Uses, lookups: Lookups) -> Chunks:
         self._files.check_unchanged()
         labels = {name: LabelColumn(name, use) for name, use in uses.items() if Use.LABELS in use}
-        as_text = {name for name in uses if name in labels or name in self._mixed}
-        first_values: dict[str, Value] = {}
-        decimal = "."
         for path in self._files.paths:
-            with reading(path), self._open(path) as file:
-                lines = _first_lines(file, path)
-                layout = self._layout(lines, path)
-                below = lines[layout.header.last_line :]
-                plan = _plan(path, layout, below, list(uses), as_text)
-                decimal = "," if plan.decimal == "," else decimal
-                for chunk in _checked_chunks(_blocks(file, below, plan)):
-                    columns = dict(chunk.columns)
-                    for name, value in columns.items():
-                        if name in labels:
-                            columns[name] = labels[name].encode(value)
-                        elif name in first_values or not is_missing(value).all():
-                            _check_one_type(name, first_values.setdefault(name, value), value, plan)
-                    yield Chunk(columns, chunk.size)
+            with reading(path):
+                for chunk in self._chunks_of(path, formats, uses):
+                    codes = {name: labels[name].encode(chunk.columns[name]) for name in labels}
+                    yield Chunk({**chunk.columns, **codes}, chunk.size)
         self._files.check_unchanged()
-        lookups.update({name: column.lookup(decimal) for name, column in labels.items()})
+        found = formats.finish()
+        lookups.update({name: column.lookup(formats) for name, column in labels.items()})
+        self.formats = {**self.formats, **found}
 
-    def _layout(self, lines: list[str], path: str) -> Layout:
-        """Return a file's layout, given its first lines. Most files start as the first one does."""
-        if lines[: len(self._first_top)] == self._first_top:
-            return fitted_to_rows(self._first_layout, lines)
-        return fitted_to_rows(find_header(lines, self._formula, path), lines)
-
-
-def _first_lines(file: TextIO, path: str) -> list[str]:
-    text = _decoded("".join(itertools.islice(file, LINES_SEARCHED)), file, path)
-    return io.StringIO(text).readlines()
-
-
-def _plan(path: str, layout: Layout, lines: list[str], used: list[str], as_text: set[str]) -> Plan:
-    """Return how to parse a file, given its first lines below the header."""
-    if lacking := [name for name in used if name not in layout.names]:
-        raise DataError(f"{path} has no column {listing(lacking)}, unlike the first file.")
-    check_distinct(used, layout.names)
-    positions = {name: layout.names.index(name) for name in used}
-    checks = LineChecks(path, layout)
-    rows = partial(records, lines, layout.separator, layout.first_line)
-    measured = [i for name, i in positions.items() if name not in as_text]
-    decimal = decimal_mark(row.cells[i] for row in rows() for i in measured if i < len(row.cells))
-    # In a column of 1,234 and 2,500, only the other columns can tell what the comma means.
-    decimal = decimal or decimal_mark(cell for row in rows() for cell in row.cells)
-    if decimal is None and layout.separator == ";":
-        checks.check_no_thousands_points(rows(), measured)
-    return Plan(checks, positions, as_text, decimal or ".")
-
-
-def _blocks(file: TextIO, first_lines: list[str], plan: Plan) -> Iterator[Block]:
-    """Yield the lines below the header in blocks, none of which ends inside a quoted cell."""
-    path, line = plan.checks.path, plan.checks.layout.first_line
-    text = "".join(first_lines)
-    while text := text + _decoded(file.read(_BLOCK_CHARACTERS) + file.readline(), file, path):
-        quotes = text.count('"') if '"' in text else 0
-        more: list[str] = []
-        while quotes % 2 and len(more) < _MOST_LINES_IN_CELL:
-            more.append(file.readline())
-            quotes += more[-1].count('"')
-        text += _decoded("".join(more), file, path)
-        # NumPy counts five times as fast as str does.
-        data = text.encode()
-        line_ends = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
-        line_count = line_ends if text.endswith("\n") else line_ends + 1
-        yield Block(data, line, line_count, plan)
-        text, line = "", line + line_count
-
-
-def _checked_chunks(blocks: Iterator[Block]) -> Iterator[Chunk]:
-    """Parse one file's blocks, several at a time, and at the end look for totals."""
-    sums = Sums({})
-    first: list[Parsed] = []
-    last: list[Parsed] = []
-    for parsed in as_they_come(Block.parse, blocks, min(cores(), _MOST_THREADS)):
-        if parsed.chunk.size:
-            sums = sums.plus(Sums.of(parsed.chunk))
-            first, last = first or [parsed], [*last[-1:], parsed]
-            yield parsed.chunk
-    if first:
-        last[-1].check_not_cut_off()
-        first[0].check_not_totals([0], sums)
-        # A total may have a mean or a few remarks below it.
-        rows_left = _LAST_ROWS
-        for parsed in reversed(last):
-            rows = range(parsed.chunk.size)[::-1][:rows_left]
-            sums = parsed.check_not_totals(rows, sums)
-            rows_left -= len(rows)
-        first[0].check_no_subtotals()
-
-
-def _check_one_type(name: str, first: Value, later: Value, plan: Plan) -> None:
-    """Raise if two blocks of a column hold different types."""
-    if kind_of(first) == kind_of(later) or is_missing(later).all():
-        return
-    for numbers, text in ((first, later), (later, first)):
-        is_numbers_and_text = kind_of(numbers) == "numbers" and kind_of(text) == "labels"
-        # As text, measurements would fill the memory with levels, only to be refused then.
-        if is_numbers_and_text and len(np.unique(numbers)) > _MANY:
-            odd = text.levels[np.isnan(as_numbers(text.levels, plan.decimal))]
-            raise DataError(
-                f"In {plan.checks.path}, {name!r} holds numbers, but also {listing(odd, 3)}. "
-                f"Correct those cells or empty them, or write C({name}) if these are labels."
+    def _chunks_of(self, path: str, formats: Formats, uses: Uses) -> Chunks:
+        """Yield one file's rows, with the columns that are used as labels left as text."""
+        layout, first_rows, texts = self._open(path)
+        positions = positions_of(list(uses), layout.names, path)
+        labels = [name for name, use in uses.items() if Use.LABELS in use]
+        for name, i in positions.items():
+            cells = [row.cells[i] for row in first_rows if i < len(row.cells)]
+            if Use.VALUES in uses[name] and (cells := [c for c in cells if c not in MISSING]):
+                formats.narrow(name, list(dict.fromkeys(cells)))
+        # Each block is parsed by what was known when it was fetched.
+        tasks = (
+            partial(
+                block.parse,
+                positions,
+                [name for name in uses if name in labels or not formats.may_be_numbers(name)],
+                formats.decimal,
             )
-    raise _MixedColumn(name)
+            for block in _blocks(texts, layout, path)
+        )
+        totals, last = Totals(path, self._words), None
+        with closing(as_they_come(operator.call, tasks, min(cores(), _MOST_THREADS))) as parsed:
+            for block, columns in parsed:
+                for name, value in columns.items():
+                    if isinstance(value, Factor) or formats.accepts(name, value, block.decimal):
+                        continue
+                    columns[name] = block.text_of(positions[name])
+                check_text(columns, block.row, layout.header, path)
+                for name, value in columns.items():
+                    if isinstance(value, Factor) and name not in labels:
+                        columns[name] = formats.convert(name, value)
+                totals.check(columns, block.rows_with_total())
+                chunk, filled = Chunk(columns, block.size), block.filled_rows(columns)
+                if len(filled):
+                    last = block, int(filled[-1])
+                    yield chunk if len(filled) == block.size else chunk.take(filled)
+        if last:
+            totals.check_last(partial(last[0].row, last[1]))
+            last[0].check_not_cut_off(first_rows)
+
+
+def _blocks(texts: Iterator[str], layout: Layout, path: str) -> Iterator[Block]:
+    """Yield text in blocks of whole rows."""
+    line, text = layout.first_line, next(texts, "")
+    for following in filter(None, texts):
+        if end := _end_of_rows(text):
+            yield (block := Block(text[:end], line, layout, path))
+            line += block.line_count
+        text = text[end:] + following
+    if text:
+        yield Block(text, line, layout, path)
+
+
+def _end_of_rows(text: str) -> int:
+    """Return where the last line ends that does not end inside a quoted cell."""
+    end = last_end = text.rfind("\n") + 1
+    quotes = text.count('"', 0, end) if '"' in text else 0
+    for _ in range(_MOST_LINES_IN_CELL):
+        if quotes % 2 == 0:
+            return end
+        start = text.rfind("\n", 0, end - 1) + 1
+        quotes, end = quotes - text.count('"', start, end), start
+    return last_end
+
+
+class Block:
+    """Whole rows of a file. Splitting them in Python is slow, and is left for those in doubt.
+
+    Attributes
+    ----------
+    size : int
+        The number of rows, blank ones too, once the block is parsed.
+    decimal : str
+        The format of numbers in which it was parsed.
+    """
+
+    def __init__(self, text: str, first_line: int, layout: Layout, path: str) -> None:
+        self._text, self._first_line, self._layout, self._path = text, first_line, layout, path
+        self._data = text.encode()
+        # NumPy counts five times as fast as str does.
+        line_ends = int(np.count_nonzero(np.frombuffer(self._data, np.uint8) == ord("\n")))
+        self.line_count = line_ends + (not text.endswith("\n"))
+        self.size, self.decimal = 0, POINT
+
+    @cached
+    def _written(self) -> list[str]:
+        if self.size == self.line_count:
+            return self._text.split("\n")[: self.size]
+        return split_rows(self._text, self._layout.separator)
+
+    @cached
+    def _lines(self) -> list[int]:
+        heights = (row.count("\n") + 1 for row in self._written)
+        return list(itertools.accumulate(heights, initial=self._first_line))
+
+    def row(self, i: int) -> Row:
+        """Return the row at a position."""
+        line = self._first_line + i if self.size == self.line_count else self._lines[i]
+        return Row(split_cells(self._written[i], self._layout.separator), line)
+
+    def parse(
+        self, positions: Mapping[str, int], as_text: Collection[str], decimal: str
+    ) -> tuple[Block, dict[str, Value]]:
+        """Return the block and some columns, each as numbers or as text. Check each row's width."""
+        self.decimal = decimal
+        width, is_lined_up = len(self._layout.names), self._layout.separator == SPACES
+        spare = range(width, width + _SPARE_COLUMNS)
+        # In columns that are lined up, a short row is a fault, and shows in the last column.
+        watched = [width - 1, *spare] if is_lined_up else spare
+        table = self._read_csv({*positions.values(), *watched}, [positions[k] for k in as_text])
+        self.size = len(table)
+        is_doubtful = np.any([table[i].notna() for i in spare], axis=0)
+        if is_lined_up:
+            is_doubtful |= table[width - 1].isna().to_numpy()
+        if self.size != self.line_count:
+            is_doubtful |= np.diff(self._lines) > 1
+        for i in np.flatnonzero(is_doubtful).tolist():
+            self._check_width(i)
+        return self, {name: self._column(table[i], i) for name, i in positions.items()}
+
+    def text_of(self, position: int) -> Factor:
+        """Return a column as text."""
+        return tidied(self._read_csv([position], [position])[position])
+
+    def as_written(self) -> pd.DataFrame:
+        """Return every cell of the rows that are not blank."""
+        positions = range(len(self._layout.names))
+        table = self._read_csv(positions, positions, missing=()).fillna("")
+        self.size = len(table)
+        filled = self.filled_rows({"": tidied(table[positions[-1]])})
+        return table.iloc[filled].set_axis(self._layout.names, axis=1)
+
+    def filled_rows(self, columns: Mapping[str, Value]) -> Array:
+        """Return the positions of the rows that are not blank, given some columns."""
+        is_filled = ~np.all([is_missing(value) for value in columns.values()], axis=0)
+        for i in np.flatnonzero(~is_filled).tolist():
+            is_filled[i] = self.row(i).filled > 0
+        return np.flatnonzero(is_filled)
+
+    def rows_with_total(self) -> Iterator[tuple[int, Row]]:
+        """Yield the rows in which a cell may end in the word "total", with their positions."""
+        # Looking for one letter is far quicker, and rules out a block of numbers.
+        if any(word[0] in self._text and word in self._text for word in ("otal", "OTAL")):
+            between = self._layout.separator.replace("|", r"\|")
+            ends_cell = re.compile(f'(otal|OTAL)[" ]*($|{between})')
+            for i, written in enumerate(self._written):
+                if ends_cell.search(written):
+                    yield i, self.row(i)
+
+    def check_not_cut_off(self, first_rows: Collection[Row]) -> None:
+        """Raise if the file, of which this is the last block, ends in the middle of a row."""
+        width = len(self._layout.names)
+        if self._text.endswith("\n") or not (last := self.row(self.size - 1)).filled:
+            return
+        others = [len(row.cells) for row in first_rows if row.line < last.line]
+        if others and len(last.cells) < width <= min(others):
+            problem = "is cut off, or is a footer"
+            raise fault(self._path, last, problem, "Copy the file again or remove it")
+
+    def _column(self, cells: pd.Series, position: int) -> Value:
+        if isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "fiu":
+            return cells.to_numpy(copy=True)
+        # pandas may have made booleans or long integers of the text.
+        is_text = pd.api.types.infer_dtype(cells) in ("string", "empty")
+        return tidied(cells) if is_text else self.text_of(position)
+
+    def _read_csv(
+        self, used: Collection[int], as_text: Collection[int], missing: Collection[str] = MISSING
+    ) -> pd.DataFrame:
+        separator, width = self._layout.separator, len(self._layout.names)
+        header = separator.replace(SPACES, " ").join(map(str, range(width + _SPARE_COLUMNS)))
+        mark = "," if self.decimal == COMMA else "."
+        has_tiny = _PANDAS_DROPS_DIGITS and re.search(rf"\{mark}0{{5,}}[1-9]", self._text)
+        try:
+            table = pd.read_csv(
+                io.BytesIO(f"{header}\n".encode() + self._data),
+                sep=separator,
+                decimal=mark,
+                usecols=sorted(used),
+                dtype={str(i): object for i in as_text},
+                na_values={str(i): missing if i < width else [""] for i in used},
+                keep_default_na=False,
+                index_col=False,
+                skipinitialspace=separator != " ",
+                skip_blank_lines=False,
+                low_memory=False,
+                **({"float_precision": "round_trip"} if has_tiny else {}),
+            )
+        except pd.errors.ParserError as error:
+            if "EOF inside string" not in str(error):
+                raise
+            last, problem = self.row(len(self._written) - 1), "opens a quote that is never closed"
+            raise fault(self._path, last, problem, "Close it or remove it") from None
+        return table.set_axis([int(name) for name in table.columns], axis=1)
+
+    def _check_width(self, i: int) -> None:
+        row, layout, width = self.row(i), self._layout, len(self._layout.names)
+        if row.cells[:width] == layout.names:
+            raise fault(self._path, row, "is a second header", "Keep one table in a file")
+        # A remark beside the table is harmless, if the header has an empty cell above it.
+        is_long = any(row.cells[width:]) and len(row.cells) > len(layout.header.cells)
+        if is_long or (layout.separator == SPACES and 0 < len(row.cells) < width):
+            problem = f"has {count(len(row.cells), 'cell')}, but the header has {width}"
+            way_out = "Name every column, quote cells that hold the separator, and mark gaps as NA"
+            raise fault(self._path, row, problem, way_out)
+        # A stray quote has swallowed rows if each line would be one, with numbers in one column.
+        unquoted = self._written[i].replace('"', "").split("\n")
+        lines = [split_cells(line, layout.separator) for line in unquoted if line]
+        if len(lines) > 1 and width > 1 and all(len(cells) == width for cells in lines):
+            for column in zip(*lines, strict=True):
+                if any(column) and all(c in MISSING or NUMBER.fullmatch(c) for c in column):
+                    problem = f"has a quote that swallows {count(len(lines) - 1, 'row')} below it"
+                    raise fault(self._path, row, problem, "Close it or remove it")
