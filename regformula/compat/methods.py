@@ -20,7 +20,7 @@ from regformula.data.values import Array
 from regformula.errors import Error, calling_frame, warn
 from regformula.inference.anova import has_sums_of_squares
 from regformula.inference.covariance import with_covariance
-from regformula.inference.nesting import check_nested, compare_nested
+from regformula.inference.nesting import check_nested, compare_nested, likelihood_ratio
 
 # What a fitted model takes from statsmodels' model of the same columns.
 MODEL_ATTRIBUTES = frozenset(
@@ -86,9 +86,9 @@ class StatsmodelsMethods:
             return float(test["chi2"]), float(test["Pr(>Chisq)"]), float(test["df_diff"])
         if big.statistic("llf") is None:
             raise Error("This model has no likelihood. Use rf.anova(smaller, larger).")
-        ratio = 2 * (big.statistic("llf") - small.statistic("llf"))
+        ratio = likelihood_ratio(big, small)
         df = float(big.statistic("k_params") - small.statistic("k_params"))
-        return float(ratio), float(chdtrc(df, ratio)), df
+        return float(ratio), float(chdtrc(df, max(ratio, 0))), df
 
     def compare_lm_test(
         self, restricted: Self, demean: bool = True, use_lr: bool = False

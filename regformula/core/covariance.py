@@ -97,6 +97,11 @@ class Covariance:
         """Whether some quantities may have no variance, for the reason that `explain` gives."""
         return self.floor is not None or bool(self.shares or self.bread_degrees)
 
+    @property
+    def is_robust(self) -> bool:
+        """Whether it does without the model's own variances, as likelihood ratios cannot."""
+        return not self.is_own or self.name.lower().startswith(("hc", "cluster", "hac"))
+
     def few_clusters_df(self, gradients: Array) -> Array:
         """Return each quantity's own df: inf if the usual test holds, and NaN if none does."""
         each = [way.each(gradients) for way in self.shares]

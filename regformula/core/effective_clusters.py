@@ -68,6 +68,7 @@ _ROWS_ROUNDED_AWAY = 2
     root="float[working, axes]",
     heavy="float[clusters, axes, axes]",
     correlated="float[kinds, axes, axes]",
+    confined="bool[columns]",
     known="float[parameters, coefficients]",
     known_df="float[parameters]",
     is_valid=lambda shares: (
@@ -98,6 +99,9 @@ class ClusterShares:
         The degrees of freedom of the usual test: infinite for the normal distribution.
     sets_df : bool
         Whether tests take their degrees of freedom from here, or only learn if they are NaN.
+    confined : ndarray, optional
+        In a design too wide to keep every heavy cluster: the columns that are zero in all clusters
+        but one. A quantity that involves only those has no estimable variance.
     known, known_df : ndarray, optional
         If a saved fit rounded or dropped ``heavy``: the parameters' gradients, and their `each`.
     """
@@ -110,6 +114,7 @@ class ClusterShares:
     correction: float = 1.0
     usual_df: float = np.inf
     sets_df: bool = True
+    confined: Array | None = None
     known: Array | None = None
     known_df: Array | None = None
 
@@ -133,6 +138,8 @@ class ClusterShares:
         for start in range(0, len(valid), step):
             rows = valid[start : start + step]
             df[rows] = self._of_directions(directions[rows] / lengths[rows, None])
+        if self.confined is not None:
+            df[(lengths > 0) & ~gradients[:, ~self.confined].any(axis=1)] = np.nan
         return df
 
     def joint(self, gradients: Array) -> float:
@@ -163,11 +170,11 @@ class ClusterShares:
         ``reveals_a_row`` says that some H_g holds a row, however large its cluster is. The H_g
         are then rounded to more than one of the fit's ``rows`` adds to them.
         """
+        if self.known is not None:
+            return self
         fewest = max(_FEWEST_ROWS_TO_SAVE, _ROWS_PER_COLUMN_TO_SAVE * len(self.root))
-        nothing = np.empty((0, 0, 0))
-        equal = replace(self, root=np.empty((0, 0)), heavy=nothing, correlated=np.empty((1, 0, 0)))
         if not len(self.heavy):
-            return equal
+            return self.pooled()
         if self.fewest_rows >= fewest and not reveals_a_row:
             return self
         df = self.each(gradients)
@@ -175,12 +182,19 @@ class ClusterShares:
             step = _ROWS_ROUNDED_AWAY / rows
             heavy, correlated = (np.round(m / step) * step for m in (self.heavy, self.correlated))
             return replace(self, heavy=heavy, correlated=correlated, known=gradients, known_df=df)
-        traces = np.trace(self._information, axis1=1, axis2=2)
-        clusters = max(float((self._repeats @ traces) ** 2 / (self._repeats @ traces**2)), 1.0)
-        equal = replace(equal, light=clusters)
-        if np.isinf(df).all() and np.isinf(equal.each(gradients)).all():
-            return equal
-        return replace(equal, known=gradients, known_df=df)
+        pooled = self.pooled()
+        if np.isinf(df).all() and np.isinf(pooled.each(gradients)).all():
+            return pooled
+        return replace(pooled, known=gradients, known_df=df)
+
+    def pooled(self) -> ClusterShares:
+        """Return the shares of as many equal clusters as these are worth on average."""
+        light = self.light
+        if len(self.heavy):
+            traces = np.trace(self._information, axis1=1, axis2=2)
+            light = max(float((self._repeats @ traces) ** 2 / (self._repeats @ traces**2)), 1.0)
+        root, heavy, correlated = np.empty((0, 0)), np.empty((0, 0, 0)), np.empty((1, 0, 0))
+        return replace(self, root=root, heavy=heavy, correlated=correlated, light=light)
 
     @cached
     def _information(self) -> Array:

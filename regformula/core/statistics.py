@@ -136,7 +136,7 @@ class Statistics:
     @property
     @_shown("LLR p-value", "%#.5g", classic_digits="%#.4g", kin="p-value")
     def llr_pvalue(self) -> float:
-        """The p-value of `llr`."""
+        """The p-value of `llr`. Under a robust covariance, tables show Wald's in its place."""
         return float(self._statistic("llr_pvalue"))
 
     @property

@@ -73,6 +73,13 @@ def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
     return table if focus is None else table[table.index.isin([*focus.labels, "Residual"])]
 
 
+def term_test(fit: Fit, label: str) -> Wald:
+    """Return Wald's test that the coefficients of one term of the main part are zero."""
+    row = _Row(None, label, ())
+    test = _wald_test(fit, row, 3, None)
+    return test._replace(chi2=np.nan) if _is_separated(fit, row) else test
+
+
 def check_smaller_models_have_rows(fit: Fit) -> None:
     """Raise if the fit dropped rows that only some of its terms predict perfectly."""
     if fit.working.main.absorbed and fit.working.main.separation:

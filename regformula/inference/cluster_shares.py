@@ -7,11 +7,13 @@ If the cluster's rows share an effect as large as a typical row's own error, its
 variance V_g = H_g + m m' / w̄, where m = Σ w_i x_i and w̄ is the mean of w.
 
 A cluster's leverage tr(H⁻¹ H_g) bounds its share of any quantity. So one pass finds the leverages,
-and H_g is formed only for clusters where that is large.
+and H_g is formed only for clusters where that is large. With many rows, a sample of them is often
+enough to show that no cluster has a large share of anything.
 """
 
 from __future__ import annotations
 
+import copy
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -28,6 +30,7 @@ from regformula.data.values import Array, quotient
 from regformula.design.basis import Basis
 from regformula.design.block import Block, times
 from regformula.design.design import Design
+from regformula.design.rows import InMemory
 from regformula.design.stack import Stack
 from regformula.errors import listing
 from regformula.inference.crossing_factors import crossing_columns
@@ -45,6 +48,12 @@ _FEWEST_KEPT = 3
 _MOST_LEVELS_TO_CROSS = 50
 # The most rows for which it is. Each level is written out as a column.
 _MOST_ROWS_TO_CROSS = 5000
+# The fewest rows of a sample that is to show that no cluster is heavy.
+_SAMPLE_ROWS = 20_000
+# It has at least this many for each column.
+_SAMPLE_ROWS_PER_COLUMN = 1000
+# By what share its information may differ from that of all rows, in any direction.
+_SAMPLE_TOLERANCE = 0.1
 # Eigenvalues of the scaled information below this are rounding error.
 _RANK_TOLERANCE = 1e-12
 
@@ -88,7 +97,31 @@ def cluster_shares(
     information = _Information(fit, codes)
     if not information.root.size:
         return ()
-    most = max(_MOST_ENTRIES // len(information.root) ** 2, _FEWEST_KEPT)
+    if (sample := information.sampled()) is not None:
+        shares = _measured(fit, sample, sizes, correction)
+        if all(np.linalg.eigvalsh(way.heavy).max(initial=0) < _HEAVY for way in shares):
+            return tuple(way.pooled() for way in shares)
+    return _measured(fit, information, sizes, correction)
+
+
+def with_confined_columns(shares: ClusterShares, scores: Array) -> ClusterShares:
+    """Mark the columns that lie in one cluster, if heavy ones may have been pooled for room.
+
+    ``scores`` has each cluster's sums. They are exactly zero where a column is.
+    """
+    if len(shares.heavy) < _most_heavy(len(shares.root)):
+        return shares
+    return replace(shares, confined=np.count_nonzero(scores, axis=0) <= 1)
+
+
+def _most_heavy(columns: int) -> int:
+    return max(_MOST_ENTRIES // max(columns, 1) ** 2, _FEWEST_KEPT)
+
+
+def _measured(
+    fit: Fit, information: _Information, sizes: Sequence[int], correction: float
+) -> tuple[ClusterShares, ...]:
+    most = _most_heavy(len(information.root))
     must_choose = max(sizes) > min(_FORM_ALL, most)
     all_leverages = information.leverages(sizes) if must_choose else None
     found = []
@@ -165,6 +198,24 @@ class _Information:
             owners = np.repeat(range(len(products)), [len(basis.kept) for basis in self._bases])
             self._products = products[np.ix_(owners, owners)]
         self.root = _inverse_root(total * self._products)
+
+    def sampled(self) -> _Information | None:
+        """Return that of a random sample, if the rows are many and it misses no direction."""
+        table, size = (
+            self._design.table,
+            max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COLUMN * len(self.root)),
+        )
+        if not isinstance(table, InMemory) or table.rows.size < 3 * size:
+            return None
+        positions = np.sort(np.random.default_rng(0).integers(table.rows.size, size=size))
+        sample = copy.copy(self)
+        sample._design = self._design.with_rows(table.rows.select(positions).part(0, size))
+        total = sample._design.reduce(sample._totals)[0] * self._products
+        values, axes = np.linalg.eigh(self.root.T @ total @ self.root)
+        if np.abs(values * table.rows.size / size - 1).max() > _SAMPLE_TOLERANCE:
+            return None
+        sample.root = self.root @ axes / np.sqrt(values)
+        return sample
 
     def _add_crossing_factors(self) -> None:
         """Take the absorbed factors that cross the clusters as columns, where that is cheap."""

@@ -9,6 +9,9 @@ With e the residuals at unit dispersion, most are a regression on further column
 
 Probabilities get the area under the ROC curve, Brier's (1950) score, and the test of Hosmer and
 Lemeshow (1980).
+
+Those forms hold for a simple sample, and RESET's and Breusch and Godfrey's only with a constant
+variance. Under a covariance that assumes less, the same columns get a robust score test.
 """
 
 from __future__ import annotations
@@ -25,7 +28,7 @@ from scipy import special
 
 from regformula.core.capabilities import Capability
 from regformula.core.fit import Fit
-from regformula.data.values import Array
+from regformula.data.values import Array, quotient
 from regformula.design.block import times
 from regformula.design.design import Design
 from regformula.design.panel import Grid
@@ -35,7 +38,12 @@ from regformula.inference.autocorrelation import panel_grid
 from regformula.inference.prediction import fitted
 from regformula.inference.residual_shape import Shape
 from regformula.inference.residuals import kinds_of, residuals
-from regformula.inference.survey import without_p_values
+from regformula.inference.score_test import (
+    added_columns,
+    independent_score_test,
+    is_simple_sample,
+    score_test,
+)
 from regformula.numerics.least_squares import Regression, regress
 
 # A statistic, its degrees of freedom and its p-value.
@@ -46,6 +54,8 @@ _MOST_PRODUCTS, _MOST_ENTRIES = 600, 2e8
 _NEED = "A diagnostic test"
 # A rank this little below a whole number is that number, but for rounding.
 _WHOLE = 1e-9
+# A decile with fewer expected events or non-events than this cannot estimate its own variance.
+_FEWEST_EXPECTED = 3
 
 
 class Test(NamedTuple):
@@ -55,6 +65,10 @@ class Test(NamedTuple):
     df: float
     p_value: float
     description: str
+
+
+class RobustTest(Test):
+    """A row whose p-value allows for the fit's covariance. Any other needs a simple sample."""
 
 
 class Diagnostics(Capability, ABC):
@@ -75,8 +89,17 @@ def diagnostics(fit: Fit, lags: int) -> pd.DataFrame:
         tests = binary_tests(fit)
     else:
         raise Error(f"No diagnostics are defined for {fit.name}.")
-    table = pd.DataFrame(tests.values(), pd.Index(tests, name="test"), list(Test._fields))
-    return without_p_values(fit, table)
+    if not is_simple_sample(fit):
+        tests = {name: _beyond_simple_samples(test) for name, test in tests.items()}
+    return pd.DataFrame(tests.values(), pd.Index(tests, name="test"), list(Test._fields))
+
+
+def _beyond_simple_samples(test: Test) -> Test:
+    """Return a row without a p-value that would ignore the covariance, and with the reason."""
+    if np.isnan(test.df) or (isinstance(test, RobustTest) and np.isfinite(test.p_value)):
+        return test
+    reason = "no test allows for this covariance in these data"
+    return test._replace(p_value=np.nan, description=f"{test.description} (NaN: {reason})")
 
 
 def _predicts_probability(fit: Fit) -> bool:
@@ -106,23 +129,22 @@ def linear_tests(fit: Fit, lags: int) -> dict[str, Test]:
             shape = shape.in_time(errors, grid)
         columns = list(fit.design.dense().T)
         varying = [column for column in columns if np.ptp(column)]
-        repeats = rows.frequencies
-        squares = Rows(rows.size, (), response=errors**2, weights=repeats, frequencies=repeats)
-        variance = _lagrange(varying, squares)
+        squares = replace(rows, response=errors**2)
+        variance = _lagrange(fit, varying, squares)
         most = min(_MOST_PRODUCTS, rows.size - 2, _MOST_ENTRIES / rows.size)
         if len(varying) * (len(varying) + 3) / 2 <= most:
             products = [a * b for a, b in itertools.combinations_with_replacement(varying, 2)]
-            white = _lagrange(varying + products, squares)
+            white = _lagrange(fit, varying + products, squares)
         if not fit.working.main.absorbed:
             reset = _reset(fit, columns, rows)
-            if repeats is None:
-                serial = _breusch_godfrey(columns, errors, rows, lags, grid)
+            if rows.frequencies is None:
+                serial = _breusch_godfrey(fit, columns, errors, rows, lags, grid)
     normality = (shape.jarque_bera, 2, shape.jarque_bera_pvalue)
     return {
-        "Breusch-Pagan": Test(*variance, "Does the variance follow the predictors?"),
-        "White": Test(*white, "Does it follow their squares and products?"),
-        "RESET": Test(*reset, "Is there curvature left in the residuals?"),
-        "Breusch-Godfrey": Test(*serial, "Do residuals follow those before them?"),
+        "Breusch-Pagan": RobustTest(*variance, "Does the variance follow the predictors?"),
+        "White": RobustTest(*white, "Does it follow their squares and products?"),
+        "RESET": RobustTest(*reset, "Is there curvature left in the residuals?"),
+        "Breusch-Godfrey": RobustTest(*serial, "Do residuals follow those before them?"),
         "Durbin-Watson": Test(
             shape.durbin_watson, np.nan, np.nan, "Near 2 if neighbours are unrelated"
         ),
@@ -141,9 +163,15 @@ def _effects(
     return float(effects @ effects), len(effects), regression
 
 
-def _lagrange(columns: Sequence[Array], squares: Rows) -> _Numbers:
+def _lagrange(fit: Fit, columns: Sequence[Array], rows: Rows) -> _Numbers:
     """Return n R² of the squared residuals: Koenker's form of Breusch and Pagan's test."""
     varying = [column for column in columns if np.ptp(column)]
+    if varying and not is_simple_sample(fit):
+        centred = rows.response - np.average(rows.response, weights=rows.repeats)
+        ones, added = np.ones((rows.size, 1)), np.column_stack(varying)
+        return score_test(fit, rows, added_columns(ones, added, centred, rows.repeats))
+    repeats = rows.frequencies
+    squares = Rows(rows.size, (), response=rows.response, weights=repeats, frequencies=repeats)
     explained, df, regression = _effects(varying, squares, 0, intercept=True)
     if not df or not explained + regression.ssr > 0:
         return _UNDEFINED
@@ -157,6 +185,9 @@ def _reset(fit: Fit, columns: list[Array], rows: Rows) -> _Numbers:
     if fit.statistic("k_constant"):
         values = values - values.mean()
     errors = residuals(fit, "response")
+    if fit.covariance.is_robust and columns:
+        base, added = np.column_stack(columns), np.column_stack([values**2, values**3])
+        return score_test(fit, rows, added_columns(base, added, errors, rows.weights))
     like = Rows(rows.size, (), response=errors, weights=rows.weights, frequencies=rows.frequencies)
     explained, df, wider = _effects([*columns, values**2, values**3], like, len(columns))
     if not df or not wider.scale > 0:
@@ -166,7 +197,7 @@ def _reset(fit: Fit, columns: list[Array], rows: Rows) -> _Numbers:
 
 
 def _breusch_godfrey(
-    columns: list[Array], errors: Array, rows: Rows, lags: int, grid: Grid | None
+    fit: Fit, columns: list[Array], errors: Array, rows: Rows, lags: int, grid: Grid | None
 ) -> _Numbers:
     """Return n times the share of the residuals that their own lags explain."""
     roots = None if rows.weights is None else np.sqrt(rows.weights)
@@ -174,6 +205,10 @@ def _breusch_godfrey(
     grid = grid or Grid(np.zeros(rows.size, dtype=np.int64), np.arange(rows.size))
     # A residual with none before it gets 0, which is put last.
     earlier = [np.append(errors, 0.0)[grid.earlier(k)] for k in range(1, lags + 1)]
+    if fit.covariance.is_robust and columns:
+        base, added = np.column_stack(whitened), np.column_stack(earlier)
+        # Under this null there is no correlation over time to allow for.
+        return independent_score_test(rows, added_columns(base, added, errors, None))
     like = Rows(rows.size, (), response=errors)
     explained, _, wider = _effects([*whitened, *earlier], like, len(columns))
     statistic = rows.size * explained / (explained + wider.ssr)
@@ -196,21 +231,43 @@ def binary_tests(fit: Fit) -> dict[str, Test]:
     events, others = np.bincount(place, events), np.bincount(place, others)
     pairs = events.sum() * others.sum()
     auc = float(events @ (np.cumsum(others) - others / 2)) / pairs if pairs else np.nan
-    calibration = _hosmer_lemeshow(distinct, events, events + others)
+    deciles = _deciles(distinct, events + others)
+    if is_simple_sample(fit):
+        calibration = _hosmer_lemeshow(distinct, events, events + others, deciles)
+    else:
+        calibration = _robust_calibration(fit, p, deciles[place])
     return {
         "AUC": Test(auc, np.nan, np.nan, "Chance that an event ranks above a non-event"),
         "Brier score": Test(brier, np.nan, np.nan, "Mean squared error of the probabilities"),
-        "Hosmer-Lemeshow": Test(*calibration, "Do deciles of risk have the events expected?"),
+        "Hosmer-Lemeshow": RobustTest(*calibration, "Do deciles of risk have the events expected?"),
     }
 
 
-def _hosmer_lemeshow(p: Array, events: Array, sizes: Array) -> _Numbers:
-    """Return Σ (observed - expected)² / variance over deciles of the sorted probabilities."""
+def _deciles(p: Array, sizes: Array) -> Array:
+    """Return the decile of each of the sorted probabilities, numbered from 0."""
     ends = np.cumsum(sizes)
     ranks = np.floor((ends[-1] - 1) * np.arange(1, 10) / 10 + _WHOLE)
     deciles = p[np.searchsorted(ends, ranks, side="right")]
     edges = np.unique(deciles[deciles > p[0]])
-    groups = np.searchsorted(edges, p, side="left")
+    return np.asarray(np.searchsorted(edges, p, side="left"))
+
+
+def _robust_calibration(fit: Fit, p: Array, deciles: Array) -> _Numbers:
+    """Return the score test for adding a dummy for each decile of risk to the linear predictor."""
+    rows, working = fit.design.held(_NEED), fit.working
+    dummies = (deciles[:, None] == np.unique(deciles)).astype(float)
+    weights = times(rows.weights, np.ones(rows.size))
+    expected = np.array([weights * p, weights * (1 - p)]) @ dummies
+    if working.main.absorbed or working.is_separated or expected.min() < _FEWEST_EXPECTED:
+        return np.nan, dummies.shape[1] - 1, np.nan
+    slopes = fit.link.slope(fit.design.collect(fit.linear)[0])
+    errors = quotient(rows.response - p, slopes, 0.0)
+    information = quotient(weights * slopes**2, p * (1 - p), 0.0)
+    return score_test(fit, rows, added_columns(fit.design.dense(), dummies, errors, information))
+
+
+def _hosmer_lemeshow(p: Array, events: Array, sizes: Array, groups: Array) -> _Numbers:
+    """Return Σ (observed - expected)² / variance over groups of the sorted probabilities."""
     observed, expected, size = (
         np.bincount(groups, values) for values in (events, sizes * p, sizes)
     )

@@ -157,3 +157,16 @@ def slopes_are_zero(fit: Fit) -> Wald:
         pivot = np.abs(level / np.sqrt(fit.working.bread.diagonal())).argmax()
         rows = np.delete(rows - np.outer(level / level[pivot], rows[pivot]), pivot, axis=0)
     return fit.wald(rows)
+
+
+def overall_pvalue(fit: Fit) -> float:
+    """Return the p-value of Wald's test that all coefficients but the constants are zero."""
+    working = fit.working
+    if working.is_separated:
+        return np.nan
+    if len(working.predictors) == 1 and not working.main.basis.layout.has_intercept:
+        return slopes_are_zero(fit).p_value(fit.covariance.use_t)
+    is_slope = [(basis.kept > 0) | (not basis.layout.has_intercept) for basis in working.bases]
+    return fit.wald(np.eye(len(working.coef))[np.concatenate(is_slope)]).p_value(
+        fit.covariance.use_t
+    )

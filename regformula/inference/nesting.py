@@ -19,6 +19,7 @@ from scipy.linalg import block_diag, null_space
 from regformula.core.capabilities import Comparable, Deviance, Leverage
 from regformula.core.comparisons import Comparisons
 from regformula.core.fit import Fit, Wald
+from regformula.core.quantities import ratio
 from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
 from regformula.design.block import Block, times
@@ -95,6 +96,28 @@ def compare_nested(fits: Sequence[Fit]) -> pd.DataFrame:
     frame = pd.DataFrame(table)
     frame.columns.name = heading
     return frame
+
+
+def shares_dispersion(fit: Fit) -> bool:
+    """Return whether a fit's likelihood is at a dispersion that was estimated apart from it.
+
+    Two such likelihoods do not compare: the larger model's may even be the lower.
+    """
+    is_glm = fit.statistic("family_name") is not None and fit.find(Comparisons) is None
+    return is_glm and dispersion_of(fit) not in (None, 1)
+
+
+def likelihood_ratio(fit: Fit, other: Fit) -> float:
+    """Return twice the log-likelihood of a fit less that of another, at one dispersion.
+
+    As in R's ``drop1``, that is the first fit's, and a normal model's is profiled out.
+    """
+    if not shares_dispersion(fit):
+        return float(2 * (fit.statistic("llf") - other.statistic("llf")))
+    deviance, other_deviance = fit.statistic("deviance"), other.statistic("deviance")
+    if fit.statistic("family_name").lower() == "gaussian":
+        return float(fit.design.nobs * np.log(ratio(other_deviance, deviance)))
+    return ratio(other_deviance - deviance, fit.scale)
 
 
 def _size(fit: Fit) -> float:

@@ -20,7 +20,7 @@ from regformula.data.values import Array
 from regformula.design.block import Block, summing
 from regformula.design.stack import Stack
 from regformula.errors import DataError, count
-from regformula.inference.cluster_shares import cluster_shares
+from regformula.inference.cluster_shares import cluster_shares, with_confined_columns
 from regformula.inference.leverage import check_has_leverage, leverage, room_left
 
 FEW_CLUSTERS = (
@@ -205,6 +205,7 @@ def clustered(
         covariance = replace(scored.around(first + second - crossed, description), reserve=reserve)
     df = min(counts) - 1 if df_correction else covariance.df
     shares = cluster_shares(fit, sizes, max(factors)) if few_clusters else ()
+    shares = tuple(map(with_confined_columns, shares, totals))
     clusters = by_label(fit, counts)
     return replace(covariance, df=df, reason=FEW_CLUSTERS, clusters=clusters, shares=shares)
 

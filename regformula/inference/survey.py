@@ -20,7 +20,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 from scipy import linalg
 
 from regformula.core.capabilities import Deviance, Lacks, Leverage, Scores
@@ -30,7 +29,6 @@ from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.design.stack import Stack
 from regformula.errors import Error
-from regformula.inference.annotated import AnnotatedFrame
 from regformula.inference.sandwich import heteroskedastic, small_sample
 
 NO_LIKELIHOOD = (
@@ -73,17 +71,6 @@ def as_sample(fit: Fit) -> Fit:
         capabilities=[Lacks(Deviance, NO_LIKELIHOOD), *kept],
     )
     return replace(fit, estimate=estimate, covariance=replace(fit.covariance, use_t=True))
-
-
-def without_p_values(fit: Fit, checks: pd.DataFrame) -> pd.DataFrame:
-    """Return a table of checks, with NaN for p-values if the fit has sampling weights.
-
-    They take the weights for inverse variances, and so would reject far too often.
-    """
-    if fit.schema.inputs.sampling_weights is None:
-        return checks
-    note = "With sampling weights these tests do not hold their level, so the p-values are NaN."
-    return AnnotatedFrame.of(checks.assign(p_value=np.nan), [note])
 
 
 def linearised(fit: Fit, df_correction: bool = True) -> Covariance:

@@ -18,7 +18,6 @@ from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.new_rows import read_new, rows_of
 from regformula.errors import DataError, Error, count, warn
-from regformula.inference.survey import without_p_values
 
 
 class Curve(NamedTuple):
@@ -66,7 +65,7 @@ class ProportionalHazards(Capability, ABC):
 def proportional_hazards(fit: Fit, transform: str) -> pd.DataFrame:
     """Return the test of proportional hazards."""
     model = fit.require(ProportionalHazards, "test of proportional hazards", "Use rf.coxph.")
-    return without_p_values(fit, model.test(fit, transform))
+    return model.test(fit, transform)
 
 
 def survival_curves(

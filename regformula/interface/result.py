@@ -131,7 +131,8 @@ class Result(
         """Return the fit of the terms that a stepwise search keeps.
 
         Every model is fitted to this fit's rows, and none has an interaction without the terms
-        within it. The result's ``steps`` and its summary show the path.
+        within it. The result's ``steps`` and its summary show the path. Under a robust or
+        clustered covariance, each term's Wald test takes the place of its likelihood ratio.
 
         Parameters
         ----------
@@ -139,7 +140,9 @@ class Result(
         direction : {"backward", "both", "forward"}
             "both" may take back a term that it dropped. "forward" starts from the intercept.
         """
-        model, with_history = stepwise.step(self.model, self._fit, criterion, direction)
+        model, with_history = stepwise.step(
+            self.model, self._fit, criterion, direction, self._options
+        )
         chosen = model.fit(**self._options)
         return Result(chosen.model, with_history(chosen._fit), chosen._options)
 

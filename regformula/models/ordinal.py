@@ -37,7 +37,8 @@ from regformula.design.needs import Needs
 from regformula.design.stack import Stack
 from regformula.errors import choose
 from regformula.formula.terms import Formula, in_order
-from regformula.inference.diagnostics import Diagnostics, Test
+from regformula.inference.diagnostics import Diagnostics, RobustTest, Test
+from regformula.inference.score_test import is_simple_sample, score_test
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
@@ -289,12 +290,12 @@ class OrdinalDiagnostics(Diagnostics):
     """The check that the slopes are the same at every cut."""
 
     def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
-        """Return the score test, which takes the rows to be independent."""
+        """Return the score test."""
         name = "Proportional odds" if fit.link.name == "logit" else "Equal slopes"
-        return {name: Test(*_equal_slopes(fit), "Do the slopes differ from cut to cut?")}
+        return {name: RobustTest(*_equal_slopes(fit), "Do the slopes differ from cut to cut?")}
 
 
-def _equal_slopes(fit: Fit) -> tuple[float, int, float]:
+def _equal_slopes(fit: Fit) -> tuple[float, float, float]:
     """Return the score test of one β against a β_j for each cut: χ², df and the p-value."""
     working, design, link = fit.working, fit.design, fit.link
     cuts, width = len(working.predictors), len(design.basis.kept)
@@ -302,19 +303,28 @@ def _equal_slopes(fit: Fit) -> tuple[float, int, float]:
     if not df or cuts * width > limits.COLUMNS or working.is_separated:
         return np.nan, df, np.nan
 
-    def sums(block: Block) -> tuple[Array, Array]:
+    def derivatives(block: Block) -> tuple[Stack, Array, dict[tuple[int, int], Array]]:
         y, weights = block.response, block.rows.weights
         with np.errstate(all="ignore"):
             score, hessian = _Bounds.of(link, y, fit.linear(block)).in_cuts(y, range(cuts))
-        stack = Stack(block, [design.basis] * cuts)
-        information = -stack.cross({pair: times(weights, h) for pair, h in hessian.items()})
-        return stack.tdot(times(weights, np.array(score))), information
+        weighted = {pair: times(weights, h) for pair, h in hessian.items()}
+        return Stack(block, [design.basis] * cuts), times(weights, np.array(score)), weighted
+
+    def sums(block: Block) -> tuple[Array, Array]:
+        stack, score, hessian = derivatives(block)
+        return stack.tdot(score), -stack.cross(hessian)
 
     score, information = design.reduce(sums)
     sizes = np.sqrt(information.diagonal())
     sizes[sizes == 0] = 1
-    solution, _, rank, _ = np.linalg.lstsq(
-        information / sizes / sizes[:, None], score / sizes, rcond=_RANK_TOLERANCE
-    )
+    information = information / sizes / sizes[:, None]
+    if not is_simple_sample(fit):
+        # Each row's part in one Newton step of the differences between neighbouring cuts' slopes.
+        scores = design.collect(lambda block: Stack.dense(*derivatives(block)[:2]), wide=True)
+        inverse = np.linalg.pinv(information, _RANK_TOLERANCE) / sizes / sizes[:, None]
+        steps = (inverse @ scores).reshape(cuts, width, -1)
+        contributions = np.diff(steps[:, 1:], axis=0).reshape(df, -1).T
+        return score_test(fit, design.held("A robust score test"), contributions)
+    solution, _, rank, _ = np.linalg.lstsq(information, score / sizes, rcond=_RANK_TOLERANCE)
     chi2, df = float(score / sizes @ solution), int(rank) - working.rank
     return chi2, df, float(special.chdtrc(df, chi2))

@@ -5,10 +5,14 @@ from __future__ import annotations
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from regformula.core.capabilities import Capability
 from regformula.core.fit import Fit
 from regformula.core.statistics import LABELS, Label
+from regformula.design.rows import NoRows
+from regformula.inference.hypotheses import overall_pvalue
+from regformula.inference.score_test import is_simple_sample
 
 R_SQUAREDS = "rsquared rsquared_adj rsquared_within partial_rsquared"
 
@@ -65,6 +69,12 @@ MAXIMUM_LIKELIHOOD = SummaryLayout(
 )
 
 
+# What takes the place of the likelihood-ratio test under a robust covariance.
+LABELS["wald_pvalue"] = Label("Wald p-value", "%#.5g", classic_digits="%#.4g")
+# These take the residuals for a simple sample.
+_TESTS_OF_NORMALITY = ("omnibus_pvalue", "jarque_bera_pvalue")
+
+
 def layout_of(fit: Fit) -> SummaryLayout:
     """Return a fit's layout: by default the usual statistics, and then all of its own."""
     if layout := fit.find(SummaryLayout):
@@ -78,8 +88,26 @@ def layout_of(fit: Fit) -> SummaryLayout:
     return SummaryLayout(f"{usual.summary2} {names}", right=f"{usual.right} {names}", labels=own)
 
 
+def shown_statistic(fit: Fit, name: str) -> Any:
+    """Return a statistic for a table, or None. A test that ignores the covariance is not shown."""
+    is_robust = fit.covariance.is_robust
+    if name == "wald_pvalue" and name not in fit.estimate.statistics:
+        has_overall_test = (
+            "llr_pvalue" in layout_of(fit).summary2 or fit.statistic("llr") is not None
+        )
+        # A saved fit may have had to leave out what joint tests need.
+        can_test = all(way.known is None for way in fit.covariance.shares)
+        can_test &= not (fit.covariance.degrees and isinstance(fit.design.table, NoRows))
+        return fit.once(overall_pvalue) if is_robust and has_overall_test and can_test else None
+    if is_robust and name in ("llr", "llr_pvalue"):
+        return None
+    if name in _TESTS_OF_NORMALITY and not is_simple_sample(fit):
+        return None
+    return fit.statistic(name)
+
+
 def glance(fit: Fit) -> dict[str, float]:
     """Return the measures of fit that this model has."""
     labels = {**LABELS, **layout_of(fit).labels}
-    values = {name: fit.statistic(name) for name, label in labels.items() if label.in_glance}
+    values = {name: shown_statistic(fit, name) for name, label in labels.items() if label.in_glance}
     return {name: value for name, value in values.items() if value is not None}

@@ -15,7 +15,7 @@ from regformula.core.statistics import LABELS, Label
 from regformula.errors import Error, closest
 from regformula.formula.terms import Term, term_label
 from regformula.report.formats import Style, statistic
-from regformula.report.layout import layout_of
+from regformula.report.layout import layout_of, shown_statistic
 from regformula.report.terms import as_patterns, factor_name
 
 CLASSICAL = ("classical (nonrobust)", "model-based")
@@ -139,11 +139,13 @@ def statistics(
     lines = {}
     for name in names:
         label = labels.get(name, Label(name))
-        cells = [_cell(fit.statistic(name), label) for fit in fits]
+        cells = [_cell(shown_statistic(fit, name), label) for fit in fits]
         if any(cells):
             lines[name] = Line(str(style.labels.get(name, texts.get(name, name))), cells)
         elif wanted is not None:
-            known = [k for k in labels if any(_cell(f.statistic(k), labels[k]) for f in fits)]
+            known = [
+                k for k in labels if any(_cell(shown_statistic(f, k), labels[k]) for f in fits)
+            ]
             raise Error(f"No model here has the statistic {name!r}. {closest(name, known)}")
     return lines
 

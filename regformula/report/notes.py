@@ -32,14 +32,22 @@ def notes_of(fit: Fit) -> list[str]:
             notes.append(f"{role}: {' + '.join(labels)}.")
     if is_uncentered(fit):
         notes.append("The model has no constant, so R-squared is uncentered.")
-    if fit.covariance.floor is not None and not fit.covariance.warnings:
-        notes.append(
+    # Where clusters are judged, the errors that cannot be estimated are NaN already.
+    if not (fit.covariance.warnings or fit.covariance.shares):
+        notes += _too_small_errors(fit)
+    return [*notes, *schema.notes, *fit.estimate.notes, *fit.warnings]
+
+
+def _too_small_errors(fit: Fit) -> list[str]:
+    """Return a note if a sandwich misses the noise of a cluster or a row with its own dummy."""
+    if fit.covariance.floor is not None:
+        return [
             "The covariance is not positive definite, so joint tests may be NaN, and the error of "
             "any dummy for a single cluster or row is too small."
-        )
-    elif not fit.covariance.warnings and (dummies := _dummies_for_clusters(fit)):
-        notes.append(f"The errors of {dummies} are too small: each level is a single cluster.")
-    return [*notes, *schema.notes, *fit.estimate.notes, *fit.warnings]
+        ]
+    dummies = _dummies_for_clusters(fit)
+    note = f"The errors of {dummies} are too small: each level is a single cluster."
+    return [note] if dummies else []
 
 
 def _dummies_for_clusters(fit: Fit) -> str | None:

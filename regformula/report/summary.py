@@ -12,7 +12,7 @@ from regformula.core.fit import Fit
 from regformula.core.quantities import Quantities
 from regformula.inference.parameters import parameters_of
 from regformula.report.formats import Style, statistic
-from regformula.report.layout import SummaryLayout, layout_of
+from regformula.report.layout import SummaryLayout, layout_of, shown_statistic
 from regformula.report.measures import CLASSICAL
 from regformula.report.notes import is_uncentered, notes_of, relabelled
 from regformula.report.report import Report
@@ -84,11 +84,12 @@ class _Lines:
         }
 
     def of(self, names: str) -> list[tuple[str, str]]:
+        names = names.replace("llr_pvalue", "llr_pvalue wald_pvalue")
         lines = (self._words.get(name) or self._statistic(name) for name in names.split())
         return [line for line in lines if line]
 
     def _statistic(self, name: str) -> tuple[str, str] | None:
-        value = self._fit.statistic(name)
+        value = shown_statistic(self._fit, name)
         if value is None:
             return None
         label = self._layout.label(name)

@@ -4,10 +4,11 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
-from support import close
+from support import close, reference
 
 import regformula as rf
 
@@ -44,6 +45,39 @@ def test_step_keeps_one_set_of_rows_and_the_covariance(births):
     res = rf.ols("bwt ~ ftv + ui", gappy).fit(cov_type="HC3").step()
     close(res.bse, smf.ols("bwt ~ ui", births[9:]).fit(cov_type="HC3").bse)
     assert "Dropped 9 rows" in str(res)
+
+
+def test_gamma_models_are_compared_at_one_dispersion(births):
+    theirs, formula = reference("robust_tests"), "bwt ~ age + lwt + smoke + ptl + ht + ui + ftv"
+    full = rf.glm(formula, births, family="gamma", link="log").fit()
+    smaller = rf.glm(f"{formula} - smoke", births, family="gamma", link="log").fit()
+    close(full.compare_lr_test(smaller)[0], theirs["gamma_without_smoke"], 1e-6)
+    assert list(full.step().params.index[1:]) == theirs["gamma_terms"]
+
+
+def test_step_keeps_noise_as_seldom_with_clusters():
+    rng, g, kept = np.random.default_rng(0), np.repeat(np.arange(30), 20), []
+    for _ in range(100):
+        data = {
+            "g": g,
+            "w": rng.normal(size=30)[g],
+            "y": rng.normal(size=30)[g] + rng.normal(size=600),
+        }
+        kept.append("w" in rf.ols("y ~ w", data).fit(cluster="g").step().params)
+    assert 0.06 < np.mean(kept) < 0.26
+
+
+@pytest.mark.parametrize("direction", ["backward", "both", "forward"])
+@pytest.mark.parametrize("model", [rf.ols, rf.logit])
+def test_step_among_many_terms_equals_fitting_every_move(model, direction, monkeypatch):
+    rng = np.random.default_rng(1)
+    data = pd.DataFrame(rng.normal(size=(300, 20)) + rng.normal(size=(300, 1))).add_prefix("x")
+    formula = f"y ~ {' + '.join(data.columns)} + f"
+    data = data.assign(y=1 * (data.x0 - data.x1 / 2 > rng.logistic(size=300)), f=list("abc") * 100)
+    full = model(formula, data).fit()
+    quick = full.step(direction=direction)
+    monkeypatch.setattr("regformula.interface.stepwise._MOST_MOVES_TO_FIT", 100)
+    assert list(quick.steps.index) == list(full.step(direction=direction).steps.index)
 
 
 def test_step_compares_mixed_models_by_maximum_likelihood(panel):

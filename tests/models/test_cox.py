@@ -43,7 +43,8 @@ def test_estimates_are_rs(case):
     close(res.params, r["coef"], 1e-8)
     close(res.bse, r["se"], 1e-8)
     close([res.llnull, res.llf, res.aic, res.bic], [*r["loglik"], r["aic"], r["bic"]])
-    close(res.score_pvalue, stats.chi2.sf(r["score"], len(r["coef"])), 1e-8)
+    if res.cov_type == "nonrobust":
+        close(res.score_pvalue, stats.chi2.sf(r["score"], len(r["coef"])), 1e-8)
     close(res.concordance, r["concordance"])
     close(res.hazard_ratios()["estimate"], np.exp(r["coef"]), 1e-8)
     close(res.HC0_se, r["robust"], 1e-8)
@@ -63,7 +64,11 @@ def test_residuals_and_risks_are_rs(case):
 
 @pytest.mark.parametrize("transform", ["km", "rank", "identity", "log"])
 def test_proportional_hazards_is_cox_zph(case, transform):
-    res, _, r = case
+    res, data, r = case
+    if res.cov_type == "cluster":
+        # R's test ignores the clusters.
+        formula, _ = r["formula"].split(" + cluster(")
+        res = rf.coxph(formula, data).fit()
     close(res.proportional_hazards(transform)["statistic"], r["zph"][transform], 1e-7)
 
 

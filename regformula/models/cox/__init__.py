@@ -112,6 +112,7 @@ class Cox:
                 "llnull": answers.llnull,
                 "k_params": rank,
                 "k_constant": 1,
+                "df_model": float(rank),
                 # The information grows with the events, so R counts those.
                 "bic": float(rank * np.log(events) - 2 * llf),
                 "prsquared": None,

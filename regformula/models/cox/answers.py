@@ -18,7 +18,8 @@ from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.inference.cluster_shares import Regressors
 from regformula.inference.coefficients import hazard_ratios
-from regformula.inference.diagnostics import Diagnostics, Test
+from regformula.inference.diagnostics import Diagnostics, RobustTest, Test
+from regformula.inference.score_test import score_test
 from regformula.inference.survival import ProportionalHazards
 from regformula.models.cox import diagnostics
 from regformula.models.cox.monotone import limit_of
@@ -58,6 +59,10 @@ def score_pvalue(fit: Fit) -> float | None:
     null = fit.once(_null)
     if not len(null.score):
         return np.nan
+    if fit.covariance.is_robust:
+        sample = fit.once(_fitted).sample
+        contributions = sample.likelihood.weights[:, None] * null.score_residuals()
+        return score_test(fit, sample.rows, contributions)[2]
     statistic = null.score @ np.linalg.solve(null.information(), null.score)
     return float(special.chdtrc(len(null.score), statistic))
 
@@ -86,13 +91,13 @@ class HazardChecks(ProportionalHazards, Diagnostics):
             if label != "Intercept"
         }
         terms["GLOBAL"] = np.eye(len(kept))
-        return diagnostics.proportional_hazards(limit, risks, terms, transform)
+        return diagnostics.proportional_hazards(fit, limit, risks, terms, transform)
 
     def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
         """Return the same as checks."""
         meaning = "A small p-value means that the hazard ratio changes over time."
         return {
-            f"Proportional hazards: {term}": Test(statistic, df, p_value, meaning)
+            f"Proportional hazards: {term}": RobustTest(statistic, df, p_value, meaning)
             for term, statistic, df, p_value in self.test(fit, "km").itertuples()
         }
 

@@ -6,7 +6,8 @@ still at risk then, except other events at that time.
 
 The test of proportional hazards is the score test for adding x·g(t) to the model, where g is a
 function of time (Grambsch and Therneau 1994, "Proportional hazards tests and diagnostics based on
-weighted residuals"). It is ``cox.zph`` of version 3 of R's survival package.
+weighted residuals"). It is ``cox.zph`` of version 3 of R's survival package. With clusters or
+sampling weights, the variance of that score is estimated from the rows' score residuals instead.
 """
 
 from __future__ import annotations
@@ -17,8 +18,10 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import DataError, choose
+from regformula.inference.score_test import is_simple_sample, score_test
 from regformula.models.cox.partial_likelihood import Risks
 from regformula.models.cox.risk_sets import RiskSets, rank
 from regformula.models.cox.sample import Sample
@@ -79,7 +82,7 @@ def _compare(
 
 
 def proportional_hazards(
-    sample: Sample, risks: Risks, terms: Mapping[str, Array], transform: str
+    fit: Fit, sample: Sample, risks: Risks, terms: Mapping[str, Array], transform: str
 ) -> pd.DataFrame:
     """Return the test for each term, given as columns of weights on the working columns."""
     sets, weights = sample.sets, sample.likelihood.weights
@@ -88,14 +91,22 @@ def proportional_hazards(
     g = (g - g[sets.event_times].mean()) / (np.ptp(g) or np.inf)
     score = (weights[sets.events] * g[sets.event_times]) @ risks.schoenfeld_residuals()
     cross, square = risks.information(g), risks.information(g**2)
-    variance = square - cross @ np.linalg.solve(risks.information(), cross)
-    tests = []
+    explained = np.linalg.solve(risks.information(), cross)
+    variance = square - cross @ explained
+    contributions = None
+    if not is_simple_sample(fit):
+        residuals = risks.score_residuals(g) - risks.score_residuals() @ explained
+        contributions = weights[:, None] * residuals
+    tests: list[tuple[float, float]] = []
     for columns in terms.values():
         # At one length, or a column in large units would make the others look like nothing.
         lengths = np.sqrt((columns * (square @ columns)).sum(axis=0))
         scaled = columns / np.where(lengths > 0, lengths, 1)
         directions = scaled @ _whitening(scaled.T @ square @ scaled, 0)
         directions = directions @ _whitening(directions.T @ variance @ directions, 1)
+        if contributions is not None:
+            tests.append(score_test(fit, sample.rows, contributions @ directions)[:2])
+            continue
         effects = score @ directions
         tests.append((effects @ effects if len(effects) else np.nan, len(effects)))
     table = pd.DataFrame(tests, pd.Index(terms, name="term"), ["statistic", "df"])

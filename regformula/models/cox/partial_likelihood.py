@@ -252,16 +252,20 @@ class Risks:
         means /= self._turns.total_weight[:, None]
         return np.asarray(self._x[self._sets.events] - means[self._sets.event_times])
 
-    def score_residuals(self) -> Array:
-        """Return each row's share of the score, before its weight: ∫ (x − m) dM."""
+    def score_residuals(self, factors: Array | None = None) -> Array:
+        """Return each row's share of the score, before its weight: ∫ g (x − m) dM.
+
+        ``factors`` has g at each event time, which is otherwise 1.
+        """
         turns = self._turns
-        resid = self._sets.over_times(self.hazard_slope)
+        g = np.ones((len(self.hazard), 1)) if factors is None else factors[:, None]
+        resid = self._sets.over_times(g * self.hazard_slope)
         missed = self._means[turns.tied] * self._over_tied(2, 1)[:, None]
         missed -= self._tied_means * self._over_tied(2, 2)[:, None]
-        resid[turns.rows] -= (missed / self._total[turns.tied, None])[turns.places]
+        resid[turns.rows] -= (g[turns.tied] * missed / self._total[turns.tied, None])[turns.places]
         resid *= self.risk[:, None]
-        resid -= self._x * self.expected[:, None]
-        resid[self._sets.events] += self.schoenfeld_residuals()
+        resid -= self._x * (self.expected if factors is None else self._expected(factors))[:, None]
+        resid[self._sets.events] += g[self._sets.event_times] * self.schoenfeld_residuals()
         return resid
 
     def _expected(self, factors: Array | None) -> Array:

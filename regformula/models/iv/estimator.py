@@ -33,7 +33,7 @@ from regformula.design.needs import Needs
 from regformula.errors import choose, listing
 from regformula.formula.terms import Formula
 from regformula.inference.covariance import AdjustedCovariance
-from regformula.inference.diagnostics import Diagnostics, Test
+from regformula.inference.diagnostics import Diagnostics, RobustTest, Test
 from regformula.inference.intervals import Intervals
 from regformula.models.iv import anderson_rubin, checks, weak
 from regformula.models.iv.first_stage import first_stage
@@ -151,7 +151,7 @@ class _Instrumented(Scores, Leverage, Diagnostics):
 
     def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
         return {
-            name: Test(check.statistic, check.df_num, check.p_value, question)
+            name: RobustTest(check.statistic, check.df_num, check.p_value, question)
             for name, question, check in fit.once(self._checks)
         }
 
