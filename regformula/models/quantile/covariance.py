@@ -51,7 +51,8 @@ def root_of(x: Array, weights: Array | None) -> Array:
 
 def loss_weights(dense: Dense) -> Array | None:
     """Return what multiplies each x x' in X'X: the row's repeats, times its weight squared."""
-    return times(dense.rows.weights, variance_weights(dense.rows))
+    weights: Array | None = times(dense.rows.weights, variance_weights(dense.rows))
+    return weights
 
 
 @dataclass(frozen=True, eq=False)
