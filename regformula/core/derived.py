@@ -62,8 +62,11 @@ def _df_taken(fit: Fit) -> list[float]:
         if absorbed := fit.working.main.absorbed:
             totals[0] += absorbed.rank
         return totals
+    if len(ranks) > 1 or "k_params" in fit.estimate.statistics:
+        # The residual df may then leave out parameters for other reasons than a penalty.
+        return ranks
     implied = fit.design.nobs - fit.df_resid
-    return [implied] if len(ranks) == 1 and 0 < implied < ranks[0] - _DF_ROUNDING else ranks
+    return [implied] if 0 < implied < ranks[0] - _DF_ROUNDING else ranks
 
 
 def _k_params(fit: Fit) -> float:
