@@ -264,6 +264,13 @@ def test_the_cells_of_a_sheet_keep_their_types(d, tmp_path):
     close(ours.params[theirs.params.index], theirs.params)
 
 
+def test_amounts_and_dates_entered_as_text_in_a_sheet(d, tmp_path):
+    rows = [[f"{y:.2f}".replace(".", ","), f"{i + 10}/01/1970"] for i, y in enumerate(d.y)]
+    path = write_sheets(tmp_path / "d.xlsx", [["y", "day"], *rows])
+    expected = smf.ols("y ~ day", d.round(2).assign(day=range(9, 21))).fit().params
+    close(rf.ols("y ~ day", path).fit().params, expected)
+
+
 def test_a_total_in_a_sheet_is_refused_by_its_row(tmp_path):
     rows = [["Sales"], [], ["shop", "y"], ["a", 1], [], ["b", 2], ["Total", 3]]
     with pytest.raises(rf.DataError, match="line 7 .*total"):

@@ -40,15 +40,17 @@ NO_ZONE, ONE_ZONE, ZONES = ISO_FORMATS = ["ISO 8601", "ISO 8601, one zone", "ISO
 _GROUPING = "'’ \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 _NUMBERS = {
     form: re.compile(
-        rf"[-+−]?(((\d+|[1-9]\d{{0,2}}([{other}{_GROUPING}]\d{{3}})+|[1-9]\d?({other}\d\d)+{other}"
+        rf"[-+]?(((\d+|[1-9]\d{{0,2}}([{other}{_GROUPING}]\d{{3}})+|[1-9]\d?({other}\d\d)+{other}"
         rf"\d{{3}})({mark}\d*)?|{mark}\d+)(e[-+]?\d+)?|inf|infinity)",
         re.ASCII | re.IGNORECASE,
     )
     for form, mark, other in [(POINT, r"\.", ","), (COMMA, ",", r"\.")]
 }
+# The minus sign, and the full-width forms of East Asian keyboards.
+_IN_ASCII = str.maketrans("−＋－，．０１２３４５６７８９", "-+-,.0123456789")
 _AS_IN_PYTHON = {
-    POINT: str.maketrans("−", "-", f",{_GROUPING}"),
-    COMMA: str.maketrans("−,", "-.", f".{_GROUPING}"),
+    POINT: str.maketrans("", "", f",{_GROUPING}"),
+    COMMA: str.maketrans(",", ".", f".{_GROUPING}"),
 }
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)? ?(?P<zone>Z|[-+][\d:]+)?)?")
 _DAYS = [
@@ -82,7 +84,7 @@ def _formats_like(cell: str) -> list[str]:
     """Return the formats that are worth trying on a column, given one of its cells."""
     if _ISO_DATE.fullmatch(cell):
         return ISO_FORMATS
-    if any(number.fullmatch(cell) for number in _NUMBERS.values()):
+    if any(number.fullmatch(cell.translate(_IN_ASCII)) for number in _NUMBERS.values()):
         return [POINT, COMMA]
     if not re.search(r"\d", cell):
         return [BOOLEANS]
@@ -93,6 +95,7 @@ def _formats_like(cell: str) -> list[str]:
 def parsed(cells: list[str], form: str) -> Value | None:
     """Return the cells' values and then a missing one, or None if a cell is not in the format."""
     if form in _NUMBERS:
+        cells = [cell if cell.isascii() else cell.translate(_IN_ASCII) for cell in cells]
         if not all(map(_NUMBERS[form].fullmatch, cells)):
             return None
         return np.array([*(cell.translate(_AS_IN_PYTHON[form]) for cell in cells), "nan"], float)

@@ -25,6 +25,8 @@ from regformula.errors import DataError, listing, require
 
 # The formats in which SPSS shows a number of seconds.
 _DURATIONS = ("TIME", "DTIME", "MTIME")
+# Up to so many distinct whole numbers that were entered as text are labels.
+_FEW = 10
 
 
 class TypedFiles(Reader):
@@ -131,8 +133,10 @@ def _sheet_column(name: str, cells: pd.Series, text: Factor, use: Use, formats: 
     """Return a column of a sheet, given also the text of its cells."""
     is_filled = text.codes >= 0
     is_text = is_filled & np.array([isinstance(cell, str) for cell in cells], dtype=bool)
-    if is_text.any() and (Use.VALUES not in use or (is_text == is_filled).all()):
+    if is_text.any() and Use.VALUES not in use:
         return text
+    if is_text.any() and (is_text == is_filled).all():
+        return text if _are_codes(text.levels.tolist()) else formats.whole(name, text, use)
     typed = _from_cells(name, cells.where(is_filled & ~is_text, None))
     if not is_text.any():
         return text if isinstance(typed, Factor) and typed.kind != "logical" else typed
@@ -143,6 +147,14 @@ def _sheet_column(name: str, cells: pd.Series, text: Factor, use: Use, formats: 
     rows = np.arange(len(cells))
     rows[is_text] = len(cells) + np.arange(len(entered))
     return take(concatenate([typed, entered]), rows)
+
+
+def _are_codes(texts: list[str]) -> bool:
+    """Return whether digits were entered as text on purpose, as grades or postcodes are."""
+    if not all(text.isdecimal() for text in texts):
+        return False
+    is_padded = any(text.startswith("0") and text != "0" for text in texts)
+    return len(texts) <= _FEW or is_padded or len(set(map(len, texts))) == 1
 
 
 def _from_cells(name: str, cells: pd.Series) -> Value:
