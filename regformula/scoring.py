@@ -5,14 +5,16 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
 from regformula.core.grouped import GroupEffects
 from regformula.data.opening import open_source
+from regformula.data.reader import TEXT, Reader
 from regformula.data.source import Chunk, Source
 from regformula.data.values import to_pandas
+from regformula.design.schema import Schema
 from regformula.design.uses import columns_by_use
 from regformula.errors import DataError, closest
 from regformula.expressions.levels import plain_text
@@ -29,7 +31,7 @@ def scored(
 ) -> pd.DataFrame:
     """Return the columns to keep, by default all, and then the predictions."""
     source = open_source(data, result.model.formula)
-    kept = _read(source, [], source.names if keep is None else keep)
+    kept = _copied(source, keep)
     features = _features(result, source, which, groups)
     predicted = pd.DataFrame(result.predict(features, which, groups=groups, unseen=unseen))
     outcomes = fit_of(result).predictor(which).outcomes
@@ -37,6 +39,17 @@ def scored(
     if taken := [name for name in names if name in kept]:
         raise DataError(f"The data already has a column {taken[0]!r}. Choose others with --keep.")
     return pd.concat([kept, predicted.set_axis(names, axis=1)], axis=1)
+
+
+def _copied(source: Source, keep: Sequence[str] | None) -> pd.DataFrame:
+    """Return the columns to keep. Those of a text file are the cells as they were written."""
+    cells = source.as_written() if isinstance(source, Reader) else None
+    if cells is None:
+        return _read(source, [], source.names if keep is None else keep)
+    if keep is None:
+        return cells
+    _check_has(source, keep)
+    return cells[list(dict.fromkeys(keep))]
 
 
 def _features(result: Result, source: Source, which: str, groups: bool) -> pd.DataFrame:
@@ -55,29 +68,28 @@ def _features(result: Result, source: Source, which: str, groups: bool) -> pd.Da
     values, labels = (
         [name for name in names if name in source] for names in columns_by_use(nodes, label_nodes)
     )
-    # In this file, a column that was text may happen to hold only digits.
-    as_text = [
-        item.node.columns[0]
-        for item in inputs.all
-        if item.is_factor and len(item.node.columns) == 1 and item.node.columns[0] in source
-        if item.label in (item.node.columns[0], f"C({item.node.columns[0]})")
-        if all(isinstance(level, str) for level in fit.schema.levels[item])
-    ]
-    values = [name for name in values if name not in as_text]
-    table = _read(
-        source, values, [*labels, *as_text] if values or labels or as_text else source.names
-    )
-    for name in as_text:
-        if table[name].dtype.kind in "iuf":
+    formats = fit.schema.formats or dict.fromkeys(_text_columns(fit.schema), TEXT)
+    if isinstance(source, Reader):
+        source.formats = formats
+    table = _read(source, values, labels if values or labels else source.names)
+    for name in table:
+        # A format that has types, such as Excel, may hold a label as a number.
+        if formats.get(name) == TEXT and table[name].dtype.kind in "iuf":
             table[name] = table[name].astype(object).map(plain_text, na_action="ignore")
     return table
 
 
+def _text_columns(schema: Schema) -> Iterator[str]:
+    """Yield the columns whose levels are text, for a file of version 1, which has no formats."""
+    for item, levels in schema.levels.items():
+        values, labels = columns_by_use([], [item.node])
+        if not values and len(labels) == 1 and all(isinstance(level, str) for level in levels):
+            yield labels[0]
+
+
 def _read(source: Source, values: Sequence[str], labels: Sequence[str]) -> pd.DataFrame:
     names = list(dict.fromkeys([*values, *labels]))
-    for name in names:
-        if name not in source:
-            raise DataError(f"The data has no column {name!r}. {closest(name, source.names)}")
+    _check_has(source, names)
 
     def as_table(chunk: Chunk) -> list[pd.DataFrame]:
         return [pd.DataFrame({name: to_pandas(chunk.columns[name]) for name in names})]
@@ -86,6 +98,12 @@ def _read(source: Source, values: Sequence[str], labels: Sequence[str]) -> pd.Da
     if not tables:
         raise DataError("The data has no rows to score.")
     return pd.concat(tables, ignore_index=True)
+
+
+def _check_has(source: Source, names: Sequence[str]) -> None:
+    for name in names:
+        if name not in source:
+            raise DataError(f"The data has no column {name!r}. {closest(name, source.names)}")
 
 
 def as_csv(table: pd.DataFrame) -> str:

@@ -40,6 +40,7 @@ class Frame:
 
     in_memory = True
     notes: Sequence[str] = ()
+    formats: Mapping[str, str] = {}
 
     def __init__(self, data: Any, keep: bool = True) -> None:
         self._keep = keep

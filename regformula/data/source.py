@@ -64,6 +64,10 @@ class Source(Protocol):
         """The names of all columns."""
 
     @property
+    def formats(self) -> Mapping[str, str]:
+        """How a text file wrote each column that has been read."""
+
+    @property
     def notes(self) -> Sequence[str]:
         """What a fit should say of how the rows were read."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias, TypeVar
@@ -38,6 +38,7 @@ class Stream:
 
     in_memory = False
     notes: Sequence[str] = ()
+    formats: Mapping[str, str] = {}
     # The number of rows, where that is known beforehand.
     size: int | None = None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -14,6 +14,7 @@ import pandas as pd
 
 from regformula import limits
 from regformula.caching import cached
+from regformula.data.reader import TEXT
 from regformula.data.source import Chunk
 from regformula.data.values import Array, Factor, Value, as_float, is_temporal, take
 from regformula.design.binding import Binding, Numeric
@@ -51,6 +52,9 @@ class Schema:
         The formula of each further part, and in ``layouts`` its columns.
     censoring : {"right", "left", "counting"}, optional
         How a censored response is censored.
+    formats : mapping
+        Which columns are text, and how a text file wrote the others, such as "%d/%m/%Y". A few new
+        rows may not show it: their labels may all be digits, or their days all below 13.
     """
 
     formula: Formula
@@ -65,6 +69,7 @@ class Schema:
     layouts: Mapping[str, Layout]
     crossings: Mapping[Input, Crossing]
     censoring: Censoring | None
+    formats: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def outcomes(self) -> list[Any]:
@@ -199,6 +204,10 @@ def learn_schema(binding: Binding) -> Schema:
         layouts=layouts,
         crossings=binding.crossings,
         censoring=response.censoring,
+        formats={
+            **binding.whole.formats,
+            **{k: TEXT for k, v in head.columns.items() if _is_text(v)},
+        },
     )
 
 
@@ -250,6 +259,10 @@ def _occurring(binding: Binding, levels: Mapping[Input, Array], codings: Codings
     else:
         found = binding.source.reduce(inputs.columns, look) or []
     return np.setdiff1d(np.concatenate(found), [width_of(codings)])
+
+
+def _is_text(value: Value) -> bool:
+    return isinstance(value, Factor) and pd.api.types.infer_dtype(value.levels) == "string"
 
 
 def _has_form(value: Value) -> bool:

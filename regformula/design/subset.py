@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -46,6 +46,14 @@ class _Filtered:
     @property
     def names(self) -> Sequence[str]:
         return self.source.names
+
+    @property
+    def formats(self) -> Mapping[str, str]:
+        return self.source.formats
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return self.source.notes
 
     def __contains__(self, name: object) -> bool:
         return name in self.source

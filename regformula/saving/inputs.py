@@ -78,6 +78,7 @@ def for_new_rows(
             renewed(k): crossing for k, crossing in schema.crossings.items() if k in labelled
         },
         forms={name: form for name, form in schema.forms.items() if name in columns_in_use},
+        formats={name: form for name, form in schema.formats.items() if name in columns_in_use},
     )
     return slim, probes, expected
 

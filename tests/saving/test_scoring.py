@@ -4,6 +4,7 @@ import csv
 import io
 
 import numpy as np
+import pandas as pd
 import pytest
 from saved_models import DATA, FILES
 
@@ -61,3 +62,50 @@ def test_scores_are_the_predictions(name, capsys):
 def test_the_data_is_not_overwritten(capsys):
     assert main(["y ~ zip", "past.csv", "--save", "past.csv"]) == 1
     assert "is also read" in capsys.readouterr().err
+
+
+def score(text, capsys, *options):
+    with open("new.csv", "w", encoding="utf-8", newline="") as file:
+        file.write(text)
+    capsys.readouterr()
+    assert main(["score", "model.json", "new.csv", *options]) == 0, capsys.readouterr().err
+    return rows(capsys.readouterr().out)
+
+
+def test_cells_are_copied_as_written(capsys):
+    rf.ols("y ~ x", {"x": [1, 2, 3], "y": [2, 4, 6.5]}).fit().save("model.json")
+    text = (
+        ",id,iso,phone,sku,day,x\n"
+        "Mazda,1234567890123456789,NA,+4420123,1E5,2024-01-03,1.50\n"
+        "Fiat,2234567890123456789,,+4420124,2E3,2024-01-04,2\n"
+    )
+    assert [row[:-1] for row in score(text, capsys)] == rows(text)
+    kept = score(text, capsys, "--keep", "sku", "--keep", "id")
+    assert [row[:-1] for row in kept] == [[row[4], row[1]] for row in rows(text)]
+
+
+@pytest.mark.parametrize(
+    "terms", ["k", "C(k, Sum)", "I(k == FIRST)", "x + k:x", "x | k", "x | k^j"]
+)
+@pytest.mark.parametrize(
+    "levels", [["1", "2", "3+"], ["1.0", "2.0", "beta"], ["true", "false", "?"], ["01", "1", "a"]]
+)
+def test_a_batch_whose_labels_look_like_something_else(terms, levels, capsys):
+    train = pd.DataFrame({"k": levels * 4, "j": 7, "x": np.arange(12) % 5, "y": DATA.y[:12]})
+    train.to_csv("train.csv", index=False)
+    formula = "y ~ " + terms.replace("FIRST", repr(levels[0]))
+    expected = rf.ols(formula, train).fit().fittedvalues[:2]
+    for data in ("train.csv", train):
+        rf.ols(formula, data).fit().save("model.json")
+        found = score(train[:2].to_csv(index=False), capsys)
+        np.testing.assert_allclose([float(row[-1]) for row in found[1:]], expected)
+
+
+def test_a_batch_with_two_readings_is_read_as_the_fitted_file(tmp_path, capsys):
+    lines = ["day;x;y", "02/01/2024;1.200;1", "03/02/2024;2.500;4", "13/01/2024;3,5;2"]
+    (tmp_path / "train.csv").write_text("\n".join([*lines, "25/03/2024;950;9"]))
+    rf.ols("y ~ day + x", "train.csv").fit().save("model.json")
+    days = pd.to_datetime(["2024-01-02", "2024-02-03", "2024-01-13", "2024-03-25"])
+    expected = rf.ols("y ~ day + x", {"day": days, "x": [1200, 2500, 3.5, 950], "y": [1, 4, 2, 9]})
+    found = [float(row[-1]) for row in score("\n".join(lines[:3]), capsys)[1:]]
+    np.testing.assert_allclose(found, expected.fit().fittedvalues[:2])
