@@ -16,6 +16,8 @@ from regformula.core.predictor import ThroughLink
 from regformula.core.quantities import Quantities
 
 _LINE = 88
+# Degrees of freedom within this share of each other differ only by rounding.
+_SAME_DF = 1e-9
 
 
 class AnnotatedFrame(pd.DataFrame):  # type: ignore[misc]
@@ -60,7 +62,7 @@ def annotated(
     dfs = np.atleast_1d(quantities.df) if quantities.use_t else np.array([np.inf])
     if not len(dfs) or np.isinf(dfs).all():
         df, tests = np.inf, "z tests."
-    elif (dfs == dfs[0]).all():
+    elif np.allclose(dfs, dfs[0], _SAME_DF, 0):
         df, tests = float(dfs[0]), f"t tests with {dfs[0]:,.10g} df."
     else:
         df, tests, table = np.nan, "t tests with the df shown.", table.assign(df=dfs)
