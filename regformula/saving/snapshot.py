@@ -32,6 +32,7 @@ from regformula.expressions.scope import Scope
 from regformula.inference.prediction import parts_read
 from regformula.numerics.links import Link
 from regformula.records import NAMED, ROW_FREE_STATISTICS, Unsaved, record
+from regformula.report.layout import shown_statistic
 from regformula.saving.capabilities import refuse, saved_capabilities, saved_degrees
 from regformula.saving.inputs import for_new_rows
 from regformula.saving.privacy import clusters_reveal_a_row, saved_working
@@ -104,6 +105,10 @@ class Snapshot:
             way.without_rows(working.gradients, rows, reveals_a_row) for way in covariance.shares
         )
         degrees = saved_degrees(fit, reveals_a_row)
+        statistics = {k: _statistic(fit, k) for k in {**estimate.statistics, **DERIVED}}
+        # A joint test may need what the file leaves out.
+        if (p_value := shown_statistic(fit, "wald_pvalue")) is not None:
+            statistics["wald_pvalue"] = p_value
         return cls(
             name=fit.name,
             link=fit.link,
@@ -111,7 +116,7 @@ class Snapshot:
             use_t=estimate.use_t,
             names=None if estimate.names is None else tuple(estimate.names),
             shown=None if estimate.shown is None else tuple(map(int, estimate.shown)),
-            statistics={k: _statistic(fit, k) for k in {**estimate.statistics, **DERIVED}},
+            statistics=statistics,
             notes=tuple(estimate.notes),
             warnings=tuple(fit.warnings[: len(fit.warnings) - len(covariance.warnings)]),
             tables={
