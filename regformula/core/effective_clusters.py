@@ -239,7 +239,7 @@ class ClusterShares:
         moved, weighted = directions @ self._information, directions @ self.correlated
         total = np.tensordot(self._repeats, self.correlated, 1)
         unseen = self._repeats @ _dots(2 * weighted - moved @ total, moved)
-        return np.maximum(1 - unseen / _dots(directions @ total, directions), _TINY)
+        return np.asarray(np.maximum(1 - unseen / _dots(directions @ total, directions), _TINY))
 
     def _df(self, rank: int, clusters: Array, seen: Array, seen_if_correlated: Array) -> Array:
         """Return the df of tests of so many restrictions, given each one's G* and r."""

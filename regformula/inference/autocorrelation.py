@@ -80,7 +80,7 @@ def within_units(
     covariance = scored.around(factor * _bartlett(scores, grid, lags), description)
     df = units - 1 if units > 1 else fit.covariance.df
     # A single series keeps the textbook's test, as it does without panel=.
-    shares = _shares(fit, grid, lags, factor) if few_clusters and units > 1 else ()
+    shares = _shares(fit, grid, lags + 1, factor) if few_clusters and units > 1 else ()
     return replace(covariance, df=df, use_t=False, reason=_FEW_PERIODS, shares=shares)
 
 
@@ -104,16 +104,17 @@ def across_units(
     description = f"Driscoll-Kraay over {count(len(periods), 'period')}, with {count(lags, 'lag')}"
     covariance = scored.around(factor * meat, description)
     as_one_unit = Grid(np.zeros_like(grid.periods), grid.periods)
-    shares = _shares(fit, as_one_unit, lags, factor) if few_clusters else ()
+    # Bartlett's meat varies two thirds as much as that of whole runs, which counts in one series.
+    shares = _shares(fit, as_one_unit, max(2 * (lags + 1) // 3, 1), factor) if few_clusters else ()
     return replace(covariance, df=len(periods) - 1, use_t=False, reason=_FEW_PERIODS, shares=shares)
 
 
-def _shares(fit: Fit, grid: Grid, lags: int, factor: float) -> tuple[ClusterShares, ...]:
-    """Return the shares of each unit's runs of L + 1 periods.
+def _shares(fit: Fit, grid: Grid, length: int, factor: float) -> tuple[ClusterShares, ...]:
+    """Return the shares of each unit's runs of so many periods.
 
-    Bartlett's meat is the mean of the clustered meats over all ways to cut time into such runs.
+    Bartlett's meat is the mean of the clustered meats over all ways to cut time into runs of L + 1.
     """
-    runs = (grid.periods - grid.periods.min()) // (lags + 1)
+    runs = (grid.periods - grid.periods.min()) // length
     codes, keys = pd.factorize(grid.units.astype(np.int64) * (runs.max() + 1) + runs)
     return cluster_shares(fit, [len(keys)], factor, codes)
 

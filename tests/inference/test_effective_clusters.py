@@ -141,3 +141,12 @@ def test_all_tests_of_one_coefficient_agree(tmp_path):
     ]
     close(found, [res.pvalues["D"]] * 5, 1e-6)
     assert res.pvalues["D"] > model.fit(cluster="g", cov_kwds=USUAL).pvalues["D"]
+
+
+def test_a_cox_curve_allows_for_the_clusters():
+    fits = [
+        rf.coxph("Surv(time) ~ x", draw([10] * 40, seed=s)).fit(cluster="g") for s in range(200)
+    ]
+    # The median time is 1.
+    curves = pd.concat([res.survival({"x": 0}, times=[1]) for res in fits])
+    assert ((curves["conf_low"] < 0.5) & (curves["conf_high"] > 0.5)).mean() >= 0.9

@@ -81,6 +81,8 @@ def test_survival_curves_are_survfits(case):
 
 def test_a_curve_that_rests_on_few_events_has_the_log_log_interval(case):
     res, data, r = case
+    if res.cov_type == "cluster":
+        pytest.skip("R's baseline ignores the clusters")
     theirs = pd.DataFrame(r["curve"]).query("0 < survival < 1")
     hazard = -np.log(theirs["survival"])
     spread = theirs["std_error"] / theirs["survival"] / hazard

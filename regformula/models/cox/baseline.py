@@ -189,7 +189,10 @@ class Baseline(_StepCurves):
             hazard[grid.is_late] = np.nan
             slopes = self.hazard[own, None] * gaps[cohorts] - self.slope[own]
             estimates = fit.infer(hazard, grid.cumulative(risk[:, None] * slopes))
-            error = np.sqrt(grid.cumulative(risk**2 * self.variance[own]) + estimates.errors**2)
+            variance = grid.cumulative(risk**2 * self.variance[own])
+            if skew and fit.covariance.clusters:
+                variance *= fit.once(_design_effect)
+            error = np.sqrt(variance + estimates.errors**2)
             ends = replace(estimates, errors=error, are_positive=skew).intervals(alpha)
             survival, (high, low) = np.exp(-hazard), np.exp(-np.maximum(ends.T, 0))
             if skew:
@@ -281,6 +284,20 @@ class RoundedBaseline(_StepCurves):
             steps = np.where(shares == 0, 0, shares * np.exp(eta[cohorts] + log_cumulative))
         survival = np.where(grid.is_late, np.nan, np.exp(-grid.cumulative(steps)))
         return Curve(grid.times, survival, *np.full((3, len(survival)), np.nan))
+
+
+def _design_effect(fit: Fit) -> float:
+    """Return by how much clusters raise the variance of the baseline, if they do.
+
+    It is that of the sum of the martingale residuals, which stands for all times.
+    """
+    sample = Sample.of(fit.design, fit.statistic("ties"))
+    sample = limit_of(sample) if fit.working.main.separation else sample
+    rows, expected = sample.rows, sample.likelihood.at(fit.working.coef).expected
+    resid = sample.likelihood.weights * (sample.follow_up.event - expected)
+    by_row = resid @ (resid if rows.frequencies is None else resid / rows.frequencies)
+    by_cluster = max(np.sum(np.bincount(codes, resid) ** 2) for codes in rows.clusters)
+    return float(max(by_cluster / by_row, 1)) if by_row > 0 else 1.0
 
 
 def _offset(row: Block) -> float:
