@@ -177,6 +177,11 @@ def test_no_other_row_is_taken_for_a_total(clean, save, label):
     same_fit(save(csv(clean)), clean)
 
 
+def test_a_name_may_keep_its_spaces(clean, save):
+    clean = clean.rename(columns={"x": "x "})
+    same_fit(save(csv(clean)), clean, "y ~ Q('x ')")
+
+
 def test_a_quoted_level_is_not_a_name_in_the_header(clean, save):
     same_fit(save(csv(clean)), clean, 'y ~ C(site, Treatment("Zürich"))')
 

@@ -53,7 +53,7 @@ class Vocabulary:
                 ends = range(1, len(parts) + (not word["call"]))
                 self.names.update(".".join(parts[:end]) for end in ends)
         self.names -= {"", "."}
-        self._by_lower_case = {name.lower(): name for name in sorted(self.names)}
+        self._by_lower_case = {name.strip().lower(): name for name in sorted(self.names)}
 
     def found_in(self, cells: Sequence[str]) -> int:
         """Return how many of the names are among some cells, in any letter case."""
@@ -64,8 +64,10 @@ class Vocabulary:
         names = [_composed(cell) for cell in cells]
         while not names[-1]:
             names.pop()
-        if self.names.intersection(names):
-            return names
+        # A name in backticks may have the spaces around it that a cell has lost.
+        exact = {name.strip(): name for name in sorted(self.names)}
+        if exact.keys() & set(names):
+            return [exact.get(name, name) for name in names]
         return [self._by_lower_case.get(name.lower(), name) for name in names]
 
 

@@ -251,15 +251,17 @@ class Block:
             is_filled[i] = self.row(i).filled > 0
         return np.flatnonzero(is_filled)
 
-    def rows_with_total(self) -> Iterator[tuple[int, Row]]:
-        """Yield the rows in which a cell may end in the word "total", with their positions."""
-        # Looking for one letter is far quicker, and rules out a block of numbers.
-        if any(word[0] in self._text and word in self._text for word in ("otal", "OTAL")):
-            between = self._layout.separator.replace("|", r"\|")
-            ends_cell = re.compile(f'(otal|OTAL)[" ]*($|{between})')
-            for i, written in enumerate(self._written):
-                if ends_cell.search(written):
-                    yield i, self.row(i)
+    def rows_with_total(self) -> list[tuple[int, Row]]:
+        """Return the rows in which a cell may end in the word "total", with their positions."""
+        between = self._layout.separator.replace("|", r"\|")
+        for ending in ("otal", "OTAL"):
+            ends_cell = re.compile(f'{ending}[" ]*+(?:$|{between})', re.MULTILINE)
+            # Looking for one letter is far quicker, and rules out a block of numbers.
+            if ending[0] in self._text and ends_cell.search(self._text):
+                either = re.compile(ends_cell.pattern, re.IGNORECASE)
+                rows = enumerate(self._written)
+                return [(i, self.row(i)) for i, written in rows if either.search(written)]
+        return []
 
     def check_not_cut_off(self, first_rows: Collection[Row]) -> None:
         """Raise if the file, of which this is the last block, ends in the middle of a row."""
