@@ -114,7 +114,8 @@ class Workbooks(TypedFiles):
         columns = {k: _sheet_column(k, table[k], texts[k], uses[k], formats) for k in uses}
         totals = Totals(path, self._words)
         has_total = table.map(lambda cell: isinstance(cell, str) and cell.strip().lower() in TOTALS)
-        totals.check(columns, ((i, row_at(i)) for i in np.flatnonzero(has_total.any(axis=1))))
+        suspects = np.flatnonzero(has_total.any(axis=1)).tolist()
+        totals.check(columns, [(i, row_at(i)) for i in suspects])
         totals.check_last(partial(row_at, -1))
         return columns
 
