@@ -101,7 +101,7 @@ def parts_read(fit: Fit, which: str) -> list[str]:
         return []
     with np.errstate(all="ignore"):
         probes = np.where(np.eye(len(predictors), dtype=bool), np.nan, 0.0)
-        is_read = np.isnan(fit.predictor(which).index(probes)).any(axis=0)
+        is_read = np.asarray(np.isnan(fit.predictor(which).index(probes)).any(axis=0))
     return [p.part for p, read in zip(predictors, is_read, strict=True) if read and p.part]
 
 

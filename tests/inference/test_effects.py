@@ -9,12 +9,12 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from scipy.special import expit
-from support import close, reference
+from support import close
 
 import regformula as rf
 
 R = json.loads((Path(__file__).parents[1] / "reference" / "effects.json").read_text())
-CHANGES = reference("changes")
+CHANGES = R["changes"]
 QUIET = pytest.mark.filterwarnings("ignore::regformula.errors.RegressionWarning")
 EFFECT = ["estimate", "std_error"]
 RATIO = ["estimate", "conf_low", "conf_high"]

@@ -1,6 +1,7 @@
 # Slopes from marginaleffects and means from emmeans. Run in this folder: Rscript effects.R
 library(marginaleffects)
 library(emmeans)
+library(survival)
 row <- 0:239
 wave <- function(k) sin(k * (row + 1)^2)
 d <- data.frame(x = wave(1), z = wave(2), w = 1 + row %% 4, tr = as.numeric(wave(3) > 0.3))
@@ -55,5 +56,23 @@ out <- list(
   beside_nest = grid(emmeans(nested, "h")),
   within_nest = grid(emmeans(nested, "sub")),
   ordinal_means = grid(emmeans(ordinal, ~ k | g, mode = "prob"))
+)
+
+# Chosen changes, a separated level, and a Cox model with a factor by strata.
+change <- function(m, ...) effect(avg_comparisons(m, ..., numderiv = "richardson"))
+tight <- glm.control(epsilon = 1e-13, maxit = 100)
+logit <- glm(b ~ tr * x + g * h + log(z + 2), binomial, d, control = tight)
+# If level a never has the event, its rows add 0 to an average, and the others are fitted alone.
+others <- glm(b ~ x + z + g, binomial, droplevels(subset(d, g != "a")), control = tight)
+cox <- function(formula) unname(coef(summary(coxph(formula, d)))[, c(1, 3)])
+out$changes <- list(
+  rise = change(logit, variables = list(z = 0.5)),
+  between = change(logit, variables = list(x = c(-0.5, 1)), by = "h"),
+  labels = change(logit, variables = list(g = c("b", "c"))),
+  ratio = exp(change(logit, variables = list(z = 0.5), comparison = "lnratioavg")[, 1]),
+  separated = mean(d$g != "a") * effect(
+    avg_predictions(others, variables = list(x = c(-0.5, 0.5)), numderiv = "richardson")
+  ),
+  by_strata = cox(Surv(y) ~ g * strata(h))
 )
 jsonlite::write_json(out, "effects.json", digits = I(10))
