@@ -63,5 +63,6 @@ def run(options):
 def _update_page(rows, measured):
     """Rewrite the measured lines of the table, and keep the others."""
     lines = {tuple(line[:2]): line for line in published_rows(PAGE, MARKER)} | measured
-    ordered = [lines[row.key] for row in rows.values() if row.key in lines]
+    not_run = ["not run", *[""] * len(METHODS)]
+    ordered = [lines.get(row.key, [*row.key, *not_run]) for row in rows.values()]
     publish(PAGE, MARKER, table(["Model", "Design", "Draws", *METHODS], ordered, labels=2))
