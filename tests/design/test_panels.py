@@ -79,7 +79,10 @@ def test_dates_that_keep_their_period_roughly(frequency, moved, step):
     res = rf.ols("y ~ x", data, panel="date").fit(**options)
     theirs = smf.ols("y ~ x", data).fit(**options)
     close(res.bse, theirs.bse)
-    close(res.diagnostics().statistic["Breusch-Godfrey"], acorr_breusch_godfrey(theirs, 1)[0])
+    close(
+        res.model.fit().diagnostics().statistic["Breusch-Godfrey"],
+        acorr_breusch_godfrey(theirs, 1)[0],
+    )
     assert f"in steps of {step}." in " ".join(res.summary2().notes)
     with_gap = rf.ols("y ~ l(x)", data.drop(30), panel="date").fit()
     close(
