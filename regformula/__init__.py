@@ -21,7 +21,7 @@ from regformula.core.fit import Fit
 from regformula.core.predictor import Predictor
 from regformula.core.working import LinearPredictor, Working
 from regformula.design.design import Design
-from regformula.design.needs import Needs
+from regformula.design.request import Needs
 from regformula.errors import (
     ConvergenceError,
     DataError,
@@ -40,28 +40,28 @@ _MODULE_OF = {
     "maximize": "core.maximum",
     "survreg": "models.censored",
     "tobit": "models.censored",
-    "coxph": "models.cox",
-    "glm": "models.glm",
-    "logit": "models.glm",
-    "poisson": "models.glm",
-    "probit": "models.glm",
-    "hurdle": "models.hurdle",
-    "iv": "models.iv",
-    "ols": "models.least_squares",
-    "wls": "models.least_squares",
-    "mixedglm": "models.mixed",
-    "mixedlm": "models.mixed",
-    "mnlogit": "models.multinomial",
-    "negativebinomial": "models.negative_binomial",
-    "ordinal": "models.ordinal",
-    "partitioned": "models.partitioned",
-    "polynomial": "models.polynomial",
-    "quantreg": "models.quantile",
+    "coxph": "models.cox.estimator",
+    "glm": "models.glm.estimator",
+    "logit": "models.glm.estimator",
+    "poisson": "models.glm.estimator",
+    "probit": "models.glm.estimator",
+    "hurdle": "models.counts.zeros",
+    "iv": "models.iv.estimator",
+    "ols": "models.linear.least_squares",
+    "wls": "models.linear.least_squares",
+    "mixedglm": "models.mixed.estimator",
+    "mixedlm": "models.mixed.estimator",
+    "mnlogit": "models.labels.multinomial",
+    "negativebinomial": "models.counts.negative_binomial",
+    "ordinal": "models.labels.ordinal",
+    "partitioned": "models.linear.partitioned",
+    "polynomial": "models.linear.polynomial",
+    "quantreg": "models.quantile.estimator",
     "rlm": "models.robust",
-    "zeroinfl": "models.zero_inflated",
+    "zeroinfl": "models.counts.zeros",
     "Equation": "numerics.likelihood",
-    "Derivatives": "numerics.row_likelihood",
-    "RowLikelihood": "numerics.row_likelihood",
+    "Derivatives": "numerics.likelihood",
+    "RowLikelihood": "numerics.likelihood",
 }
 
 if TYPE_CHECKING:
@@ -70,22 +70,20 @@ if TYPE_CHECKING:
     from regformula.core.maximum import maximize
     from regformula.models.censored.survreg import survreg
     from regformula.models.censored.tobit import tobit
-    from regformula.models.cox import coxph
-    from regformula.models.glm import glm, logit, poisson, probit
-    from regformula.models.hurdle import hurdle
-    from regformula.models.iv import iv
-    from regformula.models.least_squares import ols, wls
-    from regformula.models.mixed import mixedglm, mixedlm
-    from regformula.models.multinomial import mnlogit
-    from regformula.models.negative_binomial import negativebinomial
-    from regformula.models.ordinal import ordinal
-    from regformula.models.partitioned import partitioned
-    from regformula.models.polynomial import polynomial
-    from regformula.models.quantile import quantreg
+    from regformula.models.counts.negative_binomial import negativebinomial
+    from regformula.models.counts.zeros import hurdle, zeroinfl
+    from regformula.models.cox.estimator import coxph
+    from regformula.models.glm.estimator import glm, logit, poisson, probit
+    from regformula.models.iv.estimator import iv
+    from regformula.models.labels.multinomial import mnlogit
+    from regformula.models.labels.ordinal import ordinal
+    from regformula.models.linear.least_squares import ols, wls
+    from regformula.models.linear.partitioned import partitioned
+    from regformula.models.linear.polynomial import polynomial
+    from regformula.models.mixed.estimator import mixedglm, mixedlm
+    from regformula.models.quantile.estimator import quantreg
     from regformula.models.robust import rlm
-    from regformula.models.zero_inflated import zeroinfl
-    from regformula.numerics.likelihood import Equation
-    from regformula.numerics.row_likelihood import Derivatives, RowLikelihood
+    from regformula.numerics.likelihood import Derivatives, Equation, RowLikelihood
 else:
 
     def __getattr__(name: str) -> object:

@@ -15,13 +15,13 @@ from regformula.design.design import Design
 from regformula.design.request import expand
 from regformula.errors import Error, FormulaError, warn
 from regformula.expressions.scope import Scope
-from regformula.inference.nesting import compare_nested
+from regformula.inference.hypotheses.nesting import compare_nested
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options, make_request
 from regformula.interface.result import Result, fit_of
 from regformula.report.comparison import Choices, Comparison, comparison
-from regformula.report.formats import Style
+from regformula.report.table import Style
 
 
 @model_function

@@ -17,10 +17,9 @@ from regformula.core.capabilities import Exemptions, Leverage, Profile, Scores
 from regformula.core.estimate import Estimator
 from regformula.core.fit import Fit
 from regformula.data.values import Array
-from regformula.design.block import Block, times
-from regformula.design.stack import Stack
+from regformula.design.block import Block, Stack, times
 from regformula.errors import DataError, Error, RegressionWarning
-from regformula.inference.leverage import leverage
+from regformula.inference.diagnostics.influence import leverage
 from regformula.inference.prediction import fitted
 from regformula.interface.functions import make_model
 from regformula.interface.options import Options

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 import regformula as rf
 from regformula import scoring
-from regformula.core.grouped import GroupEffects
+from regformula.core.capabilities import GroupEffects
 from regformula.data.opening import open_source
 from regformula.interface.functions import expect_clusters
 from regformula.interface.options import WEIGHTS

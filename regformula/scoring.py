@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from regformula.core.grouped import GroupEffects
+from regformula.core.capabilities import GroupEffects
 from regformula.data.opening import open_source
 from regformula.data.reader import TEXT, Reader
 from regformula.data.source import Chunk, Source
 from regformula.data.values import to_pandas
+from regformula.design.binding import columns_by_use
 from regformula.design.schema import Schema
-from regformula.design.uses import columns_by_use
 from regformula.errors import DataError, closest
 from regformula.expressions.levels import plain_text
 from regformula.inference.prediction import parts_read

@@ -18,15 +18,15 @@ from regformula.core.fit import Fit
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.values import Array
 from regformula.design.design import Design
-from regformula.design.needs import Needs
+from regformula.design.request import Needs
 from regformula.design.rows import InMemory
 from regformula.errors import ConvergenceError, DataError, Error, SeparationError, count, listing
 from regformula.formula.terms import Formula
-from regformula.numerics.deviance import GlmLikelihood
 from regformula.numerics.factorization import factorize
-from regformula.numerics.families import family_of
+from regformula.numerics.glm.deviance import GlmLikelihood
+from regformula.numerics.glm.families import family_of
+from regformula.numerics.glm.irls import Search
 from regformula.numerics.links import LINKS, Link
-from regformula.numerics.search import Search
 
 _STATISTICS = (
     "rsquared rsquared_adj fvalue f_pvalue ssr ess scale llf llnull llr llr_pvalue aic bic "

@@ -17,8 +17,8 @@ from regformula.core.fit import Fit
 from regformula.data.values import Array, to_pandas
 from regformula.design.rows import InMemory
 from regformula.errors import Error, count, listing, warn
-from regformula.inference.covariance import with_covariance
-from regformula.inference.sandwich import default_lags
+from regformula.inference.covariances.choice import with_covariance
+from regformula.inference.covariances.sandwich import default_lags
 
 # The difference, in standard errors, past which statsmodels' result is not the same fit.
 _SAME = 1e-4

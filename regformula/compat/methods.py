@@ -13,14 +13,13 @@ import pandas as pd
 
 from regformula.compat import columns
 from regformula.compat.counterpart import Counterpart, quietly, to_statsmodels, twin_of
-from regformula.core.capabilities import NewObservations
-from regformula.core.comparisons import Comparisons
+from regformula.core.capabilities import Comparisons, NewObservations
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error, calling_frame, warn
-from regformula.inference.anova import has_sums_of_squares
-from regformula.inference.covariance import with_covariance
-from regformula.inference.nesting import check_nested, compare_nested, likelihood_ratio
+from regformula.inference.covariances.choice import with_covariance
+from regformula.inference.hypotheses.anova import has_sums_of_squares
+from regformula.inference.hypotheses.nesting import check_nested, compare_nested, likelihood_ratio
 
 # What a fitted model takes from statsmodels' model of the same columns.
 MODEL_ATTRIBUTES = frozenset(

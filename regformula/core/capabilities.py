@@ -12,6 +12,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+import pandas as pd
+
 from regformula.data.values import Array
 from regformula.design.basis import Basis
 from regformula.design.block import Block
@@ -277,3 +280,75 @@ class Exemptions(Capability):
     """The checks of ``check_estimator`` that do not apply to this model, each with its reason."""
 
     reasons: Mapping[str, str]
+
+
+# The capabilities of a model that has its own rules for comparing models.
+
+
+class Comparisons(Capability, ABC):
+    """Takes over ``rf.anova`` if any of its fits has this, and adds notes to ``rf.compare``."""
+
+    @abstractmethod
+    def table(self, fits: Sequence[Fit]) -> pd.DataFrame:
+        """Test each fit against the one before it, or raise if they are not nested."""
+
+    def for_other_terms(self, fit: Fit) -> Fit:
+        """Return a fit whose likelihood compares with those of models that have other terms."""
+        return fit
+
+    def notes(self, fits: Sequence[Fit]) -> list[str]:
+        """Return what a reader must know before setting these fits' measures side by side."""
+        return []
+
+
+class TermHypotheses(Capability, ABC):
+    """What it means to test a term while others are left out of the model, in ``anova``.
+
+    Without it, the others are left out under the metric of the fit's covariance.
+    """
+
+    @abstractmethod
+    def restrictions(self, fit: Fit, term: Array, left_out: Array) -> Array:
+        """Return what is 0 under the hypothesis, given the gradients of the terms' coefficients."""
+
+
+# The capability of a model whose coefficients vary at random from group to group.
+
+
+class GroupEffects(Capability, ABC):
+    """Random effects, which the first linear predictor leaves out.
+
+    That predictor, and so each prediction, slope, mean and plot, is for the population: for a group
+    whose effects are 0. This capability adds the effects of the groups that rows belong to.
+    """
+
+    @property
+    @abstractmethod
+    def inputs(self) -> list[str]:
+        """The parts and groups that `linear` reads."""
+
+    @abstractmethod
+    def linear(self, fit: Fit, block: Block) -> Array:
+        """Return what the effects add to each row's predictor. A new group, coded -1, adds 0."""
+
+    @abstractmethod
+    def effects(self, fit: Fit) -> pd.DataFrame:
+        """Return the columns estimate and std_error, indexed by group, term and level."""
+
+    @abstractmethod
+    def variances(self, fit: Fit) -> pd.DataFrame:
+        """Return the columns variance, std_dev and correlation, indexed by group and term."""
+
+    @abstractmethod
+    def intervals(self, fit: Fit, alpha: float) -> Array:
+        """Return the two ends for each row of `variances`: of its std_dev or its correlation."""
+
+    @abstractmethod
+    def simulate(self, fit: Fit, random: np.random.Generator) -> Array:
+        """Return a new response for the fitted rows, from new effects and new errors."""
+
+
+def group_effects(fit: Fit) -> GroupEffects:
+    """Return a fit's random effects, or raise."""
+    instead = "Use rf.mixedlm or rf.mixedglm, with a term such as (1 | g)."
+    return fit.require(GroupEffects, "random effects", instead)

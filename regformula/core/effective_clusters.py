@@ -22,7 +22,7 @@ r G* degrees of freedom, or fewer if the critical value at 5% must also make up 
 
 For q restrictions T, with A_g = T H_g T', G* is q (q + 1) / Σ (tr A_g² + (tr A_g)²), and the
 critical value is that of Hotelling's T² (Pustejovsky and Tipton 2018).
-`regformula.inference.cluster_shares` finds the H_g and V_g.
+`regformula.inference.covariances.cluster_shares` finds the H_g and V_g.
 """
 
 from __future__ import annotations

@@ -10,15 +10,69 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from regformula.core.aliasing import aliasing_warnings
 from regformula.core.capabilities import Capability
 from regformula.core.predictor import Predictor
-from regformula.core.working import Working
+from regformula.core.working import LinearPredictor, Working
+from regformula.data.values import Array
 from regformula.design.design import Design
-from regformula.errors import Error
+from regformula.errors import Error, listing
 
 if TYPE_CHECKING:
     from regformula.core.fit import Fit
+
+
+# Say which columns are aliased, and what each of them equals.
+
+# How many equations a warning spells out, and how many terms each may have.
+_MOST_SHOWN = 8
+
+
+def aliasing_warnings(predictors: Sequence[LinearPredictor]) -> list[str]:
+    """Return a sentence for each set of columns that has aliased ones."""
+    return list(dict.fromkeys(filter(None, map(_warning, predictors))))
+
+
+def _warning(predictor: LinearPredictor) -> str:
+    null = predictor.null
+    if null is None:
+        return ""
+    names, is_absorbed = predictor.basis.layout.names, predictor.absorbed is not None
+    reasons = [
+        _relation(names, column, vector, is_absorbed)
+        for column, vector in zip(null.columns[:_MOST_SHOWN].tolist(), null.raw().T, strict=False)
+    ]
+    if (more := len(null.columns) - _MOST_SHOWN) > 0:
+        reasons.append(f"and {more:,} more")
+    where = f" of the {predictor.part} model" if predictor.part else ""
+    return f"Aliased columns{where} have no estimate (NaN): {'; '.join(reasons)}."
+
+
+def _relation(names: Sequence[str], column: int, vector: Array, is_absorbed: bool) -> str:
+    """Write a combination of columns that vanishes as an equation for its aliased column."""
+    others = [i for i in np.flatnonzero(vector).tolist() if i != column]
+    # Absorbed factors span the constant, so it need not be named beside them.
+    shown = [i for i in others if not (is_absorbed and names[i] == "Intercept")]
+    parts = [_signed_term(-vector[i] / (vector[column] or 1), names[i]) for i in shown]
+    if not parts:
+        what = "absorbed by the fixed effects" if is_absorbed else "0 in every row"
+        return f"{names[column]} is {what}"
+    if is_absorbed:
+        parts.append("+ fixed effects")
+    if len(parts) > _MOST_SHOWN:
+        named = listing([names[i] for i in others], 4, quote=False)
+        return f"{names[column]} is a combination of {named}"
+    sign, rest = parts[0][0], " ".join(parts)[2:]
+    return f"{names[column]} = {'-' if sign == '-' else ''}{rest}"
+
+
+def _signed_term(weight: float, name: str) -> str:
+    sign, size = "-" if weight < 0 else "+", f"{abs(weight):.6g}"
+    if name == "Intercept":
+        return f"{sign} {size}"
+    return f"{sign} {name}" if size == "1" else f"{sign} {size}*{name}"
+
+
+# What an estimator is, and what it returns.
 
 # What an estimator that treats its rows as ours do names in its ``supports``.
 ROW_OPTIONS = frozenset(["weights", "freq_weights", "offset"])

@@ -23,21 +23,18 @@ from regformula.core.capabilities import (
     RefittedBy,
     Scores,
 )
-from regformula.core.covariance import Covariance
+from regformula.core.covariance import Covariance, PositiveParameters, Quantities
 from regformula.core.derived import DERIVED
 from regformula.core.estimate import Estimate, Estimator
 from regformula.core.predictor import Predictor, ThroughLink
-from regformula.core.quantities import PositiveParameters, Quantities
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.values import Array, quotient
-from regformula.design.block import Block
+from regformula.design.block import Block, Stack
 from regformula.design.design import Design
 from regformula.design.schema import Schema
-from regformula.design.stack import Stack
 from regformula.errors import Error, choose, count, warn
-from regformula.numerics.algebra import quadratic_forms
+from regformula.numerics.linear_algebra import orthonormal, quadratic_forms, standardised
 from regformula.numerics.links import Link, link_of
-from regformula.numerics.restrictions import orthonormal, standardised
 
 C = TypeVar("C", bound=Capability)
 T = TypeVar("T")

@@ -8,7 +8,7 @@ import numpy as np
 
 from regformula.core.capabilities import PredictionLoss
 from regformula.data.values import Array
-from regformula.numerics.families import POISSON, Family, FamilyRows
+from regformula.numerics.glm.families import POISSON, Family, FamilyRows
 from regformula.numerics.links import Link
 
 

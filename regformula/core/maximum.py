@@ -15,23 +15,20 @@ from typing import Any
 import numpy as np
 
 from regformula.core.capabilities import Deviance, Profile, Scores
+from regformula.core.covariance import PositiveParameters
 from regformula.core.derived import constant
 from regformula.core.estimate import Estimate
 from regformula.core.fit import Fit
-from regformula.core.quantities import PositiveParameters
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.threads import own_threads
 from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.errors import Error, FormulaError, choose, listing
-from regformula.numerics.ascent import safe_root
-from regformula.numerics.likelihood import Equation, Likelihood, Start
-from regformula.numerics.newton import Objective, Point
-from regformula.numerics.recession import combine, separations
-from regformula.numerics.row_likelihood import RowLikelihood
-from regformula.numerics.separation import at_limits
-from regformula.numerics.summits import Search
+from regformula.numerics.likelihood import Equation, Likelihood, RowLikelihood, Start
+from regformula.numerics.multistart import Search
+from regformula.numerics.newton import Objective, Point, safe_root
+from regformula.numerics.separation import at_limits, combine, separations
 
 MAXITER = 200
 # statsmodels' optimisers all aim at the same maximum, so their names all mean ours.

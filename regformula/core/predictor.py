@@ -15,7 +15,7 @@ import numpy as np
 
 from regformula.core.working import Working
 from regformula.data.values import Array
-from regformula.design.stack import Stack
+from regformula.design.block import Stack
 from regformula.numerics.links import IDENTITY, Link
 
 # Near the fifth root of the machine precision, where a five-point difference is most accurate.

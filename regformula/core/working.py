@@ -16,14 +16,12 @@ import numpy as np
 from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.basis import Basis, Shift
-from regformula.design.block import Block
+from regformula.design.block import Block, Stack, spans_of
 from regformula.design.layout import Group, Layout
 from regformula.design.rows import Rows
-from regformula.design.stack import Stack, spans_of
-from regformula.numerics.absorbed import Absorbed
+from regformula.numerics.absorbed.factors import Absorbed
 from regformula.numerics.factorization import NullSpace
-from regformula.numerics.recession import combine
-from regformula.numerics.separation import Separation
+from regformula.numerics.separation import Separation, combine
 
 # The one column of every further parameter.
 CONSTANT = Basis.of(

@@ -7,9 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from regformula.data.batches import Batches, DaskFrame
 from regformula.data.frame import Frame
-from regformula.data.queries import DuckDBQuery, PolarsQuery
+from regformula.data.queries import Batches, DaskFrame, DuckDBQuery, PolarsQuery
 from regformula.data.reader import Reader
 from regformula.data.source import Source
 from regformula.data.stream import Stream

@@ -10,9 +10,8 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from regformula.data.progress import progress_bar
 from regformula.data.source import Chunk, Source, merge, merge_all
-from regformula.data.threads import pool
+from regformula.data.threads import pool, progress_bar
 from regformula.data.values import Array, Value, gaps_like, is_missing, kind_of, take
 from regformula.errors import DataError, Error, listing
 

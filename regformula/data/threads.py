@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -142,3 +143,19 @@ def map_reduce(function: Callable[[Any], Any], items: Sequence[Any]) -> Any:
     cuts = [len(items) * lane // lanes for lane in range(lanes + 1)]
     groups = [items[start:stop] for start, stop in itertools.pairwise(cuts)]
     return merge_all(in_parallel(lambda group: merge_all(map(function, group)), groups))
+
+
+# The progress bar of long jobs.
+
+# Jobs that end sooner, in seconds, show nothing.
+_DELAY = 2.0
+
+
+def progress_bar(title: str, unit: str, total: int | None, is_wanted: bool = True) -> Any:
+    """Return a tqdm bar that appears once a job proves long, and is cleared at its end."""
+    from tqdm import tqdm
+
+    options = {"unit": f" {unit}", "unit_scale": unit == "rows", "delay": _DELAY, "leave": False}
+    # A program with no console, such as pythonw, has no stderr.
+    is_shown = is_wanted and sys.stderr is not None
+    return tqdm(desc=title, total=total, disable=not is_shown, **options)

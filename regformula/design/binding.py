@@ -4,30 +4,28 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from regformula import limits
+from regformula.data.frame import Frame
 from regformula.data.source import Chunk, Source
 from regformula.data.values import Array, Factor, Value, as_float, is_temporal
-from regformula.design.crossing import Crossing
-from regformula.design.inputs import Input, Inputs, as_column, columns_of
-from regformula.design.needs import unsupported
+from regformula.design.inputs import Crossing, Input, Inputs, as_column, columns_of
 from regformula.design.panel import Panel, PanelResolver
-from regformula.design.request import Request
+from regformula.design.request import Request, unsupported
 from regformula.design.response import Response, bind_response, response_variables
 from regformula.design.rows import offset_name
-from regformula.design.subset import subset_of
-from regformula.design.uses import columns_by_use
-from regformula.errors import FormulaError
+from regformula.errors import DataError, FormulaError
 from regformula.expressions.derivatives import restores_sign
 from regformula.expressions.indicators import Indicators, split_indicators
 from regformula.expressions.learning import Learner
 from regformula.expressions.nodes import (
     Apply,
+    Column,
     Constant,
     Function,
     Node,
@@ -39,6 +37,120 @@ from regformula.expressions.transforms import POWER, PRODUCT
 from regformula.formula.expressions import Call
 from regformula.formula.terms import Formula, Term, Variable, in_order, term_label
 from regformula.records import named
+
+# The rows of a source that ``subset=`` chooses.
+
+T = TypeVar("T")
+
+
+def subset_of(
+    label: str, node: Node, source: Source, columns: list[str]
+) -> tuple[Source, Array | None]:
+    """Return the rows where a condition holds and, if they are in memory, their positions."""
+    with blaming(f"subset={label}"):
+        head = source.head(node.columns)
+        filtered = _Filtered(source, Learner(source, head).learn(node))
+        chosen = filtered.positions(head)
+    if isinstance(source, Frame):
+        return Frame.of(source.head(columns).take(chosen)), chosen
+    return filtered, None
+
+
+@dataclass(frozen=True)
+class _Filtered:
+    """The rows of a source where a condition holds."""
+
+    source: Source
+    condition: Node
+    in_memory = False
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.source.names
+
+    @property
+    def formats(self) -> Mapping[str, str]:
+        return self.source.formats
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return self.source.notes
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.source
+
+    def load(self, columns: Sequence[str], labels: Sequence[str] = ()) -> Source:
+        return self
+
+    def positions(self, chunk: Chunk) -> Array:
+        value = evaluate(self.condition, chunk)
+        if not isinstance(value, Factor) or value.kind != "logical":
+            if not np.isnan(as_float(value)).all():
+                raise DataError("it must be true or false in each row, as in subset='age > 30'")
+            return np.empty(0, dtype=int)
+        return np.flatnonzero(value.codes == 1)
+
+    def head(self, columns: Sequence[str]) -> Chunk:
+        head = self.source.head(self._with_condition(columns))
+        positions = self.positions(head)
+        return head.take(positions) if len(positions) else head
+
+    def reduce(self, columns: Sequence[str], function: Callable[[Chunk], T]) -> T | None:
+        condition = replace(self, source=None)  # type: ignore[arg-type]
+        return self.source.reduce(
+            self._with_condition(columns),
+            lambda chunk: function(chunk.take(condition.positions(chunk))),
+        )
+
+    def _with_condition(self, columns: Sequence[str]) -> list[str]:
+        return list(dict.fromkeys([*columns, *self.condition.columns]))
+
+
+# Which columns a model uses for their values, and which only as labels.
+#
+# In a text file the difference matters: as labels, "01" and "1" are two, and as numbers one.
+
+# The functions that only tell the rows of their arguments apart.
+_MAKE_FACTORS = frozenset(
+    ["C", "factor", "as.factor", "ordered", "as.ordered", "relevel", "interaction", "as.character"]
+)
+
+
+def columns_by_use(values: Iterable[Node], groups: Iterable[Node]) -> tuple[list[str], list[str]]:
+    """Return the columns whose values some expressions need, and those they use as labels.
+
+    ``groups`` are the expressions that are labels themselves, such as clusters.
+    """
+    for_values: dict[str, None] = {}
+    for_labels: dict[str, None] = {}
+
+    def visit(node: Node, is_label: bool) -> None:
+        if isinstance(node, Column):
+            (for_labels if is_label else for_values)[node.name] = None
+        elif isinstance(node, Apply):
+            for position, child in enumerate(node.children):
+                visit(child, _takes_labels(node, position))
+
+    for node in values:
+        visit(node, False)
+    for node in groups:
+        visit(node, True)
+    return list(for_values), list(for_labels)
+
+
+def _takes_labels(call: Apply, position: int) -> bool:
+    """Return whether a function uses one of its arguments only as labels."""
+    name = call.function.name
+    if name == "i":
+        # In i(year, treated), the second is a number.
+        return position == 0
+    if name == "astype":
+        kind = call.children[-1]
+        return isinstance(kind, Constant) and kind.value in ("category", "str", "string")
+    return name in _MAKE_FACTORS
+
+
+# Bind a request's variables to the data: resolve, check, learn, and sort them into inputs.
 
 # A product of powers of atoms, as sorted (atom, exponent) pairs. Keeping this structure is what
 # lets powers be built on a shifted variable.

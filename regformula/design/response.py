@@ -14,7 +14,7 @@ from regformula import limits
 from regformula.data.source import Chunk, Source
 from regformula.data.values import Array, Factor, Value, as_float
 from regformula.design.inputs import Input, columns_of
-from regformula.design.needs import ResponseKind
+from regformula.design.request import ResponseKind
 from regformula.errors import DataError, FormulaError, count, listing
 from regformula.expressions.levels import SeenLevels
 from regformula.expressions.nodes import Apply, Column, Function, Node, blaming, evaluate

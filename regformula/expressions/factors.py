@@ -33,7 +33,7 @@ from regformula.expressions.levels import (
 )
 from regformula.expressions.nodes import Apply, Constant, Function, Node
 from regformula.expressions.operations import combine, whole_number
-from regformula.expressions.sample import Sample
+from regformula.expressions.transforms import Sample
 from regformula.records import named
 
 # Seventeen digits tell any two float64 apart.

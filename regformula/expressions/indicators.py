@@ -19,10 +19,9 @@ from regformula.errors import DataError, FormulaError, listing
 from regformula.expressions.contrasts import Coding
 from regformula.expressions.factors import cross
 from regformula.expressions.levels import find_level, plain_text
-from regformula.expressions.nodes import Apply, Constant, Function, Node, evaluate
+from regformula.expressions.nodes import Apply, Constant, Function, Node, evaluate, spell_node
 from regformula.expressions.operations import combine
-from regformula.expressions.sample import Sample
-from regformula.expressions.spelling import spell_node
+from regformula.expressions.transforms import Sample
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from regformula.data.values import Array, Value, as_float
 from regformula.errors import DataError, FormulaError
 from regformula.expressions.nodes import Node
 from regformula.expressions.operations import whole_number
-from regformula.expressions.sample import Sample
+from regformula.expressions.transforms import Sample
 from regformula.records import named
 
 _MOST_KNOTS = 500

@@ -15,18 +15,24 @@ from formulaic.parser.types import Token as Piece
 
 from regformula import limits
 from regformula.errors import FormulaError
-from regformula.formula.algebra import INFIX, Expansion, Operand, Sum, symbol
-from regformula.formula.expressions import Literal, Operation
-from regformula.formula.operands import (
+from regformula.formula.algebra import (
+    CONDITIONS,
     DOT,
+    INFIX,
+    Expansion,
+    Operand,
+    Section,
+    Sum,
     is_arithmetic,
     not_an_operator,
     operand_end,
     read_exponent,
     read_operand,
     read_variable,
+    sections,
+    symbol,
 )
-from regformula.formula.sections import CONDITIONS, Section, sections
+from regformula.formula.expressions import Literal, Operation
 from regformula.formula.terms import (
     Formula,
     Grouped,

@@ -13,11 +13,11 @@ from functools import cache
 import numpy as np
 from scipy import special
 
+from regformula.core.covariance import check_alpha
 from regformula.core.fit import Fit
-from regformula.core.quantities import check_alpha
 from regformula.design.layout import typical
 from regformula.errors import DataError, Error, count
-from regformula.inference.anova import has_sums_of_squares
+from regformula.inference.hypotheses.anova import has_sums_of_squares
 from regformula.numerics.least_squares import regress
 
 # Powers beyond this have no use, and overflow for a response of any range.

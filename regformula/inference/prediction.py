@@ -13,23 +13,20 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from regformula.core.capabilities import NewObservations
+from regformula.core.capabilities import GroupEffects, NewObservations, group_effects
+from regformula.core.covariance import Quantities
 from regformula.core.fit import Fit
-from regformula.core.grouped import GroupEffects, group_effects
 from regformula.core.predictor import Predictor
-from regformula.core.quantities import Quantities
 from regformula.data.frame import Frame
 from regformula.data.source import Chunk
 from regformula.data.values import Array, as_float
-from regformula.design.block import Block
+from regformula.design.block import Block, Stack
 from regformula.design.design import Design
-from regformula.design.new_rows import as_table, read_new, rows_of
+from regformula.design.new_rows import Weightless, as_table, read_new, rows_of, weightless_rows
 from regformula.design.rows import Rows
-from regformula.design.stack import Stack
-from regformula.design.weightless import Weightless, weightless_rows
 from regformula.errors import DataError, Error, choose, count, listing, warn
+from regformula.inference.diagnostics.residuals import residuals
 from regformula.inference.estimability import estimable_linear
-from regformula.inference.residuals import residuals
 
 
 @dataclass(frozen=True, eq=False)

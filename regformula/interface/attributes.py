@@ -10,16 +10,15 @@ import numpy as np
 import pandas as pd
 
 from regformula.compat.methods import check_reader
-from regformula.core.capabilities import Focus
+from regformula.core.capabilities import Focus, GroupEffects
 from regformula.core.fit import Fit
-from regformula.core.grouped import GroupEffects
 from regformula.core.statistics import LABELS, Statistics
 from regformula.data.values import Array
 from regformula.errors import Error, closest
 from regformula.inference import partial, prediction, shapes
-from regformula.inference.covariance import with_covariance
-from regformula.inference.residuals import kinds_of
-from regformula.inference.survey import LIKELIHOOD_STATISTICS, NO_LIKELIHOOD
+from regformula.inference.covariances.choice import with_covariance
+from regformula.inference.covariances.survey import LIKELIHOOD_STATISTICS, NO_LIKELIHOOD
+from regformula.inference.diagnostics.residuals import kinds_of
 
 # statsmodels' names for what has another name here.
 _RENAMED = {

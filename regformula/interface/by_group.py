@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from regformula.core.covariance import BROOM, Quantities
 from regformula.core.fit import Fit
-from regformula.core.quantities import BROOM, Quantities
 from regformula.data.sharing import already_checked
 from regformula.data.values import Array
-from regformula.design.design import Design
-from regformula.design.learned import learned_variables
+from regformula.design.design import Design, learned_variables
 from regformula.design.rows import InMemory
 from regformula.errors import DataError, Error, count, listing, warn
 from regformula.inference.parameters import told_apart

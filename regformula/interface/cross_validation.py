@@ -15,23 +15,22 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from regformula.core.capabilities import Leverage, PredictionLoss
+from regformula.core.capabilities import GroupEffects, Leverage, PredictionLoss
 from regformula.core.fit import Fit
-from regformula.core.grouped import GroupEffects
 from regformula.core.losses import HeldOutDeviance
 from regformula.data.source import Chunk
 from regformula.data.values import Array
-from regformula.design.learned import learned_variables
+from regformula.design.design import learned_variables
 from regformula.design.rows import Rows
 from regformula.errors import DataError, Error, RegressionWarning, count, listing, warn
 from regformula.formula.expressions import Call, Name
 from regformula.formula.terms import Variable
 from regformula.inference.annotated import AnnotatedFrame
-from regformula.inference.leverage import leverage, room_left
+from regformula.inference.diagnostics.influence import leverage, room_left
+from regformula.inference.diagnostics.residuals import residuals
 from regformula.inference.prediction import parts_read, predict
-from regformula.inference.residuals import residuals
 from regformula.interface.splitting import group_codes, on_rows, with_frequencies
-from regformula.numerics.absorbed import is_nested
+from regformula.numerics.absorbed.factors import is_nested
 
 if TYPE_CHECKING:
     from regformula.interface.model import Model

@@ -25,11 +25,15 @@ from regformula.errors import Error, warn
 from regformula.expressions.scope import Scope
 from regformula.formula import parser
 from regformula.formula.terms import Variable
-from regformula.inference.covariance import adjusted, choose_type, default_type, with_covariance
-from regformula.inference.survey import as_sample
+from regformula.inference.covariances.choice import (
+    adjusted,
+    choose_type,
+    default_type,
+    with_covariance,
+)
+from regformula.inference.covariances.survey import as_sample
 from regformula.interface.by_group import Results, fit_by
-from regformula.interface.compiling import compile_for
-from regformula.interface.options import with_clusters
+from regformula.interface.options import compile_for, with_clusters
 from regformula.interface.result import Result
 
 

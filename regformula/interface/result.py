@@ -18,7 +18,7 @@ from regformula.compat.methods import StatsmodelsMethods
 from regformula.core.capabilities import Focus
 from regformula.core.fit import Fit
 from regformula.errors import Error
-from regformula.inference import coefficients, intervals, partial, shapes
+from regformula.inference import intervals, parameters, partial, shapes
 from regformula.interface import cross_validation, stepwise
 from regformula.interface.attributes import Attributes
 from regformula.interface.methods.effects import EffectMethods
@@ -95,18 +95,18 @@ class Result(
             Give each coefficient per standard deviation of its column and, in a linear model, in
             standard deviations of the response.
         """
-        return coefficients.tidy(self._fit, alpha, exponentiate, standardize)
+        return parameters.tidy(self._fit, alpha, exponentiate, standardize)
 
     def odds_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return `tidy` for the exponentiated coefficients of a model with the logit link.
 
         The tests and the ends of the intervals come from the log-odds.
         """
-        return coefficients.odds_ratios(self._fit, alpha)
+        return parameters.odds_ratios(self._fit, alpha)
 
     def hazard_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return `tidy` for the exponentiated coefficients of a Cox model."""
-        return coefficients.hazard_ratios(self._fit, alpha)
+        return parameters.hazard_ratios(self._fit, alpha)
 
     def glance(self) -> pd.DataFrame:
         """Return the measures of fit as one row."""

@@ -17,22 +17,22 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from regformula.core.comparisons import Comparisons
+from regformula.core.capabilities import Comparisons
 from regformula.core.covariance import is_positive_definite
 from regformula.core.fit import Fit
 from regformula.data.values import Array
-from regformula.design.containment import constituents
 from regformula.errors import Error, RegressionWarning, choose, count
 from regformula.formula.terms import Term, term_label
-from regformula.inference.anova import (
+from regformula.inference.hypotheses.anova import (
     check_smaller_models_have_rows,
+    constituents,
     has_sums_of_squares,
     term_test,
 )
-from regformula.inference.nesting import likelihood_ratio, shares_dispersion
-from regformula.interface.compiling import declared_needs
+from regformula.inference.hypotheses.nesting import likelihood_ratio, shares_dispersion
+from regformula.interface.options import declared_needs
 from regformula.interface.splitting import on_rows
-from regformula.numerics.restrictions import standardised
+from regformula.numerics.linear_algebra import standardised
 
 if TYPE_CHECKING:
     from regformula.interface.model import Model

@@ -6,5 +6,5 @@ import pkgutil
 
 def import_all() -> None:
     """Import every model, so that each has declared what its saved fits may hold."""
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        importlib.import_module(module.name)

@@ -21,9 +21,9 @@ from regformula.design.basis import Basis
 from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.design.extended import DoubleDouble
-from regformula.numerics.absorbed import Absorbed, absorb
-from regformula.numerics.algebra import EPSILON
+from regformula.numerics.absorbed.factors import Absorbed, absorb
 from regformula.numerics.factorization import Factorization, NullSpace, factorize
+from regformula.numerics.linear_algebra import EPSILON
 
 # The relative error that a coefficient may have, which leaves it 12 or 13 digits.
 _TOLERANCE = 5e-13

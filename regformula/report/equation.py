@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from regformula.core.capabilities import Capability, Focus
 from regformula.core.fit import Fit
-from regformula.report.notes import mean_label
+from regformula.report.layout import mean_label
 from regformula.report.render import printable
 
 # Inside \text, renderers differ on escapes, so special characters step out into mathematics.

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from regformula.core.covariance import Quantities
 from regformula.core.fit import Fit
-from regformula.core.quantities import Quantities
 from regformula.data.values import Array
 from regformula.errors import Error
-from regformula.inference.marginal_effects import marginal_effects
-from regformula.report.formats import Style
-from regformula.report.notes import notes_of
+from regformula.inference.effects.slopes import marginal_effects
+from regformula.report.layout import notes_of
 from regformula.report.report import Report
 from regformula.report.summary import coefficient_table
+from regformula.report.table import Style
 
 # statsmodels' heading for each method.
 _HEADINGS = {"dydx": "dy/dx", "eyex": "d(lny)/d(lnx)", "dyex": "dy/d(lnx)", "eydx": "d(lny)/dx"}

@@ -5,11 +5,80 @@ from __future__ import annotations
 import re
 import textwrap
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from html import escape
+from typing import NamedTuple
 
-from regformula.report.decimals import fills, spaced
+from regformula.errors import Error
 from regformula.report.table import Table
+
+# How the numbers of a column are lined up on their decimal points.
+#
+# Every format centres such a column, after padding its numbers to the same width on either side of
+# the point. In a proportional font, the padding of a number is the very characters that others have
+# and it lacks, made invisible: beside "-10.5***", "(2.5)" gets "-0" on its left and "***" on its
+# right. An interval's comma stands under the points. Words are only centred, and so are counts
+# among numbers with decimals.
+
+_ONE = r"[-+]?(?:\d+(?:,\d{3})*(?:\.\d*)?(?:e[-+]?\d+)?|inf|NaN)"
+NUMBER = re.compile(rf"\[{_ONE}, {_ONE}\]|[(\[]?<?{_ONE}[)\]]?(?:\\?\*)*")
+_BEFORE_POINT = re.compile(r".*?(?=, )|.*?(?=[.e*)]|\\[*\]]|\]|\xa0*$)")
+
+
+class Fill(NamedTuple):
+    """The invisible characters on each side of a number."""
+
+    left: str
+    right: str
+
+
+def _halves(grid: Sequence[Sequence[str]], table: Table) -> Iterator[dict[tuple[int, int], Fill]]:
+    """Yield for each decimal column its numbers, by row and column, split at the point."""
+    start = 0 if table.header is None else 1
+    for j in (j for j, side in enumerate(table.align) if side == "d"):
+        halves = {}
+        for i in range(start, len(grid)):
+            cell = grid[i][j]
+            number = cell.strip().replace(r"\[", "[").replace(r"\]", "]")
+            if NUMBER.fullmatch(number) and (before := _BEFORE_POINT.match(cell)):
+                halves[i, j] = Fill(before[0], cell[before.end() :])
+        if any(half.right.startswith(".") for half in halves.values()):
+            halves = {place: half for place, half in halves.items() if half.right}
+        yield halves
+
+
+def spaced(grid: list[list[str]], table: Table) -> list[list[str]]:
+    """Return the cells with their numbers padded by spaces, for a font of fixed width."""
+    grid = [list(row) for row in grid]
+    for halves in _halves(grid, table):
+        left = max((len(half.left) for half in halves.values()), default=0)
+        right = max((len(half.right) for half in halves.values()), default=0)
+        for (i, j), half in halves.items():
+            grid[i][j] = half.left.rjust(left) + half.right.ljust(right)
+    return grid
+
+
+def fills(grid: list[list[str]], table: Table) -> dict[tuple[int, int], Fill]:
+    """Return the padding of each number, by row and column, for a proportional font."""
+    found: dict[tuple[int, int], Fill] = {}
+    for halves in _halves(grid, table):
+        lefts = _lacking([half.left for half in halves.values()])
+        rights = _lacking([half.right for half in halves.values()])
+        found.update(zip(halves, map(Fill, lefts, rights), strict=True))
+    return found
+
+
+def _lacking(texts: list[str]) -> list[str]:
+    """Return for each text the characters that others have more of. All digits are as wide as 0."""
+    counts = [Counter(re.sub(r"\d", "0", text)) for text in texts]
+    most: Counter[str] = Counter()
+    for count in counts:
+        most |= count
+    return ["".join(sorted((most - count).elements())) for count in counts]
+
+
+# Tables as text, HTML and Markdown. Every cell is text, and is escaped as such.
 
 _NO_BREAK = "\N{NO-BREAK SPACE}"
 _LEAST_NOTE_WIDTH = 60
@@ -164,3 +233,92 @@ def markdown(title: str, tables: Sequence[Table], notes: Sequence[str]) -> str:
         numbered = (f"{i}. {_escape_markdown(note)}" for i, note in enumerate(notes, start=1))
         parts.append("\n".join(numbered))
     return "\n\n".join(parts)
+
+
+# Tables as LaTeX. They need booktabs and no other package.
+
+_LATEX = str.maketrans(
+    {character: "\\" + character for character in "&%$#_{}"}
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "`": r"\textasciigrave{}",
+        # At the start of a row, these would be read as arguments of the line break before it.
+        "[": "{[}",
+        "]": "{]}",
+        "*": "{*}",
+    }
+)
+# Characters that a key of \label cannot have.
+_NOT_IN_LABEL = re.compile(r"[\\{}%#~$&^\s]")
+
+
+def _escape_latex(cell: str) -> str:
+    """Return text that LaTeX prints as it is."""
+    return re.sub(r"([-',])(?=\1)", r"\1{}", printable(cell).translate(_LATEX))
+
+
+def _figures(text: str) -> str:
+    """Return a number, or a part of one, with true minus signs and raised stars."""
+    text = text.replace("-", "$-$").replace("<", "$<$").replace("[", "{[}")
+    return re.sub(r"\*+", r"$^{\g<0>}$", text)
+
+
+def _cell(cell: str, fill: Fill | None, is_label: bool) -> str:
+    is_figures = NUMBER.fullmatch(cell) or set(cell) == {"*"}
+    text = _figures(cell) if is_figures and not is_label else _escape_latex(cell)
+    if fill and fill.left:
+        text = rf"\phantom{{{_figures(fill.left)}}}{text}"
+    if fill and fill.right:
+        text += rf"\phantom{{{_figures(fill.right)}}}"
+    return text
+
+
+def _tabular(table: Table) -> list[str]:
+    grid = cells_of(table)
+    filled = fills(grid, table)
+    lines = [rf"\begin{{tabular}}{{{table.align.replace('d', 'c')}}}", r"\toprule"]
+    for i, row in enumerate(grid):
+        n = i - (table.header is not None)
+        if n in table.breaks or (n == 0 and table.header is not None):
+            lines.append(r"\midrule")
+        cells = [_cell(cell, filled.get((i, j)), j == 0) for j, cell in enumerate(row)]
+        lines.append(" & ".join(cells) + r" \\")
+    return [*lines, r"\bottomrule", r"\end{tabular}"]
+
+
+def _note(note: str) -> str:
+    """Return a note in which the stars of "* p < 0.05" are raised, as those in the table are."""
+    parts = re.split(r"(\*+) p < ", note)
+    parts[::2] = map(_escape_latex, parts[::2])
+    parts[1::2] = (rf"$^{{{stars}}}p<{{}}$" for stars in parts[1::2])
+    return "".join(parts)
+
+
+def latex(caption: str, label: str | None, tables: Sequence[Table], notes: Sequence[str]) -> str:
+    """Return a table environment. The notes of a single table are as wide as it is."""
+    if label is not None and (not label or _NOT_IN_LABEL.search(label)):
+        raise Error(f'LaTeX cannot refer to the label {label!r}. Use one like "tab:wages".')
+    lines = [r"\begin{table}[htbp]", r"\centering\small"]
+    if caption or label:
+        # Without a caption, a label would refer to the section.
+        lines.append(rf"\caption{{{_escape_latex(caption)}}}")
+    if label:
+        lines.append(rf"\label{{{label}}}")
+    if len(tables) == 1:
+        *body, end = _tabular(tables[0])
+        lines += [r"\smallskip\sbox0{%", *body, end + "}", r"\usebox0\par\smallskip"]
+        size = r"\wd0"
+    else:
+        for table in tables:
+            lines += [*_tabular(table), r"\par\medskip"]
+        size = r"0.85\linewidth"
+    if notes:
+        lines.append(rf"\begin{{minipage}}{{{size}}}\footnotesize\raggedright")
+        lines += [rf"{_note(note)}\par" for note in notes]
+        lines.append(r"\end{minipage}")
+    return "\n".join([*lines, r"\end{table}"])

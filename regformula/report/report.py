@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from regformula.report import latex, render
+from regformula.report import render
 from regformula.report.table import Table
 
 
@@ -52,7 +52,7 @@ class Report:
             The key for ``\ref``, such as "tab:wages".
         """
         caption = self.title if caption is None else caption
-        return latex.latex(caption, label, self.blocks, self.notes)
+        return render.latex(caption, label, self.blocks, self.notes)
 
     def as_markdown(self) -> str:
         """Return Markdown, with pipe tables."""

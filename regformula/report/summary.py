@@ -8,15 +8,20 @@ from datetime import datetime
 import numpy as np
 import pandas as pd
 
+from regformula.core.covariance import Quantities
 from regformula.core.fit import Fit
-from regformula.core.quantities import Quantities
 from regformula.inference.parameters import parameters_of
-from regformula.report.formats import Style, statistic
-from regformula.report.layout import SummaryLayout, layout_of, shown_statistic
-from regformula.report.measures import CLASSICAL
-from regformula.report.notes import is_uncentered, notes_of, relabelled
+from regformula.report.comparison import CLASSICAL
+from regformula.report.layout import (
+    SummaryLayout,
+    is_uncentered,
+    layout_of,
+    notes_of,
+    relabelled,
+    shown_statistic,
+)
 from regformula.report.report import Report
-from regformula.report.table import Table
+from regformula.report.table import Style, Table, statistic
 from regformula.report.terms import label_of
 
 # Past this size, a statistic is written with an exponent whatever its format.

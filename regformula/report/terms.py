@@ -7,11 +7,15 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
+
+from regformula.caching import cached
 from regformula.core.fit import Fit
+from regformula.data.values import Array
 from regformula.errors import Error, closest
 from regformula.formula.expressions import Call, Name
 from regformula.formula.terms import Variable, term_label
-from regformula.inference.parameters import Parameter, told_apart
+from regformula.inference.parameters import Parameter, parameters_of, ratio_name, told_apart
 
 Patterns: TypeAlias = str | Sequence[str] | None
 
@@ -145,3 +149,39 @@ def selected(rows: Sequence[Row], keep: Patterns, drop: Patterns, order: Pattern
     kept = set(rows if keep is None else matching(rows, keep, "keep"))
     kept -= set(matching(rows, drop, "drop"))
     return [row for row in dict.fromkeys([*matching(rows, order, "order"), *rows]) if row in kept]
+
+
+# One model's estimates, as a comparison or a coefficient plot shows them.
+
+
+@dataclass(frozen=True, eq=False)
+class Estimates:
+    """A fit under the name of its column. With ``as_ratios``, coefficients are exponentiated."""
+
+    fit: Fit
+    name: str
+    as_ratios: bool
+    alpha: float
+
+    @cached
+    def values(self) -> Array:
+        """The columns of ``tidy``. Further parameters, such as thresholds, stay as they are."""
+        values = self.fit.coefficients.columns(self.alpha)
+        if self.as_ratios:
+            rows = [i for i, each in enumerate(parameters_of(self.fit)) if each.column]
+            estimate_and_ends = np.ix_(rows, [0, 4, 5])
+            with np.errstate(over="ignore", invalid="ignore"):
+                values[estimate_and_ends] = np.exp(values[estimate_and_ends])
+                values[rows, 1] *= values[rows, 0]
+        return values
+
+    @property
+    def scale(self) -> str:
+        """What the estimates are, such as "Odds ratio"."""
+        if not self.as_ratios:
+            return "Coefficient"
+        return ratio_name(self.fit) or "exp(Coefficient)"
+
+    def is_absorbed(self, position: int) -> bool:
+        """Return whether the absorbed factors leave a coefficient without an estimate."""
+        return bool(self.fit.working.main.absorbed and np.isnan(self.fit.params[position]))

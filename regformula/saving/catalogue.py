@@ -12,11 +12,9 @@ from regformula.core.working import LinearPredictor, Working
 from regformula.data.values import Factor, as_float
 from regformula.design.basis import Basis, Shift
 from regformula.design.binding import Numeric
-from regformula.design.clock import Clock
-from regformula.design.crossing import Crossing
-from regformula.design.inputs import Input, Inputs, Tally
+from regformula.design.inputs import Crossing, Input, Inputs, Tally
 from regformula.design.layout import Group, Layout
-from regformula.design.panel import Lag, Panel
+from regformula.design.panel import Clock, Lag, Panel
 from regformula.design.schema import Schema
 from regformula.expressions import contrasts
 from regformula.expressions.indicators import Indicators, Selection
@@ -25,11 +23,9 @@ from regformula.expressions.splines import Spline
 from regformula.formula.terms import Formula
 from regformula.inference.intervals import Intervals
 from regformula.inference.shapes import ByOutcome
-from regformula.numerics.absorbed import Absorbed, Cells
-from regformula.numerics.cone import Cone
+from regformula.numerics.absorbed.factors import Absorbed, Cells
 from regformula.numerics.factorization import NullSpace
-from regformula.numerics.recession import JointSeparation
-from regformula.numerics.separation import Separation
+from regformula.numerics.separation import Cone, JointSeparation, Separation
 from regformula.records import named, record
 from regformula.report.equation import LeftSides
 from regformula.report.layout import SummaryLayout

@@ -10,8 +10,8 @@ from datetime import datetime
 import numpy as np
 
 from regformula import limits
+from regformula.core.capabilities import GroupEffects
 from regformula.core.fit import Fit
-from regformula.core.grouped import GroupEffects
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor
 from regformula.design.basis import Basis
@@ -24,10 +24,10 @@ from regformula.expressions.nodes import Apply, Kind
 from regformula.expressions.splines import Spline
 from regformula.inference.estimability import estimable_linear
 from regformula.inference.survival import SurvivalCurves
-from regformula.numerics.absorbed import Absorbed
+from regformula.numerics.absorbed.factors import Absorbed
 from regformula.records import Unsaved
-from regformula.report.formats import Style
 from regformula.report.summary import summary2
+from regformula.report.table import Style
 
 # A width or a precision of three digits or more, which no table needs and which may fill memory.
 _VAST_FORMAT = re.compile(r"\d{3}")

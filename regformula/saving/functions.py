@@ -11,14 +11,14 @@ from typing import Any
 import pandas as pd
 
 from regformula.data.frame import Frame
-from regformula.design.crossing import Crossing
 from regformula.design.design import Design
+from regformula.design.inputs import Crossing
 from regformula.errors import Error, FormulaError
 from regformula.expressions import indicators, transforms, vocabulary
 from regformula.expressions.nodes import Apply, Function, Kind, blaming, walk
 from regformula.expressions.scope import Resolver, Scope, column_in
+from regformula.formula.algebra import DOT
 from regformula.formula.expressions import Name, names
-from regformula.formula.operands import DOT
 from regformula.formula.parser import parse, parse_expression
 from regformula.formula.terms import Formula, Variable
 from regformula.records import NAMED

@@ -14,9 +14,8 @@ from regformula.core.working import LinearPredictor, Working
 from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.rows import InMemory, NoRows
-from regformula.inference.crossing_factors import crossing_columns
-from regformula.numerics.cone import Cone, distinct_rays
-from regformula.numerics.separation import Separation
+from regformula.inference.covariances.cluster_shares import crossing_columns
+from regformula.numerics.separation import Cone, Separation, distinct_rays
 
 # So many rays are averaged into one.
 _RAYS_AVERAGED = 5

@@ -86,7 +86,7 @@ def test_our_own_fits_import_nothing_heavy():
         "import sys, regformula as rf; p = rf.datasets.load('penguins');"
         "str(rf.logit('sex ~ body_mass_g', p).fit()); str(rf.ols('year ~ sex', p).fit());"
         "heavy = {'statsmodels', 'matplotlib', 'scipy.stats', 'duckdb'};"
-        "unused = {'regformula.models.mixed', 'regformula.saving'};"
+        "unused = {'regformula.models.mixed.estimator', 'regformula.saving'};"
         "print((heavy | unused) & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -12,9 +12,8 @@ from statsmodels.othermod.betareg import BetaModel
 import regformula as rf
 from regformula.core.estimate import ROW_OPTIONS
 from regformula.core.maximum import maximize
-from regformula.numerics import summits
-from regformula.numerics.likelihood import Equation
-from regformula.numerics.row_likelihood import RowLikelihood
+from regformula.numerics import multistart
+from regformula.numerics.likelihood import Equation, RowLikelihood
 
 pytestmark = pytest.mark.filterwarnings("ignore::regformula.RegressionWarning")
 
@@ -215,7 +214,7 @@ def test_a_warm_start_changes_nothing(data, rare, monkeypatch):
     many = pd.concat([data] * 15, ignore_index=True).assign(rare=0.0)
     many.loc[rare, ["rare", "b"]] = 1
     warm = fit("b ~ x + rare", many, Bernoulli())
-    monkeypatch.setattr(summits, "_LEAST_SAMPLE", 10**9)
+    monkeypatch.setattr(multistart, "_LEAST_SAMPLE", 10**9)
     cold = fit("b ~ x + rare", many, Bernoulli())
     np.testing.assert_allclose(warm.params, cold.params, 1e-9)
     np.testing.assert_allclose(warm.bse, cold.bse, 1e-8)

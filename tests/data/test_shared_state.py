@@ -14,7 +14,7 @@ from support import close
 from threadpoolctl import threadpool_limits
 
 import regformula as rf
-from regformula.data import progress, threads
+from regformula.data import threads
 
 OVER_ARRAYS = {
     "polars": pl.DataFrame,
@@ -116,6 +116,6 @@ def test_threadpoolctl_is_obeyed(monkeypatch):
 
 
 def test_a_long_pass_without_stderr(d, monkeypatch):
-    monkeypatch.setattr(progress, "_DELAY", 0)
+    monkeypatch.setattr(threads, "_DELAY", 0)
     monkeypatch.setattr(sys, "stderr", None)
     assert rf.ols("y ~ x", lambda: [d, d]).fit().nobs == 24

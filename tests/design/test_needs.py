@@ -11,12 +11,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 import regformula as rf
 from regformula.data.opening import open_source
 from regformula.design.block import Block
-from regformula.design.needs import Needs
 from regformula.design.new_rows import read_new, rows_of
-from regformula.design.request import Request, expand
+from regformula.design.request import Needs, Request, expand
 from regformula.expressions.scope import Scope
 from regformula.formula.parser import parse, take_special, update
-from regformula.interface.compiling import compile_for
+from regformula.interface.options import compile_for
 
 
 class Declares:

@@ -9,12 +9,10 @@ from support import close
 from regformula.data.frame import Frame
 from regformula.data.source import Chunk
 from regformula.expressions import vocabulary
-from regformula.expressions.derivatives import Differentiator, Variation
-from regformula.expressions.differences import verified_slopes
+from regformula.expressions.derivatives import Differentiator, Variation, verified_slopes
 from regformula.expressions.learning import Learner
-from regformula.expressions.nodes import Column, evaluate
+from regformula.expressions.nodes import Column, evaluate, spell_node
 from regformula.expressions.scope import Resolver, Scope
-from regformula.expressions.spelling import spell_node
 from regformula.formula.expressions import read
 from regformula.formula.tokens import tokenize
 

@@ -9,7 +9,7 @@ import pytest
 from support import close
 
 import regformula as rf
-from regformula.design.event_terms import event_terms
+from regformula.report.plots.event import event_terms
 
 FIXEST = json.loads((Path(__file__).parents[1] / "reference" / "indicators.json").read_text())
 

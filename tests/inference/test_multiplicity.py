@@ -7,7 +7,7 @@ from scipy import stats
 from support import close
 
 import regformula as rf
-from regformula.inference import largest_t
+from regformula.inference.effects import contrasts
 
 
 def one_way(levels, size):
@@ -21,12 +21,12 @@ def one_way(levels, size):
 def test_the_tail_of_pairs_is_the_studentised_range(means, df):
     t = np.array([0.3, 2, 3.3, 6])
     expected = stats.studentized_range.sf(np.sqrt(2) * t, means, df)
-    close(largest_t.of_pairs(means).tail(t, df), expected, atol=1e-10)
+    close(contrasts.of_pairs(means).tail(t, df), expected, atol=1e-10)
 
 
 def test_the_far_tail_of_one_pair_is_that_of_t():
     t = np.array([5, 8, 14])
-    close(largest_t.of_pairs(2).tail(t, 30), 2 * stats.t.sf(t, 30))
+    close(contrasts.of_pairs(2).tail(t, 30), 2 * stats.t.sf(t, 30))
 
 
 def test_all_pairs_of_fifty_levels():
@@ -40,7 +40,7 @@ def test_all_pairs_of_fifty_levels():
 def test_two_hundred_independent_contrasts_follow_sidak():
     z = np.array([2, 3, 4, 7])
     expected = -np.expm1(200 * np.log1p(-2 * stats.norm.sf(z)))
-    close(largest_t.of_contrasts(np.eye(200)).tail(z, np.inf), expected, 1e-8)
+    close(contrasts.of_contrasts(np.eye(200)).tail(z, np.inf), expected, 1e-8)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import statsmodels.formula.api as smf
 from support import R, close
 
 import regformula as rf
-from regformula.numerics import dummies
+from regformula.numerics.absorbed import projection
 
 
 @pytest.mark.filterwarnings("ignore:The two-way")
@@ -87,7 +87,7 @@ def test_a_badly_connected_panel(firms):
 
 
 def test_no_convergence_raises(monkeypatch):
-    monkeypatch.setattr(dummies, "_MOST_ENTRIES", 0)
+    monkeypatch.setattr(projection, "_MOST_ENTRIES", 0)
     with pytest.raises(rf.ConvergenceError, match="weakly connected"):
         rf.ols("y ~ x | worker + firm", chain(300)).fit()
 

@@ -6,13 +6,12 @@ from scipy import integrate, stats
 from support import close
 
 import regformula as rf
-from regformula.models.mixed import elimination
-from regformula.models.mixed.laplace import Observations
+from regformula.models.mixed import system
+from regformula.models.mixed.laplace import LaplaceCriterion, Observations
 from regformula.models.mixed.linear import LinearCriterion
 from regformula.models.mixed.parameters import Parameters, Spread
-from regformula.models.mixed.quadrature import LaplaceCriterion
 from regformula.models.mixed.structure import Partition, Structure, Term
-from regformula.numerics.families import family_of
+from regformula.numerics.glm.families import family_of
 
 ROWS = 200
 RANDOM = np.random.default_rng(0)
@@ -52,8 +51,8 @@ def test_nested_terms_stay_out_of_the_dense_matrix():
 @pytest.mark.parametrize("coupling", ["dense", "sparse"])
 def test_the_linear_criterion_is_that_of_the_marginal_covariance(monkeypatch, coupling, reml):
     if coupling == "sparse":
-        monkeypatch.setattr(elimination, "_CACHED", 1)
-        monkeypatch.setattr(elimination, "_SPARSE_BELOW", 10)
+        monkeypatch.setattr(system, "_CACHED", 1)
+        monkeypatch.setattr(system, "_SPARSE_BELOW", 10)
     structure, both = Structure.of(TERMS), np.vstack([FIXED, Y])
     products = structure.gram(WEIGHTS), structure.tdot(both * WEIGHTS), both * WEIGHTS @ both.T
     criterion = LinearCriterion(structure, *products, ROWS, -np.log(WEIGHTS).sum(), reml)

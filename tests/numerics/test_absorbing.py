@@ -7,7 +7,8 @@ import statsmodels.formula.api as smf
 from support import close
 
 import regformula as rf
-from regformula.numerics import projection, redundancy
+from regformula.numerics.absorbed import projection
+from regformula.numerics.absorbed import rank as redundancy
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from scipy import integrate, stats
 from support import close
 
 import regformula as rf
-from regformula.numerics.families import FamilyRows, family_of
+from regformula.numerics.glm.families import FamilyRows, family_of
 from regformula.numerics.links import LINKS, link_of
 
 links = sm.families.links

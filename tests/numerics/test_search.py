@@ -9,8 +9,8 @@ from scipy import optimize, special
 from support import close
 
 import regformula as rf
-from regformula.numerics import head_start
-from regformula.numerics.cone import Cone, distinct_rays
+from regformula.numerics.glm import irls
+from regformula.numerics.separation import Cone, distinct_rays
 
 
 def awkward(kind, name, seed):
@@ -34,7 +34,7 @@ def awkward(kind, name, seed):
 def test_the_head_start_changes_nothing(monkeypatch, kind, name, seeds=range(2)):
     models = [getattr(rf, name)("y ~ x + z", awkward(kind, name, seed)) for seed in seeds]
     quick = [model.fit() for model in models]
-    monkeypatch.setattr(head_start, "_FEWEST_ROWS", np.inf)
+    monkeypatch.setattr(irls, "_FEWEST_ROWS", np.inf)
     for model, res in zip(models, quick, strict=True):
         full = model.fit()
         close([res.params, res.bse], [full.params, full.bse], 1e-7)

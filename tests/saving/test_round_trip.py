@@ -15,7 +15,7 @@ from scipy import special
 import regformula as rf
 from regformula.numerics.separation import Separation
 from regformula.records import RECORD_OF
-from regformula.saving.capabilities import KnownDegrees
+from regformula.saving.snapshot import KnownDegrees
 
 pytestmark = pytest.mark.filterwarnings("ignore::regformula.RegressionWarning")
 

@@ -11,11 +11,8 @@ from numpy.typing import ArrayLike
 from regformula.compat.columns import check_positions
 from regformula.core.fit import Fit
 from regformula.errors import Error
-from regformula.inference import (
-    means,
-    random_effects,
-    slopes,
-)
+from regformula.inference import random_effects
+from regformula.inference.effects import means, slopes
 from regformula.report.margins import Margins
 
 

@@ -10,8 +10,8 @@ from regformula.compat.columns import labels_from
 from regformula.core.fit import Fit
 from regformula.report import summary
 from regformula.report.equation import Equation, equation
-from regformula.report.formats import Style
 from regformula.report.report import Report
+from regformula.report.table import Style
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,12 +10,8 @@ from numpy.typing import ArrayLike
 from regformula.compat.methods import predict_from_matrix
 from regformula.core.fit import Fit
 from regformula.data.values import Array
-from regformula.inference import (
-    diagnostics,
-    influence,
-    prediction,
-    survival,
-)
+from regformula.inference import prediction, survival
+from regformula.inference.diagnostics import assumptions, influence
 
 
 class PredictionMethods:
@@ -116,4 +112,4 @@ class PredictionMethods:
 
     def pred_table(self, threshold: float = 0.5) -> Array:
         """Return the counts of observed (rows) against predicted (columns) outcomes."""
-        return diagnostics.pred_table(self._fit, threshold)
+        return assumptions.pred_table(self._fit, threshold)

@@ -10,7 +10,9 @@ from numpy.typing import ArrayLike
 
 from regformula.compat.methods import with_given_covariance
 from regformula.core.fit import Fit
-from regformula.inference import anova, diagnostics, hypotheses, inflation, survival, wild
+from regformula.inference import survival
+from regformula.inference.diagnostics import assumptions
+from regformula.inference.hypotheses import anova, wald, wild
 
 # Restrictions as text, as a matrix R, or as a pair (R, q).
 Hypothesis: TypeAlias = str | Sequence[str] | ArrayLike | tuple[ArrayLike, ArrayLike]
@@ -21,7 +23,7 @@ class TestingMethods:
 
     _fit: Fit
 
-    def t_test(self, r_matrix: Hypothesis, cov_p: ArrayLike | None = None) -> hypotheses.TTest:
+    def t_test(self, r_matrix: Hypothesis, cov_p: ArrayLike | None = None) -> wald.TTest:
         """Test restrictions one at a time.
 
         Parameters
@@ -32,9 +34,9 @@ class TestingMethods:
         cov_p : array_like, optional
             Another covariance of the coefficients.
         """
-        return hypotheses.t_test(with_given_covariance(self._fit, cov_p), r_matrix)
+        return wald.t_test(with_given_covariance(self._fit, cov_p), r_matrix)
 
-    def f_test(self, r_matrix: Hypothesis, cov_p: ArrayLike | None = None) -> hypotheses.JointTest:
+    def f_test(self, r_matrix: Hypothesis, cov_p: ArrayLike | None = None) -> wald.JointTest:
         """Test restrictions jointly by F. They are written as for `t_test`."""
         return self.wald_test(r_matrix, use_f=True, cov_p=cov_p)
 
@@ -44,12 +46,12 @@ class TestingMethods:
         use_f: bool | None = None,
         scalar: bool = True,
         cov_p: ArrayLike | None = None,
-    ) -> hypotheses.JointTest:
+    ) -> wald.JointTest:
         """Test restrictions jointly: by F if the fit uses t, else by χ², unless ``use_f`` says.
 
         The statistic is always a scalar; ``scalar`` is accepted for statsmodels' sake.
         """
-        return hypotheses.wald_test(
+        return wald.wald_test(
             with_given_covariance(self._fit, cov_p),
             r_matrix,
             self._fit.covariance.use_t if use_f is None else use_f,
@@ -88,11 +90,11 @@ class TestingMethods:
 
     def vif(self) -> pd.DataFrame:
         """Return each term's generalised variance inflation factor, its df, and GVIF^(1/(2 df))."""
-        return inflation.vif(self._fit)
+        return assumptions.vif(self._fit)
 
     def diagnostics(self, lags: int = 1) -> pd.DataFrame:
         """Return the checks that suit this model. ``lags`` is the order of Breusch-Godfrey's."""
-        return diagnostics.diagnostics(self._fit, lags)
+        return assumptions.diagnostics(self._fit, lags)
 
     def proportional_hazards(self, transform: str = "km") -> pd.DataFrame:
         """Test that each term of a Cox model, and all together, has one effect at all times.

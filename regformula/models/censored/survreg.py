@@ -21,7 +21,7 @@ from regformula.core.statistics import Label
 from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.design import Design
-from regformula.design.needs import Needs
+from regformula.design.request import Needs
 from regformula.design.rows import Rows
 from regformula.errors import Error, FormulaError, choose
 from regformula.formula.parser import take_special
@@ -30,13 +30,16 @@ from regformula.inference.survival import Curve, SurvivalCurves
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
-from regformula.models.censored.distributions import Distribution, ExtremeValue, Logistic, Normal
 from regformula.models.censored.likelihood import (
     CAPABILITIES,
     LEFT,
     OBSERVED,
     RIGHT,
     Censored,
+    Distribution,
+    ExtremeValue,
+    Logistic,
+    Normal,
     fit_censored,
     scale_of,
 )

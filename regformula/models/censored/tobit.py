@@ -23,7 +23,7 @@ from regformula.core.predictor import Predictor, ThroughLink
 from regformula.core.statistics import Label
 from regformula.data.values import Array
 from regformula.design.design import Design
-from regformula.design.needs import Needs
+from regformula.design.request import Needs
 from regformula.design.rows import Rows
 from regformula.errors import Error
 from regformula.formula.parser import take_special
@@ -31,13 +31,13 @@ from regformula.formula.terms import Formula
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
-from regformula.models.censored.distributions import Normal
 from regformula.models.censored.likelihood import (
     CAPABILITIES,
     LEFT,
     OBSERVED,
     RIGHT,
     Censored,
+    Normal,
     fit_censored,
     scale_of,
 )

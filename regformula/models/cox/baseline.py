@@ -27,9 +27,9 @@ from regformula.design.block import Block
 from regformula.design.rows import NoRows
 from regformula.errors import DataError, listing
 from regformula.inference.survival import Curve, SurvivalCurves
-from regformula.models.cox.monotone import limit_of
 from regformula.models.cox.partial_likelihood import Risks
 from regformula.models.cox.sample import Sample
+from regformula.models.cox.search import limit_of
 from regformula.numerics.factorization import NullSpace
 from regformula.records import FEWEST_ROWS, record
 

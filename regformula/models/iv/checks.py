@@ -11,18 +11,113 @@ The symbols are those of `regformula.models.iv.two_stage`.
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+from scipy import linalg, special
 from scipy.linalg import solve_triangular
 
+from regformula.core.capabilities import Leverage, Scores
+from regformula.core.covariance import Covariance
+from regformula.core.estimate import Estimate
 from regformula.core.fit import Fit, Wald
+from regformula.core.working import LinearPredictor, Working
+from regformula.data.source import Chunk
 from regformula.data.values import Array
-from regformula.errors import listing
-from regformula.models.iv.auxiliary import Auxiliary, covariance_like, fitted_under, on_instruments
-from regformula.models.iv.two_stage import ROUNDING, TwoStages
-from regformula.numerics.algebra import complement
+from regformula.design.basis import Basis, Shift
+from regformula.design.block import Block, times
+from regformula.design.design import Design
+from regformula.design.inputs import Tally
+from regformula.design.layout import Layout
+from regformula.design.rows import InMemory, Rows, Streamed, Table
+from regformula.design.schema import Schema
+from regformula.errors import Error, listing, warn
+from regformula.formula.terms import column
+from regformula.inference.covariances.choice import alike, with_covariance
+from regformula.models.iv.two_stage import INSTRUMENTS, ROUNDING, Columns, TwoStages
+from regformula.models.linear.least_squares import LeastSquares
+from regformula.numerics.linear_algebra import complement
+
+# The least-squares regressions behind the tests of an instrumented fit.
+#
+# Each regresses a combination of y and X on combinations of X and Z, so its coefficients and its
+# sum of squares follow from cross-products that are known. Only a robust covariance reads the rows.
+
+
+@dataclass(frozen=True, eq=False)
+class Auxiliary(Scores, Leverage):
+    """A solved regression, as its own estimator. Combinations are of the joint design's columns.
+
+    Attributes
+    ----------
+    regressors : ndarray
+        Its columns W, as combinations.
+    root : ndarray
+        The upper triangle U that makes W U orthonormal.
+    effects : ndarray
+        The coefficients of W U.
+    residuals : ndarray
+        Its residuals, as a combination, to which y is added if ``has_response``.
+    """
+
+    data: Columns
+    regressors: Array
+    root: Array
+    effects: Array
+    residuals: Array
+    has_response: bool
+    ssr: float
+
+    def fit(self, design: Design) -> Estimate:
+        """Return the solution, as that of these rows."""
+        absorbed, coef, root = self.data.absorbed, self.root @ self.effects, self.root
+        df_resid = design.nobs - len(coef) - (absorbed.rank if absorbed else 0)
+        scale = max(self.ssr, 0.0) / df_resid if df_resid > 0 else np.nan
+        predictor = LinearPredictor(self.data.basis_of(self.regressors), absorbed=absorbed)
+        working = Working.of([predictor], coef, root @ root.T, scale, root)
+        return Estimate.of(working, df_resid, capabilities=[self])
+
+    def weights(self, fit: Fit, block: Block) -> Array:
+        """Return the weighted residuals."""
+        residuals = block.shifted_dot(self.residuals)
+        if self.has_response:
+            residuals += block.target
+        return np.asarray(times(block.rows.weights, residuals))
+
+    def information(self, fit: Fit, block: Block) -> Array | None:
+        """Return the weights."""
+        return block.rows.weights
+
+
+def on_instruments(data: Columns, response: bool, regressors: Array) -> Auxiliary:
+    """Return the regression on Z of Q_x times some coordinates, plus y if ``response``."""
+    effects, total = data.cosines @ regressors, regressors @ regressors
+    if response:
+        effects = effects + data.z.effects
+        total += data.total + 2 * regressors @ data.x.effects
+    residuals = data.x.combined(regressors) - data.z.combined(effects)
+    ssr = total - effects @ effects
+    return Auxiliary(data, data.z.combinations, data.z.root, effects, residuals, response, ssr)
+
+
+def covariance_like(fit: Fit) -> dict[str, Any]:
+    """Return the arguments for a fit's covariance. A sandwich stands in for the bootstrap."""
+    if fit.covariance.name == "bootstrap":
+        return {"cov_type": "cluster" if fit.schema.inputs.clusters else "HC1"}
+    return {"cov_type": fit.covariance.name, **fit.covariance.options}
+
+
+def fitted_under(fit: Fit, regression: Auxiliary, options: dict[str, Any]) -> Fit:
+    """Return an auxiliary regression on a fit's rows, under some covariance."""
+    return with_covariance(Fit.of(regression, fit.design), **options)
+
+
+# The checks of an instrumented fit, each under the fit's own covariance.
 
 # Staiger and Stock's (1997) rule of thumb for the first-stage F.
 _WEAK_BELOW = 10.0
@@ -171,3 +266,200 @@ def weakness(stages: TwoStages, tests: dict[str, Check], is_widened: bool) -> li
         f"The instruments are weak: the first-stage F is {listing(weak, quote=False)}, below "
         f"{least_strong_f(stages.excluded.shape[1]):.3g}. The estimates may be biased{outcome}"
     ]
+
+
+# Anderson and Rubin's (1949) confidence set, which is valid however weak the instruments are.
+#
+# If β is the coefficient of the one endogenous regressor e, the q excluded instruments do not
+# explain y - βe. The set has each β at which their F test does not reject. Let g(β) be their
+# coefficients in that regression, and V(β) the covariance of those. The test rejects where g' V⁻¹ g
+# exceeds q times the critical value, c. So the set ends where
+#
+#     det(c V(β) - g(β) g(β)') = 0.
+#
+# Since g is linear and V quadratic in β, three regressions determine both, and the ends are the
+# eigenvalues of a quadratic matrix polynomial. No grid is searched.
+
+# An eigenvalue whose imaginary part is a smaller share of it than this is real.
+_IMAGINARY = 1e-7
+
+
+def interval(stages: TwoStages, fit: Fit, alpha: float) -> pd.DataFrame:
+    """Return the ends of the set. Where it is not one finite interval, a warning describes it."""
+    if len(stages.endogenous) != 1:
+        raise Error(
+            "The Anderson-Rubin interval is for one endogenous regressor, and this fit has "
+            f"{listing(stages.endogenous) or 'none'}."
+        )
+    if not 0 < alpha < 1:
+        raise Error(f"alpha must be between 0 and 1, not {alpha}.")
+    ((name, coordinates),) = stages.endogenous.items()
+    if fit.is_perfect:
+        return pd.DataFrame([[fit.params[fit.names.get_loc(name)]] * 2], [name])
+    pieces = accepted(stages, fit, name, coordinates, alpha)
+    if not pieces:
+        warn(
+            f"The Anderson-Rubin set for {name} is empty (NaN): every value is rejected, which "
+            "suggests that an instrument is not valid."
+        )
+        return pd.DataFrame([[np.nan, np.nan]], [name])
+    ends = [pieces[0][0], pieces[-1][1]]
+    if len(pieces) > 1 or np.isinf(ends).any():
+        described = " and ".join(f"{low:.6g} to {high:.6g}" for low, high in pieces)
+        warn(f"The Anderson-Rubin set for {name} is not one finite interval. It is {described}.")
+    return pd.DataFrame([ends], [name])
+
+
+def accepted(
+    stages: TwoStages, fit: Fit, name: str, coordinates: Array, alpha: float
+) -> list[tuple[float, float]]:
+    """Return the intervals of β that are not rejected."""
+    # β is measured as estimate + unit * t, so that the three regressions are on a like scale.
+    estimate = float(fit.params[fit.names.get_loc(name)])
+    instrumented = stages.excluded.T @ stages.columns.cosines @ coordinates
+    unit = float(np.sqrt(fit.scale) / np.linalg.norm(instrumented))
+    restrictions, effects, covariances = excluded_restrictions(stages), [], []
+    for t in (-1, 0, 1):
+        # Taking off the fitted exogenous terms too changes no test, and keeps the numbers small.
+        regression = on_instruments(stages.columns, True, -stages.theta - t * unit * coordinates)
+        reduced = fitted_under(fit, regression, covariance_like(fit))
+        effects.append(restrictions @ reduced.working.coef)
+        covariances.append(restrictions @ reduced.covariance.matrix @ restrictions.T)
+    rank = len(restrictions)
+    test = reduced.wald(restrictions)
+    critical = rank * special.fdtri(rank, test.df, 1 - alpha) / test.factor
+    if reduced.covariance.shares and np.isnan(test.chi2):
+        critical = np.nan
+    below, at, above = (
+        (critical * cov - np.outer(g, g)) / fit.scale
+        for g, cov in zip(effects, covariances, strict=True)
+    )
+    if not np.isfinite([below, at, above]).all():
+        raise Error("The Anderson-Rubin test is undefined under this covariance.")
+    linear, quadratic = (above - below) / 2, (above + below) / 2 - at
+
+    def is_accepted(t: float) -> bool:
+        return bool(np.linalg.eigvalsh(at + t * linear + t**2 * quadratic)[0] > 0)
+
+    roots = _real_roots(at, linear, quadratic)
+    pieces: list[tuple[float, float]] = []
+    for low, high in itertools.pairwise([-np.inf, *roots, np.inf]):
+        if is_accepted(_between(low, high)):
+            start = pieces.pop()[0] if pieces and pieces[-1][1] == low else low
+            pieces.append((start, high))
+    return [(estimate + unit * low, estimate + unit * high) for low, high in pieces]
+
+
+def _real_roots(constant: Array, linear: Array, quadratic: Array) -> list[float]:
+    """Return the t at which constant + t linear + t² quadratic is singular, by linearising it."""
+    identity, zero = np.eye(len(constant)), np.zeros_like(constant)
+    companion = np.block([[zero, identity], [-constant, -linear]])
+    roots = linalg.eigvals(companion, linalg.block_diag(identity, quadratic))
+    roots = roots[np.isfinite(roots)]
+    return sorted(roots[np.abs(roots.imag) <= _IMAGINARY * np.abs(roots)].real.tolist())
+
+
+def _between(low: float, high: float) -> float:
+    if np.isinf(low):
+        return 0.0 if np.isinf(high) else high - abs(high) - 1
+    return low + abs(low) + 1 if np.isinf(high) else (low + high) / 2
+
+
+# The first stages: each endogenous column of X, regressed on Z in the same rows.
+
+
+def first_stage(fit: Fit, name: str) -> Fit:
+    """Return the first stage of one endogenous column, under the fit's type of covariance."""
+    design, schema = fit.design, _schema(fit.schema, fit.design.parts[INSTRUMENTS], name)
+    as_response = _AsResponse(Basis.of(Shift(design.layout)), design.layout.names.index(name))
+    table: Table = design.table
+    if isinstance(table, InMemory):
+        table = replace(table, rows=as_response.of(table.rows))
+    elif isinstance(table, Streamed):
+        table = replace(table, evaluate=partial(as_response.of_chunk, table.evaluate))
+    origin = design.origin and replace(design.origin, schema=schema)
+    return alike(Fit.of(LeastSquares(), Design(table, Basis.of(Shift(schema.layout)), origin)), fit)
+
+
+def _schema(schema: Schema, layout: Layout, name: str) -> Schema:
+    """Return the schema in which the instruments are the terms, and all that new rows supply."""
+    inputs = schema.inputs
+    used = {inputs.atoms[atom] for group in layout.groups for atom, _ in group.monomial}
+    used |= {inputs.factors[factor] for group in layout.groups for factor, _ in group.codings}
+    unused = [item for item in (*inputs.atoms, *inputs.factors) if item not in used]
+    response = replace(column(name), label=name)
+    terms = schema.parts[INSTRUMENTS].terms
+    return replace(
+        schema,
+        formula=replace(schema.formula, response=response, terms=terms, offsets=(), removed=()),
+        inputs=replace(inputs, response=None, offsets=(), on_request={"second stage": unused}),
+        layout=replace(layout, centres=[*layout.centres[:-1], 0.0]),
+        event=None,
+        parts={},
+        layouts={},
+    )
+
+
+@dataclass(frozen=True)
+class _AsResponse:
+    """Makes one raw column the response of some rows."""
+
+    basis: Basis
+    position: int
+
+    def of(self, rows: Rows) -> Rows:
+        response = np.zeros(len(rows.response))
+        if rows.size:
+            design = Design(InMemory.of(rows), self.basis)
+            values = design.dot(np.eye(1, len(self.basis.kept), self.position)[0])
+            response[... if rows.positions is None else rows.positions] = values
+        return replace(rows, response=response, offset=None)
+
+    def of_chunk(
+        self, evaluate: Callable[[Chunk], tuple[Rows, Tally]], chunk: Chunk
+    ) -> tuple[Rows, Tally]:
+        rows, tally = evaluate(chunk)
+        return self.of(rows), tally
+
+
+# Standard errors that allow for weak instruments.
+#
+# With weak instruments the estimate of the endogenous coefficient β is biased towards least
+# squares, and its usual standard error is smallest just where the bias is worst. So that error is
+# enlarged, until the 95% interval holds all of Anderson and Rubin's set, which is valid at any
+# strength.
+#
+# The other coefficients move with β along d = B a / a'B a, where B is the bread and a picks out β.
+# So the covariance V becomes
+#
+#     V + (s² - a'V a) d d',
+#
+# with s the enlarged error. Every test, slope, mean and prediction then allows for it. If the set
+# is unbounded or empty, there is no variance along d.
+
+# The level of the interval that the standard error is made for.
+_ALPHA = 0.05
+
+
+def widened(stages: TwoStages, fit: Fit) -> Covariance:
+    """Return the covariance of a fit with one endogenous regressor, widened as far as needed."""
+    ((name, coordinates),) = stages.endogenous.items()
+    position, covariance = fit.names.get_loc(name), fit.covariance
+    estimate, error = fit.params[position], fit.bse[position]
+    if not error > 0:
+        return covariance
+    gradient = fit.gradients[position]
+    moves = fit.working.bread @ gradient
+    length = np.sqrt(gradient @ moves)
+    description = f"{covariance.description}, widened for weak instruments"
+    covariance = replace(covariance, is_own=False, description=description)
+    ends = np.array(accepted(stages, fit, name, coordinates, _ALPHA))
+    if not ends.size or np.isinf(ends).any():
+        others = [] if covariance.unknown is None else [covariance.unknown]
+        return replace(covariance, unknown=np.column_stack([*others, moves / length]))
+    critical = np.broadcast_to(fit.coefficients.critical(_ALPHA), len(fit.params))[position]
+    needed = np.abs(ends - estimate).max() / critical
+    direction = moves / length**2
+    added = max(needed**2 - error**2, 0) * np.outer(direction, direction)
+    reserve = None if covariance.reserve is None else covariance.reserve + added
+    return replace(covariance, matrix=covariance.matrix + added, reserve=reserve)

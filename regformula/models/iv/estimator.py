@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
+from scipy.linalg import solve_triangular
 
 from regformula.core.capabilities import (
     Cautions,
@@ -19,7 +21,8 @@ from regformula.core.capabilities import (
     Residuals,
     Scores,
 )
-from regformula.core.covariance import Covariance
+from regformula.core.covariance import Covariance, ratio
+from regformula.core.derived import constant
 from regformula.core.estimate import ROW_OPTIONS, Estimate
 from regformula.core.fit import Fit
 from regformula.core.statistics import Label
@@ -29,20 +32,66 @@ from regformula.data.values import Array
 from regformula.design.basis import Basis
 from regformula.design.block import Block, times
 from regformula.design.design import Design
-from regformula.design.needs import Needs
+from regformula.design.request import Needs
 from regformula.errors import choose, listing
 from regformula.formula.terms import Formula
-from regformula.inference.covariance import AdjustedCovariance
-from regformula.inference.diagnostics import Diagnostics, RobustTest, Test
+from regformula.inference.covariances.choice import AdjustedCovariance
+from regformula.inference.diagnostics.assumptions import Diagnostics, RobustTest, Test
+from regformula.inference.hypotheses.wald import slopes_are_zero
 from regformula.inference.intervals import Intervals
-from regformula.models.iv import anderson_rubin, checks, weak
-from regformula.models.iv.first_stage import first_stage
-from regformula.models.iv.spellings import check_exogenous, needs_of
-from regformula.models.iv.statistics import statistics_of
-from regformula.models.iv.two_stage import TwoStages, redundant_instruments, solve
-from regformula.models.least_squares import residuals
-from regformula.models.least_squares.estimator import perfect_fit
+from regformula.interface.functions import make_model, model_function
+from regformula.interface.model import Model
+from regformula.interface.options import Options
+from regformula.models.iv import checks
+from regformula.models.iv.checks import first_stage
+from regformula.models.iv.two_stage import (
+    TwoStages,
+    check_exogenous,
+    needs_of,
+    redundant_instruments,
+    solve,
+)
+from regformula.models.linear import least_squares
+from regformula.models.linear.least_squares import STATISTICS, perfect_fit
 from regformula.report.layout import METHOD, R_SQUAREDS, SummaryLayout
+
+# The measures of an instrumented fit.
+#
+# R² is 1 - SSR / TSS, as in AER and fixest. The residuals are not those of least squares, so it may
+# be negative, and the F of all slopes is Wald's and not a ratio of sums of squares.
+
+_AS_IN_LEAST_SQUARES = "centered_tss uncentered_tss rsquared rsquared_adj scale mse_resid mse_total"
+
+
+def statistics_of(stages: TwoStages) -> dict[str, object]:
+    """Return the statistics of a solution, most as functions of its fit."""
+    statistics: dict[str, object] = {k: STATISTICS[k] for k in _AS_IN_LEAST_SQUARES.split()}
+    statistics |= {"method": "2SLS", "ssr": stages.ssr, "fvalue": _fvalue, "f_pvalue": _f_pvalue}
+    if stages.columns.absorbed:
+        within = 1 - ratio(stages.ssr, stages.columns.total)
+        return statistics | {"ess": STATISTICS["ess"], "rsquared_within": within}
+    return statistics | {"ess": partial(_ess, stages)}
+
+
+def _ess(stages: TwoStages, fit: Fit) -> float:
+    """Return TSS - SSR, where TSS is about the mean if the regressors span a constant."""
+    x, total, level = stages.columns.x, stages.columns.total, fit.once(constant)
+    if level is not None:
+        level = solve_triangular(x.root, level)
+        total -= (level @ x.effects) ** 2 / (level @ level)
+    return total - stages.ssr
+
+
+def _fvalue(fit: Fit) -> float:
+    test = fit.once(slopes_are_zero)
+    return ratio(test.chi2, test.rank)
+
+
+def _f_pvalue(fit: Fit) -> float:
+    return fit.once(slopes_are_zero).p_value(use_f=True)
+
+
+# The estimate of two-stage least squares: y = Xβ + ε, where Z is unrelated to ε but X may be.
 
 
 @dataclass(frozen=True)
@@ -84,7 +133,7 @@ class TwoStageLeastSquares:
                 instrumented,
                 Cautions(instrumented.cautions),
                 AdjustedCovariance(instrumented.covariance),
-                Intervals({"anderson-rubin": partial(anderson_rubin.interval, stages)}),
+                Intervals({"anderson-rubin": partial(checks.interval, stages)}),
                 *_CAPABILITIES,
             ),
             shown=range(absorbed.constant, len(working.params)) if absorbed else None,
@@ -126,7 +175,7 @@ class _Instrumented(Scores, Leverage, Diagnostics):
     widens: bool
 
     def weights(self, fit: Fit, block: Block) -> Array:
-        return np.asarray(times(block.rows.weights, residuals.in_block(fit, block)))
+        return np.asarray(times(block.rows.weights, least_squares.in_block(fit, block)))
 
     def columns(self, fit: Fit) -> tuple[Design, Sequence[Basis]]:
         return fit.design, [self.stages.projected]
@@ -146,7 +195,7 @@ class _Instrumented(Scores, Leverage, Diagnostics):
 
     def covariance(self, fit: Fit) -> Covariance:
         if self.widens and checks.weak_regressors(fit.once(self._first_stage_tests)):
-            return weak.widened(self.stages, fit)
+            return checks.widened(self.stages, fit)
         return fit.covariance
 
     def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
@@ -184,7 +233,7 @@ class _Instrumented(Scores, Leverage, Diagnostics):
 _NO_LIKELIHOOD = "Two-stage least squares has no likelihood. "
 _CAPABILITIES = (
     NewObservations(),
-    Residuals({kind: residuals.KINDS[kind] for kind in ("response", "whitened", "pearson")}),
+    Residuals({kind: least_squares.KINDS[kind] for kind in ("response", "whitened", "pearson")}),
     Lacks(Deviance, _NO_LIKELIHOOD + "Test terms with f_test() or anova()."),
     Lacks(Profile, _NO_LIKELIHOOD + 'Use conf_int(method="anderson-rubin").'),
     SummaryLayout(
@@ -195,3 +244,37 @@ _CAPABILITIES = (
         labels={**METHOD, "first_stage_f": Label("First-stage F", "%.2f", compared="%.2f")},
     ),
 )
+
+
+# Instrumental variables, fitted by two-stage least squares.
+
+
+@model_function
+def iv(formula: str, data: object, **options: Unpack[Options]) -> Model:
+    """Make a linear model with instruments, fitted by two-stage least squares.
+
+    These all instrument ``educ`` by ``nearc4``:
+
+    - ``"lwage ~ exper | educ ~ nearc4"``, as in fixest. Absorbed factors go between the bars.
+    - ``"lwage ~ educ + exper | nearc4 + exper"``, as in AER: all instruments follow the bar.
+    - ``"lwage ~ exper + [educ ~ nearc4]"``, as in linearmodels.
+
+    The result also has ``first_stage`` and ``conf_int(method="anderson-rubin")``. Weak
+    instruments widen the standard errors, unless ``fit(weak_instruments="warn")`` keeps them.
+
+    Parameters
+    ----------
+    formula, data
+    **options
+
+    Examples
+    --------
+    With one binary instrument, the slope is the ratio of two differences in means.
+
+    >>> import regformula as rf
+    >>> data = {"z": [0, 0, 0, 1, 1, 1], "x": [1, 2, 3, 7, 8, 9], "y": [1, 3, 2, 4, 6, 5]}
+    >>> res = rf.iv("y ~ 1 | x ~ z", data).fit()
+    >>> print(f"{res.params['x']:.2f} {res.first_stage['x'].params['z']:.2f}")
+    0.50 6.00
+    """
+    return make_model(formula, data, TwoStageLeastSquares(), options)

@@ -9,19 +9,276 @@ Section and Panel Data", chapter 5).
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import solve_triangular
 
 from regformula.caching import cached
 from regformula.data.values import Array
-from regformula.design.basis import Basis
+from regformula.design.basis import Basis, Shift
+from regformula.design.binding import inputs_of
 from regformula.design.block import Block, times
 from regformula.design.design import Design
-from regformula.errors import DataError, count, listing
-from regformula.models.iv.columns import Columns, side_by_side
-from regformula.numerics.algebra import EPSILON, complement
+from regformula.design.layout import Group, Layout
+from regformula.design.request import Needs
+from regformula.design.schema import Schema
+from regformula.errors import DataError, FormulaError, count, listing
+from regformula.expressions.nodes import Apply, Kind, Node, spell_node, walk
+from regformula.formula.algebra import DOT
+from regformula.formula.parser import as_groups, parse, update
+from regformula.formula.terms import Formula, Term, in_order, term_key, term_label
+from regformula.numerics.absorbed.factors import Absorbed, absorb
+from regformula.numerics.factorization import NullSpace, factorize
+from regformula.numerics.linear_algebra import EPSILON, complement
+
+# Read the regressors and the instruments from a formula, in any package's spelling.
+
+# The part of the design that has all instruments, the exogenous regressors among them.
+INSTRUMENTS = "instruments"
+
+_SPELLINGS = (
+    'Write "y ~ x | endogenous ~ z", with any absorbed factors between: '
+    '"y ~ x | firm | endogenous ~ z".'
+)
+
+
+def needs_of(formula: Formula) -> Needs:
+    """Return all regressors as the main formula, and all instruments as a part."""
+    equations = [*formula.brackets, *(bar for bar in formula.bars if bar.left)]
+    bars = [bar for bar in formula.bars if not bar.left]
+    main = replace(formula, bars=(), brackets=())
+    if len(equations) == 1 and len(bars) <= 1:
+        # fixest's y ~ x | firm | e ~ z, and linearmodels' y ~ x + [e ~ z].
+        needs = _with_equation(main, equations[0].left, equations[0])
+        return replace(needs, absorbed=as_groups(bars[0]) if bars else ())
+    if not equations and len(bars) == 1:
+        # AER's y ~ x + e | x + z, or y ~ x + e | . - e + z.
+        instruments = bars[0]
+        if DOT in instruments.variables:
+            regressors = Formula(None, main.terms)
+            instruments = parse(update(regressors, str(instruments)))
+        return _needs(main, replace(instruments, has_caret=bars[0].has_caret))
+    if not equations and len(bars) == 2:
+        # ivreg's y ~ x | e | z.
+        return _with_equation(main, tuple(term for term in bars[0].terms if term), bars[1])
+    problem = "has too many parts" if equations or bars else "has no instruments"
+    raise FormulaError(f"The formula {problem}. {_SPELLINGS}")
+
+
+def _with_equation(exogenous: Formula, endogenous: tuple[Term, ...], excluded: Formula) -> Needs:
+    keys = {term_key(term) for term in endogenous}
+    for terms, role in ((exogenous.terms, "exogenous"), (excluded.terms, "an instrument")):
+        if both := [term for term in terms if term_key(term) in keys]:
+            raise FormulaError(f"{term_label(both[0])} is both endogenous and {role}. {_SPELLINGS}")
+    if DOT in excluded.variables:
+        raise FormulaError(f"List the instruments, without '.'. {_SPELLINGS}")
+    # The first part alone says whether there is an intercept.
+    terms = (*exogenous.terms, *(term for term in excluded.terms if term))
+    main = replace(exogenous, terms=in_order((*exogenous.terms, *endogenous)))
+    return _needs(main, replace(excluded, terms=terms))
+
+
+def _needs(main: Formula, instruments: Formula) -> Needs:
+    if instruments.offsets:
+        raise FormulaError("An offset() is no instrument. Put it among the regressors.")
+    # With the exogenous terms first, it is a redundant instrument that is aliased.
+    keys = {term_key(term) for term in main.terms}
+    terms = sorted(instruments.terms, key=lambda term: term_key(term) not in keys)
+    return Needs(main, parts={INSTRUMENTS: replace(instruments, terms=tuple(terms))})
+
+
+def check_exogenous(schema: Schema) -> None:
+    """Refuse an exogenous term that is computed from an endogenous one, as ``m:e`` is from ``e``.
+
+    A lag is a column of its own, and may be exogenous.
+    """
+
+    def columns(term: Term) -> set[str]:
+        items = inputs_of(term, schema.variables, schema.inputs.atoms, schema.inputs.factors)
+        return {name for item in items for name in item.node.columns if not _shifts(item.node)}
+
+    regressors = {term_key(term): term for term in schema.formula.terms if term}
+    instruments = {term_key(term): term for term in schema.parts[INSTRUMENTS].terms if term}
+    endogenous = [term for key, term in regressors.items() if key not in instruments]
+    exogenous = [term for key, term in regressors.items() if key in instruments]
+    excluded = [term for key, term in instruments.items() if key not in regressors]
+    for source in endogenous:
+        needed = columns(source)
+        for term in exogenous:
+            if needed and needed <= columns(term):
+                raise FormulaError(_how_to_instrument(term, source, excluded))
+
+
+def _shifts(node: Node) -> bool:
+    """Return whether a node holds a lag in pandas' spelling."""
+    return any(
+        isinstance(part, Apply)
+        and part.function.kind is Kind.WHOLE
+        and ".shift(" in spell_node(part)
+        for part in walk(node)
+    )
+
+
+def _how_to_instrument(term: Term, source: Term, excluded: list[Term]) -> str:
+    z = ":".join(variable.code for variable in excluded[0]) if excluded else "z"
+    others = [variable.code for variable in term if variable not in source]
+    is_interaction = len(others) < len(term) and others
+    further = ":".join([*others, z]) if is_interaction else f"I({z} ** 2)"
+    e, code = (":".join(variable.code for variable in t) for t in (source, term))
+    return (
+        f"{term_label(term)} is computed from {term_label(source)}, which is endogenous, so it "
+        "cannot be exogenous. List it among the endogenous terms, with a further instrument, as "
+        f'in "y ~ ... | {e} + {code} ~ {z} + {further}". If it truly is exogenous, store it as a '
+        "column of the data."
+    )
+
+
+# The regressors X and the instruments Z, side by side.
+#
+# The two share their exogenous columns, so one joint design has each distinct column once. One pass
+# over it gives every cross-product of X, Z and y, and absorbed factors are projected out only once.
+# X and Z then get working columns of their own (see `regformula.design.basis`), each of which is a
+# combination of the joint design's shifted columns.
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """The working columns W of X or of Z. Q = W U has orthonormal columns under the weights.
+
+    Attributes
+    ----------
+    combinations : ndarray
+        W, as combinations of the joint design's shifted columns, one in each column.
+    root : ndarray
+        The upper triangle U.
+    effects : ndarray
+        Q'y.
+    """
+
+    basis: Basis
+    null: NullSpace | None
+    combinations: Array
+    root: Array
+    effects: Array
+
+    @property
+    def rank(self) -> int:
+        """The number of columns."""
+        return len(self.root)
+
+    def combined(self, coordinates: Array) -> Array:
+        """Return Q times some coordinates, as combinations of the joint columns."""
+        return np.asarray(self.combinations @ (self.root @ coordinates))
+
+
+@dataclass(frozen=True, eq=False)
+class Columns:
+    """All that two-stage least squares needs of the data. It holds no rows.
+
+    Attributes
+    ----------
+    joint : Basis
+        The shifted columns of the joint design.
+    cosines : ndarray
+        A = Q_z' Q_x. Its singular values are the canonical correlations of X and Z.
+    total : float
+        y'y.
+    errors : ndarray
+        The norm of what projecting out absorbed factors has left wrong in each joint column, and
+        last in y.
+    """
+
+    x: Side
+    z: Side
+    joint: Basis
+    cosines: Array
+    total: float
+    absorbed: Absorbed | None
+    errors: Array
+
+    def basis_of(self, combinations: Array) -> Basis:
+        """Return the basis whose columns are these combinations of the joint columns."""
+        return _basis_of(self.joint, combinations)
+
+
+def side_by_side(design: Design) -> tuple[Design, Columns]:
+    """Return the rows that are fitted, in the working columns of X, and their cross-products."""
+    shifts = [Shift.of(design.layout, response=True), Shift.of(design.parts[INSTRUMENTS], False)]
+    joint_shift, places = _joined(shifts)
+    joint, absorbed = design.with_basis(Basis.of(joint_shift)), None
+    floor = np.zeros(len(joint.layout.names))
+    errors = np.zeros(len(floor) + 1)
+    if design.schema.inputs.absorbed:
+        absorption = absorb(joint)
+        joint, absorbed, floor = absorption.design, absorption.absorbed, absorption.floor
+        errors = absorption.errors
+    # Absorbed factors take the place of an intercept, which then has no cross-products.
+    present = np.append(joint.basis.kept, -1)
+    moments = np.zeros((len(floor) + 1,) * 2)
+    moments[np.ix_(present, present)] = joint.moments()
+
+    def side(shift: Shift, place: Array) -> Side:
+        kept = np.flatnonzero(np.isin(place, joint.basis.kept))
+        effects = tuple(table[:, np.append(place, -1)] for table in joint.basis.effects)
+        basis = Basis.of(replace(shift, response=joint_shift.response))
+        own = np.append(place[kept], -1)
+        alone = joint.with_basis(replace(basis, kept=kept, effects=effects))
+        factors = factorize(alone, floor[place], moments[np.ix_(own, own)])
+        basis, root = factors.design.basis, factors.root
+        combinations = np.zeros((len(floor), len(root)))
+        combinations[place] = basis.to_shifted(np.eye(len(root)))
+        return Side(basis, factors.null, combinations, root, factors.moments[-1, :-1] @ root)
+
+    x, z = map(side, shifts, places)
+    basis = replace(joint.basis, precise=x.basis.precise or z.basis.precise)
+    if len(x.basis.replaced) or len(z.basis.replaced):
+        # Nearly collinear columns were replaced by residuals, whose products need the rows.
+        both = _basis_of(basis, np.hstack([x.combinations, z.combinations]))
+        cross = joint.with_basis(both).moments()[x.rank : -1, : x.rank]
+    else:
+        cross = moments[np.ix_(places[1][z.basis.kept], places[0][x.basis.kept])]
+    cosines = z.root.T @ cross @ x.root
+    columns = Columns(x, z, basis, cosines, float(moments[-1, -1]), absorbed, errors)
+    return replace(joint, basis=x.basis, parts=design.parts), columns
+
+
+def _joined(shifts: list[Shift]) -> tuple[Shift, list[Array]]:
+    """Return the distinct shifted columns of several designs, and where each one's own are."""
+    names: list[str] = []
+    groups: list[Group] = []
+    lower: dict[int, list[Group]] = {}
+    known: dict[object, list[int]] = {}
+    places = []
+    for shift in shifts:
+        layout, place = shift.layout, np.zeros(len(shift.layout.names), dtype=np.intp)
+        for i, group in enumerate(layout.groups):
+            own = [layout.names[column] for column in group.positions]
+            key = (tuple(own), group.monomial, i in shift.lower)
+            if key not in known:
+                known[key] = list(range(len(names), len(names) + len(own)))
+                if i in shift.lower:
+                    lower[len(groups)] = [
+                        g._replace(positions=place[g.positions].tolist()) for g in shift.lower[i]
+                    ]
+                groups.append(group._replace(positions=known[key]))
+                names += own
+            place[group.positions] = known[key]
+        places.append(place)
+    first = shifts[0]
+    layout = Layout(names, groups, {}, first.layout.centres, first.layout.coarse)
+    return Shift(layout, lower, first.response), places
+
+
+def _basis_of(joint: Basis, combinations: Array) -> Basis:
+    # A combination that is one column as it stands keeps that column's cheap storage.
+    largest = np.abs(combinations).argmax(axis=0)
+    is_plain = (np.count_nonzero(combinations, axis=0) == 1) & (combinations.sum(axis=0) == 1)
+    replaced = np.flatnonzero(~is_plain)
+    return replace(joint, kept=largest, replaced=replaced, combinations=combinations[:, replaced].T)
+
+
+# Two-stage least squares: β = (X' P X)⁻¹ X' P y, where P projects on the instruments Z.
 
 # The share of a column's sum of squares that rounding in the cross-products may leave unexplained
 # or explain. Working columns amplify the machine precision by up to a few thousand.

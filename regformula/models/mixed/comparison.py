@@ -15,17 +15,17 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from regformula.core.comparisons import Comparisons
+from regformula.core.capabilities import Comparisons
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.design.rows import NoRows
 from regformula.errors import Error, listing, warn
 from regformula.inference.annotated import AnnotatedFrame
-from regformula.inference.nesting import check_nested, same_rows
-from regformula.models.mixed.batches import premultiplied
+from regformula.inference.hypotheses.nesting import check_nested, same_rows
 from regformula.models.mixed.effects import effects_in
 from regformula.models.mixed.parameters import Parameters
+from regformula.models.mixed.structure import premultiplied
 from regformula.models.mixed.terms import RandomDesign
 from regformula.records import record
 

@@ -11,13 +11,22 @@ from regformula.data.values import Array
 from regformula.design.block import times
 from regformula.design.rows import Rows
 from regformula.errors import ConvergenceError, Error
+from regformula.inference.diagnostics.assumptions import (
+    Diagnostics,
+    Test,
+    dispersion_sums,
+    is_binary,
+    overdispersion_warnings,
+    pearson_test,
+)
+from regformula.models.mixed.degrees_of_freedom import covariance_slopes
 from regformula.models.mixed.effects import Entry, MixedEffects, effects_in
 from regformula.models.mixed.optimiser import Criterion, P, minimise
 from regformula.models.mixed.parameters import Parameters
 from regformula.models.mixed.problems import GeneralisedProblem, LinearProblem
-from regformula.models.mixed.satterthwaite import covariance_slopes
 from regformula.models.mixed.statistics import mean_over_rows
-from regformula.numerics.families import Family, FamilyRows, negative_binomial
+from regformula.numerics.dense import variance_weights
+from regformula.numerics.glm.families import Family, FamilyRows, negative_binomial
 from regformula.records import record
 
 # The variance of the error in the latent-variable form of a binary model.
@@ -143,3 +152,44 @@ def residuals(kind: str, fit: Fit) -> Array:
         if kind == "deviance":
             return np.asarray(np.sign(at.residual) * np.sqrt(np.maximum(at.deviance, 0)))
         return np.asarray(at.residual if kind == "response" else at.pearson)
+
+
+# Whether a mixed model's counts vary more within their groups than its family allows.
+#
+# The residuals are from the means that include the groups' effects. Those effects are shrunk, so
+# they take fewer degrees of freedom than there are levels.
+
+_REMEDY = 'Use rf.mixedglm with family="negative_binomial", or add a random intercept for each row.'
+
+
+@dataclass(frozen=True)
+class MixedDiagnostics(Diagnostics):
+    """The one check that holds for rows in groups: that of the dispersion of counts."""
+
+    def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
+        """Return Pearson's test, or raise if the response is not a count."""
+        effects = fit.find(GeneralisedEffects)
+        if effects is None or (effects.family.is_binomial and is_binary(fit)):
+            raise Error(
+                "The usual diagnostic tests take the rows as independent, which a mixed model's "
+                'are not. See plot("diagnostics") and plot("groups").'
+            )
+        squares = times(
+            fit.design.held("A mixed model").frequencies, residuals("pearson", fit) ** 2
+        )
+        chi2 = float(np.nansum(squares))
+        return {"Overdispersion": pearson_test(chi2, fit.df_resid - effects.effective_df)}
+
+
+def overdispersion(fit: Fit) -> list[str]:
+    """Return a warning if a Poisson model's counts are clearly overdispersed."""
+    effects = fit.require(GeneralisedEffects, "random effects")
+    if effects.family.name != "poisson":
+        return []
+    rows, errors = fit.design.held("A mixed model"), residuals("response", fit)
+    weights = variance_weights(rows)
+    # A rate times its weight, the exposure, is a count.
+    means = times(weights, rows.response - errors)
+    sums = dispersion_sums(times(weights, errors), means, rows.frequencies)
+    share = (fit.df_resid - effects.effective_df) / fit.design.nobs
+    return overdispersion_warnings(sums, share, _REMEDY)

@@ -25,7 +25,9 @@ approximation. Journal of Statistical Software 70(5).
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from scipy.special import digamma
@@ -33,12 +35,18 @@ from scipy.special import digamma
 from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.block import times
-from regformula.models.mixed.batches import outer
-from regformula.models.mixed.optimiser import Point, Slopes
-from regformula.models.mixed.parameters import Parameters
-from regformula.models.mixed.structure import Effects, Structure
+from regformula.models.mixed.optimiser import (
+    Point,
+    Slopes,
+    curved_directions,
+    decrement_at,
+    lowest_minimum,
+    minimise,
+)
+from regformula.models.mixed.parameters import Parameters, Spread, triangle
+from regformula.models.mixed.structure import Effects, Structure, Term, outer
 from regformula.models.mixed.system import System, total_inner
-from regformula.numerics.families import Family, FamilyRows, negative_binomial
+from regformula.numerics.glm.families import Family, FamilyRows, negative_binomial
 from regformula.numerics.links import Link
 
 # The mode is found once Newton's step changes no spherical effect by more than this.
@@ -267,3 +275,193 @@ def alpha_slopes(at: FamilyRows) -> Array:
         of_count = np.where(alpha * y < _SERIES, of_count, exact)
         of_mean = np.where(x < _SERIES, of_mean, (np.log1p(x) - x / (1 + x)) / alpha**2)
     return np.asarray(times(at.weights, -2 * (of_count + of_mean - y * mean / (1 + x))))
+
+
+# Adaptive Gauss-Hermite quadrature, for a model with one effect for each level.
+#
+# With a single scale θ, the likelihood is a product of integrals, one for each level. Let D(u) be
+# the level's penalised deviance, û its mode, and h = 1 + θ² Σ w z² its curvature there. For the
+# nodes xq and weights ωq of a standard normal variable,
+#
+#     L = Σq ωq exp(−(D(uq) − xq²)/2) / √h,    uq = û + xq/√h.
+#
+# One node gives Laplace's approximation. The derivative of −2 log L is the mean of the derivative
+# of D under the terms' shares πq of that sum, plus what comes of the nodes moving with û and h.
+#
+# References
+# ----------
+# Liu and Pierce (1994). A note on Gauss-Hermite quadrature. Biometrika 81, 624-629.
+
+# If no h exceeds 1 by more than this, the integrands are normal and Laplace's method is exact.
+_NORMAL = 1e-7
+
+
+@cache
+def _rule(points: int) -> tuple[Array, Array]:
+    """Return the nodes xq and the weights ωq, as columns."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(points)
+    return nodes[:, None], weights[:, None] / weights.sum()
+
+
+@dataclass(frozen=True, eq=False)
+class LaplaceCriterion:
+    """The criterion as a function of the parameters, by a rule of so many ``points``."""
+
+    rows: Observations
+    points: int = 1
+
+    def __call__(
+        self, parameters: Parameters, near: LaplacePoint | None = None
+    ) -> LaplacePoint | None:
+        """Return the criterion, or None where the conditional modes cannot be found."""
+        try:
+            if self.points == 1:
+                return LaplacePoint(self.rows, parameters, near)
+            return QuadraturePoint(self.rows, parameters, near, self.points)
+        except (NoMode, np.linalg.LinAlgError):
+            return None
+
+
+class QuadraturePoint(LaplacePoint):
+    """The model at given parameters, with Laplace's value and derivatives refined."""
+
+    def __init__(
+        self, rows: Observations, parameters: Parameters, near: LaplacePoint | None, points: int
+    ) -> None:
+        super().__init__(rows, parameters, near)
+        [self._term] = self.structure.terms
+        self._scale = self.spreads[0].root.item()
+        self._curvature = 1 + self._scale**2 * self.system.gram[0, 0].ravel()
+        nodes, weights = _rule(points)
+        self._distances = nodes / np.sqrt(self._curvature)
+        self._nodes = self.spherical[0].ravel() + self._distances
+
+        deviances = np.array([self._term.levels.total(at.deviance) for at in self._at_nodes()])
+        logs = np.log(weights) - (deviances + self._nodes**2 - nodes**2) / 2
+        terms = np.exp(logs - logs.max(axis=0))
+        self._shares = terms / terms.sum(axis=0)
+        integrals = logs.max(axis=0) + np.log(terms.sum(axis=0))
+        self.value = self.constant + self.system.factors.log_determinant - 2 * integrals.sum()
+        if not np.isfinite(self.value):
+            raise NoMode
+
+    def _at_nodes(self) -> Iterator[FamilyRows]:
+        """Yield the rows at each node in turn, since all at once might not fit in memory."""
+        levels, column = self._term.levels, self._term.columns[0]
+        for effects in self._scale * self._nodes:
+            yield self.rows_at(self.fixed + column * levels.spread(effects))
+
+    def derivatives(self) -> Slopes:
+        """Return the derivatives in θ² and α, and in β."""
+        if self._curvature.max() < 1 + _NORMAL:
+            return super().derivatives()
+        levels, column, scale = self._term.levels, self._term.columns[0], self._scale
+        mode, shares = self.spherical[0].ravel(), self._shares
+
+        # With the nodes held still.
+        in_eta, in_alpha, scores = np.zeros(len(column)), 0.0, np.empty(shares.shape)
+        for q, at in enumerate(self._at_nodes()):
+            share = levels.spread(shares[q])
+            # Where a node's mean overflows, its share is zero.
+            score = np.where(share > 0, at.score, 0.0)
+            scores[q] = levels.total(column * score)
+            in_eta -= 2 * share * score
+            if self.rows.has_alpha:
+                in_alpha += share @ np.where(share > 0, alpha_slopes(at), 0.0)
+        in_scale = -2 * (shares * scores * self._nodes).sum()
+
+        # Through h, which depends on θ directly and on η by way of the weights.
+        in_nodes = 2 * shares * (self._nodes - scale * scores)
+        in_curvature = (1 - (in_nodes * self._distances).sum(axis=0) / 2) / self._curvature
+        in_weights = levels.spread(in_curvature) * (scale * column) ** 2
+        pull = in_weights * self.weight_slope
+        pulled = levels.total(column * pull)
+        in_eta += pull
+        in_scale += 2 * scale * in_curvature @ self.system.gram[0, 0].ravel() + pulled @ mode
+
+        # Through the mode, which solves û = θ Σ z s.
+        observed = self.observed.gram[0, 0].ravel()
+        in_mode = (in_nodes.sum(axis=0) + scale * pulled) / (1 + scale**2 * observed)
+        response = scale * column * levels.spread(in_mode)
+        in_eta -= self.weights * response
+        in_scale += in_mode @ (mode / scale - scale * observed * mode)
+
+        slopes = [np.full((1, 1), in_scale / (2 * scale))]
+        if self.rows.has_alpha:
+            lowered = in_weights * self.at.information() + response * self.score
+            slopes.append(np.full((1, 1), in_alpha - lowered @ self.damping))
+        return slopes, self.rows.columns @ in_eta
+
+
+# How far an approximation to the likelihood moves the estimates, and which one is good enough.
+#
+# At the minimum of one approximation, let g be the gradient of a finer one and H the Hessian. One
+# Newton step leads to about the finer one's minimum, and no combination of the parameters moves by
+# more than
+#
+#     √(g'H⁻¹g / 2)
+#
+# of its standard errors. With a single effect for each level, points are added until that distance
+# is negligible. Other models have no quadrature, so there the distance can only be reported.
+
+# The numbers of points that are tried in turn after Laplace's one.
+_POINTS = (5, 11, 25, 51, 99)
+# A distance, in standard errors, that no reader of the estimates would notice.
+_NEGLIGIBLE = 0.1
+# From further than this, the search starts afresh: the coarser minimum may be a false one.
+_FAR = 2.0
+
+
+def accurate_minimum(
+    laplace: LaplaceCriterion, start: Parameters, maxiter: int
+) -> tuple[LaplaceCriterion, LaplacePoint]:
+    """Return the criterion with the fewest points that is accurate, and its minimum."""
+    criterion, rows = laplace, len(laplace.rows.response)
+    point = lowest_minimum(criterion, start, rows, maxiter)
+    for points in _POINTS:
+        finer = replace(laplace, points=points)
+        refined = finer(point.parameters, point)
+        distance = np.inf if refined is None else np.sqrt(decrement_at(refined) / 2)
+        if distance < _NEGLIGIBLE:
+            break
+        criterion = finer
+        if refined is not None and distance < _FAR:
+            point = minimise(finer, refined, maxiter)
+        else:
+            point = lowest_minimum(finer, start, rows, maxiter)
+    return criterion, point
+
+
+def laplace_error(point: LaplacePoint, hessian: Array) -> float:
+    """Return roughly how many standard errors Laplace's estimates are from the exact ones.
+
+    Each principal axis of each Σ is integrated by quadrature in turn, with all other effects held
+    at their modes. The changes that this makes to the gradient are added up.
+    """
+    at, terms = point.parameters, len(point.spreads)
+    gradient = np.zeros(at.size)
+    shared = range(at.spans[terms - 1].stop, at.size)  # α and β
+    for f, spread in enumerate(point.spreads):
+        diagonal = at.spans[f].start + np.flatnonzero(np.equal(*triangle(len(spread.scales))))
+        for axis in np.flatnonzero(spread.scales > 0):
+            gradient[[diagonal[axis], *shared]] += _gradient_error(point, f, int(axis))
+    return float(np.linalg.norm(gradient @ curved_directions(hessian, at.units)) / np.sqrt(2))
+
+
+def _gradient_error(point: LaplacePoint, f: int, axis: int) -> Array:
+    """Return what quadrature along one axis of term f adds to the slopes in its scale, α and β."""
+    rows, at = point.rows, point.parameters
+    term, spread = rows.structure.terms[f], at.spreads[f]
+    column, scale = spread.axes[:, axis] @ term.columns, spread.scales[axis]
+    own = scale * column * term.levels.spread(point.spherical[f][axis, 0])
+    alone = replace(
+        rows,
+        structure=Structure.of([Term(term.levels, column[None])]),
+        offset=point.eta - own - at.free @ rows.columns,
+    )
+    spreads = [Spread.of(np.array([[scale]])), *at.spreads[len(point.spreads) :]]
+    coarse = LaplaceCriterion(alone)(Parameters(spreads, at.free))
+    fine = LaplaceCriterion(alone, _POINTS[1])(Parameters(spreads, at.free), coarse)
+    if coarse is None or fine is None:
+        return np.zeros(len(spreads) + len(at.free))
+    return np.asarray(fine.gradient - coarse.gradient)

@@ -28,10 +28,9 @@ import numpy as np
 
 from regformula.caching import cached
 from regformula.data.values import Array, quotient
-from regformula.models.mixed.batches import outer
 from regformula.models.mixed.optimiser import Point, Slopes
 from regformula.models.mixed.parameters import Parameters, Spread
-from regformula.models.mixed.structure import Blocks, Effects, Structure
+from regformula.models.mixed.structure import Blocks, Effects, Structure, outer
 from regformula.models.mixed.system import System, total_inner
 
 # The search starts with at least this share of the variance left to the residuals.

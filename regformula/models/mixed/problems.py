@@ -15,22 +15,26 @@ from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.errors import ConvergenceError, DataError, Error
 from regformula.models.glm.estimator import GLM
-from regformula.models.mixed.accuracy import accurate_minimum, laplace_error
-from regformula.models.mixed.identification import (
+from regformula.models.mixed.laplace import (
+    LaplaceCriterion,
+    LaplacePoint,
+    Observations,
+    accurate_minimum,
+    laplace_error,
+)
+from regformula.models.mixed.linear import LinearCriterion, LinearPoint
+from regformula.models.mixed.optimiser import free_root, hessian, lowest_minimum
+from regformula.models.mixed.parameters import Parameters
+from regformula.models.mixed.structure import Effects
+from regformula.models.mixed.terms import (
     Identification,
+    RandomDesign,
     check_not_fixed,
     check_outcomes_vary,
     identify,
 )
-from regformula.models.mixed.laplace import LaplacePoint, Observations
-from regformula.models.mixed.linear import LinearCriterion, LinearPoint
-from regformula.models.mixed.optimiser import free_root, hessian, lowest_minimum
-from regformula.models.mixed.parameters import Parameters
-from regformula.models.mixed.quadrature import LaplaceCriterion
-from regformula.models.mixed.structure import Effects
-from regformula.models.mixed.terms import RandomDesign
 from regformula.numerics.dense import held_densely
-from regformula.numerics.families import Family, FamilyRows
+from regformula.numerics.glm.families import Family, FamilyRows
 from regformula.numerics.least_squares import regress
 from regformula.numerics.links import Link
 

@@ -15,17 +15,28 @@ of the Royal Society Interface 14.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 from scipy.linalg import block_diag
 
 from regformula.core.fit import Fit
+from regformula.core.statistics import Label
 from regformula.data.values import Array
 from regformula.design.block import Block, times
-from regformula.models.mixed.components import LevelEffects
-from regformula.models.mixed.effects import effects_in
+from regformula.errors import Error, choose
+from regformula.inference import random_effects
+from regformula.inference.diagnostics.residuals import residuals
+from regformula.models.mixed.effects import LevelEffects, effects_in
 from regformula.records import named
+from regformula.report.layout import METHOD, SummaryLayout
+from regformula.report.plots import Plots, canvas
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 
 def mean_over_rows(fit: Fit, function: Callable[[Block], Array | float]) -> float:
@@ -141,3 +152,127 @@ STATISTICS = {
     "random_effects": _random_effects,
     "random_effects_cov": _random_effects_cov,
 }
+
+
+# How a mixed model is shown: its summary's statistics and table, and its plots.
+
+_POPULATION = (
+    "predict(), slopes, means and plots are for the population: a group whose random effects are "
+    "0. fittedvalues, resid and predict(groups=True) include each group's effects."
+)
+_LABELS = {
+    **METHOD,
+    "family_name": Label("Model Family", "%s", in_glance=False),
+    "reml_criterion": Label("REML criterion", "%.4f"),
+    "icc": Label("ICC", "%.3f", compared="%.4f"),
+    "rsquared_marginal": Label("Marginal R-squared", "%.3f", compared="%.4f", kin="fit"),
+    "rsquared_conditional": Label("Conditional R-squared", "%.3f", compared="%.4f", kin="fit"),
+}
+_SHARES = "icc rsquared_marginal rsquared_conditional"
+LINEAR_LAYOUT = SummaryLayout(
+    f"model response date nobs method scale {_SHARES} reml_criterion deviance llf aic bic",
+    left="response model method date time nobs scale cov",
+    right=f"{_SHARES} reml_criterion deviance llf aic bic",
+    title="Linear mixed model",
+    classic_title="Mixed Linear Model",
+    labels=_LABELS,
+    hints=(_POPULATION,),
+)
+GENERALISED_LAYOUT = SummaryLayout(
+    f"model family_name link response date nobs method {_SHARES} deviance llf aic bic",
+    left="response model family_name link method date time nobs",
+    right=f"{_SHARES} deviance llf aic bic cov",
+    title="Generalized linear mixed model",
+    classic_title="Generalized Linear Mixed Model",
+    labels=_LABELS,
+    hints=(_POPULATION,),
+)
+# A caterpillar with more levels has no room for their names, and one with too many is thinned.
+_MOST_NAMED, _MOST_DRAWN = 50, 1000
+_GUIDE: dict[str, Any] = {"color": "grey", "linewidth": 0.8, "zorder": 0}
+
+
+def variance_table(fit: Fit) -> pd.DataFrame:
+    """Return a row for each effect, with its correlations to the earlier ones of its term."""
+    effects, labels, rows = effects_in(fit), [], []
+    widest = max(len(component.names) for component in effects.components)
+    for levels in effects.levels:
+        size: str | None = f"{levels.modes.shape[1]:,}"
+        for component in effects.of_group(levels.group):
+            for a, name in enumerate(component.names):
+                spread = [component.covariance[a, a], component.deviations[a]]
+                correlations = [*component.correlations[a, :a], *[None] * (widest - 1 - a)]
+                labels.append(f"{name} | {levels.group}")
+                rows.append([size, *spread, *correlations])
+                size = None
+    for entry in effects.own_variances(fit):
+        labels.append(entry.group)
+        rows.append([None, entry.variance, np.sqrt(entry.variance), *[None] * (widest - 1)])
+    headings = ["Groups", "Variance", "Std.Dev.", "Corr.", *[""] * widest][: widest + 2]
+    return pd.DataFrame(rows, labels, headings, dtype=object)
+
+
+def _caterpillar(
+    fit: Fit, variable: str | None, by: str | None, ax: Axes | None, alpha: float
+) -> Figure:
+    """Draw each level's effects with their intervals, in the order of the first effect.
+
+    ``by`` chooses one of the groups, and ``variable`` one of its effects.
+    """
+    table = random_effects.effects(fit, alpha)
+    groups = list(table.index.unique("group"))
+    choose("group for by=", by or groups[0], groups)
+    panels = [
+        (group, name)
+        for group in ([by] if by else groups)
+        for name in table.loc[group].index.unique("term")
+    ]
+    if variable is not None:
+        choose("random effect", variable, dict.fromkeys(name for _, name in panels))
+        panels = [(group, name) for group, name in panels if name == variable]
+    if ax is not None and len(panels) > 1:
+        raise Error("Each effect has a panel. To use ax=, choose one with variable= and by=.")
+    if ax is None:
+        tallest = max(len(table.loc[panel]) for panel in panels)
+        size = (0.8 + 3.4 * len(panels), 1.4 + 0.19 * min(max(tallest, 10), _MOST_NAMED))
+        grid = canvas.axes(1, len(panels), size, layout="constrained", squeeze=False)[0]
+    orders: dict[str, Any] = {}
+    for panel, (group, name) in zip(grid if ax is None else [ax], panels, strict=True):
+        effects = table.loc[group, name]
+        order = orders.setdefault(group, np.argsort(effects["estimate"].to_numpy(), kind="stable"))
+        shown = effects.iloc[order[:: -(-len(order) // _MOST_DRAWN)]]
+        places, is_named = np.arange(len(shown)), len(order) <= _MOST_NAMED
+        panel.axvline(0, **_GUIDE)
+        panel.hlines(places, shown["conf_low"], shown["conf_high"], lw=1.5 if is_named else 0.3)
+        panel.plot(shown["estimate"].to_numpy(), places, "o", markersize=4 if is_named else 1)
+        panel.set_yticks([])
+        if is_named:
+            panel.set_yticks(places, [canvas.literal(label) for label in shown.index])
+        thinned = f" ({len(shown):,} of {len(order):,} levels)" if len(shown) < len(order) else ""
+        panel.set_xlabel(f"{canvas.literal(name)}, with {100 * (1 - alpha):g}% interval")
+        panel.set_ylabel(canvas.literal(group) + thinned)
+    return canvas.figure_of(panel)
+
+
+def _diagnostics(
+    fit: Fit, variable: str | None, by: str | None, ax: Axes | None, alpha: float
+) -> Figure:
+    """Draw the residuals within groups against the fitted values, and against normal quantiles."""
+    if variable or by or ax is not None:
+        raise Error("The diagnostics have two panels, and take no variable=, by= or ax=.")
+    errors = residuals(fit, "pearson")
+    fitted = fit.design.response - residuals(fit, "response")
+    quantiles = special.ndtri((np.argsort(np.argsort(errors)) + 0.5) / len(errors))
+    rows, style = canvas.some_rows(len(errors)), canvas.dots(len(errors))
+    left, right = canvas.axes(1, 2, size=(9.6, 4.2))
+    left.scatter(fitted[rows], errors[rows], **style)
+    left.axhline(0, **_GUIDE)
+    left.set(xlabel="Fitted values, with the groups' effects", ylabel="Pearson residuals")
+    right.scatter(quantiles[rows], errors[rows], **style)
+    right.axline((0, 0), slope=errors.std(), **_GUIDE)
+    right.set(xlabel="Normal quantiles")
+    canvas.say_if_sampled(right, len(errors))
+    return canvas.figure_of(left)
+
+
+PLOTS = Plots({"groups": _caterpillar, "diagnostics": _diagnostics})

@@ -16,8 +16,7 @@ from regformula.compat.twin import Departure, Twin
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error
-from regformula.models.mixed.components import Component
-from regformula.models.mixed.effects import effects_in
+from regformula.models.mixed.effects import Component, effects_in
 from regformula.models.mixed.structure import Partition
 
 # Crossed effects make all rows one group, and past so many MixedLM takes minutes.

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from regformula.core.capabilities import Capability, Focus
+from regformula.core.covariance import check_alpha
 from regformula.core.fit import Fit
-from regformula.core.quantities import check_alpha
-from regformula.design.event_terms import event_terms
 from regformula.design.rows import InMemory
 from regformula.errors import choose
-from regformula.inference.grid import FittedData
-from regformula.report.plots import canvas, curves, diagnostics, event, forest, partial, survival
-from regformula.report.plots.options import PlotOptions
+from regformula.inference.effects.grid import FittedData
+from regformula.report.plots import canvas, curves, diagnostics, event, forest, survival
+from regformula.report.plots.canvas import PlotOptions
+from regformula.report.plots.event import event_terms
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -56,7 +56,7 @@ def plot(fit: Fit, kind: str | None, ax: Axes | None, options: PlotOptions) -> F
     elif kind == "event":
         figure = event.draw(fit, ax, options)
     elif kind == "partial":
-        figure = partial.draw(fit, ax)
+        figure = diagnostics.draw_added_variable(fit, ax)
     else:
         figure = diagnostics.draw(fit, ax)
     return canvas.shown_once(figure)

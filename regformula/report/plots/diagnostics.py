@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
-from regformula.core.capabilities import Deviance, Leverage
+from regformula.core.capabilities import Deviance, Focus, Leverage
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error
 from regformula.inference import prediction
-from regformula.inference.influence import Influence
-from regformula.inference.leverage import instruments
-from regformula.inference.residuals import kinds_of, residuals
+from regformula.inference.diagnostics.influence import Influence, instruments
+from regformula.inference.diagnostics.residuals import kinds_of, residuals
+from regformula.inference.partial import residualized
 from regformula.report.plots import canvas
+from regformula.report.plots.canvas import literal
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
 
 # As in R's plot.lm: how many rows are labelled, and the settings of lowess.
 _LABELLED = 3
@@ -158,3 +160,39 @@ def _cook_contours(ax: Axes, rank: int) -> None:
     if heights[0][-1] < max(top, -bottom):
         ax.set_title("Cook's distance 0.5, 1", loc="right", y=1, fontsize=8, color="C3")
     ax.set(xlim=(0, right), ylim=(bottom, top))
+
+
+# The added-variable plot: a focal column against the response, given the controls.
+
+
+def draw_added_variable(fit: Fit, ax: Axes | None) -> Figure:
+    """Draw the adjusted scatter with its slope; beside the unadjusted one, unless given ``ax``."""
+    if not fit.find(Focus) or len(fit.names) != 1 or np.isnan(fit.params[0]):
+        raise Error('This plot needs one focal column with an estimate, as from partial("x").')
+    design, adjusted = fit.design, residualized(fit)
+    response, name = adjusted.columns
+    if ax is None:
+        before, ax = canvas.axes(1, 2, size=(9.6, 4.2))
+        x = design.with_layout(design.layout).dot(np.eye(len(fit.working.params))[fit.shown][0])
+        y, weights = design.response, design.weights
+        moments = np.cov(x, y, aweights=weights)
+        centre = np.average(x, weights=weights), np.average(y, weights=weights)
+        _sloped(before, x, y, centre, moments[0, 1] / moments[0, 0], "Unadjusted")
+        before.set(xlabel=literal(name), ylabel=literal(response))
+    y, x = adjusted.to_numpy().T
+    _sloped(ax, x, y, (0, 0), fit.params[0], "Adjusted")
+    ax.set(
+        xlabel=literal(f"{name}, given the controls"),
+        ylabel=literal(f"{response}, given the controls"),
+    )
+    return canvas.figure_of(ax)
+
+
+def _sloped(
+    ax: Axes, x: Array, y: Array, centre: tuple[Any, Any], slope: float, title: str
+) -> None:
+    rows, ends = canvas.some_rows(len(x)), np.array([x.min(), x.max()])
+    ax.scatter(x[rows], y[rows], **canvas.dots(len(x)))
+    ax.plot(ends, centre[1] + slope * (ends - centre[0]), color="C3", linewidth=2)
+    ax.set_title(f"{title}: slope {slope:.4g}", loc="left")
+    canvas.say_if_sampled(ax, len(x))

@@ -4,22 +4,60 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from regformula.core.fit import Fit
 from regformula.data.values import Array
-from regformula.design.event_terms import EventTerm, event_terms
+from regformula.design.schema import Schema
 from regformula.errors import Error, choose, listing
+from regformula.expressions.indicators import split_indicators
 from regformula.inference.parameters import parameters_of
 from regformula.report.plots import canvas
-from regformula.report.plots.options import PlotOptions
+from regformula.report.plots.canvas import PlotOptions
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
+
+
+# Find the terms ``i(time, ...)`` of a formula, with the time that each column stands for.
+
+
+@dataclass(frozen=True)
+class EventTerm:
+    """A term such as ``i(year, treated, ref=2000)``.
+
+    Attributes
+    ----------
+    time : str
+        The name of its factor.
+    columns : dict
+        For each time in order, the name of its column. A reference has None, since its
+        coefficient is 0 by definition.
+    """
+
+    time: str
+    columns: dict[Any, str | None]
+
+
+def event_terms(schema: Schema) -> dict[str, EventTerm]:
+    """Return, by label, the terms that are an ``i()`` of one factor."""
+    found = {}
+    for item in schema.inputs.factors:
+        call = split_indicators(item.node)
+        if call and len(call.contrast.selections) == 1 and item.label in schema.layout.spans:
+            fitted = {schema.layout.names[i] for i in schema.layout.spans[item.label]}
+            names = {t: call.contrast.name_of((t,)) for t in schema.levels[item].tolist()}
+            columns = {t: name if name in fitted else None for t, name in names.items()}
+            found[item.label] = EventTerm(call.contrast.selections[0].name, columns)
+    return found
+
+
+# The event-study plot: the coefficients of ``i(time, ...)`` along time.
 
 # A reference this many times further from the estimates than they span is a code for "never
 # treated", such as -1000, and no time.

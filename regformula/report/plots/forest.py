@@ -13,11 +13,9 @@ from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error, require
 from regformula.inference.parameters import ratio_name
-from regformula.report.estimates import Estimates
 from regformula.report.plots import canvas
-from regformula.report.plots.canvas import literal
-from regformula.report.plots.options import PlotOptions
-from regformula.report.terms import Row, lined_up, matching
+from regformula.report.plots.canvas import PlotOptions, literal
+from regformula.report.terms import Estimates, Row, lined_up, matching
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

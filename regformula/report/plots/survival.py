@@ -10,12 +10,11 @@ import pandas as pd
 from regformula.core.fit import Fit
 from regformula.data.values import as_factor
 from regformula.errors import Error, listing
-from regformula.inference.grid import FittedData
+from regformula.inference.effects.grid import FittedData
 from regformula.inference.survival import SurvivalCurves, curves_of
 from regformula.report.plots import canvas
-from regformula.report.plots.canvas import literal
+from regformula.report.plots.canvas import PlotOptions, literal
 from regformula.report.plots.curves import is_discrete, moderator_values
-from regformula.report.plots.options import PlotOptions
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,0 +1,1 @@
+"""The covariances that ``fit`` can be asked for, beyond the model's own."""

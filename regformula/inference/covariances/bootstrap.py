@@ -1,0 +1,158 @@
+"""The pairs and cluster bootstrap, for any estimator.
+
+Rows, or whole clusters, are drawn with replacement and the model is fitted to each sample. The
+covariance is that of the refitted coefficients (Efron 1979; for clusters, Cameron, Gelbach and
+Miller 2008).
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from numbers import Integral
+
+import numpy as np
+import pandas as pd
+
+from regformula.core.capabilities import Scores
+from regformula.core.covariance import Covariance
+from regformula.core.fit import Fit
+from regformula.core.working import Working
+from regformula.data.threads import progress_bar
+from regformula.data.values import Array
+from regformula.design.block import times
+from regformula.design.design import Design
+from regformula.errors import ConvergenceError, DataError, Error, count
+from regformula.inference.covariances.cluster_shares import cluster_shares
+from regformula.inference.covariances.sandwich import (
+    FEW_CLUSTERS,
+    by_label,
+    cluster_levels,
+    describe_clusters,
+    one_way,
+)
+from regformula.numerics.absorbed.factors import is_nested
+
+# Leaving out more resamples than this would misstate the spread.
+_MOST_FAILURES = 0.1
+
+
+def bootstrap(
+    fit: Fit, reps: int = 999, seed: int = 0, progress: bool = True, few_clusters: bool = True
+) -> Covariance:
+    """Return the covariance of the refits to resampled rows or clusters."""
+    check_reps(reps)
+    if any(predictor.separation for predictor in fit.working.predictors):
+        raise Error('Separated estimates cannot be bootstrapped. Add method="firth".')
+    random, covariance = np.random.default_rng(seed), fit.covariance
+    _check_groups_stay_whole(fit)
+    if fit.schema.inputs.clusters:
+        codes, clusters = one_way(fit, "The bootstrap")
+        describe_clusters(fit, [clusters])
+        draw, unit = partial(_by_cluster, fit.design, codes, clusters), count(clusters, "cluster")
+        covariance = replace(
+            covariance, df=clusters - 1, reason=FEW_CLUSTERS, clusters=by_label(fit, [clusters])
+        )
+        if few_clusters:
+            covariance = replace(covariance, shares=cluster_shares(fit, cluster_levels(fit), 1.0))
+    else:
+        draw, unit = partial(_by_row, fit.design), "rows"
+
+    draws, failures = [], []
+    with progress_bar("Bootstrap", "fits", reps, progress) as bar:
+        for _ in range(reps):
+            try:
+                draws.append(_refitted(fit, draw(random)))
+            except (Error, np.linalg.LinAlgError) as error:
+                failures.append(str(error))
+            if len(failures) > _MOST_FAILURES * reps:
+                raise ConvergenceError(
+                    f"{len(failures):,} of the first {len(failures) + len(draws):,} bootstrap "
+                    "samples had no estimate. Merge rare levels, or use a sandwich covariance. "
+                    f"The first failure was: {failures[0]}"
+                )
+            bar.update()
+    left_out = f"Left out {count(len(failures), 'bootstrap sample')} that had no estimate."
+    return replace(
+        covariance,
+        matrix=np.atleast_2d(np.cov(np.array(draws).T)),
+        description=f"from {reps:,} bootstrap samples of {unit} (seed {seed})",
+        warnings=(left_out,) if failures else (),
+    )
+
+
+def check_reps(reps: int) -> None:
+    """Raise unless this is a possible number of bootstrap samples."""
+    if not isinstance(reps, Integral) or reps < 2:
+        raise Error(f"reps must be a whole number, 2 or more, not {reps!r}.")
+
+
+def _check_groups_stay_whole(fit: Fit) -> None:
+    """Raise if a resample would split groups whose rows depend on each other.
+
+    A model with scores is a sum over rows, and its groups are only strata.
+    """
+    rows = fit.design.held("The bootstrap")
+    if fit.find(Scores):
+        return
+    for name, item in fit.schema.inputs.groups.items():
+        if not (rows.clusters and is_nested(rows.groups[name], rows.clusters[0])):
+            raise DataError(
+                f"The rows of each {item.label} depend on each other, so the bootstrap must "
+                "resample whole groups. Give cluster=, with clusters that contain them."
+            )
+
+
+def _refitted(fit: Fit, design: Design) -> Array:
+    """Return a resample's working coefficients, or raise if it lacks any."""
+    again = fit.refit(design).working
+    is_finite = np.isfinite(fit.working.params)
+    if not np.array_equal(np.isfinite(again.params), is_finite):
+        raise DataError("A coefficient is not identified or is infinite, as with a rare level.")
+    return _in_columns_of(fit.working, again)
+
+
+def _in_columns_of(working: Working, other: Working) -> Array:
+    """Return another estimate's coefficients in these working columns. Both shift alike."""
+    parts = []
+    for basis, other_basis, span in zip(working.bases, other.bases, other.spans, strict=True):
+        shifted = other_basis.to_shifted(other.coef[span])[basis.kept]
+        if len(basis.replaced):
+            to_shifted = basis.to_shifted(np.eye(len(basis.kept)))[basis.kept]
+            shifted = np.linalg.solve(to_shifted, shifted)
+        parts.append(shifted)
+    return np.concatenate(parts)
+
+
+def _by_row(design: Design, random: np.random.Generator) -> Design:
+    rows = design.held("The bootstrap")
+    if (frequencies := rows.frequencies) is None:
+        return design.with_rows(rows.select(random.integers(rows.size, size=rows.size)))
+    counts = random.multinomial(round(frequencies.sum()), frequencies / frequencies.sum())
+    weights = times(rows.weights, counts / frequencies)
+    rows = replace(rows, weights=weights, frequencies=counts.astype(float))
+    return design.with_rows(rows.select(np.flatnonzero(counts)))
+
+
+def _by_cluster(design: Design, codes: Array, clusters: int, random: np.random.Generator) -> Design:
+    """Resample clusters. The groups within a cluster that is drawn twice become distinct ones.
+
+    Absorbed levels need not: two copies of a level's rows would have the same effect anyway.
+    """
+    rows = design.held("The bootstrap")
+    repeats = np.bincount(random.integers(clusters, size=clusters), minlength=clusters)[codes]
+    positions = np.repeat(np.arange(rows.size), repeats)
+    nested = [name for name, groups in rows.groups.items() if is_nested(groups, codes)]
+    if not nested:
+        return design.with_rows(rows.select(positions))
+    drawn, schema = rows.select(positions).part(0, len(positions)), design.schema
+    copy = np.arange(len(positions)) - np.repeat(repeats.cumsum() - repeats, repeats)
+    groups, levels, crossings = dict(drawn.groups), dict(schema.levels), dict(schema.crossings)
+    for name in nested:
+        item = schema.inputs.groups[name]
+        groups[name], levels[item] = pd.factorize(copy * len(schema.levels[item]) + groups[name])
+        crossings.pop(item, None)
+    origin = replace(
+        design.compiled_from, schema=replace(schema, levels=levels, crossings=crossings)
+    )
+    return replace(design.with_rows(replace(drawn, groups=groups)), origin=origin)

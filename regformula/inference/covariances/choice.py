@@ -1,0 +1,152 @@
+"""Which covariance the arguments of ``fit`` ask for, and the fit under it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from regformula.core.capabilities import Capability, OwnCovariance
+from regformula.core.covariance import Covariance, is_positive_definite
+from regformula.core.fit import Fit
+from regformula.data.values import quotient
+from regformula.errors import Error, choose, listing
+from regformula.inference.covariances.autocorrelation import across_units, newey_west, within_units
+from regformula.inference.covariances.bootstrap import bootstrap
+from regformula.inference.covariances.cluster_shares import allowing_for_few_clusters
+from regformula.inference.covariances.few_clusters import leverage_adjusted
+from regformula.inference.covariances.sandwich import clustered, heteroskedastic
+from regformula.inference.covariances.survey import linearised
+
+# The share of the classical variance, or of its own if that is larger, that rounding may leave in
+# a sandwich. Products lose about 1e-16, and iterations that stop near the optimum a little more.
+_ROUNDING = 1e-12
+# The relative error of a fitted value, which is also in the residuals.
+_FITTED_ROUNDING = 16 * 2.0**-52
+
+
+class _Type(NamedTuple):
+    """How to compute a covariance, given the fit and the keys of ``cov_kwds`` that it takes."""
+
+    compute: Callable[..., Covariance]
+    keywords: tuple[str, ...] = ()
+    takes_clusters: bool = False
+    needs_clusters: bool = False
+
+
+@dataclass(frozen=True)
+class AdjustedCovariance(Capability):
+    """A model's own last correction to whichever covariance was chosen: a function of the fit."""
+
+    of: Callable[[Fit], Covariance]
+
+
+def adjusted(fit: Fit) -> Fit:
+    """Return the fit under its `AdjustedCovariance`, if it has one."""
+    adjustment = fit.find(AdjustedCovariance)
+    covariance = adjustment.of(fit) if adjustment else fit.covariance
+    return fit if covariance is fit.covariance else replace(fit, covariance=covariance)
+
+
+def _as_it_is(fit: Fit) -> Covariance:
+    return fit.covariance
+
+
+_LAGS = ("maxlags", "use_correction", "kernel", "few_clusters")
+_TYPES = {
+    "nonrobust": _Type(_as_it_is),
+    **dict.fromkeys(["HC0", "HC1", "HC2", "HC3"], _Type(heteroskedastic)),
+    "survey": _Type(linearised, ("df_correction",)),
+    "cluster": _Type(clustered, ("use_correction", "df_correction", "few_clusters"), True, True),
+    **dict.fromkeys(["CR2", "CR3"], _Type(leverage_adjusted, ("few_clusters",), True, True)),
+    "HAC": _Type(newey_west, _LAGS),
+    "hac-panel": _Type(within_units, (*_LAGS, "time"), takes_clusters=True),
+    "hac-groupsum": _Type(across_units, (*_LAGS, "time")),
+    "bootstrap": _Type(
+        bootstrap, ("reps", "seed", "progress", "few_clusters"), takes_clusters=True
+    ),
+}
+
+
+def choose_type(
+    cov_type: str | None, keywords: Mapping[str, Any], is_clustered: bool, own: Collection[str]
+) -> str:
+    """Return the name of the covariance, or raise. ``own`` has the estimator's own types."""
+    spellings = {name.lower(): name for name in (*_TYPES, *own)}
+    if cov_type is None:
+        cov_type = "cluster" if is_clustered else "nonrobust"
+    name = spellings.get(str(cov_type).lower(), cov_type)
+    choose("cov_type", name, spellings.values())
+    if name not in own and (unknown := set(keywords) - set(_TYPES[name].keywords)):
+        known = listing(_TYPES[name].keywords) or "none"
+        raise TypeError(f"cov_kwds has {listing(unknown)}, but cov_type={name!r} takes {known}.")
+    if name in _TYPES and _TYPES[name].needs_clusters and not is_clustered:
+        raise Error('Clustered errors need the clusters, as in fit(cluster="firm").')
+    if is_clustered and not (name in _TYPES and _TYPES[name].takes_clusters):
+        raise Error(f"cov_type={name!r} does not use clusters. Leave out one of the two.")
+    return name
+
+
+def default_type(fit: Fit) -> str:
+    """Return the name of the covariance that a fit has if none is asked for."""
+    if fit.schema.inputs.sampling_weights:
+        return "survey"
+    return fit.conventions.cov_type or "nonrobust"
+
+
+def with_covariance(
+    fit: Fit, cov_type: str = "nonrobust", use_t: bool | None = None, **keywords: Any
+) -> Fit:
+    """Return the fit under one type of covariance."""
+    if cov_type == "nonrobust" and fit.schema.inputs.sampling_weights:
+        raise Error(
+            "With sampling weights only robust standard errors are valid, so leave out "
+            'cov_type="nonrobust". If the weights are inverse variances, give them as var_weights=.'
+        )
+    own = fit.own_covariance()
+    if cov_type == "nonrobust" and use_t is None:
+        return fit if fit.covariance.is_own else replace(fit, covariance=own)
+    options = {"cov_type": cov_type, "use_t": use_t, **keywords}
+    if fit.options.get("cov_type") == cov_type:
+        # The estimator was asked for this type itself.
+        covariance = own
+        if fit.find(OwnCovariance) is None:
+            covariance = replace(own, name=cov_type, description=f"of type {cov_type}")
+    else:
+        if cov_type != "nonrobust":
+            own = replace(own, name=cov_type, is_own=False, degrees=own.bread_degrees)
+        covariance = _TYPES[cov_type].compute(replace(fit, covariance=own), **keywords)
+        if not (covariance.is_own or fit.is_perfect):
+            covariance = _judged(fit, covariance)
+    # CR2 has degrees of freedom of its own, and the caller may have chosen the distribution.
+    has_own_df = covariance.degrees and not covariance.bread_degrees
+    sets_df = not has_own_df and use_t is not False and keywords.get("df_correction", True)
+    use_t = covariance.use_t if use_t is None else use_t
+    fit = replace(fit, covariance=replace(covariance, use_t=use_t, options=options))
+    return allowing_for_few_clusters(fit, bool(sets_df)) if covariance.shares else fit
+
+
+def _judged(fit: Fit, covariance: Covariance) -> Covariance:
+    """Return the covariance with its floor and warnings, if it falls below rounding error."""
+    working, matrix = fit.working, covariance.matrix
+    units = working.bread.diagonal()
+    squares_of_fit = quotient(working.coef**2, units, 0.0).sum()
+    floor = _ROUNDING * np.maximum(working.scale * units, np.abs(matrix.diagonal()))
+    floor += _FITTED_ROUNDING**2 * squares_of_fit * units
+    if not np.isfinite(floor).all() or is_positive_definite(matrix - np.diag(floor)):
+        return covariance
+    covariance = replace(covariance, floor=floor)
+    variances, failed = covariance.variances(fit.gradients)
+    failed &= np.isfinite(fit.params)
+    is_lost = np.isnan(variances)
+    lost, replaced = (
+        listing(fit.names[failed & mask], quote=False) for mask in (is_lost, ~is_lost)
+    )
+    return replace(covariance, warnings=(*covariance.warnings, *covariance.explain(lost, replaced)))
+
+
+def alike(fit: Fit, model: Fit) -> Fit:
+    """Return a fit under the same type of covariance as another has."""
+    return with_covariance(fit, **model.covariance.options)

@@ -1,0 +1,214 @@
+"""Sandwich covariances: robust to heteroskedasticity, and clustered.
+
+Each is B M B'. The bread B and the scores come from the estimate's `Scores`, and the meat M
+estimates the variance of the scores' sum (Zeileis 2006; Cameron and Miller 2015).
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from regformula.core.capabilities import Scores
+from regformula.core.covariance import Covariance
+from regformula.core.fit import Fit
+from regformula.data.values import Array
+from regformula.design.block import Block, Stack, summing
+from regformula.errors import DataError, count
+from regformula.inference.covariances.cluster_shares import cluster_shares, with_confined_columns
+from regformula.inference.diagnostics.influence import check_has_leverage, leverage, room_left
+
+FEW_CLUSTERS = (
+    "too few clusters bear on it, as when a regressor marks one cluster or there are more "
+    "restrictions than clusters can test"
+)
+# With fewer clusters than this, the factor G / (G - 1) is applied in every model.
+_ALWAYS_CORRECTED_BELOW = 10
+
+
+class Scored:
+    """A fit's rows with their scores."""
+
+    def __init__(self, fit: Fit) -> None:
+        need = f"{fit.covariance.name} errors"
+        instead = 'Use cov_type="bootstrap", which works for any estimator.'
+        self.fit, self._scores = fit, fit.require(Scores, need, instead)
+        self.design, self._bases = self._scores.columns(fit)
+
+    def of(self, block: Block) -> tuple[Stack, Array]:
+        """Return a block's columns, and the weights that make them its scores."""
+        return Stack(block, self._bases), np.atleast_2d(self._scores.weights(self.fit, block))
+
+    def around(self, meat: Array, description: str) -> Covariance:
+        """Return the sandwich."""
+        covariance = replace(self.fit.covariance, description=description)
+        # With no residual variation the scores are rounding error, and the classical answer stands.
+        if self.fit.is_perfect:
+            return covariance
+        bread = self._scores.bread(self.fit)
+        return replace(covariance, matrix=bread @ meat @ bread.T)
+
+
+def small_sample(fit: Fit, numerator: float, regained: int = 0) -> float:
+    """Return a factor such as n / (n - k), where k leaves out ``regained`` parameters."""
+    remaining = fit.df_resid
+    if len(fit.working.predictors) > 1:
+        # A further parameter counts here, even if df_resid follows a convention that omits it.
+        remaining = min(remaining, fit.design.nobs - fit.working.rank)
+    return numerator / (remaining + regained) if remaining > 0 else np.nan
+
+
+def heteroskedastic(fit: Fit) -> Covariance:
+    """Return HC0 to HC3: M = Σ score score' / (1 - h)^power (MacKinnon and White 1985)."""
+    name, scored = fit.covariance.name, Scored(fit)
+    power = {"HC2": 1, "HC3": 2}.get(name, 0)
+    if power:
+        check_has_leverage(fit, name, "Use HC1 or clusters.")
+
+    def sums(block: Block) -> tuple[Array, list[Array]]:
+        stack, weights = scored.of(block)
+        # A row that counts f times has f times the score, but only f times the square.
+        divisor, pinned = block.rows.frequencies, []
+        if power:
+            room = room_left(leverage(fit, block))
+            if (is_pinned := np.isnan(room)).any():
+                pinned, room[is_pinned] = [block.dense()[:, is_pinned]], np.inf
+            divisor = room**power if divisor is None else divisor * room**power
+        shares = weights if divisor is None else weights / divisor
+        pairs = itertools.combinations_with_replacement(range(len(weights)), 2)
+        return stack.cross({(i, j): weights[i] * shares[j] for i, j in pairs}), pinned
+
+    meat, pinned = scored.design.reduce(sums, wide=bool(power))
+    factor = small_sample(fit, fit.design.nobs) if name == "HC1" else 1
+    covariance = scored.around(factor * meat, f"robust to heteroskedasticity ({name})")
+    if not pinned or fit.is_perfect:
+        return covariance
+    rows = np.hstack(pinned)
+    unknown = fit.working.bread @ rows
+    warning = (
+        f"{name} is undefined (NaN) for what depends on {count(rows.shape[1], 'row')} with "
+        "leverage 1, such as the only row of a level."
+    )
+    lengths = np.sqrt((unknown * rows).sum(axis=0))
+    return replace(covariance, unknown=unknown / lengths, warnings=(warning,))
+
+
+@dataclass(frozen=True, eq=False)
+class _ClusterSums:
+    """The scores summed by cluster. Parts are added up only once they outweigh the total."""
+
+    keys: list[Array]
+    sums: list[Array]
+
+    def __add__(self, other: _ClusterSums) -> _ClusterSums:
+        both = _ClusterSums(self.keys + other.keys, self.sums + other.sums)
+        return both.compact() if sum(map(len, both.keys)) > 3 * len(both.keys[0]) else both
+
+    def compact(self) -> _ClusterSums:
+        codes, keys = pd.factorize(np.concatenate(self.keys))
+        return _ClusterSums([keys], [summing(codes, len(keys), None) @ np.vstack(self.sums)])
+
+
+def sums_by_cluster(scored: Scored, sizes: Sequence[int]) -> list[tuple[Array, Array]]:
+    """Return the codes that occur and their sums of scores: for each way, then for two crossed.
+
+    ``sizes`` has the number of possible codes in each way of clustering.
+    """
+
+    def sums(block: Block) -> tuple[_ClusterSums, ...]:
+        (stack, weights), ways, parts = scored.of(block), list(block.rows.clusters), []
+        if len(ways) == 2:
+            ways.append(ways[0].astype(np.int64) * sizes[1] + ways[1])
+        for codes, size in zip(ways, [*sizes, np.inf], strict=False):
+            if size <= block.size:
+                keys = np.flatnonzero(np.bincount(codes, minlength=int(size)))
+                parts.append(_ClusterSums([keys], [stack.sums_by(codes, int(size), weights)[keys]]))
+            else:
+                codes, keys = pd.factorize(codes)
+                parts.append(_ClusterSums([keys], [stack.sums_by(codes, len(keys), weights)]))
+        return tuple(parts)
+
+    parts = [part.compact() for part in scored.design.reduce(sums, wide=len(sizes) == 2)]
+    return [(part.keys[0], part.sums[0]) for part in parts]
+
+
+def cluster_levels(fit: Fit) -> list[int]:
+    """Return the number of codes in each way of clustering. Dropped rows may have some alone."""
+    return [len(fit.schema.levels[item]) for item in fit.schema.inputs.clusters]
+
+
+def by_label(fit: Fit, counts: Sequence[int]) -> dict[str, int]:
+    """Return the number of clusters under the label of each way of clustering."""
+    ways = zip(fit.schema.inputs.clusters, counts, strict=False)
+    return {item.label: int(groups) for item, groups in ways}
+
+
+def describe_clusters(fit: Fit, counts: Sequence[int]) -> str:
+    """Return words such as "firm (50 clusters)", or raise if a way has only one cluster."""
+    words = []
+    for item, groups in zip(fit.schema.inputs.clusters, counts, strict=False):
+        if groups < 2:
+            raise DataError(
+                f"{item.label} has one cluster in the fitted rows, and at least two are needed."
+            )
+        words.append(f"{item.label} ({count(groups, 'cluster')})")
+    return " and ".join(words)
+
+
+def one_way(fit: Fit, need: str) -> tuple[Array, int]:
+    """Return each fitted row's cluster, numbered without gaps, and the number of clusters."""
+    ways = fit.design.held(need).clusters
+    if len(ways) != 1:
+        raise DataError(f'{need} takes one cluster variable, as in fit(cluster="firm").')
+    is_used = np.bincount(ways[0]) > 0
+    codes = ways[0] if is_used.all() else (is_used.cumsum() - 1)[ways[0]]
+    return codes.astype(np.intp, copy=False), int(is_used.sum())
+
+
+def clustered(
+    fit: Fit,
+    use_correction: bool | None = None,
+    df_correction: bool = True,
+    few_clusters: bool = True,
+) -> Covariance:
+    """Return M = Σ u u' over the clusters' sums of scores u; two ways add, less their crossing.
+
+    That difference may be negative along some directions. There the crossing is not subtracted
+    (Davezies, D'Haultfœuille and Guyonvarch 2021, "Empirical process results for exchangeable
+    arrays").
+    """
+    scored, absorbed = Scored(fit), fit.working.main.absorbed
+    sizes = cluster_levels(fit)
+    totals = [sums for _, sums in sums_by_cluster(scored, sizes)]
+    counts = [len(total) for total in totals]
+    description = f"clustered by {describe_clusters(fit, counts)}"
+    factors = [1.0] * len(counts)
+    if use_correction or (use_correction is None and fit.conventions.corrects_clusters):
+        nested = absorbed.nested_rank(fit.design.held("Absorbing factors")) if absorbed else 0
+        for_columns = small_sample(fit, fit.design.nobs - 1, nested)
+        # statsmodels corrects each way by its own count, and fixest all by the smallest.
+        corrected_by = [min(counts)] * len(counts) if absorbed else counts
+        factors = [groups / (groups - 1) * for_columns for groups in corrected_by]
+    elif use_correction is None and few_clusters and min(counts) < _ALWAYS_CORRECTED_BELOW:
+        factors = [groups / (groups - 1) for groups in counts]
+    meats = [factor * (total.T @ total) for factor, total in zip(factors, totals, strict=True)]
+    if len(meats) == 1:
+        covariance = scored.around(meats[0], description)
+    else:
+        first, second, crossed = meats
+        reserve = scored.around(first + second, description).matrix
+        covariance = replace(scored.around(first + second - crossed, description), reserve=reserve)
+    df = min(counts) - 1 if df_correction else covariance.df
+    shares = cluster_shares(fit, sizes, max(factors)) if few_clusters else ()
+    shares = tuple(map(with_confined_columns, shares, totals))
+    clusters = by_label(fit, counts)
+    return replace(covariance, df=df, reason=FEW_CLUSTERS, clusters=clusters, shares=shares)
+
+
+def default_lags(periods: int) -> int:
+    """Return Newey and West's (1994) rule of thumb."""
+    return int(4 * (periods / 100) ** (2 / 9))

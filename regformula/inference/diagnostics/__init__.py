@@ -1,0 +1,1 @@
+"""Residuals, influence, and checks of a model's assumptions."""

@@ -1,0 +1,1 @@
+"""Slopes, adjusted means and their contrasts: averages of predictions over rows."""

@@ -1,0 +1,471 @@
+"""Weighted sums over rows of a prediction, after a move or along one, with their gradients.
+
+Row i has the linear predictors η_i, the prediction f(η_i), its gradient G(η_i), and a share s_i. A
+move changes a few of its columns by Δ_i, and so its predictors by δ_i = Δ_i b. With W the working
+columns,
+
+    after a move:  Σ s f(η + δ),   whose gradient is  Σ s G(η + δ) (W + Δ),
+    along a move:  Σ s G(η) δ,     whose gradient is  Σ s (G′(η) δ W + G(η) Δ).
+
+Only Δ is built for each move, so many variables cost little more than one pass over W each.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from regformula.caching import cached
+from regformula.core.fit import Fit
+from regformula.core.predictor import Predictor, ThroughLink
+from regformula.core.working import LinearPredictor
+from regformula.data.values import Array
+from regformula.design.basis import Basis, Shift
+from regformula.design.block import Block, Tangent, summing
+from regformula.design.rows import Rows
+from regformula.inference.estimability import Estimability, FreeDirections, Linearised
+
+# A move of the rows, and which columns of each linear predictor it changes.
+
+
+@dataclass(frozen=True, eq=False)
+class Move:
+    """A change to some inputs of every row. With no attributes set, it changes nothing.
+
+    Attributes
+    ----------
+    rows : Rows, optional
+        The rows after it. For a derivative, the rows with ``tangents`` and the offsets' slopes.
+    atoms, factors : frozenset of int
+        The inputs that change.
+    is_derivative : bool
+    size : float
+        For a derivative, a typical change of the variable.
+    along : int, optional
+        In place of ``rows``: the derivative is in this linear predictor itself.
+    changes_cells : bool
+        Whether rows move to other levels of an absorbed factor.
+    """
+
+    rows: Rows | None = None
+    atoms: frozenset[int] = frozenset()
+    factors: frozenset[int] = frozenset()
+    is_derivative: bool = False
+    size: float = 1.0
+    along: int | None = None
+    changes_cells: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Equation:
+    """One linear predictor of a fit, in the shifted columns that moves are written in."""
+
+    predictor: LinearPredictor
+    coef: Array
+    span: slice
+    directions: FreeDirections
+    drift_span: slice
+
+    @cached
+    def to_shifted(self) -> Array:
+        """The gradient in θ of each shifted column's coefficient, one in each row."""
+        return self.predictor.basis.to_shifted(np.eye(len(self.coef)))
+
+    @cached
+    def forms(self) -> Array:
+        """For each shifted column, its coefficient and then its weight in each free direction."""
+        return np.column_stack(
+            [self.predictor.basis.to_shifted(self.coef), self.directions.vectors]
+        )
+
+    @cached
+    def finite(self) -> LinearPredictor:
+        """The predictor before separation drives it to a limit."""
+        is_separated = self.predictor.separation is not None
+        return replace(self.predictor, separation=None) if is_separated else self.predictor
+
+    @cached
+    def groups_of_atom(self) -> dict[int, list[int]]:
+        """For each atom, the groups of columns that it enters."""
+        found: dict[int, list[int]] = {}
+        for i, group in enumerate(self.predictor.basis.layout.groups):
+            for atom, _ in group.monomial:
+                found.setdefault(atom, []).append(i)
+        return found
+
+    def moved_by(self, move: Move) -> MovedColumns | None:
+        """Return the shifted columns that a move changes, if there are any."""
+        shift = self.predictor.basis.shift
+        layout = shift.layout
+        chosen = {i for atom in move.atoms for i in self.groups_of_atom.get(atom, ())}
+        for i, group in enumerate(layout.groups if move.factors else ()):
+            if group.codings and any(factor in move.factors for factor, _ in group.codings):
+                chosen.add(i)
+        if not chosen:
+            return None
+        groups, lower, columns = [], {}, list[int]()
+        for new, old in enumerate(sorted(chosen)):
+            group = layout.groups[old]
+            positions = range(len(columns), len(columns) + len(group.positions))
+            groups.append(group._replace(positions=positions))
+            columns += group.positions
+            if old in shift.lower:
+                lower[new] = shift.lower[old]
+        names = [layout.names[column] for column in columns]
+        return MovedColumns(
+            columns, Basis.of(Shift(replace(layout, names=names, groups=groups), lower))
+        )
+
+
+class MovedColumns(NamedTuple):
+    """The positions of the shifted columns that a move changes, and a basis of only those."""
+
+    columns: list[int]
+    basis: Basis
+
+
+def equations_of(fit: Fit) -> list[Equation]:
+    """Return each linear predictor of a fit."""
+    working, free = fit.working, fit.once(Estimability.of)
+    parts = zip(working.predictors, working.spans, free.each, free.spans, strict=True)
+    return [
+        Equation(predictor, working.coef[span], span, directions, drift_span)
+        for predictor, span, directions, drift_span in parts
+    ]
+
+
+# Weighted sums over rows of a prediction, after a move or along one, with their gradients.
+
+# Stands in for an infinite predictor in derivatives. Every link is flat to rounding error there.
+_FAR_OUT = 50.0
+
+
+@dataclass(frozen=True, eq=False)
+class Shares:
+    """Each row's group, and its weight in that group's average."""
+
+    weights: Array
+    codes: Array | None = None
+    groups: int = 1
+
+    def __getitem__(self, rows: slice) -> Shares:
+        codes = None if self.codes is None else self.codes[rows]
+        return Shares(self.weights[rows], codes, self.groups)
+
+    def of_values(self, values: Array) -> Array:
+        """Sum an array whose last axis runs over the rows. The result's first runs over groups."""
+        if self.codes is None:
+            return np.asarray(values @ self.weights)[None]
+        flat = values.reshape(-1, len(self.weights))
+        sums = summing(self.codes, self.groups, self.weights) @ flat.T
+        return np.asarray(sums.reshape(self.groups, *values.shape[:-1]))
+
+    def of_columns(self, block: Block, weights: Array) -> Array:
+        """Sum a block's columns, for each group and then each row of ``weights``."""
+        weights = weights * self.weights
+        if self.codes is None:
+            return np.array([block.tdot(row) for row in weights])
+        sums = [block.sums_by(self.codes, self.groups, row)[:, :-1] for row in weights]
+        return np.stack(sums, axis=1).reshape(self.groups * len(weights), -1)
+
+
+class AllLinear(Predictor):
+    """Every linear predictor, as an outcome of its own."""
+
+    def index(self, eta: Array) -> Array:
+        """Return the linear predictors."""
+        return eta
+
+    def index_gradient(self, eta: Array) -> Array:
+        """Return the identity matrix for each row."""
+        return np.broadcast_to(np.eye(len(eta))[:, :, None], (len(eta), *eta.shape))
+
+    def index_curvature(self, eta: Array, direction: Array) -> Array:
+        """Return 0."""
+        return np.zeros((len(eta), *eta.shape))
+
+
+def is_linear(predictor: Predictor) -> bool:
+    """Return whether a prediction is linear in the coefficients."""
+    return isinstance(predictor, (ThroughLink, AllLinear)) and predictor.link.name == "identity"
+
+
+class _Point(NamedTuple):
+    """Some rows' linear predictors, as the prediction needs them.
+
+    Attributes
+    ----------
+    drifts : list of ndarray
+        For each predictor, the rows' drifts along its free directions.
+    at_limit : ndarray, optional
+        Under separation, which of the predictors are infinite.
+    """
+
+    eta: Array
+    drifts: list[Array]
+    at_limit: Array | None = None
+
+
+class BlockSums:
+    """One block's part of the sums in the module's equations.
+
+    ``start`` is its first row. ``separated`` marks the linear predictors that the fit itself left
+    at a limit, in all the rows, if those are the fitted ones.
+    """
+
+    def __init__(
+        self,
+        fit: Fit,
+        predictor: Predictor,
+        shares: Shares,
+        block: Block,
+        start: int,
+        separated: Array | None,
+    ) -> None:
+        self.fit, self.predictor = fit, predictor
+        self.place = slice(start, start + block.size)
+        self.shares = shares[self.place]
+        self.separated = np.False_ if separated is None else separated[:, self.place]
+        self.equations, self.free = self.fit.once(equations_of), self.fit.once(Estimability.of)
+        self.rows, self.blocks = block.rows, self.fit.stack(block).blocks
+        pairs = list(zip(self.equations, self.blocks, strict=True))
+        self.eta = np.array([e.finite.values(own, e.coef) for e, own in pairs])
+        self.drifts = [e.directions.of_rows(own) for e, own in pairs]
+
+    def of(self, move: Move, moved: list[MovedColumns | None]) -> Linearised:
+        """Return the sums for one move."""
+        rows = self.rows if move.rows is None else move.rows.part(self.place.start, self.place.stop)
+        deltas, change, drift_changes = self._changes(move, rows, moved)
+        # The weights of W and of Δ in the gradient.
+        if move.is_derivative:
+            point, on_delta = self._unmoved
+            on_rows = self._derivative(point.eta, change)
+            values = (on_delta * change).sum(axis=1)
+        else:
+            drifts = [a + b for a, b in zip(self.drifts, drift_changes, strict=True)]
+            point = self._point(rows, self.eta + change, drifts)
+            on_rows = on_delta = self._derivative(point.eta)
+            values = self.predictor.values(point.eta)
+
+        size = self.shares.groups * len(values)
+        gradients = np.zeros((size, self.equations[-1].span.stop))
+        for k, (equation, columns) in enumerate(zip(self.equations, moved, strict=True)):
+            own = gradients[:, equation.span]
+            if on_rows[:, k].any():
+                own += self.shares.of_columns(self.blocks[k], on_rows[:, k])
+            if columns:
+                for sign, delta in deltas[k]:
+                    sums = self.shares.of_columns(delta, on_delta[:, k])
+                    own += sign * sums @ equation.to_shifted[columns.columns]
+
+        drift_sums = drift_sizes = np.empty((size, 0))
+        if self.free.count:
+            terms = self._drift_terms(move, point, on_rows, on_delta, drift_changes)
+            absolute = replace(self.shares, weights=np.abs(self.shares.weights))
+            drift_sums = self.shares.of_values(terms).reshape(size, -1)
+            drift_sizes = absolute.of_values(np.abs(terms)).reshape(size, -1)
+        return Linearised(self.shares.of_values(values).ravel(), gradients, drift_sums, drift_sizes)
+
+    def _drift_terms(
+        self, move: Move, point: _Point, on_rows: Array, on_delta: Array, changes: list[Array]
+    ) -> Array:
+        """Return each row's part in each drift of each outcome, with shape (M, drifts, n)."""
+        terms = np.zeros((len(on_rows), self.free.count, self.rows.size))
+        for k, equation in enumerate(self.equations):
+            own = terms[:, equation.drift_span]
+            own += on_rows[:, k, None] * point.drifts[k]
+            if move.is_derivative:
+                typical = equation.directions.cleaned(changes[k] * move.size)
+                own += on_delta[:, k, None] * typical / move.size
+            if point.at_limit is not None:
+                # A row that is at its limit has no further to go.
+                own[:, equation.directions.separating, point.at_limit[k]] = 0
+        if point.at_limit is not None and not move.is_derivative:
+            terms[:, -1] = (point.at_limit & ~self.separated).sum(axis=0)
+        return terms
+
+    @cached
+    def _unmoved(self) -> tuple[_Point, Array]:
+        """The rows as they are, and G there."""
+        point = self._point(self.rows, self.eta, self.drifts)
+        return point, self._derivative(point.eta)
+
+    def _changes(
+        self, move: Move, rows: Rows, moved: list[MovedColumns | None]
+    ) -> tuple[list[list[tuple[int, Block]]], Array, list[Array]]:
+        """Return for each predictor Δ as signed blocks, δ, and the change of the rows' drifts."""
+        deltas: list[list[tuple[int, Block]]] = [[] for _ in moved]
+        change = np.zeros(self.eta.shape)
+        drift_changes = [np.zeros(drifts.shape) for drifts in self.drifts]
+        if move.along is not None:
+            change[move.along] = 1
+        if move.rows is None:
+            return deltas, change, drift_changes
+        for k, (equation, columns) in enumerate(zip(self.equations, moved, strict=True)):
+            change[k] = _offset(equation.predictor, rows)
+            if not move.is_derivative:
+                change[k] -= _offset(equation.predictor, self.rows)
+            if columns is None:
+                continue
+            if move.is_derivative:
+                deltas[k] = [(1, Tangent(rows, columns.basis))]
+            else:
+                deltas[k] = [(1, Block(rows, columns.basis)), (-1, Block(self.rows, columns.basis))]
+            for sign, delta in deltas[k]:
+                products = sign * delta.dot(equation.forms[columns.columns])
+                change[k] += products[0]
+                drift_changes[k] += products[1:]
+        return deltas, change, drift_changes
+
+    def _point(self, rows: Rows, eta: Array, drifts: list[Array]) -> _Point:
+        """Return finite predictors at their limits, and drifts without rounding error.
+
+        A linear prediction stays finite, since its drifts may yet cancel from the average.
+        """
+        if self.free.count:
+            drifts = [free.cleaned(own) for free, own in zip(self.free.each, drifts, strict=True)]
+        if not self.free.has_limits or is_linear(self.predictor):
+            return _Point(eta, drifts)
+        working = self.fit.working
+        stack = self.fit.stack(Block(rows, working.main.basis))
+        # A row whose absorbed effect is infinite stays at its limit, whatever else changes.
+        eta = np.where(np.isinf(eta), eta, working.linear(stack))
+        at_limit = np.isinf(eta)
+        return _Point(self.predictor.at_limits(eta, working, stack), drifts, at_limit)
+
+    def _derivative(self, eta: Array, direction: Array | None = None) -> Array:
+        """Return G, or with a direction G′ δ. Either is zero in a predictor that is infinite."""
+        may_be_infinite = self.free.has_limits or self.fit.working.main.absorbed
+        is_infinite = np.isinf(eta) if may_be_infinite else None
+        if is_infinite is not None:
+            eta = np.where(is_infinite, np.copysign(_FAR_OUT, eta), eta)
+        if direction is None:
+            found = self.predictor.gradient(eta)
+        else:
+            found = self.predictor.curvature(eta, direction)
+        return found if is_infinite is None else np.where(is_infinite, 0.0, found)
+
+
+def _offset(predictor: LinearPredictor, rows: Rows) -> Array | float:
+    """Return the offset that a linear predictor adds."""
+    offset = predictor.offset(rows)
+    return 0.0 if offset is None else offset
+
+
+# Average a prediction over rows, for many moves in one pass. `block_sums` has the equations.
+
+# How many moves share a pass over the rows. Each holds a few columns of its own meanwhile.
+_MOVES_PER_PASS = 32
+# In smaller blocks, setting up each move would take longer than its arithmetic.
+_LEAST_ROWS = 4096
+_ROW_NUMBER = "row number"
+
+
+@dataclass(frozen=True, eq=False)
+class Averager:
+    """Averages a prediction over some rows. Each result runs over groups, and then outcomes.
+
+    The rows are the fitted ones, perhaps with some columns set, unless they are a grid.
+    """
+
+    fit: Fit
+    predictor: Predictor
+    rows: Rows
+    shares: Shares
+    is_grid: bool = False
+
+    def average(self, moves: Iterable[Move]) -> Iterator[Linearised]:
+        """Yield the average after each move, or along it if it is a derivative."""
+        moves = iter(moves)
+        while batch := list(itertools.islice(moves, _MOVES_PER_PASS)):
+            found = iter(self._pass([move for move in batch if not move.changes_cells]))
+            for move in batch:
+                if move.changes_cells and move.rows is not None:
+                    yield from replace(self, rows=move.rows).average([Move()])
+                else:
+                    yield next(found)
+
+    def sensitivities(self) -> list[Linearised]:
+        """Return the average derivative of the prediction in each linear predictor."""
+        count = len(self.fit.working.predictors)
+        return list(self.average(Move(is_derivative=True, along=k) for k in range(count)))
+
+    def along(self, moves: Iterable[Move]) -> Iterator[Linearised]:
+        """Yield the average derivative along each move."""
+        return self.average(moves)
+
+    def _pass(self, moves: list[Move]) -> tuple[Linearised, ...]:
+        if not moves:
+            return ()
+        equations = self.fit.once(equations_of)
+        moved = [[equation.moved_by(move) for equation in equations] for move in moves]
+
+        has_separated = self.fit.working.is_separated and not self.is_grid
+        separated = self.fit.once(_separated) if has_separated else None
+
+        def on_block(block: Block) -> tuple[Linearised, ...]:
+            start = int(block.rows.columns[_ROW_NUMBER][0])
+            sums = BlockSums(self.fit, self.predictor, self.shares, block, start, separated)
+            with np.errstate(all="ignore"):
+                return tuple(sums.of(*pair) for pair in zip(moves, moved, strict=True))
+
+        numbered = {**self.rows.columns, _ROW_NUMBER: np.arange(self.rows.size)}
+        design = self.fit.design.with_rows(replace(self.rows, columns=numbered))
+        return tuple(design.reduce(on_block, least=_LEAST_ROWS))
+
+
+def _separated(fit: Fit) -> Array:
+    """Return which linear predictors are infinite in each fitted row."""
+    eta = fit.design.collect(fit.linear, wide=True)
+    return np.asarray(np.isinf(eta).reshape(len(fit.working.predictors), -1))
+
+
+@dataclass(frozen=True, eq=False)
+class AtAverage(Averager):
+    """Averages the linear predictors first, and predicts from those: "at the means"."""
+
+    @cached
+    def _linear(self) -> Averager:
+        return Averager(self.fit, AllLinear(), self.rows, self.shares)
+
+    @cached
+    def _centre(self) -> Linearised:
+        return next(self._linear.average([Move()]))
+
+    def average(self, moves: Iterable[Move]) -> Iterator[Linearised]:
+        """Yield the prediction at the average after each move."""
+        for eta in self._linear.average(moves):
+            point = eta.values[:, None]
+            values = self.predictor.values(point)[:, 0]
+            yield eta.combined(self.predictor.gradient(point)[:, :, 0], values)
+
+    def sensitivities(self) -> list[Linearised]:
+        """Return the derivative of the prediction in each linear predictor, at the average."""
+        point = self._centre.values[:, None]
+        gradient = self.predictor.gradient(point)[:, :, 0]
+        return [
+            self._centre.combined(self.predictor.curvature(point, unit[:, None])[:, :, 0], slopes)
+            for unit, slopes in zip(np.eye(len(point)), gradient.T, strict=True)
+        ]
+
+    def along(self, moves: Iterable[Move]) -> Iterator[Linearised]:
+        """Yield the derivative at the average, along each move."""
+        sensitivities = self.sensitivities()
+        for change in self._linear.average(moves):
+            each = [change[k : k + 1] for k in range(len(change))]
+            yield through(sensitivities, each)
+
+
+def through(sensitivities: list[Linearised], changes: list[Linearised]) -> Linearised:
+    """Return Σₖ Gₖ δₖ for changes δ that are the same in every row: each change, then each G."""
+    size, count = len(sensitivities[0]), len(changes[0])
+    which_change, which_sensitivity = np.divmod(np.arange(size * count), size)
+    products = [
+        sensitivity[which_sensitivity].times(change[which_change])
+        for sensitivity, change in zip(sensitivities, changes, strict=True)
+    ]
+    return sum(products[1:], products[0])

@@ -1,0 +1,512 @@
+"""Analysis of variance and of deviance for the terms of one model.
+
+A term is tested by comparing two models that differ only in it. Type 1 leaves the later terms out
+of both, type 2 those that contain it, and type 3 none (Fox and Weisberg 2019, section 5.3).
+
+A term belongs to one part of the formula, and leaves at once every linear predictor that reads
+that part. The other parts stay whole.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.linalg import block_diag, null_space
+
+from regformula.core.capabilities import Deviance, Focus, TermHypotheses
+from regformula.core.fit import Fit, Wald
+from regformula.core.working import LinearPredictor
+from regformula.data.values import Array
+from regformula.design.binding import Monomial, Numeric
+from regformula.design.coder import Coder
+from regformula.design.design import Design
+from regformula.design.rows import InMemory
+from regformula.design.schema import Schema
+from regformula.errors import Error, choose
+from regformula.expressions.contrasts import Coding, Sum
+from regformula.expressions.indicators import Indicators
+from regformula.expressions.nodes import Apply, Node
+from regformula.formula.terms import Term, term_key, term_label
+from regformula.inference.covariances.choice import alike
+from regformula.numerics.linear_algebra import standardised
+
+# Which terms contain which: what type 2 tests and stepwise selection must know.
+#
+# A term contains another if it has all of its variables, and more. Variables are compared by what
+# they are, not by how they are spelt: ``i(f, x)`` is made of ``f`` and ``x``, ``C(f)`` is ``f``,
+# and ``l(x, 1)`` is ``l(x)``.
+
+# The functions that change a factor's coding or the order of its levels, but not its groups.
+_RECODING = frozenset(["C", "factor", "relevel", "indicators"])
+
+
+class Grouping(NamedTuple):
+    """A factor, whatever its coding: the rows that share a value of this expression."""
+
+    node: Node
+
+
+def constituents(schema: Schema, term: Term) -> frozenset[Hashable]:
+    """Return what a term is a product of. One term contains another if this is a superset."""
+    factors, found = schema.inputs.factors, set[Hashable]()
+    for variable in term:
+        bound = schema.variables.get(variable.label)
+        if bound is None:
+            # The model took it out of the formula, as it does strata(g).
+            found.add(variable.label)
+        elif isinstance(bound, int):
+            found.update(groupings(factors[bound].node))
+        elif bound.factor is None:
+            found.add(tuple(bound.monomials))
+        else:
+            found.update(groupings(factors[bound.factor].node))
+            found.update(_multiplier(schema, monomial) for monomial in bound.monomials if monomial)
+    return frozenset(found)
+
+
+def groupings(node: Node) -> list[Grouping]:
+    """Return the factor behind a node, or those that it crosses."""
+    if isinstance(node, Apply) and node.function.name in _RECODING:
+        return groupings(node.args[0])
+    if isinstance(node, Apply) and node.function.name == "interaction":
+        return [grouping for part in node.args if part.columns for grouping in groupings(part)]
+    return [Grouping(node)]
+
+
+def _multiplier(schema: Schema, monomial: Monomial) -> Hashable:
+    """Return the x of ``i(f, x)``. One that is true or false is a factor where it stands alone."""
+    if len(monomial) == 1:
+        node = schema.inputs.atoms[monomial[0][0]].node
+        if any(item.node == node for item in schema.inputs.factors):
+            return Grouping(node)
+    return (monomial,)
+
+
+# The same model in columns whose effects sum to zero, as type 3 tests need.
+#
+# In ``a / b`` the levels of b mean nothing outside their level of a. Their effects then sum to zero
+# within each level of a, over those that occur there. So the test of a compares the plain averages
+# of its own cells, however they are labelled and however many there are.
+
+
+@dataclass(frozen=True)
+class _SumWithin(Sum):
+    """Sums to zero within each run of levels. ``sizes`` has the runs' lengths."""
+
+    sizes: tuple[int, ...] = ()
+
+    def code(self, levels: list[Any], full: bool) -> Coding:
+        if full:
+            return super().code(levels, full)
+        matrix = block_diag(*map(_summing_to_zero, self.sizes))
+        return Coding([f"[S.{i}]" for i in range(matrix.shape[1])], matrix=matrix)
+
+
+@dataclass(frozen=True)
+class _SumIndicators(Indicators):
+    """The contrast of ``i()`` with effects that sum to zero, in each factor if it has two."""
+
+    def code(self, levels: list[Any], full: bool) -> Coding:
+        cells = levels if len(self.selections) > 1 else [(level,) for level in levels]
+        matrix = np.ones((len(cells), 1))
+        for own_levels in zip(*cells, strict=True):
+            distinct = list(dict.fromkeys(own_levels))
+            contrasts = _summing_to_zero(len(distinct))[list(map(distinct.index, own_levels))]
+            matrix = (matrix[:, :, None] * contrasts[:, None]).reshape(len(cells), -1)
+        return Coding([f"[S.{i}]" for i in range(matrix.shape[1])], matrix=matrix)
+
+
+def _summing_to_zero(levels: int) -> Array:
+    return np.vstack([np.eye(levels - 1), -np.ones(levels - 1)])
+
+
+def sum_coded(design: Design, part: str | None, has_gaps: bool) -> Design:
+    """Return the design with its main columns, or a part's, coded to sum to zero.
+
+    ``has_gaps`` says whether some combinations of levels may occur in no row.
+    """
+    schema = design.schema
+    formula = schema.formula if part is None else schema.parts[part]
+    terms = formula.terms
+    parents = _parents(schema, terms) if has_gaps else {}
+    variables = dict(schema.variables) | _recoded_indicators(schema, terms)
+    levels = [schema.levels[item] for item in schema.inputs.factors]
+    contrasts = [Sum()] * len(levels)
+    for label, outer in parents.items():
+        design, sizes = _with_cells(design, [*sorted(outer), label])
+        variables[label] = number = len(design.held("").codes) - 1
+        # The cells of another part's factors may lie between.
+        further = number + 1 - len(levels)
+        levels += [np.arange(sum(sizes))] * further
+        contrasts += [_SumWithin(sizes=sizes)] * further
+    # A nested factor's cells already tell its parents' levels.
+    shortened = []
+    for term in terms:
+        implied = {parent for variable in term for parent in parents.get(variable.label, ())}
+        shortened.append(tuple(variable for variable in term if variable.label not in implied))
+    coder = Coder(variables, levels, contrasts)
+    layout = coder.layout(shortened, schema.layout.centres, schema.layout.coarse, formula.spanned)
+    spans = dict(zip(map(term_label, terms), layout.spans.values(), strict=True))
+    layout = replace(layout, spans=spans)
+    return design.with_layout(layout) if part is None else design.with_part(part, layout)
+
+
+def _recoded_indicators(schema: Schema, terms: Sequence[Term]) -> dict[str, Numeric]:
+    """Return each ``i()`` with effects that sum to zero, if the model then stays the same.
+
+    It does if no factor lacks more than one level, and the terms without the factor are present.
+    """
+    keys, recoded = {constituents(schema, term) for term in terms}, {}
+    if schema.formula.absorbed:
+        keys |= {frozenset(), *(constituents(schema, term) for term in schema.formula.absorbed)}
+    for variable in {variable for term in terms for variable in term}:
+        bound = schema.variables[variable.label]
+        if isinstance(bound, int) or bound.factor is None or bound.indicators is None:
+            continue
+        item = schema.inputs.factors[bound.factor]
+        levels, summing = schema.levels[item].tolist(), _SumIndicators(bound.indicators.selections)
+        own, summed = (each.code(levels, full=False) for each in (bound.indicators, summing))
+        margins = {
+            constituents(schema, term) - {grouping}
+            for term in terms
+            if variable in term
+            for grouping in groupings(item.node)
+        }
+        if margins <= keys and len(own.suffixes) >= len(summed.suffixes):
+            recoded[variable.label] = replace(bound, indicators=summing)
+    return recoded
+
+
+def _parents(schema: Schema, terms: Sequence[Term]) -> dict[str, frozenset[str]]:
+    """Return each nested factor, and the factors that it never appears without."""
+    keys = {term_key(term) for term in terms}
+    factors = frozenset(label for label, v in schema.variables.items() if isinstance(v, int))
+    own = {label: [key for key in keys if label in key] for label in sorted(factors)}
+    outers = {label: factors.intersection(*own[label]) - {label} for label in own if own[label]}
+    found = {}
+    for label, outer in outers.items():
+        inner = {label, *(other for other in outers if label in outers[other])}
+        # With a:b:x but no a:x, the contrasts of b within a would not span the term.
+        margins = [margin for key in own[label] for margin in (key - inner, outer | key - factors)]
+        if outer and keys.issuperset(margins):
+            found[label] = outer
+    return found
+
+
+def _with_cells(design: Design, labels: list[str]) -> tuple[Design, tuple[int, ...]]:
+    """Add the codes of some factors' combinations, in runs that share all but the last factor.
+
+    Also return the runs' lengths.
+    """
+    rows, table = design.held("A type 3 test of nested factors"), design.table
+    variables = design.schema.variables
+    columns = [rows.codes[v] for v in map(variables.get, labels) if isinstance(v, int)]
+    cells, codes = np.unique(np.column_stack(columns), axis=0, return_inverse=True)
+    sizes = np.unique(cells[:, :-1], axis=0, return_counts=True)[1]
+    rows = replace(rows, codes=[*rows.codes, codes.ravel()])
+    if isinstance(table, InMemory):
+        table = replace(table, rows=rows, chosen=table.places)
+    return replace(design, table=table), tuple(sizes.tolist())
+
+
+# Analysis of variance and of deviance for the terms of one model.
+
+Columns = dict[str, Array]
+_TYPES = {1: 1, 2: 2, 3: 3, "I": 1, "II": 2, "III": 3}
+# Singular values of the scaled null space below this share of the largest are rounding error.
+_RANK_TOLERANCE = 1e-8
+
+
+class _Row(NamedTuple):
+    """A term to test, its part of the formula, and the terms that neither of its models has."""
+
+    part: str | None
+    label: str
+    left_out: tuple[str, ...]
+
+
+def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
+    """Test each term: after earlier ones (1), after all that do not contain it (2), or last (3)."""
+    choose("ANOVA type", kind, _TYPES)
+    kind = _TYPES[kind]
+    focus = fit.find(Focus)
+    if likelihood_ratio_of(fit):
+        check_smaller_models_have_rows(fit)
+    as_written = fit
+    if kind == 3 and fit.schema.inputs.factors:
+        design = fit.design
+        for part in _parts(fit):
+            design = sum_coded(design, part, has_gaps=bool(_readers(fit, part)[0][0].null))
+        fit = alike(fit.refit(design), fit)
+    rows = [row for part in _parts(fit) for row in _rows(fit, part, kind)]
+    labels = [_prefix(fit, row.part) + row.label for row in rows]
+    # Where each test has its own degrees of freedom, F is more accurate than the likelihood ratio.
+    deviance = None if fit.covariance.degrees else likelihood_ratio_of(fit)
+    if has_sums_of_squares(fit):
+        columns, labels = _sums_of_squares(fit, rows, kind), [*labels, "Residual"]
+    elif deviance:
+        columns = _deviances(fit, deviance, rows, kind)
+    elif kind == 3 and fit.covariance.degrees:
+        columns = _wald_columns(fit, _type_3_tests(as_written, fit, rows))
+    else:
+        columns = _wald_columns(fit, _wald_tests(fit, rows, kind, None))
+    table = pd.DataFrame(np.column_stack(list(columns.values())), labels, list(columns))
+    if deviance is None:
+        table.columns.name = wald_heading(fit)
+    return table if focus is None else table[table.index.isin([*focus.labels, "Residual"])]
+
+
+def term_test(fit: Fit, label: str) -> Wald:
+    """Return Wald's test that the coefficients of one term of the main part are zero."""
+    row = _Row(None, label, ())
+    test = _wald_test(fit, row, 3, None)
+    return test._replace(chi2=np.nan) if _is_separated(fit, row) else test
+
+
+def check_smaller_models_have_rows(fit: Fit) -> None:
+    """Raise if the fit dropped rows that only some of its terms predict perfectly."""
+    if fit.working.main.absorbed and fit.working.main.separation:
+        raise Error(
+            "The separated rows were dropped, and a model without the separating terms would "
+            "need them. Remove those rows or terms, or test with a robust covariance."
+        )
+
+
+def has_sums_of_squares(fit: Fit) -> bool:
+    """Return whether the fit minimised a sum of squares."""
+    deviance = fit.find(Deviance)
+    return deviance is not None and deviance.is_quadratic
+
+
+def likelihood_ratio_of(fit: Fit) -> Deviance | None:
+    """Return the fit's deviance, if its differences are valid tests."""
+    return fit.find(Deviance) if _is_classical(fit) else None
+
+
+def dispersion_of(fit: Fit) -> float | None:
+    """Return what divides a difference of deviances; None for -2ℓ, whose tests are always χ²."""
+    return None if fit.statistic("deviance") is None else fit.scale
+
+
+def wald_heading(fit: Fit) -> str:
+    """Return the words in the corner of a table of Wald tests."""
+    return "Wald" if _is_classical(fit) else f"Wald ({fit.covariance.name})"
+
+
+def _is_classical(fit: Fit) -> bool:
+    return fit.covariance.is_own and fit.covariance.name == "nonrobust"
+
+
+# The terms
+
+
+def _parts(fit: Fit) -> list[str | None]:
+    """Return the parts of the formula that have coefficients. None is the main one."""
+    return list(dict.fromkeys(p.part for p in fit.working.predictors if not p.is_constant))
+
+
+def _readers(fit: Fit, part: str | None) -> list[tuple[LinearPredictor, slice]]:
+    """Return the linear predictors that have a part's terms, and where their coefficients are."""
+    pairs = zip(fit.working.predictors, fit.working.spans, strict=True)
+    return [(p, span) for p, span in pairs if p.part == part and not p.is_constant]
+
+
+def _prefix(fit: Fit, part: str | None) -> str:
+    """Return what marks a part's terms: if possible, what marks its coefficients."""
+    if part is None:
+        return ""
+    predictor = _readers(fit, part)[0][0]
+    for column in predictor.basis.layout.names[:1]:
+        for name in fit.names:
+            if predictor.name and name.startswith(predictor.name) and name.endswith(column):
+                return str(name.removesuffix(column))
+    return f"{part}:"
+
+
+def _rows(fit: Fit, part: str | None, kind: int) -> list[_Row]:
+    formula = fit.schema.formula if part is None else fit.schema.parts[part]
+    keys = {term_label(term): constituents(fit.schema, term) for term in formula.terms}
+    labels, rows = list(keys), []
+    tests_intercept = kind == 3 and has_sums_of_squares(fit) and not fit.working.main.absorbed
+    for position, label in enumerate(labels):
+        if kind == 1:
+            left_out = labels[position + 1 :]
+        elif kind == 2:
+            left_out = [other for other in labels if keys[label] < keys[other]]
+        else:
+            left_out = []
+        if keys[label] or tests_intercept:
+            rows.append(_Row(part, label, tuple(left_out)))
+    return rows
+
+
+# Wald tests
+
+
+def _without(fit: Fit, part: str | None, labels: tuple[str, ...]) -> tuple[Array, Array]:
+    """Return the restrictions that remove some of a part's terms, and their targets."""
+    rows, targets = [], []
+    for predictor, span in _readers(fit, part):
+        own_rows, own_targets = _removing(predictor, labels)
+        whole_rows = np.zeros((len(own_rows), len(fit.working.coef)))
+        whole_rows[:, span] = own_rows
+        rows.append(whole_rows)
+        targets.append(own_targets)
+    return np.vstack(rows), np.concatenate(targets)
+
+
+def _removing(predictor: LinearPredictor, labels: tuple[str, ...]) -> tuple[Array, Array]:
+    """Return `_without` for one predictor.
+
+    Aliased columns may stand in for some of the removed ones, which then restrict nothing.
+    """
+    basis = predictor.basis
+    columns = [i for label in labels for i in basis.layout.spans[label]]
+    rows = predictor.gradients[columns]
+    targets = np.where(np.array(columns) == 0, -basis.shift.response, 0.0)
+    if predictor.null and (spare := predictor.null.raw()[columns]).any():
+        spare = spare[:, spare.any(axis=0)]
+        sizes = np.abs(spare).max(axis=1, keepdims=True)
+        is_tied = sizes[:, 0] > 0
+        scaled = spare[is_tied] / sizes[is_tied]
+        mix = null_space((scaled / np.abs(scaled).max(axis=0)).T, _RANK_TOLERANCE).T
+        mix /= sizes[is_tied].T
+        rows = np.vstack([rows[~is_tied], mix @ rows[is_tied]])
+        targets = np.concatenate([targets[~is_tied], mix @ targets[is_tied]])
+    return rows, targets
+
+
+def _wald_tests(fit: Fit, rows: list[_Row], kind: int, cov: Array | None) -> list[Wald]:
+    """Return each term's test, under the fit's covariance unless ``cov`` replaces it."""
+    is_plain = cov is not None or (fit.covariance.is_own and not fit.covariance.degrees)
+    if kind == 1 and is_plain and len(fit.working.predictors) == 1:
+        tests = _in_sequence(fit, rows, fit.covariance.matrix if cov is None else cov)
+    else:
+        tests = [_wald_test(fit, row, kind, cov) for row in rows]
+    fit.explain(tests)
+    pairs = zip(tests, rows, strict=True)
+    return [test._replace(chi2=np.nan) if _is_separated(fit, row) else test for test, row in pairs]
+
+
+def _type_3_tests(as_written: Fit, recoded: Fit, rows: list[_Row]) -> list[Wald]:
+    """Return Wald's tests, in which a term that no other contains has its test of type 2.
+
+    That hypothesis is the same in every coding, but Satterthwaite's degrees of freedom are not.
+    """
+    of_type_2 = {row for part in _parts(as_written) for row in _rows(as_written, part, 2)}
+    fits = [as_written if row in of_type_2 else recoded for row in rows]
+    return [_wald_tests(fit, [row], 3, None)[0] for fit, row in zip(fits, rows, strict=True)]
+
+
+def _wald_test(fit: Fit, row: _Row, kind: int, cov: Array | None) -> Wald:
+    part, label, left_out = row
+    given = _without(fit, part, left_out)[0] if left_out else None
+    rows, targets = _without(fit, part, (label, *left_out))
+    own = fit.find(TermHypotheses)
+    if own and (left_out or kind == 1):
+        term = _without(fit, part, (label,))[0]
+        others = term[:0] if given is None else given
+        # A term that is aliased with those left out has no restrictions of its own to adjust.
+        if len(term) and len(term) + len(others) == len(rows):
+            return fit.wald(own.restrictions(fit, term, others), cov=cov)
+    return fit.wald(rows, targets, given, cov)
+
+
+def _is_separated(fit: Fit, row: _Row) -> bool:
+    for predictor, span in _readers(fit, row.part):
+        if predictor.separation:
+            params = predictor.params(fit.working.coef[span])
+            if not np.isfinite(params[predictor.basis.layout.spans[row.label]]).all():
+                return True
+    return False
+
+
+def _in_sequence(fit: Fit, rows: list[_Row], cov: Array) -> list[Wald]:
+    """Return type 1 tests in one sweep from the end: working columns are in the terms' order."""
+    effects = standardised(fit.working.coef[::-1], cov[::-1, ::-1])[::-1] if len(cov) else cov
+    kept, spans, tests = fit.design.basis.kept, fit.design.layout.spans, []
+    for row in rows:
+        own = effects[(kept >= spans[row.label].start) & (kept < spans[row.label].stop)]
+        tests.append(Wald(float(own @ own) if len(own) else np.nan, len(own), fit.covariance.df))
+    return tests
+
+
+# The tables
+
+
+def _ranks(tests: list[Wald]) -> Array:
+    return np.array([test.rank for test in tests], dtype=float)
+
+
+def _test_columns(tests: list[Wald], use_f: bool) -> Columns:
+    chi2, ranks = np.array([test.chi2 for test in tests], dtype=float), _ranks(tests)
+    p_values = np.array([test.p_value(use_f) for test in tests], dtype=float)
+    if not use_f:
+        return {"chi2": chi2, "PR(>Chisq)": p_values}
+    return {"F": chi2 / np.where(ranks > 0, ranks, np.nan), "PR(>F)": p_values}
+
+
+def _wald_columns(fit: Fit, tests: list[Wald]) -> Columns:
+    if not (fit.covariance.use_t or any(test.needs_f for test in tests)):
+        return {"df": _ranks(tests), **_test_columns(tests, use_f=False)}
+    tests = [test.as_f(fit.covariance.use_t) for test in tests]
+    df_denom = np.array([test.df for test in tests], dtype=float)
+    return {"df": _ranks(tests), **_test_columns(tests, use_f=True), "df_denom": df_denom}
+
+
+def _sums_of_squares(fit: Fit, rows: list[_Row], kind: int) -> Columns:
+    """Return the terms' rows and, last, the residual's, which has the df that the tests use."""
+    # At unit dispersion, a Wald statistic is the rise in the sum of squares.
+    rises = _wald_tests(fit, rows, kind, fit.working.bread)
+    if likelihood_ratio_of(fit):
+        tests = [rise._replace(chi2=rise.chi2 / (fit.scale or np.nan)) for rise in rises]
+    else:
+        tests = _wald_tests(fit, rows, kind, None)
+    squares = np.array([rise.chi2 if rise.rank else 0.0 for rise in rises])
+    ssr = fit.require(Deviance, "sums of squares").of(fit)
+    of_terms = _test_columns(tests, use_f=True)
+    has_own_df = bool(fit.covariance.degrees) or any(test.needs_f for test in tests)
+    if has_own_df:
+        of_terms["df_denom"] = np.array([test.df for test in tests], dtype=float)
+    of_terms["partial_eta_sq"] = squares / np.where(squares + ssr > 0, squares + ssr, np.nan)
+    columns = {name: np.append(values, np.nan) for name, values in of_terms.items()}
+
+    sums, df = np.append(squares, ssr), np.append(_ranks(rises), fit.df_resid)
+    mean_squares = sums / np.where(df > 0, df, np.nan)
+    if not has_own_df:
+        df[-1] = fit.covariance.df
+    if kind == 1:
+        return {"df": df, "sum_sq": sums, "mean_sq": mean_squares, **columns}
+    return {"sum_sq": sums, "df": df, **columns}
+
+
+def _deviances(fit: Fit, deviance: Deviance, rows: list[_Row], kind: int) -> Columns:
+    @cache
+    def without(part: str | None, labels: frozenset[str]) -> tuple[float, float]:
+        """Return the deviance and the residual degrees of freedom of a smaller model."""
+        if not labels:
+            return deviance.of(fit), fit.df_resid
+        layout = fit.design.layout if part is None else fit.design.parts[part]
+        smaller = layout.only(set(layout.spans) - labels)
+        if part is None:
+            return deviance.on_columns(fit, fit.design.with_layout(smaller))
+        return deviance.on_columns(fit, fit.design.with_part(part, smaller))
+
+    with_term = [without(row.part, frozenset(row.left_out)) for row in rows]
+    without_term = [without(row.part, frozenset([row.label, *row.left_out])) for row in rows]
+    left, df = np.reshape(with_term, (-1, 2)).T
+    worse, worse_df = np.reshape(without_term, (-1, 2)).T
+    gain = np.where(worse_df > df, np.maximum(worse - left, 0), 0)
+    columns = {"df": worse_df - df, "deviance": gain}
+    if kind == 1:
+        columns |= {"df_resid": df, "resid_deviance": left}
+    scale = dispersion_of(fit)
+    chi2 = gain if scale is None else gain / (scale or np.nan)
+    pairs = zip(chi2, worse_df - df, strict=True)
+    tests = [Wald(value, round(rank), fit.covariance.df) for value, rank in pairs]
+    return columns | _test_columns(tests, fit.covariance.use_t and scale is not None)

@@ -1,0 +1,356 @@
+"""What the models for counts share: checks of the response, the zero model, and predictions.
+
+In each of them the positive counts have the probabilities of a Poisson or negative binomial
+distribution f, with mean μ and dispersion α, times a factor c. The zeros get what is left. So
+
+    E y = c μ,    E y² = c μ (1 + μ + αμ),    P(y > 0) = c (1 - f(0)).
+
+The first linear predictor is log μ. A zero model has the second, and log α is the last.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from regformula import limits
+from regformula.core.capabilities import Capability, Cautions, Comparable, Conventions, Residuals
+from regformula.core.estimate import Estimate
+from regformula.core.fit import Fit
+from regformula.core.losses import HeldOutDeviance
+from regformula.core.maximum import Maximum
+from regformula.core.predictor import Predictor
+from regformula.core.working import Working
+from regformula.data.values import Array
+from regformula.design.block import Block, Stack, times
+from regformula.design.design import Design
+from regformula.design.request import Needs
+from regformula.errors import DataError, choose
+from regformula.formula.terms import Formula, in_order
+from regformula.inference.diagnostics.assumptions import (
+    Diagnostics,
+    Test,
+    dispersion_sums,
+    overdispersion_warnings,
+    pearson_test,
+)
+from regformula.models.counts.distributions import dispersion, log_probability
+from regformula.numerics.glm.families import POISSON
+from regformula.numerics.likelihood import Derivatives, Equation, RowLikelihood
+from regformula.numerics.links import LINKS
+from regformula.records import record
+from regformula.report.layout import MAXIMUM_LIKELIHOOD
+
+ZERO = "zero"
+# The dispersion never starts below this, since its logarithm climbs back only slowly.
+_LEAST_START = 0.1
+# At this size a linear predictor acts as an infinite one, but makes no NaN.
+_FAR = 800.0
+# With a log mean below this, a truncated count is 1 for certain, and f(0) could round to 1.
+LEAST_LOG_MEAN = -400.0
+# The variance of such a count is rounding error below this.
+_LEAST_VARIANCE = 1e-12
+
+
+class Counts(NamedTuple):
+    """The weighted means of y and y², the share of zeros, and the largest count."""
+
+    mean: float
+    square: float
+    zeros: float
+    largest: float
+
+    @classmethod
+    def of(cls, design: Design, must_be_whole: bool) -> Counts:
+        """Return those of a design's response, or raise if it is not counts."""
+
+        def sums(block: Block) -> tuple[Array, list[float], list[float]]:
+            y = block.response
+            totals = [block.total(values) for values in (np.ones(block.size), y, y * y, y == 0)]
+            return np.array(totals), [y.min(), y.max()], y[y != np.floor(y)][:1].tolist()
+
+        (weight, total, squares, zeros), ends, fractions = design.reduce(sums)
+        response = design.schema.response
+        if min(ends) < 0:
+            raise DataError(
+                f"The response {response} ranges from {min(ends):g} to {max(ends):g}, but counts "
+                "must be 0 or more."
+            )
+        if fractions and must_be_whole:
+            raise DataError(
+                f"The response {response} must be whole counts, but it holds {fractions[0]:g}. "
+                "For a rate, give the count as the response and its base as exposure=."
+            )
+        if not max(ends):
+            raise DataError(f"The response {response} is 0 in every row, so no estimate exists.")
+        return cls(total / weight, squares / weight, zeros / weight, max(ends))
+
+    @property
+    def log_alpha(self) -> float:
+        """The dispersion by the method of moments, as if the mean did not vary."""
+        return float(np.log(max((self.square - self.mean) / self.mean**2 - 1, _LEAST_START)))
+
+    @property
+    def positive(self) -> Counts:
+        """The same for the counts above zero."""
+        share = 1 - self.zeros
+        return Counts(self.mean / share, self.square / share, 0.0, self.largest)
+
+
+@dataclass(frozen=True)
+class CountRows(RowLikelihood):
+    """A distribution of counts, built on the Poisson or, with α, the negative binomial."""
+
+    has_alpha: bool
+
+    @abstractmethod
+    def derivatives(self, y: Array, eta: Array) -> Derivatives:
+        """Return the log-likelihood with its derivatives."""
+
+    @abstractmethod
+    def log_mean(self, eta: Array) -> Array:
+        """Return log E y."""
+
+    @abstractmethod
+    def log_positive(self, eta: Array) -> Array:
+        """Return log P(y > 0)."""
+
+    def loglik(self, y: Array, eta: Array) -> Array:
+        """Return log P(y)."""
+        return self.derivatives(y, eta).loglik
+
+    def count_terms(self, y: Array, eta: Array) -> Derivatives:
+        """Return log f(y), with its derivatives in log μ and log α alone."""
+        return log_probability(y, eta[0], eta[-1] if self.has_alpha else None)
+
+    def log_untruncated(self, eta: Array) -> Array:
+        """Return log(1 - f(0)), the share of f that truncation at zero keeps."""
+        mean = np.exp(np.maximum(eta[0], LEAST_LOG_MEAN))
+        if self.has_alpha:
+            alpha = dispersion(eta[-1])
+            return np.asarray(np.log(-np.expm1(-np.log1p(alpha * mean) / alpha)))
+        return np.asarray(np.log(-np.expm1(-mean)))
+
+    def is_never_positive(self, eta: Array) -> Array:
+        """Return in which rows the zero model is certain of a zero."""
+        return np.zeros(eta.shape[1], dtype=bool)
+
+    def log_positive_mean(self, eta: Array) -> Array:
+        """Return log E(y | y > 0), which is log μ - log(1 - f(0))."""
+        return np.asarray(np.maximum(eta[0], LEAST_LOG_MEAN) - self.log_untruncated(eta))
+
+    @property
+    def alpha_equations(self) -> list[Equation]:
+        """The dispersion, if there is one."""
+        return [Equation.positive("alpha")] if self.has_alpha else []
+
+
+def log_sum(first: Array | float, second: Array) -> Array:
+    """Return log(exp(first) + exp(second)), several times faster than NumPy's logaddexp."""
+    return np.asarray(np.maximum(first, second) + np.log1p(np.exp(-np.abs(first - second))))
+
+
+def has_alpha(family: str) -> bool:
+    """Return whether a family, as a user names it, is the negative binomial."""
+    choose("family", family, ["poisson", "negative_binomial"])
+    return family == "negative_binomial"
+
+
+def with_zero_model(formula: Formula) -> Needs:
+    """Take the zero model from after the bar. As in pscl, it is otherwise the whole right side."""
+    if formula.bars and not formula.bars[0].left:
+        main, zero = replace(formula, bars=formula.bars[1:]), formula.bars[0]
+    else:
+        main, zero = formula, Formula(None, formula.terms, formula.offsets)
+    zero = replace(zero, terms=in_order(zero.terms))
+    return Needs(main, "counts", parts={ZERO: zero}, predicts_with=[ZERO])
+
+
+def count_estimate(
+    maximum: Maximum, rows: CountRows, counts: Counts, name: str, **fields: Any
+) -> Estimate:
+    """Return the estimate of a model for counts. ``fields`` are arguments of `Estimate`."""
+    working = maximum.working
+    names = [
+        f"{p.name}_{column}" if p.part else p.name or column
+        for p in working.predictors
+        for column in p.basis.layout.names
+    ]
+    statistics: dict[str, object] = {"method": "MLE", **fields.pop("statistics", {})}
+    if rows.has_alpha:
+        statistics["alpha"] = float(np.exp(working.params[-1]))
+    predictors: dict[str, Predictor] = {
+        "mean": Mean(rows),
+        "var": Variance(rows),
+        "prob-zero": ProbabilityOfZero(rows),
+        "mean-nonzero": PositiveMean(rows),
+    }
+    if counts.largest <= limits.COLUMNS:
+        predictors["prob"] = Probability(rows, range(int(counts.largest) + 1))
+    residuals = Residuals({"pearson": _pearson, "whitened": _pearson})
+    # With α or without, since the Poisson is the negative binomial at α = 0.
+    shared = [
+        MAXIMUM_LIKELIHOOD,
+        residuals,
+        Comparable(type(rows)),
+        HeldOutDeviance(POISSON, LINKS["log"]),
+        Conventions(likelihood_of="probabilities"),
+    ]
+    return maximum.estimate(
+        name=name,
+        names=names,
+        link="log",
+        statistics=statistics,
+        predictors=predictors | fields.pop("predictors", {}),
+        capabilities=[*fields.pop("capabilities", ()), *shared],
+        **fields,
+    )
+
+
+def dispersion_checks(rows: CountRows, function: str) -> list[Capability]:
+    """Return the test and the warning of overdispersion, for the zero model ``function``."""
+    return [CountDiagnostics(rows), Cautions(partial(_overdispersion, rows, function))]
+
+
+def _overdispersion(rows: CountRows, function: str, fit: Fit) -> list[str]:
+    if rows.has_alpha or not fit.covariance.is_own:
+        return []
+    sums = fit.design.reduce(lambda block: dispersion_sums(*_positive_counts(rows, fit, block)))
+    remedy = f'Use {function}(..., family="negative_binomial"), or fit(cov_type="HC0").'
+    return overdispersion_warnings(sums, fit.df_resid / fit.design.nobs, remedy)
+
+
+def _positive_counts(rows: CountRows, fit: Fit, block: Block) -> tuple[Array, Array, Array]:
+    """Return the residuals, variances and repeats of the counts above zero, given that they are.
+
+    These follow the truncated f whatever the zero model, so excess zeros cannot hide their spread.
+    """
+    is_positive, stack = block.response > 0, fit.stack(block)
+    eta = np.clip(fit.working.where_stopped(stack)[:, is_positive], -_FAR, _FAR)
+    alpha = dispersion(eta[-1]) if rows.has_alpha else 0.0
+    mean = np.exp(rows.log_positive_mean(eta))
+    variance = np.maximum(mean * (1 + (1 + alpha) * np.exp(eta[0]) - mean), _LEAST_VARIANCE)
+    ones = np.ones(block.size)
+    repeats = times(block.rows.frequencies, ones)[is_positive]
+    precision = times(block.rows.weights, ones)[is_positive] / repeats
+    return (block.response[is_positive] - mean) * np.sqrt(precision), variance, repeats
+
+
+@dataclass(frozen=True)
+class CountDiagnostics(Diagnostics):
+    """Pearson's test of the spread of the counts above zero."""
+
+    rows: CountRows
+
+    def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
+        """Return the test."""
+
+        def sums(block: Block) -> tuple[float, float]:
+            residuals, variances, repeats = _positive_counts(self.rows, fit, block)
+            return float(repeats @ (residuals**2 / variances)), float(repeats.sum())
+
+        chi2, size = fit.design.reduce(sums)
+        test = pearson_test(chi2, size - fit.working.main.rank - self.rows.has_alpha)
+        question = "Is Pearson chi2 / df of the positive counts above 1?"
+        return {"Overdispersion": test._replace(description=question)}
+
+
+def _pearson(fit: Fit) -> Array:
+    mean, variance = fit.predictor("mean"), fit.predictor("var")
+
+    def of_block(block: Block) -> Array:
+        rows, stack = block.rows, fit.stack(block)
+        eta = variance.at_limits(fit.working.linear(stack), fit.working, stack)
+        weights = 1.0 if rows.weights is None else rows.weights
+        weights = weights if rows.frequencies is None else weights / rows.frequencies
+        errors = (block.response - mean.values(eta)[0]) * np.sqrt(weights)
+        deviations = np.sqrt(variance.values(eta)[0])
+        # A separated row has no variance, and no residual either.
+        return np.asarray(errors / np.where(deviations == 0, 1, deviations))
+
+    return fit.design.collect(of_block)
+
+
+@dataclass(frozen=True)
+class _OfCounts(Predictor):
+    rows: CountRows
+
+    link = LINKS["log"]
+
+    def at_limits(self, eta: Array, working: Working, stack: Stack) -> Array:
+        """Return the linear predictors, with finite values that stand for the infinite ones."""
+        if working.main.null:
+            # A hurdle's counts are fitted to the positive rows, and may say nothing of the others.
+            eta[0, working.main.null.departures(stack.blocks[0]).any(axis=0)] = np.nan
+        elif not working.is_separated:
+            return eta
+        # The mean of f does not matter in a row that is a zero for certain.
+        eta[0, self.rows.is_never_positive(eta)] = -np.inf
+        if self.rows.has_alpha and working.params[-1] == np.inf:
+            # A truncated count becomes logarithmic, and depends only on αμ. The search ended far
+            # enough out for both to be at their limits, but knows their product.
+            far = working.where_stopped(stack)
+            eta[0], eta[-1] = np.where(eta[0] == -np.inf, far[0], eta[0]), far[-1]
+        return np.clip(eta, -_FAR, _FAR)
+
+
+@record("counts.mean")
+class Mean(_OfCounts):
+    """E y."""
+
+    def index(self, eta: Array) -> Array:
+        """Return its logarithm."""
+        return self.rows.log_mean(eta)[None]
+
+
+@record("counts.positive-mean")
+class PositiveMean(_OfCounts):
+    """E(y | y > 0)."""
+
+    def index(self, eta: Array) -> Array:
+        """Return its logarithm."""
+        return self.rows.log_positive_mean(eta)[None]
+
+
+@record("counts.variance")
+class Variance(_OfCounts):
+    """Var y = E y (1 + μ + αμ - E y)."""
+
+    def index(self, eta: Array) -> Array:
+        """Return its logarithm."""
+        alpha = dispersion(eta[-1]) if self.rows.has_alpha else 0.0
+        log_mean, mean = self.rows.log_mean(eta), np.exp(eta[:1])
+        return np.asarray(log_mean + np.log1p(mean - np.exp(log_mean) + alpha * mean))
+
+
+@record("counts.zero")
+class ProbabilityOfZero(_OfCounts):
+    """P(y = 0)."""
+
+    link = LINKS["logit"]
+
+    def index(self, eta: Array) -> Array:
+        """Return its logit."""
+        log_zero = self.rows.loglik(np.zeros(eta.shape[1]), eta)
+        return np.asarray(log_zero - self.rows.log_positive(eta))[None]
+
+
+@record("counts.probability")
+@dataclass(frozen=True)
+class Probability(_OfCounts):
+    """P(y = k), for each k up to the largest count that was fitted."""
+
+    outcomes: range
+
+    link = LINKS["logit"]
+
+    def index(self, eta: Array) -> Array:
+        """Return their logits."""
+        counts = self.outcomes[1:]
+        logs = np.array([self.rows.loglik(np.full(eta.shape[1], float(k)), eta) for k in counts])
+        logits = logs - np.log(np.maximum(-np.expm1(logs), np.finfo(float).tiny))
+        return np.vstack([ProbabilityOfZero(self.rows).index(eta), logits])

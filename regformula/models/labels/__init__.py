@@ -1,0 +1,1 @@
+"""Models for a response of labels, ordered or not."""

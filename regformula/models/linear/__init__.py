@@ -1,0 +1,1 @@
+"""The linear model: plain, partitioned and polynomial."""

@@ -1,0 +1,239 @@
+"""Satterthwaite's degrees of freedom, as lmerTest computes them.
+
+The estimated variance v = c'Cc of a combination c'β is treated as a multiple of a χ² variable,
+whose degrees of freedom are 2v²/Var(v). The delta method gives Var(v) from the derivatives of C in
+the variance parameters, and those parameters' covariance, which is twice the inverse Hessian of the
+criterion. In parameters that are uncorrelated and have unit variance, with derivatives Dₖ of C,
+
+    df = 2 (c'Cc)² / Σₖ (c'Dₖc)².
+
+References
+----------
+Kuznetsova, Brockhoff and Christensen (2017). lmerTest package: tests in linear mixed effects
+models. Journal of Statistical Software 82(13).
+Fai and Cornelius (1996). Approximate F-tests of multiple degree of freedom hypotheses in
+generalized least squares analyses of unbalanced split-plot experiments. Journal of Statistical
+Computation and Simulation 54, 363-378.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import special
+from scipy.linalg import solve_triangular
+
+from regformula.core.capabilities import DegreesOfFreedom, TermHypotheses
+from regformula.core.fit import Fit
+from regformula.core.working import Working
+from regformula.data.values import Array, quotient
+from regformula.models.mixed.laplace import LaplacePoint
+from regformula.models.mixed.linear import LinearPoint
+from regformula.models.mixed.optimiser import curved_directions, neighbour
+from regformula.models.mixed.parameters import Spread
+from regformula.models.mixed.structure import sandwiched
+from regformula.models.mixed.system import System, total_inner
+from regformula.numerics.linear_algebra import quadratic_forms
+from regformula.records import record, row_free
+
+# The name of the statistic that holds the Dₖ, so that they are computed when first needed.
+SLOPES = "cov_params_slopes"
+row_free(SLOPES)
+# The least relative step of a central difference, whose error is about the square of this.
+_STEP = 1e-4
+# Within this relative error of a whole number, df are the exact ones of a balanced design.
+_WHOLE = 1e-6
+
+
+def covariance_slopes(point: LinearPoint) -> Array:
+    """Return the Dₖ at the optimum, along the first axis."""
+    criterion, units = point.criterion, point.parameters.units
+    curvatures = np.abs(point.information + point.bend).diagonal()
+    # A parameter's natural size is its scale or, if that is near zero, its standard error.
+    natural = np.maximum(point.parameters.sizes, 1 / np.maximum(np.sqrt(curvatures), 1 / units))
+    sizes = natural * max(_STEP, np.cbrt(point.system.rounding))
+    hessian, slopes = [], []
+    for size, step in zip(sizes, np.diag(sizes), strict=True):
+        above, gradient_above = neighbour(criterion, point, step)
+        below, gradient_below = neighbour(criterion, point, -step)
+        hessian.append((gradient_above - gradient_below) / (2 * size))
+        slopes.append((_covariance(above) - _covariance(below)) / (2 * size))
+    root = curved_directions((np.array(hessian) + np.array(hessian).T) / 2, units)
+    of_spreads = np.sqrt(2) * np.tensordot(root.T, np.array(slopes), 1)
+    # σ² follows the other parameters in the above. Given them, its relative variance is 2/ν.
+    of_scale = np.sqrt(2 / criterion.df) * _covariance(point)
+    return np.concatenate([of_spreads, of_scale[None]])
+
+
+def _covariance(point: LinearPoint) -> Array:
+    return np.asarray(point.scale * point.root @ point.root.T)
+
+
+@record("degrees.satterthwaite")
+@dataclass(frozen=True)
+class Satterthwaite(DegreesOfFreedom):
+    """The degrees of freedom of a linear mixed model's tests."""
+
+    def each(self, fit: Fit, gradients: Array) -> Array:
+        """Return those of t, for the combinations c in the rows of ``gradients``."""
+        variances = quadratic_forms(fit.scale * fit.working.bread, gradients)
+        squares = np.zeros(len(gradients))
+        for slope in fit.statistic(SLOPES):
+            squares += quotient(quadratic_forms(slope, gradients), variances, np.nan) ** 2
+        df = 2 / squares
+        return np.where(np.abs(df - np.round(df)) < _WHOLE * df, np.round(df), df)
+
+    def joint(self, fit: Fit, gradients: Array) -> float:
+        """Return those that give F the mean of the average of its uncorrelated t²."""
+        _, axes = np.linalg.eigh(gradients @ fit.working.bread @ gradients.T)
+        df = self.each(fit, axes.T @ gradients)
+        if np.ptp(df) <= _WHOLE * df[0]:
+            return float(df[0])
+        if df.min() <= 2:
+            # F then has no mean, and lmerTest takes the limit.
+            return 2.0
+        mean = np.sum(df / (df - 2))
+        return float(2 * mean / np.sum(2 / (df - 2)))
+
+
+@dataclass(frozen=True)
+class EstimableFunctions(TermHypotheses):
+    """The hypotheses of types 1 and 2 as in lmerTest and SAS: those of least squares.
+
+    They are the same whatever the variances turn out to be, since they come from X'X alone.
+    """
+
+    def restrictions(self, fit: Fit, term: Array, left_out: Array) -> Array:
+        """Return the term's rows in the Doolittle factor of X'X, with ``left_out`` ordered last."""
+        rows = fit.design.held("A mixed model")
+        gram = fit.design.with_rows(replace(rows, weights=rows.frequencies)).gram()
+        gradients = np.vstack([term, left_out])
+        # Each coefficient less its regression on the later ones, under least squares' covariance.
+        roots = gradients @ np.linalg.inv(np.linalg.cholesky(gram)).T
+        triangle = np.linalg.qr(roots[::-1].T).R.T[::-1, ::-1]
+        return np.asarray(solve_triangular(triangle / triangle.diagonal(), gradients)[: len(term)])
+
+
+# The degrees of freedom of a mixed GLM's tests, where few groups determine a variance.
+#
+# Wald's z takes the variances as known, and their ML estimates are too small. With G equal groups
+# and k columns that are constant within them, the exact interval for normal rows is t with G − k
+# degrees of freedom, on a variance that is G/(G − k) times the ML one.
+#
+# For any design, take the linear mixed model that approximates the fit, with C = (X'V⁻¹X)⁻¹,
+# B = Z'V⁻¹X and M = Z'V⁻¹Z − BCB'. For the entries θ of a term's Σ, with E = ∂Σ/∂θ,
+#
+#     D = CB'EBC            is the derivative of C,
+#     I = tr(E M E M)/2     the REML information, and
+#     s = tr(CB'EB)/2       the REML score at the ML estimate.
+#
+# D and I give Satterthwaite's degrees of freedom, and the step I⁻¹s gives what C falls short by.
+# Estimates and standard errors stay those of ML: a test has the degrees of freedom for which t
+# gives the 95% interval that allows for both. Each term is taken by itself, with only the diagonal
+# blocks of Z'V⁻¹Z.
+#
+# References
+# ----------
+# Harville (1977). Maximum likelihood approaches to variance component estimation and to related
+# problems. Journal of the American Statistical Association 72, 320-338.
+
+# A term with this many more levels than there are fixed effects has its variance known well enough.
+_MANY_LEVELS = 50
+# If no coefficient has fewer degrees of freedom, z's 95% intervals cover about 92% or more.
+_FEW_DF = 10
+# The degrees of freedom of a quantity that the groups hardly bear on, for which t is z.
+_MOST_DF = 1e4
+# The least share of a level's information that its variance is given, so that I − H⁻¹ has digits.
+_LEAST_SHARE = 1e-6
+# Eigenvalues of the information below this share of the largest are those of flat directions.
+_FLAT = 1e-10
+# The quantile of t that is matched.
+_UPPER = 0.975
+
+
+@record(
+    "degrees.few-groups",
+    slopes="float[variances, working, working]",
+    shortfall="float[working, working]",
+)
+@dataclass(frozen=True, eq=False)
+class FewGroups(Satterthwaite):
+    """The degrees of freedom of a mixed GLM with few groups.
+
+    Attributes
+    ----------
+    slopes : ndarray
+        The derivatives of C in parameters that are uncorrelated and have unit variance.
+    shortfall : ndarray
+        What C would gain if the variances were estimated by REML.
+    """
+
+    slopes: Array
+    shortfall: Array
+
+    name = "few-group"
+
+    def each(self, fit: Fit, gradients: Array) -> Array:
+        """Return those of t, for the combinations in the rows of ``gradients``."""
+        return self.under(fit.working.bread, gradients)
+
+    def under(self, covariance: Array, gradients: Array) -> Array:
+        """Return `each`, given the covariance of the working coefficients."""
+        variances = quadratic_forms(covariance, gradients)
+        squares = sum(quadratic_forms(slope, gradients) ** 2 for slope in self.slopes)
+        df = 2 / np.maximum(quotient(squares, variances**2, np.nan), 2 / _MOST_DF)
+        missed = np.maximum(quotient(quadratic_forms(self.shortfall, gradients), variances, 0.0), 0)
+        critical = special.stdtrit(df, _UPPER) * np.sqrt(1 + missed)
+        return np.asarray(special.stdtridf(_UPPER, critical))
+
+
+def few_groups(point: LaplacePoint, root: Array, working: Working) -> FewGroups | None:
+    """Return the degrees of freedom, or None if z will do. ``root`` takes X to working columns."""
+    structure, columns = point.structure, point.rows.columns
+    most = _MANY_LEVELS + len(columns)
+    small = [f for f, term in enumerate(structure.terms) if term.levels.size < most]
+    if not small or not len(columns):
+        return None
+    system, weighted = _off_the_boundary(point), columns * point.at.information()
+    scaled = system.scaled(structure.tdot(weighted))
+    solved = system.factors.solve(scaled)
+    covariance = np.linalg.inv(weighted @ columns.T - total_inner(scaled, solved))
+    sums = system.scores(solved)
+    parts = [_of_term(system, f, sums[f], covariance) for f in small]
+    slopes, shortfall = np.concatenate([part[0] for part in parts]), sum(part[1] for part in parts)
+    degrees = FewGroups(root @ slopes @ root.T, root @ shortfall @ root.T)
+
+    # The first working column is the mean row, on which the groups bear most.
+    gradients = np.vstack([working.gradients[np.isfinite(working.params)], np.eye(1, len(root))])
+    return degrees if (degrees.under(working.bread, gradients) < _FEW_DF).any() else None
+
+
+def _off_the_boundary(point: LaplacePoint) -> System:
+    """Return H with each scale of zero a little above it."""
+    gram, spreads = point.system.gram, []
+    for f, spread in enumerate(point.spreads):
+        least = np.sqrt(_LEAST_SHARE / gram[f, f].diagonal().mean())
+        spreads.append(Spread(spread.axes, np.maximum(spread.scales, least)))
+    return System(point.structure, gram, spreads)
+
+
+def _of_term(system: System, f: int, sums: Array, covariance: Array) -> tuple[Array, Array]:
+    """Return a term's slopes and shortfall. ``sums`` is B, by effect, column of X and level."""
+    width, _, levels = sums.shape
+    whiten = system.spreads[f].inverse_root.T
+    blocks = sandwiched(whiten, np.eye(width)[:, :, None] - system.factors.inverse[f, f], whiten)
+    pulled = covariance @ sums  # CB'
+    m = blocks[..., None] * np.eye(levels) - sums.mT[:, None] @ pulled
+    directions = Spread.of(np.eye(width)).directions
+
+    products = np.tensordot(m, m, ([2, 3], [2, 3]))
+    information = np.einsum("sac,abcd,tbd->st", directions, products, directions, optimize=True) / 2
+    scores = np.tensordot(directions, np.tensordot(sums, pulled, ([1, 2], [1, 2])), 2) / 2
+    derivatives = np.tensordot(directions, pulled[:, None] @ pulled.mT, 2)
+
+    values, vectors = np.linalg.eigh(information)
+    is_curved = values > _FLAT * values[-1]
+    inverse_root = vectors[:, is_curved] / np.sqrt(values[is_curved])
+    slopes = np.tensordot(inverse_root.T, derivatives, 1)
+    return slopes, np.tensordot(scores @ inverse_root, slopes, 1)

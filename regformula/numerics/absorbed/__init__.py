@@ -1,0 +1,1 @@
+"""Absorbed factors: their levels and effects, their projection, and their rank."""

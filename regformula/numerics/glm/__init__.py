@@ -1,0 +1,1 @@
+"""Generalised linear models: the families, their deviance, and the search for its minimum."""
