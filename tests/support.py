@@ -49,3 +49,8 @@ def reference(topic):
 
 # R's fits to samples.small().
 SMALL = reference("small")
+
+
+def repeated(frame, column):
+    """Return each row as many times as a column says."""
+    return frame.loc[frame.index.repeat(frame[column])].reset_index(drop=True)

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
-from support import SMALL, close
+from support import SMALL, close, reference, repeated
 
 import regformula as rf
 
@@ -129,3 +129,19 @@ def test_a_pickle_predicts_in_a_new_process_and_holds_no_unused_column(d, tmp_pa
     code += "print(*r.predict(d))"
     output = subprocess.check_output([sys.executable, "-c", code, tmp_path / "fit"], text=True)
     close(output.split(), res.fittedvalues)
+
+
+DETAILS = reference("details")
+
+
+def test_interval_of_a_weighted_observation():
+    res = rf.wls("mpg ~ wt", rf.datasets.load("datasets::mtcars"), weights="carb").fit()
+    frame = res.get_prediction({"wt": [2, 4]}, weights=[0.5, 4]).summary_frame()
+    close(frame[["obs_ci_lower", "obs_ci_upper"]], DETAILS["observation"])
+
+
+def test_an_observations_interval_does_not_narrow_with_its_frequency(d):
+    res = rf.ols("y ~ x", d, weights="t", freq_weights="w").fit()
+    rows = repeated(d, "w")
+    expected = smf.wls("y ~ x", rows, weights=rows.t).fit().get_prediction().conf_int(obs=True)
+    close(res.get_prediction().conf_int(obs=True), expected[d.w.cumsum() - 1])

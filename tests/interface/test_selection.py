@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
+from scipy import optimize, stats
 from support import close, reference
 
 import regformula as rf
@@ -215,3 +216,12 @@ def test_the_groups_of_a_mixed_model_stay_whole():
     crossed = rf.mixedlm("y ~ (1 | rater) + (1 | school)", data).fit()
     with pytest.warns(rf.RegressionWarning, match="school whole, but not rater"):
         crossed.cross_validate()
+
+
+def test_the_power_of_a_weighted_response_maximises_its_likelihood(d):
+    def deviance(power):
+        fit = sm.WLS(stats.boxcox(d.y, power), sm.add_constant(d.x), d.w).fit()
+        return -2 * (fit.llf + (power - 1) * np.log(d.y).sum())
+
+    expected = optimize.minimize_scalar(deviance, (-1, 1)).x
+    close(rf.wls("y ~ x", d, weights="w").fit().boxcox().lmbda, expected, atol=1e-5)

@@ -325,3 +325,11 @@ def test_the_dispersion_is_the_higher_of_two_peaks():
     theirs = smf.negativebinomial("k ~ x", data).fit([0.5, 1.4, 0.4], method="newton", disp=0)
     res = rf.glm("k ~ x", data, "negative_binomial").fit()
     close([*res.params, res.alpha, res.llf], [*theirs.params, theirs.llf], 1e-7)
+
+
+@pytest.mark.parametrize("weights", [{"var_weights": "w"}, {"freq_weights": "f"}], ids=str)
+def test_weighted_gamma_likelihood_is_statsmodels(panel, weights):
+    family = sm.families.Gamma(sm.families.links.Log())
+    arrays = {key: np.asarray(panel[name]) for key, name in weights.items()}
+    theirs = smf.glm("pos ~ x", panel, family=family, **arrays).fit(tol=1e-13)
+    close(rf.glm("pos ~ x", panel, family, **weights).fit().llf, theirs.llf, 1e-8)

@@ -3,8 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 from scipy import stats
-from support import close
+from statsmodels.stats.multitest import multipletests
+from support import close, reference, repeated
 
 import regformula as rf
 from regformula.inference.effects import contrasts
@@ -55,3 +57,28 @@ def test_dunnett_is_the_multivariate_t(levels, formula):
     ends = np.outer(rows.statistic.abs(), np.ones(levels - 1))
     expected = [1 - joint.cdf(end, lower_limit=-end, maxpts=50_000) for end in ends]
     close(rows.p_value, expected, atol=5e-4)
+
+
+DETAILS = reference("details")
+
+
+def test_bonferroni():
+    res = rf.ols("weight ~ group", rf.datasets.load("datasets::PlantGrowth")).fit()
+    table = res.means("group", pairwise=True, adjust="bonferroni")
+    close([table["p_value"], table["conf_high"] - table["conf_low"]], DETAILS["bonferroni"])
+
+
+def test_holms_p_values_never_fall_as_the_plain_ones_rise():
+    y = np.add.outer([0, 2, 4.1], [0, 1, 2, 3]).ravel()
+    data = pd.DataFrame({"g": np.repeat(list("abc"), 4), "y": y})
+    plain = smf.ols("y ~ 0 + g", data).fit().t_test([[1, -1, 0], [1, 0, -1], [0, 1, -1]]).pvalue
+    table = rf.ols("y ~ g", data).fit().means("g", pairwise=True, adjust="holm")
+    close(table.p_value, multipletests(plain, method="holm")[1])
+
+
+def test_an_empty_cell_is_not_among_tukeys_means(d):
+    cells = repeated(d, "w").query("g == 'a' or g == 'b' and h == 'u'")
+    with pytest.warns(rf.RegressionWarning):
+        table = rf.ols("y ~ g * h", cells).fit().means(["g", "h"], pairwise=True)
+    expected = stats.tukey_hsd(*(cell.y for _, cell in cells.groupby(["g", "h"]))).pvalue
+    close(np.sort(table.p_value.dropna()), np.sort(expected[np.triu_indices(3, 1)]), 1e-6)

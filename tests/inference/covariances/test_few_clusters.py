@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import statsmodels.formula.api as smf
 from samples import fatalities
+from scipy import stats
 from support import close, reference
 
 import regformula as rf
@@ -128,3 +129,17 @@ def test_wild_draws_are_seeded_and_near_all_of_them(states):
 def test_refusals(d, call, message):
     with pytest.raises(rf.Error, match=message):
         call(d)
+
+
+def test_cr3_is_the_jackknife_on_one_df_fewer_than_clusters(balanced):
+    whole = smf.ols("y ~ x", balanced).fit().params
+    without = [smf.ols("y ~ x", balanced[balanced.id != i]).fit().params for i in range(8)]
+    errors = np.sqrt(((np.array(without) - whole.to_numpy()) ** 2).sum(axis=0))
+    res = rf.ols("y ~ x", balanced).fit(cov_type="CR3", cluster="id")
+    close(res.pvalues, 2 * stats.t.sf(abs(whole / errors), 7))
+
+
+def test_a_wild_p_value_counts_the_sample_among_its_draws(panel):
+    """With an effect that no draw matches it is 1 / (draws + 1) (Phipson and Smyth 2010)."""
+    res = rf.ols("y ~ x", panel).fit(cluster="firm")
+    close(res.wild_test("x = 5", reps=99).pvalue, 1 / 100)

@@ -7,10 +7,11 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
+import support
 from scipy import stats
 from scipy.linalg import null_space
 from statsmodels.stats.anova import anova_lm
-from support import close, reference
+from support import SMALL, close, reference
 
 import regformula as rf
 
@@ -187,3 +188,95 @@ def test_i_contains_a_multiplier_that_is_true_or_false(slopes_by_level):
 def test_step_keeps_what_i_contains(slopes_by_level):
     res = rf.ols("y ~ x + f + i(f, x, ref='a')", slopes_by_level).fit()
     assert res.step().params.index.equals(res.params.index)
+
+
+DETAILS = reference("details")
+
+
+LINEAR = (
+    "body_mass_g ~ species * sex + bill_depth_mm + log(flipper_length_mm) + species:bill_depth_mm"
+)
+
+
+LOGIT = "sex ~ species * bill_depth_mm + island + log(flipper_length_mm)"
+
+
+@pytest.mark.parametrize(
+    "model",
+    [lambda formula, data: rf.glm(formula, data, "negative_binomial"), rf.negativebinomial],
+    ids=["glm", "negativebinomial"],
+)
+def test_likelihood_ratio_of_negative_binomials(model):
+    pupils = rf.datasets.load("MASS::quine")
+    table = rf.anova(*(model(f, pupils).fit() for f in ("Days ~ Sex", "Days ~ Sex + Age")))
+    close(table.loc[1, ["chi2", "Pr(>Chisq)"]], DETAILS["negative_binomial"], 1e-7)
+
+
+def test_three_nested_models_share_the_largest_ones_df(d):
+    """This is R's anova(); statsmodels' anova_lm takes each row's own df for its p-value."""
+    formulas = ["y ~ h", "y ~ h + g", "y ~ h + g + z"]
+    expected = sm.stats.anova_lm(*(smf.ols(formula, d).fit() for formula in formulas))[1:]
+    table = rf.anova(*(rf.ols(formula, d).fit() for formula in formulas))[1:]
+    close(table["Pr(>F)"], stats.f.sf(expected.F, expected.df_diff, expected.df_resid.min()))
+
+
+def test_anova_matches_car(birds):
+    res, r = rf.ols(LINEAR, birds, weights="w").fit(), support.R["linear"]
+    for kind in (1, 2, 3):
+        close(res.anova(kind).drop(columns="partial_eta_sq"), r[f"anova{kind}"], 1e-8)
+    robust = rf.ols(LINEAR, birds, weights="w").fit(cov_type="HC3")
+    close(robust.anova()[["df", "F", "PR(>F)"]], r["anova2_HC3"], 1e-8)
+    small = rf.ols("body_mass_g ~ species + sex", birds, weights="w").fit()
+    close(rf.anova(small, res).iloc[1], r["nested"][1], 1e-8)
+    close(rf.anova(small, robust)["F"][1], r["nested_HC3"])
+    res, r = rf.logit(LOGIT, birds, var_weights="w").fit(), support.R["logit"]
+    close(res.anova(1).drop(columns="chi2"), r["anova1"][1:], 1e-7)
+    for kind in (2, 3):
+        close(res.anova(kind)[["chi2", "df", "PR(>Chisq)"]], r[f"anova{kind}"], 1e-7)
+
+
+def test_anova_pitfalls(d):
+    close(rf.ols("y ~ x + g", d).fit().anova(1)["sum_sq"][:2], SMALL["type 1 of y ~ x + g"])
+    close(
+        rf.ols("y ~ g * h", d).fit().anova(3)["sum_sq"][1:4],
+        SMALL["type 3 of y ~ g * h"],
+    )
+    with pytest.warns(rf.RegressionWarning):
+        table = rf.ols("y ~ g * h", d.drop(5)).fit().anova(2)
+    close(table[["sum_sq", "df"]][:3].T, [SMALL["type 2 of y ~ g * h without row 6"], [2, 1, 1]])
+
+
+def test_nested_models(d, panel):
+    d.loc[[10, 11], "w"] = np.nan
+    with pytest.raises(rf.DataError, match="12 for.*10 for"):
+        rf.anova(rf.ols("y ~ x", d).fit(), rf.ols("y ~ x + w", d).fit())
+    close(
+        rf.anova(*(rf.ols(f, d[:10]).fit() for f in ("y ~ x", "y ~ x + w")))["Pr(>F)"][1],
+        SMALL["p of adding w in the first ten rows"],
+    )
+    for other in (
+        rf.ols("y ~ z + g", d),
+        rf.ols("k ~ x + z", d),
+        rf.wls("y ~ x + z", d, weights="t"),
+        rf.glm("y ~ x + z", d, "gamma"),
+        rf.ols("y ~ x + z + offset(t)", d),
+    ):
+        with pytest.raises(rf.Error, match="not nested"):
+            rf.anova(rf.ols("y ~ x", d).fit(), other.fit())
+    formulas = ["y ~ x", "y ~ bs(x, df=4)", "y ~ bs(x, df=4) + g"]
+    ours, theirs = ([api.ols(f, panel).fit() for f in formulas[::2]] for api in (rf, smf))
+    pd.testing.assert_frame_equal(rf.anova(*ours), sm.stats.anova_lm(*theirs), rtol=1e-8)
+    small, big = (smf.logit(f, panel).fit(disp=0) for f in ("b ~ x", "b ~ x + g"))
+    close(
+        rf.anova(*(rf.logit(f, panel).fit() for f in ("b ~ x", "b ~ x + g")))["chi2"][1],
+        2 * (big.llf - small.llf),
+    )
+
+
+def test_a_robust_comparison_with_an_offset(d):
+    small, big = (rf.ols(f, d).fit(cov_type="HC1") for f in ("y ~ z + offset(x)", "y ~ z + x"))
+    close(
+        rf.anova(small, big)["F"][1],
+        smf.ols("y ~ z + x", d).fit(cov_type="HC1").f_test("(x = 1)").fvalue,
+    )
+    close(big.f_test("(x = 1), (z = 0)").fvalue, big.f_test("x = 1, z").fvalue)

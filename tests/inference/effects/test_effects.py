@@ -1,19 +1,17 @@
 """Slopes and means, against marginaleffects and emmeans (reference/effects.R) and statsmodels."""
 
-import json
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from scipy.special import expit
-from support import close
+from support import SMALL, close, reference
 
 import regformula as rf
 
-R = json.loads((Path(__file__).parents[1] / "reference" / "effects.json").read_text())
+R = reference("effects")
 CHANGES = R["changes"]
 QUIET = pytest.mark.filterwarnings("ignore::regformula.errors.RegressionWarning")
 EFFECT = ["estimate", "std_error"]
@@ -315,3 +313,81 @@ def test_cox_factor_by_strata_has_contrasts(data):
 def test_odds_ratios_leave_thresholds_as_they_are(data):
     res = rf.ordinal("k ~ x + tr", data).fit()
     close(res.odds_ratios().estimate, [*np.exp(res.params[:2]), *res.params[2:]])
+
+
+def column(table, i):
+    return np.array(table, dtype=float)[:, i]
+
+
+def test_means_of_a_shifted_root_are_squared_and_shifted_back(d):
+    roots = np.sqrt(d.k + 1).groupby(d.g).mean()
+    close(rf.ols("sqrt(k + 1) ~ g", d).fit().means("g").estimate, roots**2 - 1)
+
+
+def test_weighted_slopes_match_marginaleffects(case):
+    res, r = case[0].fit(), case[1]
+    tables = {
+        "slope": res.slopes("bill_depth_mm"),
+        "slope_by": res.slopes("bill_depth_mm", by="species"),
+        "contrast": res.slopes("species"),
+    }
+    # marginaleffects takes both derivatives numerically.
+    for name, table in tables.items():
+        close(table["estimate"], r[name]["estimate"], 1e-7)
+        close(table["std_error"], r[name]["std_error"], 1e-5)
+
+
+def test_slopes_through_transforms(d, panel):
+    close(
+        rf.logit("b ~ z + I(z**2)", d).fit().slopes("z")["estimate"], [SMALL["average slope of z"]]
+    )
+    panel["tiny"] = panel.w**20 * 1e-6
+    res = rf.ols("y ~ log(tiny) + pmax(f - 2.5, 0) + I(f > 2):x + offset(2 * w)", panel).fit()
+    b = res.params
+    close(res.slopes(["tiny", "w"])["estimate"], [(b["log(tiny)"] / panel.tiny).mean(), 2])
+    res = rf.ols("y ~ ns(x, 4) * g + poly(w, 3)", panel).fit()
+    for name in ("x", "w"):
+        high, low = (res.predict(panel.assign(**{name: panel[name] + h})) for h in (1e-5, -1e-5))
+        close(res.slopes(name)["estimate"], [(high - low).mean() / 2e-5], 1e-7)
+
+
+def test_margeff_of_the_panel_matches_statsmodels(panel):
+    for at in ("overall", "mean"):
+        ours, theirs = (
+            api.probit("b ~ x + z", panel).fit(disp=0, tol=1e-13).get_margeff(at=at)
+            for api in (rf, smf)
+        )
+        close([ours.margeff, ours.margeff_se], [theirs.margeff, theirs.margeff_se], 1e-7)
+    assert "dy/dx" in str(ours.summary())
+
+
+def test_weighted_means_match_emmeans(case):
+    res, r = case[0].fit(), case[1]
+    close(
+        res.means("species")[["estimate", "std_error", "conf_low", "conf_high"]],
+        np.array(r["means"], float)[:, [0, 1, 3, 4]],
+        1e-7,
+    )
+    pairs, tukey = res.means("species", pairwise=True), r["tukey"]
+    close(pairs[["estimate", "std_error"]].T, [column(tukey, 0), column(tukey, 1)], 1e-7)
+    # R's qtukey is good to about four digits.
+    close(pairs["conf_high"] - pairs["estimate"], column(tukey, 4) - column(tukey, 0), 1e-4)
+    close(pairs["p_value"], column(tukey, 6), 1e-6, 1e-9)
+    close(res.means("species", pairwise=True, adjust="holm")["p_value"], r["holm"], 1e-5)
+
+
+def test_slopes_at_zero_beside_large_values(d):
+    d["v"] = np.where(d.b, 0, d.y * 1e6)
+    for term, derivative in (("log(v + 1)", 1 / (1 + d.v)), ("asinh(v)", (1 + d.v**2) ** -0.5)):
+        res = rf.ols(f"y ~ {term}", d).fit()
+        close(res.slopes()["estimate"], [res.params.iloc[1] * derivative.mean()], 1e-8)
+
+
+def test_steps_and_separated_levels_leave_other_effects_alone(d, panel):
+    res = rf.ols("y ~ x + I(w > 1)", d).fit()
+    close(res.slopes(), res.tidy()[1:])
+    panel.loc[panel.g == "c", "b"] = 0
+    with pytest.warns(rf.RegressionWarning, match="Separation"):
+        res = rf.logit("b ~ g + C(f)", panel).fit()
+    assert list(res.slopes()["std_error"].isna()) == [False, True, False, False]
+    close(res.means("f", pairwise=True)["std_error"][:2], res.bse[3:])
