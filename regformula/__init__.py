@@ -22,6 +22,7 @@ from regformula.core.predictor import Predictor
 from regformula.core.working import LinearPredictor, Working
 from regformula.design.design import Design
 from regformula.design.request import Needs
+from regformula.design.smooths import Penalty
 from regformula.errors import (
     ConvergenceError,
     DataError,
@@ -41,6 +42,8 @@ _MODULE_OF = {
     "survreg": "models.censored",
     "tobit": "models.censored",
     "coxph": "models.cox.estimator",
+    "gam": "models.gam",
+    "penalize": "models.gam",
     "glm": "models.glm.estimator",
     "logit": "models.glm.estimator",
     "poisson": "models.glm.estimator",
@@ -73,6 +76,7 @@ if TYPE_CHECKING:
     from regformula.models.counts.negative_binomial import negativebinomial
     from regformula.models.counts.zeros import hurdle, zeroinfl
     from regformula.models.cox.estimator import coxph
+    from regformula.models.gam import gam, penalize
     from regformula.models.glm.estimator import glm, logit, poisson, probit
     from regformula.models.iv.estimator import iv
     from regformula.models.labels.multinomial import mnlogit
@@ -119,6 +123,7 @@ __all__ = [
     "Model",
     "Needs",
     "NewObservations",
+    "Penalty",
     "Predictor",
     "Profile",
     "RegressionWarning",
@@ -135,6 +140,7 @@ __all__ = [
     "coxph",
     "datasets",
     "design_matrix",
+    "gam",
     "glm",
     "hurdle",
     "iv",
@@ -149,6 +155,7 @@ __all__ = [
     "ols",
     "ordinal",
     "partitioned",
+    "penalize",
     "poisson",
     "polynomial",
     "probit",

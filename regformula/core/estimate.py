@@ -173,8 +173,8 @@ class Estimator(Protocol):
     """Anything that turns a design into an estimate.
 
     An optional attribute ``supports`` names what else it handles: any of "weights",
-    "freq_weights", "offset" and "absorbed", and covariance types of its own, such as "HC3", which
-    then reach ``fit`` as ``cov_type=``. What it does not name is refused.
+    "freq_weights", "offset", "absorbed" and "penalties", and covariance types of its own, such as
+    "HC3", which then reach ``fit`` as ``cov_type=``. What it does not name is refused.
     """
 
     def fit(self, design: Design) -> Estimate:

@@ -23,6 +23,15 @@ from regformula.design.layout import Group, Layout, typical
 from regformula.design.request import Request
 from regformula.design.rows import InMemory, NoRows, Rows, Streamed, Table
 from regformula.design.schema import Schema, learn_schema
+from regformula.design.smooths import (
+    Penalty,
+    is_smooth,
+    penalties_of,
+    restored,
+    smooth_variables,
+    with_smooths,
+    without_smooths,
+)
 from regformula.errors import DataError, Error, choose, needs_rows
 from regformula.expressions.nodes import Apply, Kind, walk
 from regformula.expressions.scope import Resolver, Scope
@@ -177,14 +186,26 @@ class Design:
         """Learn a schema from the data, and return the design that it gives."""
         if isinstance(source, Frame):
             check_unchanged(source.shared)
+        formula, has_smooths = request.formula, bool(smooth_variables(request.formula))
+        if has_smooths:
+            request = without_smooths(request)
         binding = bind(request, source, scope)
         if request.weights or request.sampling_weights:
             request, binding = settle_weights(request, binding)
         source, schema = binding.whole, learn_schema(binding)
         table: Table
         head = None
+        if has_smooths and not isinstance(source, Frame):
+            raise DataError(
+                "A smooth term needs all rows at once, but the data is read in chunks. Load it "
+                "into memory, or use ns() with knots= in rf.glm."
+            )
         if isinstance(source, Frame):
-            table = InMemory(*schema.evaluate(binding.head), source.index, binding.chosen)
+            rows, tally = schema.evaluate(binding.head)
+            if has_smooths:
+                resolver, request = Resolver(source, scope), restored(request, formula)
+                schema, rows = with_smooths(formula, schema, rows, binding.head, resolver)
+            table = InMemory(rows, tally, source.index, binding.chosen)
             head = replace(binding.head, memo={})
             source.seal()
         else:
@@ -225,6 +246,11 @@ class Design:
     def names(self) -> list[str]:
         """The names of the columns."""
         return [self.layout.names[i] for i in self.basis.kept.tolist()]
+
+    @property
+    def penalties(self) -> list[Penalty]:
+        """The penalties that the smooth terms supply with their columns."""
+        return penalties_of(self.schema, self.layout)
 
     @property
     def nobs(self) -> float:
@@ -443,6 +469,8 @@ def learned_variables(origin: Origin) -> list[Variable]:
     ]
 
     def learns(variable: Variable) -> bool:
+        if is_smooth(variable):
+            return True
         nodes = walk(resolver.variable(variable.tree))
         return any(isinstance(node, Apply) and node.function.kind != Kind.ROW for node in nodes)
 

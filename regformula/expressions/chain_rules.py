@@ -18,6 +18,7 @@ from regformula.data.source import Chunk
 from regformula.data.values import Array, Factor, as_float, is_missing
 from regformula.expressions.nodes import Apply, Node, evaluate
 from regformula.expressions.operations import TIMES, numbers
+from regformula.expressions.smooths import tensor
 from regformula.expressions.transforms import orthonormal_slopes
 
 # One number for all rows, one for each row, or a matrix.
@@ -192,6 +193,18 @@ def _spline(call: CallOnRows, changes: list[Numbers]) -> Numbers:
     return _chain(call.argument(1).slopes(as_float(call.argument(0))), changes[0])
 
 
+def _thin_plate(call: CallOnRows, changes: list[Numbers]) -> Numbers:
+    points = np.column_stack([as_float(call.argument(i)) for i in range(1, len(changes))])
+    moving = [(axis, change) for axis, change in enumerate(changes[1:]) if np.any(change)]
+    return _total([0.0, *(_chain(call.argument(0).values(points, i), dx) for i, dx in moving)])
+
+
+def _tensor(call: CallOnRows, changes: list[Numbers]) -> Numbers:
+    operands = list(map(call.argument, range(len(changes))))
+    moving = [(i, change) for i, change in enumerate(changes) if np.ndim(change)]
+    return _total([0.0, *(tensor(*operands[:i], dx, *operands[i + 1 :]) for i, dx in moving)])
+
+
 def _orthonormal(call: CallOnRows, changes: list[Numbers]) -> Numbers:
     return _chain(orthonormal_slopes(*map(call.argument, range(3))), changes[0])
 
@@ -265,6 +278,8 @@ RULES: dict[str, _Rule] = {
     "cbind": _stack,
     "column": _column,
     "spline": _spline,
+    "thin_plate": _thin_plate,
+    "tensor": _tensor,
     "orthonormal": _orthonormal,
     "ndtri": _normal_quantile,
 }

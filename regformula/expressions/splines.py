@@ -16,12 +16,15 @@ and ``ns``; Wood, Generalized Additive Models (2017), section 5.3, for ``cr`` an
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
+from scipy import sparse
 
 from regformula import limits
+from regformula.caching import cached
 from regformula.data.values import Array, Value, as_float
 from regformula.errors import DataError, FormulaError
 from regformula.expressions.nodes import Node
@@ -30,6 +33,10 @@ from regformula.expressions.transforms import Sample
 from regformula.records import named
 
 _MOST_KNOTS = 500
+# A basis is evaluated for so many rows at a time, which keeps them in the cache.
+_ROWS = 2**14
+# The size of the table that tells which piece a value falls in.
+_CELLS = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,10 +57,11 @@ class Spline:
         """Return the basis, with a row for each x."""
         if self.beyond != "linear":
             return self.pieces(x)
-        inside = np.clip(x, *self.bounds)
-        result = self.pieces(inside)
-        if (outside := np.abs(x - inside) > 0).any():
-            result[outside] += self.pieces(inside[outside], order=1) * (x - inside)[outside, None]
+        (low, high), result = self.bounds, self.pieces(x)
+        if (outside := (x < low) | (x > high)).any():
+            ends = np.clip(x[outside], low, high)
+            rise = self.pieces(ends, order=1) * (x[outside] - ends)[:, None]
+            result[outside] = self.pieces(ends) + rise
         return result
 
     def slopes(self, x: Array) -> Array:
@@ -65,18 +73,63 @@ class Spline:
 
     def pieces(self, x: Array, order: int = 0) -> Array:
         """Return the piecewise polynomials, or their derivative of some order."""
+        (starts, series), (low, high) = self._taylor_series, self.bounds
+        if self.beyond == "periodic":
+            with np.errstate(invalid="ignore"):
+                x = low + (x - low) % (high - low)
+        if order > self.degree:
+            return np.zeros((len(x), series.shape[-1]))
+        terms = self.degree + 1 - order
+        factorials = np.array([math.factorial(power) for power in range(terms)], dtype=float)
+        table = (series[:, order:] / factorials[:, None]).reshape(-1, series.shape[-1])
+        result = np.empty((len(x), table.shape[1]), order="F")
+        for first in range(0, len(x), _ROWS):
+            some = x[first : first + _ROWS]
+            pieces = _pieces_of(some, starts)
+            powers, places = np.empty((len(some), terms)), np.empty((len(some), terms), np.int32)
+            gaps, powers[:, 0] = some - starts.take(pieces), np.where(np.isnan(some), np.nan, 1)
+            for power in range(terms):
+                places[:, power] = pieces * terms + power
+                if power:
+                    powers[:, power] = powers[:, power - 1] * gaps
+            # Each row picks its own piece's coefficients, which a sparse product does in one sweep.
+            ends = np.arange(0, powers.size + 1, terms, dtype=np.int32)
+            picks = sparse.csr_array(
+                (powers.ravel(), places.ravel(), ends), (len(some), len(table))
+            )
+            result[first : first + _ROWS] = picks @ table
+        return result
+
+    @cached
+    def _taylor_series(self) -> tuple[Array, Array]:
+        """Where each piece starts, and there each derivative of each column."""
         from scipy.interpolate import BSpline  # slow to import
 
-        extrapolate = "periodic" if self.beyond == "periodic" else True
-        pieces = BSpline.construct_fast(
-            self.knots, np.ascontiguousarray(self.coefficients), self.degree, extrapolate
+        knots = np.unique(self.knots[self.degree : len(self.knots) - self.degree])
+        # A series of high degree keeps its digits only over a part of the gap between two knots.
+        parts = np.linspace(0, 1, 1 + self.degree // 4, endpoint=False)
+        starts = np.append(knots[:-1, None] + np.diff(knots)[:, None] * parts, knots[-1])
+        curves = BSpline.construct_fast(
+            self.knots, np.ascontiguousarray(self.coefficients), self.degree
         )
-        return np.asarray(pieces(x, nu=order))
+        return starts, np.stack([curves(starts, nu=i) for i in range(self.degree + 1)], axis=1)
 
     def constrained(self, constraints: Array) -> Spline:
         """Return a basis of the combinations b of these columns for which constraints @ b = 0."""
         rotation = np.linalg.qr(constraints.T, mode="complete")[0]
         return replace(self, coefficients=self.coefficients @ rotation[:, len(constraints) :])
+
+
+def _pieces_of(x: Array, starts: Array) -> Array:
+    """Return the last piece that starts at or below each x, or else the first."""
+    # A table by even cells settles most rows, several times faster than a binary search.
+    cells, span = min(len(x), _CELLS), starts[-1] - starts[0]
+    table = np.searchsorted(starts[1:], starts[0] + span / cells * np.arange(cells), "right")
+    with np.errstate(invalid="ignore"):
+        pieces = table.take(((x - starts[0]) * (cells / span)).astype(np.intp), mode="clip")
+    is_missed = (x < starts.take(pieces)) | (x >= np.append(starts[1:], np.inf).take(pieces))
+    pieces[is_missed] = np.searchsorted(starts[1:], x[is_missed], "right")
+    return np.asarray(pieces)
 
 
 @named("transform.spline")
@@ -187,7 +240,7 @@ def cubic(
             inner = _quantiles_of_distinct(x, count, low, high)
         elif len(inner) != count:
             raise FormulaError(f"df={df} needs {count} knots, but {len(inner)} are given")
-    basis = _cardinal_splines(np.concatenate([[low], inner, [high]]), is_cyclic)
+    basis = cardinal_splines(np.concatenate([[low], inner, [high]]), is_cyclic)
     if isinstance(constraints, str):
         constraints = basis.values(x.whole("Centring a spline")).mean(axis=0)
     if constraints is not None:
@@ -207,7 +260,7 @@ def _quantiles_of_distinct(x: Sample, count: int, low: float, high: float) -> Ar
     return np.asarray(np.interp(ranks, np.arange(len(values)), values))
 
 
-def _cardinal_splines(knots: Array, is_cyclic: bool) -> Spline:
+def cardinal_splines(knots: Array, is_cyclic: bool) -> Spline:
     """Return the cubic splines that are 1 at one knot and 0 at the others."""
     from scipy.interpolate import make_interp_spline  # slow to import
 

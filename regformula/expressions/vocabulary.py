@@ -177,8 +177,9 @@ NAMES: dict[str, Any] = {
 
 # Functions of other packages that are refused by name, with the nearest thing that works.
 UNSUPPORTED = {
+    **dict.fromkeys(["s", "te", "ti"], "It must stand as a term of its own, in rf.gam"),
     **dict.fromkeys(
-        ["s", "te", "ti", "lo", "rcs", "pspline"], "For a smooth term use bs() or ns()"
+        ["t2", "lo", "rcs", "pspline"], "For a curve use ns() or bs(), or s() and te() in rf.gam"
     ),
     **dict.fromkeys(
         ["sw", "sw0", "csw", "csw0", "mvsw"],

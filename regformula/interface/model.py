@@ -107,7 +107,9 @@ class Model:
         if "groups" in keywords and cluster is not None:
             raise Error("Give the clusters once: as cluster=, or as groups in cov_kwds.")
         cluster = keywords.pop("groups", cluster)
-        own_types = set(getattr(self.estimator, "supports", ())) - ROW_OPTIONS - {"absorbed"}
+        own_types = (
+            set(getattr(self.estimator, "supports", ())) - ROW_OPTIONS - {"absorbed", "penalties"}
+        )
         is_clustered = cluster is not None or bool(design.schema.inputs.clusters)
         is_chosen = is_clustered or cov_type is not None
         cov_type = choose_type(cov_type, keywords, is_clustered, own_types)

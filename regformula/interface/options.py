@@ -15,6 +15,7 @@ from regformula.design.design import Design
 from regformula.design.panel import expand_ranges
 from regformula.design.request import Needs, Request, expand, other_columns, unsupported
 from regformula.design.rows import InMemory, Table
+from regformula.design.smooths import smooth_variables
 from regformula.errors import DataError, Error, FormulaError, choose, listing
 from regformula.expressions.scope import Scope
 from regformula.formula.algebra import DOT
@@ -284,6 +285,11 @@ def _check_supported(estimator: object, request: Request) -> None:
         raise Error(
             f"The estimator {name} does not take sampling_weights. For those it needs 'weights' "
             "in its `supports`, and Scores."
+        )
+    if "penalties" not in supports and (smooths := smooth_variables(request.formula)):
+        raise FormulaError(
+            f"{smooths[0].label} is a smooth term, which rf.gam fits. For a curve in this model, "
+            "use a spline such as ns(x, df=4)."
         )
     for option, value in used.items():
         if value and option not in supports:

@@ -13,6 +13,7 @@ import pandas as pd
 from regformula.data.frame import Frame
 from regformula.design.design import Design
 from regformula.design.inputs import Crossing
+from regformula.design.smooths import SMOOTHS
 from regformula.errors import Error, FormulaError
 from regformula.expressions import indicators, transforms, vocabulary
 from regformula.expressions.nodes import Apply, Function, Kind, blaming, walk
@@ -33,7 +34,7 @@ _VOCABULARY: dict[str, Function] = {
     "(indicators)": indicators.INDICATORS,
 }
 # Calls that give a variable its role, and are gone before a formula is evaluated.
-_MARKERS = ("Surv", "strata", "cluster", "l", "f", "d")
+_MARKERS = ("Surv", "strata", "cluster", "l", "f", "d", *SMOOTHS)
 # The start of the tags of the functions that apply what a transform has learned.
 _TRANSFORM = "transform."
 

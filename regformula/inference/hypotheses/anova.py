@@ -33,6 +33,7 @@ from regformula.expressions.indicators import Indicators
 from regformula.expressions.nodes import Apply, Node
 from regformula.formula.terms import Term, term_key, term_label
 from regformula.inference.covariances.choice import alike
+from regformula.inference.smooths import with_smooth_tests
 from regformula.numerics.linear_algebra import standardised
 
 # Which terms contain which: what type 2 tests and stepwise selection must know.
@@ -234,7 +235,9 @@ def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
     """Test each term: after earlier ones (1), after all that do not contain it (2), or last (3)."""
     choose("ANOVA type", kind, _TYPES)
     kind = _TYPES[kind]
-    focus = fit.find(Focus)
+    focus, has_smooths = fit.find(Focus), fit.statistic("smooths") is not None
+    if has_smooths and kind != 2:
+        raise Error("With smooth terms, each term is tested after the others. Use type=2.")
     if likelihood_ratio_of(fit):
         check_smaller_models_have_rows(fit)
     as_written = fit
@@ -256,6 +259,8 @@ def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
     else:
         columns = _wald_columns(fit, _wald_tests(fit, rows, kind, None))
     table = pd.DataFrame(np.column_stack(list(columns.values())), labels, list(columns))
+    if has_smooths:
+        table = with_smooth_tests(fit, table)
     if deviance is None:
         table.columns.name = wald_heading(fit)
     return table if focus is None else table[table.index.isin([*focus.labels, "Residual"])]

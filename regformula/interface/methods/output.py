@@ -101,8 +101,8 @@ class OutputMethods:
         Parameters
         ----------
         kind : str, optional
-            "fit", "effect", "coefficients", "event", "diagnostics", "partial", "survival", or one
-            of the model's own. By default, the most useful for this model.
+            "fit", "effect", "coefficients", "event", "diagnostics", "partial", "survival", "terms",
+            or one of the model's own. By default, the most useful for this model.
         variable : str, optional
             For "fit", "effect" and "event", the column along the horizontal axis.
         by : str, optional
@@ -112,6 +112,7 @@ class OutputMethods:
             For those three, values of any column, as in `means`.
         terms : str or list of str, optional
             For "coefficients", which to draw and in what order, as ``keep=`` in ``compare``.
+            For "terms", which terms or columns get a panel.
         exponentiate : bool, optional
             For "coefficients", whether to draw ratios. By default, under a log or logit link.
         labels : dict, optional

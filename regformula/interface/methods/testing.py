@@ -13,6 +13,7 @@ from regformula.core.fit import Fit
 from regformula.inference import survival
 from regformula.inference.diagnostics import assumptions
 from regformula.inference.hypotheses import anova, wald, wild
+from regformula.inference.smooths import smooths
 
 # Restrictions as text, as a matrix R, or as a pair (R, q).
 Hypothesis: TypeAlias = str | Sequence[str] | ArrayLike | tuple[ArrayLike, ArrayLike]
@@ -87,6 +88,13 @@ class TestingMethods:
             after all others, as under sum coding, with covariates at 0.
         """
         return anova.anova(self._fit, type)
+
+    def smooths(self) -> pd.DataFrame:
+        """Return each smooth term's effective degrees of freedom, and Wood's test that it is zero.
+
+        ``edf`` is 1 for a straight line, and at most ``max_df``. ``ref_df`` belongs to the test.
+        """
+        return smooths(self._fit)
 
     def vif(self) -> pd.DataFrame:
         """Return each term's generalised variance inflation factor, its df, and GVIF^(1/(2 df))."""

@@ -148,7 +148,9 @@ class GLM:
         root, df_resid = optimum.root, design.nobs - optimum.rank
         working = Working.of([predictor], optimum.coef, root @ root.T, root=root)
         if family.has_scale:
-            working = replace(working, scale=_dispersion(distribution, working, design, df_resid))
+            working = replace(
+                working, scale=pearson_dispersion(distribution, working, design, df_resid)
+            )
         values = {
             "deviance": optimum.deviance,
             "iterations": optimum.iterations,
@@ -249,7 +251,7 @@ class GLM:
     ) -> list[Capability]:
         family, is_discrete = distribution.family, self.name != "GLM"
         likelihood_of = "densities" if family.has_scale else "probabilities"
-        conventions = Conventions(event=_event(family, schema), likelihood_of=likelihood_of)
+        conventions = Conventions(event=event_of(family, schema), likelihood_of=likelihood_of)
         if is_discrete:
             headings = ("predicted", "se", "ci_lower", "ci_upper")
             conventions = replace(conventions, fittedvalues="linear", prediction_columns=headings)
@@ -287,9 +289,11 @@ def comparable_as(
     return Comparable((family.name, link.name, family.alpha, family.var_power, firth))
 
 
-def _dispersion(
+def pearson_dispersion(
     distribution: Distribution, working: Working, design: Design, df_resid: float
 ) -> float:
+    """Return Pearson's χ² over the residual df; 0 in a perfect fit, and NaN with no df."""
+
     def sums(block: Block) -> tuple[float, float]:
         at = distribution.at(working, block)
         size = at.over_variance(times(at.weights, at.mean**2))
@@ -301,7 +305,7 @@ def _dispersion(
     return float(chi2 / df_resid) if chi2 > _PERFECT * size else 0.0
 
 
-def _event(family: Family, schema: Schema) -> str | None:
+def event_of(family: Family, schema: Schema) -> str | None:
     """Return which outcome counts as 1, in a binomial model."""
     if schema.event or not family.is_binomial:
         return schema.event

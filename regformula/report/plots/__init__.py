@@ -12,7 +12,7 @@ from regformula.core.fit import Fit
 from regformula.design.rows import InMemory
 from regformula.errors import choose
 from regformula.inference.effects.grid import FittedData
-from regformula.report.plots import canvas, curves, diagnostics, event, forest, survival
+from regformula.report.plots import canvas, curves, diagnostics, event, forest, survival, terms
 from regformula.report.plots.canvas import PlotOptions
 from regformula.report.plots.event import event_terms
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 __all__ = ["PlotOptions", "Plots", "canvas", "plot"]
 
-_KINDS = ("fit", "effect", "coefficients", "event", "diagnostics", "partial", "survival")
+_KINDS = ("fit", "effect", "coefficients", "event", "diagnostics", "partial", "survival", "terms")
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ def plot(fit: Fit, kind: str | None, ax: Axes | None, options: PlotOptions) -> F
         figure = forest.draw_one(fit, ax, options)
     elif kind == "event":
         figure = event.draw(fit, ax, options)
+    elif kind == "terms":
+        figure = terms.draw(fit, ax, options)
     elif kind == "partial":
         figure = diagnostics.draw_added_variable(fit, ax)
     else:
@@ -76,6 +78,8 @@ def _most_useful(fit: Fit) -> str:
         return "event"
     if not isinstance(fit.design.table, InMemory):
         return "coefficients"
+    if fit.statistic("smooths") is not None:
+        return "terms"
     if fit.find(Focus):
         return "partial" if len(fit.names) == 1 else "coefficients"
     if fit.working.main.absorbed or not all(i.node.rowwise for i in fit.schema.inputs.all):

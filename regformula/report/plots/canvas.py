@@ -148,9 +148,9 @@ _KINDS_THAT_TAKE = {
     "by": ("fit", "effect", "survival"),
     "at": ("fit", "effect", "survival"),
     "exog": ("survival",),
-    "terms": ("coefficients",),
+    "terms": ("coefficients", "terms"),
     "exponentiate": ("coefficients",),
-    "labels": ("fit", "effect", "survival", "coefficients", "event"),
+    "labels": ("fit", "effect", "survival", "coefficients", "event", "terms"),
 }
 
 

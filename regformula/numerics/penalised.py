@@ -1,0 +1,374 @@
+"""A GLM with penalties: Newton's method for the coefficients, choosing λ anew at each step.
+
+A pass over the rows gives the quadratic model of the deviance from which `smoothness` chooses λ,
+and with it the step. For a normal response with the identity link that model is exact.
+
+Otherwise the information w of each row changes with its η. So the pass also gives the tilt
+v = Σ hᵢ (∂wᵢ/∂η) xᵢ, where hᵢ is what a unit of wᵢ adds to the criterion. With it, the iteration
+ends at the optimum of Laplace's approximation to REML, or of GCV, as mgcv's ``gam`` does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from regformula.data.values import Array
+from regformula.design.basis import Basis, Shift
+from regformula.design.block import Block, times
+from regformula.design.design import Design
+from regformula.design.smooths import Penalty, smooth_functions
+from regformula.errors import ConvergenceError, DataError, SeparationError, count, listing
+from regformula.numerics.factorization import (
+    NullSpace,
+    factorize,
+    inverse_root,
+    is_well_conditioned,
+)
+from regformula.numerics.glm.families import Family, FamilyRows, negative_binomial
+from regformula.numerics.glm.irls import Response
+from regformula.numerics.links import Link
+from regformula.numerics.smoothness import Penalties, Quadratic, Solution, root_of
+
+# The iteration ends when a step would lower the deviance by less than this, at unit scale.
+_TOLERANCE = 1e-7
+# Once a step gains less than this, λ is near its optimum.
+_NEAR = 1e-2
+# The tilt is left out while a step gains more than this for each coefficient.
+_FAR = 100.0
+# After so many steps, each change of λ is damped, which ends any cycle.
+_UNDAMPED_STEPS = 15
+# The step of the differences in η, and in the logarithms of the scale and of α.
+_DIFFERENCE = 1e-4
+# Cross-products give the deviance accurately if it is at least this share of where it began.
+_CANCELLATION = 1e-5
+# A last step that moves some η so far, while the deviance stays, is on its way to infinity.
+_DRIFT = 0.2
+# The negative binomial's α starts from the first of these, and ends as a Poisson's at the second.
+_FIRST_ALPHA, _LEAST_ALPHA = 0.1, 1e-6
+# A smooth's free functions are computed to this share of their size, at worst.
+_ROUNDING_OF_SMOOTHS = 1e-8
+_HALVINGS = 30
+
+
+@dataclass(frozen=True, eq=False)
+class PenalisedOptimum:
+    """A penalised estimate in the working columns of ``design``.
+
+    Attributes
+    ----------
+    information, penalty : ndarray
+        The expected information G at unit dispersion, and S.
+    root : ndarray
+        The upper triangle U with UU' = (G + S)⁻¹.
+    smoothing : ndarray
+        The λ of each penalty.
+    """
+
+    design: Design
+    family: Family
+    null: NullSpace | None
+    coef: Array
+    deviance: float
+    information: Array
+    penalty: Array
+    root: Array
+    smoothing: Array
+    iterations: int
+
+
+@dataclass(frozen=True, eq=False)
+class PenalisedSearch:
+    """The search for the coefficients and smoothing parameters of one family and link."""
+
+    family: Family
+    link: Link
+    is_reml: bool
+    estimates_alpha: bool
+    maxiter: int
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the deviance is a sum of squares in the coefficients."""
+        return self.family.name == "gaussian" and self.link.name == "identity"
+
+    def run(self, design: Design, given: Sequence[Penalty]) -> PenalisedOptimum:
+        """Return the optimum."""
+        mean = Response.of(design, self.family).mean
+        design, moments, null = _identified(design, given, shifts_response=self.is_linear)
+        penalties = _in_working_columns(design.basis, given)
+        free = len(moments) - 1 - penalties.restrained.shape[1]
+        if design.nobs <= free and given:
+            raise DataError(
+                f"{count(int(design.nobs), 'row')} cannot tell how smooth the terms are, beside "
+                f"{free} coefficients that have no penalty. Use fewer terms."
+            )
+        search = self
+        if self.estimates_alpha:
+            search = replace(self, family=negative_binomial(_FIRST_ALPHA))
+        if self.is_linear:
+            gram, zeros = moments[:-1, :-1], np.zeros(len(moments) - 1)
+            sums = zeros, moments[-1, -1], moments[-1, :-1], gram, gram, zeros
+            first = Quadratic(penalties, self.is_reml, *sums, rows=design.nobs)
+        else:
+            first = search._start(design, penalties, moments[:-1, :-1], mean)
+        search, best, steps = search._iterate(design, first)
+        model = best.model
+        deviance = model.deviance - best.step @ (2 * model.score - model.information @ best.step)
+        return PenalisedOptimum(
+            design,
+            search.family,
+            null,
+            model.coef + best.step,
+            max(float(deviance), 0.0),
+            model.expected,
+            best.penalty,
+            best.expected_root,
+            np.exp(best.rho),
+            steps,
+        )
+
+    def _start(self, design: Design, penalties: Penalties, gram: Array, mean: float) -> Quadratic:
+        """Return the model at the smooth fit that is nearest to a constant mean."""
+        low, high = self.family.support
+        level = self.link.forward(
+            mean if low < mean < high else np.clip(mean, low + 0.1, high - 0.1)
+        )
+        coef = np.zeros(len(gram))
+        if design.layout.has_intercept and not design.schema.inputs.offsets:
+            coef[0] = level
+        else:
+            roots = penalties.scaled(penalties.balance(gram)[1])
+            products = design.reduce(
+                lambda b: b.tdot(
+                    b.weights * (level - (0 if b.rows.offset is None else b.rows.offset))
+                )
+            )
+            coef = np.linalg.solve(gram + roots @ roots.T, products)
+        model = self._expand(design, penalties, coef, None)
+        if model is None:
+            raise ConvergenceError(
+                f"No valid starting values were found for the {self.link.name} link. "
+                "Add an intercept, check the offset, or use another link."
+            )
+        return model
+
+    def _iterate(self, design: Design, model: Quadratic) -> tuple[PenalisedSearch, Solution, int]:
+        search, rho, gain, alpha_step = self, None, np.inf, np.inf if self.estimates_alpha else 0.0
+        first_deviance, is_tilted = (
+            model.deviance,
+            self.is_linear or not len(model.penalties.owners),
+        )
+        for steps in range(1, self.maxiter + 1):
+            # The first, rough models must not decide which local optimum of λ is found.
+            is_near = (gain < _NEAR and abs(alpha_step) < _NEAR) or steps > _UNDAMPED_STEPS
+            best = model.choose(rho if is_near else None)
+            # Far from the optimum only the expected information is sure to be positive.
+            best = best or replace(model, information=model.expected).choose(None)
+            if best and rho is not None and steps > _UNDAMPED_STEPS:
+                best = best.model.at(rho + (best.rho - rho) * _UNDAMPED_STEPS / (2 * steps))
+            if best is None:
+                break
+            unit = model.deviance / design.nobs if self.family.has_scale else 1.0
+            gain, rho = best.decrement / unit if unit else 0.0, best.rho
+            if self.is_linear:
+                if steps > 1 or best.decrement < (1 - _CANCELLATION) * first_deviance:
+                    return search, best, steps
+            elif is_tilted and gain < _TOLERANCE and abs(alpha_step) < _DIFFERENCE:
+                _check_finite(design, best, self.link)
+                return search, best, steps
+            wants_tilt = not self.is_linear and gain < _FAR * len(model.coef)
+            if self.estimates_alpha and wants_tilt:
+                alpha_step = search._alpha_step(design, best)
+                family = negative_binomial(np.exp(alpha_step) * (search.family.alpha or 0))
+                search = replace(search, family=family)
+            moved = search._step(design, best, wants_tilt, is_trusted=gain < _NEAR)
+            if moved is None:
+                break
+            model, is_tilted = moved, wants_tilt
+        raise ConvergenceError(
+            f"The fit did not converge in {count(steps, 'iteration')}. A smooth may predict some "
+            "rows perfectly, or a mean may leave its range. Lower k, or use another link."
+        )
+
+    def _step(
+        self, design: Design, best: Solution, tilts: bool, is_trusted: bool
+    ) -> Quadratic | None:
+        """Return the model after Newton's step, halved until the penalised deviance falls."""
+        model, step = best.model, best.step
+        deviance = model.deviance
+        if self.estimates_alpha:
+            deviance = design.reduce(lambda b: self._at(b, b.dot(model.coef)).deviance.sum())
+        before = deviance + np.sum((model.coef @ best.roots) ** 2)
+        for _ in range(_HALVINGS):
+            moved = self._expand(
+                design, model.penalties, model.coef + step, best if tilts else None
+            )
+            if moved and (
+                is_trusted or moved.deviance + np.sum((moved.coef @ best.roots) ** 2) <= before
+            ):
+                return moved
+            step = step / 2
+        return None
+
+    def _at(self, block: Block, linear: Array) -> FamilyRows:
+        """Return the family in a block, given the columns' part of η."""
+        rows, eta = block.rows, linear + block.basis.shift.response
+        eta = eta if rows.offset is None else eta + rows.offset
+        return FamilyRows(self.family, self.link, block.response, eta, rows.weights)
+
+    def _expand(
+        self, design: Design, penalties: Penalties, coef: Array, last: Solution | None
+    ) -> Quadratic | None:
+        """Return the quadratic model about some coefficients, or None if they are not valid."""
+        is_natural = self.family.is_natural(self.link)
+
+        def sums(block: Block) -> tuple[Any, ...]:
+            with np.errstate(all="ignore"):
+                at = self._at(block, block.dot(coef))
+                is_valid = not self.link.needs_positive or at.eta.min() > 0
+                kinds = [False] if is_natural else [False, True]
+                tilt = np.zeros(len(coef))
+                if last is not None:
+                    tilt = block.tdot(_leverages(block, last) * self._information_slope(at))
+                moments = [block.moments(at.information(observed)) for observed in kinds]
+                return (
+                    at.deviance.sum() if is_valid else np.inf,
+                    block.tdot(at.score),
+                    tilt,
+                    *moments,
+                )
+
+        deviance, score, tilt, *moments = design.reduce(sums)
+        grams = [item.matrix(design.basis.slots)[:-1, :-1] for item in moments]
+        if not np.isfinite(deviance + grams[-1].trace() + tilt.sum()):
+            return None
+        rows = self._rows(design, deviance, last) if self.family.has_scale else None
+        return Quadratic(
+            penalties, self.is_reml, coef, float(deviance), score, grams[-1], grams[0], tilt, rows
+        )
+
+    def _information_slope(self, at: FamilyRows) -> Array:
+        """Return ∂w/∂η, of the observed information for REML and the expected for GCV."""
+        if self.family.is_natural(self.link):
+            return np.asarray(times(at.information(), self.family.variance_slope(at.mean)))
+        step = _DIFFERENCE * (1.0 if self.link.power is None else np.abs(at.eta) + 1e-300)
+        up, down = (
+            FamilyRows(self.family, self.link, at.y, eta, at.weights).information(self.is_reml)
+            for eta in (at.eta + step, at.eta - step)
+        )
+        return np.asarray((up - down) / (2 * step))
+
+    def _rows(self, design: Design, deviance: float, last: Solution | None) -> float:
+        """Return the n of the criterion. For REML that is -2 ∂ℓ(saturated)/∂log φ."""
+        saturated = self.family.saturated
+        if not (self.is_reml and last and deviance > 0) or saturated is None:
+            return design.nobs
+        free = len(last.root) - last.model.penalties.restrained.shape[1]
+        penalised = deviance + np.sum(((last.model.coef + last.step) @ last.roots) ** 2)
+        scale = penalised / ((last.model.rows or design.nobs) - free)
+
+        def fall(block: Block) -> float:
+            repeats = block.rows.frequencies
+            weights = block.weights if repeats is None else block.weights / repeats
+            low, high = (
+                saturated(block.response, weights, None, scale * np.exp(step))
+                for step in (-_DIFFERENCE, _DIFFERENCE)
+            )
+            return float(np.sum(times(repeats, low - high)))
+
+        return float(design.reduce(fall) / _DIFFERENCE)
+
+    def _alpha_step(self, design: Design, best: Solution) -> float:
+        """Return Newton's step for REML in log α, in which α also moves log|H| through w and β."""
+        alpha, model = self.family.alpha or 0.0, best.model
+        through_coef, width = best.root @ (model.tilt @ best.root), np.sqrt(_DIFFERENCE)
+        families = [negative_binomial(alpha * np.exp(step)) for step in (-width, 0, width)]
+
+        def criteria(block: Block) -> Array:
+            linear, leverages = block.dot(model.coef + best.step), _leverages(block, best)
+            pulls, values = block.dot(through_coef), []
+            for family in families:
+                assert family.saturated is not None
+                at = replace(self, family=family)._at(block, linear)
+                terms = at.deviance - 2 * family.saturated(at.y, block.weights, None, 1.0)
+                values.append(np.sum(terms + leverages * at.information(True) + pulls * at.score))
+            return np.array(values)
+
+        below, here, above = design.reduce(criteria)
+        slope, curvature = (above - below) / (2 * width), (above - 2 * here + below) / width**2
+        if slope > 0 and (alpha < _LEAST_ALPHA or slope < _NEAR**2):
+            return 0.0
+        return float(np.clip(-slope / curvature, -1, 1) if curvature > 0 else -np.sign(slope))
+
+
+def _leverages(block: Block, solution: Solution) -> Array:
+    whitened = block.dot(solution.tilt_root)
+    return np.asarray(np.einsum("ij,ij->j", whitened, whitened))
+
+
+def _check_finite(design: Design, best: Solution, link: Link) -> None:
+    """Raise if the deviance has settled only because some rows are predicted perfectly."""
+    if link.power is not None:
+        return
+    if rows := design.reduce(lambda b: int(np.count_nonzero(np.abs(b.dot(best.step)) > _DRIFT))):
+        sizes = np.sqrt(design.with_layout(design.layout).gram().diagonal())
+        moves = np.abs(design.basis.to_raw(best.step)) * sizes
+        names = [design.layout.names[i] for i in np.flatnonzero(moves > 0.01 * moves.max())]
+        raise SeparationError(
+            f"Separation: {count(rows, 'row')} can be predicted perfectly, so there is no finite "
+            f"estimate for {listing(names, quote=False)}. Leave those rows out with subset=, or "
+            'shrink a factor\'s effects with s(g, bs="re").'
+        )
+
+
+def _identified(
+    design: Design, penalties: Sequence[Penalty], shifts_response: bool
+) -> tuple[Design, Array, NullSpace | None]:
+    """Return the design in working columns, its cross-products, and its aliased columns.
+
+    A penalty identifies the columns that it restrains, so only the others can be aliased.
+    """
+    layout = design.layout
+    is_free = np.ones(len(layout.names), dtype=bool)
+    for penalty in penalties:
+        is_free[np.array(penalty.columns)[penalty.matrix.diagonal() > 0]] = False
+    shift = Shift.of(layout, response=shifts_response and is_free[0])
+    # Shifting an atom changes the coefficients of its lower terms, and so would a penalty on them.
+    lower = {
+        i: below
+        for i, below in shift.lower.items()
+        if all(is_free[g.positions].all() for g in below)
+    }
+    design = design.with_basis(Basis.of(replace(shift, lower=lower)))
+    moments, free = design.moments(), np.flatnonzero(is_free)
+    gram = moments[np.ix_(free, free)]
+    norms, floor = np.sqrt(moments.diagonal()[:-1]), np.zeros(len(layout.names))
+    for function in smooth_functions(design.schema, layout):
+        floor[function.columns] = _ROUNDING_OF_SMOOTHS * norms[function.columns]
+    root, noise = inverse_root(gram), design.basis.shift.noise(norms) + floor
+    if (
+        root is not None
+        and is_well_conditioned(gram, root)
+        and (noise[free] @ np.abs(root) < 1).all()
+    ):
+        return design, moments, None
+    factors = factorize(design.with_basis(replace(design.basis, kept=free)), floor)
+    basis = factors.design.basis
+    kept = np.union1d(basis.kept, np.flatnonzero(~is_free))
+    replaced = np.searchsorted(kept, basis.kept[basis.replaced])
+    design = design.with_basis(replace(basis, kept=kept, replaced=replaced))
+    return design, design.moments(), factors.null
+
+
+def _in_working_columns(basis: Basis, penalties: Sequence[Penalty]) -> Penalties:
+    roots = []
+    for penalty in penalties:
+        own = root_of(penalty.matrix)
+        root = np.zeros((len(basis.layout.names), own.shape[1]))
+        root[list(penalty.columns)] = own
+        roots.append(root[basis.kept])
+    return Penalties.of(roots, len(basis.kept))

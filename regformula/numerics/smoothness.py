@@ -1,0 +1,296 @@
+"""Choose smoothing parameters from cross-products alone, by Newton's method in ρ = log λ.
+
+About the present coefficients b, let the deviance be D(β) = D - 2g'(β - b) + (β - b)'G(β - b).
+With S = Σ λⱼSⱼ and H = G + S, the penalised deviance Dₚ = D(β) + β'Sβ is least at
+β = b + H⁻¹(g - Sb). For n rows, M free coefficients and the effective df τ = tr(H⁻¹G),
+
+    REML    Dₚ + log|H| - log|S|₊,    or (n - M) log Dₚ + ... if the scale is estimated;
+    GCV     D + 2τ,                   or n log D - 2n log(n - τ) if it is.
+
+In a GLM, G changes with β. That adds v'(β - b) to log|H| or to τ, for a *tilt* v that the caller
+gives. All derivatives follow from ∂β/∂ρⱼ = -λⱼH⁻¹Sⱼβ and ∂H⁻¹/∂ρⱼ = -λⱼH⁻¹SⱼH⁻¹. See Wood (2011),
+"Fast stable restricted maximum likelihood and marginal likelihood estimation of semiparametric
+generalized linear models".
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from regformula.caching import cached
+from regformula.data.values import Array
+from regformula.errors import Error
+from regformula.numerics.factorization import inverse_root
+
+# An eigenvalue of a penalty below this share of its largest is rounding error.
+_ZERO_EIGENVALUE = 1e-13
+# λ goes so far, on the log scale, beyond where the penalty matches the data in every direction.
+_REACH = 17.0
+# The longest step in any ρ.
+_LONGEST_STEP = 3.0
+# A ρ is settled when the criterion's slope in it is below this.
+_FLAT = 1e-6
+# A curvature is taken to be at least this, so that every step is finite.
+_LEAST_CURVATURE = 1e-8
+# The share of the criterion that rounding may add to it.
+_ROUNDING = 1e-13
+# The share of the deviance that is left by rounding in a perfect fit.
+_LEAST_DEVIANCE = 1e-15
+_MOST_STEPS = 200
+_HALVINGS = 12
+
+
+def root_of(matrix: Array) -> Array:
+    """Return E with orthogonal columns and EE' = ``matrix``, which must be semi-definite."""
+    values, vectors = matrix.diagonal(), np.eye(len(matrix))
+    if np.count_nonzero(matrix) > np.count_nonzero(values):
+        values, vectors = np.linalg.eigh(matrix)
+    if not (values.max() > 0 and values.min() > -1e-8 * values.max()):
+        raise Error("A penalty's matrix must be positive semi-definite, and not all zero.")
+    is_kept = values > _ZERO_EIGENVALUE * values.max()
+    return np.asarray(vectors[:, is_kept] * np.sqrt(values[is_kept]))
+
+
+@dataclass(frozen=True, eq=False)
+class Penalties:
+    """Several penalties Sⱼ = EⱼEⱼ'.
+
+    Attributes
+    ----------
+    roots : ndarray
+        The Eⱼ side by side.
+    owners : ndarray
+        Its entry (j, c) is 1 if column c of ``roots`` belongs to penalty j, and otherwise 0.
+    """
+
+    roots: Array
+    owners: Array
+
+    @classmethod
+    def of(cls, roots: Sequence[Array], width: int) -> Penalties:
+        """Return the penalties with these roots, each with a row for every coefficient."""
+        sizes = np.array([root.shape[1] for root in roots], dtype=int)
+        return cls(np.hstack([np.empty((width, 0)), *roots]), np.eye(len(roots)).repeat(sizes, 1))
+
+    def scaled(self, rho: Array) -> Array:
+        """Return the roots of the λⱼSⱼ."""
+        return np.asarray(self.roots * np.exp(rho @ self.owners / 2))
+
+    @cached
+    def restrained(self) -> Array:
+        """An orthonormal basis of the directions that some penalty restrains."""
+        units = self.roots / np.linalg.norm(self.roots, axis=0)
+        root = root_of(units @ units.T) if units.size else units
+        return np.asarray(root / np.linalg.norm(root, axis=0))
+
+    def log_determinant(self, rho: Array) -> tuple[float, Array, Array | float]:
+        """Return log|S|₊ less a constant, its gradient and its Hessian."""
+        if self.restrained.shape == self.roots.shape:
+            ranks = self.owners.sum(axis=1)
+            return float(ranks @ rho), ranks, 0.0
+        # Factorising the roots keeps the digits that very unequal λ would lose in their sum.
+        orthonormal, triangle = np.linalg.qr(self.scaled(rho).T @ self.restrained)
+        value = 2 * np.log(np.abs(triangle.diagonal())).sum()
+        return float(value), *self.determinant_derivatives(orthonormal @ orthonormal.T)
+
+    def determinant_derivatives(self, inner: Array) -> tuple[Array, Array]:
+        """Return the derivatives of log|A + S|, given E'(A + S)⁻¹E for the scaled roots."""
+        gradient = self.owners @ inner.diagonal()
+        return gradient, np.diag(gradient) - self.by_pair(inner**2)
+
+    def by_pair(self, matrix: Array) -> Array:
+        """Add up the entries of a matrix over the columns of each two penalties."""
+        return np.asarray(self.owners @ matrix @ self.owners.T)
+
+    def balance(self, information: Array) -> tuple[Array, Array, Array]:
+        """Return the least, median and greatest ρ at which a direction is half shrunk."""
+        squares = (self.roots**2).sum(axis=0)
+        along = (self.roots * (information @ self.roots)).sum(axis=0) / squares
+        # The data may say nothing about some directions, as of an empty level.
+        along = np.maximum(
+            along, np.finfo(float).eps * np.abs(information.diagonal()).min() + 1e-300
+        )
+        ends = np.empty((3, len(self.owners)))
+        for j, is_own in enumerate(self.owners > 0):
+            own = np.maximum(along[is_own], 1e-6 * along[is_own].max())
+            logs = np.sort(np.log(own / squares[is_own]))
+            ends[:, j] = logs[[0, len(logs) // 2, -1]]
+        return ends[0], ends[1], ends[2]
+
+
+class Criterion(NamedTuple):
+    """A function of ρ at one place."""
+
+    value: float
+    gradient: Array
+    hessian: Array
+
+    def logarithm(self, times: float) -> Criterion:
+        """Return a multiple of its logarithm."""
+        slope = self.gradient / self.value
+        curvature = self.hessian / self.value - np.outer(slope, slope)
+        return Criterion(times * np.log(self.value), times * slope, times * curvature)
+
+    def plus(self, other: Criterion, times: float = 1.0) -> Criterion:
+        """Return the sum with a multiple of another."""
+        return Criterion(
+            self.value + times * other.value,
+            self.gradient + times * other.gradient,
+            self.hessian + times * other.hessian,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Quadratic:
+    """The b, D, g, G and v above, with the penalties and the criterion to minimise.
+
+    Attributes
+    ----------
+    expected : ndarray
+        The expected information, which τ uses. It is ``information`` with a natural link.
+    rows : float, optional
+        The n of the criterion, if the scale is estimated.
+    """
+
+    penalties: Penalties
+    is_reml: bool
+    coef: Array
+    deviance: float
+    score: Array
+    information: Array
+    expected: Array
+    tilt: Array
+    rows: float | None
+
+    def choose(self, start: Array | None) -> Solution | None:
+        """Return the solution at the best ρ, or None if H is not positive definite."""
+        least, middle, most = self.penalties.balance(self.expected)
+        low, high = least - _REACH, most + _REACH
+        best = self.at(middle if start is None else np.clip(start, low, high))
+        for _ in range(_MOST_STEPS):
+            if best is None or not len(low):
+                break
+            value, gradient, hessian = best.criterion
+            is_free = (np.abs(gradient) > _FLAT) & np.where(
+                gradient > 0, best.rho > low, best.rho < high
+            )
+            if not is_free.any():
+                break
+            curvatures, axes = np.linalg.eigh(hessian[is_free][:, is_free])
+            along_axes = gradient[is_free] @ axes / np.maximum(np.abs(curvatures), _LEAST_CURVATURE)
+            step = np.zeros(len(low))
+            step[is_free] = -axes @ np.clip(along_axes, -_LONGEST_STEP, _LONGEST_STEP)
+            for _ in range(_HALVINGS):
+                trial = self.at(np.clip(best.rho + step, low, high))
+                if trial and trial.criterion.value < value + _ROUNDING * abs(value):
+                    break
+                step /= 2
+            else:
+                break
+            best = trial
+            if best.criterion.value >= value:
+                break
+        return best
+
+    def at(self, rho: Array) -> Solution | None:
+        """Return the solution at some ρ, or None if H is not positive definite."""
+        roots = self.penalties.scaled(rho)
+        penalty = roots @ roots.T
+        root = inverse_root(self.information + penalty)
+        if root is None:
+            return None
+        effects = (self.score - roots @ (self.coef @ roots)) @ root
+        return Solution(self, rho, roots, penalty, root, root @ effects, float(effects @ effects))
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """The least penalised deviance of a `Quadratic` at some ρ.
+
+    Attributes
+    ----------
+    roots, penalty : ndarray
+        The scaled roots E, and S = EE'.
+    root : ndarray
+        The upper triangle U with UU' = H⁻¹.
+    step, decrement
+        β - b, and by how much it lowers the penalised deviance.
+    """
+
+    model: Quadratic
+    rho: Array
+    roots: Array
+    penalty: Array
+    root: Array
+    step: Array
+    decrement: float
+
+    @cached
+    def expected_root(self) -> Array:
+        """`root` under the expected information."""
+        model = self.model
+        if model.expected is model.information:
+            return self.root
+        root = inverse_root(model.expected + self.penalty)
+        return self.root if root is None else root
+
+    @cached
+    def tilt_root(self) -> Array:
+        """The R for which a row's weight adds |R'x|² to log|H| or to τ."""
+        if self.model.is_reml:
+            return self.root
+        return np.asarray(self.expected_root @ (self.expected_root.T @ self.roots))
+
+    @cached
+    def criterion(self) -> Criterion:
+        """REML or GCV, as a deviance."""
+        model, owners = self.model, self.model.penalties.owners
+        whitened = self.root.T @ self.roots
+        inner, shrunk = whitened.T @ whitened, (model.coef + self.step) @ self.roots
+        # Column j of `moves` is E'∂β/∂ρⱼ, and `sizes` has each λⱼβ'Sⱼβ.
+        pulls, sizes = (owners * shrunk).T, owners @ shrunk**2
+        moves = -inner @ pulls
+        deviance = model.deviance - self.step @ (2 * model.score - model.information @ self.step)
+        deviance = max(deviance, _LEAST_DEVIANCE * model.deviance, 1e-300)
+        penalised = Criterion(deviance + sizes.sum(), sizes, np.diag(sizes) + 2 * pulls.T @ moves)
+
+        def linear(value: float, through_inverse: Array) -> Criterion:
+            """Return a'β as a function of ρ, given E'H⁻¹a."""
+            gradient, cross = -through_inverse @ pulls, -(owners * through_inverse) @ moves
+            return Criterion(value, gradient, np.diag(gradient) + cross + cross.T)
+
+        tilt = linear(float(model.tilt @ self.step), model.tilt @ self.root @ whitened)
+        if model.is_reml:
+            return self._reml(penalised, inner).plus(tilt)
+        # At the solution, the deviance's gradient in β is -2Sβ, and its Hessian 2(H - S).
+        plain = linear(deviance, -2 * inner @ shrunk)
+        curvature = plain.hessian - 2 * pulls.T @ moves - 2 * moves.T @ moves
+        plain, used = plain._replace(hessian=curvature), self._effective_df().plus(tilt)
+        if model.rows is None:
+            return plain.plus(used, 2)
+        left = Criterion(model.rows - used.value, -used.gradient, -used.hessian)
+        if not left.value > 0:
+            return plain._replace(value=np.inf)
+        return plain.logarithm(model.rows).plus(left.logarithm(-2 * model.rows))
+
+    def _reml(self, penalised: Criterion, inner: Array) -> Criterion:
+        penalties, rows = self.model.penalties, self.model.rows
+        if rows is not None:
+            penalised = penalised.logarithm(rows - len(self.root) + penalties.restrained.shape[1])
+        log_h = -2 * float(np.log(self.root.diagonal()).sum())
+        criterion = penalised.plus(Criterion(log_h, *penalties.determinant_derivatives(inner)))
+        value, gradient, hessian = penalties.log_determinant(self.rho)
+        return criterion.plus(Criterion(value, gradient, np.asarray(hessian)), -1)
+
+    def _effective_df(self) -> Criterion:
+        """Return τ = p - tr(E'H⁻¹E)."""
+        penalties, whitened = self.model.penalties, self.expected_root.T @ self.roots
+        inner = whitened.T @ whitened
+        square = inner @ inner
+        gradient = penalties.owners @ (square.diagonal() - inner.diagonal())
+        hessian = np.diag(gradient) + 2 * penalties.by_pair(inner * (inner - square))
+        return Criterion(len(self.root) - float(inner.trace()), gradient, hessian)
