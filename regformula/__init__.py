@@ -12,6 +12,7 @@ from regformula.core.capabilities import (
     Exemptions,
     Leverage,
     NewObservations,
+    OwnCovariance,
     Profile,
     Residuals,
     Scores,
@@ -59,6 +60,8 @@ _MODULE_OF = {
     "ordinal": "models.labels.ordinal",
     "partitioned": "models.linear.partitioned",
     "polynomial": "models.linear.polynomial",
+    "lasso": "models.penalized",
+    "ridge": "models.penalized",
     "quantreg": "models.quantile.estimator",
     "rlm": "models.robust",
     "zeroinfl": "models.counts.zeros",
@@ -85,6 +88,7 @@ if TYPE_CHECKING:
     from regformula.models.linear.partitioned import partitioned
     from regformula.models.linear.polynomial import polynomial
     from regformula.models.mixed.estimator import mixedglm, mixedlm
+    from regformula.models.penalized import lasso, ridge
     from regformula.models.quantile.estimator import quantreg
     from regformula.models.robust import rlm
     from regformula.numerics.likelihood import Derivatives, Equation, RowLikelihood
@@ -123,6 +127,7 @@ __all__ = [
     "Model",
     "Needs",
     "NewObservations",
+    "OwnCovariance",
     "Penalty",
     "Predictor",
     "Profile",
@@ -144,6 +149,7 @@ __all__ = [
     "glm",
     "hurdle",
     "iv",
+    "lasso",
     "load",
     "logit",
     "maximize",
@@ -160,6 +166,7 @@ __all__ = [
     "polynomial",
     "probit",
     "quantreg",
+    "ridge",
     "rlm",
     "survreg",
     "tobit",

@@ -27,6 +27,8 @@ from regformula.interface.result import Result, fit_of
 
 # How far two fits may differ, in standard errors. It leaves room for an optimiser's tolerance.
 _TOLERANCE = 1e-3
+# With no covariance, this share of an estimate stands for its standard error.
+_WITHOUT_ERRORS = 1e-2
 # The step of a numeric derivative, in standard errors.
 _STEP = 1e-2
 # The expected information may stand in for the scores' own slope, to within this factor.
@@ -80,7 +82,7 @@ def check_estimator(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RegressionWarning)
         trial = _Trial(estimator, formula, frame.reset_index(drop=True), options)
-        if not (np.isfinite(trial.fit.params) & (trial.fit.bse > 0)).any():
+        if not (np.isfinite(trial.fit.params) & (_precision(trial.fit) > 0)).any():
             raise Error(
                 f"{trial.fit.name} gives no finite estimate with a standard error on this data, "
                 "so nothing can be checked. Correct it, or choose data with some noise."
@@ -133,12 +135,17 @@ class _Trial:
         return f"with weights, {fault}" if fault else ""
 
 
+def _precision(fit: Fit) -> Array:
+    """Return the standard errors or, with no covariance, a small share of each estimate."""
+    return fit.bse if fit.has_covariance else _WITHOUT_ERRORS * np.abs(fit.params)
+
+
 def _difference(first: Result, second: Result, with_errors: bool = True) -> str:
     """Say where two fits differ, or return ""."""
     one, other = fit_of(first), fit_of(second)
     if not one.names.equals(other.names):
         return "the parameters have other names"
-    allowed = _TOLERANCE * np.nan_to_num(one.bse) + _ROUNDING * np.nan_to_num(
+    allowed = _TOLERANCE * np.nan_to_num(_precision(one)) + _ROUNDING * np.nan_to_num(
         abs(one.params), posinf=0
     )
     pairs = {"estimate": (one.params, other.params), "standard error": (one.bse, other.bse)}
@@ -151,6 +158,8 @@ def _difference(first: Result, second: Result, with_errors: bool = True) -> str:
 
 
 def _covariance(trial: _Trial) -> str:
+    if not trial.fit.has_covariance:
+        return ""
     cov = np.asarray(trial.fit.estimate.cov, dtype=float)
     known = cov.diagonal() > 0
     errors = np.sqrt(cov.diagonal()[known])

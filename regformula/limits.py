@@ -6,6 +6,8 @@ TERMS = 5_000
 COLUMNS = 5_000
 # Columns allowed in a design with far fewer rows, where nearly all would be aliased.
 SURPLUS = 500
+# The columns of a penalised fit, which forms no square matrix of them, and the terms of "y ~ .".
+WIDE = 100_000
 # Pairs of terms multiplied while a formula expands, which bounds the time even if most coincide.
 PRODUCTS = 200_000
 # The longest vector that a formula may generate, as in 1:1000 or cut(x, 1000).

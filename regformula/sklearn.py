@@ -30,9 +30,10 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 
 _REGRESSORS = (
     "ols wls partitioned polynomial iv quantreg rlm logit probit poisson glm negativebinomial "
-    "zeroinfl hurdle tobit mixedlm mixedglm"
+    "zeroinfl hurdle tobit mixedlm mixedglm lasso ridge"
 ).split()
-_FOR_TWO_CLASSES = ["logit", "probit"]
+_PENALISED = ["lasso", "ridge"]
+_FOR_TWO_CLASSES = ["logit", "probit", *_PENALISED]
 _FOR_SEVERAL_CLASSES = ["mnlogit", "ordinal"]
 _WEIGHTS = {"weights", "var_weights"}
 _SMOOTHED = (
@@ -90,6 +91,8 @@ class _FormulaEstimator(BaseEstimator):  # type: ignore[misc]
         while response in features:
             response += "_"
         options = self.options or {}
+        if model in _PENALISED and isinstance(self, ClassifierMixin):
+            options = {"family": "binomial", **options}
         if weights and _WEIGHTS & options.keys():
             raise Error("Give the weights once: as sample_weight, or in options.")
         data = features.attach(response, y)
@@ -169,7 +172,7 @@ class FormulaClassifier(ClassifierMixin, _FormulaEstimator):  # type: ignore[mis
 
     Parameters
     ----------
-    model : {"logit", "probit", "mnlogit", "ordinal"}
+    model : {"logit", "probit", "lasso", "ridge", "mnlogit", "ordinal"}
         With more than two classes, "logit" means "mnlogit". "ordinal" takes the order of an
         ordered categorical, and otherwise that of ``classes_``.
 

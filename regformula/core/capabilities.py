@@ -230,7 +230,10 @@ class RefittedBy(Capability):
 
 @dataclass(frozen=True)
 class OwnCovariance(Capability):
-    """What to call the estimate's own covariance, and its tests' degrees of freedom."""
+    """What to call the estimate's own covariance, and its tests' degrees of freedom.
+
+    If the estimate has no covariance, the description is the reason.
+    """
 
     name: str
     description: str

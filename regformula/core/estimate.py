@@ -86,8 +86,9 @@ class Estimate:
     ----------
     params : array_like
         One coefficient for each column of the design; NaN where there is none.
-    cov : array_like
-        Their covariance matrix.
+    cov : array_like or None
+        Their covariance matrix. With None, tables have the estimates alone, and tests are refused.
+        An `OwnCovariance` among the capabilities can say why.
     df_resid : float
         The residual degrees of freedom.
     link : str, default "identity"
@@ -127,7 +128,7 @@ class Estimate:
     """
 
     params: ArrayLike
-    cov: ArrayLike
+    cov: ArrayLike | None
     df_resid: float
     link: Any = "identity"
     use_t: bool = True

@@ -207,6 +207,20 @@ class Fit:
             f"{kind.__name__}. {instead}".rstrip()
         )
 
+    @property
+    def has_covariance(self) -> bool:
+        """Whether the estimate has one. If not, every standard error is NaN."""
+        return self.working.has_covariance
+
+    def lack_of(self, need: str) -> str:
+        """Return the sentence that says why a fit with no covariance lacks something."""
+        return f"This {self.name} fit has no {need}: {self.covariance.description}."
+
+    def require_covariance(self, need: str) -> None:
+        """Raise if there is none. ``need`` says what was asked for, as in "tests"."""
+        if not self.has_covariance:
+            raise Error(self.lack_of(need))
+
     def statistic(self, name: str) -> Any:
         """Return a statistic that the estimate gives or implies, or None if it has none."""
         value = self.estimate.statistics.get(name, DERIVED.get(name))
@@ -256,11 +270,13 @@ class Fit:
     @property
     def gradients(self) -> Array:
         """Their gradients in the working coefficients, one in each row."""
+        self.require_covariance("tests")
         return np.asarray(self.working.gradients[self.shown])
 
     @cached
     def cov_params(self) -> Array:
         """Their covariance."""
+        self.require_covariance("covariance")
         working, covariance = self.working, self.covariance
         cov = working.cov if covariance.is_own else working.covariance_of_params(covariance.matrix)
         if covariance.floor is not None:
@@ -297,11 +313,15 @@ class Fit:
     @cached
     def bse(self) -> Array:
         """Their standard errors."""
+        if not self.has_covariance:
+            return np.full(len(self.params), np.nan)
         return _root(self.cov_params.diagonal())
 
     @cached
     def coefficients(self) -> Quantities:
         """Their tests and intervals."""
+        if not self.has_covariance:
+            return Quantities(self.params, self.bse, np.inf, use_t=False)
         few = np.where(np.isfinite(self.params), self._limited_df_of_params[self.shown], np.inf)
         found = self._quantities(self.params, self.bse, self.gradients, few)
         if positive := self.find(PositiveParameters):
@@ -322,6 +342,8 @@ class Fit:
 
     def infer(self, values: Array, gradients: Array) -> Quantities:
         """Return estimates with errors by the delta method, given a gradient in each row."""
+        if not self.has_covariance:
+            return Quantities(values, np.full(len(values), np.nan), np.inf, use_t=False)
         covariance = self.covariance
         variances, failed = covariance.variances(gradients)
         few = self._limited_df(gradients)
@@ -347,6 +369,7 @@ class Fit:
         With ``given``, the test is of the part that goes beyond ``given @ coef = 0``. ``cov``
         replaces the fit's covariance: the bread, for one, gives a sum of squares.
         """
+        self.require_covariance("tests")
         covariance = self.covariance
         # Measured in standard errors, the coefficients weigh the same whatever their units.
         units = np.sqrt(self.working.bread.diagonal())
@@ -412,8 +435,9 @@ def _find(estimate: Estimate, kind: type[C]) -> C | None:
 
 
 def _checked(estimate: Estimate, width: int, name: str) -> tuple[Array, Array]:
-    params, cov = np.array(estimate.params, dtype=float), np.array(estimate.cov, dtype=float)
-    if params.shape != (width,) or cov.shape != (width, width):
+    params = np.array(estimate.params, dtype=float)
+    cov = np.empty((0, 0)) if estimate.cov is None else np.array(estimate.cov, dtype=float)
+    if params.shape != (width,) or (estimate.cov is not None and cov.shape != (width, width)):
         raise Error(
             f"{name}.fit() returned params of shape {params.shape} and cov of shape "
             f"{cov.shape}, but the design has {width} columns."
@@ -443,6 +467,8 @@ def _as_changed(estimate: Estimate, working: Working, name: str) -> tuple[Estima
 
 def _own_covariance(estimate: Estimate, working: Working) -> Covariance:
     own = _find(estimate, OwnCovariance)
+    if own is None and not working.has_covariance:
+        own = OwnCovariance("none", "its estimator gives no covariance")
     if own is None:
         is_classical = _find(estimate, Scores) or _find(estimate, Deviance)
         words = "classical (nonrobust)" if is_classical else "the estimator's own"

@@ -163,7 +163,8 @@ class Working:
     coef : ndarray
         θ: the predictors' coefficients, joined.
     bread : ndarray
-        The covariance of θ at unit dispersion: for a likelihood, the inverse information.
+        The covariance of θ at unit dispersion: for a likelihood, the inverse information. It is
+        empty if the estimate has no covariance.
     params : ndarray
         The parameters that are reported.
     scale : float
@@ -200,6 +201,11 @@ class Working:
     def reported_as(self, params: Array, jacobian: Array) -> Working:
         """Return the same estimate under other parameters, given their `jacobian`."""
         return replace(self, params=params, jacobian=jacobian)
+
+    @property
+    def has_covariance(self) -> bool:
+        """Whether there is a ``bread``."""
+        return len(self.bread) == len(self.coef)
 
     @property
     def main(self) -> LinearPredictor:
@@ -304,6 +310,8 @@ class Working:
     @cached
     def cov(self) -> Array:
         """The model's own covariance of the parameters."""
+        if not self.has_covariance:
+            return self.bread
         return self.covariance_of_params(self.scale * self.bread)
 
     @cached
@@ -318,5 +326,7 @@ class Working:
         known = np.isfinite(self.params) & np.isfinite(params)
         to_working = np.linalg.pinv(self.gradients[known], rcond=0)
         coef = self.coef + to_working @ (params - self.params)[known]
+        if not len(cov):
+            return replace(self, coef=coef, bread=cov, params=params, root=None)
         bread = to_working @ cov[np.ix_(known, known)] @ to_working.T / (self.scale or 1.0)
         return replace(self, coef=coef, bread=bread, params=params, root=None)

@@ -35,11 +35,11 @@ class TooWide(DataError):
     """The design has more columns than the limit."""
 
 
-def too_wide(label: str, columns: int) -> TooWide:
+def too_wide(label: str, columns: int, most: int = limits.COLUMNS) -> TooWide:
     """Return the error for a design past the limit."""
     return TooWide(
         f"With {label[:200]} the design has at least {min(columns, 10**12):,} columns, and the "
-        f"limit is {limits.COLUMNS:,}. If this is an identifier, leave it out, or absorb it as in "
+        f"limit is {most:,}. If this is an identifier, leave it out, or absorb it as in "
         '"y ~ x | id".'
     )
 
@@ -56,6 +56,8 @@ class Coder:
         The number of rows, if it is known. Far more columns than rows are refused.
     occurring : callable, optional
         Returns which combinations of some indicators occur. If given, only those get columns.
+    most : int
+        The limit on the columns of all terms together.
     """
 
     variables: Bound
@@ -63,6 +65,7 @@ class Coder:
     contrasts: Sequence[Contrast]
     rows: int | None = None
     occurring: Callable[[Codings], Array] | None = None
+    most: int = limits.COLUMNS
 
     def layout(
         self,
@@ -84,7 +87,7 @@ class Coder:
         if self.rows is not None and len(names) > max(2 * self.rows, limits.SURPLUS):
             raise TooWide(
                 f"The design has {len(names):,} columns for {self.rows:,} rows, and the "
-                f"limit is {limits.SURPLUS:,} or twice the rows. Use fewer terms."
+                f"limit is {limits.SURPLUS:,} or twice the rows. Use fewer terms, or rf.lasso."
             )
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
@@ -122,8 +125,8 @@ class _Columns:
             for piece in self._new_pieces(bound):
                 present = {k: v for k, v in bound.items() if isinstance(v, Numeric) or v in piece}
                 self._add_piece(label, *self._with_indicators(present, piece))
-        if len(self.names) > limits.COLUMNS:
-            raise too_wide(label, len(self.names))
+        if len(self.names) > self.coder.most:
+            raise too_wide(label, len(self.names), self.coder.most)
         self.spans[label] = range(start, len(self.names))
 
     def leave_out(self, term: Term) -> None:

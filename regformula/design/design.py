@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from regformula import limits
 from regformula.caching import cached
 from regformula.data.frame import Frame
 from regformula.data.sharing import check_unchanged
@@ -32,7 +33,7 @@ from regformula.design.smooths import (
     with_smooths,
     without_smooths,
 )
-from regformula.errors import DataError, Error, choose, needs_rows
+from regformula.errors import DataError, Error, FormulaError, choose, needs_rows
 from regformula.expressions.nodes import Apply, Kind, walk
 from regformula.expressions.scope import Resolver, Scope
 from regformula.formula.terms import Formula, Variable
@@ -189,10 +190,15 @@ class Design:
         formula, has_smooths = request.formula, bool(smooth_variables(request.formula))
         if has_smooths:
             request = without_smooths(request)
+        if len(request.formula.terms) > limits.TERMS + 1 and not request.may_be_wide:
+            raise FormulaError(
+                f"The formula expands to more than the limit of {limits.TERMS:,} terms. Use "
+                "fewer, or rf.lasso or rf.ridge, which take more."
+            )
         binding = bind(request, source, scope)
         if request.weights or request.sampling_weights:
             request, binding = settle_weights(request, binding)
-        source, schema = binding.whole, learn_schema(binding)
+        source, schema = binding.whole, learn_schema(binding, request.may_be_wide)
         table: Table
         head = None
         if has_smooths and not isinstance(source, Frame):

@@ -63,6 +63,9 @@ class Needs:
         The factors to absorb.
     clusters : tuple of Term
         Clusters that the formula itself names, as ``cluster(id)`` does.
+    may_be_wide : bool
+        Whether to allow up to 100,000 columns, however few the rows. Such an estimator must form
+        no square matrix of them, and so gives no covariance.
 
     Examples
     --------
@@ -82,6 +85,7 @@ class Needs:
     predicts_with: Collection[str] = ()
     absorbed: tuple[Term, ...] = ()
     clusters: tuple[Term, ...] = ()
+    may_be_wide: bool = False
 
     def __post_init__(self) -> None:
         choose("kind of response", self.response, _KINDS)
@@ -153,7 +157,7 @@ class Request:
         What ``weights`` are. Those of ``weights=`` are unsettled until the response has been seen.
     panel : tuple, optional
         The variables that name a row's unit, and its time.
-    response, parts, groups, columns, predicts_with
+    response, parts, groups, columns, predicts_with, may_be_wide
         As in `Needs`, but with all text parsed.
     """
 
@@ -172,6 +176,7 @@ class Request:
     panel: tuple[Term, Variable] | None = None
     sampling_weights: Variable | None = None
     weights_are: Literal["variances", "counts", "unsettled"] = "variances"
+    may_be_wide: bool = False
 
     def weighted_like(self, other: Request) -> Request:
         """Return the request with another's weights."""

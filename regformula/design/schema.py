@@ -238,7 +238,7 @@ class Schema:
         )
 
 
-def learn_schema(binding: Binding) -> Schema:
+def learn_schema(binding: Binding, may_be_wide: bool = False) -> Schema:
     """Find the levels in the fitted rows, and lay out the columns."""
     inputs, head = binding.inputs, binding.head
     seen = _seen_levels(binding)
@@ -257,7 +257,8 @@ def learn_schema(binding: Binding) -> Schema:
         binding.variables,
         [levels[item] for item in inputs.factors],
         [_contrast(seen[item].like, levels[item]) for item in inputs.factors],
-        head.size if binding.source.in_memory else None,
+        head.size if binding.source.in_memory and not may_be_wide else None,
+        most=limits.WIDE if may_be_wide else limits.COLUMNS,
     )
 
     def lay_out(formula: Formula) -> Layout:

@@ -75,10 +75,11 @@ class Sum:
 
     def add(self, terms: Iterable[Term]) -> Sum:
         """Append the terms that are new."""
+        most = limits.WIDE if self.has_dot else limits.TERMS
         for term in terms:
             self.terms.setdefault(term_key(term), term)
-            if len(self.terms) > limits.TERMS:
-                raise _too_many()
+            if len(self.terms) > most:
+                raise _too_many(most)
         self.single = None
         return self
 
@@ -96,9 +97,9 @@ def symbol(text: str) -> formulaic.Token:
     return formulaic.Token(text, kind="context" if text in "()" else "operator")
 
 
-def _too_many() -> FormulaError:
+def _too_many(most: int = limits.TERMS) -> FormulaError:
     return FormulaError(
-        f"The formula expands to more than the limit of {limits.TERMS:,} terms. "
+        f"The formula expands to more than the limit of {most:,} terms. "
         "Lower the power, or list the interactions that you need."
     )
 
@@ -162,6 +163,7 @@ class Expansion:
         intercept = left.intercept if right.intercept is None else right.intercept
         ours, theirs = left.terms.values(), right.terms.values()
         if operator == "+":
+            left.has_dot |= right.has_dot
             total = left.add(theirs)
         elif operator == "*":
             total = Sum().add([*ours, *theirs]).add(self._cross(ours, theirs))

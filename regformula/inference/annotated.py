@@ -51,6 +51,7 @@ class AnnotatedFrame(pd.DataFrame):  # type: ignore[misc]
 
 
 def annotated(
+    fit: Fit,
     table: pd.DataFrame,
     quantities: Quantities,
     settings: Sequence[Mapping[str, Any]],
@@ -60,7 +61,9 @@ def annotated(
 ) -> AnnotatedFrame:
     """Return a table of estimates with each row's setting in front, and a note on its tests."""
     dfs = np.atleast_1d(quantities.df) if quantities.use_t else np.array([np.inf])
-    if not len(dfs) or np.isinf(dfs).all():
+    if not fit.has_covariance:
+        df, tests = np.nan, fit.lack_of("standard errors")
+    elif not len(dfs) or np.isinf(dfs).all():
         df, tests = np.inf, "z tests."
     elif np.allclose(dfs, dfs[0], _SAME_DF, 0):
         df, tests = float(dfs[0]), f"t tests with {dfs[0]:,.10g} df."

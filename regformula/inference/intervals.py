@@ -141,6 +141,7 @@ class Intervals(Capability):
 
 def intervals(fit: Fit, alpha: float, method: str) -> pd.DataFrame:
     """Return the lower and upper ends, in the columns 0 and 1."""
+    fit.require_covariance("intervals")
     own = fit.find(Intervals) or Intervals({})
     choose("method", method, dict.fromkeys(["auto", "wald", "profile", *own.methods]))
     if method in own.methods:

@@ -239,7 +239,7 @@ def _standardising_factors(fit: Fit, parameters: list[Parameter]) -> tuple[Array
         layout = layouts.get(parameter.equation, fit.design.layout)
         if parameter.column in layout.names:
             if layout not in deviations:
-                deviations[layout] = _deviations(fit.design.with_layout(layout))
+                deviations[layout] = deviations_of(fit.design.with_layout(layout))
             factors[i] = deviations[layout][layout.names.index(parameter.column)]
     is_linear = fit.predictor() == ThroughLink() and not fit.schema.censoring
     if not (is_linear and deviations):
@@ -249,7 +249,7 @@ def _standardising_factors(fit: Fit, parameters: list[Parameter]) -> tuple[Array
     return factors / next(iter(deviations.values()))[-1], note
 
 
-def _deviations(design: Design) -> Array:
+def deviations_of(design: Design) -> Array:
     """Return the standard deviation of each column and, last, of the response."""
 
     def values(block: Block) -> Array:

@@ -244,6 +244,7 @@ class Prediction:
         weights: Any,
         which: str = "mean",
     ) -> None:
+        fit.require_covariance("intervals for its predict()")
         if fit.working.main.absorbed:
             raise Error("Intervals need the errors of the absorbed effects. Use predict(), or C().")
         self._fit, self._which, self._predictor = fit, which, fit.predictor(which)

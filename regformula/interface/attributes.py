@@ -76,6 +76,11 @@ class Attributes(Statistics):
     def _labelled(self, values: Array) -> pd.Series:
         return shapes.labelled(self._fit, values)
 
+    def _uncertain(self, name: str, values: Array) -> pd.Series:
+        if not self._fit.has_covariance:
+            raise AttributeError(self._fit.lack_of(name))
+        return self._labelled(values)
+
     @property
     def params(self) -> pd.Series:
         """The coefficients: NaN if aliased, infinite if separated."""
@@ -84,17 +89,17 @@ class Attributes(Statistics):
     @property
     def bse(self) -> pd.Series:
         """Their standard errors."""
-        return self._labelled(self._fit.bse)
+        return self._uncertain("bse", self._fit.bse)
 
     @property
     def tvalues(self) -> pd.Series:
         """Their t or z statistics."""
-        return self._labelled(self._fit.coefficients.statistics)
+        return self._uncertain("tvalues", self._fit.coefficients.statistics)
 
     @property
     def pvalues(self) -> pd.Series:
         """Their two-sided p-values."""
-        return self._labelled(self._fit.coefficients.p_values)
+        return self._uncertain("pvalues", self._fit.coefficients.p_values)
 
     @property
     def cov_type(self) -> str:

@@ -20,7 +20,7 @@ from regformula.core.fit import Fit
 from regformula.core.losses import HeldOutDeviance
 from regformula.data.source import Chunk
 from regformula.data.values import Array
-from regformula.design.design import learned_variables
+from regformula.design.design import Design, learned_variables
 from regformula.design.rows import Rows
 from regformula.errors import DataError, Error, RegressionWarning, count, listing, warn
 from regformula.formula.expressions import Call, Name
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 _NEED = "cross_validate()"
 # The number of folds, unless there are fewer rows, clusters or groups.
-_FOLDS = 10
+FOLDS = 10
 # More repeats than this are not shuffled, but dealt independently, into folds of about equal size.
 _MOST_SHUFFLED = 10_000_000
 # What these learn changes the columns, but beside an intercept not the space that they span.
@@ -75,7 +75,7 @@ def cross_validate(model: Model, fit: Fit, folds: Any, seed: int) -> pd.DataFram
     rows = fit.design.held(_NEED)
     if fit.schema.censoring:
         raise Error("A censored response has no squared error. Compare the models by AIC.")
-    plan, losses = _folds(fit, folds, seed), _losses_of(fit)
+    plan, losses = folds_of(fit.design, folds, seed, fit.find(GroupEffects)), _losses_of(fit)
     size = len(plan.labels)
     if size == len(plan.rows) == rows.size and _has_closed_form(fit):
         hat = plan.left_out * fit.design.collect(partial(leverage, fit), wide=True)[plan.rows]
@@ -117,24 +117,24 @@ def _frequencies(rows: Rows) -> Array:
 # The folds
 
 
-def _folds(fit: Fit, folds: Any, seed: int) -> _Folds:
-    """Return the folds that ``folds=`` asks for."""
-    rows = fit.design.held(_NEED)
+def folds_of(design: Design, folds: Any, seed: int, effects: GroupEffects | None = None) -> _Folds:
+    """Return the folds that ``folds=`` asks for. Clusters, or the groups of effects, stay whole."""
+    rows = design.held(_NEED)
     is_each = isinstance(folds, str) and folds == "loo"
     if not (is_each or folds is None or isinstance(folds, (int, np.integer))):
-        source, table = fit.design.in_memory(_NEED)
+        source, table = design.in_memory(_NEED)
         codes, labels = group_codes(source, "folds", folds, table.places)
         if (codes < 0).any() or len(labels) < 2:
             raise DataError("folds= needs a label in every fitted row, and two labels or more.")
         return _Folds.of_whole_rows(rows, codes, labels, "The folds are as given.")
-    units, unit = _units(fit, rows)
+    units, unit = _units(design, rows, effects)
     # Each repeat is an observation. A table of counts would otherwise lose whole cells.
     deals_repeats = unit == "row" and rows.frequencies is not None
     deals_repeats = deals_repeats and not (_frequencies(rows) % 1).any()
-    size = round(fit.design.nobs) if deals_repeats else int(units.max()) + 1
-    folds = min(_FOLDS, size) if folds is None else folds
+    size = round(design.nobs) if deals_repeats else int(units.max()) + 1
+    folds = min(FOLDS, size) if folds is None else folds
     if is_each or folds == size:
-        index = fit.design.index if unit == "row" else pd.RangeIndex(size)
+        index = design.index if unit == "row" else pd.RangeIndex(size)
         plan = _Folds.of_whole_rows(rows, units, index, f"Each {unit} is left out in turn.")
         return plan._replace(left_out=np.ones(rows.size)) if deals_repeats else plan
     if not 2 <= folds <= size:
@@ -143,13 +143,13 @@ def _folds(fit: Fit, folds: Any, seed: int) -> _Folds:
     note = f"Each {unit} is dealt to a fold at random (seed {seed})."
     if not deals_repeats:
         return _Folds.of_whole_rows(rows, (random.permutation(size) % folds)[units], labels, note)
-    dealt = _deal_repeats(_frequencies(rows).astype(np.int64), folds, random)
+    dealt = deal_repeats(_frequencies(rows).astype(np.int64), folds, random)
     places, codes = np.nonzero(dealt)
     repeats = dealt[places, codes].astype(float)
     return _Folds(places, codes, repeats, repeats, labels, note)
 
 
-def _deal_repeats(frequencies: Array, folds: int, random: np.random.Generator) -> Array:
+def deal_repeats(frequencies: Array, folds: int, random: np.random.Generator) -> Array:
     """Return how many of each row's repeats fall in each fold, as if they were written out."""
     size, total = len(frequencies), int(frequencies.sum())
     if total > _MOST_SHUFFLED:
@@ -158,7 +158,7 @@ def _deal_repeats(frequencies: Array, folds: int, random: np.random.Generator) -
     return np.bincount(cells, minlength=size * folds).reshape(size, folds)
 
 
-def _units(fit: Fit, rows: Rows) -> tuple[Array, str]:
+def _units(design: Design, rows: Rows, effects: GroupEffects | None) -> tuple[Array, str]:
     """Return a code for each set of rows that must stay together, and what to call one.
 
     The rows of a cluster or a group are alike, so one of them in a fit would flatter the
@@ -166,12 +166,12 @@ def _units(fit: Fit, rows: Rows) -> tuple[Array, str]:
     """
     if rows.clusters:
         return pd.factorize(rows.clusters[0])[0], "cluster"
-    effects = fit.find(GroupEffects)
     names = [name for name in effects.inputs if name in rows.groups] if effects else []
     if not names:
         return np.arange(rows.size), "row"
     groups = {
-        fit.schema.inputs.groups[name].label: pd.factorize(rows.groups[name])[0] for name in names
+        design.schema.inputs.groups[name].label: pd.factorize(rows.groups[name])[0]
+        for name in names
     }
     outer = min(groups, key=lambda label: groups[label].max())
     if crossed := [label for label, codes in groups.items() if not is_nested(codes, groups[outer])]:

@@ -112,6 +112,7 @@ class Model:
         )
         is_clustered = cluster is not None or bool(design.schema.inputs.clusters)
         is_chosen = is_clustered or cov_type is not None
+        asks_for_errors = cov_type is not None or use_t is not None or bool(keywords)
         cov_type = choose_type(cov_type, keywords, is_clustered, own_types)
         if cov_type in own_types:
             options |= {"cov_type": cov_type} | ({"cov_kwds": keywords} if keywords else {})
@@ -123,7 +124,10 @@ class Model:
             if not is_chosen:
                 cov_type = default_type(fit)
             given = {"cov_type": cov_type, "cov_kwds": keywords, "cluster": cluster, "use_t": use_t}
-            fit = adjusted(with_covariance(fit, cov_type, use_t, **keywords))
+            if fit.has_covariance or asks_for_errors:
+                fit = adjusted(with_covariance(fit, cov_type, use_t, **keywords))
+            else:
+                given = {"cluster": cluster}
         for warning in fit.warnings:
             warn(warning)
         result = Result(self.showing(fit), fit, {**options, **given})
@@ -231,8 +235,9 @@ class Model:
         def __getattr__(self, name: str) -> Any:
             if name == "fit_regularized":
                 raise AttributeError(
-                    "There are no penalised fits here but Firth's. For statsmodels' own, use "
-                    "fit().to_statsmodels().model.fit_regularized()."
+                    "For a penalised fit use rf.lasso(formula, data, l1_ratio=1).fit(penalty=0.1), "
+                    "or rf.ridge. Their penalty is on the standardised columns. For statsmodels' "
+                    "own, use fit().to_statsmodels().model.fit_regularized()."
                 )
             if name not in MODEL_ATTRIBUTES:
                 return object.__getattribute__(self, name)

@@ -257,6 +257,7 @@ def _with_needs(request: Request, needs: Needs, source: Source) -> tuple[Request
         groups=groups,
         columns=columns,
         predicts_with=tuple(needs.predicts_with),
+        may_be_wide=needs.may_be_wide,
     )
     return request, source
 

@@ -112,7 +112,12 @@ def _kind_of_errors(fit: Fit) -> str:
     covariance = fit.covariance
     if covariance.description in CLASSICAL:
         return "Classical"
-    words = {"nonrobust": "See notes", "cluster": "Clustered", "bootstrap": "Bootstrap"}
+    words = {
+        "nonrobust": "See notes",
+        "none": "None",
+        "cluster": "Clustered",
+        "bootstrap": "Bootstrap",
+    }
     return words.get(covariance.name, covariance.name)
 
 
@@ -254,6 +259,8 @@ def comparison(
     shown = [] if choices.show == "none" else as_patterns(choices.show)
     for kind in shown:
         choose("value for show=", kind, _SHOWN)
+    if not any(fit.has_covariance for fit in fits):
+        shown, style = [], replace(style, stars=False)
     ratios = _for_each(choices.exponentiate, len(fits))
     models = [Estimates(*each, style.alpha) for each in zip(fits, names, ratios, strict=True)]
 
@@ -322,6 +329,9 @@ def _lines_of(row: Row, models: Sequence[Estimates], shown: list[str], style: St
         if i not in row.positions or model.is_absorbed(row.positions[i]):
             columns.append([""] * (1 + len(shown)))
             continue
+        if not model.fit.has_covariance:
+            columns.append([style.number(model.values[row.positions[i], 0]), *[""] * len(shown)])
+            continue
         estimate, error, statistic, p, low, high = model.values[row.positions[i]].tolist()
         under = {
             "se": style.number(error),
@@ -334,7 +344,7 @@ def _lines_of(row: Row, models: Sequence[Estimates], shown: list[str], style: St
     first, *others = map(list, zip(*columns, strict=True))
     if not any(first):
         return []
-    return [Line(row.label, first), *(Line("", cells) for cells in others)]
+    return [Line(row.label, first), *(Line("", cells) for cells in others if any(cells))]
 
 
 def _p_value(p: float, style: Style) -> str:
@@ -395,7 +405,9 @@ def _model_notes(fits: Sequence[Fit], names: Sequence[str], style: Style) -> lis
         covariance, absorbed = fit.covariance, fit.working.main.absorbed
         notes = [note for note in notes_of(fit)[1:] if not absorbed or note != absorbed.notes[0]]
         is_plain = covariance.description in CLASSICAL or covariance.name == "cluster"
-        if not is_plain or (all_alike and not covariance.clusters):
+        if not fit.has_covariance:
+            notes.insert(0, f"There are no standard errors: {covariance.description}.")
+        elif not is_plain or (all_alike and not covariance.clusters):
             notes.insert(0, f"Standard errors are {covariance.description}.")
         for note in notes:
             owners.setdefault(relabelled(note, style.labels), []).append(name)

@@ -188,6 +188,8 @@ def is_uncentered(fit: Fit) -> bool:
 
 def covariance_note(fit: Fit) -> str:
     """Name the covariance and the distribution of the tests."""
+    if not fit.has_covariance:
+        return fit.lack_of("standard errors or p-values")
     covariance = fit.covariance
     if not covariance.use_t:
         tests = "the normal distribution"

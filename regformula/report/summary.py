@@ -26,6 +26,8 @@ from regformula.report.terms import label_of
 
 # Past this size, a statistic is written with an exponent whatever its format.
 _WALL_OF_DIGITS = 1e12
+# The most coefficients that a summary lists for a fit with no covariance.
+_MOST_LISTED = 50
 
 
 def summary2(fit: Fit, date: datetime, style: Style) -> Report:
@@ -34,9 +36,7 @@ def summary2(fit: Fit, date: datetime, style: Style) -> Report:
     lines = _Lines(fit, layout, date, style, is_classic=False)
     blocks = [
         Table.of_pairs(lines.of(layout.summary2), "ll"),
-        coefficient_table(
-            _names(fit, style), fit.coefficients, style, ("Coef.", "Std.Err."), "%.4f"
-        ),
+        _coefficients(fit, style, ("Coef.", "Std.Err."), "%.4f"),
     ]
     if footer := lines.of(layout.footer):
         blocks.append(Table.of_pairs(footer, "ll"))
@@ -51,13 +51,29 @@ def classic(fit: Fit, date: datetime, style: Style, slim: bool = False) -> Repor
     left, right = lines.of(layout.left), lines.of(layout.right)
     blocks = [
         Table.of_pairs(left + right, "lr", len(left)),
-        coefficient_table(_names(fit, style), fit.coefficients, style, ("coef", "std err"), "%.3f"),
+        _coefficients(fit, style, ("coef", "std err"), "%.3f"),
     ]
     if not slim and (footer := lines.of(layout.footer)):
         blocks.append(Table.of_pairs(footer, "lr"))
     name = layout.classic_title or fit.name
     title = f"{name} Regression Results" if style.title is None else style.title
     return Report(title, blocks + _own_tables(fit, style), _notes(fit, style), rule="=")
+
+
+def _coefficients(fit: Fit, style: Style, heads: tuple[str, str], digits: str) -> Table:
+    names = _names(fit, style)
+    if fit.has_covariance:
+        return coefficient_table(names, fit.coefficients, style, heads, digits)
+    listed = _listed(fit)
+    rows = [[names[i], style.number(fit.params[i])] for i in listed]
+    return Table(rows, "lr", ["", heads[0]], fit.params[listed, None])
+
+
+def _listed(fit: Fit) -> list[int]:
+    """Return which coefficients to print. A fit with no covariance may have thousands."""
+    if fit.has_covariance or len(fit.params) <= _MOST_LISTED:
+        return list(range(len(fit.params)))
+    return [int(i) for i in np.flatnonzero(fit.params)[:_MOST_LISTED]]
 
 
 def _names(fit: Fit, style: Style) -> list[str]:
@@ -68,7 +84,11 @@ def _names(fit: Fit, style: Style) -> list[str]:
 
 def _notes(fit: Fit, style: Style) -> list[str]:
     notes = [relabelled(note, style.labels) for note in (*notes_of(fit), *layout_of(fit).hints)]
-    return [*notes, style.stars_note] if style.stars else notes
+    if left_out := len(fit.params) - len(_listed(fit)):
+        zeros = np.count_nonzero(fit.params == 0)
+        which = "are 0" if zeros == left_out else f"are in params, and {zeros:,} of them are 0"
+        notes.append(f"The {left_out:,} coefficients that are not listed {which}.")
+    return [*notes, style.stars_note] if style.stars and fit.has_covariance else notes
 
 
 class _Lines:

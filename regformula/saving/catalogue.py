@@ -109,13 +109,11 @@ record("linear-predictor", is_valid=consistency.of_predictor)(LinearPredictor)
 record(
     "working",
     coef="float[working]",
-    bread="float[working, working]",
+    bread="float[size, size]",
     root="float[working, working]",
     params="float[parameters]",
     jacobian="float[parameters, raw]",
-    is_valid=lambda working: (
-        working.gradients.shape == (len(working.params), working.spans[-1].stop)
-    ),
+    is_valid=consistency.of_working,
 )(Working)
 record(
     "covariance",

@@ -13,7 +13,7 @@ from regformula import limits
 from regformula.core.capabilities import GroupEffects
 from regformula.core.fit import Fit
 from regformula.core.statistics import Label
-from regformula.core.working import LinearPredictor
+from regformula.core.working import LinearPredictor, Working
 from regformula.design.basis import Basis
 from regformula.design.block import Block
 from regformula.design.layout import Layout, width_of
@@ -58,7 +58,7 @@ def of_label(label: Label) -> bool:
 def of_layout(layout: Layout) -> bool:
     """Return whether each column is built once, from inputs that exist."""
     width = len(layout.names)
-    if width > limits.COLUMNS or sum(len(group.positions) for group in layout.groups) != width:
+    if sum(len(group.positions) for group in layout.groups) != width or width > limits.WIDE:
         return False
     for group in layout.groups:
         combinations = width_of(group.codings) if group.occurring is None else len(group.occurring)
@@ -103,11 +103,21 @@ def of_predictor(predictor: LinearPredictor) -> bool:
     return sizes == list(map(len, tables))
 
 
+def of_working(working: Working) -> bool:
+    """Return whether the coefficients suit the columns, the parameters and any covariance."""
+    size = working.spans[-1].stop
+    if len(working.coef) != size or len(working.bread) not in (0, size):
+        return False
+    if working.has_covariance and max(len(p.names) for p in working.predictors) > limits.COLUMNS:
+        return False
+    return len(working.to_params(working.coef)) == len(working.params)
+
+
 def check(fit: Fit, date: datetime) -> None:
     """Raise unless a fit's layouts suit its inputs, and it can print and predict."""
     for layout in (*(basis.layout for basis in fit.working.bases), *fit.design.parts.values()):
         _check_codings(layout, fit.schema)
-    size = len(fit.working.coef)
+    size = len(fit.working.bread)
     if fit.covariance.matrix.shape != (size, size) or len(fit.names) != len(fit.params):
         raise ValueError("its names, coefficients and covariance differ in size")
     with warnings.catch_warnings(), np.errstate(all="ignore"):

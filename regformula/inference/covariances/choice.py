@@ -100,6 +100,7 @@ def with_covariance(
     fit: Fit, cov_type: str = "nonrobust", use_t: bool | None = None, **keywords: Any
 ) -> Fit:
     """Return the fit under one type of covariance."""
+    fit.require_covariance("standard errors")
     if cov_type == "nonrobust" and fit.schema.inputs.sampling_weights:
         raise Error(
             "With sampling weights only robust standard errors are valid, so leave out "

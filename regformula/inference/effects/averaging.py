@@ -73,7 +73,9 @@ class Equation:
     @cached
     def to_shifted(self) -> Array:
         """The gradient in θ of each shifted column's coefficient, one in each row."""
-        return self.predictor.basis.to_shifted(np.eye(len(self.coef)))
+        return self.predictor.basis.to_shifted(
+            np.eye(len(self.coef), self.span.stop - self.span.start)
+        )
 
     @cached
     def forms(self) -> Array:
@@ -132,8 +134,15 @@ def equations_of(fit: Fit) -> list[Equation]:
     """Return each linear predictor of a fit."""
     working, free = fit.working, fit.once(Estimability.of)
     parts = zip(working.predictors, working.spans, free.each, free.spans, strict=True)
+    # Gradients serve only a covariance. Without one they have no entries, which suits wide fits.
     return [
-        Equation(predictor, working.coef[span], span, directions, drift_span)
+        Equation(
+            predictor,
+            working.coef[span],
+            span if fit.has_covariance else slice(0, 0),
+            directions,
+            drift_span,
+        )
         for predictor, span, directions, drift_span in parts
     ]
 
@@ -255,7 +264,7 @@ class BlockSums:
         gradients = np.zeros((size, self.equations[-1].span.stop))
         for k, (equation, columns) in enumerate(zip(self.equations, moved, strict=True)):
             own = gradients[:, equation.span]
-            if on_rows[:, k].any():
+            if own.size and on_rows[:, k].any():
                 own += self.shares.of_columns(self.blocks[k], on_rows[:, k])
             if columns:
                 for sign, delta in deltas[k]:

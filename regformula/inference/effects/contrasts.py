@@ -328,7 +328,7 @@ def contrast_table(
     method = ADJUSTMENTS[adjust]
     notes.append(f"Adjusted by {method}{within}." if method else "Not adjusted for multiplicity.")
     tests = replace(tests, df=np.concatenate(dfs))
-    return annotated(pd.concat(tables), tests, settings, [*notes, *skew_notes], scale, adjust)
+    return annotated(fit, pd.concat(tables), tests, settings, [*notes, *skew_notes], scale, adjust)
 
 
 def _skewed(

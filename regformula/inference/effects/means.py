@@ -351,14 +351,14 @@ def means(
         notes = [f"Estimates of {scale}, {found.where}."]
         if link and correct_averages(table, quantities, link, alpha):
             notes.append(skew_note(link))
-        return annotated(table, quantities, found.settings, notes, scale)
+        return annotated(fit, table, quantities, found.settings, notes, scale)
     notes = [
         f"Estimates of {back.scale}, {found.where}.",
         f"Averages, tests and intervals are on {scale}, and transformed back.",
     ]
     if over == "grid" and np.isinf(quantities.values).any():
         notes.append('One separated cell takes such an average to its limit. See over="rows".')
-    return annotated(transformed(table, back), quantities, found.settings, notes, back.scale)
+    return annotated(fit, transformed(table, back), quantities, found.settings, notes, back.scale)
 
 
 def _averaged(predictor: Predictor, over: str) -> Predictor:

@@ -264,7 +264,7 @@ class Effects:
         """Return the slopes of all columns whose δ is the same in every row, from one pass."""
         fit, fitted = self.averager.fit, self.scenario.data.rows
         atoms = [constant.atom for constant in constants]
-        free, width = fit.once(Estimability.of), len(fit.working.coef)
+        free, width = fit.once(Estimability.of), len(fit.working.bread)
         changes = []
         for equation in fit.once(equations_of):
             groups, among = equation.predictor.basis.layout.groups, equation.groups_of_atom
@@ -375,7 +375,7 @@ def slopes(
         notes.append("Tests and intervals are on the log scale.")
     if dropped := data.rows.size - fit.design.table.tally.rows:
         notes.append(f"The averages include the {count(dropped, 'row')} that the fit dropped.")
-    return annotated(table, quantities, settings, list(dict.fromkeys(notes)), scale)
+    return annotated(fit, table, quantities, settings, list(dict.fromkeys(notes)), scale)
 
 
 def usual_prediction(fit: Fit) -> str:

@@ -233,6 +233,7 @@ class _Row(NamedTuple):
 
 def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
     """Test each term: after earlier ones (1), after all that do not contain it (2), or last (3)."""
+    fit.require_covariance("tests")
     choose("ANOVA type", kind, _TYPES)
     kind = _TYPES[kind]
     focus, has_smooths = fit.find(Focus), fit.statistic("smooths") is not None

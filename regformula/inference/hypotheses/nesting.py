@@ -49,6 +49,8 @@ def compare_nested(fits: Sequence[Fit]) -> pd.DataFrame:
     if len(fits) < 2:
         raise Error("Give two or more models. For the terms of one, use its anova() method.")
     for fit in fits:
+        fit.require_covariance("tests")
+    for fit in fits:
         if own_rules := fit.find(Comparisons):
             return own_rules.table(fits)
     for pair in itertools.pairwise(fits):
