@@ -1,0 +1,248 @@
+"""The elastic net along a falling sequence of penalties λ, on glmnet's scale.
+
+On standardised columns, each fit minimises
+
+    mean deviance / 2 + λ Σ f (α |b| + (1 - α) b² / 2s),
+
+where α is the l1 ratio. The factor f is 0 for an unpenalised column, and the others share the
+number of columns equally. s is the standard deviation of a Gaussian response, and otherwise 1
+(Friedman, Hastie and Tibshirani 2010, "Regularization paths for generalized linear models via
+coordinate descent").
+
+The search is the proximal Newton method: it solves the elastic net of the loss's quadratic
+approximation, until the optimality conditions hold in every column. With the score g, those are
+g - l2 b = l1 sign b where b is not zero, and |g| ≤ l1 where it is.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from regformula.data.values import Array, quotient
+from regformula.errors import ConvergenceError
+from regformula.models.penalized import quadratic
+from regformula.models.penalized.losses import Loss
+
+# The number of penalties on a path that does not end early.
+_LENGTH = 100
+# The last penalty as a share of the first.
+_LAST_SHARE = 1e-4
+# The same with more columns than rows.
+_LAST_SHARE_IF_WIDE = 1e-2
+# No penalty takes a ridge to zero, so its path starts where that of this l1 ratio would.
+_LEAST_RATIO = 1e-3
+# A path has at least so many penalties.
+_SHORTEST = 5
+# It ends when a step explains less than this share of the deviance,
+_LEAST_GAIN = 1e-5
+# or when this share is explained.
+_MOST_EXPLAINED = 0.999
+# How far the optimality conditions may fail, in standard deviations of the response.
+_TOLERANCE = 1e-11
+# The same along the path of a binomial or Poisson fit, where each step is a pass over the rows.
+_PATH_TOLERANCE = 1e-6
+# They may never fail by more than this share of the penalty.
+_SHARE_OF_PENALTY = 1e-3
+# The relative rounding error of a loss.
+_ROUNDING = 1e-14
+# A Hessian is used again as long as each step cuts the failure of the conditions to this share.
+_FAST_ENOUGH = 0.2
+# A column is a candidate for the active set if its score is within this share of its penalty.
+_NEARLY_ACTIVE = 0.1
+# A step takes in at most so many candidates, or as many as are active if that is more.
+_MOST_CANDIDATES = 50
+_MOST_STEPS = 200
+_MOST_HALVINGS = 60
+# An l1 penalty that no score exceeds.
+_PROHIBITIVE = 1e300
+
+
+class Penalty(NamedTuple):
+    """The weights of |b| and of b² / 2 for each column. The latter have a line for each fit."""
+
+    l1: Array
+    l2: Array
+
+    def of(self, coefs: Array) -> Array:
+        """Return each fit's penalty."""
+        return np.asarray(np.abs(coefs) @ self.l1 + np.vecdot(self.l2 * coefs, coefs) / 2)
+
+    def failures(self, coefs: Array, scores: Array) -> Array:
+        """Return by how much each optimality condition fails. It is negative if there is room."""
+        net = scores - self.l2 * coefs - self.l1 * np.sign(coefs)
+        return np.asarray(np.abs(net) - self.l1 * (coefs == 0))
+
+
+class Solution(NamedTuple):
+    """The standardised coefficients, the loss and the score of each fit."""
+
+    coefs: Array
+    losses: Array
+    scores: Array
+
+
+class Search:
+    """Minimises a loss under one penalty after another."""
+
+    def __init__(self, loss: Loss, is_penalised: Array, l1_ratio: float, has_intercept: bool):
+        self.loss, self.l1_ratio = loss, l1_ratio
+        self.factors = is_penalised * (len(is_penalised) - has_intercept) / is_penalised.sum()
+        units = loss.response_scales if loss.is_quadratic else np.ones(len(loss.response_scales))
+        self._unit = Penalty(
+            l1_ratio * self.factors, np.outer((1 - l1_ratio) / units, self.factors)
+        )
+        self._all = np.arange(len(is_penalised))
+        self._hessians: dict[int, quadratic.Hessian | quadratic.WideHessian] = {}
+        self.null = self._only(self._all < has_intercept, np.zeros(self._unit.l2.shape))
+        self.unpenalised = self._only(~is_penalised, self.null.coefs)
+
+    def _only(self, is_free: Array, start: Array) -> Solution:
+        """Return the fit of some columns with no penalty."""
+        penalty = Penalty(np.where(is_free, 0, _PROHIBITIVE), np.zeros(start.shape))
+        return self._minimise(penalty, start, _TOLERANCE * self.loss.response_scales)
+
+    def penalty(self, strength: float) -> Penalty:
+        """Return the weights at a value of λ."""
+        return Penalty(strength * self._unit.l1, strength * self._unit.l2)
+
+    def at(self, strength: float, start: Array, is_final: bool = False) -> Solution:
+        """Return the solution at a value of λ."""
+        scales = self.loss.response_scales
+        tolerance = _TOLERANCE * scales
+        if not (is_final or self.loss.is_quadratic):
+            tolerance = np.minimum(_PATH_TOLERANCE * scales, _SHARE_OF_PENALTY * strength)
+        return self._minimise(self.penalty(strength), start, tolerance)
+
+    def effective_df(self, strength: float, coef: Array) -> float:
+        """Return the degrees of freedom of the fit to all rows: the trace of its hat matrix."""
+        active = np.flatnonzero((coef != 0) | (self.factors == 0))
+        l2 = self.penalty(strength).l2[0, active]
+        return self.loss.hessian(0, coef, active, l2).effective_df(l2)
+
+    def _minimise(self, penalty: Penalty, coefs: Array, tolerance: Array) -> Solution:
+        here = Solution(coefs, *self.loss.at(coefs))
+        before = np.full(len(coefs), np.inf)
+        for _ in range(_MOST_STEPS):
+            failures = penalty.failures(here.coefs, here.scores)
+            worst = failures.max(axis=1)
+            pending = (worst > tolerance).nonzero()[0].tolist()
+            if not pending:
+                return here
+            is_slow, proposed = worst > _FAST_ENOUGH * before, here.coefs.copy()
+            for fit in pending:
+                coef, score, l2 = here.coefs[fit], here.scores[fit], penalty.l2[fit]
+                if self.loss.is_screened:
+                    kept = _screened(coef, failures[fit], penalty.l1)
+                    hessian = self.loss.hessian(fit, coef, kept, l2[kept])
+                    problem = score[kept], coef[kept], penalty.l1[kept], l2[kept]
+                    proposed[fit, kept] = quadratic.solve(hessian, *problem, tolerance[fit])
+                    continue
+                if is_slow[fit] or fit not in self._hessians:
+                    self._hessians[fit] = self.loss.hessian(fit, coef, self._all, l2)
+                problem = score, coef, penalty.l1, l2
+                proposed[fit] = quadratic.solve(self._hessians[fit], *problem, tolerance[fit])
+            there = self._no_worse(penalty, here, proposed)
+            if is_slow.any():
+                # If a new Hessian gains nothing, rounding keeps the conditions from holding better.
+                is_stuck = is_slow & (self._gain(penalty, here, there) <= 1)
+                tolerance = np.where(is_stuck, np.inf, tolerance)
+            here, before = there, worst
+        raise ConvergenceError(
+            f"The penalised fit did not converge in {_MOST_STEPS} steps. Look for extreme values "
+            "in the columns or the offset, or give a larger penalty."
+        )
+
+    def _no_worse(self, penalty: Penalty, here: Solution, proposed: Array) -> Solution:
+        """Return the proposed point, with each step halved until its objective does not rise."""
+        for _ in range(_MOST_HALVINGS):
+            there = Solution(proposed, *self.loss.at(proposed))
+            if self.loss.is_quadratic or (is_fine := self._gain(penalty, here, there) >= -1).all():
+                return there
+            proposed = np.where(is_fine[:, None], proposed, (here.coefs + proposed) / 2)
+        return here
+
+    def _gain(self, penalty: Penalty, here: Solution, there: Solution) -> Array:
+        """Return how far each objective has fallen, in units of its rounding error."""
+        fall = here.losses - there.losses + penalty.of(here.coefs) - penalty.of(there.coefs)
+        return np.asarray(fall / (_ROUNDING * self.loss.magnitude))
+
+
+def _screened(coef: Array, failures: Array, l1: Array) -> Array:
+    """Return the active columns, and those that are nearest to entering."""
+    is_active = (coef != 0) | (l1 == 0)
+    active = is_active.nonzero()[0]
+    near = (~is_active & (failures > -_NEARLY_ACTIVE * l1)).nonzero()[0]
+    if len(near) > (most := max(_MOST_CANDIDATES, len(active))):
+        near = near[np.argpartition(-failures[near], most)[:most]]
+    return np.sort(np.concatenate([active, near]))
+
+
+@dataclass(frozen=True, eq=False)
+class Path:
+    """The fit to all rows at each penalty, with a line for each.
+
+    Attributes
+    ----------
+    coefs : ndarray
+        The standardised coefficients.
+    explained : ndarray
+        The share of the null deviance that they explain.
+    held_out : ndarray
+        The mean deviance of each fold under the fit without it.
+    """
+
+    penalties: Array
+    coefs: Array
+    explained: Array
+    held_out: Array
+
+
+def follow(search: Search, family: str, is_wide: bool) -> Path:
+    """Return the path from the least penalty that keeps every penalised coefficient at zero."""
+    is_penalised = search.factors > 0
+    largest = np.abs(search.unpenalised.scores[0, is_penalised]).max() / search.factors.max()
+    largest = max(largest, _TOLERANCE * search.loss.response_scales[0])
+    shares = np.geomspace(1, _LAST_SHARE_IF_WIDE if is_wide else _LAST_SHARE, _LENGTH)
+    penalties = largest / max(search.l1_ratio, _LEAST_RATIO) * shares
+    coefs, explained, held_out = [], [], []
+    start = last = search.unpenalised.coefs
+    for penalty in penalties.tolist():
+        found = search.at(penalty, start)
+        coefs.append(found.coefs[0].copy())
+        explained.append(1 - found.losses[0] / search.null.losses[0])
+        held_out.append(search.loss.held_out(found.coefs) if len(found.coefs) > 1 else [])
+        if _has_levelled_off(explained, family):
+            break
+        # A Gaussian lasso is linear in λ until its active set changes, and the others nearly so.
+        start = found.coefs + shares[1] * (found.coefs - last) * (len(coefs) > 1)
+        start[start * found.coefs <= 0] = 0
+        last = found.coefs
+    return Path(penalties[: len(coefs)], np.array(coefs), np.array(explained), np.array(held_out))
+
+
+def settle(search: Search, path: Path, strength: float) -> Solution:
+    """Return the solution at any penalty, to full accuracy, from the nearest on the path."""
+    nearest = max(np.count_nonzero(path.penalties >= strength) - 1, 0)
+    scales = search.loss.inverse_scales
+    coefs = quotient(path.coefs[nearest] * scales[0], scales, 0.0)
+    # Past the end of the path, long steps would take in too many columns at once.
+    for penalty in path.penalties[nearest] * 0.5 ** np.arange(1, _MOST_HALVINGS):
+        if penalty <= strength or not strength:
+            break
+        coefs = search.at(penalty, coefs).coefs
+    return search.at(strength, coefs, is_final=True)
+
+
+def _has_levelled_off(explained: list[float], family: str) -> bool:
+    """Return whether glmnet would end the path here. Its rule differs by family."""
+    if len(explained) < _SHORTEST:
+        return False
+    now = explained[-1]
+    if family == "poisson":
+        is_flat = now - explained[-_SHORTEST] < 10 * _LEAST_GAIN * now
+    else:
+        is_flat = now - explained[-2] < _LEAST_GAIN * (now if family == "gaussian" else 1)
+    return is_flat or now > _MOST_EXPLAINED
