@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -150,6 +151,7 @@ def _call(variable: Variable) -> Call:
     return variable.tree
 
 
+@lru_cache(maxsize=256)
 def _arguments(variable: Variable) -> tuple[list[Variable], Variable | None]:
     """Return what a smooth is a function of, and its ``by`` variable."""
     tokens = tokenize(variable.code)

@@ -58,6 +58,7 @@ from regformula.numerics.glm.families import Family, family_of
 from regformula.numerics.links import Link
 from regformula.numerics.penalised import PenalisedOptimum, PenalisedSearch
 from regformula.report.layout import METHOD, SummaryLayout
+from regformula.report.table import statistic
 
 # mgcv calls the second of these "GCV.Cp".
 _METHODS = ("REML", "GCV")
@@ -237,6 +238,7 @@ class GAM:
             "deviance_explained": _deviance_explained,
             "rsquared_adj": _rsquared_adj,
             "llr": None,
+            "prsquared": None,
             "smooths": smooth_table if functions else None,
         }
         notes = []
@@ -253,7 +255,10 @@ class GAM:
             name="GAM",
             statistics=statistics.of(distribution) | values,
             notes=notes,
-            warnings=[] if working.scale > 0 else [perfect_fit(df_resid, is_constant=False)],
+            warnings=[
+                *_lacking_levels(design),
+                *([] if working.scale > 0 else [perfect_fit(df_resid, is_constant=False)]),
+            ],
             tables={"Smooth terms": _printed_table} if functions else {},
             capabilities=self._capabilities(distribution, optimum),
             shown=[i for i in range(len(edf)) if i not in hidden],
@@ -274,7 +279,7 @@ class GAM:
         capabilities: list[Capability] = [
             Conventions(event=event_of(family, schema), likelihood_of=likelihood_of),
             _LAYOUT,
-            OwnCovariance("nonrobust", "Bayesian, and allow for the bias of smoothing"),
+            OwnCovariance("Bayesian", "Bayesian, and allow for the bias of smoothing"),
             Penalised(optimum.information, optimum.penalty),
             residuals_of(distribution),
             GLMScores(distribution),
@@ -318,6 +323,21 @@ def _scale(
     return float(pearson_dispersion(distribution, working, design, df_resid) / divisor)
 
 
+def _lacking_levels(design: Design) -> list[str]:
+    """Warn of each ``by`` factor that has no term of its own, since its curves are centred."""
+    layout, factors = design.layout, design.schema.inputs.factors
+    plain = [group for group in layout.groups if not group.monomial]
+    present = [set(factors[factor].node.columns) for g in plain for factor, _ in g.codings]
+    functions = smooth_functions(design.schema, layout)
+    needed = [factors[i] for f in functions if f.term.variables for i in f.term.factors]
+    return [
+        f"The curves by {item.label} are each centred, so its levels cannot differ in height. Add "
+        f"{item.label} as a term."
+        for item in dict.fromkeys(needed)
+        if set(item.node.columns) not in present
+    ]
+
+
 def _deviance_explained(fit: Fit) -> float:
     return 1 - ratio(fit.statistic("deviance"), fit.statistic("null_deviance"))
 
@@ -332,4 +352,4 @@ def _rsquared_adj(fit: Fit) -> float:
 
 def _printed_table(fit: Fit) -> pd.DataFrame:
     table: pd.DataFrame = fit.statistic("smooths")
-    return table.assign(p_value=[f"{p:.4f}" for p in table["p_value"]])
+    return table.assign(p_value=[statistic(p, "%.4f") for p in table["p_value"]])

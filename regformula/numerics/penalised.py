@@ -38,7 +38,7 @@ _TOLERANCE = 1e-7
 # Once a step gains less than this, λ is near its optimum.
 _NEAR = 1e-2
 # The tilt is left out while a step gains more than this for each coefficient.
-_FAR = 100.0
+_FAR = 3.0
 # After so many steps, each change of λ is damped, which ends any cycle.
 _UNDAMPED_STEPS = 15
 # The step of the differences in η, and in the logarithms of the scale and of α.
@@ -46,11 +46,18 @@ _DIFFERENCE = 1e-4
 # Cross-products give the deviance accurately if it is at least this share of where it began.
 _CANCELLATION = 1e-5
 # A last step that moves some η so far, while the deviance stays, is on its way to infinity.
-_DRIFT = 0.2
+_DRIFT = 0.02
+# Such a step changes some coefficient by more than this share of the largest.
+_STILL = 1e-5
+# Rows are taken to be separated if they still move when a step gains less than this.
+_TOLERANCE_OF_SEPARATION = 1e-10
 # The negative binomial's α starts from the first of these, and ends as a Poisson's at the second.
 _FIRST_ALPHA, _LEAST_ALPHA = 0.1, 1e-6
 # A smooth's free functions are computed to this share of their size, at worst.
 _ROUNDING_OF_SMOOTHS = 1e-8
+# With fewer residual degrees of freedom than this, a fit interpolates its rows.
+_FEWEST_DF = 0.5
+# A step is halved at most so many times.
 _HALVINGS = 30
 
 
@@ -117,6 +124,15 @@ class PenalisedSearch:
             first = search._start(design, penalties, moments[:-1, :-1], mean)
         search, best, steps = search._iterate(design, first)
         model = best.model
+        if (
+            given
+            and model.rows
+            and design.nobs - np.sum(best.root * (model.expected @ best.root)) < _FEWEST_DF
+        ):
+            raise DataError(
+                f"The smooths pass through all {design.nobs:,.0f} rows, which leaves none to "
+                "measure the noise. Lower k, or use fewer terms."
+            )
         deviance = model.deviance - best.step @ (2 * model.score - model.information @ best.step)
         return PenalisedOptimum(
             design,
@@ -157,45 +173,50 @@ class PenalisedSearch:
         return model
 
     def _iterate(self, design: Design, model: Quadratic) -> tuple[PenalisedSearch, Solution, int]:
-        search, rho, gain, alpha_step = self, None, np.inf, np.inf if self.estimates_alpha else 0.0
-        first_deviance, is_tilted = (
-            model.deviance,
-            self.is_linear or not len(model.penalties.owners),
-        )
+        """Return the search with its final α, the last solution, and the number of steps."""
+        search, best, gain, is_tilted = self, None, np.inf, False
+        alpha_step, width = np.inf if self.estimates_alpha else 0.0, len(model.coef)
         for steps in range(1, self.maxiter + 1):
-            # The first, rough models must not decide which local optimum of λ is found.
-            is_near = (gain < _NEAR and abs(alpha_step) < _NEAR) or steps > _UNDAMPED_STEPS
-            best = model.choose(rho if is_near else None)
-            # Far from the optimum only the expected information is sure to be positive.
-            best = best or replace(model, information=model.expected).choose(None)
-            if best and rho is not None and steps > _UNDAMPED_STEPS:
-                best = best.model.at(rho + (best.rho - rho) * _UNDAMPED_STEPS / (2 * steps))
+            best = _next_solution(model, best, steps, max(gain, abs(alpha_step)) < _NEAR)
             if best is None:
                 break
             unit = model.deviance / design.nobs if self.family.has_scale else 1.0
-            gain, rho = best.decrement / unit if unit else 0.0, best.rho
+            gain = best.decrement / unit if unit else 0.0
             if self.is_linear:
-                if steps > 1 or best.decrement < (1 - _CANCELLATION) * first_deviance:
+                if steps > 1 or best.decrement < (1 - _CANCELLATION) * model.deviance:
                     return search, best, steps
             elif is_tilted and gain < _TOLERANCE and abs(alpha_step) < _DIFFERENCE:
-                _check_finite(design, best, self.link)
-                return search, best, steps
-            wants_tilt = not self.is_linear and gain < _FAR * len(model.coef)
-            if self.estimates_alpha and wants_tilt:
+                if not (rows := self._diverging_rows(design, best)):
+                    return search, best, steps
+                if gain < _TOLERANCE_OF_SEPARATION:
+                    raise _separation(design, best, rows)
+            is_close = not self.is_linear and gain < _FAR * width
+            if self.estimates_alpha and is_close:
                 alpha_step = search._alpha_step(design, best)
                 family = negative_binomial(np.exp(alpha_step) * (search.family.alpha or 0))
                 search = replace(search, family=family)
-            moved = search._step(design, best, wants_tilt, is_trusted=gain < _NEAR)
+            # The tilt is costly, and a step changes it by a share of about width / rows.
+            is_stale = not is_tilted or gain * (width / design.nobs) ** 2 > _TOLERANCE / 10
+            moved = search._step(design, best, is_close and is_stale, is_trusted=gain < _NEAR)
             if moved is None:
                 break
-            model, is_tilted = moved, wants_tilt
+            model, is_tilted = moved, is_close
         raise ConvergenceError(
             f"The fit did not converge in {count(steps, 'iteration')}. A smooth may predict some "
             "rows perfectly, or a mean may leave its range. Lower k, or use another link."
         )
 
+    def _diverging_rows(self, design: Design, best: Solution) -> int:
+        """Return how many rows a last step still moves far, as on their way to infinity."""
+        if (
+            self.link.power is not None
+            or np.abs(best.step).max() < _STILL * np.abs(best.model.coef).max()
+        ):
+            return 0
+        return int(design.reduce(lambda b: np.count_nonzero(np.abs(b.dot(best.step)) > _DRIFT)))
+
     def _step(
-        self, design: Design, best: Solution, tilts: bool, is_trusted: bool
+        self, design: Design, best: Solution, renews_tilt: bool, is_trusted: bool
     ) -> Quadratic | None:
         """Return the model after Newton's step, halved until the penalised deviance falls."""
         model, step = best.model, best.step
@@ -205,12 +226,13 @@ class PenalisedSearch:
         before = deviance + np.sum((model.coef @ best.roots) ** 2)
         for _ in range(_HALVINGS):
             moved = self._expand(
-                design, model.penalties, model.coef + step, best if tilts else None
+                design, model.penalties, model.coef + step, best if renews_tilt else None
             )
-            if moved and (
-                is_trusted or moved.deviance + np.sum((moved.coef @ best.roots) ** 2) <= before
-            ):
-                return moved
+            if moved is not None:
+                after = moved.deviance + np.sum((moved.coef @ best.roots) ** 2)
+                if is_trusted or after <= before or self.is_linear:
+                    tilt = moved.tilt if renews_tilt else model.tilt
+                    return replace(moved, tilt=tilt, rows=self._rows(design, after, model))
             step = step / 2
         return None
 
@@ -223,7 +245,10 @@ class PenalisedSearch:
     def _expand(
         self, design: Design, penalties: Penalties, coef: Array, last: Solution | None
     ) -> Quadratic | None:
-        """Return the quadratic model about some coefficients, or None if they are not valid."""
+        """Return the quadratic model about some coefficients, or None if they are not valid.
+
+        Its tilt is that of the ``last`` solution's leverages, or without one zero.
+        """
         is_natural = self.family.is_natural(self.link)
 
         def sums(block: Block) -> tuple[Any, ...]:
@@ -246,7 +271,7 @@ class PenalisedSearch:
         grams = [item.matrix(design.basis.slots)[:-1, :-1] for item in moments]
         if not np.isfinite(deviance + grams[-1].trace() + tilt.sum()):
             return None
-        rows = self._rows(design, deviance, last) if self.family.has_scale else None
+        rows = design.nobs if self.family.has_scale else None
         return Quadratic(
             penalties, self.is_reml, coef, float(deviance), score, grams[-1], grams[0], tilt, rows
         )
@@ -262,14 +287,13 @@ class PenalisedSearch:
         )
         return np.asarray((up - down) / (2 * step))
 
-    def _rows(self, design: Design, deviance: float, last: Solution | None) -> float:
+    def _rows(self, design: Design, penalised_deviance: float, last: Quadratic) -> float | None:
         """Return the n of the criterion. For REML that is -2 ∂ℓ(saturated)/∂log φ."""
         saturated = self.family.saturated
-        if not (self.is_reml and last and deviance > 0) or saturated is None:
-            return design.nobs
-        free = len(last.root) - last.model.penalties.restrained.shape[1]
-        penalised = deviance + np.sum(((last.model.coef + last.step) @ last.roots) ** 2)
-        scale = penalised / ((last.model.rows or design.nobs) - free)
+        if last.rows is None or saturated is None or self.is_linear or not self.is_reml:
+            return last.rows
+        free = len(last.coef) - last.penalties.restrained.shape[1]
+        scale = max(penalised_deviance, np.finfo(float).tiny ** 0.5) / (last.rows - free)
 
         def fall(block: Block) -> float:
             repeats = block.rows.frequencies
@@ -310,19 +334,35 @@ def _leverages(block: Block, solution: Solution) -> Array:
     return np.asarray(np.einsum("ij,ij->j", whitened, whitened))
 
 
-def _check_finite(design: Design, best: Solution, link: Link) -> None:
-    """Raise if the deviance has settled only because some rows are predicted perfectly."""
-    if link.power is not None:
-        return
-    if rows := design.reduce(lambda b: int(np.count_nonzero(np.abs(b.dot(best.step)) > _DRIFT))):
-        sizes = np.sqrt(design.with_layout(design.layout).gram().diagonal())
-        moves = np.abs(design.basis.to_raw(best.step)) * sizes
-        names = [design.layout.names[i] for i in np.flatnonzero(moves > 0.01 * moves.max())]
-        raise SeparationError(
-            f"Separation: {count(rows, 'row')} can be predicted perfectly, so there is no finite "
-            f"estimate for {listing(names, quote=False)}. Leave those rows out with subset=, or "
-            'shrink a factor\'s effects with s(g, bs="re").'
-        )
+def _next_solution(
+    model: Quadratic, last: Solution | None, steps: int, is_near: bool
+) -> Solution | None:
+    """Return the solution at the best λ, or after many steps at one between that and the last."""
+    is_damped = steps > _UNDAMPED_STEPS
+    # The first, rough models must not decide which local optimum of λ is found.
+    best = model.choose(last.rho if last and (is_near or is_damped) else None)
+    # Far from the optimum only the expected information is sure to be positive.
+    best = best or replace(model, information=model.expected).choose(None)
+    if best and last and is_damped:
+        return best.model.at(last.rho + (best.rho - last.rho) * _UNDAMPED_STEPS / (2 * steps))
+    return best
+
+
+def _separation(design: Design, best: Solution, rows: int) -> SeparationError:
+    """Return the error that names the columns, or the smooths, that go to infinity."""
+    sizes = np.sqrt(design.with_layout(design.layout).gram().diagonal())
+    moves, names = (
+        np.abs(design.basis.to_raw(best.step)) * sizes,
+        np.array(design.layout.names, dtype=object),
+    )
+    for function in smooth_functions(design.schema, design.layout):
+        names[function.columns] = function.label
+    diverging = listing(dict.fromkeys(names[moves > 0.01 * moves.max()]), quote=False)
+    return SeparationError(
+        f"Separation: {count(rows, 'row')} can be predicted perfectly, so there is no finite "
+        f"estimate for {diverging}. Leave those rows out with subset=, shrink a factor's effects "
+        'with s(g, bs="re"), or use rf.glm, which gives the limits.'
+    )
 
 
 def _identified(

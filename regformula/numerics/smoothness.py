@@ -40,7 +40,9 @@ _LEAST_CURVATURE = 1e-8
 _ROUNDING = 1e-13
 # The share of the deviance that is left by rounding in a perfect fit.
 _LEAST_DEVIANCE = 1e-15
+# The search takes at most so many steps.
 _MOST_STEPS = 200
+# A step is halved at most so many times.
 _HALVINGS = 12
 
 

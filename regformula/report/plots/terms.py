@@ -1,7 +1,7 @@
 """A panel for each term: what it adds to the linear predictor, less its mean, with a band.
 
 Terms of the same columns, such as ``x`` and ``I(x**2)``, share a panel, since neither can move
-without the other.
+without the other. So do ``x``, ``g`` and ``x:g``, whose parts depend on the reference level.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 # The places at which a curve is evaluated, and along each side of a surface.
 _ON_A_CURVE, _ON_A_SIDE = 200, 40
+# More panels than this cannot be read.
 _MOST_PANELS = 24
 
 
@@ -43,6 +44,10 @@ class _Panel:
     span: slice
     terms: list[str]
     names: list[str]
+
+    @property
+    def is_smooth(self) -> bool:
+        return all(isinstance(self.data.schema.variables.get(t), Smooth) for t in self.terms)
 
     def effects(self, values: dict[str, list[Any]], alpha: float) -> Array:
         """Return the estimate and the two ends, at each combination of the columns' values."""
@@ -57,12 +62,13 @@ class _Panel:
             own[basis.layout.spans[term]] = True
         columns = Block(rows.part(0, rows.size), raw.basis).dense().T
         # A smooth is drawn as it was constrained, and other terms about their mean.
-        if not all(isinstance(fit.schema.variables.get(term), Smooth) for term in self.terms):
+        if not self.is_smooth:
             columns -= raw.reduce(lambda b: b.tdot(b.weights)) / raw.weights.sum()
         gradients = np.zeros((rows.size, len(fit.working.coef)))
         gradients[:, self.span] = (columns * own) @ self.predictor.gradients
         estimates = gradients @ fit.working.coef
-        if (np.isinf(self.predictor.params(fit.working.coef[self.span])) & own).any():
+        params = self.predictor.params(fit.working.coef[self.span])[own]
+        if np.isinf(params).any() or np.isnan(params).all():
             estimates[:] = np.nan
         found = np.full((grid.size, 3), np.nan)
         usable = slice(None) if rows.positions is None else rows.positions
@@ -102,7 +108,7 @@ def _panels(data: FittedData, options: PlotOptions) -> list[_Panel]:
                 names = list(dict.fromkeys(n for v in term for n in data.columns_of(v.label)))
                 panel = _Panel(data, predictor, span, [], names)
                 sharing.setdefault(frozenset(names), panel).terms.append(term_label(term))
-        panels += sharing.values()
+        panels += _with_margins_joined(list(sharing.values()))
     if options.terms is None:
         return panels
     wanted = [options.terms] if isinstance(options.terms, str) else options.terms
@@ -110,6 +116,17 @@ def _panels(data: FittedData, options: PlotOptions) -> list[_Panel]:
     for name in wanted:
         choose("term or column", name, known)
     return [p for p in panels if any(name in p.terms or [name] == p.names for name in wanted)]
+
+
+def _with_margins_joined(panels: list[_Panel]) -> list[_Panel]:
+    """Move the terms within each two-way interaction into its panel. Smooths stand alone."""
+    joined = []
+    for panel in panels:
+        if len(panel.names) == 2 and not panel.is_smooth:
+            margins = [p for p in panels if set(p.names) < set(panel.names)]
+            panel.terms[:0] = [term for margin in margins for term in margin.terms]
+            joined += margins
+    return [panel for panel in panels if panel not in joined]
 
 
 def _draw_panel(panel: _Panel, ax: Axes, options: PlotOptions) -> None:
@@ -122,9 +139,7 @@ def _draw_panel(panel: _Panel, ax: Axes, options: PlotOptions) -> None:
     names = sorted(panel.names, key=lambda name: is_discrete(data, name))
     levels = {name: data.levels(name) for name in names if is_discrete(data, name)}
     if len(names) > 2:
-        words = f'{len(names)} variables: see\nplot("effect", ..., at=...)'
-        ax.text(0.5, 0.5, words, ha="center", va="center", transform=ax.transAxes)
-        ax.set_axis_off()
+        _say(ax, f'{len(names)} variables: see\nplot("effect", ..., at=...)')
         return
     is_surface = len(names) == 2 and not levels
     values = {
@@ -132,6 +147,11 @@ def _draw_panel(panel: _Panel, ax: Axes, options: PlotOptions) -> None:
         for name in names
     }
     effects, x = panel.effects(values, options.alpha), values[names[0]]
+    if np.isnan(effects[0]).all():
+        _say(ax, "No finite estimate")
+        return
+    if is_temporal(data.chunk.columns[names[0]]):
+        ax.tick_params("x", labelrotation=40)
     ax.set_xlabel(options.label(names[0]))
     if is_surface:
         _surface(ax, values, effects, data)
@@ -165,6 +185,11 @@ def _draw_panel(panel: _Panel, ax: Axes, options: PlotOptions) -> None:
     ax.axhline(0, **canvas.GUIDE)
     scale = "" if data.fit.link.name == "identity" else f" ({data.fit.link.name})"
     ax.set_ylabel(f"Effect on {options.label(data.schema.response)}{scale}")
+
+
+def _say(ax: Axes, words: str) -> None:
+    ax.text(0.5, 0.5, words, ha="center", va="center", transform=ax.transAxes)
+    ax.set_axis_off()
 
 
 def _surface(ax: Axes, values: dict[str, list[Any]], effects: Array, data: FittedData) -> None:
