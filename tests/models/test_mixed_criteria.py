@@ -9,7 +9,7 @@ import regformula as rf
 from regformula.models.mixed import system
 from regformula.models.mixed.laplace import LaplaceCriterion, Observations
 from regformula.models.mixed.linear import LinearCriterion
-from regformula.models.mixed.parameters import Parameters, Spread
+from regformula.models.mixed.parameters import Parameters, RelativeCovariance
 from regformula.models.mixed.structure import Partition, Structure, Term
 from regformula.numerics.glm.families import family_of
 
@@ -33,7 +33,9 @@ TERMS = [
     Term(levels(CLASSES.codes // 8), ONE[None]),
     Term(levels(RANDOM.permutation(ROWS) % 5), ONE[None]),
 ]
-SPREADS = [Spread.of(0.4 * RANDOM.normal(size=(term.width, term.width))) for term in TERMS]
+SPREADS = [
+    RelativeCovariance.of(0.4 * RANDOM.normal(size=(term.width, term.width))) for term in TERMS
+]
 
 
 def check_gradient(criterion, at):
@@ -59,9 +61,9 @@ def test_the_linear_criterion_is_that_of_the_marginal_covariance(monkeypatch, co
     at = Parameters(SPREADS, np.array([0.3]))
 
     covariance = np.diag(1 / WEIGHTS)
-    for term, spread in zip(TERMS, SPREADS, strict=True):
+    for term, cov in zip(TERMS, SPREADS, strict=True):
         is_shared = term.levels.codes[:, None] == term.levels.codes
-        covariance += is_shared * (term.columns.T @ spread.matrix @ term.columns)
+        covariance += is_shared * (term.columns.T @ cov.matrix @ term.columns)
     covariance *= np.exp(2 * 0.3)
     whitened = np.linalg.solve(covariance, FIXED.T).T
     coef = np.linalg.solve(whitened @ FIXED.T, whitened @ Y)
@@ -82,8 +84,8 @@ def test_generalised_gradients_are_those_of_the_criterion(family, link, points):
     y = np.floor(np.exp(Y)) if has_alpha else 1.0 * (Y > 0)
     structure = Structure.of(TERMS[chosen])
     rows = Observations(structure, FIXED, y, WEIGHTS, X / 3, *family_of(family, link), 0, has_alpha)
-    spreads = SPREADS[chosen] + [Spread.of(np.full((1, 1), 0.5))] * has_alpha
-    check_gradient(LaplaceCriterion(rows, points), Parameters(spreads, np.array([0.1, 0.2])))
+    covariances = SPREADS[chosen] + [RelativeCovariance.of(np.full((1, 1), 0.5))] * has_alpha
+    check_gradient(LaplaceCriterion(rows, points), Parameters(covariances, np.array([0.1, 0.2])))
 
 
 def test_quadrature_converges_to_the_integral():

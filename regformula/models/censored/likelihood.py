@@ -53,7 +53,7 @@ _LOG_ROOT_TWO_PI = float(np.log(2 * np.pi) / 2)
 _FAR_BELOW, _FAR_ABOVE = -40.0, 6.5
 
 
-class Distribution(ABC):
+class ErrorDistribution(ABC):
     """A distribution on the whole line."""
 
     @abstractmethod
@@ -80,7 +80,7 @@ class Distribution(ABC):
 
 @record("errors.normal")
 @dataclass(frozen=True)
-class Normal(Distribution):
+class Normal(ErrorDistribution):
     """The standard normal."""
 
     def density(self, z: Array) -> Terms:
@@ -104,7 +104,7 @@ class Normal(Distribution):
 
 @record("errors.logistic")
 @dataclass(frozen=True)
-class Logistic(Distribution):
+class Logistic(ErrorDistribution):
     """The standard logistic, whose density is F S."""
 
     def density(self, z: Array) -> Terms:
@@ -129,7 +129,7 @@ class Logistic(Distribution):
 
 @record("errors.extreme-value")
 @dataclass(frozen=True)
-class ExtremeValue(Distribution):
+class ExtremeValue(ErrorDistribution):
     """The smallest extreme value."""
 
     def density(self, z: Array) -> Terms:
@@ -188,7 +188,7 @@ class Censored(RowLikelihood):
         Is taken from u and μ, so that a far origin costs no digits.
     """
 
-    distribution: Distribution
+    distribution: ErrorDistribution
     read: Callable[[Rows], tuple[Array, Array]]
     takes_log: bool = False
     fixed_scale: float | None = None

@@ -36,7 +36,7 @@ from regformula.models.censored.likelihood import (
     OBSERVED,
     RIGHT,
     Censored,
-    Distribution,
+    ErrorDistribution,
     ExtremeValue,
     Logistic,
     Normal,
@@ -50,7 +50,7 @@ from regformula.report.layout import SummaryLayout
 
 
 class _Family(NamedTuple):
-    distribution: Distribution
+    distribution: ErrorDistribution
     link: str
 
 
@@ -147,7 +147,10 @@ class SurvReg:
                 "dist": self.dist,
                 "events": census.observed,
             },
-            predictors={"median": Median(times, times.link), "expected": Mean(times, times.link)},
+            predictors={
+                "median": MedianTime(times, times.link),
+                "expected": MeanTime(times, times.link),
+            },
             capabilities=[
                 times,
                 *CAPABILITIES,
@@ -168,7 +171,7 @@ def _read(censored_side: float, rows: Rows) -> tuple[Array, Array]:
 class Times(SurvivalCurves):
     """The distribution of the time, given μ and perhaps log σ."""
 
-    distribution: Distribution
+    distribution: ErrorDistribution
     fixed_scale: float | None
     link: Link
 
@@ -206,7 +209,7 @@ class Times(SurvivalCurves):
 
 @record("survreg.median")
 @dataclass(frozen=True)
-class Median(Predictor):
+class MedianTime(Predictor):
     """The time by which half have had their event."""
 
     times: Times
@@ -220,7 +223,7 @@ class Median(Predictor):
 
 @record("survreg.mean")
 @dataclass(frozen=True)
-class Mean(Predictor):
+class MeanTime(Predictor):
     """The mean time."""
 
     times: Times

@@ -28,7 +28,7 @@ from regformula.design.rows import NoRows
 from regformula.errors import DataError, listing
 from regformula.inference.survival import Curve, SurvivalCurves
 from regformula.models.cox.partial_likelihood import Risks
-from regformula.models.cox.sample import Sample
+from regformula.models.cox.sample import CoxSample
 from regformula.models.cox.search import limit_of
 from regformula.numerics.factorization import NullSpace
 from regformula.records import FEWEST_ROWS, record
@@ -141,7 +141,7 @@ class Baseline(_StepCurves):
     has_log_log: bool = False
 
     @classmethod
-    def of(cls, sample: Sample, risks: Risks) -> Baseline:
+    def of(cls, sample: CoxSample, risks: Risks) -> Baseline:
         """Return the baseline of a fit."""
         sets, follow_up = sample.sets, sample.follow_up
         witnesses = np.empty(sets.size, dtype=np.intp)
@@ -234,7 +234,7 @@ class Baseline(_StepCurves):
         """Return the number of rows in each cohort. An old file knows only a lower bound."""
         if isinstance(fit.design.table, NoRows):
             return np.bincount(self.cohorts, minlength=len(self.means))
-        sample = Sample.of(fit.design, fit.statistic("ties"))
+        sample = CoxSample.of(fit.design, fit.statistic("ties"))
         sets = (limit_of(sample) if fit.working.main.separation else sample).sets
         return np.bincount(sets.cohorts[sets.is_at_risk], minlength=len(self.means))
 
@@ -291,7 +291,7 @@ def _design_effect(fit: Fit) -> float:
 
     It is that of the sum of the martingale residuals, which stands for all times.
     """
-    sample = Sample.of(fit.design, fit.statistic("ties"))
+    sample = CoxSample.of(fit.design, fit.statistic("ties"))
     sample = limit_of(sample) if fit.working.main.separation else sample
     rows, expected = sample.rows, sample.likelihood.at(fit.working.coef).expected
     resid = sample.likelihood.weights * (sample.follow_up.event - expected)

@@ -25,7 +25,7 @@ from regformula.inference.parameters import hazard_ratios
 from regformula.inference.survival import ProportionalHazards
 from regformula.models.cox.partial_likelihood import Risks
 from regformula.models.cox.risk_sets import RiskSets, rank
-from regformula.models.cox.sample import Sample
+from regformula.models.cox.sample import CoxSample
 from regformula.models.cox.search import limit_of
 from regformula.numerics.newton import Objective
 
@@ -96,7 +96,7 @@ def _compare(
 
 
 def proportional_hazards(
-    fit: Fit, sample: Sample, risks: Risks, terms: Mapping[str, Array], transform: str
+    fit: Fit, sample: CoxSample, risks: Risks, terms: Mapping[str, Array], transform: str
 ) -> pd.DataFrame:
     """Return the test for each term, given as columns of weights on the working columns."""
     sets, weights = sample.sets, sample.likelihood.weights
@@ -134,7 +134,7 @@ def _whitening(matrix: Array, unit: float) -> Array:
     return np.asarray(vectors[:, kept] / np.sqrt(values[kept]))
 
 
-def _transformed(sample: Sample, transform: str) -> Array:
+def _transformed(sample: CoxSample, transform: str) -> Array:
     """Return g at each time on the clock. As in R, it ignores the strata and ``weights``."""
     choose("transform", transform, ["km", "rank", "identity", "log"])
     follow_up, frequencies = sample.follow_up, sample.rows.frequencies
@@ -162,13 +162,13 @@ def _transformed(sample: Sample, transform: str) -> Array:
 class _Fitted(NamedTuple):
     """The sample as it was given, the same or its limit, and the fitted risks in that."""
 
-    sample: Sample
-    limit: Sample
+    sample: CoxSample
+    limit: CoxSample
     risks: Risks
 
 
 def _fitted(fit: Fit) -> _Fitted:
-    sample = Sample.of(fit.design, fit.statistic("ties"))
+    sample = CoxSample.of(fit.design, fit.statistic("ties"))
     limit = limit_of(sample) if fit.working.main.separation else sample
     return _Fitted(sample, limit, limit.likelihood.at(fit.working.coef))
 

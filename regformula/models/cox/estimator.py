@@ -31,7 +31,7 @@ from regformula.interface.model import Model
 from regformula.interface.options import Options
 from regformula.models.cox import diagnostics
 from regformula.models.cox.baseline import Baseline
-from regformula.models.cox.sample import Sample
+from regformula.models.cox.sample import CoxSample
 from regformula.models.cox.search import maximise, separation_of
 from regformula.report.equation import LeftSides
 from regformula.report.layout import SummaryLayout
@@ -141,7 +141,7 @@ class Cox:
         if design.schema.censoring == "left":
             raise FormulaError("The Cox model does not take left censoring. Use rf.survreg.")
         with own_threads(design.entries):
-            sample = Sample.of(design, self.ties)
+            sample = CoxSample.of(design, self.ties)
             limit, point, iterations = maximise(sample, maxiter, tol)
         # Against the typical row, every risk might be 0 or infinite in the limit.
         reference = sample.typical_row() if limit is sample else limit.means[limit.main_cohort]
@@ -243,7 +243,7 @@ def _with_strata_as_factors(formula: Formula) -> Formula:
     return replace(formula, terms=in_order(terms), spanned=(spanned,))
 
 
-def _conventions(sample: Sample, ties: str) -> Conventions:
+def _conventions(sample: CoxSample, ties: str) -> Conventions:
     strata = sample.design.schema.groups.get("strata")
     within = "" if strata is None else f" within {' and '.join(sorted(map(str, strata.names)))}"
     return Conventions(
@@ -258,12 +258,12 @@ def _no_scatter(*_: object) -> NoReturn:
     raise Error('A Cox model predicts risks, not times. Plot "survival", or the "effect" on risk.')
 
 
-def _count_events(sample: Sample) -> float:
+def _count_events(sample: CoxSample) -> float:
     events, frequencies = sample.sets.events, sample.rows.frequencies
     return float(len(events) if frequencies is None else frequencies[events].sum())
 
 
-def _strata_notes(sample: Sample) -> list[str]:
+def _strata_notes(sample: CoxSample) -> list[str]:
     if (codes := sample.rows.groups.get("strata")) is None:
         return []
     labels = sample.design.schema.groups["strata"]
@@ -276,7 +276,7 @@ def _strata_notes(sample: Sample) -> list[str]:
     return notes
 
 
-def _time_warnings(sample: Sample) -> list[str]:
+def _time_warnings(sample: CoxSample) -> list[str]:
     """Warn of negative durations. With start times, the origin may well be arbitrary."""
     negative = np.count_nonzero(sample.rows.response < 0)
     if not negative or sample.follow_up.start is not None:
@@ -301,7 +301,7 @@ def _monotone_warnings(working: Working) -> list[str]:
     ]
 
 
-def _aliasing_warnings(sample: Sample, predictor: LinearPredictor) -> list[str]:
+def _aliasing_warnings(sample: CoxSample, predictor: LinearPredictor) -> list[str]:
     null = sample.null
     if null is None or not sample.design.collect(null.departures).any():
         return aliasing_warnings([predictor])

@@ -29,7 +29,7 @@ _GLIMPSE = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class CoxSample:
     """A design made ready for the partial likelihood.
 
     Attributes
@@ -60,7 +60,7 @@ class Sample:
     totals: Array
 
     @classmethod
-    def of(cls, design: Design, ties: str) -> Sample:
+    def of(cls, design: Design, ties: str) -> CoxSample:
         """Read the times, events and strata of a design."""
         rows = held_densely(design, "The Cox model")
         event = rows.columns["event"] > 0
@@ -78,7 +78,7 @@ class Sample:
     @classmethod
     def centred(
         cls, design: Design, rows: Rows, follow_up: FollowUp, ties: str, strata: Array | None
-    ) -> Sample:
+    ) -> CoxSample:
         """Return the sample with the given strata. ``design`` says which columns to consider."""
         sets = RiskSets.of(follow_up, strata)
         weights = np.ones(rows.size) if rows.weights is None else rows.weights
@@ -113,7 +113,7 @@ class Sample:
         )  # fmt: skip
         return sample if factors.null is None else sample._with_null(factors.null)
 
-    def _with_null(self, null: NullSpace) -> Sample:
+    def _with_null(self, null: NullSpace) -> CoxSample:
         """Add the constant to combinations that were found among centred columns."""
         vectors = null.vectors.copy()
         vectors[0] -= self.means[self.main_cohort] @ vectors

@@ -17,7 +17,7 @@ from regformula.data.values import Array
 from regformula.errors import ConvergenceError, SeparationError, count, listing
 from regformula.models.cox.partial_likelihood import CoxPoint, Risks
 from regformula.models.cox.risk_sets import RiskSets
-from regformula.models.cox.sample import Sample
+from regformula.models.cox.sample import CoxSample
 from regformula.numerics.newton import descend
 from regformula.numerics.separation import Cone, Separation, distinct_rays, minimise_over_cone
 
@@ -43,7 +43,7 @@ _MOST_ROUNDS = 500
 _ALMOST_MONOTONE = "The partial likelihood is almost monotone. Simplify the model."
 
 
-def limit_of(sample: Sample) -> Sample:
+def limit_of(sample: CoxSample) -> CoxSample:
     """Return the sample whose fit is the supremum of the likelihood: itself, if that is finite."""
     # Columns that were aliased from the start stay out of it.
     columns = replace(sample.design.basis, kept=np.append(0, sample.basis.kept))
@@ -51,7 +51,7 @@ def limit_of(sample: Sample) -> Sample:
     while len(limit.basis.kept) and (direction := _rising_direction(limit)) is not None:
         strata = _strata_by_level(limit.sets, limit.likelihood.x @ direction)
         before = len(limit.basis.kept)
-        limit = Sample.centred(design, sample.rows, sample.follow_up, sample.ties, strata)
+        limit = CoxSample.centred(design, sample.rows, sample.follow_up, sample.ties, strata)
         if len(limit.basis.kept) == before:
             raise ConvergenceError(_ALMOST_MONOTONE)
         if (limit.sets.last - limit.sets.first == sample.follow_up.event).all():
@@ -59,7 +59,7 @@ def limit_of(sample: Sample) -> Sample:
     return limit
 
 
-def _complete(sample: Sample) -> SeparationError:
+def _complete(sample: CoxSample) -> SeparationError:
     """Return the error for a limit in which each event is alone in its risk set."""
     names = [sample.design.layout.names[column] for column in sample.basis.kept]
     return SeparationError(
@@ -69,7 +69,7 @@ def _complete(sample: Sample) -> SeparationError:
     )
 
 
-def _rising_direction(sample: Sample) -> Array | None:
+def _rising_direction(sample: CoxSample) -> Array | None:
     """Return working coefficients along which the likelihood rises for ever, if there are any."""
     likelihood, sets = sample.likelihood, sample.sets
     # The columns are scaled but not rotated, so that the constraints of dummies stay sparse.
@@ -142,7 +142,7 @@ def _strata_by_level(sets: RiskSets, levels: Array) -> Array:
     return strata
 
 
-def separation_of(sample: Sample, limit: Sample) -> Separation | None:
+def separation_of(sample: CoxSample, limit: CoxSample) -> Separation | None:
     """Return the cone of directions that lead from a sample to its limit."""
     null, sets = limit.null, sample.sets
     if limit is sample or null is None:
@@ -176,12 +176,12 @@ _VANISHING = 1e7
 class Optimum(NamedTuple):
     """The maximum, on the sample itself or, if the likelihood is monotone, on its limit."""
 
-    sample: Sample
+    sample: CoxSample
     point: CoxPoint
     iterations: int
 
 
-def maximise(sample: Sample, maxiter: int, tol: float) -> Optimum:
+def maximise(sample: CoxSample, maxiter: int, tol: float) -> Optimum:
     """Return the supremum of the partial likelihood. ``tol`` can only tighten the default."""
     decrement = min(_DECREMENT, tol**2)
     optimum = _search(sample, min(maxiter, _STEPS_BEFORE_DOUBT), decrement)
@@ -198,7 +198,7 @@ def maximise(sample: Sample, maxiter: int, tol: float) -> Optimum:
     return optimum
 
 
-def _search(sample: Sample, maxiter: int, decrement: float) -> Optimum | None:
+def _search(sample: CoxSample, maxiter: int, decrement: float) -> Optimum | None:
     likelihood = sample.likelihood
     events = float(likelihood.event_weights.sum())
     unit = events / len(sample.sets.events)
@@ -215,7 +215,7 @@ def _search(sample: Sample, maxiter: int, decrement: float) -> Optimum | None:
     return None
 
 
-def _approach(sample: Sample, events: float, decrement: float) -> tuple[Array, Risks, int]:
+def _approach(sample: CoxSample, events: float, decrement: float) -> tuple[Array, Risks, int]:
     """Return coefficients near the optimum, their risks, and the number of steps taken."""
     likelihood = sample.likelihood
     # With no effects, the information is about the columns' covariance for each event.

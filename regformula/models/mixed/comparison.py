@@ -195,8 +195,8 @@ def _images(design: Design, vector: Array) -> Array:
     structure = RandomDesign.of(design, squares=1.0).structure
     sums, images = structure.tdot(vector[None]), []
     identity = Parameters.start([term.width for term in structure.terms], np.empty(0))
-    for f, spread in enumerate(identity.spreads):
-        for direction in spread.directions:
+    for f, cov in enumerate(identity.covariances):
+        for direction in cov.directions:
             effects = [np.zeros(batch.shape) for batch in sums]
             effects[f] = premultiplied(direction, sums[f])
             images.append(structure.dot(effects))

@@ -31,7 +31,7 @@ from regformula.data.values import Array, quotient
 from regformula.models.mixed.laplace import LaplacePoint
 from regformula.models.mixed.linear import LinearPoint
 from regformula.models.mixed.optimiser import curved_directions, neighbour
-from regformula.models.mixed.parameters import Spread
+from regformula.models.mixed.parameters import RelativeCovariance
 from regformula.models.mixed.structure import sandwiched
 from regformula.models.mixed.system import System, total_inner
 from regformula.numerics.linear_algebra import quadratic_forms
@@ -60,10 +60,10 @@ def covariance_slopes(point: LinearPoint) -> Array:
         hessian.append((gradient_above - gradient_below) / (2 * size))
         slopes.append((_covariance(above) - _covariance(below)) / (2 * size))
     root = curved_directions((np.array(hessian) + np.array(hessian).T) / 2, units)
-    of_spreads = np.sqrt(2) * np.tensordot(root.T, np.array(slopes), 1)
+    of_covariances = np.sqrt(2) * np.tensordot(root.T, np.array(slopes), 1)
     # σ² follows the other parameters in the above. Given them, its relative variance is 2/ν.
     of_scale = np.sqrt(2 / criterion.df) * _covariance(point)
-    return np.concatenate([of_spreads, of_scale[None]])
+    return np.concatenate([of_covariances, of_scale[None]])
 
 
 def _covariance(point: LinearPoint) -> Array:
@@ -211,21 +211,21 @@ def few_groups(point: LaplacePoint, root: Array, working: Working) -> FewGroups 
 
 def _off_the_boundary(point: LaplacePoint) -> System:
     """Return H with each scale of zero a little above it."""
-    gram, spreads = point.system.gram, []
-    for f, spread in enumerate(point.spreads):
+    gram, covariances = point.system.gram, []
+    for f, cov in enumerate(point.covariances):
         least = np.sqrt(_LEAST_SHARE / gram[f, f].diagonal().mean())
-        spreads.append(Spread(spread.axes, np.maximum(spread.scales, least)))
-    return System(point.structure, gram, spreads)
+        covariances.append(RelativeCovariance(cov.axes, np.maximum(cov.scales, least)))
+    return System(point.structure, gram, covariances)
 
 
 def _of_term(system: System, f: int, sums: Array, covariance: Array) -> tuple[Array, Array]:
     """Return a term's slopes and shortfall. ``sums`` is B, by effect, column of X and level."""
     width, _, levels = sums.shape
-    whiten = system.spreads[f].inverse_root.T
+    whiten = system.covariances[f].inverse_root.T
     blocks = sandwiched(whiten, np.eye(width)[:, :, None] - system.factors.inverse[f, f], whiten)
     pulled = covariance @ sums  # CB'
     m = blocks[..., None] * np.eye(levels) - sums.mT[:, None] @ pulled
-    directions = Spread.of(np.eye(width)).directions
+    directions = RelativeCovariance.of(np.eye(width)).directions
 
     products = np.tensordot(m, m, ([2, 3], [2, 3]))
     information = np.einsum("sac,abcd,tbd->st", directions, products, directions, optimize=True) / 2

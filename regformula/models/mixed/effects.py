@@ -121,9 +121,9 @@ def components_of(
 ) -> list[Component]:
     """Return each term's covariance at the minimum."""
     components = []
-    terms = zip(problem.random.codings, point.system.spreads, strict=True)
-    for (coding, spread), unknown in zip(terms, problem.identification.unknown, strict=True):
-        root = np.sqrt(scale) * coding.to_raw @ spread.root[:, spread.scales > 0]
+    terms = zip(problem.random.codings, point.system.covariances, strict=True)
+    for (coding, cov), unknown in zip(terms, problem.identification.unknown, strict=True):
+        root = np.sqrt(scale) * coding.to_raw @ cov.root[:, cov.scales > 0]
         components.append(Component(coding.part, coding.group, coding.names, root, unknown))
     return components
 
@@ -135,10 +135,10 @@ def effects_of(
 
     A level that has no row in the fit keeps the distribution of all levels.
     """
-    codings, spreads = problem.random.codings, point.system.spreads
+    codings, covariances = problem.random.codings, point.system.covariances
     # What turns spherical effects into raw ones, with the scales of zero exactly so.
-    pairs = zip(codings, spreads, strict=True)
-    roots = [coding.to_raw @ (spread.axes * spread.scales) for coding, spread in pairs]
+    pairs = zip(codings, covariances, strict=True)
+    roots = [coding.to_raw @ (cov.axes * cov.scales) for coding, cov in pairs]
     sizes = {group: len(labels) for group, labels in design.schema.groups.items()}
     inverse, effects = point.system.factors.inverse, []
 
@@ -227,12 +227,12 @@ class Quantity:
 
     def at(self, parameters: Parameters) -> tuple[float, list[Array], Array]:
         """Return ψ, and its derivatives in each Σ and in the free parameters."""
-        slopes = [np.zeros(spread.axes.shape) for spread in parameters.spreads]
+        slopes = [np.zeros(cov.axes.shape) for cov in parameters.covariances]
         in_free = np.zeros(len(parameters.free))
         value = np.exp(2 * parameters.free[0]) if self.has_sigma else 1.0
         if self.term is not None:
             rows = self.combinations
-            halves = rows @ parameters.spreads[self.term].root
+            halves = rows @ parameters.covariances[self.term].root
             if self.is_correlation:
                 sizes = np.linalg.norm(halves, axis=1)
                 value, rows = halves[0] @ halves[1] / sizes.prod(), rows / sizes[:, None]
@@ -250,19 +250,19 @@ class _Pulled(Point, Generic[P]):
 
     def __init__(self, inner: P, quantity: Quantity, target: float, stiffness: float) -> None:
         self.inner, self.parameters, self._stiffness = inner, inner.parameters, stiffness
-        self.reached, self._in_spreads, self._in_free = quantity.at(inner.parameters)
+        self.reached, self._in_covariances, self._in_free = quantity.at(inner.parameters)
         self.value = inner.value + stiffness * (self.reached - target) ** 2
         self.noise = inner.noise
         self._force = 2 * stiffness * (self.reached - target)
 
     def derivatives(self) -> Slopes:
-        in_spreads, in_free = self.inner.slopes
-        pairs = zip(in_spreads, self._in_spreads, strict=True)
+        in_covariances, in_free = self.inner.slopes
+        pairs = zip(in_covariances, self._in_covariances, strict=True)
         slopes = [slope + self._force * own for slope, own in pairs]
         return slopes, in_free + self._force * self._in_free
 
     def average_information(self) -> Array:
-        gradient = chained(self.parameters, (self._in_spreads, self._in_free))
+        gradient = chained(self.parameters, (self._in_covariances, self._in_free))
         of_penalty = 2 * self._stiffness * np.outer(gradient, gradient)
         return np.asarray(self.inner.information + of_penalty)
 
@@ -317,7 +317,7 @@ def _first_step(parameters: Parameters, quantity: Quantity) -> float:
     if quantity.is_correlation:
         nearest = 1 - abs(estimate)
         return nearest / 4 if nearest > _ACCURACY**2 else 0.05
-    widths = [len(spread.scales) for spread in parameters.spreads]
+    widths = [len(cov.scales) for cov in parameters.covariances]
     small = quantity.at(Parameters.start(widths, parameters.free, scale=0.05))[0]
     return estimate / 4 if estimate > _ACCURACY * small else small
 

@@ -228,7 +228,7 @@ class GeneralisedMixedModel:
 
     def _warnings(self, point: LaplacePoint, working: Working, error: float) -> list[str]:
         warnings, predictor, family = [], working.main, point.family
-        if family.is_binomial and max(spread.scales[0] for spread in point.spreads) > _SATURATING:
+        if family.is_binomial and max(cov.scales[0] for cov in point.covariances) > _SATURATING:
             warnings.append(
                 "The random effects are so large that nearly every probability is 0 or 1. The "
                 "approximation to the likelihood is poor there, and so are the estimates: use "

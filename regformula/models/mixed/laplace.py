@@ -43,7 +43,7 @@ from regformula.models.mixed.optimiser import (
     lowest_minimum,
     minimise,
 )
-from regformula.models.mixed.parameters import Parameters, Spread, triangle
+from regformula.models.mixed.parameters import Parameters, RelativeCovariance, triangle
 from regformula.models.mixed.structure import Effects, Structure, Term, outer
 from regformula.models.mixed.system import System, total_inner
 from regformula.numerics.glm.families import Family, FamilyRows, negative_binomial
@@ -88,7 +88,7 @@ class Observations:
         """Return the family, with the α among the parameters if there is one."""
         if not self.has_alpha:
             return self.family
-        alpha = parameters.spreads[-1].matrix.item()
+        alpha = parameters.covariances[-1].matrix.item()
         return negative_binomial(alpha if alpha > _NO_ALPHA else 0.0)
 
 
@@ -112,7 +112,7 @@ class LaplacePoint(Point):
     def __init__(self, rows: Observations, parameters: Parameters, near: LaplacePoint | None):
         self.rows, self.parameters = rows, parameters
         self.structure, self.family = rows.structure, rows.family_at(parameters)
-        self.spreads = parameters.spreads[: len(self.structure.terms)]
+        self.covariances = parameters.covariances[: len(self.structure.terms)]
         self.fixed = parameters.free @ rows.columns
         if rows.offset is not None:
             self.fixed += rows.offset
@@ -120,7 +120,7 @@ class LaplacePoint(Point):
         self.system = self.observed
         if not self.family.is_natural(rows.link):
             gram = self.structure.gram(self.at.information())
-            self.system = System(self.structure, gram, self.spreads)
+            self.system = System(self.structure, gram, self.covariances)
         self.value = self._penalised(self.at, self.spherical) + self.system.factors.log_determinant
         self.value += self.constant
         if not np.isfinite(self.value):
@@ -173,7 +173,7 @@ class LaplacePoint(Point):
             self.weights = self.at.information(is_observed)
             try:
                 gram = self.structure.gram(self.weights)
-                self.observed = System(self.structure, gram, self.spreads)
+                self.observed = System(self.structure, gram, self.covariances)
                 return
             except np.linalg.LinAlgError:
                 continue
@@ -183,7 +183,7 @@ class LaplacePoint(Point):
         """Return the mode of the quadratic approximation at a nearby point, or else u = 0."""
         structure = self.structure
         if near is not None:
-            system = System(structure, near.observed.gram, self.spreads)
+            system = System(structure, near.observed.gram, self.covariances)
             working = near.score + near.weights * (near.eta - self.fixed)
             spherical = system.solve(structure.tdot(working[None]))
             at = self.rows_at(self.fixed + structure.dot(system.effects(spherical)))
@@ -259,7 +259,9 @@ class LaplacePoint(Point):
         information[free, free] = 2 * (weighted @ columns.T - total_inner(scaled, solved))
         if self.rows.has_alpha:
             in_alpha = times(self.rows.weights, self.damping**2).sum()
-            information[at.spans[-1], at.spans[-1]] = in_alpha * at.spreads[-1].directions[0] ** 2
+            information[at.spans[-1], at.spans[-1]] = (
+                in_alpha * at.covariances[-1].directions[0] ** 2
+            )
         return information
 
 
@@ -330,7 +332,7 @@ class QuadraturePoint(LaplacePoint):
     ) -> None:
         super().__init__(rows, parameters, near)
         [self._term] = self.structure.terms
-        self._scale = self.spreads[0].root.item()
+        self._scale = self.covariances[0].root.item()
         self._curvature = 1 + self._scale**2 * self.system.gram[0, 0].ravel()
         nodes, weights = _rule(points)
         self._distances = nodes / np.sqrt(self._curvature)
@@ -349,7 +351,7 @@ class QuadraturePoint(LaplacePoint):
         """Yield the rows at each node in turn, since all at once might not fit in memory."""
         levels, column = self._term.levels, self._term.columns[0]
         for effects in self._scale * self._nodes:
-            yield self.rows_at(self.fixed + column * levels.spread(effects))
+            yield self.rows_at(self.fixed + column * levels.expand(effects))
 
     def derivatives(self) -> Slopes:
         """Return the derivatives in θ² and α, and in β."""
@@ -361,7 +363,7 @@ class QuadraturePoint(LaplacePoint):
         # With the nodes held still.
         in_eta, in_alpha, scores = np.zeros(len(column)), 0.0, np.empty(shares.shape)
         for q, at in enumerate(self._at_nodes()):
-            share = levels.spread(shares[q])
+            share = levels.expand(shares[q])
             # Where a node's mean overflows, its share is zero.
             score = np.where(share > 0, at.score, 0.0)
             scores[q] = levels.total(column * score)
@@ -373,7 +375,7 @@ class QuadraturePoint(LaplacePoint):
         # Through h, which depends on θ directly and on η by way of the weights.
         in_nodes = 2 * shares * (self._nodes - scale * scores)
         in_curvature = (1 - (in_nodes * self._distances).sum(axis=0) / 2) / self._curvature
-        in_weights = levels.spread(in_curvature) * (scale * column) ** 2
+        in_weights = levels.expand(in_curvature) * (scale * column) ** 2
         pull = in_weights * self.weight_slope
         pulled = levels.total(column * pull)
         in_eta += pull
@@ -382,7 +384,7 @@ class QuadraturePoint(LaplacePoint):
         # Through the mode, which solves û = θ Σ z s.
         observed = self.observed.gram[0, 0].ravel()
         in_mode = (in_nodes.sum(axis=0) + scale * pulled) / (1 + scale**2 * observed)
-        response = scale * column * levels.spread(in_mode)
+        response = scale * column * levels.expand(in_mode)
         in_eta -= self.weights * response
         in_scale += in_mode @ (mode / scale - scale * observed * mode)
 
@@ -438,12 +440,12 @@ def laplace_error(point: LaplacePoint, hessian: Array) -> float:
     Each principal axis of each Σ is integrated by quadrature in turn, with all other effects held
     at their modes. The changes that this makes to the gradient are added up.
     """
-    at, terms = point.parameters, len(point.spreads)
+    at, terms = point.parameters, len(point.covariances)
     gradient = np.zeros(at.size)
     shared = range(at.spans[terms - 1].stop, at.size)  # α and β
-    for f, spread in enumerate(point.spreads):
-        diagonal = at.spans[f].start + np.flatnonzero(np.equal(*triangle(len(spread.scales))))
-        for axis in np.flatnonzero(spread.scales > 0):
+    for f, cov in enumerate(point.covariances):
+        diagonal = at.spans[f].start + np.flatnonzero(np.equal(*triangle(len(cov.scales))))
+        for axis in np.flatnonzero(cov.scales > 0):
             gradient[[diagonal[axis], *shared]] += _gradient_error(point, f, int(axis))
     return float(np.linalg.norm(gradient @ curved_directions(hessian, at.units)) / np.sqrt(2))
 
@@ -451,17 +453,20 @@ def laplace_error(point: LaplacePoint, hessian: Array) -> float:
 def _gradient_error(point: LaplacePoint, f: int, axis: int) -> Array:
     """Return what quadrature along one axis of term f adds to the slopes in its scale, α and β."""
     rows, at = point.rows, point.parameters
-    term, spread = rows.structure.terms[f], at.spreads[f]
-    column, scale = spread.axes[:, axis] @ term.columns, spread.scales[axis]
-    own = scale * column * term.levels.spread(point.spherical[f][axis, 0])
+    term, cov = rows.structure.terms[f], at.covariances[f]
+    column, scale = cov.axes[:, axis] @ term.columns, cov.scales[axis]
+    own = scale * column * term.levels.expand(point.spherical[f][axis, 0])
     alone = replace(
         rows,
         structure=Structure.of([Term(term.levels, column[None])]),
         offset=point.eta - own - at.free @ rows.columns,
     )
-    spreads = [Spread.of(np.array([[scale]])), *at.spreads[len(point.spreads) :]]
-    coarse = LaplaceCriterion(alone)(Parameters(spreads, at.free))
-    fine = LaplaceCriterion(alone, _POINTS[1])(Parameters(spreads, at.free), coarse)
+    covariances = [
+        RelativeCovariance.of(np.array([[scale]])),
+        *at.covariances[len(point.covariances) :],
+    ]
+    coarse = LaplaceCriterion(alone)(Parameters(covariances, at.free))
+    fine = LaplaceCriterion(alone, _POINTS[1])(Parameters(covariances, at.free), coarse)
     if coarse is None or fine is None:
-        return np.zeros(len(spreads) + len(at.free))
+        return np.zeros(len(covariances) + len(at.free))
     return np.asarray(fine.gradient - coarse.gradient)

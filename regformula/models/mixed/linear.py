@@ -29,7 +29,7 @@ import numpy as np
 from regformula.caching import cached
 from regformula.data.values import Array, quotient
 from regformula.models.mixed.optimiser import Point, Slopes
-from regformula.models.mixed.parameters import Parameters, Spread
+from regformula.models.mixed.parameters import Parameters, RelativeCovariance
 from regformula.models.mixed.structure import Blocks, Effects, Structure, outer
 from regformula.models.mixed.system import System, total_inner
 
@@ -75,11 +75,11 @@ class LinearCriterion:
         pairs = zip(between, terms, strict=True)
         within = min((total - part.sum()) / (self.nobs - term.size) for part, term in pairs)
         within = max(within, _LEAST_SHARE * total / self.nobs)
-        spreads = []
+        covariances = []
         for part, count, term in zip(between, counts, terms, strict=True):
             ratios = np.maximum(part / within - term.levels.size, term.levels.size / 2) / count
-            spreads.append(Spread.of(np.diag(np.sqrt(ratios))))
-        return Parameters(spreads, np.empty(0))
+            covariances.append(RelativeCovariance.of(np.diag(np.sqrt(ratios))))
+        return Parameters(covariances, np.empty(0))
 
     def __call__(self, parameters: Parameters, near: Point | None = None) -> LinearPoint | None:
         """Return the criterion, or None if the variances are so large that it is lost."""
@@ -104,7 +104,7 @@ class LinearPoint(Point):
 
     def __init__(self, criterion: LinearCriterion, parameters: Parameters) -> None:
         self.criterion, self.parameters = criterion, parameters
-        self.system = System(criterion.structure, criterion.gram, parameters.spreads)
+        self.system = System(criterion.structure, criterion.gram, parameters.covariances)
         scaled = self.system.scaled(criterion.sums)
         solved = self.system.factors.solve(scaled)
         # The inverse Cholesky factor of [X y]'V⁻¹[X y] is [[R, −β/r], [0, 1/r]].

@@ -23,7 +23,7 @@ import numpy as np
 from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.errors import ConvergenceError
-from regformula.models.mixed.parameters import Parameters, Spread, triangle
+from regformula.models.mixed.parameters import Parameters, RelativeCovariance, triangle
 from regformula.numerics.factorization import inverse_root
 
 # Newton's decrement g'H⁻¹g is twice the squared distance to the optimum, in standard errors.
@@ -99,8 +99,8 @@ class Point(ABC):
         """What `information` lacks because each Σ is quadratic in a step."""
         at = self.parameters
         bend = np.zeros((at.size, at.size))
-        for spread, span, slope in zip(at.spreads, at.spans, self.slopes[0], strict=True):
-            bend[span, span] = spread.bend(slope)
+        for cov, span, slope in zip(at.covariances, at.spans, self.slopes[0], strict=True):
+            bend[span, span] = cov.bend(slope)
         return bend
 
 
@@ -111,8 +111,8 @@ Criterion = Callable[[Parameters, P | None], P | None]
 
 def chained(at: Parameters, slopes: Slopes, roots: list[Array] | None = None) -> Array:
     """Return the gradient in a step from ``at``: there, or else where each Λ is ``roots``."""
-    roots = roots or [spread.root for spread in at.spreads]
-    parts = zip(at.spreads, slopes[0], roots, strict=True)
+    roots = roots or [cov.root for cov in at.covariances]
+    parts = zip(at.covariances, slopes[0], roots, strict=True)
     return np.concatenate([*(s.gradient(slope, root) for s, slope, root in parts), slopes[1]])
 
 
@@ -122,7 +122,7 @@ def neighbour(criterion: Criterion[P], point: P, step: Array) -> tuple[P, Array]
     moved = criterion(at.moved(step), point)
     if moved is None:
         raise ConvergenceError("The likelihood cannot be computed around the estimates.")
-    roots = [s.root_after(step[span]) for s, span in zip(at.spreads, at.spans, strict=True)]
+    roots = [s.root_after(step[span]) for s, span in zip(at.covariances, at.spans, strict=True)]
     return moved, chained(at, moved.slopes, roots)
 
 
@@ -159,7 +159,7 @@ def free_root(curvature: Array, units: Array, variances: int) -> Array:
 
 def lowest_minimum(criterion: Criterion[P], start: Parameters, rows: int, maxiter: int) -> P:
     """Return the minimum. In few rows there may be several, so a vague one is tried again."""
-    widths = [len(spread.scales) for spread in start.spreads]
+    widths = [len(cov.scales) for cov in start.covariances]
     starts, found = [start], []
     if rows <= _FEW_ROWS:
         starts += [Parameters.start(widths, start.free, scale) for scale in _OTHER_STARTS]
@@ -180,9 +180,9 @@ def lowest_minimum(criterion: Criterion[P], start: Parameters, rows: int, maxite
 def _is_sharp(point: Point) -> bool:
     """Return whether every scale is well away from zero, in standard errors."""
     curvatures = point.information.diagonal()
-    for spread, span in zip(point.parameters.spreads, point.parameters.spans, strict=True):
-        rows, columns = triangle(len(spread.scales))
-        if (curvatures[span][rows == columns] * spread.scales**2 < 2 * _SHARP**2).any():
+    for cov, span in zip(point.parameters.covariances, point.parameters.spans, strict=True):
+        rows, columns = triangle(len(cov.scales))
+        if (curvatures[span][rows == columns] * cov.scales**2 < 2 * _SHARP**2).any():
             return False
     return True
 
@@ -220,7 +220,7 @@ def _descend(criterion: Criterion[P], point: P, steps_left: int, exact: bool) ->
 def _with_secant(point: Point, before: Parameters, slopes: Slopes) -> Array:
     """Return the information, corrected by BFGS to agree with the slopes at earlier parameters."""
     at, information = point.parameters, point.information
-    pairs = zip(at.spreads, before.spreads, strict=True)
+    pairs = zip(at.covariances, before.covariances, strict=True)
     step = np.concatenate([*(now.step_to(old) for now, old in pairs), before.free - at.free])
     change = chained(at, slopes) - point.gradient
     expected = information @ step
@@ -269,12 +269,12 @@ def decrement_at(point: Point) -> float:
 def _onto_boundary(criterion: Criterion[P], point: P) -> P:
     """Set to zero each small scale that the criterion cannot tell from zero."""
     rounding = max(_NO_WORSE * (abs(point.value) + 1e4), point.noise)
-    for term, spread in enumerate(point.parameters.spreads):
-        for axis in np.flatnonzero(spread.scales < _SMALL_SCALE)[::-1]:
-            scales = spread.scales.copy()
+    for term, cov in enumerate(point.parameters.covariances):
+        for axis in np.flatnonzero(cov.scales < _SMALL_SCALE)[::-1]:
+            scales = cov.scales.copy()
             scales[axis:] = 0.0
             trial = criterion(
-                point.parameters.with_spread(term, Spread(spread.axes, scales)), point
+                point.parameters.with_covariance(term, RelativeCovariance(cov.axes, scales)), point
             )
             if trial is None or trial.value > point.value + rounding:
                 break

@@ -32,14 +32,14 @@ def triangle(width: int) -> tuple[Array, Array]:
 
 
 @dataclass(frozen=True, eq=False)
-class Spread:
+class RelativeCovariance:
     """One term's Σ, by its ``axes`` U and ``scales`` s."""
 
     axes: Array
     scales: Array
 
     @classmethod
-    def of(cls, root: Array) -> Spread:
+    def of(cls, root: Array) -> RelativeCovariance:
         """Return the Σ that a matrix times its transpose gives."""
         if len(root) == 1:
             return cls(np.ones((1, 1)), np.abs(root[0]))
@@ -74,7 +74,7 @@ class Spread:
         lower[triangle(len(lower))] += step
         return np.asarray(self.axes @ lower)
 
-    def step_to(self, other: Spread) -> Array:
+    def step_to(self, other: RelativeCovariance) -> Array:
         """Return the θ that would lead to another Σ, if Σ were linear in θ."""
         rows, columns = triangle(len(self.scales))
         change = (self.axes.T @ (other.matrix - self.matrix) @ self.axes)[rows, columns]
@@ -96,20 +96,22 @@ class Spread:
 class Parameters:
     """The Σ of each term, and any ``free`` parameters, which a step has last."""
 
-    spreads: list[Spread]
+    covariances: list[RelativeCovariance]
     free: Array
 
     @classmethod
     def start(cls, widths: list[int], free: Array, scale: float = 1.0) -> Parameters:
         """Return uncorrelated effects of one size."""
-        return cls([Spread(np.eye(width), np.full(width, scale)) for width in widths], free)
+        return cls(
+            [RelativeCovariance(np.eye(width), np.full(width, scale)) for width in widths], free
+        )
 
     @cached
     def spans(self) -> list[slice]:
         """Where each term has its entries in a step."""
         spans, start = [], 0
-        for spread in self.spreads:
-            spans.append(slice(start, start + len(triangle(len(spread.scales))[0])))
+        for cov in self.covariances:
+            spans.append(slice(start, start + len(triangle(len(cov.scales))[0])))
             start = spans[-1].stop
         return spans
 
@@ -126,7 +128,7 @@ class Parameters:
     @cached
     def sizes(self) -> Array:
         """For each entry of a step, the scale of the axis that it moves along; 0 if it is free."""
-        scales = [spread.scales[triangle(len(spread.scales))[0]] for spread in self.spreads]
+        scales = [cov.scales[triangle(len(cov.scales))[0]] for cov in self.covariances]
         return np.concatenate([*scales, np.zeros(len(self.free))])
 
     @cached
@@ -136,12 +138,12 @@ class Parameters:
 
     def moved(self, step: Array) -> Parameters:
         """Return the parameters after a step."""
-        spreads = [
-            Spread.of(spread.root_after(step[span]))
-            for spread, span in zip(self.spreads, self.spans, strict=True)
+        covariances = [
+            RelativeCovariance.of(cov.root_after(step[span]))
+            for cov, span in zip(self.covariances, self.spans, strict=True)
         ]
-        return Parameters(spreads, self.free + step[self.free_span])
+        return Parameters(covariances, self.free + step[self.free_span])
 
-    def with_spread(self, term: int, spread: Spread) -> Parameters:
+    def with_covariance(self, term: int, cov: RelativeCovariance) -> Parameters:
         """Return the parameters with another Σ for one term."""
-        return Parameters([*self.spreads[:term], spread, *self.spreads[term + 1 :]], self.free)
+        return Parameters([*self.covariances[:term], cov, *self.covariances[term + 1 :]], self.free)

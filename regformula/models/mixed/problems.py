@@ -156,7 +156,7 @@ def _sums_by_level(design: Design, random: RandomDesign, weights: Array | None) 
     return list(design.with_rows(carried).reduce(sums, least=least))
 
 
-class Solution(NamedTuple):
+class GeneralisedSolution(NamedTuple):
     """The minimum of a generalised problem, by a rule of so many ``points``.
 
     ``error`` is `laplace_error`, where Laplace's approximation was neither asked for nor avoidable.
@@ -240,7 +240,7 @@ class GeneralisedProblem(Problem):
             chooses_points=points is None,
         )
 
-    def solve(self, maxiter: int) -> Solution:
+    def solve(self, maxiter: int) -> GeneralisedSolution:
         """Return the minimum, and the fixed effects there.
 
         As in lme4, their covariance comes from the Hessian in β and Σ together, with α held fixed.
@@ -259,4 +259,4 @@ class GeneralisedProblem(Problem):
         root = self.root @ free_root(curvature, at.units[varied], len(varied) - len(at.free))
         working = Working.of([self.predictor], self.root @ at.free, 2 * root @ root.T)
         error = laplace_error(point, whole) if self.chooses_points and not is_single else 0.0
-        return Solution(point, working, criterion.points, error)
+        return GeneralisedSolution(point, working, criterion.points, error)

@@ -200,10 +200,10 @@ def variance_table(fit: Fit) -> pd.DataFrame:
         size: str | None = f"{levels.modes.shape[1]:,}"
         for component in effects.of_group(levels.group):
             for a, name in enumerate(component.names):
-                spread = [component.covariance[a, a], component.deviations[a]]
+                sizes = [component.covariance[a, a], component.deviations[a]]
                 correlations = [*component.correlations[a, :a], *[None] * (widest - 1 - a)]
                 labels.append(f"{name} | {levels.group}")
-                rows.append([size, *spread, *correlations])
+                rows.append([size, *sizes, *correlations])
                 size = None
     for entry in effects.own_variances(fit):
         labels.append(entry.group)

@@ -105,7 +105,7 @@ class Partition:
     codes: Array | None
     size: int
 
-    def spread(self, by_class: Array) -> Array:
+    def expand(self, by_class: Array) -> Array:
         """Return the value of each item's class, along the last axis."""
         return by_class if self.codes is None else by_class.take(self.codes, axis=-1)
 
@@ -143,7 +143,7 @@ class Partition:
             return True
         if other.size > self.size:
             return False
-        return np.array_equal(self.spread(self.grouped_by(other).labels), other.labels)
+        return np.array_equal(self.expand(self.grouped_by(other).labels), other.labels)
 
     def crossed_with(self, other: Partition) -> Partition:
         """Return the partition into the pairs of classes that occur."""
@@ -172,7 +172,7 @@ class Term:
 
 
 @dataclass(frozen=True, eq=False)
-class Cells:
+class CellIndex:
     """The cells of two terms: the cell of each row, and each cell's level in either term."""
 
     rows: Partition
@@ -182,17 +182,17 @@ class Cells:
     def times(self, block: Array, effects: Array) -> Array:
         """Return a block times effects of the right term."""
         if self.left.codes is None:
-            return product(block, self.right.spread(effects))
-        # There may be as many cells as rows, so spread only one vector at a time.
+            return product(block, self.right.expand(effects))
+        # There may be as many cells as rows, so expand only one vector at a time.
         vectors = [
-            self.left.total(product(block, self.right.spread(effects[:, i : i + 1])))
+            self.left.total(product(block, self.right.expand(effects[:, i : i + 1])))
             for i in range(effects.shape[1])
         ]
         return np.concatenate(vectors, axis=1)
 
     def transposed_times(self, block: Array, effects: Array) -> Array:
         """Return a block's transpose times effects of the left term."""
-        return Cells(self.rows, self.right, self.left).times(transposed(block), effects)
+        return CellIndex(self.rows, self.right, self.left).times(transposed(block), effects)
 
 
 @dataclass(frozen=True, eq=False)
@@ -236,13 +236,13 @@ class Structure:
         return sum(self.terms[f].size for f in self.crossed)
 
     @cached
-    def cells(self) -> dict[tuple[int, int], Cells]:
+    def cells(self) -> dict[tuple[int, int], CellIndex]:
         """The cells of each term with itself, and with each term that is eliminated later."""
         cells = {}
         for f, g in itertools.combinations_with_replacement(self.nested + self.crossed, 2):
             left, right = self.terms[f].levels, self.terms[g].levels
             rows = left.crossed_with(right)
-            cells[f, g] = Cells(rows, rows.grouped_by(left), rows.grouped_by(right))
+            cells[f, g] = CellIndex(rows, rows.grouped_by(left), rows.grouped_by(right))
         return cells
 
     def after(self, f: int) -> list[int]:
@@ -279,7 +279,7 @@ class Structure:
         total = np.zeros(self.terms[0].columns.shape[1])
         for term, batch in zip(self.terms, effects, strict=True):
             for column, by_level in zip(term.columns, batch[:, 0], strict=True):
-                total += column * term.levels.spread(by_level)
+                total += column * term.levels.expand(by_level)
         return total
 
     def times(self, blocks: Blocks, effects: Effects) -> Effects:
@@ -298,5 +298,5 @@ class Structure:
             block = blocks[f, g] if f == g else 2 * blocks[f, g]
             for a, column in enumerate(self.terms[f].columns):
                 for b, other in enumerate(self.terms[g].columns):
-                    total += column * other * cells.rows.spread(block[a, b])
+                    total += column * other * cells.rows.expand(block[a, b])
         return total

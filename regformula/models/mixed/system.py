@@ -23,7 +23,7 @@ from scipy.linalg import lapack
 from regformula.caching import cached
 from regformula.data.threads import in_parallel
 from regformula.data.values import Array
-from regformula.models.mixed.parameters import Spread
+from regformula.models.mixed.parameters import RelativeCovariance
 from regformula.models.mixed.structure import (
     Blocks,
     Effects,
@@ -99,10 +99,10 @@ class Elimination:
         self._pivots[f], log_determinant = inverted(remaining[f, f])
         self.log_determinant += log_determinant
         for h in self.structure.after(f):
-            pivots = cells[f, h].left.spread(self._pivots[f])
+            pivots = cells[f, h].left.expand(self._pivots[f])
             self._multipliers[f, h] = product(pivots, remaining[f, h])
         for g, h, targets in self._updates(f):
-            coupling = cells[f, h].left.spread(transposed(remaining[f, g]))
+            coupling = cells[f, h].left.expand(transposed(remaining[f, g]))
             update = targets.total(product(coupling, self._multipliers[f, h]))
             remaining[g, h] = remaining[g, h] - update
 
@@ -139,8 +139,8 @@ class Elimination:
             for h in structure.after(f):
                 inverse.setdefault((f, h), np.zeros(multipliers[f, h].shape))
             for g, h, targets in self._updates(f):
-                levels, known = cells[f, h].left, targets.spread(inverse[g, h])
-                inverse[f, h] -= product(levels.spread(multipliers[f, g]), known)
+                levels, known = cells[f, h].left, targets.expand(inverse[g, h])
+                inverse[f, h] -= product(levels.expand(multipliers[f, g]), known)
                 if g != h:
                     inverse[f, g] -= levels.total(product(multipliers[f, h], transposed(known)))
             inverse[f, f] = self._pivots[f]
@@ -267,10 +267,12 @@ def total_inner(left: Effects, right: Effects) -> Array:
 class System:
     """H, factorised, for the cross-products ``gram`` = Z'WZ and each term's Σ."""
 
-    def __init__(self, structure: Structure, gram: Blocks, spreads: list[Spread]) -> None:
-        self.structure, self.gram, self.spreads = structure, gram, spreads
+    def __init__(
+        self, structure: Structure, gram: Blocks, covariances: list[RelativeCovariance]
+    ) -> None:
+        self.structure, self.gram, self.covariances = structure, gram, covariances
         self._scaled = {
-            (f, g): sandwiched(spreads[f].root, block, spreads[g].root)
+            (f, g): sandwiched(covariances[f].root, block, covariances[g].root)
             for (f, g), block in gram.items()
         }
         self.factors = Elimination(structure, self._scaled)
@@ -278,7 +280,7 @@ class System:
     @cached
     def rounding(self) -> float:
         """The relative error of what H is used for. Large variances make its terms cancel."""
-        largest = max(float(self._scaled[f, f].max()) for f in range(len(self.spreads)))
+        largest = max(float(self._scaled[f, f].max()) for f in range(len(self.covariances)))
         return EPSILON * (1 + largest)
 
     @property
@@ -289,16 +291,16 @@ class System:
 
     def scaled(self, sums: Effects) -> Effects:
         """Return Λ'v."""
-        return [premultiplied(s.root.T, v) for s, v in zip(self.spreads, sums, strict=True)]
+        return [premultiplied(s.root.T, v) for s, v in zip(self.covariances, sums, strict=True)]
 
     def effects(self, spherical: Effects) -> Effects:
         """Return b = Λu."""
-        return [premultiplied(s.root, u) for s, u in zip(self.spreads, spherical, strict=True)]
+        return [premultiplied(s.root, u) for s, u in zip(self.covariances, spherical, strict=True)]
 
     def scores(self, spherical: Effects) -> Effects:
         """Return Λ⁻ᵀu, which is Z'V⁻¹v for the v that gave u."""
-        pairs = zip(self.spreads, spherical, strict=True)
-        return [premultiplied(spread.inverse_root, u) for spread, u in pairs]
+        pairs = zip(self.covariances, spherical, strict=True)
+        return [premultiplied(cov.inverse_root, u) for cov, u in pairs]
 
     def solve(self, sums: Effects) -> Effects:
         """Return u for the sums Z'Wv."""
@@ -307,7 +309,7 @@ class System:
     def covariance(self) -> Blocks:
         """Return the cells of ΛH⁻¹Λ', the relative covariance of the effects given the data."""
         return {
-            (f, g): sandwiched(self.spreads[f].root.T, block, self.spreads[g].root.T)
+            (f, g): sandwiched(self.covariances[f].root.T, block, self.covariances[g].root.T)
             for (f, g), block in self.factors.inverse.items()
         }
 
@@ -318,12 +320,12 @@ class System:
         and the same entry of the product H⁻¹(H − I) is taken instead.
         """
         slopes = []
-        for f, spread in enumerate(self.spreads):
+        for f, cov in enumerate(self.covariances):
             inverse = self.factors.inverse[f, f]
             total = (np.eye(len(inverse))[:, :, None] - inverse).sum(axis=2)
             for axis in np.flatnonzero(total.diagonal() < _CANCELS * inverse.shape[2]):
                 total[axis, axis] = self._trace_of_product(f, int(axis))
-            slopes.append(spread.inverse_root @ total @ spread.inverse_root.T)
+            slopes.append(cov.inverse_root @ total @ cov.inverse_root.T)
         return slopes
 
     def _trace_of_product(self, term: int, axis: int) -> float:
@@ -340,12 +342,12 @@ class System:
 
         If a = Z'V⁻¹r for the residuals r, then Zc = (∂V/∂θ) V⁻¹r.
         """
-        count = sum(len(spread.directions) for spread in self.spreads)
+        count = sum(len(cov.directions) for cov in self.covariances)
         shifts, start = [], 0
-        for spread, batch in zip(self.spreads, scores, strict=True):
+        for cov, batch in zip(self.covariances, scores, strict=True):
             shift = np.zeros((len(batch), count, batch.shape[2]))
-            stop = start + len(spread.directions)
-            shift[:, start:stop] = transposed(spread.directions @ batch[:, 0])
+            stop = start + len(cov.directions)
+            shift[:, start:stop] = transposed(cov.directions @ batch[:, 0])
             shifts.append(shift)
             start = stop
         return shifts

@@ -88,7 +88,7 @@ def label_of(part: str, group: str, names: Sequence[str]) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Coding:
+class TermCoding:
     """How a term of Z stands for one of the formula.
 
     Z has orthogonal columns of one size, so neither the units nor the origin of a variable matter.
@@ -122,7 +122,7 @@ class RandomDesign:
     """Z, with the coding of each term. ``present`` has the codes that occur in each group."""
 
     structure: Structure
-    codings: Sequence[Coding]
+    codings: Sequence[TermCoding]
     present: dict[str, Array]
 
     @classmethod
@@ -167,7 +167,9 @@ class RandomDesign:
             )
 
 
-def _terms_of(design: Design, part: str, group: str, squares: float) -> list[tuple[Array, Coding]]:
+def _terms_of(
+    design: Design, part: str, group: str, squares: float
+) -> list[tuple[Array, TermCoding]]:
     """Return the columns of Z and the coding of a part's one term, or of each that ``||`` makes."""
     names = design.layout.names
     if len(names) > limits.EFFECTS_PER_LEVEL:
@@ -182,12 +184,14 @@ def _terms_of(design: Design, part: str, group: str, squares: float) -> list[tup
         size = np.sqrt(design.weights @ column**2 / squares)
         # A column of zeros, such as that of two levels that never meet, has no effect to vary.
         if size:
-            coding = Coding(part, group, [name], np.array([[1 / size]]), np.array([False]))
+            coding = TermCoding(part, group, [name], np.array([[1 / size]]), np.array([False]))
             terms.append((column[None] / size, coding))
     return terms or [_orthogonalised(design, part, group, squares)]
 
 
-def _orthogonalised(design: Design, part: str, group: str, squares: float) -> tuple[Array, Coding]:
+def _orthogonalised(
+    design: Design, part: str, group: str, squares: float
+) -> tuple[Array, TermCoding]:
     names, factors = design.layout.names, factorize(design.shifted())
     if not len(factors.root):
         raise DataError(f"The columns of {part} are 0 in every row. Remove it.")
@@ -196,7 +200,7 @@ def _orthogonalised(design: Design, part: str, group: str, squares: float) -> tu
     if factors.null:
         to_raw, aliased[factors.null.columns] = factors.null.zeroed(to_raw), True
     columns = factors.design.collect(lambda block: block.dot(root))
-    return columns, Coding(part, group, names, to_raw, aliased)
+    return columns, TermCoding(part, group, names, to_raw, aliased)
 
 
 # Find the variances that no response could determine.
@@ -223,7 +227,7 @@ def identify(random: RandomDesign, gram: Blocks, nobs: float | None) -> Identifi
     """Check the entries of each Σ. With the number of rows, check a residual variance too."""
     widths = [term.width for term in random.structure.terms]
     identity = Parameters.start(widths, np.empty(0))
-    bases, spans = [spread.directions for spread in identity.spreads], identity.spans
+    bases, spans = [cov.directions for cov in identity.covariances], identity.spans
     traces = np.zeros((identity.size + 1, identity.size + 1))
     for (f, g), block in gram.items():
         entries = block.reshape(-1, block.shape[2])
@@ -281,7 +285,7 @@ def check_outcomes_vary(random: RandomDesign, response: Array) -> None:
     for term, coding in zip(random.structure.terms, random.codings, strict=True):
         if "Intercept" not in coding.names:
             continue
-        if np.array_equal(term.levels.spread(response[term.levels.examples]), response):
+        if np.array_equal(term.levels.expand(response[term.levels.examples]), response):
             raise SeparationError(
                 f"The response is all 0 or all 1 within each level of {coding.group}, so the "
                 f"variance in {coding.label} has no finite estimate. Remove the term, and keep one "
