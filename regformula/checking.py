@@ -16,6 +16,7 @@ from regformula.caching import cached
 from regformula.core.capabilities import Exemptions, Leverage, Profile, Scores
 from regformula.core.estimate import Estimator
 from regformula.core.fit import Fit
+from regformula.core.penalised import Penalised
 from regformula.data.values import Array
 from regformula.design.block import Block, Stack, times
 from regformula.errors import DataError, Error, RegressionWarning
@@ -191,7 +192,8 @@ def _frequency_weights(trial: _Trial) -> str:
 
 
 def _weights(trial: _Trial) -> str:
-    if "weights" not in trial.supports:
+    # How strong a penalty is chosen depends on the number of rows.
+    if "weights" not in trial.supports or trial.fit.find(Penalised):
         return ""
     # Weights leave the number of rows as it is, so only the estimates are those of repeats.
     return _difference(trial.repeated, trial.weighted, with_errors=False)
@@ -219,13 +221,15 @@ def _moved(fit: Fit, step: Array) -> Fit:
 
 
 def _newton_step(fit: Fit, scores: Scores) -> Array:
-    """Return the bread times the sum of the scores."""
+    """Return the bread times the sum of the scores, less a penalty's gradient."""
     design, bases = scores.columns(fit)
 
     def total(block: Block) -> Array:
         return Stack(block, bases).tdot(np.atleast_2d(scores.weights(fit, block)))
 
-    return np.asarray(scores.bread(fit) @ design.reduce(total))
+    penalised = fit.find(Penalised)
+    pull = penalised.penalty @ fit.working.coef if penalised else 0
+    return np.asarray(scores.bread(fit) @ (design.reduce(total) - pull))
 
 
 def _unit_steps(fit: Fit) -> Array:
@@ -257,9 +261,10 @@ def _leverages(fit: Fit) -> str:
     total = fit.design.reduce(
         lambda block: times(block.rows.frequencies, leverage(fit, block)).sum(), wide=True
     )
-    rank = fit.working.main.rank
+    effective = fit.estimate.effective_df
+    rank = fit.working.main.rank if effective is None else float(np.sum(effective))
     if abs(total - rank) > _TOLERANCE * rank:
-        return f"they sum to {total:.4g}, not to the {rank} columns"
+        return f"they sum to {total:.4g}, not to the {rank:.4g} columns"
     return ""
 
 

@@ -66,7 +66,7 @@ def annotated(
     elif not len(dfs) or np.isinf(dfs).all():
         df, tests = np.inf, "z tests."
     elif np.allclose(dfs, dfs[0], _SAME_DF, 0):
-        df, tests = float(dfs[0]), f"t tests with {dfs[0]:,.10g} df."
+        df, tests = float(dfs[0]), f"t tests with {round(dfs[0], 1):,.10g} df."
     else:
         df, tests, table = np.nan, "t tests with the df shown.", table.assign(df=dfs)
     if any(settings):

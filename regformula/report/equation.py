@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from regformula.core.capabilities import Capability, Focus
 from regformula.core.fit import Fit
+from regformula.design.smooths import smooth_variables
 from regformula.report.layout import mean_label
 from regformula.report.render import printable
 
@@ -80,6 +81,7 @@ def _lines(fit: Fit) -> list[_Line]:
     if fit.link.name != "identity":
         left = f"{fit.link.name}({left if left.startswith('P(') else f'E[{left}]'})"
     others = [item.label for item in fit.schema.inputs.offsets]
+    others += [variable.label for variable in smooth_variables(fit.schema.formula)]
     if fit.find(Focus):
         others.append("controls")
     if working.main.absorbed:

@@ -196,7 +196,7 @@ def covariance_note(fit: Fit) -> str:
     elif covariance.degrees:
         tests = f"t with {covariance.degrees.name} degrees of freedom"
     else:
-        tests = f"t with {covariance.df:,.10g} degrees of freedom"
+        tests = f"t with {round(covariance.df, 1):,.10g} degrees of freedom"
     if covariance.shares and not covariance.degrees and np.ndim(fit.coefficients.df):
         tests += ", or where few clusters bear on a coefficient, t with its effective df"
     return f"Standard errors are {covariance.description}; tests use {tests}."

@@ -11,6 +11,7 @@ import numpy as np
 from regformula.core.capabilities import Capability, OwnCovariance
 from regformula.core.covariance import Covariance, is_positive_definite
 from regformula.core.fit import Fit
+from regformula.core.penalised import Penalised
 from regformula.data.values import quotient
 from regformula.errors import Error, choose, listing
 from regformula.inference.covariances.autocorrelation import across_units, newey_west, within_units
@@ -120,13 +121,22 @@ def with_covariance(
             own = replace(own, name=cov_type, is_own=False, degrees=own.bread_degrees)
         covariance = _TYPES[cov_type].compute(replace(fit, covariance=own), **keywords)
         if not (covariance.is_own or fit.is_perfect):
-            covariance = _judged(fit, covariance)
+            covariance = _judged(fit, _with_bias_of_smoothing(fit, covariance))
     # CR2 has degrees of freedom of its own, and the caller may have chosen the distribution.
     has_own_df = covariance.degrees and not covariance.bread_degrees
     sets_df = not has_own_df and use_t is not False and keywords.get("df_correction", True)
     use_t = covariance.use_t if use_t is None else use_t
     fit = replace(fit, covariance=replace(covariance, use_t=use_t, options=options))
     return allowing_for_few_clusters(fit, bool(sets_df)) if covariance.shares else fit
+
+
+def _with_bias_of_smoothing(fit: Fit, covariance: Covariance) -> Covariance:
+    """Add to a sampling covariance what a penalised fit's own has for its bias."""
+    if (penalised := fit.find(Penalised)) is None:
+        return covariance
+    bias = fit.scale * fit.working.bread @ penalised.penalty @ fit.working.bread
+    reserve = None if covariance.reserve is None else covariance.reserve + bias
+    return replace(covariance, matrix=covariance.matrix + bias, reserve=reserve)
 
 
 def _judged(fit: Fit, covariance: Covariance) -> Covariance:

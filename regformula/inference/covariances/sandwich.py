@@ -16,7 +16,6 @@ import pandas as pd
 from regformula.core.capabilities import Scores
 from regformula.core.covariance import Covariance
 from regformula.core.fit import Fit
-from regformula.core.penalised import Penalised
 from regformula.data.values import Array
 from regformula.design.block import Block, Stack, summing
 from regformula.errors import DataError, count
@@ -51,8 +50,6 @@ class Scored:
         if self.fit.is_perfect:
             return covariance
         bread = self._scores.bread(self.fit)
-        if penalised := self.fit.find(Penalised):
-            meat = meat + self.fit.scale * penalised.penalty
         return replace(covariance, matrix=bread @ meat @ bread.T)
 
 

@@ -19,6 +19,7 @@ from scipy.linalg import block_diag, null_space
 from regformula.core.capabilities import Comparable, Comparisons, Deviance, Leverage
 from regformula.core.covariance import ratio
 from regformula.core.fit import Fit, Wald
+from regformula.core.penalised import Penalised
 from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
 from regformula.design.block import Block, times
@@ -50,6 +51,11 @@ def compare_nested(fits: Sequence[Fit]) -> pd.DataFrame:
         raise Error("Give two or more models. For the terms of one, use its anova() method.")
     for fit in fits:
         fit.require_covariance("tests")
+        if fit.find(Penalised) or fit.statistic("smooths") is not None:
+            raise Error(
+                "Fits that choose their own smoothness are not nested. smooths() tests each smooth "
+                "term, and with x + s(x) whether it bends. rf.compare shows each model's AIC."
+            )
     for fit in fits:
         if own_rules := fit.find(Comparisons):
             return own_rules.table(fits)
