@@ -22,6 +22,10 @@ r G* degrees of freedom, or fewer if the critical value at 5% must also make up 
 
 For q restrictions T, with A_g = T H_g T', G* is q (q + 1) / Σ (tr A_g² + (tr A_g)²), and the
 critical value is that of Hotelling's T² (Pustejovsky and Tipton 2018).
+
+Both r are quadratic forms in t, and G* ≥ 1 / (1 - r) since L_g ≤ |H_g t|. So a saved fit that may
+not keep the H_g can still tell from sums over all clusters that the usual test holds.
+
 `regformula.inference.covariances.cluster_shares` finds the H_g and V_g.
 """
 
@@ -59,8 +63,8 @@ _BATCH = 2**20
 _FEWEST_ROWS_TO_SAVE = 10
 # So could those of one with fewer rows for each column than this.
 _ROWS_PER_COLUMN_TO_SAVE = 2
-# Cross-products that hold a row are saved in steps of what so many rows add to them.
-_ROWS_ROUNDED_AWAY = 2
+# Where residuals miss less of a variance than this, no cluster that shows none can spoil it.
+_SAFELY_UNSEEN = (1 - _UNSEEN) * _MOST_UNSEEN
 
 
 @record(
@@ -71,10 +75,12 @@ _ROWS_ROUNDED_AWAY = 2
     confined="bool[columns]",
     known="float[parameters, coefficients]",
     known_df="float[parameters]",
+    totals="float[sums, axes, axes]",
     is_valid=lambda shares: (
         shares.light >= 1
         and len(shares.correlated) == len(shares.heavy) + 1
-        and (shares.known is None) == (shares.known_df is None)
+        and (shares.known is None) == (shares.known_df is None) == (shares.totals is None)
+        and (shares.totals is None or len(shares.totals) == 3)
     ),
 )
 @dataclass(frozen=True, eq=False)
@@ -103,7 +109,9 @@ class ClusterShares:
         In a design too wide to keep every heavy cluster: the columns that are zero in all clusters
         but one. A quantity that involves only those has no estimable variance.
     known, known_df : ndarray, optional
-        If a saved fit rounded or dropped ``heavy``: the parameters' gradients, and their `each`.
+        If a saved fit dropped ``heavy``: the parameters' gradients, and their `each`.
+    totals : ndarray, optional
+        Its three sums over the clusters: of H_g², of 2 H_g V_g - H_g (Σ V) H_g, and of V_g.
     """
 
     root: Array
@@ -117,29 +125,32 @@ class ClusterShares:
     confined: Array | None = None
     known: Array | None = None
     known_df: Array | None = None
+    totals: Array | None = None
 
     def each(self, gradients: Array) -> Array:
         """Return each quantity's df: inf if the usual test holds, and NaN if none does."""
-        if self.known is not None and self.known_df is not None:
-            is_same = (gradients[:, None] == self.known).all(axis=2)
-            if is_same.any(axis=1).all():
-                return np.asarray(self.known_df[is_same.argmax(axis=1)])
-            if not len(self.heavy):
-                raise needs_rows("A test that allows for few, small clusters")
         df = np.full(len(gradients), np.inf)
-        if self._are_many:
+        if self.known is None and not len(self.heavy):
+            return df if self._are_many else np.full(len(gradients), self._of_equal_clusters(1))
+        if self.known is None and self._are_many:
             return df
-        if not len(self.heavy):
-            return np.full(len(gradients), self._of_equal_clusters(1))
         directions = gradients @ self.root
-        lengths = np.sqrt(np.einsum("ij,ij->i", directions, directions))
-        valid = np.flatnonzero(np.isfinite(lengths) & (lengths > 0))
+        lengths = np.sqrt(_dots(directions, directions))
+        is_open = np.isfinite(lengths) & (lengths > 0)
+        if self.confined is not None:
+            df[is_open & ~gradients[:, ~self.confined].any(axis=1)] = np.nan
+            is_open &= ~np.isnan(df)
+        if self.known is not None and self.known_df is not None:
+            for gradient, known_df in zip(self.known, self.known_df, strict=True):
+                is_same = (gradients == gradient).all(axis=1)
+                df[is_same], is_open[is_same] = known_df, False
+            self._require_usual_test(directions[is_open, None] / lengths[is_open, None, None])
+            return df
+        valid = np.flatnonzero(is_open)
         step = max(_BATCH // ((len(self.heavy) + 1) * directions.shape[1]), 1)
         for start in range(0, len(valid), step):
             rows = valid[start : start + step]
             df[rows] = self._of_directions(directions[rows] / lengths[rows, None])
-        if self.confined is not None:
-            df[(lengths > 0) & ~gradients[:, ~self.confined].any(axis=1)] = np.nan
         return df
 
     def joint(self, gradients: Array) -> float:
@@ -147,11 +158,12 @@ class ClusterShares:
         rank = len(gradients)
         if rank == 1:
             return float(self.each(gradients)[0])
-        if self.known is not None and not len(self.heavy):
-            raise needs_rows("A joint test that allows for few, small clusters")
-        if not len(self.heavy):
+        if self.known is None and not len(self.heavy):
             return self._of_equal_clusters(rank)
         directions = np.linalg.qr((gradients @ self.root).T)[0].T
+        if self.known is not None:
+            self._require_usual_test(directions[None])
+            return np.inf
         moved = directions @ self._information
         unseen, axes = np.linalg.eigh(np.tensordot(self._repeats, moved @ moved.mT, 1))
         if np.isnan(self._of_directions(axes[:, -1:].T @ directions)[0]):
@@ -164,28 +176,44 @@ class ClusterShares:
             self._df(rank, *np.atleast_1d(clusters, 1 - unseen.mean(), seen_if_correlated))[0]
         )
 
-    def without_rows(self, gradients: Array, rows: int, reveals_a_row: bool) -> ClusterShares:
+    def without_rows(self, gradients: Array, reveals_a_row: bool) -> ClusterShares:
         """Return what a saved fit may keep, given the gradients of its parameters.
 
-        ``reveals_a_row`` says that some H_g holds a row, however large its cluster is. The H_g
-        are then rounded to more than one of the fit's ``rows`` adds to them.
+        ``reveals_a_row`` says that some H_g holds a row, however large its cluster is.
         """
         if self.known is not None:
             return self
-        fewest = max(_FEWEST_ROWS_TO_SAVE, _ROWS_PER_COLUMN_TO_SAVE * len(self.root))
         if not len(self.heavy):
             return self.pooled()
+        fewest = max(_FEWEST_ROWS_TO_SAVE, _ROWS_PER_COLUMN_TO_SAVE * len(self.root))
         if self.fewest_rows >= fewest and not reveals_a_row:
             return self
-        df = self.each(gradients)
-        if self.fewest_rows >= fewest:
-            step = _ROWS_ROUNDED_AWAY / rows
-            heavy, correlated = (np.round(m / step) * step for m in (self.heavy, self.correlated))
-            return replace(self, heavy=heavy, correlated=correlated, known=gradients, known_df=df)
-        pooled = self.pooled()
-        if np.isinf(df).all() and np.isinf(pooled.each(gradients)).all():
-            return pooled
-        return replace(pooled, known=gradients, known_df=df)
+        information, total = self._information, np.tensordot(self._repeats, self.correlated, 1)
+        missed = information @ (2 * self.correlated - total @ information)
+        sums = [np.tensordot(self._repeats, m, 1) for m in (information @ information, missed)]
+        return replace(
+            self,
+            heavy=self.heavy[:0],
+            correlated=total[None],
+            known=gradients,
+            known_df=self.each(gradients),
+            totals=np.array([*sums, total]),
+        )
+
+    def _require_usual_test(self, sets: Array) -> None:
+        """Raise unless ``totals`` show that the usual test holds for each set of orthonormal t."""
+        assert self.totals is not None
+        squares, missed, total = self.totals
+        unseen, axes = np.linalg.eigh(sets @ squares @ sets.mT)
+        sets = axes.mT @ sets
+        unseen_if_correlated = _dots(sets @ missed, sets) / _dots(sets @ total, sets)
+        seen = 1 - np.maximum(unseen.mean(axis=1), unseen_if_correlated.mean(axis=1))
+        holds = unseen[:, -1] < _SAFELY_UNSEEN
+        if holds.all() and self.sets_df:
+            rank, fewest_clusters = sets.shape[1], 1 / unseen.mean(axis=1)
+            holds = self._usual_test_holds(rank, fewest_clusters, seen)
+        if not holds.all():
+            raise needs_rows("A test or interval that few clusters may bear on")
 
     def pooled(self) -> ClusterShares:
         """Return the shares of as many equal clusters as these are worth on average."""
@@ -230,9 +258,10 @@ class ClusterShares:
         shows_nothing = shares - unseen < _UNSEEN * shares
         is_lost = self._repeats @ (shares * shows_nothing) > _MOST_UNSEEN
         is_lost |= seen * clusters < _FEWEST_DF
-        return np.where(
-            is_lost, np.nan, self._df(1, clusters, seen, self._seen_if_correlated(directions))
-        )
+        df, kept = np.full(len(directions), np.nan), ~is_lost
+        seen_if_correlated = self._seen_if_correlated(directions[kept])
+        df[kept] = self._df(1, clusters[kept], seen[kept], seen_if_correlated)
+        return df
 
     def _seen_if_correlated(self, directions: Array) -> Array:
         """Return r under the V_g, for each row t."""

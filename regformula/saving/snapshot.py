@@ -324,9 +324,9 @@ class Snapshot:
         schema, probes, expected = for_new_rows(fit.design, also)
         if np.array_equal(covariance.matrix, working.scale * working.bread):
             covariance = replace(covariance, matrix=np.empty((0, 0)))
-        rows, reveals_a_row = fit.design.table.tally.rows, clusters_reveal_a_row(fit)
+        reveals_a_row = clusters_reveal_a_row(fit)
         shares = tuple(
-            way.without_rows(working.gradients, rows, reveals_a_row) for way in covariance.shares
+            way.without_rows(working.gradients, reveals_a_row) for way in covariance.shares
         )
         degrees = saved_degrees(fit, reveals_a_row)
         statistics = {k: _statistic(fit, k) for k in {**estimate.statistics, **DERIVED}}

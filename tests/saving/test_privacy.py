@@ -5,6 +5,7 @@ model is attacked once it is in `saved_models.FITS`. Add to `AWKWARD` any fit of
 groups, and to `ATTACKS` any way to undo its own sums.
 """
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -269,12 +270,24 @@ def test_what_is_kept_stays_right(name, tmp_path):
     assert lost <= (0.3 if name.endswith(("slopes", "monotone", "ordered")) else 0)
 
 
-def test_rounded_clusters_keep_their_tests(tmp_path):
-    result = AWKWARD["ols-cluster-half"](ROWS)
+@pytest.mark.parametrize("function", [rf.ols, rf.poisson])
+@pytest.mark.parametrize(("clusters", "size"), [(12, 20), (12, 5), (30, 10), (60, 5)])
+def test_clustered_answers_are_the_fits_own_or_refused(function, clusters, size, tmp_path):
+    rng, rows = np.random.default_rng(clusters), clusters * size
+    d = pd.DataFrame({"id": np.arange(rows) // size, "x": rng.normal(size=rows)})
+    d = d.assign(w=rng.lognormal(size=clusters)[d.id], rare=1.0 * (rng.random(rows) < 0.15))
+    result = function("y ~ x + w + rare", d.assign(y=rng.poisson(3, rows))).fit(cluster="id")
     result.save(tmp_path / "model.json")
-    loaded = rf.load(tmp_path / "model.json")
-    found, expected = (r.t_test("x + z = 0").conf_int() for r in (loaded, result))
-    assert np.ptp(np.array(found)) == pytest.approx(np.ptp(np.array(expected)), rel=0.03)
+    loaded, answered = rf.load(tmp_path / "model.json"), 0
+    questions = [lambda r, i=i: r.get_prediction(d[i : i + 1]).conf_int() for i in range(0, 60, 4)]
+    questions += [lambda r, h=h: r.wald_test(h).pvalue for h in ("x, rare", "x, w", "x + w")]
+    for ask in questions:
+        with contextlib.suppress(rf.DataError):
+            np.testing.assert_allclose(ask(loaded), ask(result), rtol=1e-12)
+            answered += 1
+    assert loaded.tidy().equals(result.tidy())
+    # With many clusters, sums over all of them show that most of the usual tests hold.
+    assert clusters < 60 or answered > len(questions) / 2
 
 
 def test_net_effects_predict_as_dummies_do(tmp_path):

@@ -347,7 +347,13 @@ class _Information:
         matrices, lengths, totals, weight, rows = self._design.reduce(sums, wide=True, least=least)
         totals *= np.sqrt(self._design.nobs / weight)
         information = whitened(matrices)
-        correlated = information + whitened(totals[chosen, :, None] * totals[chosen, None])
+        if len(self._bases) > 1:
+            shared = whitened(totals[chosen, :, None] * totals[chosen, None])
+        else:
+            # Whitening m before its product with itself saves two products of full matrices.
+            own = totals[chosen] @ self.root
+            shared = own[:, :, None] * own[:, None]
+        correlated = information + shared
         all_correlated = np.eye(rank) + whitened(totals.T @ totals)
         return _Sums(chosen, information, correlated, lengths, all_correlated, rows)
 
