@@ -17,8 +17,7 @@ from regformula.core.capabilities import (
     Residuals,
     Scores,
 )
-from regformula.core.estimate import Estimate, Estimator
-from regformula.core.fit import Fit
+from regformula.core.fit import Estimate, Estimator, Fit
 from regformula.core.predictor import Predictor
 from regformula.core.working import LinearPredictor, Working
 from regformula.design.design import Design

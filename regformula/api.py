@@ -9,7 +9,7 @@ from typing import Any, Unpack
 import pandas as pd
 
 from regformula import models
-from regformula.core.estimate import Estimator
+from regformula.core.fit import Estimator
 from regformula.data.opening import open_source
 from regformula.design.design import Design
 from regformula.design.request import expand

@@ -13,9 +13,8 @@ import numpy as np
 import pandas as pd
 
 from regformula.caching import cached
-from regformula.core.capabilities import Exemptions, Leverage, Profile, Scores
-from regformula.core.estimate import Estimator
-from regformula.core.fit import Fit
+from regformula.core.capabilities import Leverage, Profile, Scores
+from regformula.core.fit import Estimator, Fit
 from regformula.core.penalised import Penalised
 from regformula.data.values import Array
 from regformula.design.block import Block, Stack, times
@@ -88,11 +87,10 @@ def check_estimator(
                 f"{trial.fit.name} gives no finite estimate with a standard error on this data, "
                 "so nothing can be checked. Correct it, or choose data with some noise."
             )
-        exemptions = trial.fit.find(Exemptions)
         faults = [
             f"- {name}: {fault}."
             for name, check in _CHECKS.items()
-            if not (exemptions and name in exemptions.reasons) and (fault := check(trial))
+            if name not in trial.fit.estimate.exemptions and (fault := check(trial))
         ]
     if faults:
         raise Error("\n".join([f"{trial.fit.name} does not keep the contract:", *faults]))

@@ -13,8 +13,7 @@ from scipy.linalg import block_diag
 
 from regformula.compat.twin import Twin
 from regformula.core.capabilities import Comparable, Conventions, OwnCovariance
-from regformula.core.estimate import Estimate
-from regformula.core.fit import Fit
+from regformula.core.fit import Estimate, Fit
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.values import Array
 from regformula.design.design import Design
@@ -141,13 +140,13 @@ class Statsmodels:
             use_t=bool(results.use_t),
             link=link,
             statistics=_statistics(results),
+            # Quantile regression stops iterating at a change of 1e-6, so differs from itself.
             capabilities=[
-                # Quantile regression stops iterating at a change of 1e-6, so differs from itself.
-                _BackendTwin(self, 4 if self.cls.__name__ == "QuantReg" else Twin.digits),
-                Comparable((self.cls.__name__, link.name, repr(sorted(settings.items())))),
-                *_own_covariance(results),
-                _conventions(self.cls),
+                _BackendTwin(self, 4 if self.cls.__name__ == "QuantReg" else Twin.digits)
             ],
+            own_covariance=_own_covariance(results),
+            comparable=Comparable((self.cls.__name__, link.name, repr(sorted(settings.items())))),
+            conventions=_conventions(self.cls),
         )
 
     def unit(self, response: Array) -> float:
@@ -247,12 +246,12 @@ def _conventions(cls: type[Any]) -> Conventions:
     return Conventions("linear" if issubclass(cls, DiscreteModel) else "mean")
 
 
-def _own_covariance(results: Any) -> list[OwnCovariance]:
+def _own_covariance(results: Any) -> OwnCovariance | None:
     name = getattr(results, "cov_type", "nonrobust")
     if name == "nonrobust":
-        return []
+        return None
     df = getattr(results, "df_resid_inference", None)
-    return [OwnCovariance(name, f"of type {name}, from statsmodels", df)]
+    return OwnCovariance(name, f"of type {name}, from statsmodels", df)
 
 
 def _aligned(options: Mapping[str, Any], design: Design) -> dict[str, Any]:

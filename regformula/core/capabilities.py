@@ -8,38 +8,43 @@ tables, plots and the check against statsmodels define their own.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
+from regformula.core.fit import Capability, Cautions, DegreesOfFreedom, Estimator, Fit, Lacks
+from regformula.core.settings import Comparable, Conventions, OwnCovariance, Setting
 from regformula.data.values import Array
 from regformula.design.basis import Basis
 from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.numerics.newton import Objective
 
-if TYPE_CHECKING:
-    from regformula.core.estimate import Estimator
-    from regformula.core.fit import Fit
-
-
-class Capability:
-    """The base of all that may stand in an estimate's ``capabilities``."""
-
-    def without_rows(self, fit: Fit) -> Capability | None:
-        """Return what a saved fit keeps of this, if it is a record. It must reveal no row."""
-        return self
-
-
-@dataclass(frozen=True)
-class Lacks(Capability):
-    """Why a model lacks a capability, and what to use instead. It becomes the error's text."""
-
-    kind: type[Capability]
-    reason: str
+__all__ = [
+    "Capability",
+    "Cautions",
+    "Comparable",
+    "Comparisons",
+    "Conventions",
+    "DegreesOfFreedom",
+    "Deviance",
+    "Exemptions",
+    "Focus",
+    "GroupEffects",
+    "Lacks",
+    "Leverage",
+    "NewObservations",
+    "OwnCovariance",
+    "PredictionLoss",
+    "Profile",
+    "RefittedBy",
+    "Residuals",
+    "Scores",
+    "TermHypotheses",
+    "group_effects",
+]
 
 
 class Scores(Capability, ABC):
@@ -49,6 +54,9 @@ class Scores(Capability, ABC):
     s_ki x_ki joined. The covariance is then B (Σ score score') B', where B is the `bread`
     (Zeileis 2006, "Object-oriented computation of sandwich estimators").
     """
+
+    defines_estimate = True
+    needs_scale = True
 
     @abstractmethod
     def weights(self, fit: Fit, block: Block) -> Array:
@@ -99,6 +107,7 @@ class Deviance(Capability):
     """
 
     is_quadratic: bool = False
+    defines_estimate = True
 
     def of(self, fit: Fit) -> float:
         """Return the deviance of a fit."""
@@ -130,30 +139,6 @@ class Profile(Capability, ABC):
         return float(fit.params[position] + change)
 
 
-class DegreesOfFreedom(Capability, ABC):
-    """Degrees of freedom that differ from one test to the next, as Satterthwaite's do.
-
-    Attributes
-    ----------
-    name : str
-        Whose they are, for the summary's note.
-    """
-
-    name: str = "Satterthwaite's"
-
-    @abstractmethod
-    def each(self, fit: Fit, gradients: Array) -> Array:
-        """Return those of t, for the quantities with these gradients in the working columns."""
-
-    @abstractmethod
-    def joint(self, fit: Fit, gradients: Array) -> float:
-        """Return those of the denominator of F, for independent restrictions."""
-
-    def without_rows(self, fit: Fit) -> DegreesOfFreedom | None:
-        """Return what gives the same in a saved fit, or None if only the rows can."""
-        return self
-
-
 @dataclass(frozen=True)
 class Residuals(Capability):
     """Residuals by kind, each a function of the fit with one value for each row.
@@ -164,13 +149,6 @@ class Residuals(Capability):
     """
 
     kinds: Mapping[str, Callable[[Fit], Array]]
-
-
-@dataclass(frozen=True)
-class Cautions(Capability):
-    """Warnings that depend on the covariance: a function of the fit that returns them."""
-
-    of: Callable[[Fit], Sequence[str]]
 
 
 class PredictionLoss(Capability, ABC):
@@ -200,94 +178,6 @@ class NewObservations(Capability):
         return fit.scale / weights
 
 
-@dataclass(frozen=True)
-class Comparable(Capability):
-    """What two fits must share for one to be nested in the other, such as family and link.
-
-    Without it, they must come from equal estimators with equal options.
-
-    Attributes
-    ----------
-    key : hashable
-    special_cases : tuple
-        The keys of the distributions that a further parameter of this one can give, as α = 0 makes
-        a negative binomial a Poisson.
-    """
-
-    key: Hashable
-    special_cases: tuple[Hashable, ...] = ()
-
-
-@dataclass(frozen=True)
-class RefittedBy(Capability):
-    """The estimator for other rows or codings of the fitted design, if not the fit's own.
-
-    One that builds its own terms, as a polynomial does, must not build them a second time.
-    """
-
-    estimator: Estimator
-
-
-@dataclass(frozen=True)
-class OwnCovariance(Capability):
-    """What to call the estimate's own covariance, and its tests' degrees of freedom.
-
-    If the estimate has no covariance, the description is the reason.
-    """
-
-    name: str
-    description: str
-    df: float | None = None
-
-
-@dataclass(frozen=True)
-class Focus(Capability):
-    """The terms or columns of interest. The others are controls, which tables leave out."""
-
-    labels: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Conventions(Capability):
-    """What statsmodels' names mean in this model.
-
-    Attributes
-    ----------
-    fittedvalues : str
-        Which of the estimate's predictors ``fittedvalues`` is.
-    prediction_columns : tuple of str
-        The headings of a prediction, its error and the two ends of its interval.
-    event : str, optional
-        The outcome whose probability the mean is, such as "y = 1".
-    cov_type : str, optional
-        The covariance that ``fit`` gives when none is asked for, if not the estimate's own.
-    corrects_clusters : bool
-        The default of ``use_correction`` for clustered errors.
-    mean : str, optional
-        In words, what the prediction "mean" is, if it is not the mean of the response.
-    likelihood_of : str, optional
-        In words, what the likelihood is of. Criteria such as AIC compare only where that agrees.
-    """
-
-    fittedvalues: str = "mean"
-    prediction_columns: tuple[str, ...] = ("mean", "mean_se", "mean_ci_lower", "mean_ci_upper")
-    event: str | None = None
-    cov_type: str | None = None
-    corrects_clusters: bool = True
-    mean: str | None = None
-    likelihood_of: str | None = None
-
-
-@dataclass(frozen=True)
-class Exemptions(Capability):
-    """The checks of ``check_estimator`` that do not apply to this model, each with its reason."""
-
-    reasons: Mapping[str, str]
-
-
-# The capabilities of a model that has its own rules for comparing models.
-
-
 class Comparisons(Capability, ABC):
     """Takes over ``rf.anova`` if any of its fits has this, and adds notes to ``rf.compare``."""
 
@@ -313,9 +203,6 @@ class TermHypotheses(Capability, ABC):
     @abstractmethod
     def restrictions(self, fit: Fit, term: Array, left_out: Array) -> Array:
         """Return what is 0 under the hypothesis, given the gradients of the terms' coefficients."""
-
-
-# The capability of a model whose coefficients vary at random from group to group.
 
 
 class GroupEffects(Capability, ABC):
@@ -355,3 +242,36 @@ def group_effects(fit: Fit) -> GroupEffects:
     """Return a fit's random effects, or raise."""
     instead = "Use rf.mixedlm or rf.mixedglm, with a term such as (1 | g)."
     return fit.require(GroupEffects, "random effects", instead)
+
+
+# Three plain fields of `Estimate`, in the form that may be listed among the capabilities
+
+
+@dataclass(frozen=True)
+class Exemptions(Setting):
+    """The checks of ``check_estimator`` that do not apply to this model, each with its reason."""
+
+    reasons: Mapping[str, str]
+
+    field = "exemptions"
+    value = property(lambda self: self.reasons)
+
+
+@dataclass(frozen=True)
+class Focus(Setting):
+    """The terms or columns of interest."""
+
+    labels: tuple[str, ...]
+
+    field = "focus"
+    value = property(lambda self: self.labels)
+
+
+@dataclass(frozen=True)
+class RefittedBy(Setting):
+    """The estimator for other rows or codings of the fitted design."""
+
+    estimator: Estimator
+
+    field = "refitted_by"
+    value = property(lambda self: self.estimator)

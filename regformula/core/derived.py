@@ -9,25 +9,50 @@ Models, section 6.1.2). Each function returns None if what it needs is lacking.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 from scipy import special
 
+from regformula.core.working import Working
 from regformula.data.values import Array
+from regformula.design.design import Design
 
-if TYPE_CHECKING:
-    from regformula.core.fit import Fit
+T = TypeVar("T")
 
 # Singular values of the scaled cross-products below this share of the largest count as zero.
 _RANK_TOLERANCE = 1e-13
 # How far from 1 a combination of columns may be in any row, and still be the constant.
 _CONSTANT_TOLERANCE = 1e-10
-# How far rounding may leave a sum of frequencies, less the residual df, from the rank.
-_DF_ROUNDING = 1e-6
 
 
-def constant(fit: Fit) -> Array | None:
+class Fitted(Protocol):
+    """What these statistics need of a `Fit`."""
+
+    @property
+    def design(self) -> Design:
+        """The fitted rows."""
+
+    @property
+    def working(self) -> Working:
+        """The estimate in working columns."""
+
+    @property
+    def df_resid(self) -> float:
+        """The residual degrees of freedom."""
+
+    @property
+    def df_taken(self) -> list[float]:
+        """The degrees of freedom of each linear predictor."""
+
+    def statistic(self, name: str) -> Any:
+        """Return another statistic, or None."""
+
+    def once(self, function: Callable[[Self], T]) -> T:
+        """Return a function of the fit, computed only the first time."""
+
+
+def constant(fit: Fitted) -> Array | None:
     """Return the combination of working columns that is 1 in every row, if there is one."""
     design = fit.design
     width = len(design.basis.kept)
@@ -44,61 +69,44 @@ def constant(fit: Fit) -> Array | None:
     return weights if worst < _CONSTANT_TOLERANCE else None
 
 
-def _nobs(fit: Fit) -> float:
+def _nobs(fit: Fitted) -> float:
     return float(fit.design.nobs)
 
 
-def _df_resid(fit: Fit) -> float:
+def _df_resid(fit: Fitted) -> float:
     return fit.df_resid
 
 
-def _df_taken(fit: Fit) -> list[float]:
-    """Return the degrees of freedom of each linear predictor: its rank, unless it is penalised."""
-    predictors, effective = fit.working.predictors, fit.estimate.effective_df
-    ranks: list[float] = [predictor.rank for predictor in predictors]
-    if effective is not None:
-        ends = np.cumsum([len(predictor.names) for predictor in predictors])
-        totals = [float(own.sum()) for own in np.split(np.asarray(effective), ends[:-1])]
-        if absorbed := fit.working.main.absorbed:
-            totals[0] += absorbed.rank
-        return totals
-    if len(ranks) > 1 or "k_params" in fit.estimate.statistics:
-        # The residual df may then leave out parameters for other reasons than a penalty.
-        return ranks
-    implied = fit.design.nobs - fit.df_resid
-    return [implied] if 0 < implied < ranks[0] - _DF_ROUNDING else ranks
+def _k_params(fit: Fitted) -> float:
+    return sum(fit.df_taken)
 
 
-def _k_params(fit: Fit) -> float:
-    return sum(_df_taken(fit))
-
-
-def _k_constant(fit: Fit) -> int:
+def _k_constant(fit: Fitted) -> int:
     return int(fit.working.main.absorbed is not None or fit.once(constant) is not None)
 
 
-def _df_model(fit: Fit) -> float:
-    return float(_df_taken(fit)[0] - fit.statistic("k_constant"))
+def _df_model(fit: Fitted) -> float:
+    return float(fit.df_taken[0] - fit.statistic("k_constant"))
 
 
-def _aic(fit: Fit) -> float | None:
+def _aic(fit: Fitted) -> float | None:
     llf = fit.statistic("llf")
     return None if llf is None else float(2 * fit.statistic("k_params") - 2 * llf)
 
 
-def _bic(fit: Fit) -> float | None:
+def _bic(fit: Fitted) -> float | None:
     llf = fit.statistic("llf")
     if llf is None:
         return None
     return float(np.log(fit.statistic("nobs")) * fit.statistic("k_params") - 2 * llf)
 
 
-def _llr(fit: Fit) -> float | None:
+def _llr(fit: Fitted) -> float | None:
     llf, llnull = fit.statistic("llf"), fit.statistic("llnull")
     return None if llf is None or llnull is None else float(2 * (llf - llnull))
 
 
-def _llr_pvalue(fit: Fit) -> float | None:
+def _llr_pvalue(fit: Fitted) -> float | None:
     llr, df = fit.statistic("llr"), fit.statistic("df_model")
     if llr is None:
         return None
@@ -108,14 +116,14 @@ def _llr_pvalue(fit: Fit) -> float | None:
     return float(special.chdtrc(df, max(llr, 0)))
 
 
-def _prsquared(fit: Fit) -> float | None:
+def _prsquared(fit: Fitted) -> float | None:
     llf, llnull = fit.statistic("llf"), fit.statistic("llnull")
     if llf is None or llnull is None:
         return None
     return float(1 - llf / llnull) if llnull else np.nan
 
 
-DERIVED: dict[str, Callable[[Fit], float | None]] = {
+DERIVED: dict[str, Callable[[Fitted], float | None]] = {
     "nobs": _nobs,
     "df_resid": _df_resid,
     "k_params": _k_params,

@@ -1,82 +1,390 @@
-"""The Fit: an estimate with its rows and a covariance. All inference starts from one."""
+"""An estimator's `Estimate`, a `Covariance`, and the `Fit` that joins both to the rows.
+
+All inference starts from a fit. An estimate holds no rows, so what it cannot compute at once it
+gives as a function of the fit, or as a `Capability` whose methods are handed the fit. These classes
+therefore refer to each other. The capabilities that a fit itself never asks for are in
+`regformula.core.capabilities`.
+
+A quantity g(θ) with gradient d has the variance d'Vd (the delta method), and restrictions Rθ = q
+have Wald's statistic (Rθ - q)'(RVR')⁻¹(Rθ - q). A test takes its degrees of freedom from the first
+of these that gives any:
+
+1. ``covariance.shares``, if few clusters bear on what is tested.
+2. ``covariance.degrees``, which gives each test its own, as Satterthwaite's method does.
+3. ``covariance.df``.
+"""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from numpy.typing import ArrayLike
 
 from regformula.caching import cached
-from regformula.core.capabilities import (
-    Capability,
-    Cautions,
-    Conventions,
-    DegreesOfFreedom,
-    Deviance,
-    Lacks,
-    OwnCovariance,
-    RefittedBy,
-    Scores,
-)
-from regformula.core.covariance import Covariance, PositiveParameters, Quantities
 from regformula.core.derived import DERIVED
-from regformula.core.estimate import Estimate, Estimator
+from regformula.core.effective_clusters import ClusterShares
 from regformula.core.predictor import Predictor, ThroughLink
-from regformula.core.working import LinearPredictor, Working
+from regformula.core.quantities import Quantities, Wald
+from regformula.core.settings import Comparable, Conventions, OwnCovariance, Setting
+from regformula.core.working import LinearPredictor, Working, aliasing_warnings
 from regformula.data.values import Array, quotient
 from regformula.design.block import Block, Stack
 from regformula.design.design import Design
 from regformula.design.schema import Schema
 from regformula.errors import Error, choose, count, warn
-from regformula.numerics.linear_algebra import orthonormal, quadratic_forms, standardised
+from regformula.numerics.linear_algebra import (
+    is_positive_definite,
+    orthonormal,
+    quadratic_forms,
+    standardised,
+)
 from regformula.numerics.links import Link, link_of
 
-C = TypeVar("C", bound=Capability)
+C = TypeVar("C", bound="Capability")
 T = TypeVar("T")
 
 # The cosine with a direction of unknown variance below which a quantity does not depend on it.
 _ORTHOGONAL = 1e-7
 # The dtype that pandas would infer for names, which it finds slowly.
 _TEXT = pd.Index([""]).dtype
+# How far rounding may leave a sum of frequencies, less the residual df, from the rank.
+_DF_ROUNDING = 1e-6
+_USUAL_CONVENTIONS = Conventions()
+# What an estimator that treats its rows as ours do names in its ``supports``.
+ROW_OPTIONS = frozenset(["weights", "freq_weights", "offset"])
 
 
-class Wald(NamedTuple):
-    """A test of several restrictions.
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """What an estimator returns. The first three arguments are enough.
+
+    Parameters
+    ----------
+    params : array_like
+        One coefficient for each column of the design; NaN where there is none.
+    cov : array_like or None
+        Their covariance matrix. With None, tables have the estimates alone, and tests are refused.
+        ``own_covariance`` can say why.
+    df_resid : float
+        The residual degrees of freedom.
+    link : str, default "identity"
+        The link between the mean and the linear predictor, such as "log" or "logit".
+    use_t : bool, default True
+        Whether tests and intervals use the t distribution rather than the normal.
+    name : str, optional
+        The model's name in tables. By default, the estimator's class name.
+    statistics : mapping, optional
+        Attributes of the result, such as ``llf`` or ``scale``, which the summary prints. Each is
+        a value, or a function of the `Fit` that is called when it is first wanted.
+    notes : sequence of str, optional
+        Sentences to print under the summary.
+    warnings : sequence of str, optional
+        Notes that are also raised as a `RegressionWarning`.
+    tables : mapping, optional
+        Further tables for the summary, by heading: DataFrames, or functions of the `Fit`.
+    capabilities : sequence of Capability, optional
+        What else the estimate can do, such as `Scores` or `Deviance`.
+    predictors : mapping, optional
+        What it predicts, by the value of ``which=``. "mean" is by default the inverse link of the
+        first linear predictor, and "linear" is that predictor.
+    names : sequence of str, optional
+        The names of the parameters, if not those of the columns.
+    shown : sequence of int, optional
+        The positions of the parameters to report, if not all.
+    working : Working, optional
+        The linear predictors behind the parameters. `Estimate.of` sets it.
+    fitted_on : Design, optional
+        The design, if the estimator left out rows or changed the formula. The fit takes it over,
+        so the estimate that it keeps holds no rows.
+    effective_df : array_like, optional
+        For a penalised fit, how much of a degree of freedom each parameter takes: the diagonal of
+        (X'WX + S)⁻¹X'WX for a penalty matrix S, or in a lasso 1 for each that is not zero. AIC,
+        BIC and ``df_model`` count their sum. Without it, they count the rows less ``df_resid`` if
+        that is fewer than the columns.
+    conventions : Conventions, optional
+        How its output is named and shaped, and its defaults for covariances.
+    own_covariance : OwnCovariance, optional
+        What to call ``cov``, if not "nonrobust", and its tests' degrees of freedom.
+    comparable : Comparable, optional
+        What two fits must share for one to be nested in the other, such as family and link.
+        By default, they must come from equal estimators with equal options.
+    positive : sequence of str, optional
+        The names of the parameters that must be above zero, such as a dispersion.
+    focus : sequence of str, optional
+        The terms or columns of interest, if the others are controls that tables leave out.
+    refitted_by : Estimator, optional
+        The estimator for other rows or codings of the fitted design, if not this one. One that
+        builds its own terms, as a polynomial does, must not build them a second time.
+    exemptions : mapping, optional
+        The checks of ``check_estimator`` that do not apply to this model, each with its reason.
+    """
+
+    params: ArrayLike
+    cov: ArrayLike | None
+    df_resid: float
+    link: Any = "identity"
+    use_t: bool = True
+    name: str | None = None
+    statistics: Mapping[str, Any] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    tables: Mapping[str, pd.DataFrame | Callable[[Fit], pd.DataFrame]] = field(default_factory=dict)
+    capabilities: Sequence[Capability] = ()
+    predictors: Mapping[str, Predictor] = field(default_factory=dict)
+    names: Sequence[str] | None = None
+    shown: Sequence[int] | None = None
+    working: Working | None = field(default=None, repr=False)
+    fitted_on: Design | None = field(default=None, repr=False)
+    effective_df: ArrayLike | None = None
+    conventions: Conventions = _USUAL_CONVENTIONS
+    own_covariance: OwnCovariance | None = None
+    comparable: Comparable | None = None
+    positive: Sequence[str] = ()
+    focus: Sequence[str] = ()
+    refitted_by: Estimator | None = None
+    exemptions: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if settings := [item for item in self.capabilities if isinstance(item, Setting)]:
+            # Of two of a kind the first counts, as it does among capabilities.
+            vars(self).update({item.field: item.value for item in reversed(settings)})
+            vars(self)["capabilities"] = [c for c in self.capabilities if c not in settings]
+        if self.effective_df is not None:
+            self._check_effective_df()
+
+    def _check_effective_df(self) -> None:
+        if np.shape(self.effective_df) != np.shape(self.params):
+            raise Error(
+                f"effective_df needs a number for each of the {np.size(self.params)} parameters. "
+                "If only their sum is known, leave it out, and take that from the rows in df_resid."
+            )
+        if not np.isfinite(np.asarray(self.effective_df)).all():
+            raise Error("effective_df must be finite. A parameter with no estimate takes 0.")
+
+    @classmethod
+    def of(
+        cls, working: Working, df_resid: float, warnings: Sequence[str] = (), **fields: Any
+    ) -> Estimate:
+        """Return the estimate of a model in working columns, or with several linear predictors.
+
+        It warns of aliased columns. ``fields`` are the other arguments of `Estimate`.
+        """
+        warnings = (*warnings, *aliasing_warnings(working.predictors))
+        return cls(
+            working.params, working.cov, df_resid, warnings=warnings, working=working, **fields
+        )
+
+
+class Estimator(Protocol):
+    """Anything that turns a design into an estimate.
+
+    An optional attribute ``supports`` names what else it handles: any of "weights",
+    "freq_weights", "offset", "absorbed" and "penalties", and covariance types of its own, such as
+    "HC3", which then reach ``fit`` as ``cov_type=``. What it does not name is refused.
+    """
+
+    def fit(self, design: Design) -> Estimate:
+        """Estimate the parameters."""
+
+
+class Capability:
+    """The base of all that may stand in an estimate's ``capabilities``.
 
     Attributes
     ----------
-    chi2 : float
-        The statistic, on the scale of χ².
-    rank, df
-        The number of restrictions, and the degrees of freedom if it is used as F.
-    needs_f : bool
-        Whether too few clusters bear on it for χ², even in a model whose other tests use that.
-    factor : float
-        What ``chi2`` has been multiplied by, to make Hotelling's T² an F.
+    defines_estimate : bool
+        Whether it is the equations that the estimate solves, or the criterion that it minimises.
+    needs_scale : bool
+        Whether it is at unit dispersion, and so needs the covariance apart from the scale.
     """
 
-    chi2: float
-    rank: int
+    defines_estimate: ClassVar[bool] = False
+    needs_scale: ClassVar[bool] = False
+
+    def without_rows(self, fit: Fit) -> Capability | None:
+        """Return what a saved fit keeps of this, if it is a record. It must reveal no row."""
+        return self
+
+
+@dataclass(frozen=True)
+class Lacks(Capability):
+    """Why a model lacks a capability, and what to use instead. It becomes the error's text."""
+
+    kind: type[Capability]
+    reason: str
+
+
+class DegreesOfFreedom(Capability, ABC):
+    """Degrees of freedom that differ from one test to the next, as Satterthwaite's do.
+
+    Attributes
+    ----------
+    name : str
+        Whose they are, for the summary's note.
+    """
+
+    name: str = "Satterthwaite's"
+
+    @abstractmethod
+    def each(self, fit: Fit, gradients: Array) -> Array:
+        """Return those of t, for the quantities with these gradients in the working columns."""
+
+    @abstractmethod
+    def joint(self, fit: Fit, gradients: Array) -> float:
+        """Return those of the denominator of F, for independent restrictions."""
+
+    def without_rows(self, fit: Fit) -> DegreesOfFreedom | None:
+        """Return what gives the same in a saved fit, or None if only the rows can."""
+        return self
+
+
+@dataclass(frozen=True)
+class Cautions(Capability):
+    """Warnings that depend on the covariance: a function of the fit that returns them."""
+
+    of: Callable[[Fit], Sequence[str]]
+
+
+class BreadDegrees(DegreesOfFreedom, ABC):
+    """The degrees of freedom of a bread that is itself a noisy estimate, as a quantile's is.
+
+    They hold for every sandwich around that bread. Where they are NaN, so is the standard error.
+
+    Attributes
+    ----------
+    reason : str
+        Why they may be NaN, and the way out.
+    """
+
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Covariance:
+    """A covariance of the working coefficients, with what its tests need.
+
+    A sandwich may be singular. If a regressor is the only one to vary within its cluster, say, that
+    cluster's residuals sum to zero, and the variance along some direction is only rounding error.
+    A two-way covariance is a difference, and may be negative. Both are judged for each quantity by
+    itself, so the verdict depends neither on units and codings nor on what else the model reports.
+
+    Attributes
+    ----------
+    matrix : ndarray
+        The covariance of the working coefficients.
+    df : float
+        The degrees of freedom of t and F tests, unless ``degrees`` gives each test its own.
+    name, description : str
+        Its ``cov_type``, and the words that follow "Standard errors are".
+    is_own : bool
+        Whether it is the one that the estimator returned.
+    options : mapping
+        The arguments that ask for it again.
+    unknown : ndarray, optional
+        Directions, one in each column, along which the variance could not be estimated. They
+        have unit length in the metric of the inverse bread.
+    is_wishart : bool
+        Whether ``degrees`` takes it for a Wishart matrix, which makes joint tests Hotelling's T².
+    floor : ndarray, optional
+        For each coefficient, how much variance rounding alone may give. It is set only if
+        ``matrix`` falls below it in some direction.
+    reserve : ndarray, optional
+        What stands in for ``matrix`` where that gives no positive variance.
+    reason : str
+        Why a variance may be zero.
+    clusters : mapping
+        For each way of clustering, by its label, the number of clusters.
+    shares : tuple of ClusterShares
+        For each way of clustering, what tells whether few clusters bear on a quantity.
+    """
+
+    matrix: Array
     df: float
-    needs_f: bool = False
-    factor: float = 1.0
+    use_t: bool
+    name: str
+    description: str
+    is_own: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)
+    degrees: DegreesOfFreedom | None = None
+    unknown: Array | None = None
+    warnings: tuple[str, ...] = ()
+    is_wishart: bool = False
+    floor: Array | None = None
+    reserve: Array | None = None
+    reason: str = "the residuals that would estimate it are zero, as in a level with one row"
+    clusters: Mapping[str, int] = field(default_factory=dict)
+    shares: tuple[ClusterShares, ...] = ()
 
-    def p_value(self, use_f: bool) -> float:
-        """Return the p-value of F = χ² / rank, or of χ² itself."""
-        if not self.rank:
-            return np.nan
-        if (use_f or self.needs_f) and not np.isinf(self.df):
-            return float(special.fdtrc(self.rank, self.df, self.chi2 / self.rank))
-        return float(special.chdtrc(self.rank, self.chi2))
+    @property
+    def bread_degrees(self) -> BreadDegrees | None:
+        """``degrees``, if they are those of the bread."""
+        return self.degrees if isinstance(self.degrees, BreadDegrees) else None
 
-    def as_f(self, use_f: bool) -> Wald:
-        """Return it for a table of F tests. Where it would use χ², that is F with infinite df."""
-        return self if use_f or self.needs_f else self._replace(df=np.inf)
+    @property
+    def may_lack_variances(self) -> bool:
+        """Whether some quantities may have no variance, for the reason that `explain` gives."""
+        return self.floor is not None or bool(self.shares or self.bread_degrees)
+
+    @property
+    def is_robust(self) -> bool:
+        """Whether it does without the model's own variances, as likelihood ratios cannot."""
+        return not self.is_own or self.name.lower().startswith(("hc", "cluster", "hac"))
+
+    def few_clusters_df(self, gradients: Array) -> Array:
+        """Return each quantity's own df: inf if the usual test holds, and NaN if none does."""
+        each = [way.each(gradients) for way in self.shares]
+        return np.asarray(np.min(each, axis=0)) if each else np.full(len(gradients), np.inf)
+
+    def few_clusters_joint_df(self, gradients: Array) -> float:
+        """Return the same for a test of independent restrictions."""
+        return float(np.min([way.joint(gradients) for way in self.shares], initial=np.inf))
+
+    def variances(self, gradients: Array) -> tuple[Array, Array]:
+        """Return the variance for each row of gradients, and where ``matrix`` gave none."""
+        variances = quadratic_forms(self.matrix, gradients)
+        if self.floor is None:
+            return variances, np.zeros(len(variances), dtype=bool)
+        floors = np.square(gradients) @ self.floor
+        failed = variances < floors
+        if self.reserve is not None:
+            variances[failed] = quadratic_forms(self.reserve, gradients[failed])
+        return np.where(variances < floors, np.nan, variances), failed
+
+    def jointly(self, gradients: Array) -> Array | None:
+        """Return the covariance of several quantities, or None if it is singular."""
+        if self.floor is None:
+            return np.asarray(gradients @ self.matrix @ gradients.T)
+        floors = (gradients * self.floor) @ gradients.T
+        for matrix in (self.matrix, self.reserve):
+            if matrix is not None:
+                joint: Array = gradients @ matrix @ gradients.T
+                if is_positive_definite(joint - floors):
+                    return joint
+        return None
+
+    def explain(self, lost: str | None, replaced: str | None = None) -> list[str]:
+        """Return the warnings for quantities that have no variance, or that of the reserve."""
+        warnings, reasons = [], [self.reason]
+        if degrees := self.bread_degrees:
+            has_own_reason = self.floor is not None or self.shares
+            reasons = [degrees.reason, self.reason] if has_own_reason else [degrees.reason]
+        if lost:
+            warnings.append(
+                f"The variance of {lost} cannot be estimated, so errors and tests are NaN: "
+                f"{'. Or '.join(filter(None, reasons))}."
+            )
+        if replaced:
+            warnings.append(
+                f"The two-way variance of {replaced} is not positive, so the sum of the one-way "
+                "variances is used, which is conservative."
+            )
+        return warnings
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,8 +431,7 @@ class Fit:
 
     def refit(self, design: Design) -> Fit:
         """Fit other rows or other columns in the same way, under the estimator's covariance."""
-        other = self.find(RefittedBy)
-        estimator = other.estimator if other else self.estimator
+        estimator = self.estimate.refitted_by or self.estimator
         return Fit.of(estimator, design.with_layout(design.layout), **self.options)
 
     def own_covariance(self) -> Covariance:
@@ -149,6 +456,23 @@ class Fit:
     def df_resid(self) -> float:
         """The residual degrees of freedom."""
         return float(self.estimate.df_resid)
+
+    @property
+    def df_taken(self) -> list[float]:
+        """The degrees of freedom of each linear predictor: its rank, unless it is penalised."""
+        predictors, effective = self.working.predictors, self.estimate.effective_df
+        ranks: list[float] = [predictor.rank for predictor in predictors]
+        if effective is not None:
+            ends = np.cumsum([len(predictor.names) for predictor in predictors])
+            totals = [float(own.sum()) for own in np.split(np.asarray(effective), ends[:-1])]
+            if absorbed := self.working.main.absorbed:
+                totals[0] += absorbed.rank
+            return totals
+        if len(ranks) > 1 or "k_params" in self.estimate.statistics:
+            # The residual df may then leave out parameters for other reasons than a penalty.
+            return ranks
+        implied = self.design.nobs - self.df_resid
+        return [implied] if 0 < implied < ranks[0] - _DF_ROUNDING else ranks
 
     @property
     def scale(self) -> float:
@@ -178,8 +502,8 @@ class Fit:
 
     @property
     def conventions(self) -> Conventions:
-        """What statsmodels' names mean in this model."""
-        return self.find(Conventions) or Conventions()
+        """How the model's output is named and shaped."""
+        return self.estimate.conventions
 
     @property
     def warnings(self) -> list[str]:
@@ -324,8 +648,8 @@ class Fit:
             return Quantities(self.params, self.bse, np.inf, use_t=False)
         few = np.where(np.isfinite(self.params), self._limited_df_of_params[self.shown], np.inf)
         found = self._quantities(self.params, self.bse, self.gradients, few)
-        if positive := self.find(PositiveParameters):
-            return replace(found, are_positive=self.names.isin(positive.names))
+        if positive := self.estimate.positive:
+            return replace(found, are_positive=self.names.isin(positive))
         return found
 
     def _quantities(self, values: Array, errors: Array, gradients: Array, few: Array) -> Quantities:
@@ -449,7 +773,7 @@ def _in_raw_columns(estimate: Estimate, design: Design, name: str) -> Working:
     """Return the working form of an estimate that has one coefficient for each column."""
     params, cov = _checked(estimate, len(design.names), name)
     scale = estimate.statistics.get("scale")
-    if callable(scale) and _find(estimate, Scores):
+    if callable(scale) and any(item.needs_scale for item in estimate.capabilities):
         raise Error(f'{name}.fit() must give "scale" as a number, since robust errors rest on it.')
     scale = float(scale) if isinstance(scale, Real) and float(scale) > 0 else 1.0
     return Working((LinearPredictor(design.basis),), params, cov / scale, params, scale)
@@ -461,16 +785,16 @@ def _as_changed(estimate: Estimate, working: Working, name: str) -> tuple[Estima
     The inner estimate's scores and deviance would contradict the change, so they are dropped.
     """
     working = working.following(*_checked(estimate, len(working.params), name))
-    kept = [item for item in estimate.capabilities if not isinstance(item, (Scores, Deviance))]
+    kept = [item for item in estimate.capabilities if not item.defines_estimate]
     return replace(estimate, capabilities=kept), working
 
 
 def _own_covariance(estimate: Estimate, working: Working) -> Covariance:
-    own = _find(estimate, OwnCovariance)
+    own = estimate.own_covariance
     if own is None and not working.has_covariance:
         own = OwnCovariance("none", "its estimator gives no covariance")
     if own is None:
-        is_classical = _find(estimate, Scores) or _find(estimate, Deviance)
+        is_classical = any(item.defines_estimate for item in estimate.capabilities)
         words = "classical (nonrobust)" if is_classical else "the estimator's own"
         own = OwnCovariance("nonrobust", words)
     return Covariance(

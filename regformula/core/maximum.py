@@ -15,10 +15,8 @@ from typing import Any
 import numpy as np
 
 from regformula.core.capabilities import Deviance, Profile, Scores
-from regformula.core.covariance import PositiveParameters
 from regformula.core.derived import constant
-from regformula.core.estimate import Estimate
-from regformula.core.fit import Fit
+from regformula.core.fit import Estimate, Fit
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.threads import own_threads
 from regformula.data.values import Array
@@ -204,8 +202,7 @@ class Maximum:
             "converged": True,
         }
         capabilities = [*fields.pop("capabilities", ()), self.derivatives, Deviance()]
-        if (is_positive := self.derivatives.are_logarithms(self.working)).any():
-            capabilities.append(PositiveParameters(tuple(itertools.compress(names, is_positive))))
+        is_positive = self.derivatives.are_logarithms(self.working)
         return Estimate.of(
             working,
             fields.pop("df_resid", self.nobs - working.rank),
@@ -213,6 +210,7 @@ class Maximum:
             use_t=fields.pop("use_t", False),
             statistics=statistics | fields.pop("statistics", {}),
             capabilities=capabilities,
+            positive=tuple(itertools.compress(names, is_positive)),
             **fields,
         )
 

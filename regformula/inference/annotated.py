@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from regformula.core.capabilities import GroupEffects
-from regformula.core.covariance import Quantities
 from regformula.core.fit import Fit
 from regformula.core.predictor import ThroughLink
+from regformula.core.quantities import Quantities
 
 _LINE = 88
 # Degrees of freedom within this share of each other differ only by rounding.

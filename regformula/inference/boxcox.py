@@ -13,8 +13,8 @@ from functools import cache
 import numpy as np
 from scipy import special
 
-from regformula.core.covariance import check_alpha
 from regformula.core.fit import Fit
+from regformula.core.quantities import check_alpha
 from regformula.design.layout import typical
 from regformula.errors import DataError, Error, count
 from regformula.inference.hypotheses.anova import has_sums_of_squares

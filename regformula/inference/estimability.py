@@ -25,8 +25,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from regformula.caching import cached
-from regformula.core.covariance import Quantities
 from regformula.core.fit import Fit
+from regformula.core.quantities import Quantities
 from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
 from regformula.design.block import Block, Stack

@@ -10,8 +10,8 @@ import pandas as pd
 from scipy import special
 
 from regformula.core.capabilities import Capability, Deviance, Profile
-from regformula.core.covariance import check_alpha
 from regformula.core.fit import Fit
+from regformula.core.quantities import check_alpha
 from regformula.data.values import Array
 from regformula.errors import ConvergenceError, Error, choose, listing, warn
 from regformula.numerics.linear_algebra import complement

@@ -12,9 +12,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from regformula.core.capabilities import Deviance, Focus
-from regformula.core.estimate import Estimate
-from regformula.core.fit import Fit
+from regformula.core.capabilities import Deviance
+from regformula.core.fit import Estimate, Fit
 from regformula.data.values import Array
 from regformula.design.layout import Layout
 from regformula.errors import Error, FormulaError, closest, listing
@@ -42,13 +41,12 @@ def focused(estimate: Estimate, layout: Layout, labels: Sequence[str]) -> Estima
         raise FormulaError('A partitioned model needs a focal term, as in "y ~ z".')
     controls = [label for label, span in layout.spans.items() if set(span) - set(columns)]
     notes = [note for note in estimate.notes if not note.startswith(_NOTE)]
-    others = [item for item in estimate.capabilities if not isinstance(item, Focus)]
     return replace(
         estimate,
         shown=columns,
         statistics={**estimate.statistics, "partial_rsquared": _partial_rsquared},
         notes=[*notes, f"{_NOTE} {listing(controls, 12, quote=False) or 'nothing'}."],
-        capabilities=[*others, Focus(tuple(labels))],
+        focus=tuple(labels),
     )
 
 

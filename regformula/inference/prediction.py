@@ -14,9 +14,9 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from regformula.core.capabilities import GroupEffects, NewObservations, group_effects
-from regformula.core.covariance import Quantities
 from regformula.core.fit import Fit
 from regformula.core.predictor import Predictor
+from regformula.core.quantities import Quantities
 from regformula.data.frame import Frame
 from regformula.data.source import Chunk
 from regformula.data.values import Array, as_float

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from regformula.core.capabilities import group_effects
-from regformula.core.covariance import Covariance, Quantities, check_alpha
-from regformula.core.fit import Fit
+from regformula.core.fit import Covariance, Fit
+from regformula.core.quantities import Quantities, check_alpha
 from regformula.data.threads import progress_bar
 from regformula.data.values import Array
 from regformula.errors import ConvergenceError, Error, choose, warn

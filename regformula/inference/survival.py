@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 
 from regformula import limits
 from regformula.core.capabilities import Capability
-from regformula.core.covariance import allows_for_skew
 from regformula.core.fit import Fit
+from regformula.core.quantities import allows_for_skew
 from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.new_rows import read_new, rows_of

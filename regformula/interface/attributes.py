@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from regformula.compat.methods import check_reader
-from regformula.core.capabilities import Focus, GroupEffects
+from regformula.core.capabilities import GroupEffects
 from regformula.core.fit import Fit
 from regformula.core.statistics import LABELS, Statistics
 from regformula.data.values import Array
@@ -210,7 +210,7 @@ class Attributes(Statistics):
     @property
     def residualized(self) -> pd.DataFrame:
         """In a partitioned fit: the response and the focal columns, with the controls removed."""
-        if not self._fit.find(Focus):
+        if not self._fit.estimate.focus:
             raise self._lacks("residualized", 'See partial("x").')
         return partial.residualized(self._fit)
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from regformula.core.covariance import BROOM, Quantities
 from regformula.core.fit import Fit
+from regformula.core.quantities import BROOM, Quantities
 from regformula.data.sharing import already_checked
 from regformula.data.values import Array
 from regformula.design.design import Design, learned_variables

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from regformula.core.estimate import Estimator
+from regformula.core.fit import Estimator
 from regformula.data.opening import open_source
 from regformula.data.reader import Reader
 from regformula.data.source import Source

@@ -13,8 +13,7 @@ from regformula.compat.methods import (
     model_attribute,
     model_of_arrays,
 )
-from regformula.core.estimate import ROW_OPTIONS, Estimator
-from regformula.core.fit import Fit
+from regformula.core.fit import ROW_OPTIONS, Estimator, Fit
 from regformula.data.sharing import already_checked
 from regformula.data.source import Source
 from regformula.data.values import Array

@@ -15,7 +15,6 @@ from numpy.typing import ArrayLike
 
 from regformula.compat import validation
 from regformula.compat.methods import StatsmodelsMethods
-from regformula.core.capabilities import Focus
 from regformula.core.fit import Fit
 from regformula.errors import Error
 from regformula.inference import intervals, parameters, partial, shapes
@@ -123,9 +122,9 @@ class Result(
         """Fit a changed formula in the same way. ``.`` stands for the present side."""
         if type(self._fit.estimator) is not type(self.model.estimator):
             raise Error("This fit is a part of another, as a first stage is. Update that one.")
-        updated, focus = self.model.update(formula).fit(**self._options), self._fit.find(Focus)
+        updated, focus = self.model.update(formula).fit(**self._options), self._fit.estimate.focus
         # The model knows nothing of a focus that partial() gave this result.
-        return updated.partial(focus.labels) if focus and not updated._fit.find(Focus) else updated
+        return updated.partial(focus) if focus and not updated._fit.estimate.focus else updated
 
     def step(self, criterion: str = "aic", direction: str = "backward") -> Result:
         """Return the fit of the terms that a stepwise search keeps.

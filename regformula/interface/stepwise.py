@@ -18,7 +18,6 @@ import pandas as pd
 from scipy import special
 
 from regformula.core.capabilities import Comparisons
-from regformula.core.covariance import is_positive_definite
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error, RegressionWarning, choose, count
@@ -32,7 +31,7 @@ from regformula.inference.hypotheses.anova import (
 from regformula.inference.hypotheses.nesting import likelihood_ratio, shares_dispersion
 from regformula.interface.options import declared_needs
 from regformula.interface.splitting import on_rows
-from regformula.numerics.linear_algebra import standardised
+from regformula.numerics.linear_algebra import is_positive_definite, standardised
 
 if TYPE_CHECKING:
     from regformula.interface.model import Model

@@ -26,11 +26,10 @@ from regformula.core.capabilities import (
     Profile,
     Residuals,
 )
-from regformula.core.covariance import ratio
-from regformula.core.estimate import ROW_OPTIONS, Estimate
-from regformula.core.fit import Fit
+from regformula.core.fit import ROW_OPTIONS, Estimate, Fit
 from regformula.core.losses import HeldOutDeviance
 from regformula.core.penalised import Penalised
+from regformula.core.quantities import ratio
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.threads import serial_blas
@@ -263,6 +262,13 @@ class GAM:
             capabilities=self._capabilities(distribution, optimum),
             shown=[i for i in range(len(edf)) if i not in hidden],
             effective_df=edf,
+            conventions=Conventions(
+                event=event_of(distribution.family, optimum.design.schema),
+                likelihood_of="densities" if distribution.family.has_scale else "probabilities",
+            ),
+            own_covariance=OwnCovariance(
+                "Bayesian", "Bayesian, and allow for the bias of smoothing"
+            ),
         )
         if optimum.null and hidden.issuperset(optimum.null.columns.tolist()):
             # Nested smooths share their straight lines, and the user has nothing to correct.
@@ -275,11 +281,8 @@ class GAM:
         self, distribution: Distribution, optimum: PenalisedOptimum
     ) -> list[Capability]:
         family, schema = distribution.family, optimum.design.schema
-        likelihood_of = "densities" if family.has_scale else "probabilities"
         capabilities: list[Capability] = [
-            Conventions(event=event_of(family, schema), likelihood_of=likelihood_of),
             _LAYOUT,
-            OwnCovariance("Bayesian", "Bayesian, and allow for the bias of smoothing"),
             Penalised(optimum.information, optimum.penalty),
             residuals_of(distribution),
             GLMScores(distribution),

@@ -22,15 +22,13 @@ from scipy import special
 from regformula.compat.twin import Departure, Twin
 from regformula.core.capabilities import (
     Comparable,
-    Exemptions,
     Lacks,
     Leverage,
     OwnCovariance,
     Residuals,
     Scores,
 )
-from regformula.core.estimate import ROW_OPTIONS, Estimate
-from regformula.core.fit import Fit
+from regformula.core.fit import ROW_OPTIONS, Estimate, Fit
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.values import Array
@@ -358,17 +356,17 @@ class Robust:
                 "iterations": root.iterations,
             },
             capabilities=[
-                Exemptions(
-                    {"weights against repeats": "weights scale the residuals that the norm judges"}
-                ),
                 RobustScores(self.norm, root.scale, bread),
-                OwnCovariance("nonrobust", f"Huber's {cov}"),
-                Comparable((type(self.norm), repr(vars(self.norm)), estimate_scale.bound)),
                 Lacks(Leverage, _NO_LEVERAGE),
                 RobustTwin(self.norm),
                 Residuals({}),
                 _LAYOUT,
             ],
+            exemptions={
+                "weights against repeats": "weights scale the residuals that the norm judges"
+            },
+            own_covariance=OwnCovariance("nonrobust", f"Huber's {cov}"),
+            comparable=Comparable((type(self.norm), repr(vars(self.norm)), estimate_scale.bound)),
         )
 
 

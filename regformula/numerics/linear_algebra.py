@@ -76,3 +76,8 @@ def orthonormal(
         elif abs(target) > _CONTRADICTORY * target_bound:
             raise Error("The restrictions contradict each other.")
     return basis[:size], values[:size]
+
+
+def is_positive_definite(matrix: Array) -> bool:
+    """Return whether a symmetric matrix has a Cholesky factor."""
+    return not len(matrix) or not lapack.dpotrf(matrix, lower=True)[1]

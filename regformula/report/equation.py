@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from regformula.core.capabilities import Capability, Focus
 from regformula.core.fit import Fit
 from regformula.design.smooths import smooth_variables
 from regformula.report.layout import mean_label
@@ -39,20 +37,6 @@ class Equation(str):
         return f"$${self.latex}$$"
 
 
-@dataclass(frozen=True)
-class LeftSides(Capability):
-    """What each of several linear predictors equals, such as ``log(mu)``.
-
-    Attributes
-    ----------
-    with_intercept : bool
-        False if the intercept belongs to the left side, as an ordinal model's cuts do.
-    """
-
-    labels: tuple[str, ...]
-    with_intercept: bool = True
-
-
 class _Line(NamedTuple):
     """One equation: its left side, each column's coefficient, and what else is added."""
 
@@ -77,28 +61,29 @@ def equation(fit: Fit, digits: int) -> Equation:
 
 
 def _lines(fit: Fit) -> list[_Line]:
-    working, sides, left = fit.working, fit.find(LeftSides), mean_label(fit)
+    working, sides, left = fit.working, fit.conventions.left_sides, mean_label(fit)
     if fit.link.name != "identity":
         left = f"{fit.link.name}({left if left.startswith('P(') else f'E[{left}]'})"
     others = [item.label for item in fit.schema.inputs.offsets]
     others += [variable.label for variable in smooth_variables(fit.schema.formula)]
-    if fit.find(Focus):
+    if fit.estimate.focus:
         others.append("controls")
     if working.main.absorbed:
         others.append("fixed effects")
-    if len(working.predictors) == 1 and sides is None:
+    if len(working.predictors) == 1 and not sides:
         return [_Line(left, list(zip(fit.names, fit.params.tolist(), strict=True)), others)]
     pairs = [
         pair
         for pair in zip(working.predictors, working.spans, strict=True)
         if not pair[0].is_constant
     ]
-    sides = sides or LeftSides((left, *(predictor.name for predictor, _ in pairs[1:])))
+    sides = sides or (left, *(predictor.name for predictor, _ in pairs[1:]))
+    hidden = "Intercept" if fit.conventions.has_intercept_on_left else None
     lines = []
-    for label, (predictor, span) in zip(sides.labels, pairs, strict=True):
+    for label, (predictor, span) in zip(sides, pairs, strict=True):
         values = predictor.params(working.coef[span]).tolist()
         columns = zip(predictor.basis.layout.names, values, strict=True)
-        shown = [pair for pair in columns if sides.with_intercept or pair[0] != "Intercept"]
+        shown = [(name, value) for name, value in columns if name != hidden]
         added = others
         if predictor.part:
             added = [offset.label for offset in fit.schema.parts[predictor.part].offsets]

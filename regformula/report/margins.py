@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from regformula.core.covariance import Quantities
 from regformula.core.fit import Fit
+from regformula.core.quantities import Quantities
 from regformula.data.values import Array
 from regformula.errors import Error
 from regformula.inference.effects.slopes import marginal_effects

@@ -8,8 +8,8 @@ from datetime import datetime
 import numpy as np
 import pandas as pd
 
-from regformula.core.covariance import Quantities
 from regformula.core.fit import Fit
+from regformula.core.quantities import Quantities
 from regformula.inference.parameters import parameters_of
 from regformula.report.comparison import CLASSICAL
 from regformula.report.layout import (

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from regformula.core import capabilities
-from regformula.core.covariance import Covariance
+from regformula.core.fit import Covariance
 from regformula.core.predictor import ThroughLink
+from regformula.core.settings import Conventions, OwnCovariance
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.values import Factor, as_float
@@ -22,12 +23,10 @@ from regformula.expressions.nodes import Apply, Column, Constant
 from regformula.expressions.splines import Spline
 from regformula.formula.terms import Formula
 from regformula.inference.intervals import Intervals
-from regformula.inference.shapes import ByOutcome
 from regformula.numerics.absorbed.factors import Absorbed, Cells
 from regformula.numerics.factorization import NullSpace
 from regformula.numerics.separation import Cone, JointSeparation, Separation
 from regformula.records import named, record
-from regformula.report.equation import LeftSides
 from regformula.report.layout import SummaryLayout
 from regformula.saving import consistency
 
@@ -125,15 +124,12 @@ record(
 )(Covariance)
 record("predictor.link")(ThroughLink)
 
-# The capabilities that are only words and settings
+# The settings, and the capabilities that are only words
 
 record("lacks")(capabilities.Lacks)
 record("new-observations")(capabilities.NewObservations)
-record("own-covariance")(capabilities.OwnCovariance)
-record("focus")(capabilities.Focus)
-record("conventions")(capabilities.Conventions)
+record("own-covariance")(OwnCovariance)
+record("conventions")(Conventions)
 record("intervals")(Intervals)
-record("by-outcome")(ByOutcome)
-record("left-sides")(LeftSides)
 record("summary")(SummaryLayout)
 record("label", is_valid=consistency.of_label)(Label)

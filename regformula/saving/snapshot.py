@@ -22,11 +22,10 @@ from regformula.core.capabilities import (
     Lacks,
     TermHypotheses,
 )
-from regformula.core.covariance import Covariance
 from regformula.core.derived import DERIVED
-from regformula.core.estimate import Estimate
-from regformula.core.fit import Fit
+from regformula.core.fit import Covariance, Estimate, Fit
 from regformula.core.predictor import Predictor
+from regformula.core.settings import Conventions, OwnCovariance
 from regformula.core.working import Working
 from regformula.data.source import Chunk
 from regformula.data.values import Array, Factor, Value, is_missing, take
@@ -151,7 +150,6 @@ def _is_rowwise(item: Input, design: Design, columns: dict[str, Value]) -> bool:
 
 # The capabilities whose presence changes what inference does.
 _KINDS: dict[str, type[Capability]] = {
-    "comparable": core.Comparable,
     "comparisons": Comparisons,
     "deviance": Deviance,
     "diagnostics": Diagnostics,
@@ -313,6 +311,10 @@ class Snapshot:
     tally: Tally
     probes: Mapping[str, Value]
     expected: Mapping[Input, Value]
+    conventions: Conventions
+    own_covariance: OwnCovariance | None = None
+    positive: Sequence[str] = ()
+    focus: Sequence[str] = ()
 
     @classmethod
     def of(cls, fit: Fit) -> Snapshot:
@@ -358,6 +360,10 @@ class Snapshot:
             tally=fit.design.table.tally,
             probes=probes,
             expected=expected,
+            conventions=estimate.conventions,
+            own_covariance=estimate.own_covariance,
+            positive=tuple(estimate.positive),
+            focus=tuple(estimate.focus),
         )
 
     def fit(self, columns: Collection[str], env: Mapping[str, object]) -> Fit:
@@ -383,6 +389,10 @@ class Snapshot:
             predictors=self.predictors,
             names=self.names,
             shown=self.shown,
+            conventions=self.conventions,
+            own_covariance=self.own_covariance,
+            positive=self.positive,
+            focus=self.focus,
             working=working,
         )
         source: Any = _OnlyNames(frozenset(columns))

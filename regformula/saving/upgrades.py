@@ -78,9 +78,35 @@ class Rewrite:
 
 Change: TypeAlias = RenameTag | RenameField | DropField | Rewrite
 
+
+def _settings_as_fields(fit: Json) -> Json:
+    """Take a fit's settings out of its capabilities. Of two of a kind, the first counts."""
+    tags = {"conventions", "own-covariance", "focus", "by-outcome", "left-sides"}
+    found: Json = {}
+    capabilities = []
+    for item in fit["capabilities"]:
+        if tags & item.keys():
+            found = item | found
+        elif item.get("withheld", {}).get("kind", {}).get("named") != "can.comparable":
+            capabilities.append(item)
+    conventions = found.get("conventions", {}) | found.get("by-outcome", {})
+    if sides := found.get("left-sides"):
+        conventions["left_sides"] = sides["labels"]
+        conventions["has_intercept_on_left"] = not sides["with_intercept"]
+    own = found.get("own-covariance")
+    return fit | {
+        "capabilities": capabilities,
+        "conventions": {"conventions": conventions},
+        "own_covariance": own and {"own-covariance": own},
+        "focus": found.get("focus", {}).get("labels", []),
+    }
+
+
 # The changes, in order, that take a file of each version to the next.
 STEPS: dict[int, list[Change]] = {
-    1: [],
+    1: [
+        Rewrite("fit", _settings_as_fields),
+    ],
 }
 
 

@@ -10,7 +10,7 @@ from scipy import special
 from statsmodels.othermod.betareg import BetaModel
 
 import regformula as rf
-from regformula.core.estimate import ROW_OPTIONS
+from regformula.core.fit import ROW_OPTIONS
 from regformula.core.maximum import maximize
 from regformula.numerics import multistart
 from regformula.numerics.likelihood import Equation, RowLikelihood

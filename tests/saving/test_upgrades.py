@@ -38,11 +38,13 @@ def test_every_name_of_the_first_version_has_its_upgrade():
     models.import_all()
     changes = [change for step in upgrades.STEPS.values() for change in step]
     rewritten = {change.tag for change in changes if isinstance(change, Rewrite)}
+    # The rewriting of "fit" takes these apart, and drops "can.comparable".
+    rewritten |= {"focus", "by-outcome", "left-sides"}
     renamings = [change for change in changes if not isinstance(change, Rewrite)]
     for old, names in FIRST_RECORDS["fields"].items():
         [(tag, fields)] = upgrades.changed({old: dict.fromkeys(names.split())}, renamings).items()
         assert {old, tag} & rewritten or fields.keys() <= RECORDS[tag].fields.keys(), old
-    assert set(FIRST_RECORDS["named"]) <= NAMED.keys()
+    assert set(FIRST_RECORDS["named"]) <= {*NAMED, "can.comparable"}
 
 
 def test_each_version_has_a_step():

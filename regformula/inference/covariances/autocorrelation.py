@@ -14,9 +14,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from regformula.core.covariance import Covariance
 from regformula.core.effective_clusters import ClusterShares
-from regformula.core.fit import Fit
+from regformula.core.fit import Covariance, Fit
 from regformula.data.frame import Frame
 from regformula.data.values import Array, Value, take
 from regformula.design.block import Stack, summing

@@ -15,8 +15,7 @@ import numpy as np
 import pandas as pd
 
 from regformula.core.capabilities import Scores
-from regformula.core.covariance import Covariance
-from regformula.core.fit import Fit
+from regformula.core.fit import Covariance, Fit
 from regformula.core.working import Working
 from regformula.data.threads import progress_bar
 from regformula.data.values import Array

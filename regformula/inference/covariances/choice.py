@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regformula.core.capabilities import Capability, OwnCovariance
-from regformula.core.covariance import Covariance, is_positive_definite
-from regformula.core.fit import Fit
+from regformula.core.capabilities import Capability
+from regformula.core.fit import Covariance, Fit
 from regformula.core.penalised import Penalised
 from regformula.data.values import quotient
 from regformula.errors import Error, choose, listing
@@ -20,6 +19,7 @@ from regformula.inference.covariances.cluster_shares import allowing_for_few_clu
 from regformula.inference.covariances.few_clusters import leverage_adjusted
 from regformula.inference.covariances.sandwich import clustered, heteroskedastic
 from regformula.inference.covariances.survey import linearised
+from regformula.numerics.linear_algebra import is_positive_definite
 
 # The share of the classical variance, or of its own if that is larger, that rounding may leave in
 # a sandwich. Products lose about 1e-16, and iterations that stop near the optimum a little more.
@@ -114,7 +114,7 @@ def with_covariance(
     if fit.options.get("cov_type") == cov_type:
         # The estimator was asked for this type itself.
         covariance = own
-        if fit.find(OwnCovariance) is None:
+        if fit.estimate.own_covariance is None:
             covariance = replace(own, name=cov_type, description=f"of type {cov_type}")
     else:
         if cov_type != "nonrobust":

@@ -25,8 +25,7 @@ from typing import NamedTuple
 import numpy as np
 
 from regformula.core.capabilities import DegreesOfFreedom, Leverage
-from regformula.core.covariance import Covariance
-from regformula.core.fit import Fit
+from regformula.core.fit import Covariance, Fit
 from regformula.data.values import Array
 from regformula.design.block import Block, summing, times
 from regformula.errors import Error, count

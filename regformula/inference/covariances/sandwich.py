@@ -14,8 +14,7 @@ import numpy as np
 import pandas as pd
 
 from regformula.core.capabilities import Scores
-from regformula.core.covariance import Covariance
-from regformula.core.fit import Fit
+from regformula.core.fit import Covariance, Fit
 from regformula.data.values import Array
 from regformula.design.block import Block, Stack, summing
 from regformula.errors import DataError, count

@@ -23,8 +23,7 @@ import numpy as np
 from scipy import linalg
 
 from regformula.core.capabilities import Deviance, Lacks, Leverage, Scores
-from regformula.core.covariance import Covariance
-from regformula.core.fit import Fit
+from regformula.core.fit import Covariance, Fit
 from regformula.data.values import Array
 from regformula.design.block import Block, Stack, times
 from regformula.errors import Error

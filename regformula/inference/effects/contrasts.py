@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from regformula.core.covariance import Quantities
 from regformula.core.fit import Fit
+from regformula.core.quantities import Quantities
 from regformula.data.values import Array
 from regformula.errors import DataError, Error, choose, count, listing
 from regformula.inference.annotated import annotated, scale_of

@@ -26,9 +26,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from regformula.core.covariance import MOST_SKEW, Quantities, allows_for_skew
 from regformula.core.fit import Fit
 from regformula.core.predictor import Predictor
+from regformula.core.quantities import MOST_SKEW, Quantities, allows_for_skew
 from regformula.data.values import Array
 from regformula.inference.estimability import Linearised
 from regformula.numerics.links import LINKS, Link

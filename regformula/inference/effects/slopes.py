@@ -26,10 +26,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from regformula.core.capabilities import Focus
-from regformula.core.covariance import Quantities
 from regformula.core.fit import Fit
 from regformula.core.predictor import Predictor
+from regformula.core.quantities import Quantities
 from regformula.core.working import Working
 from regformula.data.values import Array, Factor, as_factor, as_float, label_array
 from regformula.design.block import Stack
@@ -422,20 +421,20 @@ def _rows_by_label(labels: list[str], wanted: list[str]) -> Array:
 
 def shown_columns(data: FittedData) -> list[str]:
     """Return the columns that the terms use: only those of the focal terms, if there are such."""
-    focus, layout = data.fit.find(Focus), data.fit.design.layout
+    focus, layout = data.fit.estimate.focus, data.fit.design.layout
     if focus is None:
         return [name for name in data.names if name not in data.stratifying]
     wanted: set[str] = set()
     for term in data.schema.formula.terms:
         own_labels = [term_label(term), *(layout.names[i] for i in layout.spans[term_label(term)])]
-        if not set(focus.labels).isdisjoint(own_labels):
+        if not set(focus).isdisjoint(own_labels):
             wanted.update(name for variable in term for name in data.columns_of(variable.label))
     return [name for name in data.names if name in wanted]
 
 
 def in_focus(fit: Fit, labels: list[str]) -> list[str]:
     """Return the effects to show. Where single dummies are focal, a factor's others are not."""
-    if fit.find(Focus) is None:
+    if not fit.estimate.focus:
         return labels
     focal = " ".join(fit.names)
     shown = set()

@@ -18,8 +18,9 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import block_diag, null_space
 
-from regformula.core.capabilities import Deviance, Focus, TermHypotheses
-from regformula.core.fit import Fit, Wald
+from regformula.core.capabilities import Deviance, TermHypotheses
+from regformula.core.fit import Fit
+from regformula.core.quantities import Wald
 from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
 from regformula.design.binding import Monomial, Numeric
@@ -236,7 +237,7 @@ def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
     fit.require_covariance("tests")
     choose("ANOVA type", kind, _TYPES)
     kind = _TYPES[kind]
-    focus, has_smooths = fit.find(Focus), fit.statistic("smooths") is not None
+    focus, has_smooths = fit.estimate.focus, fit.statistic("smooths") is not None
     if has_smooths and kind != 2:
         raise Error("With smooth terms, each term is tested after the others. Use type=2.")
     if likelihood_ratio_of(fit):
@@ -264,7 +265,7 @@ def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
         table = with_smooth_tests(fit, table)
     if deviance is None:
         table.columns.name = wald_heading(fit)
-    return table if focus is None else table[table.index.isin([*focus.labels, "Residual"])]
+    return table if focus is None else table[table.index.isin([*focus, "Residual"])]
 
 
 def term_test(fit: Fit, label: str) -> Wald:

@@ -16,10 +16,10 @@ import pandas as pd
 from scipy import special
 from scipy.linalg import block_diag, null_space
 
-from regformula.core.capabilities import Comparable, Comparisons, Deviance, Leverage
-from regformula.core.covariance import ratio
-from regformula.core.fit import Fit, Wald
+from regformula.core.capabilities import Comparisons, Deviance, Leverage
+from regformula.core.fit import Fit
 from regformula.core.penalised import Penalised
+from regformula.core.quantities import Wald, ratio
 from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
 from regformula.design.block import Block, times
@@ -141,7 +141,7 @@ def _deviance(fit: Fit) -> float:
 
 def _key(fit: Fit) -> Hashable:
     """Return all that two nested models must share besides their rows."""
-    if comparable := fit.find(Comparable):
+    if comparable := fit.estimate.comparable:
         return comparable.key
     settings = {k: v for k, v in fit.options.items() if k not in ("cov_type", "cov_kwds")}
     return fit.name, fit.link.name, repr(sorted(settings.items()))
@@ -167,7 +167,7 @@ def check_nested(small: Fit, big: Fit) -> None:
     for role in ("response", "weights"):
         if not np.allclose(getattr(small.design, role), getattr(big.design, role), _ROUNDING, 0):
             raise DataError(f"The models differ in their {role}, so they are not nested.")
-    comparable = big.find(Comparable)
+    comparable = big.estimate.comparable
     if _key(small) not in (_key(big), *(comparable.special_cases if comparable else ())):
         raise Error("The models differ in family, link or estimator, so they are not nested.")
     _check_same_columns(small, big)

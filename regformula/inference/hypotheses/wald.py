@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from regformula.core.covariance import Quantities
 from regformula.core.derived import constant
-from regformula.core.fit import Fit, Wald
+from regformula.core.fit import Fit
+from regformula.core.quantities import Quantities, Wald
 from regformula.data.values import Array
 from regformula.errors import Error, FormulaError, closest, listing
 from regformula.formula.expressions import Call, Expression, Literal, Name, Operation

@@ -14,8 +14,7 @@ from typing import NamedTuple, Unpack
 import numpy as np
 
 from regformula.core.capabilities import Comparable, Conventions
-from regformula.core.estimate import ROW_OPTIONS, Estimate
-from regformula.core.fit import Fit
+from regformula.core.fit import ROW_OPTIONS, Estimate, Fit
 from regformula.core.predictor import Predictor
 from regformula.core.statistics import Label
 from regformula.data.values import Array
@@ -45,7 +44,6 @@ from regformula.models.censored.likelihood import (
 )
 from regformula.numerics.links import IDENTITY, Link, link_of
 from regformula.records import record
-from regformula.report.equation import LeftSides
 from regformula.report.layout import SummaryLayout
 
 
@@ -151,14 +149,14 @@ class SurvReg:
                 "median": MedianTime(times, times.link),
                 "expected": MeanTime(times, times.link),
             },
-            capabilities=[
-                times,
-                *CAPABILITIES,
-                Conventions(corrects_clusters=False, mean=predicted, likelihood_of="densities"),
-                LeftSides((f"{u} - scale * Z",)),
-                Comparable(kin),
-                _LAYOUT,
-            ],
+            capabilities=[times, *CAPABILITIES, _LAYOUT],
+            conventions=Conventions(
+                corrects_clusters=False,
+                mean=predicted,
+                likelihood_of="densities",
+                left_sides=(f"{u} - scale * Z",),
+            ),
+            comparable=Comparable(kin),
         )
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from scipy import special
 
 from regformula.core.capabilities import Comparable, Conventions, PredictionLoss
-from regformula.core.estimate import ROW_OPTIONS, Estimate
+from regformula.core.fit import ROW_OPTIONS, Estimate
 from regformula.core.predictor import Predictor, ThroughLink
 from regformula.core.statistics import Label
 from regformula.data.values import Array
@@ -42,7 +42,6 @@ from regformula.models.censored.likelihood import (
     scale_of,
 )
 from regformula.records import record
-from regformula.report.equation import LeftSides
 from regformula.report.layout import SummaryLayout
 
 # So many standard deviations out, the normal density is 0 in floating point.
@@ -134,18 +133,14 @@ class Tobit:
             notes=[f"Values {' or '.join(limits)} are censored."] if limits else [],
             warnings=warnings,
             predictors={"latent": ThroughLink(), "observed": ObservedMean(self.left, self.right)},
-            capabilities=[
-                *CAPABILITIES,
-                Conventions(
-                    corrects_clusters=False,
-                    mean=f"the latent {design.schema.response}",
-                    likelihood_of=f"values censored at {self.left} and {self.right}",
-                ),
-                LeftSides((f"E[latent {design.schema.response}]",)),
-                Comparable(self),
-                ObservedError(self.left, self.right),
-                _LAYOUT,
-            ],
+            capabilities=[*CAPABILITIES, ObservedError(self.left, self.right), _LAYOUT],
+            conventions=Conventions(
+                corrects_clusters=False,
+                mean=f"the latent {design.schema.response}",
+                likelihood_of=f"values censored at {self.left} and {self.right}",
+                left_sides=(f"E[latent {design.schema.response}]",),
+            ),
+            comparable=Comparable(self),
         )
 
 

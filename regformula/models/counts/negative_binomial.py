@@ -13,8 +13,7 @@ import numpy as np
 
 from regformula.compat.twins import NegativeBinomialTwin, if_comparable
 from regformula.core.capabilities import Comparable, Conventions, Deviance
-from regformula.core.estimate import ROW_OPTIONS, Estimate
-from regformula.core.fit import Fit
+from regformula.core.fit import ROW_OPTIONS, Estimate, Fit
 from regformula.core.maximum import check_method, maximize
 from regformula.core.predictor import ThroughLink
 from regformula.data.values import Array
@@ -128,14 +127,14 @@ class NegativeBinomial:
             # As in a GLM, so that adjusted means are averaged on the scale of the link.
             predictors={"mean": ThroughLink(LINKS["log"])},
             capabilities=[
-                # That of the Poisson GLM, which is this model at α = 0.
-                Comparable(("poisson", "log", None, None, False)),
                 _WholeLikelihood(),
-                Conventions(
-                    "linear",
-                    ("predicted", "se", "ci_lower", "ci_upper"),
-                    likelihood_of="probabilities",
-                ),
                 if_comparable(NegativeBinomialTwin(), design, maximum.working),
             ],
+            # That of the Poisson GLM, which is this model at α = 0.
+            comparable=Comparable(("poisson", "log", None, None, False)),
+            conventions=Conventions(
+                "linear",
+                ("predicted", "se", "ci_lower", "ci_upper"),
+                likelihood_of="probabilities",
+            ),
         )

@@ -18,9 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from regformula import limits
-from regformula.core.capabilities import Capability, Cautions, Comparable, Conventions, Residuals
-from regformula.core.estimate import Estimate
-from regformula.core.fit import Fit
+from regformula.core.capabilities import Capability, Cautions, Comparable, Residuals
+from regformula.core.fit import Estimate, Fit
 from regformula.core.losses import HeldOutDeviance
 from regformula.core.maximum import Maximum
 from regformula.core.predictor import Predictor
@@ -192,14 +191,9 @@ def count_estimate(
     if counts.largest <= limits.COLUMNS:
         predictors["prob"] = Probability(rows, range(int(counts.largest) + 1))
     residuals = Residuals({"pearson": _pearson, "whitened": _pearson})
+    shared = [MAXIMUM_LIKELIHOOD, residuals, HeldOutDeviance(POISSON, LINKS["log"])]
     # With α or without, since the Poisson is the negative binomial at α = 0.
-    shared = [
-        MAXIMUM_LIKELIHOOD,
-        residuals,
-        Comparable(type(rows)),
-        HeldOutDeviance(POISSON, LINKS["log"]),
-        Conventions(likelihood_of="probabilities"),
-    ]
+    fields.setdefault("comparable", Comparable(type(rows)))
     return maximum.estimate(
         name=name,
         names=names,

@@ -21,9 +21,10 @@ import numpy as np
 from scipy import special
 
 from regformula.compat.twins import ZeroInflatedTwin, if_comparable
-from regformula.core.estimate import ROW_OPTIONS, Estimate
+from regformula.core.fit import ROW_OPTIONS, Estimate
 from regformula.core.maximum import check_method, maximize
 from regformula.core.predictor import Predictor, ThroughLink
+from regformula.core.settings import Conventions
 from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.design.request import Needs
@@ -36,7 +37,6 @@ from regformula.models.counts.shared import LEAST_LOG_MEAN, ZERO, CountRows, Cou
 from regformula.numerics.likelihood import Derivatives, Equation, Start
 from regformula.numerics.links import LINKS
 from regformula.records import record
-from regformula.report.equation import LeftSides
 
 _LOGIT = LINKS["logit"]
 # In a sample this small, a few rows can make a peak of their own, so more starts are tried.
@@ -152,10 +152,12 @@ class ZeroInflated:
             notes=["The coefficients inflate_... are log odds of a zero for certain."],
             warnings=warnings,
             capabilities=[
-                LeftSides(("log(mu)", "logit(P(zero for certain))")),
                 *shared.dispersion_checks(rows, "rf.zeroinfl"),
                 if_comparable(ZeroInflatedTwin(self.has_alpha), design, maximum.working),
             ],
+            conventions=Conventions(
+                likelihood_of="probabilities", left_sides=("log(mu)", "logit(P(zero for certain))")
+            ),
             predictors={"mean-main": ThroughLink(LINKS["log"]), "prob-main": ProbabilityOfCount()},
         )
 
@@ -299,10 +301,11 @@ class Hurdle:
             "HurdleNegativeBinomial" if self.has_alpha else "HurdlePoisson",
             notes=["The coefficients zero_... are log odds of a count above zero."],
             warnings=warnings,
-            capabilities=[
-                LeftSides(("log(mu)", f"logit(P({design.schema.response} > 0))")),
-                *shared.dispersion_checks(rows, "rf.hurdle"),
-            ],
+            capabilities=[*shared.dispersion_checks(rows, "rf.hurdle")],
+            conventions=Conventions(
+                likelihood_of="probabilities",
+                left_sides=("log(mu)", f"logit(P({design.schema.response} > 0))"),
+            ),
             predictors={
                 "mean-main": ThroughLink(LINKS["log"]),
                 "prob-main": ThroughLink(LINKS["logit"], position=1),

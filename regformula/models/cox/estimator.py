@@ -12,14 +12,12 @@ from regformula.core.capabilities import (
     Comparable,
     Conventions,
     Deviance,
-    Exemptions,
     Lacks,
     Leverage,
 )
-from regformula.core.estimate import ROW_OPTIONS, Estimate, aliasing_warnings
-from regformula.core.fit import Fit
+from regformula.core.fit import ROW_OPTIONS, Estimate, Fit
 from regformula.core.statistics import Label
-from regformula.core.working import LinearPredictor, Working
+from regformula.core.working import LinearPredictor, Working, aliasing_warnings
 from regformula.data.threads import own_threads
 from regformula.design.design import Design
 from regformula.design.request import Needs
@@ -33,7 +31,6 @@ from regformula.models.cox import diagnostics
 from regformula.models.cox.baseline import Baseline
 from regformula.models.cox.sample import CoxSample
 from regformula.models.cox.search import maximise, separation_of
-from regformula.report.equation import LeftSides
 from regformula.report.layout import SummaryLayout
 from regformula.report.plots import Plots
 
@@ -191,15 +188,14 @@ class Cox:
                 diagnostics.HazardChecks(),
                 diagnostics.RESIDUALS,
                 Deviance(),
-                LeftSides(("log(hazard / baseline)",), with_intercept=False),
-                Exemptions(_EFRON_EXEMPTION if self.ties == "efron" else {}),
                 CoxTwin(),
-                Comparable(self),
                 Lacks(Leverage, _NO_LEVERAGE),
-                _conventions(sample, self.ties),
                 Plots({"fit": _no_scatter}, default="survival"),
                 _LAYOUT,
             ],
+            exemptions=_EFRON_EXEMPTION if self.ties == "efron" else {},
+            comparable=Comparable(self),
+            conventions=_conventions(sample, self.ties),
         )
 
 
@@ -251,6 +247,8 @@ def _conventions(sample: CoxSample, ties: str) -> Conventions:
         corrects_clusters=False,
         mean="the relative hazard",
         likelihood_of=f"the order of events{within}, with {ties.capitalize()}'s ties",
+        left_sides=("log(hazard / baseline)",),
+        has_intercept_on_left=True,
     )
 
 

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from regformula.core.capabilities import Deviance, Leverage, Profile, Residuals, Scores
-from regformula.core.covariance import ratio
-from regformula.core.estimate import Estimator
-from regformula.core.fit import Fit
+from regformula.core.fit import Estimator, Fit
+from regformula.core.quantities import ratio
 from regformula.core.working import Working
 from regformula.data.values import Array
 from regformula.design.block import Block, times

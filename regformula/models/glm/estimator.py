@@ -23,7 +23,7 @@ from regformula.core.capabilities import (
     Profile,
     Scores,
 )
-from regformula.core.estimate import ROW_OPTIONS, Estimate
+from regformula.core.fit import ROW_OPTIONS, Estimate
 from regformula.core.losses import HeldOutDeviance
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working
@@ -176,6 +176,8 @@ class GLM:
             notes=[*self._notes(family, firth), *(absorbed.notes if absorbed else ()), *bias_notes],
             warnings=self._warnings(family, working, df_resid) + bias_warnings,
             capabilities=self._capabilities(distribution, firth, design.schema),
+            conventions=self._conventions(family, design.schema),
+            comparable=comparable_as(family, self.link, self.estimates_alpha, firth),
             shown=range(absorbed.constant, len(working.params)) if absorbed else None,
             fitted_on=design if absorbed else None,
         )
@@ -246,22 +248,23 @@ class GLM:
             )
         return warnings
 
+    def _conventions(self, family: Family, schema: Schema) -> Conventions:
+        likelihood_of = "densities" if family.has_scale else "probabilities"
+        conventions = Conventions(event=event_of(family, schema), likelihood_of=likelihood_of)
+        if self.name == "GLM":
+            return conventions
+        headings = ("predicted", "se", "ci_lower", "ci_upper")
+        return replace(conventions, fittedvalues="linear", prediction_columns=headings)
+
     def _capabilities(
         self, distribution: Distribution, firth: bool, schema: Schema
     ) -> list[Capability]:
         family, is_discrete = distribution.family, self.name != "GLM"
-        likelihood_of = "densities" if family.has_scale else "probabilities"
-        conventions = Conventions(event=event_of(family, schema), likelihood_of=likelihood_of)
-        if is_discrete:
-            headings = ("predicted", "se", "ci_lower", "ci_upper")
-            conventions = replace(conventions, fittedvalues="linear", prediction_columns=headings)
         profile: Capability = GLMProfile(distribution, firth)
         if schema.inputs.absorbed:
             profile = Lacks(Profile, _NO_PROFILE)
         capabilities: list[Capability] = [
-            conventions,
             MAXIMUM_LIKELIHOOD if is_discrete else _LAYOUT,
-            comparable_as(family, self.link, self.estimates_alpha, firth),
             residuals_of(distribution),
             profile,
             GLMDiagnostics(family),

@@ -23,9 +23,8 @@ from scipy import linalg, special
 from scipy.linalg import solve_triangular
 
 from regformula.core.capabilities import Leverage, Scores
-from regformula.core.covariance import Covariance
-from regformula.core.estimate import Estimate
-from regformula.core.fit import Fit, Wald
+from regformula.core.fit import Covariance, Estimate, Fit
+from regformula.core.quantities import Wald
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.source import Chunk
 from regformula.data.values import Array

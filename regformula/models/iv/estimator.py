@@ -21,10 +21,9 @@ from regformula.core.capabilities import (
     Residuals,
     Scores,
 )
-from regformula.core.covariance import Covariance, ratio
 from regformula.core.derived import constant
-from regformula.core.estimate import ROW_OPTIONS, Estimate
-from regformula.core.fit import Fit
+from regformula.core.fit import ROW_OPTIONS, Covariance, Estimate, Fit
+from regformula.core.quantities import ratio
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.threads import own_threads

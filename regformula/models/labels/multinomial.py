@@ -19,7 +19,7 @@ import numpy as np
 
 from regformula.compat.twins import MultinomialTwin, if_comparable
 from regformula.core.capabilities import Comparable, Conventions
-from regformula.core.estimate import Estimate
+from regformula.core.fit import Estimate
 from regformula.core.maximum import check_method, maximize
 from regformula.core.predictor import Predictor
 from regformula.core.working import Working
@@ -29,7 +29,6 @@ from regformula.design.design import Design
 from regformula.design.request import Needs
 from regformula.errors import DataError, listing
 from regformula.formula.terms import Formula
-from regformula.inference.shapes import ByOutcome
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
@@ -44,7 +43,6 @@ from regformula.models.labels.shared import (
 )
 from regformula.numerics.likelihood import Derivatives, Equation, RowLikelihood
 from regformula.records import record
-from regformula.report.equation import LeftSides
 from regformula.report.layout import MAXIMUM_LIKELIHOOD
 
 # A level whose linear predictor is this far below another's has probability 0.
@@ -211,13 +209,17 @@ class Multinomial:
             },
             capabilities=[
                 MAXIMUM_LIKELIHOOD,
-                Conventions("log-odds", PREDICTION_COLUMNS, likelihood_of="probabilities"),
-                Comparable("MNLogit"),
                 RESIDUALS,
                 if_comparable(MultinomialTwin(reference), design, maximum.working),
-                ByOutcome(tuple(names)),
-                LeftSides(tuple(f"log(P({response} = {k}) / P({base}))" for k in names)),
             ],
+            conventions=Conventions(
+                "log-odds",
+                PREDICTION_COLUMNS,
+                likelihood_of="probabilities",
+                outcomes=tuple(names),
+                left_sides=tuple(f"log(P({response} = {k}) / P({base}))" for k in names),
+            ),
+            comparable=Comparable("MNLogit"),
         )
 
     def _code_of_reference(self, response: str | None, levels: list[Hashable]) -> int:

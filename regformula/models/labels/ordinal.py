@@ -25,8 +25,7 @@ from scipy import special
 from regformula import limits
 from regformula.compat.twins import OrdinalTwin, if_comparable
 from regformula.core.capabilities import Comparable, Conventions
-from regformula.core.estimate import ROW_OPTIONS, Estimate
-from regformula.core.fit import Fit
+from regformula.core.fit import ROW_OPTIONS, Estimate, Fit
 from regformula.core.maximum import check_method, maximize
 from regformula.core.predictor import Predictor
 from regformula.core.working import Working
@@ -52,7 +51,6 @@ from regformula.models.labels.shared import (
 from regformula.numerics.likelihood import Derivatives, Equation, RowLikelihood
 from regformula.numerics.links import LINKS, Link
 from regformula.records import record
-from regformula.report.equation import LeftSides
 from regformula.report.layout import MAXIMUM_LIKELIHOOD
 
 # A bound this far out acts as an infinite one, but makes no NaN.
@@ -267,13 +265,17 @@ class Ordinal:
             },
             capabilities=[
                 MAXIMUM_LIKELIHOOD,
-                Conventions(prediction_columns=PREDICTION_COLUMNS, likelihood_of="probabilities"),
                 RESIDUALS,
                 if_comparable(OrdinalTwin(), design, maximum.working),
-                LeftSides((f"cut_j - {self.link.name}(P({design.schema.response} <= j))",), False),
                 OrdinalDiagnostics(),
-                Comparable(("Ordinal", self.link.name)),
             ],
+            conventions=Conventions(
+                prediction_columns=PREDICTION_COLUMNS,
+                likelihood_of="probabilities",
+                left_sides=(f"cut_j - {self.link.name}(P({design.schema.response} <= j))",),
+                has_intercept_on_left=True,
+            ),
+            comparable=Comparable(("Ordinal", self.link.name)),
         )
 
 

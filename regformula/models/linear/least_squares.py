@@ -20,10 +20,9 @@ from regformula.core.capabilities import (
     Residuals,
     Scores,
 )
-from regformula.core.covariance import ratio
 from regformula.core.derived import constant
-from regformula.core.estimate import ROW_OPTIONS, Estimate
-from regformula.core.fit import Fit, Wald
+from regformula.core.fit import ROW_OPTIONS, Estimate, Fit
+from regformula.core.quantities import Wald, ratio
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.threads import own_threads
@@ -288,6 +287,8 @@ def estimate_of(regression: Regression) -> Estimate:
         notes=notes,
         warnings=warnings,
         capabilities=(*_CAPABILITIES, _WEIGHTED if is_weighted else _ORDINARY),
+        conventions=_CONVENTIONS,
+        comparable=_COMPARABLE,
         shown=range(absorbed.constant, len(params)) if absorbed else None,
         fitted_on=design if absorbed else None,
     )
@@ -334,13 +335,13 @@ def _layout(title: str) -> SummaryLayout:
 
 
 _ORDINARY, _WEIGHTED = _layout("Ordinary least squares"), _layout("Weighted least squares")
+_CONVENTIONS = Conventions(likelihood_of="densities")
+_COMPARABLE = Comparable(("gaussian", "identity"))
 _CAPABILITIES = (
     _NormalEquations(),
     _SumOfSquares(),
     NewObservations(),
-    Conventions(likelihood_of="densities"),
     Residuals(KINDS),
-    Comparable(("gaussian", "identity")),
     LeastSquaresTwin(),
 )
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
-from regformula.core.estimate import Estimate
+from regformula.core.fit import Estimate
 from regformula.data.opening import open_source
 from regformula.design.design import Design
 from regformula.design.request import Needs, unsupported

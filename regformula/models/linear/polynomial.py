@@ -12,9 +12,7 @@ import numpy as np
 import pandas as pd
 
 from regformula import limits
-from regformula.core.capabilities import RefittedBy
-from regformula.core.estimate import Estimate
-from regformula.core.fit import Fit
+from regformula.core.fit import Estimate, Fit
 from regformula.design.binding import Numeric
 from regformula.design.block import Block
 from regformula.design.design import Design
@@ -129,7 +127,7 @@ def _estimate_of(fit: Fit, degree: int) -> Estimate:
     return replace(
         fit.estimate,
         statistics={**fit.estimate.statistics, "degree": degree},
-        capabilities=[*fit.estimate.capabilities, RefittedBy(LeastSquares())],
+        refitted_by=LeastSquares(),
         fitted_on=fit.design,
     )
 

@@ -17,7 +17,6 @@ from regformula.core.capabilities import (
     Capability,
     Cautions,
     Comparable,
-    Exemptions,
     Lacks,
     Leverage,
     OwnCovariance,
@@ -25,8 +24,7 @@ from regformula.core.capabilities import (
     Residuals,
     Scores,
 )
-from regformula.core.estimate import ROW_OPTIONS, Estimate, Estimator
-from regformula.core.fit import Fit
+from regformula.core.fit import ROW_OPTIONS, DegreesOfFreedom, Estimate, Estimator, Fit
 from regformula.core.losses import HeldOutDeviance
 from regformula.core.working import Working
 from regformula.data.threads import own_threads
@@ -130,15 +128,19 @@ class LinearMixedModel:
             degrees_of_freedom.SLOPES: satterthwaite_slopes,
         }
         capabilities = [
-            Exemptions({"weights against repeats": "weights scale only the residual variance"}),
             degrees_of_freedom.Satterthwaite(),
             degrees_of_freedom.EstimableFunctions(),
-            Comparable(("gaussian", "identity")),
             display.LINEAR_LAYOUT,
             MixedTwin(),
         ]
         estimate = _estimate(design, problem, working, effects, point.value, 1)
-        return _extended(replace(estimate, name="MixedLM"), statistics, capabilities)
+        estimate = replace(
+            estimate,
+            name="MixedLM",
+            comparable=Comparable(("gaussian", "identity")),
+            exemptions={"weights against repeats": "weights scale only the residual variance"},
+        )
+        return _extended(estimate, statistics, capabilities)
 
 
 @dataclass(frozen=True)
@@ -197,12 +199,9 @@ class GeneralisedMixedModel:
             "alpha": point.family.alpha,
         }
         capabilities = [
-            # That of the GLM which it extends.
-            comparable_as(self.family, self.link, self.has_alpha),
             Cautions(overdispersion),
             HeldOutDeviance.of_fit(self.family, self.link, self.has_alpha),
             *([degrees] if degrees else []),
-            problem.conventions,
             display.GENERALISED_LAYOUT,
             Lacks(Twin, "statsmodels fits no mixed GLM by maximum likelihood. Use lme4 in R."),
         ]
@@ -210,6 +209,9 @@ class GeneralisedMixedModel:
         estimate = replace(
             estimate,
             name="MixedGLM",
+            conventions=problem.conventions,
+            # That of the GLM which it extends.
+            comparable=comparable_as(self.family, self.link, self.has_alpha),
             link=self.link,
             use_t=degrees is not None,
             notes=[*self._alpha_notes(point.family), *([_FEW_GROUPS] if degrees else [])],
@@ -277,13 +279,13 @@ def _estimate(
         tables={"Random effects": display.variance_table},
         capabilities=[
             effects,
-            OwnCovariance("nonrobust", "model-based"),
             Residuals({kind: partial(residuals, kind) for kind in kinds}),
             LikelihoodRatios(),
             display.PLOTS,
             MixedDiagnostics(),
             *_LACKS,
         ],
+        own_covariance=OwnCovariance("nonrobust", "model-based"),
     )
 
 
@@ -309,7 +311,6 @@ def _bootstrapped(
     fit = Fit.of(estimator, design, **options)
     covariance = parametric_covariance(fit, **keywords)
     working = replace(fit.working, bread=covariance.matrix / fit.scale, root=None)
-    replaced = (OwnCovariance, degrees_of_freedom.Satterthwaite)
     return replace(
         fit.estimate,
         params=working.params,
@@ -317,10 +318,8 @@ def _bootstrapped(
         working=working,
         use_t=False,
         warnings=[*fit.estimate.warnings, *covariance.warnings],
-        capabilities=[
-            OwnCovariance("bootstrap", covariance.description),
-            *(item for item in fit.estimate.capabilities if not isinstance(item, replaced)),
-        ],
+        capabilities=[c for c in fit.estimate.capabilities if not isinstance(c, DegreesOfFreedom)],
+        own_covariance=OwnCovariance("bootstrap", covariance.description),
     )
 
 

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from regformula.core.capabilities import Conventions, Exemptions, OwnCovariance
-from regformula.core.estimate import ROW_OPTIONS, Estimate
+from regformula.core.capabilities import Conventions, OwnCovariance
+from regformula.core.fit import ROW_OPTIONS, Estimate
 from regformula.core.losses import HeldOutDeviance
 from regformula.core.statistics import Label
 from regformula.data.threads import own_threads
@@ -137,12 +137,12 @@ class ElasticNet:
             warnings=_warnings(layout.names, search, coef, df),
             capabilities=[
                 _LAYOUT,
-                OwnCovariance("none", _NO_ERRORS),
-                Conventions(event=event_of(self.family, design.schema)),
                 HeldOutDeviance(self.family, self.link),
                 Plots({"path": plot.draw}, default="path"),
-                Exemptions(exempt | {"offset": "An offset is not penalised, as its column is."}),
             ],
+            own_covariance=OwnCovariance("none", _NO_ERRORS),
+            conventions=Conventions(event=event_of(self.family, design.schema)),
+            exemptions=exempt | {"offset": "An offset is not penalised, as its column is."},
         )
 
     def _is_penalised(self, design: Design) -> Array:

@@ -23,8 +23,7 @@ import numpy as np
 from scipy import linalg, special
 
 from regformula.core.capabilities import Scores
-from regformula.core.covariance import BreadDegrees
-from regformula.core.fit import Fit
+from regformula.core.fit import BreadDegrees, Fit
 from regformula.data.values import Array, quotient
 from regformula.design.block import Block, times
 from regformula.errors import DataError, listing

@@ -23,15 +23,13 @@ from regformula.core.capabilities import (
     Cautions,
     Comparable,
     Conventions,
-    Exemptions,
     Lacks,
     Leverage,
     OwnCovariance,
     PredictionLoss,
     Residuals,
 )
-from regformula.core.estimate import ROW_OPTIONS, Estimate
-from regformula.core.fit import Fit
+from regformula.core.fit import ROW_OPTIONS, Estimate, Fit
 from regformula.core.predictor import Predictor
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working
@@ -56,7 +54,6 @@ from regformula.models.quantile.covariance import (
 from regformula.models.quantile.programme import Vertex, minimise_check_loss
 from regformula.numerics.dense import Dense, quantile, variance_weights
 from regformula.records import record
-from regformula.report.equation import LeftSides
 from regformula.report.layout import SummaryLayout
 from regformula.report.plots import Plots, canvas
 from regformula.report.plots.canvas import literal
@@ -231,12 +228,11 @@ class QuantReg:
             if variance_weights(rows) is None
             else root_of(dense.x, loss_weights(dense))
         )
-        errors: list[Capability] = [
-            OwnCovariance("nonrobust", f'from a kernel density (vcov="{vcov}")')
-        ]
+        own_covariance = OwnCovariance("nonrobust", f'from a kernel density (vcov="{vcov}")')
+        errors: list[Capability] = []
         if vcov == "sandwich":
+            own_covariance = _SANDWICH
             errors = [
-                _SANDWICH,
                 DensityDegrees.of(dense, root, densities),
                 Cautions(unsupported_coefficients),
             ]
@@ -259,25 +255,26 @@ class QuantReg:
             tables={"Quantiles": _quantile_table(each)} if is_several else {},
             predictors=dict.fromkeys(["mean", "linear"], Quantiles(names)) if is_several else {},
             capabilities=[
-                Exemptions(
-                    {"scores": "they are steps, which have no slope and need not sum to zero"}
-                ),
-                Conventions(mean="the quantile"),
                 CheckScores(
                     tuple(levels),
                     tuple(density.window for density in densities),
                     tuple(density.bread for density in densities),
                 ),
                 *errors,
-                Comparable((self, *levels)),
                 CheckLoss(tuple(levels)),
                 Lacks(Leverage, "A quantile fit has no leverages. Use the default errors, or HC1."),
                 QuantRegTwin(all(vertex.is_unique for vertex in vertices)),
-                LeftSides(tuple(f"Q{level:g}[{design.schema.response}]" for level in levels)),
                 Residuals({}),
                 _LAYOUT,
                 Plots({"quantiles": draw}, "quantiles") if is_several else Plots({}),
             ],
+            exemptions={"scores": "they are steps, which have no slope and need not sum to zero"},
+            conventions=Conventions(
+                mean="the quantile",
+                left_sides=tuple(f"Q{level:g}[{design.schema.response}]" for level in levels),
+            ),
+            own_covariance=own_covariance,
+            comparable=Comparable((self, *levels)),
         )
 
 

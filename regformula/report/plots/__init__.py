@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from regformula.core.capabilities import Capability, Focus
-from regformula.core.covariance import check_alpha
+from regformula.core.capabilities import Capability
 from regformula.core.fit import Fit
+from regformula.core.quantities import check_alpha
 from regformula.design.rows import InMemory
 from regformula.errors import choose
 from regformula.inference.effects.grid import FittedData
@@ -74,13 +74,13 @@ def _implied(options: PlotOptions, default: str | None) -> str | None:
 
 
 def _most_useful(fit: Fit) -> str:
-    if fit.find(Focus) is None and event.is_event_study(event_terms(fit.schema)):
+    if not fit.estimate.focus and event.is_event_study(event_terms(fit.schema)):
         return "event"
     if not isinstance(fit.design.table, InMemory):
         return "coefficients"
     if fit.statistic("smooths") is not None:
         return "terms"
-    if fit.find(Focus):
+    if fit.estimate.focus:
         return "partial" if len(fit.names) == 1 else "coefficients"
     if fit.working.main.absorbed or not all(i.node.rowwise for i in fit.schema.inputs.all):
         return "coefficients"

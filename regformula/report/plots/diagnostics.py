@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from regformula.core.capabilities import Deviance, Focus, Leverage
+from regformula.core.capabilities import Deviance, Leverage
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error
@@ -167,7 +167,7 @@ def _cook_contours(ax: Axes, rank: int) -> None:
 
 def draw_added_variable(fit: Fit, ax: Axes | None) -> Figure:
     """Draw the adjusted scatter with its slope; beside the unadjusted one, unless given ``ax``."""
-    if not fit.find(Focus) or len(fit.names) != 1 or np.isnan(fit.params[0]):
+    if not fit.estimate.focus or len(fit.names) != 1 or np.isnan(fit.params[0]):
         raise Error('This plot needs one focal column with an estimate, as from partial("x").')
     design, adjusted = fit.design, residualized(fit)
     response, name = adjusted.columns
