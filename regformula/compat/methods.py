@@ -146,6 +146,8 @@ class StatsmodelsMethods:
     def normalized_cov_params(self) -> pd.DataFrame:
         """The classical covariance at unit dispersion."""
         fit = self._fit
+        if not fit.has_covariance:
+            raise AttributeError(fit.lack_of("covariance"))
         cov = fit.working.covariance_of_params(fit.working.bread)[fit.shown][:, fit.shown]
         return pd.DataFrame(cov, fit.names, fit.names)
 

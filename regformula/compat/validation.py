@@ -272,6 +272,7 @@ class Validation(Report):
 
 def validate(fit: Fit, formula: str) -> Validation:
     """Return the comparison as a table."""
+    fit.require_covariance("standard errors to validate")
     found, notes = checks(fit, formula)
     failures = sum(check.verdict == "DIFFERS" for check in found)
     values = [[c.ours, c.theirs, c.digits, c.verdict] for c in found]

@@ -43,7 +43,7 @@ def check_optimal(res, free=("Intercept",)):
     scales = np.where(is_penalised, x.std(axis=0), 1)
     score = x.T @ (y - res.predict().to_numpy()) / len(y) / scales
     strength = res.penalty * is_penalised * (len(b) - 1) / is_penalised.sum()
-    unit = y.std() if res.family_name == "Gaussian" else 1
+    unit = y.std() if res.family == "Gaussian" else 1
     l1, l2 = strength * res.l1_ratio, strength * (1 - res.l1_ratio) / unit
     net, is_zero = score - l2 * b * scales, b == 0
     close(net[~is_zero], (l1 * np.sign(b))[~is_zero], rtol=0, atol=1e-8 * y.std())
@@ -205,6 +205,10 @@ def logistic():
         lambda res: res.t_test("x1 = 0"),
         lambda res: res.wald_test("x1 = 0"),
         lambda res: res.anova(),
+        lambda res: res.diagnostics(),
+        lambda res: res.vif(),
+        lambda res: res.validate(),
+        lambda res: res.normalized_cov_params,
         lambda res: res.get_prediction(),
         lambda res: rf.anova(res.update(". ~ . - x3"), res),
         lambda res: res.model.fit(cov_type="HC1"),

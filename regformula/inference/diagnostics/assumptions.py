@@ -82,6 +82,7 @@ class Diagnostics(Capability, ABC):
 
 def diagnostics(fit: Fit, lags: int) -> pd.DataFrame:
     """Return the tests that suit the model."""
+    fit.require_covariance("tests")
     if own := fit.find(Diagnostics):
         tests = own.tests(fit, lags)
     elif fit.link.name == "identity" and "whitened" in kinds_of(fit):
@@ -350,6 +351,7 @@ def pearson_test(chi2: float, df: float) -> Test:
 
 def vif(fit: Fit) -> pd.DataFrame:
     """Return each term's factor, its degrees of freedom, and the factor's root per column."""
+    fit.require_covariance("variances to inflate")
     predictor, root = _information_root(fit)
     layout, kept = predictor.basis.layout, predictor.basis.kept
     # V = F F' with F triangular, so V⁻¹ = G'G with G the inverse of F.

@@ -23,13 +23,21 @@ from regformula.data.threads import own_threads
 from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.design.request import Needs
-from regformula.errors import DataError, Error, FormulaError, choose, closest, listing
+from regformula.errors import (
+    DataError,
+    Error,
+    FormulaError,
+    SeparationError,
+    choose,
+    closest,
+    listing,
+)
 from regformula.formula.terms import Formula, term_label
 from regformula.models.glm.estimator import GLM, event_of
 from regformula.models.penalized import plot
 from regformula.models.penalized.folds import Folds, split
 from regformula.models.penalized.losses import loss_of
-from regformula.models.penalized.path import Path, Search, follow, settle
+from regformula.models.penalized.path import LENGTH, Path, Search, follow, settle
 from regformula.numerics.glm.families import Family
 from regformula.numerics.links import Link
 from regformula.records import row_free
@@ -49,17 +57,17 @@ _NO_ERRORS = (
 )
 _MEASURES = "penalty l1_ratio nonzero deviance_explained cv_error cv_se"
 _LAYOUT = SummaryLayout(
-    f"model family_name response date nobs df_model {_MEASURES}",
-    left="response model family_name date time nobs df_model",
+    f"model family response date nobs df_model {_MEASURES}",
+    left="response model family date time nobs df_model",
     right=_MEASURES,
     labels={
-        "family_name": Label("Model Family", "%s", in_glance=False),
+        "family": Label("Model Family", "%s", in_glance=False),
         "penalty": Label("Penalty", "%#.5g", compared="%#.4g"),
         "l1_ratio": Label("L1 Ratio", "%g"),
         "nonzero": Label("Non-zero Coefficients", "%d", compared="%d"),
         "deviance_explained": Label("Deviance Explained", "%.3f", compared="%.4f"),
-        "cv_error": Label("CV Error", "%#.5g", compared="%#.5g"),
-        "cv_se": Label("CV Error Std.Err.", "%#.5g"),
+        "cv_error": Label("CV Error", "%.6g", compared="%.6g"),
+        "cv_se": Label("CV Error Std.Err.", "%.6g"),
     },
 )
 # The checks that would deal the rows to other folds.
@@ -105,19 +113,24 @@ class ElasticNet:
             strength = _chosen(table, penalty) if isinstance(penalty, str) else float(penalty)
             found = settle(search, path, strength)
             df = search.effective_df(strength, found.coefs[0])
+        # A lasso's are the rank of its active columns.
+        df = float(round(df)) if self.l1_ratio == 1 else df
         coef, constant = found.coefs[0], int(layout.has_intercept)
         statistics = {
             "penalty": strength,
             "l1_ratio": self.l1_ratio,
-            "family_name": self.family.title,
+            "family": self.family.title,
             "nonzero": int(np.count_nonzero(coef[constant:])),
             "deviance_explained": float(1 - found.losses[0] / search.null.losses[0]),
+            "deviance": float(2 * found.losses[0] * loss.fold_weights.sum()),
             "k_params": df,
             "k_constant": constant,
             "df_model": df - constant,
             "path": table,
             "path_params": pd.DataFrame(loss.params(path.coefs), table.index, layout.names),
         }
+        if self.family.name == "gaussian":
+            statistics["rsquared"] = statistics["deviance_explained"]
         notes = ["The penalty is on the standardised columns. Coefficients are in their own units."]
         if self.unpenalized:
             notes.append(f"Not penalised: {listing(self.unpenalized, quote=False)}.")
@@ -125,6 +138,10 @@ class ElasticNet:
             error, spread = _cv_error(loss.held_out(found.coefs), loss.fold_weights)
             statistics |= {"cv_error": float(error), "cv_se": float(spread)}
             notes.append(self._folds_note(penalty, len(loss.fold_weights), plan))
+        if isinstance(penalty, str) and strength == table.index[-1] and len(table) == LENGTH:
+            notes.append(
+                "It is the least penalty that was tried. A smaller one may predict better."
+            )
         exempt = dict.fromkeys(_DEALT_AGAIN if plan.count > 1 else (), "The folds would differ.")
         return Estimate(
             loss.params(found.coefs[:1])[0],
@@ -176,7 +193,13 @@ class ElasticNet:
             raise DataError(f"{free:,} columns have no penalty: more than the rows. {way_out}")
         terms = {label for label, span in layout.spans.items() if not is_penalised[span].any()}
         smaller = design.with_layout(layout.only(terms)) if free else design.constant()
-        params = np.asarray(GLM(self.family, self.link).fit(smaller).params)
+        try:
+            params = np.asarray(GLM(self.family, self.link).fit(smaller).params)
+        except SeparationError:
+            raise DataError(
+                "The response never varies, or the columns that have no penalty predict it "
+                "perfectly, so no estimate is finite. Check it, or penalise those columns."
+            ) from None
         if lost := np.array(smaller.names)[~np.isfinite(params)].tolist():
             raise DataError(
                 f"{listing(lost, quote=False)} would have no finite estimate without a penalty, as "
@@ -225,7 +248,7 @@ def _warnings(names: list[str], search: Search, coef: Array, df: float) -> list[
         warnings.append(
             f"Constant columns have no scale, and get 0: {listing(constants, quote=False)}."
         )
-    if search.l1_ratio == 1 and round(df) < np.count_nonzero(coef):
+    if search.l1_ratio == 1 and df < np.count_nonzero(coef):
         warnings.append(
             "Some chosen columns are collinear, so other coefficients would give the same fit and "
             "the same penalty. Remove such columns, or make the answer unique with l1_ratio < 1."

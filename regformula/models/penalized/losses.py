@@ -35,6 +35,8 @@ _CONSTANT = 1e-13
 _MOST_PRODUCTS = limits.DENSE_ENTRIES // 8
 # Up to so many columns, a matrix of them is cheap whatever the number of rows.
 _FEW_COLUMNS = 300
+# Copying the columns that are in use pays if they are less than this share of all.
+_FEW_USED = 0.4
 # So many rows, with a linear predictor for each fit, stay in the processor's cache.
 _SLICE = 2048
 # Blocks of so many rows leave enough in each fold for its products to be efficient.
@@ -199,22 +201,18 @@ class WrittenOut(Loss):
         need = "A penalised fit" + (" of so many columns" if self.is_quadratic else " of a GLM")
         rows, ends = folds.sorted(held_densely(design, need))
         block = Block(rows, design.basis)
-        x, y, weights = (
-            block.dense(),
-            block.target if self.is_quadratic else block.response,
-            block.weights,
-        )
+        x, weights = block.dense(), block.weights
+        y = block.target.copy() if self.is_quadratic else block.response
+        del block
         self._folds = [slice(*ends[k : k + 2]) for k in range(folds.count)]
-        if (folds.count + 1) * max(x.shape) > _MOST_PRODUCTS * 8:
+        if folds.count * max(x.shape) > _MOST_PRODUCTS:
             raise DataError(f"{folds.count:,} folds are too many for data of this size.")
 
-        def by_fold(x: Array, y: Array) -> Array:
-            return np.array(
-                [np.append(x[:, k] @ weights[k], y[k] @ weights[k]) for k in self._folds]
-            )
+        def of_fold(fold: slice) -> tuple[float, Array, Array]:
+            columns = np.vstack([x[:, fold], y[fold]])
+            return weights[fold].sum(), columns @ weights[fold], columns**2 @ weights[fold]
 
-        totals = np.array([weights[fold].sum() for fold in self._folds])
-        super().__init__(design.basis, totals, by_fold(x, y), by_fold(x**2, y**2))
+        super().__init__(design.basis, *map(np.array, zip(*map(of_fold, self._folds), strict=True)))
         if not self.is_quadratic:
             self._centres[-1] = 0
         x -= self._centres[:-1, None]
@@ -239,10 +237,14 @@ class WrittenOut(Loss):
         """Return each fit's loss and score."""
         unscaled, cumulant = coefs * self.inverse_scales, CUMULANTS[self._family.name]
 
+        # Most columns are zero in every fit, along much of a lasso's path.
+        is_used = unscaled.any(axis=0)
+        used = is_used.nonzero()[0] if is_used.mean() < _FEW_USED else slice(None)
+
         def of_slice(start: int) -> tuple[Array, Array]:
             rows = slice(start, start + _SLICE)
             x, shares = self._x[:, rows], self._shares[:, rows]
-            eta = unscaled @ x
+            eta = unscaled[:, used] @ x[used]
             eta += self._offset[rows]
             values, means = cumulant(eta)
             return np.vecdot(shares, values), (shares * means) @ x.T
@@ -259,7 +261,7 @@ class WrittenOut(Loss):
             eta = np.minimum((coef[columns] * scales) @ x + self._offset, _LARGEST_EXPONENT)
             weights = weights * self._link.slope(eta)
         if len(x) <= max(len(weights), _FEW_COLUMNS) or not l2.any():
-            return Hessian(gram(x, weights) * scales * scales[:, None])
+            return Hessian(gram(x * np.sqrt(weights), None) * scales * scales[:, None])
         if fit not in self._kernels:
             self._kernels[fit] = Kernel(self._x, self.inverse_scales[fit])
         return WideHessian(x, scales, np.sqrt(weights), columns, self._kernels[fit])

@@ -27,7 +27,7 @@ from regformula.models.penalized import quadratic
 from regformula.models.penalized.losses import Loss
 
 # The number of penalties on a path that does not end early.
-_LENGTH = 100
+LENGTH = 100
 # The last penalty as a share of the first.
 _LAST_SHARE = 1e-4
 # The same with more columns than rows.
@@ -42,10 +42,12 @@ _LEAST_GAIN = 1e-5
 _MOST_EXPLAINED = 0.999
 # How far the optimality conditions may fail, in standard deviations of the response.
 _TOLERANCE = 1e-11
-# The same along the path of a binomial or Poisson fit, where each step is a pass over the rows.
-_PATH_TOLERANCE = 1e-6
-# They may never fail by more than this share of the penalty.
-_SHARE_OF_PENALTY = 1e-3
+# The same where rounding allows no better.
+_IF_STUCK = 1e-7
+# The same before the last step at each penalty of a GLM's path, where a step costs a pass.
+_NEARLY = 5e-5
+# That is also at most this share of the penalty.
+_SHARE_OF_PENALTY = 1e-2
 # The relative rounding error of a loss.
 _ROUNDING = 1e-14
 # A Hessian is used again as long as each step cuts the failure of the conditions to this share.
@@ -111,10 +113,10 @@ class Search:
     def at(self, strength: float, start: Array, is_final: bool = False) -> Solution:
         """Return the solution at a value of λ."""
         scales = self.loss.response_scales
-        tolerance = _TOLERANCE * scales
+        nearly: Array | float = 0.0
         if not (is_final or self.loss.is_quadratic):
-            tolerance = np.minimum(_PATH_TOLERANCE * scales, _SHARE_OF_PENALTY * strength)
-        return self._minimise(self.penalty(strength), start, tolerance)
+            nearly = np.minimum(_NEARLY * scales, _SHARE_OF_PENALTY * strength)
+        return self._minimise(self.penalty(strength), start, _TOLERANCE * scales, nearly)
 
     def effective_df(self, strength: float, coef: Array) -> float:
         """Return the degrees of freedom of the fit to all rows: the trace of its hat matrix."""
@@ -122,7 +124,13 @@ class Search:
         l2 = self.penalty(strength).l2[0, active]
         return self.loss.hessian(0, coef, active, l2).effective_df(l2)
 
-    def _minimise(self, penalty: Penalty, coefs: Array, tolerance: Array) -> Solution:
+    def _minimise(
+        self, penalty: Penalty, coefs: Array, tolerance: Array, nearly: Array | float = 0.0
+    ) -> Solution:
+        """Take steps until no condition fails by more than the tolerance.
+
+        Once they ``nearly`` hold, one more step is taken on trust, which saves a pass.
+        """
         here = Solution(coefs, *self.loss.at(coefs))
         before = np.full(len(coefs), np.inf)
         for _ in range(_MOST_STEPS):
@@ -133,27 +141,34 @@ class Search:
                 return here
             is_slow, proposed = worst > _FAST_ENOUGH * before, here.coefs.copy()
             for fit in pending:
-                coef, score, l2 = here.coefs[fit], here.scores[fit], penalty.l2[fit]
-                if self.loss.is_screened:
-                    kept = _screened(coef, failures[fit], penalty.l1)
-                    hessian = self.loss.hessian(fit, coef, kept, l2[kept])
-                    problem = score[kept], coef[kept], penalty.l1[kept], l2[kept]
-                    proposed[fit, kept] = quadratic.solve(hessian, *problem, tolerance[fit])
-                    continue
-                if is_slow[fit] or fit not in self._hessians:
-                    self._hessians[fit] = self.loss.hessian(fit, coef, self._all, l2)
-                problem = score, coef, penalty.l1, l2
-                proposed[fit] = quadratic.solve(self._hessians[fit], *problem, tolerance[fit])
+                coef, l1, l2 = here.coefs[fit], penalty.l1, penalty.l2[fit]
+                kept, hessian = self._hessian(fit, coef, failures[fit], l1, l2, is_slow[fit])
+                problem = here.scores[fit, kept], coef[kept], l1[kept], l2[kept]
+                proposed[fit, kept] = quadratic.solve(hessian, *problem, tolerance[fit])
+            if (worst <= nearly).all():
+                fall = np.vecdot(here.scores, proposed - here.coefs)
+                return Solution(proposed, here.losses - fall, here.scores)
             there = self._no_worse(penalty, here, proposed)
             if is_slow.any():
                 # If a new Hessian gains nothing, rounding keeps the conditions from holding better.
                 is_stuck = is_slow & (self._gain(penalty, here, there) <= 1)
-                tolerance = np.where(is_stuck, np.inf, tolerance)
+                tolerance = np.where(is_stuck, _IF_STUCK * self.loss.response_scales, tolerance)
             here, before = there, worst
         raise ConvergenceError(
             f"The penalised fit did not converge in {_MOST_STEPS} steps. Look for extreme values "
             "in the columns or the offset, or give a larger penalty."
         )
+
+    def _hessian(
+        self, fit: int, coef: Array, failures: Array, l1: Array, l2: Array, is_stale: bool
+    ) -> tuple[Array | slice, quadratic.Hessian | quadratic.WideHessian]:
+        """Return the columns that a step may move, and their Hessian. That of all is kept."""
+        if self.loss.is_screened:
+            kept = _screened(coef, failures, l1)
+            return kept, self.loss.hessian(fit, coef, kept, l2[kept])
+        if is_stale or fit not in self._hessians:
+            self._hessians[fit] = self.loss.hessian(fit, coef, self._all, l2)
+        return slice(None), self._hessians[fit]
 
     def _no_worse(self, penalty: Penalty, here: Solution, proposed: Array) -> Solution:
         """Return the proposed point, with each step halved until its objective does not rise."""
@@ -205,7 +220,7 @@ def follow(search: Search, family: str, is_wide: bool) -> Path:
     is_penalised = search.factors > 0
     largest = np.abs(search.unpenalised.scores[0, is_penalised]).max() / search.factors.max()
     largest = max(largest, _TOLERANCE * search.loss.response_scales[0])
-    shares = np.geomspace(1, _LAST_SHARE_IF_WIDE if is_wide else _LAST_SHARE, _LENGTH)
+    shares = np.geomspace(1, _LAST_SHARE_IF_WIDE if is_wide else _LAST_SHARE, LENGTH)
     penalties = largest / max(search.l1_ratio, _LEAST_RATIO) * shares
     coefs, explained, held_out = [], [], []
     start = last = search.unpenalised.coefs

@@ -96,6 +96,8 @@ class WideHessian:
     def solve(self, active: Array, l2: Array, right: Array) -> Array:
         """Solve (H + diag l2) d = right among the active columns."""
         free, penalised = active[l2[active] == 0], active[l2[active] > 0]
+        # The identity cancels badly if l2 is tiny beside the trace of H, so that step is damped.
+        l2 = np.where(l2 > 0, np.maximum(l2, _DAMPING * len(l2) * (self.roots @ self.roots)), 0)
         factor, z_free = self._factor(penalised, l2), self._written_out(free)
         step = np.zeros(len(right))
         step[penalised] = right[penalised] / l2[penalised]
