@@ -97,8 +97,9 @@ def test_value_labels_are_levels_in_their_order(d, tmp_path, suffix):
     params = rf.ols("y ~ v", path).fit().params
     assert list(params.index) == ["Intercept", "v[T.medium]", "v[T.high]"]
     close(params, smf.ols("y ~ C(v)", frame).fit().params)
-    with pytest.raises(rf.DataError, match="'age' holds numbers.*'refused'"):
-        rf.ols("y ~ age", path)
+    with pytest.warns(rf.RegressionWarning, match="'age' is taken as numbers.*99 as 'refused'"):
+        params = rf.ols("y ~ age", path).fit().params
+    close(params, smf.ols("y ~ age", frame).fit().params)
 
 
 def test_long_ids_in_json_stay_apart(d, tmp_path):
@@ -264,11 +265,14 @@ def test_the_cells_of_a_sheet_keep_their_types(d, tmp_path):
     close(ours.params[theirs.params.index], theirs.params)
 
 
-def test_amounts_and_dates_entered_as_text_in_a_sheet(d, tmp_path):
-    rows = [[f"{y:.2f}".replace(".", ","), f"{i + 10}/01/1970"] for i, y in enumerate(d.y)]
-    path = write_sheets(tmp_path / "d.xlsx", [["y", "day"], *rows])
-    expected = smf.ols("y ~ day", d.round(2).assign(day=range(9, 21))).fit().params
-    close(rf.ols("y ~ day", path).fit().params, expected)
+def test_text_in_a_sheet_stays_text_unless_it_is_dates(d, tmp_path):
+    d = d.assign(day=range(9, 21), land=["NA", "ZA"] * 6)
+    rows = [[r.y, f"{r.day + 1}/01/1970", r.land, f"250.{r.day}"] for r in d.itertuples()]
+    path = write_sheets(tmp_path / "d.xlsx", [["y", "day", "land", "code"], *rows])
+    expected = smf.ols("y ~ land + day", d).fit().params
+    close(rf.ols("y ~ land + day", path).fit().params[expected.index], expected)
+    with pytest.raises(rf.DataError, match="code: it holds numbers stored as text"):
+        rf.ols("y ~ code", path)
 
 
 def test_a_total_in_a_sheet_is_refused_by_its_row(tmp_path):

@@ -123,7 +123,8 @@ AMBIGUOUS = {
     "total among numbers": (lambda d: csv(d) + "all,TOTAL,3\n", "line 26 .*total"),
     "1.234": (lambda d: "site;x;y\nA;1.234;2\nB;987;3\n", "'x' .* 1.234 .* or 1234"),
     "1.200 between tabs": (lambda d: "site\tx\ty\nA\t1.200\t2\nB\t9\t3\n", "'x' .* or 1200"),
-    "two exports": (lambda d: csv(d[:14]) + csv(d[14:].assign(n=1)), "line 16 .*second header"),
+    "two exports": (lambda d: csv(d[:14]) + csv(d[14:].assign(n=1)), "line 16 .*4 cells"),
+    "a second header": (lambda d: csv(d[:14]) + csv(d[14:]), "line 16 .*second header"),
     "units row": (lambda d: with_line(d, 2, ",cm,kg"), "line 2 .*units"),
     "stray separator": (lambda d: with_line(d, 20, "Lot,1,2,3"), "line 20 .*4 cells"),
     "stray separator before NA": (lambda d: with_line(d, 20, "Lot,1,2,NA"), "line 20 .*4 cells"),
@@ -234,10 +235,17 @@ def test_cells_as_written_and_in_given_formats(save):
     assert columns["day"].dt.month.tolist() == [1, 2]
 
 
-def test_totals_may_be_left_out_by_a_subset(save):
-    rows = "site,sex,y\nA,F,5\nA,M,7\nA,Total,12\nB,F,4\nB,M,5\nB,Total,9\n"
-    res = rf.ols("y ~ site", save(rows), subset="sex != 'Total'").fit()
-    close(res.params, [6, -1.5])
+@pytest.mark.parametrize("formula", ["y ~ site", "y ~ I(sex == 'Total')"])
+def test_a_total_may_sum_one_row_whatever_the_formula_quotes(save, formula):
+    with pytest.raises(rf.DataError, match="line 3 .*sums the rows"):
+        rf.ols(formula, save("site,sex,y\nA,F,5\nA,Total,5\nB,F,4\nB,M,5\n"))
+
+
+def test_an_added_column_has_the_decimal_mark_of_the_others(clean, save):
+    clean["z"] = 1001 + clean.index**2
+    cells = clean.z.map("{:,}".format).str.replace(",", ".")
+    res = rf.ols("y ~ x", save(csv(clean.assign(z=cells), sep=";", decimal=","))).fit()
+    close(res.update(". ~ . + z").params, smf.ols("y ~ x + z", clean).fit().params)
 
 
 def test_small_whole_numbers_may_add_up_by_chance(clean, save):

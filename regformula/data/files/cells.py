@@ -72,12 +72,12 @@ def _punctuation(text: str) -> str:
 _DATES = {day + time: _punctuation(day + time) for day, time in itertools.product(_DAYS, _TIMES)}
 
 
-def tidied(cells: pd.Series) -> Factor:
+def tidied(cells: pd.Series, missing: Sequence[str] = MISSING) -> Factor:
     """Return cells as text with no spaces around it, and with the marks for a gap as missing."""
     codes, levels = cells.array.factorize()
     stripped = [str(level).strip() for level in levels.tolist()]
     text = Factor(codes, np.asarray(levels, dtype=object), "text")
-    return composed(text.renamed([None if level in MISSING else level for level in stripped]))
+    return composed(text.renamed([None if level in missing else level for level in stripped]))
 
 
 def _formats_like(cell: str) -> list[str]:
@@ -148,6 +148,11 @@ class Formats:
         # For a column and a format not taken, a cell that the format would read otherwise.
         self._doubts: dict[tuple[str, str], str] = {}
 
+    def inherit(self, earlier: Formats) -> None:
+        """Let the columns of an earlier reading show the decimal mark here too."""
+        shown = {k: forms for k, forms in earlier._fitting.items() if forms in ([POINT], [COMMA])}
+        self._fitting, self._mark = shown | self._fitting, earlier._mark
+
     @property
     def decimal(self) -> str:
         """The format of numbers in which pandas should try a block."""
@@ -162,11 +167,11 @@ class Formats:
         before = self._fitting[name] if name in self._fitting else _formats_like(cells[0])
         values = {form: value for form in before if (value := parsed(cells, form)) is not None}
         self._fitting[name] = list(values)
-        if before and not values:
-            self._odd[name] = [cell for cell in cells if not FIGURES.fullmatch(cell)][:3]
         if len(values) < len(before):
             marks = [mark for mark in _NUMBERS if [mark] in self._fitting.values()]
             self._mark = marks[0] if len(marks) == 1 else None
+        if before and not values:
+            self._odd[name] = [cell for cell in cells if not FIGURES.fullmatch(cell)][:3]
         return values
 
     def accepts(self, name: str, numbers: Array, form: str) -> bool:
@@ -187,8 +192,12 @@ class Formats:
             return np.full(len(text), np.nan)
         values = self.narrow(name, cells)
         # As text, measurements would fill the memory with levels, only to be refused then.
-        if not values and len(cells) > _MANY and name in self._odd:
-            self._check_few_figures(name, cells)
+        if name in self._odd and sum(1 for cell in cells if FIGURES.fullmatch(cell)) > _MANY:
+            odd = listing(self._odd[name]) or "some in another format"
+            raise DataError(
+                f"In {self._label}, {name!r} holds numbers or dates, but also {odd}. Correct those "
+                f"cells or empty them, or write C({name}) if these are labels."
+            )
         form = self._take(name)
         for rival in values.keys() - {form}:
             differs = as_float(values[rival])[:-1] != as_float(values[form])[:-1]
@@ -232,13 +241,12 @@ class Formats:
             raise FormatChanged
         return self._taken[name]
 
-    def _check_few_figures(self, name: str, cells: list[str]) -> None:
-        if sum(1 for cell in cells if FIGURES.fullmatch(cell)) > _MANY:
-            odd = listing(self._odd[name]) or "some in another format"
-            raise DataError(
-                f"In {self._label}, {name!r} holds numbers or dates, but also {odd}. Correct those "
-                f"cells or empty them, or write C({name}) if these are labels."
-            )
+
+def dates_or_text(label: str, name: str, text: Factor) -> Value:
+    """Return text as dates if all of it is dates in one format, and otherwise as it is."""
+    if not len(text.levels) or {POINT, BOOLEANS} & set(_formats_like(str(text.levels[0]))):
+        return text
+    return Formats(label, {}, points_are_decimal=False).whole(name, text, Use.VALUES)
 
 
 def _two_readings(label: str, name: str, cell: str, forms: Sequence[str]) -> DataError:

@@ -31,7 +31,8 @@ T = TypeVar("T")
 _ROWS_IN_PIECE = 8 * CHUNK_ROWS
 # A buffer keeps memory flat in long row groups; a small one spares pages a second copy.
 _BUFFER_BYTES = 2**14
-
+# What a folder's name has in place of a missing value.
+_NO_KEY = "__HIVE_DEFAULT_PARTITION__"
 # More digits than these make an identifier, not a number.
 _NUMBER = re.compile(r"-?\d{1,15}(\.\d+)?")
 
@@ -39,11 +40,11 @@ _NUMBER = re.compile(r"-?\d{1,15}(\.\d+)?")
 class ColumnarFiles(Reader):
     """Files that are quick enough to read for each pass, and so need no temporary file."""
 
-    def __init__(self, files: Listing, form: str) -> None:
+    def __init__(self, files: Listing, words: object, is_parquet: bool) -> None:
         arrow, datasets = require("pyarrow", "files"), require("pyarrow.dataset", "files")
         # pandas teaches Arrow its periods and intervals only when it first converts one.
         arrow.array(pd.array([], dtype="period[D]"))
-        layout = datasets.ParquetFileFormat() if form == "parquet" else datasets.IpcFileFormat()
+        layout = datasets.ParquetFileFormat() if is_parquet else datasets.IpcFileFormat()
         local = require("pyarrow.fs", "files").LocalFileSystem()
         stored = layout.inspect(files.paths[0], local)
         dataset = datasets.dataset(files.paths, arrow.schema([]), layout)
@@ -51,7 +52,7 @@ class ColumnarFiles(Reader):
         index = (stored.pandas_metadata or {}).get("index_columns", [])
         names = dict.fromkeys([*stored.names, *itertools.chain(*by_file)])
         super().__init__(files.label, [name for name in names if name not in index])
-        self.files, self._is_parquet = files, form == "parquet"
+        self.files, self._is_parquet = files, is_parquet
         self._fragments = list(dataset.get_fragments())
         # For each column that the folders give, its value in each file.
         self._from_folders = {
@@ -91,24 +92,21 @@ class ColumnarFiles(Reader):
         self, number: int, run: list[int], names: Sequence[str], types: ColumnTypes, threaded: bool
     ) -> Chunks:
         fragment = self._fragments[number]
-        stored = [name for name in names if name not in self._from_folders]
+        keys = {name: value for name, value in self._from_folders.items() if name in names}
+        stored = [name for name in names if name not in keys]
         with reading(fragment.path):
             schema = fragment.physical_schema
             positions_of(stored, schema.names, fragment.path)
             written = (schema.pandas_metadata or {}).get("columns", [])
-            categories = {
-                c.get("field_name", c["name"]) for c in written if c["pandas_type"] == "categorical"
-            }
+            categories = {str(c["name"]) for c in written if c["pandas_type"] == "categorical"}
             for batch in self._batches(fragment, run, stored, threaded):
-                columns = {}
-                for name in names:
-                    if name in stored:
-                        with naming(f"Column {name!r}"):
-                            columns[name] = _declared(
-                                batch[name], schema.field(name), name in categories
-                            )
-                    else:
-                        columns[name] = take(self._from_folders[name], np.full(len(batch), number))
+                columns = {k: take(v, np.full(len(batch), number)) for k, v in keys.items()}
+                for name in stored:
+                    with naming(f"Column {name!r}"):
+                        is_ordered = not is_polars_categorical(schema.field(name))
+                        value = from_arrow(batch[name], is_ordered)
+                    # Parquet keeps a category's levels, and their order, only if they are text.
+                    columns[name] = as_factor(value) if name in categories else value
                 yield types.conform(Chunk(columns, len(batch)), fragment.path)
 
     def _batches(
@@ -145,33 +143,19 @@ class _ColumnarStream(Stream):
 
 
 def _runs_of_row_groups(fragment: Any) -> list[list[int]]:
-    runs: list[list[int]] = []
-    rows = _ROWS_IN_PIECE
-    for group in fragment.row_groups:
-        if rows >= _ROWS_IN_PIECE:
-            runs.append([])
-            rows = 0
-        runs[-1].append(group.id)
-        rows += group.num_rows
-    return runs
-
-
-def _declared(column: Any, field: Any, is_category: bool) -> Value:
-    """Convert a column, given whether pandas wrote it from a category."""
-    value = from_arrow(column, not is_polars_categorical(field))
-    # Parquet keeps the levels of a category, and their order, only if they are text.
-    return as_factor(value) if is_category else value
+    sizes = np.array([group.num_rows for group in fragment.row_groups], dtype=int)
+    pieces = (sizes.cumsum() - sizes) // _ROWS_IN_PIECE
+    return [np.flatnonzero(pieces == piece).tolist() for piece in np.unique(pieces)]
 
 
 def _folder_keys(files: Listing) -> list[dict[str, str | None]]:
     """Return for each file what folders such as ``year=2024`` say, as text."""
-    arrow, datasets = require("pyarrow", "files"), require("pyarrow.dataset", "files")
-    paths = [Path(os.path.relpath(path, files.folder)) for path in files.paths]
-    folders = [folder for path in paths for folder in path.parent.parts if "=" in folder]
-    names = dict.fromkeys(unquote(folder.partition("=")[0]) for folder in folders)
-    # Left to guess the types, Arrow would merge 01 and 1.
-    hive = datasets.HivePartitioning(arrow.schema([(name, arrow.string()) for name in names]))
-    return [datasets.get_partition_keys(hive.parse(path.as_posix())) for path in paths]
+    keys = []
+    for path in files.paths:
+        folders = Path(os.path.relpath(path, files.folder)).parent.parts
+        pairs = [map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder]
+        keys.append({name: None if text == _NO_KEY else text for name, text in pairs})
+    return keys
 
 
 def _folder_values(keys: list[str | None]) -> Value:

@@ -8,46 +8,34 @@ from __future__ import annotations
 
 import re
 import statistics
-import unicodedata
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from unicodedata import normalize
 
 from regformula.data.files.cells import NUMBER
+from regformula.data.files.rows import SPACES, Row, rows_of, split_rows
 from regformula.errors import DataError
 
 LINES_SEARCHED = 200
-# Stands for any run of spaces and tabs, as between columns that are lined up.
-SPACES = r"\s+"
 _SEPARATORS = [",", ";", "\t", "|", SPACES]
 _WORD_OF_FORMULA = re.compile(
     r"""`(?P<backticked>[^`]+)`
     | \bQ\(\s*(?P<quote>["'])(?P<quoted>.*?)(?P=quote)
-    | (?P<mark>["'])(?P<string>.*?)(?P=mark)
+    | (?P<mark>["']).*?(?P=mark)
     | (?P<name>(?:[\w.]|[^\x00-\x7f\s−∼×])+)(?P<call>\(|\s*=(?!=))?""",
     re.VERBOSE,
 )
 
 
 class Vocabulary:
-    """The words of a formula.
-
-    Attributes
-    ----------
-    names : set of str
-        Those that may be columns, which functions, keywords and quoted levels are not.
-    strings : set of str
-        Those in quotes, in lower case.
-    """
+    """The ``names`` in a formula that may be columns, unlike functions, keywords and levels."""
 
     def __init__(self, formula: str) -> None:
         self.names: set[str] = set()
-        self.strings: set[str] = set()
-        for word in _WORD_OF_FORMULA.finditer(unicodedata.normalize("NFC", formula)):
-            if word["mark"]:
-                self.strings.add(word["string"].lower())
-            elif not word["name"]:
-                self.names.add(word["backticked"] or word["quoted"])
-            elif not NUMBER.fullmatch(word["name"]):
+        for word in _WORD_OF_FORMULA.finditer(normalize("NFC", formula)):
+            if name := word["backticked"] or word["quoted"]:
+                self.names.add(name)
+            elif word["name"] and not NUMBER.fullmatch(word["name"]):
                 # In day.dt.year or x.mean(), the column is some first part of the name.
                 parts = word["name"].split(".")
                 ends = range(1, len(parts) + (not word["call"]))
@@ -57,11 +45,11 @@ class Vocabulary:
 
     def found_in(self, cells: Sequence[str]) -> int:
         """Return how many of the names are among some cells, in any letter case."""
-        return len(self._by_lower_case.keys() & {_composed(cell).lower() for cell in cells})
+        return len(self._by_lower_case.keys() & {normalize("NFC", cell).lower() for cell in cells})
 
     def spelled(self, cells: Sequence[str]) -> list[str]:
         """Return a header's names: in the formula's letter case, if it matches none as it is."""
-        names = [_composed(cell) for cell in cells]
+        names = [normalize("NFC", cell) for cell in cells]
         while not names[-1]:
             names.pop()
         # A name in backticks may have the spaces around it that a cell has lost.
@@ -69,19 +57,6 @@ class Vocabulary:
         if exact.keys() & set(names):
             return [exact.get(name, name) for name in names]
         return [self._by_lower_case.get(name.lower(), name) for name in names]
-
-
-@dataclass(frozen=True)
-class Row:
-    """The cells of one row, with no spaces around them, and the number of its first line."""
-
-    cells: list[str]
-    line: int
-
-    @property
-    def filled(self) -> int:
-        """The number of cells that are not empty."""
-        return len(self.cells) - self.cells.count("")
 
 
 @dataclass(frozen=True)
@@ -102,44 +77,6 @@ class Layout:
     names: list[str]
     header: Row
     first_line: int
-
-
-def _cell_pattern(separator: str) -> tuple[str, str]:
-    """Return patterns for a cell, in a quoted and a plain part, and for what lies between two."""
-    ends = r" \t" if separator == SPACES else separator
-    indent = "" if separator == " " else " *+"
-    between = r"[ \t]++" if separator == SPACES else f"[{ends}]"
-    return rf'{indent}(?:"((?:[^"]++|"")*+)"?)?([^{ends}\n]*+)', between
-
-
-def split_rows(text: str, separator: str) -> list[str]:
-    """Return the text of each row. A line break in a quoted cell does not end one."""
-    if '"' not in text:
-        return text.removesuffix("\n").split("\n")
-    cell, between = _cell_pattern(separator)
-    rows = re.finditer(rf"(?!\Z){cell}(?:{between}{cell})*+\n?", text)
-    return [row[0].removesuffix("\n") for row in rows]
-
-
-def split_cells(row: str, separator: str) -> list[str]:
-    """Return the cells of a row as pandas finds them. The csv module refuses long ones."""
-    if '"' not in row:
-        cells = row.split(None if separator == SPACES else separator)
-    else:
-        cell, between = _cell_pattern(separator)
-        row = row.strip() if separator == SPACES else row
-        parts = re.findall(rf"{between}{cell}", separator.replace(SPACES, " ") + row)
-        cells = [quoted.replace('""', '"') + plain for quoted, plain in parts]
-    return [cell.strip() for cell in cells]
-
-
-def rows_of(text: str, separator: str, line: int = 1) -> Iterator[Row]:
-    """Yield the rows that are not blank, of text that starts on a given line."""
-    for written in split_rows(text, separator):
-        row = Row(split_cells(written, separator), line)
-        if row.filled:
-            yield row
-        line += written.count("\n") + 1
 
 
 def best_header(rows: Sequence[Row], words: Vocabulary) -> tuple[int, Row]:
@@ -166,11 +103,13 @@ def check_title(rows: Sequence[Row], header: Row, path: str) -> None:
 def find_layout(text: str, words: Vocabulary, path: str) -> tuple[Layout, list[Row]]:
     """Return the layout of a text file and its first rows, given its start."""
     lines = text.split("\n", LINES_SEARCHED)[:LINES_SEARCHED]
+    # NumPy's savetxt puts "# " before the header.
+    if not any(name.startswith("#") for name in words.names):
+        lines = [line.removeprefix("# ") for line in lines]
     top, candidates = "\n".join(lines), []
     for separator in _SEPARATORS:
         is_present = separator in (",", SPACES) or separator in top
         if is_present and (rows := list(rows_of(top, separator))):
-            rows = [_uncommented(row, separator, words) for row in rows]
             found, header = best_header(rows, words)
             width = statistics.median_high(len(row.cells) for row in rows)
             splits = width > 1 and len(header.cells) > 1
@@ -197,16 +136,6 @@ def find_layout(text: str, words: Vocabulary, path: str) -> tuple[Layout, list[R
     return Layout(separator, names, header, header.line + header_text.count("\n") + 1), below
 
 
-def _uncommented(row: Row, separator: str, words: Vocabulary) -> Row:
-    """Return a row without the # that NumPy's savetxt puts before a header."""
-    if not row.cells[0].startswith("#") or words.found_in(row.cells[:1]):
-        return row
-    bare, rest = row.cells[0].lstrip("# "), row.cells[1:]
-    if not bare and separator == SPACES and words.found_in(rest):
-        return replace(row, cells=rest)
-    return replace(row, cells=[bare, *rest]) if words.found_in([bare]) and bare not in rest else row
-
-
 def _have_row_names(rows: Sequence[Row], width: int, is_as_in_r: bool) -> bool:
     """Return whether each row has one cell more than the header, and the first is its name."""
     if any(len(row.cells) != width + 1 for row in rows) or not any(row.cells[-1] for row in rows):
@@ -216,7 +145,3 @@ def _have_row_names(rows: Sequence[Row], width: int, is_as_in_r: bool) -> bool:
         return any(firsts == [str(start + i) for i in range(len(rows))] for start in (0, 1))
     has_measurements = any(NUMBER.fullmatch(first) and not first.isdecimal() for first in firsts)
     return len(set(firsts)) == len(firsts) and not has_measurements
-
-
-def _composed(text: str) -> str:
-    return unicodedata.normalize("NFC", text)

@@ -14,29 +14,12 @@ import numpy as np
 import pandas as pd
 
 from regformula.caching import cached
-from regformula.data.files.cells import (
-    COMMA,
-    MISSING,
-    NUMBER,
-    POINT,
-    FormatChanged,
-    Formats,
-    LabelColumn,
-    tidied,
-)
+from regformula.data.files import rows
+from regformula.data.files.cells import COMMA, MISSING, FormatChanged, Formats, LabelColumn, tidied
 from regformula.data.files.decoding import decoded
-from regformula.data.files.header import (
-    LINES_SEARCHED,
-    SPACES,
-    Layout,
-    Row,
-    Vocabulary,
-    find_layout,
-    split_cells,
-    split_rows,
-)
+from regformula.data.files.header import LINES_SEARCHED, Layout, Vocabulary, find_layout
 from regformula.data.files.listing import Listing
-from regformula.data.files.rows import Totals, check_text, fault, positions_of
+from regformula.data.files.rows import SPACES, Row, Totals, fault, split_cells, split_rows
 from regformula.data.reader import Kept, Lookups, Reader, Reading, Use, Uses
 from regformula.data.source import Chunk
 from regformula.data.stream import Chunks, reading
@@ -63,6 +46,7 @@ class TextFiles(Reader):
         layout, _, _ = self._open(files.paths[0])
         self.names = list(dict.fromkeys(filter(None, layout.names)))
         self._points_are_decimal = layout.separator in (",", " ", SPACES)
+        self._earlier = Formats(self.label, {}, self._points_are_decimal)
 
     def is_stale(self, value: Value, kept_for: Use, wanted_for: Use) -> bool:
         """Return whether a column was converted in a way that does not suit its new use."""
@@ -73,6 +57,7 @@ class TextFiles(Reader):
     def read(self, uses: Uses, most_values: float, reading: Reading | None = None) -> Kept:
         """Read all rows, and start again whenever later ones change a column's format."""
         formats = Formats(self.label, self.formats, self._points_are_decimal)
+        formats.inherit(self._earlier)
         while True:
             try:
                 return super().read(uses, most_values, partial(self._chunks, formats))
@@ -81,12 +66,11 @@ class TextFiles(Reader):
 
     def as_written(self) -> pd.DataFrame:
         """Return the cells of all columns, as the text that they hold."""
-        tables = []
+        tables: list[pd.DataFrame] = []
         for path in self._files.paths:
             with reading(path):
                 layout, _, texts = self._open(path)
-                for block in _blocks(texts, layout, path):
-                    tables.append(block.as_written())
+                tables += map(Block.as_written, _blocks(texts, layout, path))
         return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=self.names)
 
     def _open(self, path: str) -> tuple[Layout, list[Row], Iterator[str]]:
@@ -96,9 +80,9 @@ class TextFiles(Reader):
             start += piece
             if len(start.split("\n", LINES_SEARCHED)) > LINES_SEARCHED:
                 break
-        layout, rows = find_layout(start, self._words, path)
+        layout, first_rows = find_layout(start, self._words, path)
         below = start.split("\n", layout.first_line - 1)[layout.first_line - 1 :]
-        return layout, rows, itertools.chain(below, pieces)
+        return layout, first_rows, itertools.chain(below, pieces)
 
     def _chunks(self, formats: Formats, uses: Uses, lookups: Lookups) -> Chunks:
         self._files.check_unchanged()
@@ -111,12 +95,12 @@ class TextFiles(Reader):
         self._files.check_unchanged()
         found = formats.finish()
         lookups.update({name: column.lookup(formats) for name, column in labels.items()})
-        self.formats = {**self.formats, **found}
+        self.formats, self._earlier = {**self.formats, **found}, formats
 
     def _chunks_of(self, path: str, formats: Formats, uses: Uses) -> Chunks:
         """Yield one file's rows, with the columns that are used as labels left as text."""
         layout, first_rows, texts = self._open(path)
-        positions = positions_of(list(uses), layout.names, path)
+        positions = rows.positions_of(list(uses), layout.names, path)
         labels = [name for name, use in uses.items() if Use.LABELS in use]
         for name, i in positions.items():
             cells = [row.cells[i] for row in first_rows if i < len(row.cells)]
@@ -132,14 +116,14 @@ class TextFiles(Reader):
             )
             for block in _blocks(texts, layout, path)
         )
-        totals, last = Totals(path, self._words), None
+        totals, last = Totals(path), None
         with closing(as_they_come(operator.call, tasks, min(cores(), _MOST_THREADS))) as parsed:
             for block, columns in parsed:
                 for name, value in columns.items():
                     if isinstance(value, Factor) or formats.accepts(name, value, block.decimal):
                         continue
                     columns[name] = block.text_of(positions[name])
-                check_text(columns, block.row, layout.header, path)
+                rows.check_text(columns, block.row, layout.header, path)
                 for name, value in columns.items():
                     if isinstance(value, Factor) and name not in labels:
                         columns[name] = formats.convert(name, value)
@@ -194,7 +178,7 @@ class Block:
         # NumPy counts five times as fast as str does.
         line_ends = int(np.count_nonzero(np.frombuffer(self._data, np.uint8) == ord("\n")))
         self.line_count = line_ends + (not text.endswith("\n"))
-        self.size, self.decimal = 0, POINT
+        self.size, self.decimal = 0, ""
 
     @cached
     def _written(self) -> list[str]:
@@ -252,16 +236,11 @@ class Block:
         return np.flatnonzero(is_filled)
 
     def rows_with_total(self) -> list[tuple[int, Row]]:
-        """Return the rows in which a cell may end in the word "total", with their positions."""
-        between = self._layout.separator.replace("|", r"\|")
-        for ending in ("otal", "OTAL"):
-            ends_cell = re.compile(f'{ending}[" ]*+(?:$|{between})', re.MULTILINE)
-            # Looking for one letter is far quicker, and rules out a block of numbers.
-            if ending[0] in self._text and ends_cell.search(self._text):
-                either = re.compile(ends_cell.pattern, re.IGNORECASE)
-                rows = enumerate(self._written)
-                return [(i, self.row(i)) for i, written in rows if either.search(written)]
-        return []
+        """Return the rows that have the word "total", with their positions."""
+        # Looking for one letter is far quicker, and rules out a block of numbers.
+        if not any(end[0] in self._text and end in self._text for end in ("otal", "OTAL")):
+            return []
+        return [(i, self.row(i)) for i, row in enumerate(self._written) if "total" in row.lower()]
 
     def check_not_cut_off(self, first_rows: Collection[Row]) -> None:
         """Raise if the file, of which this is the last block, ends in the middle of a row."""
@@ -311,19 +290,10 @@ class Block:
 
     def _check_width(self, i: int) -> None:
         row, layout, width = self.row(i), self._layout, len(self._layout.names)
-        if row.cells[:width] == layout.names:
-            raise fault(self._path, row, "is a second header", "Keep one table in a file")
         # A remark beside the table is harmless, if the header has an empty cell above it.
         is_long = any(row.cells[width:]) and len(row.cells) > len(layout.header.cells)
         if is_long or (layout.separator == SPACES and 0 < len(row.cells) < width):
             problem = f"has {count(len(row.cells), 'cell')}, but the header has {width}"
             way_out = "Name every column, quote cells that hold the separator, and mark gaps as NA"
             raise fault(self._path, row, problem, way_out)
-        # A stray quote has swallowed rows if each line would be one, with numbers in one column.
-        unquoted = self._written[i].replace('"', "").split("\n")
-        lines = [split_cells(line, layout.separator) for line in unquoted if line]
-        if len(lines) > 1 and width > 1 and all(len(cells) == width for cells in lines):
-            for column in zip(*lines, strict=True):
-                if any(column) and all(c in MISSING or NUMBER.fullmatch(c) for c in column):
-                    problem = f"has a quote that swallows {count(len(lines) - 1, 'row')} below it"
-                    raise fault(self._path, row, problem, "Close it or remove it")
+        rows.check_quotes(row, self._written[i], layout.separator, width, self._path)

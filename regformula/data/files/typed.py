@@ -11,22 +11,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from regformula.data.files.cells import ISO_FORMATS, Formats, parsed, tidied
+from regformula.data.files.cells import dates_or_text, tidied
 from regformula.data.files.decoding import decoded
-from regformula.data.files.header import LINES_SEARCHED, Row, Vocabulary, best_header, check_title
+from regformula.data.files.header import LINES_SEARCHED, Vocabulary, best_header, check_title
 from regformula.data.files.listing import Listing
-from regformula.data.files.rows import TOTALS, Totals, check_text, positions_of
+from regformula.data.files.rows import Row, Totals, check_text, positions_of
 from regformula.data.frame import naming
 from regformula.data.reader import Lookups, Reader, Use, Uses
 from regformula.data.source import Chunk
 from regformula.data.stream import Chunks, ColumnTypes, reading
-from regformula.data.values import Factor, Value, concatenate, from_pandas, kind_of, take
-from regformula.errors import DataError, listing, require
+from regformula.data.values import Factor, Value, from_pandas, take
+from regformula.errors import DataError, listing, require, warn
 
 # The formats in which SPSS shows a number of seconds.
 _DURATIONS = ("TIME", "DTIME", "MTIME")
-# Up to so many distinct whole numbers that were entered as text are labels.
-_FEW = 10
 
 
 class TypedFiles(Reader):
@@ -71,28 +69,26 @@ class Workbooks(TypedFiles):
         return pd.concat(map(self._table, self._files.paths), ignore_index=True)
 
     def _table(self, path: str) -> pd.DataFrame:
-        """Return the rows below the header, with their numbers in the sheet as the index."""
+        """Return the rows below the header, with their positions in the sheet as the index."""
         if path.lower().endswith((".xlsx", ".xlsm")):
             require("openpyxl", "files")
         with reading(path), pd.ExcelFile(path) as workbook:
             read = partial(pd.read_excel, workbook, header=None, dtype=object, na_filter=False)
-            sheet = self._choose_sheet(workbook.sheet_names, read, path)
-            cells = read(sheet)
-        rows = _first_rows(cells)
-        if not rows:
+            cells = read(self._choose_sheet(workbook.sheet_names, read, path))
+        if not (rows := _rows(cells[:LINES_SEARCHED])):
             raise DataError(f"{path} has no header: its first rows are empty.")
         _, header = best_header(rows, self._words)
         check_title(rows, header, path)
         names = self._words.spelled(header.cells)
-        cells = cells.set_axis(cells.index + 1).iloc[header.line :]
-        table = cells[~cells.map(_is_blank).all(axis=1)].iloc[:, : len(names)]
+        cells = cells[header.line :]
+        table = cells[cells.map(lambda cell: str(cell).strip()).ne("").any(axis=1)].iloc[
+            :, : len(names)
+        ]
         table.attrs["header"] = header
         return table.set_axis(names, axis=1)
 
     def _choose_sheet(self, sheets: list[Any], read: Callable[..., Any], path: str) -> Any:
-        if len(sheets) == 1:
-            return sheets[0]
-        tops = {sheet: _first_rows(read(sheet, nrows=LINES_SEARCHED)) for sheet in sheets}
+        tops = {sheet: _rows(read(sheet, nrows=LINES_SEARCHED)) for sheet in sheets}
         found = {k: best_header(rows, self._words)[0] if rows else -1 for k, rows in tops.items()}
         best = [sheet for sheet in sheets if found[sheet] == max(found.values())]
         if len(best) > 1 and found[best[0]] > 0:
@@ -103,59 +99,38 @@ class Workbooks(TypedFiles):
         return best[0]
 
     def _columns(self, path: str, table: pd.DataFrame, uses: Uses) -> dict[str, Value]:
-        header, cells = table.attrs.pop("header"), table.to_numpy()
-
-        def row_at(i: int) -> Row:
-            return Row([str(cell).strip() for cell in cells[i]], table.index[i])
-
+        header, rows = table.attrs.pop("header"), _rows(table, keep_blank=True)
         texts = {name: tidied(table[name].map(str)) for name in uses}
-        check_text(texts, row_at, header, path)
-        formats = Formats(path, self.formats, points_are_decimal=False)
-        columns = {k: _sheet_column(k, table[k], texts[k], uses[k], formats) for k in uses}
-        totals = Totals(path, self._words)
-        has_total = table.map(lambda cell: isinstance(cell, str) and cell.strip().lower() in TOTALS)
-        suspects = np.flatnonzero(has_total.any(axis=1)).tolist()
-        totals.check(columns, [(i, row_at(i)) for i in suspects])
-        totals.check_last(partial(row_at, -1))
+        check_text(texts, rows.__getitem__, header, path)
+        columns = {k: _sheet_column(path, k, table[k], texts[k], uses[k]) for k in uses}
+        totals = Totals(path)
+        totals.check(columns, enumerate(rows))
+        totals.check_last(lambda: rows[-1])
         return columns
 
 
-def _is_blank(cell: object) -> bool:
-    return isinstance(cell, str) and not cell.strip()
+def _rows(cells: pd.DataFrame, keep_blank: bool = False) -> list[Row]:
+    rows = [Row([str(cell).strip() for cell in row], i + 1) for i, *row in cells.itertuples()]
+    return [row for row in rows if keep_blank or row.filled]
 
 
-def _first_rows(cells: pd.DataFrame) -> list[Row]:
-    top = enumerate(cells.to_numpy()[:LINES_SEARCHED], start=1)
-    rows = [Row([str(cell).strip() for cell in row], line) for line, row in top]
-    return [row for row in rows if row.filled]
-
-
-def _sheet_column(name: str, cells: pd.Series, text: Factor, use: Use, formats: Formats) -> Value:
+def _sheet_column(path: str, name: str, cells: pd.Series, text: Factor, use: Use) -> Value:
     """Return a column of a sheet, given also the text of its cells."""
+    is_text = cells.map(lambda cell: isinstance(cell, str)).to_numpy(bool)
     is_filled = text.codes >= 0
-    is_text = is_filled & np.array([isinstance(cell, str) for cell in cells], dtype=bool)
-    if is_text.any() and Use.VALUES not in use:
-        return text
-    if is_text.any() and (is_text == is_filled).all():
-        return text if _are_codes(text.levels.tolist()) else formats.whole(name, text, use)
-    typed = _from_cells(name, cells.where(is_filled & ~is_text, None))
-    if not is_text.any():
+    if not (is_filled & is_text).any():
+        typed = _from_cells(name, cells.where(is_filled, None))
         return text if isinstance(typed, Factor) and typed.kind != "logical" else typed
-    # Among numbers or dates, some cells may have been entered as text.
-    entered = formats.whole(name, tidied(cells[is_text]), use)
-    if kind_of(entered) != kind_of(typed) or kind_of(typed) == "labels":
+    # Among numbers "NA" marks a gap, but among labels it may be Namibia.
+    is_all_text = not (is_filled & ~is_text).any()
+    text = tidied(cells, missing=[""]) if is_all_text else text
+    if Use.VALUES not in use:
         return text
-    rows = np.arange(len(cells))
-    rows[is_text] = len(cells) + np.arange(len(entered))
-    return take(concatenate([typed, entered]), rows)
-
-
-def _are_codes(texts: list[str]) -> bool:
-    """Return whether digits were entered as text on purpose, as grades or postcodes are."""
-    if not all(text.isdecimal() for text in texts):
-        return False
-    is_padded = any(text.startswith("0") and text != "0" for text in texts)
-    return len(texts) <= _FEW or is_padded or len(set(map(len, texts))) == 1
+    # In a column of numbers, some may have been entered as text.
+    numbers = pd.to_numeric(pd.Series([*text.levels, None]), errors="coerce")
+    if not is_all_text and not numbers[:-1].hasnans:
+        return take(numbers.to_numpy(float), text.codes)
+    return dates_or_text(path, name, text)
 
 
 def _from_cells(name: str, cells: pd.Series) -> Value:
@@ -178,25 +153,21 @@ class StataFiles(TypedFiles):
             return pd.DataFrame(columns=list(file.variable_labels()))
 
     def _columns(self, path: str, table: pd.DataFrame, uses: Uses) -> dict[str, Value]:
-        used = list(uses)
-        stored = pd.read_stata(path, columns=used, convert_dates=False, convert_categoricals=False)
-        with pd.read_stata(path, columns=used, iterator=True) as file:
-            # pandas refuses two codes with one label, so each label is given its code for now.
-            for labels in file.value_labels().values():
-                labels.update({code: f"{label}\0{code}" for code, label in labels.items()})
-            shown = file.read()
-        columns = {}
-        for name, use in uses.items():
-            codes, cells = stored[name], shown[name]
-            if isinstance(cells.dtype, pd.CategoricalDtype):
-                pairs = zip(codes.drop_duplicates(), cells[~codes.duplicated()], strict=True)
-                named = {k: v.partition("\0")[0] for k, v in pairs if isinstance(v, str)}
-                columns[name] = _labelled(name, codes, named, use)
-            else:
-                # pandas makes dates of the format %ty, in which the number is the year itself.
-                is_year = cells.dtype.kind == "M" and (cells.dt.year == codes)[cells.notna()].all()
-                columns[name] = _from_cells(name, codes if is_year else cells)
-        return columns
+        read = partial(pd.read_stata, path, columns=list(uses), convert_categoricals=False)
+        stored, table = read(convert_dates=False), read()
+        for name in table.select_dtypes("datetime"):
+            # pandas makes dates of the format %ty, in which the number is the year itself.
+            if (table[name].dt.year == stored[name])[table[name].notna()].all():
+                table[name] = stored[name]
+        try:
+            shown = read(convert_dates=False, convert_categoricals=True).select_dtypes("category")
+            pairs = {k: zip(stored[k], shown[k], strict=True) for k in shown}
+            labels = {k: {c: v for c, v in pairs[k] if isinstance(v, str)} for k in shown}
+        except ValueError:
+            # pandas refuses two codes with one label, and does not tell which column has which.
+            _, about = require("pyreadstat", "files").read_dta(path, metadataonly=True)
+            labels = about.variable_value_labels
+        return {k: _labelled(k, table[k], labels.get(k, {}), use) for k, use in uses.items()}
 
 
 class SpssFiles(TypedFiles):
@@ -221,18 +192,16 @@ def _labelled(name: str, codes: pd.Series, labels: Mapping[Any, str], use: Use) 
     """Return a column with value labels: a factor if each value that occurs has one."""
     values = sorted(set(codes.dropna().unique().tolist()) - {""}) if labels else []
     named = [value for value in values if value in labels]
-    if not named:
+    is_partly_named = len(named) < len(values) and not isinstance(values[0], str)
+    if not named or (is_partly_named and Use.VALUES in use):
+        # A scale such as 1 to 5 often has labels only at its ends, and needs no warning.
+        if named and set(np.diff(values)) != {1}:
+            shown = listing([f"{value:g} as {labels[value]!r}" for value in named], 4, quote=False)
+            warn(
+                f"{name!r} is taken as numbers, though it labels {shown}. If those stand for no "
+                f"answer, leave them out with subset=. C({name}) gives every value a level."
+            )
         return _from_cells(name, codes)
-    if Use.VALUES in use and len(named) < len(values) and not isinstance(values[0], str):
-        low, high = values[0], values[-1]
-        # A scale such as 1 to 5 often has labels only at its ends, and perhaps in its middle.
-        if named in ([low, high], [low, (low + high) / 2, high]) and set(np.diff(values)) == {1}:
-            return _from_cells(name, codes)
-        raise DataError(
-            f"{name!r} holds numbers, of which some are labelled as "
-            f"{listing([labels[value] for value in named], 4)}. Declare those as missing or "
-            f"recode them, or write C({name}) to give every value a level."
-        )
     factor = from_pandas(pd.Series(pd.Categorical(codes.where(codes != ""), values, ordered=True)))
     return factor.renamed([labels.get(value, value) for value in values])
 
@@ -246,18 +215,15 @@ class JsonLinesFiles(TypedFiles):
         return pd.DataFrame(json.loads(f"[{','.join(lines)}]"), dtype=object).rename(columns=str)
 
     def _columns(self, path: str, table: pd.DataFrame, uses: Uses) -> dict[str, Value]:
-        return {name: _json_column(name, table[name], use) for name, use in uses.items()}
+        return {name: _json_column(path, name, table[name], use) for name, use in uses.items()}
 
 
-def _json_column(name: str, cells: pd.Series, use: Use) -> Value:
+def _json_column(path: str, name: str, cells: pd.Series, use: Use) -> Value:
     if Use.VALUES not in use:
         # As floats, long ids would merge.
         is_long = any(isinstance(cell, int) and abs(cell) >= 2**63 for cell in cells)
         return _from_cells(name, cells.map(str, na_action="ignore") if is_long else cells)
     value = _from_cells(name, cells)
     # JSON has no other way to store a date.
-    if isinstance(value, Factor) and value.kind == "text" and len(value.levels):
-        for form in ISO_FORMATS:
-            if (dates := parsed([str(level) for level in value.levels], form)) is not None:
-                return take(dates, value.codes)
-    return value
+    is_text = isinstance(value, Factor) and value.kind == "text"
+    return dates_or_text(path, name, value) if is_text else value
