@@ -110,6 +110,12 @@ def test_the_first_accent_may_come_late(clean, save):
     same_fit(save(csv(clean).encode("cp1252")), clean)
 
 
+def test_an_accent_past_the_sample_is_refused(clean, save, monkeypatch):
+    monkeypatch.setattr(decoding, "_SAMPLE_BYTES", 100)
+    with pytest.raises(rf.DataError, match="not all in UTF-8. Save it as UTF-8"):
+        rf.ols(FORMULA, save(csv(clean.sort_values("site")).encode("cp1252")))
+
+
 def total(frame, word="Total"):
     return f"{word},{frame.x.sum():.1f},{frame.y.sum():.2f}"
 

@@ -34,7 +34,7 @@ FIGURES = re.compile(r"[-+]?[.,]?\d[-+\d.,/:' eET]*")
 
 # The formats are these, TEXT, and patterns of dates such as "%d/%m/%Y".
 POINT, COMMA, BOOLEANS = "decimal point", "decimal comma", "booleans"
-NO_ZONE, ONE_ZONE, ZONES = ISO_FORMATS = ["ISO 8601", "ISO 8601, one zone", "ISO 8601, zones"]
+NO_ZONE, ONE_ZONE, ZONES = _ISO_FORMATS = ["ISO 8601", "ISO 8601, one zone", "ISO 8601, zones"]
 
 # What separates thousands beside either decimal mark: apostrophes and spaces.
 _GROUPING = "'’ \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
@@ -83,7 +83,7 @@ def tidied(cells: pd.Series, missing: Sequence[str] = MISSING) -> Factor:
 def _formats_like(cell: str) -> list[str]:
     """Return the formats that are worth trying on a column, given one of its cells."""
     if _ISO_DATE.fullmatch(cell):
-        return ISO_FORMATS
+        return _ISO_FORMATS
     if any(number.fullmatch(cell.translate(_IN_ASCII)) for number in _NUMBERS.values()):
         return [POINT, COMMA]
     if not re.search(r"\d", cell):
@@ -92,7 +92,7 @@ def _formats_like(cell: str) -> list[str]:
     return [form for form in _DATES if _DATES[form] == punctuation]
 
 
-def parsed(cells: list[str], form: str) -> Value | None:
+def _parsed(cells: list[str], form: str) -> Value | None:
     """Return the cells' values and then a missing one, or None if a cell is not in the format."""
     if form in _NUMBERS:
         cells = [cell if cell.isascii() else cell.translate(_IN_ASCII) for cell in cells]
@@ -102,7 +102,7 @@ def parsed(cells: list[str], form: str) -> Value | None:
     if form == BOOLEANS:
         words = np.array([*map(str.lower, cells), ""])
         return logical(words == "true", words == "") if {*words} <= {"true", "false", ""} else None
-    if form in ISO_FORMATS:
+    if form in _ISO_FORMATS:
         zones = {match["zone"] if match else "?" for match in map(_ISO_DATE.fullmatch, cells)}
         fits = zones == {None} if form == NO_ZONE else None not in zones
         if "?" in zones or not fits or (form == ONE_ZONE and len(zones) > 1):
@@ -148,10 +148,12 @@ class Formats:
         # For a column and a format not taken, a cell that the format would read otherwise.
         self._doubts: dict[tuple[str, str], str] = {}
 
-    def inherit(self, earlier: Formats) -> None:
-        """Let the columns of an earlier reading show the decimal mark here too."""
-        shown = {k: forms for k, forms in earlier._fitting.items() if forms in ([POINT], [COMMA])}
-        self._fitting, self._mark = shown | self._fitting, earlier._mark
+    def for_next_reading(self, given: Mapping[str, str]) -> Formats:
+        """Return new formats, for which the columns so far still show the decimal mark."""
+        new = Formats(self._label, given, self._points_are_decimal)
+        shown = {k: forms for k, forms in self._fitting.items() if forms in ([POINT], [COMMA])}
+        new._fitting, new._mark = shown | new._fitting, self._mark
+        return new
 
     @property
     def decimal(self) -> str:
@@ -165,7 +167,7 @@ class Formats:
     def narrow(self, name: str, cells: list[str]) -> dict[str, Value]:
         """Rule out the formats that some cell is not in. Return the values in the others."""
         before = self._fitting[name] if name in self._fitting else _formats_like(cells[0])
-        values = {form: value for form in before if (value := parsed(cells, form)) is not None}
+        values = {form: value for form in before if (value := _parsed(cells, form)) is not None}
         self._fitting[name] = list(values)
         if len(values) < len(before):
             marks = [mark for mark in _NUMBERS if [mark] in self._fitting.values()]
@@ -250,7 +252,7 @@ def dates_or_text(label: str, name: str, text: Factor) -> Value:
 
 
 def _two_readings(label: str, name: str, cell: str, forms: Sequence[str]) -> DataError:
-    values = [parsed([cell], form)[0] for form in forms]  # type: ignore[index]
+    values = [_parsed([cell], form)[0] for form in forms]  # type: ignore[index]
     if forms[0] in _NUMBERS:
         shown = [f"{value:.15g} (with a {form})" for value, form in zip(values, forms, strict=True)]
         way_out = "Read the file with pd.read_csv, giving decimal= and thousands="

@@ -47,13 +47,12 @@ class ColumnarFiles(Reader):
         layout = datasets.ParquetFileFormat() if is_parquet else datasets.IpcFileFormat()
         local = require("pyarrow.fs", "files").LocalFileSystem()
         stored = layout.inspect(files.paths[0], local)
-        dataset = datasets.dataset(files.paths, arrow.schema([]), layout)
         by_file = _folder_keys(files)
         index = (stored.pandas_metadata or {}).get("index_columns", [])
         names = dict.fromkeys([*stored.names, *itertools.chain(*by_file)])
         super().__init__(files.label, [name for name in names if name not in index])
         self.files, self._is_parquet = files, is_parquet
-        self._fragments = list(dataset.get_fragments())
+        self._fragments = [layout.make_fragment(path, local) for path in files.paths]
         # For each column that the folders give, its value in each file.
         self._from_folders = {
             name: _folder_values([found.get(name) for found in by_file])
@@ -61,10 +60,9 @@ class ColumnarFiles(Reader):
             if name not in stored.names
         }
         self.size = 0
-        for fragment in self._fragments:
-            with reading(fragment.path):
-                rows = fragment.metadata.num_rows if self._is_parquet else fragment.count_rows()
-            self.size += rows
+        for part in self._fragments:
+            with reading(part.path):
+                self.size += part.metadata.num_rows if is_parquet else part.count_rows()
 
     def load(self, columns: Sequence[str], labels: Sequence[str] = ()) -> Source:
         """Read the columns into memory if they fit, or else return a stream over the files."""

@@ -36,11 +36,13 @@ def decoded(path: str, note: Callable[[str], None]) -> Generator[str, None, None
     match = from_bytes(
         sample, steps=1, chunk_size=1, cp_isolation=list(_ENCODINGS), preemptive_behaviour=False
     ).best()
-    if match is None:
-        raise DataError(f"{path} is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    if match.encoding != "utf_8":
-        note(_ENCODINGS[match.encoding])
-    with opened(path, "rt", encoding=match.encoding) as file:
-        while text := file.read(_PIECE_BYTES):
-            # pandas would end a cell at a NUL, with which fixed-width exports pad their text.
-            yield text.replace("\0", "").replace("\ufeff", "")
+    encoding = match.encoding if match else "utf_8"
+    if encoding != "utf_8":
+        note(_ENCODINGS[encoding])
+    try:
+        with opened(path, "rt", encoding=encoding) as file:
+            while text := file.read(_PIECE_BYTES):
+                # pandas would end a cell at a NUL, with which fixed-width exports pad their text.
+                yield text.replace("\0", "").replace("\ufeff", "")
+    except UnicodeError:
+        raise DataError(f"{path} is not all in {_ENCODINGS[encoding]}. Save it as UTF-8.") from None

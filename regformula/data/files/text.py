@@ -45,8 +45,7 @@ class TextFiles(Reader):
         self._files, self._words = files, words
         layout, _, _ = self._open(files.paths[0])
         self.names = list(dict.fromkeys(filter(None, layout.names)))
-        self._points_are_decimal = layout.separator in (",", " ", SPACES)
-        self._earlier = Formats(self.label, {}, self._points_are_decimal)
+        self._earlier = Formats(self.label, {}, layout.separator in (",", " ", SPACES))
 
     def is_stale(self, value: Value, kept_for: Use, wanted_for: Use) -> bool:
         """Return whether a column was converted in a way that does not suit its new use."""
@@ -56,8 +55,7 @@ class TextFiles(Reader):
 
     def read(self, uses: Uses, most_values: float, reading: Reading | None = None) -> Kept:
         """Read all rows, and start again whenever later ones change a column's format."""
-        formats = Formats(self.label, self.formats, self._points_are_decimal)
-        formats.inherit(self._earlier)
+        formats = self._earlier.for_next_reading(self.formats)
         while True:
             try:
                 return super().read(uses, most_values, partial(self._chunks, formats))
@@ -236,11 +234,13 @@ class Block:
         return np.flatnonzero(is_filled)
 
     def rows_with_total(self) -> list[tuple[int, Row]]:
-        """Return the rows that have the word "total", with their positions."""
+        """Return the rows in which a cell may end in the word "total", with their positions."""
         # Looking for one letter is far quicker, and rules out a block of numbers.
         if not any(end[0] in self._text and end in self._text for end in ("otal", "OTAL")):
             return []
-        return [(i, self.row(i)) for i, row in enumerate(self._written) if "total" in row.lower()]
+        between = self._layout.separator.replace("|", r"\|")
+        search = re.compile(f'total[" ]*(?:$|{between})', re.IGNORECASE).search
+        return [(i, self.row(i)) for i, written in enumerate(self._written) if search(written)]
 
     def check_not_cut_off(self, first_rows: Collection[Row]) -> None:
         """Raise if the file, of which this is the last block, ends in the middle of a row."""

@@ -80,10 +80,8 @@ class Workbooks(TypedFiles):
         _, header = best_header(rows, self._words)
         check_title(rows, header, path)
         names = self._words.spelled(header.cells)
-        cells = cells[header.line :]
-        table = cells[cells.map(lambda cell: str(cell).strip()).ne("").any(axis=1)].iloc[
-            :, : len(names)
-        ]
+        cells = cells.iloc[header.line :, : len(names)]
+        table = cells.loc[[row.line - 1 for row in _rows(cells)]]
         table.attrs["header"] = header
         return table.set_axis(names, axis=1)
 
@@ -99,7 +97,7 @@ class Workbooks(TypedFiles):
         return best[0]
 
     def _columns(self, path: str, table: pd.DataFrame, uses: Uses) -> dict[str, Value]:
-        header, rows = table.attrs.pop("header"), _rows(table, keep_blank=True)
+        header, rows = table.attrs.pop("header"), _rows(table)
         texts = {name: tidied(table[name].map(str)) for name in uses}
         check_text(texts, rows.__getitem__, header, path)
         columns = {k: _sheet_column(path, k, table[k], texts[k], uses[k]) for k in uses}
@@ -109,9 +107,10 @@ class Workbooks(TypedFiles):
         return columns
 
 
-def _rows(cells: pd.DataFrame, keep_blank: bool = False) -> list[Row]:
+def _rows(cells: pd.DataFrame) -> list[Row]:
+    """Return the rows of a sheet that are not blank."""
     rows = [Row([str(cell).strip() for cell in row], i + 1) for i, *row in cells.itertuples()]
-    return [row for row in rows if keep_blank or row.filled]
+    return [row for row in rows if row.filled]
 
 
 def _sheet_column(path: str, name: str, cells: pd.Series, text: Factor, use: Use) -> Value:
@@ -225,5 +224,4 @@ def _json_column(path: str, name: str, cells: pd.Series, use: Use) -> Value:
         return _from_cells(name, cells.map(str, na_action="ignore") if is_long else cells)
     value = _from_cells(name, cells)
     # JSON has no other way to store a date.
-    is_text = isinstance(value, Factor) and value.kind == "text"
-    return dates_or_text(path, name, value) if is_text else value
+    return dates_or_text(path, name, value) if isinstance(value, Factor) else value
