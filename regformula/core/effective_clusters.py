@@ -20,6 +20,10 @@ and k columns that are constant within them. From that and the smaller r follows
 usual test. Where it is near 5%, the usual test stands. Elsewhere the statistic stays, and takes
 r G* degrees of freedom, or fewer if the critical value at 5% must also make up for the bias.
 
+A dispersion's scores are squares, whose skewed sums make the estimated variance smallest where the
+estimate is too low. Where its usual test fails, it takes half those degrees of freedom, a share
+that was found by simulation.
+
 For q restrictions T, with A_g = T H_g T', G* is q (q + 1) / Σ (tr A_g² + (tr A_g)²), and the
 critical value is that of Hotelling's T² (Pustejovsky and Tipton 2018).
 
@@ -34,7 +38,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import special
+from scipy import linalg, special
 
 from regformula.caching import cached
 from regformula.data.values import Array
@@ -63,6 +67,8 @@ _BATCH = 2**20
 _FEWEST_ROWS_TO_SAVE = 10
 # So could those of one with fewer rows for each column than this.
 _ROWS_PER_COLUMN_TO_SAVE = 2
+# Sums over fewer heavy clusters than this could be solved for each one's cross-products.
+_FEWEST_CLUSTERS_TO_SUM = 10
 # Where residuals miss less of a variance than this, no cluster that shows none can spoil it.
 _SAFELY_UNSEEN = (1 - _UNSEEN) * _MOST_UNSEEN
 
@@ -73,6 +79,7 @@ _SAFELY_UNSEEN = (1 - _UNSEEN) * _MOST_UNSEEN
     heavy="float[clusters, axes, axes]",
     correlated="float[kinds, axes, axes]",
     confined="bool[columns]",
+    dispersions="bool[columns]",
     known="float[parameters, coefficients]",
     known_df="float[parameters]",
     totals="float[sums, axes, axes]",
@@ -108,6 +115,8 @@ class ClusterShares:
     confined : ndarray, optional
         In a design too wide to keep every heavy cluster: the columns that are zero in all clusters
         but one. A quantity that involves only those has no estimable variance.
+    dispersions : ndarray, optional
+        The columns that are further parameters with no terms of their own, such as a scale.
     known, known_df : ndarray, optional
         If a saved fit dropped ``heavy``: the parameters' gradients, and their `each`.
     totals : ndarray, optional
@@ -123,34 +132,49 @@ class ClusterShares:
     usual_df: float = np.inf
     sets_df: bool = True
     confined: Array | None = None
+    dispersions: Array | None = None
     known: Array | None = None
     known_df: Array | None = None
     totals: Array | None = None
 
     def each(self, gradients: Array) -> Array:
         """Return each quantity's df: inf if the usual test holds, and NaN if none does."""
+        if self.known is not None and self.known_df is not None:
+            return self._recalled(gradients, self.known, self.known_df)
         df = np.full(len(gradients), np.inf)
-        if self.known is None and not len(self.heavy):
-            return df if self._are_many else np.full(len(gradients), self._of_equal_clusters(1))
-        if self.known is None and self._are_many:
+        if self._are_many:
             return df
+        if len(self.heavy):
+            df, valid, directions = self._unit_directions(gradients)
+            step = max(_BATCH // ((len(self.heavy) + 1) * directions.shape[1]), 1)
+            for start in range(0, len(valid), step):
+                batch = slice(start, start + step)
+                df[valid[batch]] = self._of_directions(directions[batch])
+        else:
+            df[:] = self._of_equal_clusters(1)
+        if self.dispersions is not None:
+            df[~gradients[:, ~self.dispersions].any(axis=1) & (df > 2 * _FEWEST_DF)] /= 2
+        return df
+
+    def _unit_directions(self, gradients: Array) -> tuple[Array, Array, Array]:
+        """Return the df that need no measuring, and the positions and the t of the others."""
+        df = np.full(len(gradients), np.inf)
         directions = gradients @ self.root
         lengths = np.sqrt(_dots(directions, directions))
         is_open = np.isfinite(lengths) & (lengths > 0)
         if self.confined is not None:
             df[is_open & ~gradients[:, ~self.confined].any(axis=1)] = np.nan
             is_open &= ~np.isnan(df)
-        if self.known is not None and self.known_df is not None:
-            for gradient, known_df in zip(self.known, self.known_df, strict=True):
-                is_same = (gradients == gradient).all(axis=1)
-                df[is_same], is_open[is_same] = known_df, False
-            self._require_usual_test(directions[is_open, None] / lengths[is_open, None, None])
-            return df
-        valid = np.flatnonzero(is_open)
-        step = max(_BATCH // ((len(self.heavy) + 1) * directions.shape[1]), 1)
-        for start in range(0, len(valid), step):
-            rows = valid[start : start + step]
-            df[rows] = self._of_directions(directions[rows] / lengths[rows, None])
+        return df, np.flatnonzero(is_open), directions[is_open] / lengths[is_open, None]
+
+    def _recalled(self, gradients: Array, known: Array, known_df: Array) -> Array:
+        """Return `each` in a saved fit that has no H_g, or refuse."""
+        df, valid, directions = self._unit_directions(gradients)
+        is_known = np.zeros(len(gradients), dtype=bool)
+        for gradient, own_df in zip(known, known_df, strict=True):
+            is_same = (gradients == gradient).all(axis=1)
+            df[is_same], is_known[is_same] = own_df, True
+        self._require_usual_test(directions[~is_known[valid], None])
         return df
 
     def joint(self, gradients: Array) -> float:
@@ -188,17 +212,26 @@ class ClusterShares:
         fewest = max(_FEWEST_ROWS_TO_SAVE, _ROWS_PER_COLUMN_TO_SAVE * len(self.root))
         if self.fewest_rows >= fewest and not reveals_a_row:
             return self
-        information, total = self._information, np.tensordot(self._repeats, self.correlated, 1)
-        missed = information @ (2 * self.correlated - total @ information)
-        sums = [np.tensordot(self._repeats, m, 1) for m in (information @ information, missed)]
         return replace(
             self,
             heavy=self.heavy[:0],
-            correlated=total[None],
+            correlated=np.eye(self.root.shape[1])[None],
             known=gradients,
             known_df=self.each(gradients),
-            totals=np.array([*sums, total]),
+            totals=self._totals_to_save(fewest),
         )
+
+    def _totals_to_save(self, fewest_rows: int) -> Array:
+        """Return ``totals``, or their worst case in every direction if they sum too few rows."""
+        information, total = self._information, np.tensordot(self._repeats, self.correlated, 1)
+        squares = np.tensordot(self._repeats, information @ information, 1)
+        missed = information @ (2 * self.correlated - total @ information)
+        missed = np.tensordot(self._repeats, missed + missed.mT, 1) / 2
+        clusters = len(self.heavy)
+        if clusters >= _FEWEST_CLUSTERS_TO_SUM and clusters * self.fewest_rows >= fewest_rows:
+            return np.array([squares, missed, total])
+        worst = [linalg.eigvalsh(squares)[-1], linalg.eigvalsh(missed, total)[-1], 1.0]
+        return np.multiply.outer(worst, np.eye(len(total)))
 
     def _require_usual_test(self, sets: Array) -> None:
         """Raise unless ``totals`` show that the usual test holds for each set of orthonormal t."""

@@ -290,6 +290,16 @@ def test_clustered_answers_are_the_fits_own_or_refused(function, clusters, size,
     assert clusters < 60 or answered > len(questions) / 2
 
 
+def test_sums_over_clusters_do_not_point_to_a_far_row(tmp_path):
+    rng = np.random.default_rng(0)
+    d = pd.DataFrame(rng.normal(size=(400, 3)), columns=["x", "z", "y"]).assign(id=range(400))
+    d.loc[0, ["x", "z"]] = 7, -3
+    rf.ols("y ~ x + z", d).fit(cluster="id").save(tmp_path / "model.json")
+    [shares] = rf.load(tmp_path / "model.json")._fit.covariance.shares
+    for matrix in (*shares.totals, *shares.correlated):
+        np.testing.assert_array_equal(matrix, matrix[0, 0] * np.eye(3))
+
+
 def test_net_effects_predict_as_dummies_do(tmp_path):
     d = ROWS.assign(trait=np.sin(ROWS.person))[:170]
     rf.ols("y ~ x + twice + trait | person + k", d).fit().save(tmp_path / "model.json")

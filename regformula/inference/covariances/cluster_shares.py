@@ -177,10 +177,18 @@ def _measured(
             chosen = np.flatnonzero(leverages > _HEAVY)
             chosen = chosen[np.argsort(-leverages[chosen], kind="stable")[:most]]
             sums = information.of_clusters(way, size, chosen)
-        found.append(
-            _shares(information.root[: len(fit.working.coef)], sums, leverages, correction)
-        )
+        shares = _shares(information.root[: len(fit.working.coef)], sums, leverages, correction)
+        found.append(replace(shares, dispersions=_dispersions(fit)))
     return tuple(found)
+
+
+def _dispersions(fit: Fit) -> Array | None:
+    """Return which working columns are constant predictors after the first, if any is."""
+    working = fit.working
+    found = np.zeros(len(working.coef), dtype=bool)
+    for predictor, span in zip(working.predictors[1:], working.spans[1:], strict=True):
+        found[span] = predictor.is_constant
+    return found if found.any() else None
 
 
 class _Sums(NamedTuple):
