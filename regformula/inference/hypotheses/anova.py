@@ -265,7 +265,7 @@ def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
         table = with_smooth_tests(fit, table)
     if deviance is None:
         table.columns.name = wald_heading(fit)
-    return table if focus is None else table[table.index.isin([*focus, "Residual"])]
+    return table[table.index.isin([*focus, "Residual"])] if focus else table
 
 
 def term_test(fit: Fit, label: str) -> Wald:
