@@ -1,6 +1,4 @@
-"""Censored regression: Tobin's model and accelerated failure times, on one likelihood."""
+"""Censored regression: `tobit`, and accelerated failure times in `survreg`.
 
-from regformula.models.censored.survreg import survreg
-from regformula.models.censored.tobit import tobit
-
-__all__ = ["survreg", "tobit"]
+Both maximise the one location-scale `likelihood`.
+"""

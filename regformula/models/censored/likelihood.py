@@ -12,6 +12,12 @@ With a and b the first two derivatives of that term in z, and s = log σ,
     ∂/∂μ = −a / σ          ∂²/∂μ² = b / σ²          ∂²/∂μ∂s = (a + b z) / σ
     ∂/∂s = −a z − [observed]                        ∂²/∂s² = (a + b z) z
 
+Z has the density f, the upper tail S and the lower tail F = 1 − S of one of these distributions:
+
+    normal          f = φ(z)
+    logistic        S = 1 / (1 + e^z)
+    extreme value   S = exp(−e^z), the distribution of the logarithm of an exponential
+
 See Kalbfleisch and Prentice (2002), "The Statistical Analysis of Failure Time Data", chapter 3.
 """
 
@@ -36,21 +42,27 @@ from regformula.errors import ConvergenceError, DataError, count
 from regformula.numerics.likelihood import Derivatives, Equation, RowLikelihood, Start
 from regformula.records import record
 
-# The standard distributions of the error in a location-scale model.
-#
-# Each gives three terms of the likelihood, with their first and second derivatives in z: the log of
-# the density f, of the upper tail S, and of the lower tail F = 1 − S.
-#
-#     normal          f = φ(z)
-#     logistic        S = 1 / (1 + e^z)
-#     extreme value   S = exp(−e^z), the distribution of the logarithm of an exponential
-
 # A logarithm, and its first two derivatives.
 Terms: TypeAlias = tuple[Array, Array, Array]
 
 _LOG_ROOT_TWO_PI = float(np.log(2 * np.pi) / 2)
-# Beyond these z, the extreme value's F is e^z and 1 to the last digit.
-_FAR_BELOW, _FAR_ABOVE = -40.0, 6.5
+# Below this z, the extreme value's F is e^z to the last digit.
+_FAR_BELOW = -40.0
+# Above this z, its F is 1 to the last digit.
+_FAR_ABOVE = 6.5
+# The name of the parameter log σ, as in R.
+_LOG_SCALE = "Log(scale)"
+# On which side of its recorded value a row's true value is.
+LEFT, OBSERVED, RIGHT = -1.0, 0.0, 1.0
+# A scale below this share of the response's spread is rounding error.
+_ROUNDING = 1e-13
+# Censored residuals do not suit a linear model's checks.
+CAPABILITIES = (
+    Residuals({}),
+    Lacks(
+        Leverage, "A censored model has no leverages. For robust errors use HC0, HC1 or clusters."
+    ),
+)
 
 
 class ErrorDistribution(ABC):
@@ -158,24 +170,8 @@ class ExtremeValue(ErrorDistribution):
         return np.asarray(special.gammaln(1 + scale))
 
 
-# The likelihood of a censored location-scale model, which tobit and survreg share.
-
-LOG_SCALE = "Log(scale)"
-# On which side of its recorded value a row's true value is.
-LEFT, OBSERVED, RIGHT = -1.0, 0.0, 1.0
-# A scale below this share of the response's spread is rounding error.
-_ROUNDING = 1e-13
-# Censored residuals do not suit a linear model's checks.
-CAPABILITIES = (
-    Residuals({}),
-    Lacks(
-        Leverage, "A censored model has no leverages. For robust errors use HC0, HC1 or clusters."
-    ),
-)
-
-
 @dataclass(frozen=True)
-class Censored(RowLikelihood):
+class CensoredLikelihood(RowLikelihood):
     """The log-likelihood of a row, given μ and, unless the scale is fixed, log σ.
 
     Attributes
@@ -204,7 +200,7 @@ class Censored(RowLikelihood):
         return self.derivatives(y, eta).loglik
 
     def derivatives(self, y: Array, eta: Array) -> Derivatives:
-        """Return that with its derivatives."""
+        """Return the log-likelihood with its derivatives in μ and log σ, by the equations above."""
         (u, sides), distribution = y, self.distribution
         log_scale = eta[1] if self.fixed_scale is None else np.log(self.fixed_scale)
         precision = np.exp(-log_scale)
@@ -222,7 +218,7 @@ class Censored(RowLikelihood):
         return Derivatives(loglik, score, hessian)
 
 
-class Census(NamedTuple):
+class CensoringCounts(NamedTuple):
     """How many rows are censored on the left, observed, and censored on the right."""
 
     left: float
@@ -231,25 +227,25 @@ class Census(NamedTuple):
 
 
 def fit_censored(
-    likelihood: Censored, design: Design, maxiter: int | None
-) -> tuple[Maximum, Census]:
+    likelihood: CensoredLikelihood, design: Design, maxiter: int | None
+) -> tuple[Maximum, CensoringCounts]:
     """Maximise the likelihood, from least squares on the values as they were recorded."""
     if design.layout.has_intercept and not likelihood.takes_log:
         likelihood = replace(likelihood, centre=design.layout.centres[-1])
-    census, deviation = _survey(likelihood, design)
+    counts, deviation = _describe_response(likelihood, design)
     if likelihood.fixed_scale is None:
         maximum = _with_free_scale(likelihood, design, deviation, maxiter)
     else:
         maximum = maximize(likelihood, design, [Equation()], [{"": _recorded}], maxiter)
-    return replace(maximum, working=_around(maximum.working, likelihood.centre)), census
+    return replace(maximum, working=_uncentred(maximum.working, likelihood.centre)), counts
 
 
 def _with_free_scale(
-    likelihood: Censored, design: Design, deviation: float, maxiter: int | None
+    likelihood: CensoredLikelihood, design: Design, deviation: float, maxiter: int | None
 ) -> Maximum:
     """Maximise over σ too. The likelihood has no bound if the observed rows are fitted exactly."""
-    equations = [Equation(), Equation.constant(LOG_SCALE)]
-    start: Start = {"": _recorded, LOG_SCALE: float(np.log(deviation))}
+    equations = [Equation(), Equation.constant(_LOG_SCALE)]
+    start: Start = {"": _recorded, _LOG_SCALE: float(np.log(deviation))}
     exact = f"the terms fit the uncensored values of {design.schema.response} exactly"
     try:
         with np.errstate(invalid="ignore", over="ignore"):
@@ -261,17 +257,20 @@ def _with_free_scale(
     return maximum
 
 
-def scale_of(maximum: Maximum, likelihood: Censored) -> float:
+def scale_of(maximum: Maximum, likelihood: CensoredLikelihood) -> float:
     """Return σ."""
     return likelihood.fixed_scale or float(np.exp(maximum.working.params[-1]))
 
 
 def _recorded(y: Array) -> Array:
+    """Return u, to which the start is fitted by least squares."""
     return np.asarray(y[0])
 
 
-def _survey(likelihood: Censored, design: Design) -> tuple[Census, float]:
-    """Return the census and the spread of u, or raise if they allow no fit."""
+def _describe_response(
+    likelihood: CensoredLikelihood, design: Design
+) -> tuple[CensoringCounts, float]:
+    """Return the counts and the standard deviation of u, or raise if they allow no fit."""
     name = design.schema.response
 
     def sums(block: Block) -> tuple[Array, Array, list[float]]:
@@ -286,18 +285,20 @@ def _survey(likelihood: Censored, design: Design) -> tuple[Census, float]:
         u = u if rows.offset is None else u - rows.offset
         return counts, np.array([len(u), u.sum(), u @ u]), [u.min(), u.max()]
 
-    counts, (size, total, squares), ends = design.reduce(sums)
-    census = Census(*counts.astype(float).tolist())
-    if not census.observed and not (census.left and census.right and likelihood.fixed_scale):
+    by_side, (size, total, squares), ends = design.reduce(sums)
+    counts = CensoringCounts(*by_side.astype(float).tolist())
+    # With a known scale, rows censored on both sides determine μ as in a probit.
+    is_binary_model = counts.left and counts.right and likelihood.fixed_scale
+    if not counts.observed and not is_binary_model:
         raise DataError(f"Every value of {name} is censored, so there is nothing to estimate.")
     if min(ends) == max(ends) and likelihood.fixed_scale is None:
         raise DataError(f"{name} is the same in every fitted row, so its scale would be 0.")
     # The range keeps the start finite where rounding has lost the variance.
     variance = max(squares / size - (total / size) ** 2, (max(ends) - min(ends)) ** 2 / 2 / size)
-    return census, float(np.sqrt(variance))
+    return counts, float(np.sqrt(variance))
 
 
-def _around(working: Working, centre: float) -> Working:
+def _uncentred(working: Working, centre: float) -> Working:
     """Return the estimate with the centre added to μ again."""
     if not centre:
         return working

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Unpack
+from typing import Unpack
 
 import numpy as np
 
@@ -34,7 +34,7 @@ from regformula.models.censored.likelihood import (
     LEFT,
     OBSERVED,
     RIGHT,
-    Censored,
+    CensoredLikelihood,
     ErrorDistribution,
     ExtremeValue,
     Logistic,
@@ -46,22 +46,29 @@ from regformula.numerics.links import IDENTITY, Link, link_of
 from regformula.records import record
 from regformula.report.layout import SummaryLayout
 
-
-class _Family(NamedTuple):
-    distribution: ErrorDistribution
-    link: str
-
-
-_FAMILIES = {
-    "weibull": _Family(ExtremeValue(), "log"),
-    "exponential": _Family(ExtremeValue(), "log"),
-    "lognormal": _Family(Normal(), "log"),
-    "loglogistic": _Family(Logistic(), "log"),
-    "gaussian": _Family(Normal(), "identity"),
-    "logistic": _Family(Logistic(), "identity"),
-}
 # Without given times, a curve is drawn where these shares have had their event.
 _SHARES = np.linspace(0.005, 0.995, 100)
+_LAYOUT = SummaryLayout(
+    "model response date dist nobs events df_model df_resid aic bic llf llnull llr_pvalue scale",
+    left="response model dist date time converged cov",
+    right="nobs events df_model scale llf llnull llr_pvalue",
+    title="Parametric survival",
+    labels={
+        "events": Label("No. Events", "%d", compared="%d"),
+        "dist": Label("Distribution", "%s", in_glance=False),
+    },
+)
+
+
+# The distribution of Z, and the link from the time to u.
+_FAMILIES: dict[str, tuple[ErrorDistribution, str]] = {
+    "weibull": (ExtremeValue(), "log"),
+    "exponential": (ExtremeValue(), "log"),
+    "lognormal": (Normal(), "log"),
+    "loglogistic": (Logistic(), "log"),
+    "gaussian": (Normal(), "identity"),
+    "logistic": (Logistic(), "identity"),
+}
 
 
 @model_function
@@ -99,9 +106,8 @@ def survreg(
     is_positive = isinstance(scale, int | float) and 0 < scale < np.inf
     if scale is not None and (dist == "exponential" or not is_positive):
         raise Error("scale must be a positive number, and the exponential's is always 1.")
-    return make_model(
-        formula, data, SurvReg(dist, 1.0 if dist == "exponential" else scale), options
-    )
+    fixed_scale = 1.0 if dist == "exponential" else scale
+    return make_model(formula, data, SurvReg(dist, fixed_scale), options)
 
 
 @dataclass(frozen=True)
@@ -129,11 +135,11 @@ class SurvReg:
             raise FormulaError("survreg does not take start and stop times. Use rf.coxph.")
         distribution, link = _FAMILIES[self.dist]
         read = partial(_read, LEFT if design.schema.censoring == "left" else RIGHT)
-        likelihood = Censored(distribution, read, link == "log", self.fixed_scale)
-        maximum, census = fit_censored(likelihood, design, maxiter)
+        likelihood = CensoredLikelihood(distribution, read, link == "log", self.fixed_scale)
+        maximum, counts = fit_censored(likelihood, design, maxiter)
         times = Times(distribution, self.fixed_scale, link_of(link))
         # The exponential is nested in the Weibull, but one fixed scale is not in another.
-        kin = distribution, link, design.schema.censoring, self.fixed_scale or 1.0
+        nested_with = distribution, link, design.schema.censoring, self.fixed_scale or 1.0
         u = "log(time)" if likelihood.takes_log else "time"
         predicted = "the time scale exp(x·b)" if likelihood.takes_log else "the mean time"
         return maximum.estimate(
@@ -143,7 +149,7 @@ class SurvReg:
                 "scale": scale_of(maximum, likelihood),
                 "prsquared": None,
                 "dist": self.dist,
-                "events": census.observed,
+                "events": counts.observed,
             },
             predictors={
                 "median": MedianTime(times, times.link),
@@ -156,7 +162,7 @@ class SurvReg:
                 likelihood_of="densities",
                 left_sides=(f"{u} - scale * Z",),
             ),
-            comparable=Comparable(kin),
+            comparable=Comparable(nested_with),
         )
 
 
@@ -192,6 +198,7 @@ class Times(SurvivalCurves):
         with np.errstate(all="ignore"):
             u = times if self.link is IDENTITY else np.log(np.maximum(times, 0))
             z = (u - location) / scale
+            # ∂z/∂b = −x / σ, and ∂z/∂log σ = −z.
             gradients = np.tile(-row.dense().T / scale, (len(z), 1))
             if self.fixed_scale is None:
                 gradients = np.column_stack([gradients, -z])
@@ -232,15 +239,3 @@ class MeanTime(Predictor):
         if self.link is IDENTITY:
             return eta[:1]
         return np.asarray(eta[:1] + self.times.distribution.log_mean_exp(self.times.scale(eta)))
-
-
-_LAYOUT = SummaryLayout(
-    "model response date dist nobs events df_model df_resid aic bic llf llnull llr_pvalue scale",
-    left="response model dist date time converged cov",
-    right="nobs events df_model scale llf llnull llr_pvalue",
-    title="Parametric survival",
-    labels={
-        "events": Label("No. Events", "%d", compared="%d"),
-        "dist": Label("Distribution", "%s", in_glance=False),
-    },
-)

@@ -36,7 +36,7 @@ from regformula.models.censored.likelihood import (
     LEFT,
     OBSERVED,
     RIGHT,
-    Censored,
+    CensoredLikelihood,
     Normal,
     fit_censored,
     scale_of,
@@ -47,6 +47,17 @@ from regformula.report.layout import SummaryLayout
 # So many standard deviations out, the normal density is 0 in floating point.
 _FAR = 40.0
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_LAYOUT = SummaryLayout(
+    "model response date nobs left_censored uncensored right_censored df_model df_resid aic bic "
+    "llf llr_pvalue scale",
+    left="response model date time left_censored right_censored cov",
+    right="nobs df_resid df_model scale llf llnull llr_pvalue",
+    labels={
+        "left_censored": Label("Left-censored", "%d"),
+        "uncensored": Label("Uncensored", "%d"),
+        "right_censored": Label("Right-censored", "%d"),
+    },
+)
 
 
 @model_function
@@ -111,12 +122,12 @@ class Tobit:
 
     def fit(self, design: Design, maxiter: int | None = None) -> Estimate:
         """Estimate the coefficients and the logarithm of σ."""
-        likelihood = Censored(Normal(), self.read)
-        maximum, census = fit_censored(likelihood, design, maxiter)
+        likelihood = CensoredLikelihood(Normal(), self.read)
+        maximum, counts = fit_censored(likelihood, design, maxiter)
         limits = [f"at or below {self.left:g}"] if self.left > -np.inf else []
         limits += [f"at or above {self.right:g}"] if self.right < np.inf else []
         warnings = []
-        if limits and not (census.left or census.right):
+        if limits and not (counts.left or counts.right):
             warnings.append(
                 f"No value of {design.schema.response} is {' or '.join(limits)}, so nothing is "
                 "censored and the coefficients are those of rf.ols. Check left= and right=."
@@ -126,9 +137,9 @@ class Tobit:
             statistics={
                 "scale": scale_of(maximum, likelihood),
                 "prsquared": None,
-                "left_censored": census.left,
-                "uncensored": census.observed,
-                "right_censored": census.right,
+                "left_censored": counts.left,
+                "uncensored": counts.observed,
+                "right_censored": counts.right,
             },
             notes=[f"Values {' or '.join(limits)} are censored."] if limits else [],
             warnings=warnings,
@@ -169,9 +180,10 @@ class ObservedMean(Predictor):
     def index_curvature(self, eta: Array, direction: Array) -> Array:
         """Return the second derivatives, times a direction."""
         scale, limits, densities = self._standardised(eta)
-        plain, first, second = (np.subtract(*(densities * limits**k)) for k in range(3))
-        by_mean = plain / scale * direction[0] + first * direction[1]
-        by_scale = first * direction[0] + scale * (plain + second) * direction[1]
+        # d0 = φ(l) − φ(u), d1 = l φ(l) − u φ(u) and d2 = l² φ(l) − u² φ(u).
+        d0, d1, d2 = (np.subtract(*(densities * limits**k)) for k in range(3))
+        by_mean = d0 / scale * direction[0] + d1 * direction[1]
+        by_scale = d1 * direction[0] + scale * (d0 + d2) * direction[1]
         return np.array([[by_mean, by_scale]])
 
     def _standardised(self, eta: Array) -> tuple[Array, Array, Array]:
@@ -195,18 +207,5 @@ class ObservedError(PredictionLoss):
     which = "observed"
 
     def of(self, y: Array, predictions: Array) -> Array:
-        """Return it for each row."""
+        """Return the squared error of each row, with its response moved within the limits."""
         return np.asarray((np.clip(y, self.left, self.right) - predictions[:, 0]) ** 2)
-
-
-_LAYOUT = SummaryLayout(
-    "model response date nobs left_censored uncensored right_censored df_model df_resid aic bic "
-    "llf llr_pvalue scale",
-    left="response model date time left_censored right_censored cov",
-    right="nobs df_resid df_model scale llf llnull llr_pvalue",
-    labels={
-        "left_censored": Label("Left-censored", "%d"),
-        "uncensored": Label("Uncensored", "%d"),
-        "right_censored": Label("Right-censored", "%d"),
-    },
-)

@@ -7,7 +7,7 @@ model"):
 
     var H = r² Σ var h + g' V g,    g = ∂H/∂b.
 
-The interval is symmetric in H, as by default in R's ``survfit``.
+The interval is symmetric in log H. With ``skew=False`` it is so in H, as in R's ``survfit``.
 
 The gradient g needs the sum of the columns over each risk set, and two neighbouring sums differ by
 one patient's row. So a saved fit keeps H alone, rounded, and its curves have no standard errors.
@@ -27,9 +27,9 @@ from regformula.design.block import Block
 from regformula.design.rows import NoRows
 from regformula.errors import DataError, listing
 from regformula.inference.survival import Curve, SurvivalCurves
+from regformula.models.cox.diagnostics import fitted_risks
 from regformula.models.cox.partial_likelihood import Risks
 from regformula.models.cox.sample import CoxSample
-from regformula.models.cox.search import limit_of
 from regformula.numerics.factorization import NullSpace
 from regformula.records import FEWEST_ROWS, record
 
@@ -59,14 +59,14 @@ class _StepCurves(SurvivalCurves):
     def _grid(self, fit: Fit, row: Block, times: Array | None) -> _Grid:
         """Return a curve's times: by default the event times of its stratum, and its end."""
         stratum = self._stratum(fit, row)
-        own = np.flatnonzero(self.strata == stratum)
-        own = own[np.argsort(self.times[own], kind="stable")]
+        events, end = np.flatnonzero(self.strata == stratum), self.ends[stratum]
+        events = events[np.argsort(self.times[events], kind="stable")]
         if times is None:
-            times = self.times[own]
-            is_open = not len(times) or times[-1] < self.ends[stratum]
-            times = np.append(times, self.ends[stratum]) if is_open else times
-        reached = np.searchsorted(self.times[own], times, side="right")
-        return _Grid(times, own, reached, times > self.ends[stratum])
+            times = self.times[events]
+            if not len(times) or times[-1] < end:
+                times = np.append(times, end)
+        reached = np.searchsorted(self.times[events], times, side="right")
+        return _Grid(times, events, reached, is_late=times > end)
 
     def _stratum(self, fit: Fit, row: Block) -> int:
         stratum = int(row.rows.groups["strata"][0]) if "strata" in row.rows.groups else 0
@@ -144,16 +144,12 @@ class Baseline(_StepCurves):
     def of(cls, sample: CoxSample, risks: Risks) -> Baseline:
         """Return the baseline of a fit."""
         sets, follow_up = sample.sets, sample.follow_up
-        witnesses = np.empty(sets.size, dtype=np.intp)
-        witnesses[sets.event_times] = sets.events
-        if (codes := sample.rows.groups.get("strata")) is None:
-            strata, ends = (
-                np.zeros(sets.size, dtype=np.int8),
-                np.array([sample.rows.response.max()]),
-            )
-        else:
-            strata, ends = codes[witnesses], np.full(int(codes.max()) + 1, -np.inf)
-            np.maximum.at(ends, codes, sample.rows.response)
+        # One of the rows whose event is at each time, which tells that time's stratum and cohort.
+        event_rows = np.empty(sets.size, dtype=np.intp)
+        event_rows[sets.event_times] = sets.events
+        codes = sample.rows.groups.get("strata", np.zeros(sample.rows.size, dtype=np.int8))
+        ends = np.full(int(codes.max()) + 1, -np.inf)
+        np.maximum.at(ends, codes, sample.rows.response)
         hazard, variance, slope = risks.relative_hazard()
         if (sampling := sample.rows.sampling_weights) is not None:
             # An event that stands for w others adds w² to the variance, where w repeats add w.
@@ -162,8 +158,8 @@ class Baseline(_StepCurves):
             variance = variance * squares / np.bincount(sets.event_times, weights)
         return cls(
             times=follow_up.clock[sets.ticks],
-            strata=strata,
-            cohorts=sets.cohorts[witnesses],
+            strata=codes[event_rows],
+            cohorts=sets.cohorts[event_rows],
             log_totals=risks.log_totals,
             hazard=hazard,
             variance=variance,
@@ -179,26 +175,32 @@ class Baseline(_StepCurves):
     ) -> Curve:
         """Return a row's curve, with its standard errors and intervals."""
         main, grid = fit.working.main, self._grid(fit, row, times)
-        own, cohorts, skew = grid.events, self.cohorts[grid.events], skew and self.has_log_log
-        gaps = row.dense()[:, 0] - self.means @ main.basis.combinations.T
-        eta = gaps @ fit.working.coef + _offset(row) - self.offsets
+        events, cohorts = grid.events, self.cohorts[grid.events]
+        is_log_log = skew and self.has_log_log
+        # The row's columns and linear predictor, less those of each cohort's mean row.
+        centred = row.dense()[:, 0] - self.means @ main.basis.combinations.T
+        eta = centred @ fit.working.coef + _offset(row) - self.offsets
         eta = _at_limits(main, row, eta, *self._along_free_directions(main))
         with np.errstate(invalid="ignore", over="ignore"):
-            risk = np.exp(eta[cohorts] - self.log_totals[own])
-            hazard = grid.cumulative(risk * self.hazard[own])
-            hazard[grid.is_late] = np.nan
-            slopes = self.hazard[own, None] * gaps[cohorts] - self.slope[own]
-            estimates = fit.infer(hazard, grid.cumulative(risk[:, None] * slopes))
-            variance = grid.cumulative(risk**2 * self.variance[own])
-            if skew and fit.covariance.clusters:
-                variance *= fit.once(_design_effect)
-            error = np.sqrt(variance + estimates.errors**2)
-            ends = replace(estimates, errors=error, are_positive=skew).intervals(alpha)
-            survival, (high, low) = np.exp(-hazard), np.exp(-np.maximum(ends.T, 0))
-            if skew:
+            risk = np.exp(eta[cohorts] - self.log_totals[events])
+            cumulative_hazard = grid.cumulative(risk * self.hazard[events])
+            cumulative_hazard[grid.is_late] = np.nan
+
+            step_gradients = self.hazard[events, None] * centred[cohorts] - self.slope[events]
+            gradients = grid.cumulative(risk[:, None] * step_gradients)
+            given_baseline = fit.infer(cumulative_hazard, gradients)
+            baseline_variance = grid.cumulative(risk**2 * self.variance[events])
+            if is_log_log and fit.covariance.clusters:
+                baseline_variance *= fit.once(_design_effect)
+            std_errors = np.sqrt(baseline_variance + given_baseline.errors**2)
+
+            estimates = replace(given_baseline, errors=std_errors, are_positive=is_log_log)
+            survival = np.exp(-cumulative_hazard)
+            high, low = np.exp(-np.maximum(estimates.intervals(alpha).T, 0))
+            if is_log_log:
                 # Before the first event the variance is 0 only for want of data.
-                low[(hazard == 0) & (grid.times > 0)] = np.nan
-            return Curve(grid.times, survival, survival * error, low, high)
+                low[(cumulative_hazard == 0) & (grid.times > 0)] = np.nan
+            return Curve(grid.times, survival, survival * std_errors, low, high)
 
     def _along_free_directions(self, main: LinearPredictor) -> list[Array]:
         """Return each cohort's mean along the aliased directions, and the separating ones."""
@@ -206,7 +208,7 @@ class Baseline(_StepCurves):
         return [self.means @ null.vectors if null else self.means[:, :0] for null in spaces]
 
     def without_rows(self, fit: Fit) -> RoundedBaseline:
-        """Return the curve alone."""
+        """Return log H alone, rounded, which gives no row away."""
         main = fit.working.main
         centres = self.means @ main.basis.combinations.T @ fit.working.coef + self.offsets
         log_hazards = np.log(self.hazard) - self.log_totals - centres[self.cohorts]
@@ -234,8 +236,7 @@ class Baseline(_StepCurves):
         """Return the number of rows in each cohort. An old file knows only a lower bound."""
         if isinstance(fit.design.table, NoRows):
             return np.bincount(self.cohorts, minlength=len(self.means))
-        sample = CoxSample.of(fit.design, fit.statistic("ties"))
-        sets = (limit_of(sample) if fit.working.main.separation else sample).sets
+        sets = fit.once(fitted_risks).limit.sets
         return np.bincount(sets.cohorts[sets.is_at_risk], minlength=len(self.means))
 
 
@@ -291,9 +292,8 @@ def _design_effect(fit: Fit) -> float:
 
     It is that of the sum of the martingale residuals, which stands for all times.
     """
-    sample = CoxSample.of(fit.design, fit.statistic("ties"))
-    sample = limit_of(sample) if fit.working.main.separation else sample
-    rows, expected = sample.rows, sample.likelihood.at(fit.working.coef).expected
+    _, sample, risks = fit.once(fitted_risks)
+    rows, expected = sample.rows, risks.expected
     resid = sample.likelihood.weights * (sample.follow_up.event - expected)
     by_row = resid @ (resid if rows.frequencies is None else resid / rows.frequencies)
     by_cluster = max(np.sum(np.bincount(codes, resid) ** 2) for codes in rows.clusters)

@@ -1,8 +1,17 @@
-"""What a Cox fit computes from its rows on demand: residuals, scores and tests."""
+"""What a Cox fit computes from its rows on demand: tests, concordance, residuals and scores.
+
+Harrell's concordance is the share of comparable pairs in which the row with the earlier event has
+the higher risk, with equal risks counting a half. An event is comparable with each row that is
+still at risk then, except other events at that time.
+
+The test of proportional hazards is the score test for adding x·g(t) to the model, where g is a
+function of time (Grambsch and Therneau 1994, "Proportional hazards tests and diagnostics based on
+weighted residuals"). It is ``cox.zph`` of version 3 of R's survival package. With clusters or
+sampling weights, the variance of that score is estimated from the rows' score residuals instead.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -29,55 +38,107 @@ from regformula.models.cox.sample import CoxSample
 from regformula.models.cox.search import limit_of
 from regformula.numerics.newton import Objective
 
-# How well a Cox model orders the times, and whether its hazards are proportional.
-#
-# Harrell's concordance is the share of comparable pairs in which the row with the earlier event has
-# the higher risk, with equal risks counting a half. An event is comparable with each row that is
-# still at risk then, except other events at that time.
-#
-# The test of proportional hazards is the score test for adding x·g(t) to the model, where g is a
-# function of time (Grambsch and Therneau 1994, "Proportional hazards tests and diagnostics based on
-# weighted residuals"). It is ``cox.zph`` of version 3 of R's survival package. With clusters or
-# sampling weights, the variance of that score is estimated from the rows' score residuals instead.
-
 # Equal rows may get linear predictors that differ by this share, from the order of a sum.
 _SAME_RISK = 1e-12
 # A direction with less than this share of the information of x·g(t) left has none.
 _NO_INFORMATION = 1e-10
 
 
-def comparable_pairs(sets: RiskSets, weights: Array) -> float:
+class FittedRisks(NamedTuple):
+    """The rows of a fit, at its estimates.
+
+    Attributes
+    ----------
+    sample : CoxSample
+        The rows as they were given.
+    limit : CoxSample
+        The same, unless the likelihood is monotone. It then has the further strata of the limit.
+    risks : Risks
+        The sums over the risk sets of ``limit``.
+    """
+
+    sample: CoxSample
+    limit: CoxSample
+    risks: Risks
+
+
+def fitted_risks(fit: Fit) -> FittedRisks:
+    """Sort the rows into risk sets again, since an estimate keeps none. Use with ``fit.once``."""
+    sample = CoxSample.of(fit.design, fit.statistic("ties"))
+    limit = limit_of(sample) if fit.working.main.separation else sample
+    return FittedRisks(sample, limit, limit.likelihood.at(fit.working.coef))
+
+
+def _null_risks(fit: Fit) -> Risks:
+    likelihood = fit.once(fitted_risks).sample.likelihood
+    return likelihood.at(np.zeros(likelihood.x.shape[1]))
+
+
+def llnull(fit: Fit) -> float:
+    """Return the log partial likelihood with all coefficients at 0."""
+    return fit.once(_null_risks).loglike
+
+
+def score_pvalue(fit: Fit) -> float | None:
+    """Return the p-value of the score test that all coefficients are 0: the log-rank test."""
+    if fit.schema.inputs.sampling_weights:
+        return None
+    null = fit.once(_null_risks)
+    if not len(null.score):
+        return np.nan
+    if fit.covariance.is_robust:
+        sample = fit.once(fitted_risks).sample
+        contributions = sample.likelihood.weights[:, None] * null.score_residuals()
+        return score_test(fit, sample.rows, contributions)[2]
+    statistic = null.score @ np.linalg.solve(null.information(), null.score)
+    return float(special.chdtrc(len(null.score), statistic))
+
+
+def concordance(fit: Fit) -> float:
+    """Return Harrell's C."""
+    sample, limit, risks = fit.once(fitted_risks)
+    weights = sample.likelihood.weights
+    pairs = _comparable_pairs(sample.sets, weights)
+    # The pairs that the limit has put in different strata are all in the right order.
+    separated = 0 if limit is sample else pairs - _comparable_pairs(limit.sets, weights)
+    concordant = _concordant_pairs(limit.sets, weights, risks.eta) + separated
+    return concordant / pairs if pairs else np.nan
+
+
+def _comparable_pairs(sets: RiskSets, weights: Array) -> float:
     """Return the number of comparable pairs. Each counts with the product of its weights."""
     events, low, high = _earlier_events(sets)
     running = np.append(0, np.cumsum(weights[events]))
     return float(weights @ (running[high] - running[low]))
 
 
-def concordant_pairs(sets: RiskSets, weights: Array, eta: Array) -> float:
+def _concordant_pairs(sets: RiskSets, weights: Array, eta: Array) -> float:
     """Return how many of the comparable pairs a linear predictor puts in the right order."""
     # Rounding error is on the scale of the largest value, so all are moved to that scale.
     ranks = rank(eta + 2 * np.abs(eta).max(), _SAME_RISK)[1]
     events, low, high = _earlier_events(sets)
-    higher, equal = _compare(ranks[events], weights[events], low, high, ranks)
+    higher, equal = _weight_above(ranks[events], weights[events], low, high, ranks)
     return float(weights @ (higher + equal / 2))
 
 
 def _earlier_events(sets: RiskSets) -> tuple[Array, Array, Array]:
-    """Return the events in order, and for each row the run of them that it outlasts."""
+    """Return the events in order, and for each row the slice low:high of them that it outlasts."""
     events = sets.events[np.argsort(sets.event_times)]
     before = np.append(0, np.cumsum(np.bincount(sets.event_times)))
     last = sets.last.copy()
+    # An event does not outlast the others at its own time.
     last[events] -= 1
     return events, before[sets.first], before[last]
 
 
-def _compare(
+def _weight_above(
     ranks: Array, weights: Array, low: Array, high: Array, queries: Array
 ) -> tuple[Array, Array]:
     """Return the weight of ``ranks[low:high]`` above each query, and the weight equal to it.
 
-    The ranks are sorted one bit at a time, from the highest. Each query follows the run of those
-    that share its bits so far, and counts those that part from it upwards.
+    This is a wavelet matrix, which answers n queries in n log n steps. The ranks are sorted one bit
+    at a time, from the highest. Each query's slice holds the ranks that share its bits so far.
+    Where its next bit is 0, those whose bit is 1 are above it.
     """
     higher = np.zeros(len(queries))
     for bit in reversed(range(int(queries.max()).bit_length())):
@@ -95,36 +156,74 @@ def _compare(
     return higher, running[high] - running[low]
 
 
-def proportional_hazards(
-    fit: Fit, sample: CoxSample, risks: Risks, terms: Mapping[str, Array], transform: str
-) -> pd.DataFrame:
-    """Return the test for each term, given as columns of weights on the working columns."""
-    sets, weights = sample.sets, sample.likelihood.weights
-    g = _transformed(sample, transform)[sets.ticks]
-    # Neither the origin nor the unit of g matters, since x itself is in the model.
-    g = (g - g[sets.event_times].mean()) / (np.ptp(g) or np.inf)
-    score = (weights[sets.events] * g[sets.event_times]) @ risks.schoenfeld_residuals()
-    cross, square = risks.information(g), risks.information(g**2)
-    explained = np.linalg.solve(risks.information(), cross)
-    variance = square - cross @ explained
-    contributions = None
-    if not is_simple_sample(fit):
-        residuals = risks.score_residuals(g) - risks.score_residuals() @ explained
-        contributions = weights[:, None] * residuals
-    tests: list[tuple[float, float]] = []
-    for columns in terms.values():
-        # At one length, or a column in large units would make the others look like nothing.
-        lengths = np.sqrt((columns * (square @ columns)).sum(axis=0))
-        scaled = columns / np.where(lengths > 0, lengths, 1)
-        directions = scaled @ _whitening(scaled.T @ square @ scaled, 0)
-        directions = directions @ _whitening(directions.T @ variance @ directions, 1)
-        if contributions is not None:
-            tests.append(score_test(fit, sample.rows, contributions @ directions)[:2])
-            continue
-        effects = score @ directions
-        tests.append((effects @ effects if len(effects) else np.nan, len(effects)))
-    table = pd.DataFrame(tests, pd.Index(terms, name="term"), ["statistic", "df"])
-    return table.assign(p_value=special.chdtrc(table["df"], table["statistic"]))
+class HazardChecks(ProportionalHazards, Diagnostics):
+    """The test of proportional hazards, which is also the model's table of diagnostics."""
+
+    def test(self, fit: Fit, transform: str) -> pd.DataFrame:
+        """Return the score test of x·g(t) for each term, and last for all together."""
+        _, sample, risks = fit.once(fitted_risks)
+        sets, weights = sample.sets, sample.likelihood.weights
+        g = _function_of_time(sample, transform)[sets.ticks]
+        # Neither the origin nor the unit of g matters, since x itself is in the model.
+        g = (g - g[sets.event_times].mean()) / (np.ptp(g) or np.inf)
+        score = (weights[sets.events] * g[sets.event_times]) @ risks.schoenfeld_residuals()
+
+        # The score's variance is the information of x·g(t), less the part that x explains.
+        with_x, information = risks.information(g), risks.information(g**2)
+        regression_on_x = np.linalg.solve(risks.information(), with_x)
+        variance = information - with_x @ regression_on_x
+        row_scores = None
+        if not is_simple_sample(fit):
+            residuals = risks.score_residuals(g) - risks.score_residuals() @ regression_on_x
+            row_scores = weights[:, None] * residuals
+
+        terms = _columns_by_term(sample)
+        tests: list[tuple[float, float]] = []
+        for columns in terms.values():
+            directions = _uncorrelated_directions(columns, information, variance)
+            if row_scores is None:
+                z = score @ directions
+                tests.append((z @ z if len(z) else np.nan, len(z)))
+            else:
+                tests.append(score_test(fit, sample.rows, row_scores @ directions)[:2])
+        table = pd.DataFrame(tests, pd.Index(terms, name="term"), ["statistic", "df"])
+        return table.assign(p_value=special.chdtrc(table["df"], table["statistic"]))
+
+    def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
+        """Return `test` as rows of the table of diagnostics."""
+        meaning = "A small p-value means that the hazard ratio changes over time."
+        return {
+            f"Proportional hazards: {term}": RobustTest(statistic, df, p_value, meaning)
+            for term, statistic, df, p_value in self.test(fit, "km").itertuples()
+        }
+
+
+def ph_pvalue(fit: Fit) -> float | None:
+    """Return the p-value of the test of proportional hazards for all terms together."""
+    if fit.schema.inputs.sampling_weights:
+        return None
+    return float(HazardChecks().test(fit, "km")["p_value"].iloc[-1])
+
+
+def _columns_by_term(sample: CoxSample) -> dict[str, Array]:
+    """Return each term's raw columns as combinations of the working ones, and last all columns."""
+    kept, raw_columns = sample.basis.kept, _raw_columns(sample.basis)
+    terms = {
+        label: raw_columns[:, np.isin(kept, span)]
+        for label, span in sample.design.layout.spans.items()
+        if label != "Intercept"
+    }
+    return terms | {"GLOBAL": np.eye(len(kept))}
+
+
+def _uncorrelated_directions(columns: Array, information: Array, variance: Array) -> Array:
+    """Return combinations of a term's columns whose scores are uncorrelated, with variance 1."""
+    # At one length, or a column in large units would make the others look like nothing.
+    lengths = np.sqrt((columns * (information @ columns)).sum(axis=0))
+    scaled = columns / np.where(lengths > 0, lengths, 1)
+    # Once the information is I, each variance is the share that x has not explained.
+    directions = scaled @ _whitening(scaled.T @ information @ scaled, unit=0)
+    return np.asarray(directions @ _whitening(directions.T @ variance @ directions, unit=1))
 
 
 def _whitening(matrix: Array, unit: float) -> Array:
@@ -134,7 +233,7 @@ def _whitening(matrix: Array, unit: float) -> Array:
     return np.asarray(vectors[:, kept] / np.sqrt(values[kept]))
 
 
-def _transformed(sample: CoxSample, transform: str) -> Array:
+def _function_of_time(sample: CoxSample, transform: str) -> Array:
     """Return g at each time on the clock. As in R, it ignores the strata and ``weights``."""
     choose("transform", transform, ["km", "rank", "identity", "log"])
     follow_up, frequencies = sample.follow_up, sample.rows.frequencies
@@ -156,90 +255,6 @@ def _transformed(sample: CoxSample, transform: str) -> Array:
     return np.asarray(1 - np.append(1, kaplan_meier[:-1]))
 
 
-# What a Cox fit computes from its rows on demand: residuals, scores and tests.
-
-
-class _Fitted(NamedTuple):
-    """The sample as it was given, the same or its limit, and the fitted risks in that."""
-
-    sample: CoxSample
-    limit: CoxSample
-    risks: Risks
-
-
-def _fitted(fit: Fit) -> _Fitted:
-    sample = CoxSample.of(fit.design, fit.statistic("ties"))
-    limit = limit_of(sample) if fit.working.main.separation else sample
-    return _Fitted(sample, limit, limit.likelihood.at(fit.working.coef))
-
-
-def _null(fit: Fit) -> Risks:
-    likelihood = fit.once(_fitted).sample.likelihood
-    return likelihood.at(np.zeros(likelihood.x.shape[1]))
-
-
-def llnull(fit: Fit) -> float:
-    """Return the log partial likelihood with all coefficients at 0."""
-    return fit.once(_null).loglike
-
-
-def score_pvalue(fit: Fit) -> float | None:
-    """Return the p-value of the score test that all coefficients are 0: the log-rank test."""
-    if fit.schema.inputs.sampling_weights:
-        return None
-    null = fit.once(_null)
-    if not len(null.score):
-        return np.nan
-    if fit.covariance.is_robust:
-        sample = fit.once(_fitted).sample
-        contributions = sample.likelihood.weights[:, None] * null.score_residuals()
-        return score_test(fit, sample.rows, contributions)[2]
-    statistic = null.score @ np.linalg.solve(null.information(), null.score)
-    return float(special.chdtrc(len(null.score), statistic))
-
-
-def concordance(fit: Fit) -> float:
-    """Return Harrell's C."""
-    sample, limit, risks = fit.once(_fitted)
-    weights = sample.likelihood.weights
-    pairs = comparable_pairs(sample.sets, weights)
-    # The pairs that the limit has put in different strata are all in the right order.
-    parted = 0 if limit is sample else pairs - comparable_pairs(limit.sets, weights)
-    right = concordant_pairs(limit.sets, weights, risks.eta) + parted
-    return right / pairs if pairs else np.nan
-
-
-class HazardChecks(ProportionalHazards, Diagnostics):
-    """The test of proportional hazards, which is also the model's table of diagnostics."""
-
-    def test(self, fit: Fit, transform: str) -> pd.DataFrame:
-        """Return the test for each term, and last for all together."""
-        _, limit, risks = fit.once(_fitted)
-        kept, raw_columns = limit.basis.kept, _raw_columns(limit.basis)
-        terms = {
-            label: raw_columns[:, np.isin(kept, span)]
-            for label, span in limit.design.layout.spans.items()
-            if label != "Intercept"
-        }
-        terms["GLOBAL"] = np.eye(len(kept))
-        return proportional_hazards(fit, limit, risks, terms, transform)
-
-    def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
-        """Return the same as checks."""
-        meaning = "A small p-value means that the hazard ratio changes over time."
-        return {
-            f"Proportional hazards: {term}": RobustTest(statistic, df, p_value, meaning)
-            for term, statistic, df, p_value in self.test(fit, "km").itertuples()
-        }
-
-
-def ph_pvalue(fit: Fit) -> float | None:
-    """Return the p-value of the test of proportional hazards for all terms together."""
-    if fit.schema.inputs.sampling_weights:
-        return None
-    return float(HazardChecks().test(fit, "km")["p_value"].iloc[-1])
-
-
 def hazard_ratio_table(fit: Fit) -> pd.DataFrame:
     """Return the hazard ratios with their 95% intervals, for the summary."""
     table = hazard_ratios(fit, 0.05)[["estimate", "conf_low", "conf_high"]]
@@ -248,7 +263,7 @@ def hazard_ratio_table(fit: Fit) -> pd.DataFrame:
 
 def schoenfeld_residuals(fit: Fit) -> pd.DataFrame:
     """Return each event's columns less their mean in its risk set, in the order of the rows."""
-    _, limit, risks = fit.once(_fitted)
+    _, limit, risks = fit.once(fitted_risks)
     names = [limit.design.layout.names[column] for column in limit.basis.kept]
     resid = risks.schoenfeld_residuals() @ _raw_columns(limit.basis)
     return pd.DataFrame(resid, fit.design.index[limit.sets.events], names).reindex(
@@ -262,12 +277,12 @@ def _raw_columns(basis: Basis) -> Array:
 
 
 def _martingale(fit: Fit) -> Array:
-    _, limit, risks = fit.once(_fitted)
+    _, limit, risks = fit.once(fitted_risks)
     return np.asarray(limit.follow_up.event - risks.expected)
 
 
 def _deviance(fit: Fit) -> Array:
-    _, limit, risks = fit.once(_fitted)
+    _, limit, risks = fit.once(fitted_risks)
     resid = _martingale(fit)
     deviance = -2 * (resid + special.xlogy(limit.follow_up.event, risks.expected))
     return np.asarray(np.sign(resid) * np.sqrt(np.maximum(deviance, 0)))
@@ -277,11 +292,15 @@ RESIDUALS = Residuals({"response": _martingale, "martingale": _martingale, "devi
 
 
 class ScoreResiduals(Scores, Regressors):
-    """Lin and Wei's (1989) scores. Each entry is a weight on a constant, not on a column."""
+    """Lin and Wei's (1989) score residuals, for sandwich covariances.
+
+    A sandwich expects each score to be a weight times the row's columns, and these are not. So each
+    coefficient gets a linear predictor whose one column is 1, with the score itself as the weight.
+    """
 
     def columns(self, fit: Fit) -> tuple[Design, list[Basis]]:
         """Return rows that carry their scores."""
-        _, limit, risks = fit.once(_fitted)
+        _, limit, risks = fit.once(fitted_risks)
         scores = risks.score_residuals().T * limit.likelihood.weights
         rows = replace(limit.rows, columns={str(j): line for j, line in enumerate(scores)})
         # With no coefficients, the model's own empty columns stand in.
@@ -290,7 +309,7 @@ class ScoreResiduals(Scores, Regressors):
 
     def regressors(self, fit: Fit) -> tuple[Design, list[Basis]]:
         """Return the columns about their means among the rows that are compared."""
-        limit = fit.once(_fitted).limit
+        limit = fit.once(fitted_risks).limit
         columns = {str(j): column for j, column in enumerate(limit.likelihood.x.T)}
         design = Design.of_arrays(columns, limit.rows, intercept=False)
         return design, [design.basis]
@@ -305,4 +324,4 @@ class PartialProfile(Profile):
 
     def objective(self, fit: Fit) -> Objective:
         """Return −2 log L as a function of the working coefficients."""
-        return fit.once(_fitted).limit.likelihood
+        return fit.once(fitted_risks).limit.likelihood

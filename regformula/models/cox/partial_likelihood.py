@@ -53,9 +53,9 @@ class Turns:
         For each event time, w̄ and the weight of all its events.
     tied : ndarray
         The event times that have further turns.
-    rows, places : ndarray
+    rows, row_places : ndarray
         The rows whose events are at those times, and where in ``tied`` the time of each is.
-    of, gone : ndarray
+    time_places, fractions : ndarray
         For each further turn, where in ``tied`` its time is, and f.
     starts : ndarray
         Where each tied time's further turns begin.
@@ -65,9 +65,9 @@ class Turns:
     total_weight: Array
     tied: Array
     rows: Array
-    places: Array
-    of: Array
-    gone: Array
+    row_places: Array
+    time_places: Array
+    fractions: Array
     starts: Array
 
     @classmethod
@@ -78,15 +78,20 @@ class Turns:
         if ties == "efron":
             repeats = None if frequencies is None else frequencies[events]
             counts = _whole(np.bincount(when, repeats))
+        total_weight = np.bincount(when, weights[events])
+        weight = total_weight / counts
+
         is_tied = counts > 1
-        tied, among = np.flatnonzero(is_tied), np.flatnonzero(is_tied[when])
+        tied, tied_events = np.flatnonzero(is_tied), np.flatnonzero(is_tied[when])
+        rows, row_places = events[tied_events], (np.cumsum(is_tied) - 1)[when[tied_events]]
+
+        # A time with d events has the further turns l = 1, ..., d − 1, at which f = l / d.
         further = counts[tied] - 1
-        of = np.repeat(np.arange(len(tied)), further)
+        time_places = np.repeat(np.arange(len(tied)), further)
         starts = np.cumsum(further) - further
-        gone = (np.arange(1, len(of) + 1) - starts[of]) / counts[tied][of]
-        places = (np.cumsum(is_tied) - 1)[when[among]]
-        total = np.bincount(when, weights[events])
-        return cls(total / counts, total, tied, events[among], places, of, gone, starts)
+        turn_numbers = np.arange(1, len(time_places) + 1) - starts[time_places]
+        fractions = turn_numbers / counts[tied][time_places]
+        return cls(weight, total_weight, tied, rows, row_places, time_places, fractions, starts)
 
     def total(self, values: Array) -> Array:
         """Return, for each tied time, the sum of a value over its further turns."""
@@ -148,7 +153,7 @@ class CoxPoint(Point):
         return cls(coef, -2 * risks.loglike, risks.score, information, root, risks)
 
 
-def _closed_up(eta: Array) -> Array:
+def _with_narrow_gaps(eta: Array) -> Array:
     """Return linear predictors with their wide gaps narrowed, and centred on 0.
 
     An outlier, such as 99999 for a missing value, has a risk that is no floating-point number.
@@ -156,16 +161,16 @@ def _closed_up(eta: Array) -> Array:
     """
     order = np.argsort(eta)
     places = np.append(0, np.minimum(np.diff(eta[order]), _WIDE_GAP).cumsum())
-    closed = np.empty_like(eta)
-    closed[order] = places - places[-1] / 2
-    return closed
+    narrowed = np.empty_like(eta)
+    narrowed[order] = places - places[-1] / 2
+    return narrowed
 
 
 class Risks:
     """The sums over the risk sets at one linear predictor, and all that follows from them.
 
     Sums are kept as shares of S0, which neither overflow nor underflow when they are squared.
-    Where the linear predictor is extreme, ``risk`` and the hazards are those of a `_closed_up` one.
+    Where the linear predictor is extreme, ``risk`` and the hazards come from `_with_narrow_gaps`.
     Their products are the same, and `log_totals` is always that of the true risks.
     """
 
@@ -176,19 +181,19 @@ class Risks:
         self._weights = likelihood.weights
         self._tied_sums: dict[tuple[int, int], Array] = {}
         self.farthest = float(max(eta.max(), -eta.min()))
-        self._log_risk = _closed_up(eta) if self.farthest > _SAFE_ETA else eta
+        self._log_risk = _with_narrow_gaps(eta) if self.farthest > _SAFE_ETA else eta
         self.risk = np.exp(self._log_risk)
-        self._mass = self._weights * self.risk
-        self._total = sets.over_rows(self._mass)
-        # D0 / S0 at each tied time, and S0 / s at each further turn.
-        self._tied_shares = self._mass[turns.rows] / self._total[turns.tied][turns.places]
-        share = np.bincount(turns.places, self._tied_shares, len(turns.tied))
-        self._growth = 1 / (1 - turns.gone * share[turns.of])
+        self._weighted_risk = self._weights * self.risk
+        self._s0 = sets.over_rows(self._weighted_risk)
+        # Each tied row's share of S0. Their sum at a time is D0 / S0, and s = S0 − f D0.
+        self._tied_shares = self._weighted_risk[turns.rows] / self._s0[turns.tied][turns.row_places]
+        share = np.bincount(turns.row_places, self._tied_shares, len(turns.tied))
+        self._s0_over_s = 1 / (1 - turns.fractions * share[turns.time_places])
 
     @cached
     def log_totals(self) -> Array:
         """The logarithm of S0 at each event time."""
-        logs = np.log(self._total)
+        logs = np.log(self._s0)
         if self._log_risk is self.eta:
             return np.asarray(logs)
         # A total was moved as far as its highest rows, which are the last that lie below it.
@@ -202,24 +207,24 @@ class Risks:
         """The log of the partial likelihood."""
         turns = self._turns
         first_turns = self._event_weights @ self.eta - turns.total_weight @ self.log_totals
-        return float(first_turns + turns.weight[turns.tied] @ turns.total(np.log(self._growth)))
+        return float(first_turns + turns.weight[turns.tied] @ turns.total(np.log(self._s0_over_s)))
 
     @cached
     def hazard(self) -> Array:
         """The baseline hazard at each event time: Σ w̄ / s."""
-        return np.asarray(self._over_turns(1) / self._total)
+        return np.asarray(self._over_turns(1) / self._s0)
 
     @cached
     def hazard_slope(self) -> Array:
         """Minus its derivative by the coefficients: Σ w̄ m / s, with a line for each time."""
-        tied, total = self._turns.tied, self._total
+        tied, total = self._turns.tied, self._s0
         slope = self._means * (self._over_turns(2) / total)[:, None]
         slope[tied] -= self._tied_means * (self._over_tied(2, 1) / total[tied])[:, None]
         return np.asarray(slope)
 
     def relative_hazard(self) -> tuple[Array, Array, Array]:
         """Return `hazard`, its variance Σ w̄ / s² and `hazard_slope`, for a row whose risk is S0."""
-        return self._over_turns(1), self._over_turns(2), self.hazard_slope * self._total[:, None]
+        return self._over_turns(1), self._over_turns(2), self.hazard_slope * self._s0[:, None]
 
     @cached
     def expected(self) -> Array:
@@ -236,6 +241,7 @@ class Risks:
         tied = self._turns.tied
         expected = self.expected if factors is None else self._expected(factors)
         information = gram(self._x.T, self._weights * expected)
+        # Σ w̄ m m' has three parts, since m = (S1 − f D1) / s. Without ties only this one is left.
         information -= gram(self._means.T, times(factors, self._over_turns(2)))
         if len(tied):
             factor = None if factors is None else factors[tied]
@@ -259,29 +265,32 @@ class Risks:
         """
         turns = self._turns
         g = np.ones((len(self.hazard), 1)) if factors is None else factors[:, None]
+        # With dM = dN − r dH this has three terms. The first is r ∫ g m dH, less what a tied row
+        # misses by leaving the risk set in turns. Then come −x r ∫ g dH, and g (x − m) at an event.
         resid = self._sets.over_times(g * self.hazard_slope)
         missed = self._means[turns.tied] * self._over_tied(2, 1)[:, None]
         missed -= self._tied_means * self._over_tied(2, 2)[:, None]
-        resid[turns.rows] -= (g[turns.tied] * missed / self._total[turns.tied, None])[turns.places]
+        resid[turns.rows] -= (g[turns.tied] * missed / self._s0[turns.tied, None])[turns.row_places]
         resid *= self.risk[:, None]
         resid -= self._x * (self.expected if factors is None else self._expected(factors))[:, None]
         resid[self._sets.events] += g[self._sets.event_times] * self.schoenfeld_residuals()
         return resid
 
     def _expected(self, factors: Array | None) -> Array:
+        """Return r Σ w̄ / s for each row. A tied row misses the share f of each further turn."""
         turns = self._turns
         hazards = self._sets.over_times(times(factors, self.hazard))
-        missed = self._over_tied(1, 1) / self._total[turns.tied]
+        missed = self._over_tied(1, 1) / self._s0[turns.tied]
         if factors is not None:
             missed *= factors[turns.tied]
-        hazards[turns.rows] -= missed[turns.places]
+        hazards[turns.rows] -= missed[turns.row_places]
         return np.asarray(self.risk * hazards)
 
     @cached
     def _means(self) -> Array:
         """S1 / S0 at each event time."""
-        means = self._sets.over_rows(self._mass, self._x)
-        means /= self._total[:, None]
+        means = self._sets.over_rows(self._weighted_risk, self._x)
+        means /= self._s0[:, None]
         return means
 
     @cached
@@ -289,7 +298,7 @@ class Risks:
         """D1 / S0 at each tied time."""
         turns = self._turns
         x = self._x.T.take(turns.rows, axis=1).T
-        return sums_by(turns.places, len(turns.tied), self._tied_shares, x)
+        return sums_by(turns.row_places, len(turns.tied), self._tied_shares, x)
 
     def _over_turns(self, power: int) -> Array:
         """Return Σ w̄ (S0 / s)^power over all turns of each event time."""
@@ -297,12 +306,12 @@ class Risks:
         sums[self._turns.tied] += self._over_tied(power, 0)
         return sums
 
-    def _over_tied(self, power: int, power_of_gone: int) -> Array:
-        """Return Σ w̄ (S0 / s)^power f^power_of_gone over the further turns of each tied time."""
-        turns, key = self._turns, (power, power_of_gone)
+    def _over_tied(self, power: int, power_of_f: int) -> Array:
+        """Return Σ w̄ (S0 / s)^power f^power_of_f over the further turns of each tied time."""
+        turns, key = self._turns, (power, power_of_f)
         if key not in self._tied_sums:
-            terms = self._growth**power
-            if power_of_gone:
-                terms *= turns.gone**power_of_gone
+            terms = self._s0_over_s**power
+            if power_of_f:
+                terms *= turns.fractions**power_of_f
             self._tied_sums[key] = turns.weight[turns.tied] * turns.total(terms)
         return self._tied_sums[key]

@@ -109,19 +109,19 @@ class RiskSets:
             so_far = np.cumsum(has_event)
             last = so_far[follow_up.stop]
             first = np.zeros_like(last) if follow_up.start is None else so_far[follow_up.start]
-            keys = np.flatnonzero(has_event)
-            return cls(keys, np.zeros_like(keys), first, last, events)
-        # One long clock runs through the strata in turn.
+            event_ticks = np.flatnonzero(has_event)
+            return cls(event_ticks, np.zeros_like(event_ticks), first, last, events)
+        # One long clock runs through the strata in turn: stratum s begins at the tick s × ticks.
         origins = strata.astype(np.int64) * ticks
-        distinct, places = np.unique(origins + follow_up.stop, return_inverse=True)
-        has_event = np.zeros(len(distinct), dtype=bool)
+        stops, places = np.unique(origins + follow_up.stop, return_inverse=True)
+        has_event = np.zeros(len(stops), dtype=bool)
         has_event[places[events]] = True
-        keys, last = distinct[has_event], np.cumsum(has_event)[places]
+        event_ticks, last = stops[has_event], np.cumsum(has_event)[places]
         if follow_up.start is None:
-            first = np.searchsorted(keys, np.arange(strata.max() + 1) * ticks)[strata]
+            first = np.searchsorted(event_ticks, np.arange(strata.max() + 1) * ticks)[strata]
         else:
-            first = np.searchsorted(keys, origins + follow_up.start, side="right")
-        return cls(keys % ticks, keys // ticks, first, last, events)
+            first = np.searchsorted(event_ticks, origins + follow_up.start, side="right")
+        return cls(event_ticks % ticks, event_ticks // ticks, first, last, events)
 
     @property
     def size(self) -> int:
@@ -157,6 +157,7 @@ class RiskSets:
     @cached
     def _opens_cohort(self) -> Array:
         """Whether each event time shares no row with the one before it."""
+        # reach[k] is how far the rows that enter at time k stay at risk.
         reach = np.zeros(self.size + 1, dtype=np.intp)
         np.maximum.at(reach, self.first, self.last)
         return np.append(True, np.maximum.accumulate(reach)[:-2] <= np.arange(1, self.size))

@@ -23,9 +23,9 @@ from regformula.numerics.dense import held_densely
 from regformula.numerics.factorization import NullSpace, factorize
 
 # The share of a cohort's mean that the rounding of its sum may leave in a centred column.
-_LEFT_OVER = 1e-10
-# So many rows are enough to see that most columns are not indicators.
-_GLIMPSE = 32
+_ROUNDING = 1e-10
+# Most columns show in this many rows that they are not indicators, and need not be read further.
+_FIRST_ROWS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +82,7 @@ class CoxSample:
         """Return the sample with the given strata. ``design`` says which columns to consider."""
         sets = RiskSets.of(follow_up, strata)
         weights = np.ones(rows.size) if rows.weights is None else rows.weights
+        # The rows that are never at risk form one more cohort, which is the last.
         size = int(sets.cohorts.max()) + 2
         cohorts = np.where(sets.is_at_risk, sets.cohorts, size - 1)
         totals = np.bincount(cohorts, weights, size)
@@ -90,27 +91,37 @@ class CoxSample:
         def sums(block: Block) -> Array:
             return block.sums_by(block.rows.cells[0], size, block.rows.weights)
 
+        # Each cohort's means of Z, and in a last column that of the response, which is not needed.
         grouped = replace(rows, cells=[cohorts])
         means = design.shifted().with_rows(grouped).reduce(sums, wide=True) / divisors[:, None]
-        between = np.sqrt(totals[:-1] @ means[:-1, :-1] ** 2)
-        within = replace(design.basis, kept=design.basis.kept[1:], effects=(means,))
-        at_risk = design.with_rows(replace(grouped, weights=weights * sets.is_at_risk))
-        floor = _LEFT_OVER * between + within.shift.noise(between)
-        factors = factorize(at_risk.with_basis(within), floor)
 
+        # A centred column is aliased if no more is left of it than the rounding of its means.
+        within = replace(design.basis, kept=design.basis.kept[1:], effects=(means,))
+        between = np.sqrt(totals[:-1] @ means[:-1, :-1] ** 2)
+        floor = _ROUNDING * between + within.shift.noise(between)
+        at_risk = design.with_rows(replace(grouped, weights=weights * sets.is_at_risk))
+        factors = factorize(at_risk.with_basis(within), floor)
         x = factors.design.dense()
         x[~sets.is_at_risk] = 0
+
         offset, offsets = None, np.zeros(size)
         if rows.offset is not None:
             offsets = np.bincount(cohorts, weights * rows.offset, size) / divisors
             offset = np.where(sets.is_at_risk, rows.offset - offsets[cohorts], 0)
         turns = Turns.plan(sets, weights, rows.frequencies, ties)
-        likelihood = PartialLikelihood(x, offset, weights, sets, turns)
-        basis, means = replace(factors.design.basis, effects=()), means[:, :-1]
         sample = cls(
-            design, rows, follow_up, ties, likelihood, basis, factors.root, None, means, offsets,
-            totals,
-        )  # fmt: skip
+            design,
+            rows,
+            follow_up,
+            ties,
+            PartialLikelihood(x, offset, weights, sets, turns),
+            basis=replace(factors.design.basis, effects=()),
+            root=factors.root,
+            null=None,
+            means=means[:, :-1],
+            offsets=offsets,
+            totals=totals,
+        )
         return sample if factors.null is None else sample._with_null(factors.null)
 
     def _with_null(self, null: NullSpace) -> CoxSample:
@@ -139,8 +150,8 @@ class CoxSample:
         """
         row = np.asarray(self.totals @ self.means / self.totals.sum())
         raw = Basis.of(Shift(self.design.layout))
-        glimpse = Block(self.rows.part(0, _GLIMPSE), raw).dense()
-        columns = np.flatnonzero(_are_indicators(glimpse))[1:]
+        first_rows = Block(self.rows.part(0, _FIRST_ROWS), raw).dense()
+        columns = np.flatnonzero(_are_indicators(first_rows))[1:]
         if len(columns):
             values = self.design.with_basis(replace(raw, kept=columns)).dense().T
             means = values @ self.likelihood.weights / self.totals.sum()

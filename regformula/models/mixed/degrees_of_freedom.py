@@ -1,11 +1,31 @@
-"""Satterthwaite's degrees of freedom, as lmerTest computes them.
+"""The degrees of freedom of a mixed model's tests.
 
+Linear models: Satterthwaite's, as in lmerTest
+----------------------------------------------
 The estimated variance v = c'Cc of a combination c'β is treated as a multiple of a χ² variable,
 whose degrees of freedom are 2v²/Var(v). The delta method gives Var(v) from the derivatives of C in
 the variance parameters, and those parameters' covariance, which is twice the inverse Hessian of the
 criterion. In parameters that are uncorrelated and have unit variance, with derivatives Dₖ of C,
 
     df = 2 (c'Cc)² / Σₖ (c'Dₖc)².
+
+Mixed GLMs with few groups
+--------------------------
+Wald's z takes the variances as known, and their ML estimates are too small. With G equal groups
+and k columns that are constant within them, the exact interval for normal rows is t with G − k
+degrees of freedom, on a variance that is G/(G − k) times the ML one.
+
+For any design, take the linear mixed model that approximates the fit, with C = (X'V⁻¹X)⁻¹,
+B = Z'V⁻¹X and M = Z'V⁻¹Z − BCB'. For the entries θ of a term's Σ, with E = ∂Σ/∂θ,
+
+    D = CB'EBC            is the derivative of C,
+    I = tr(E M E M)/2     the REML information, and
+    s = tr(CB'EB)/2       the REML score at the ML estimate.
+
+D and I give Satterthwaite's degrees of freedom, and the step I⁻¹s gives what C falls short by.
+Estimates and standard errors stay those of ML: a test has the degrees of freedom for which t
+gives the 95% interval that allows for both. Each term is taken by itself, with only the diagonal
+blocks of Z'V⁻¹Z.
 
 References
 ----------
@@ -14,6 +34,8 @@ models. Journal of Statistical Software 82(13).
 Fai and Cornelius (1996). Approximate F-tests of multiple degree of freedom hypotheses in
 generalized least squares analyses of unbalanced split-plot experiments. Journal of Statistical
 Computation and Simulation 54, 363-378.
+Harville (1977). Maximum likelihood approaches to variance component estimation and to related
+problems. Journal of the American Statistical Association 72, 320-338.
 """
 
 from __future__ import annotations
@@ -28,10 +50,12 @@ from regformula.core.capabilities import DegreesOfFreedom, TermHypotheses
 from regformula.core.fit import Fit
 from regformula.core.working import Working
 from regformula.data.values import Array, quotient
+from regformula.models.mixed.effects import effects_in
 from regformula.models.mixed.laplace import LaplacePoint
 from regformula.models.mixed.linear import LinearPoint
 from regformula.models.mixed.optimiser import curved_directions, neighbour
 from regformula.models.mixed.parameters import RelativeCovariance
+from regformula.models.mixed.problems import LinearProblem, point_at
 from regformula.models.mixed.structure import sandwiched
 from regformula.models.mixed.system import System, total_inner
 from regformula.numerics.linear_algebra import quadratic_forms
@@ -44,10 +68,24 @@ row_free(SLOPES)
 _STEP = 1e-4
 # Within this relative error of a whole number, df are the exact ones of a balanced design.
 _WHOLE = 1e-6
+# A term with this many more levels than there are fixed effects has its variance known well enough.
+_MANY_LEVELS = 50
+# If no coefficient has fewer degrees of freedom, z's 95% intervals cover about 92% or more.
+_FEW_DF = 10
+# The degrees of freedom of a quantity that the groups hardly bear on, for which t is z.
+_MOST_DF = 1e4
+# The least share of a level's information that its variance is given, so that I − H⁻¹ has digits.
+_LEAST_SHARE = 1e-6
+# Eigenvalues of the information below this share of the largest are those of flat directions.
+_FLAT = 1e-10
+# The quantile of t that is matched.
+_UPPER = 0.975
 
 
-def covariance_slopes(point: LinearPoint) -> Array:
-    """Return the Dₖ at the optimum, along the first axis."""
+def covariance_slopes(fit: Fit) -> Array:
+    """Return the Dₖ of the working coefficients along the first axis, by central differences."""
+    problem = LinearProblem.of(fit.design, fit.statistic("reml"))
+    point = point_at(problem.criterion, effects_in(fit).parameters)
     criterion, units = point.criterion, point.parameters.units
     curvatures = np.abs(point.information + point.bend).diagonal()
     # A parameter's natural size is its scale or, if that is near zero, its standard error.
@@ -59,11 +97,13 @@ def covariance_slopes(point: LinearPoint) -> Array:
         below, gradient_below = neighbour(criterion, point, -step)
         hessian.append((gradient_above - gradient_below) / (2 * size))
         slopes.append((_covariance(above) - _covariance(below)) / (2 * size))
+    # These directions, times √2, are the parameters that are uncorrelated and have unit variance.
     root = curved_directions((np.array(hessian) + np.array(hessian).T) / 2, units)
     of_covariances = np.sqrt(2) * np.tensordot(root.T, np.array(slopes), 1)
     # σ² follows the other parameters in the above. Given them, its relative variance is 2/ν.
     of_scale = np.sqrt(2 / criterion.df) * _covariance(point)
-    return np.concatenate([of_covariances, of_scale[None]])
+    every = np.concatenate([of_covariances, of_scale[None]])
+    return np.asarray(problem.root @ every @ problem.root.T)
 
 
 def _covariance(point: LinearPoint) -> Array:
@@ -115,43 +155,6 @@ class EstimableFunctions(TermHypotheses):
         return np.asarray(solve_triangular(triangle / triangle.diagonal(), gradients)[: len(term)])
 
 
-# The degrees of freedom of a mixed GLM's tests, where few groups determine a variance.
-#
-# Wald's z takes the variances as known, and their ML estimates are too small. With G equal groups
-# and k columns that are constant within them, the exact interval for normal rows is t with G − k
-# degrees of freedom, on a variance that is G/(G − k) times the ML one.
-#
-# For any design, take the linear mixed model that approximates the fit, with C = (X'V⁻¹X)⁻¹,
-# B = Z'V⁻¹X and M = Z'V⁻¹Z − BCB'. For the entries θ of a term's Σ, with E = ∂Σ/∂θ,
-#
-#     D = CB'EBC            is the derivative of C,
-#     I = tr(E M E M)/2     the REML information, and
-#     s = tr(CB'EB)/2       the REML score at the ML estimate.
-#
-# D and I give Satterthwaite's degrees of freedom, and the step I⁻¹s gives what C falls short by.
-# Estimates and standard errors stay those of ML: a test has the degrees of freedom for which t
-# gives the 95% interval that allows for both. Each term is taken by itself, with only the diagonal
-# blocks of Z'V⁻¹Z.
-#
-# References
-# ----------
-# Harville (1977). Maximum likelihood approaches to variance component estimation and to related
-# problems. Journal of the American Statistical Association 72, 320-338.
-
-# A term with this many more levels than there are fixed effects has its variance known well enough.
-_MANY_LEVELS = 50
-# If no coefficient has fewer degrees of freedom, z's 95% intervals cover about 92% or more.
-_FEW_DF = 10
-# The degrees of freedom of a quantity that the groups hardly bear on, for which t is z.
-_MOST_DF = 1e4
-# The least share of a level's information that its variance is given, so that I − H⁻¹ has digits.
-_LEAST_SHARE = 1e-6
-# Eigenvalues of the information below this share of the largest are those of flat directions.
-_FLAT = 1e-10
-# The quantile of t that is matched.
-_UPPER = 0.975
-
-
 @record(
     "degrees.few-groups",
     slopes="float[variances, working, working]",
@@ -200,9 +203,10 @@ def few_groups(point: LaplacePoint, root: Array, working: Working) -> FewGroups 
     solved = system.factors.solve(scaled)
     covariance = np.linalg.inv(weighted @ columns.T - total_inner(scaled, solved))
     sums = system.scores(solved)
-    parts = [_of_term(system, f, sums[f], covariance) for f in small]
-    slopes, shortfall = np.concatenate([part[0] for part in parts]), sum(part[1] for part in parts)
-    degrees = FewGroups(root @ slopes @ root.T, root @ shortfall @ root.T)
+    slopes, shortfalls = zip(
+        *(_of_term(system, f, sums[f], covariance) for f in small), strict=True
+    )
+    degrees = FewGroups(root @ np.concatenate(slopes) @ root.T, root @ sum(shortfalls) @ root.T)
 
     # The first working column is the mean row, on which the groups bear most.
     gradients = np.vstack([working.gradients[np.isfinite(working.params)], np.eye(1, len(root))])
@@ -222,15 +226,16 @@ def _of_term(system: System, f: int, sums: Array, covariance: Array) -> tuple[Ar
     """Return a term's slopes and shortfall. ``sums`` is B, by effect, column of X and level."""
     width, _, levels = sums.shape
     whiten = system.covariances[f].inverse_root.T
+    # The diagonal blocks of Z'V⁻¹Z = Λ⁻ᵀ(I − H⁻¹)Λ⁻¹.
     blocks = sandwiched(whiten, np.eye(width)[:, :, None] - system.factors.inverse[f, f], whiten)
-    pulled = covariance @ sums  # CB'
-    m = blocks[..., None] * np.eye(levels) - sums.mT[:, None] @ pulled
-    directions = RelativeCovariance.of(np.eye(width)).directions
+    cb = covariance @ sums  # CB'
+    m = blocks[..., None] * np.eye(levels) - sums.mT[:, None] @ cb  # M
+    e = RelativeCovariance.of(np.eye(width)).directions  # E, for each entry of θ
 
     products = np.tensordot(m, m, ([2, 3], [2, 3]))
-    information = np.einsum("sac,abcd,tbd->st", directions, products, directions, optimize=True) / 2
-    scores = np.tensordot(directions, np.tensordot(sums, pulled, ([1, 2], [1, 2])), 2) / 2
-    derivatives = np.tensordot(directions, pulled[:, None] @ pulled.mT, 2)
+    information = np.einsum("sac,abcd,tbd->st", e, products, e, optimize=True) / 2  # I
+    scores = np.tensordot(e, np.tensordot(sums, cb, ([1, 2], [1, 2])), 2) / 2  # s
+    derivatives = np.tensordot(e, cb[:, None] @ cb.mT, 2)  # D
 
     values, vectors = np.linalg.eigh(information)
     is_curved = values > _FLAT * values[-1]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,20 +17,28 @@ from regformula.core.capabilities import GroupEffects
 from regformula.core.fit import Fit
 from regformula.data.threads import own_threads
 from regformula.data.values import Array
-from regformula.design.block import Block
+from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.design.rows import NoRows, Rows
-from regformula.errors import ConvergenceError, listing, warn
+from regformula.errors import Error, listing, warn
 from regformula.models.mixed.laplace import LaplacePoint
 from regformula.models.mixed.linear import LinearPoint
-from regformula.models.mixed.optimiser import Criterion, P, Point, Slopes, chained, minimise
+from regformula.models.mixed.optimiser import Criterion, P, minimise
 from regformula.models.mixed.parameters import Parameters
-from regformula.models.mixed.problems import Problem
+from regformula.models.mixed.problems import GeneralisedProblem, LinearProblem, Problem, point_at
+from regformula.models.mixed.profile import Quantity, interval
 from regformula.models.mixed.structure import premultiplied, sandwiched, transposed
 from regformula.models.mixed.terms import RandomDesign, label_of
+from regformula.numerics.glm.families import Family, FamilyRows, negative_binomial
 from regformula.records import record
 
-# The estimated variances and the groups' effects, in the formula's own columns.
+# The variance of the error in the latent-variable form of a binary model.
+_LATENT_VARIANCE = {
+    "logit": np.pi**2 / 3,
+    "probit": 1.0,
+    "cloglog": np.pi**2 / 6,
+    "loglog": np.pi**2 / 6,
+}
 
 
 @record(
@@ -143,21 +151,20 @@ def effects_of(
     inverse, effects = point.system.factors.inverse, []
 
     def conditional(f: int, g: int) -> Array:
+        """Return each level's covariance of the effects of two terms, given the data."""
         block = inverse[f, g] if (f, g) in inverse else transposed(inverse[g, f])
         return sandwiched(scale * roots[f].T, block, roots[g].T)
 
     for group, present in problem.random.present.items():
         terms = [f for f, coding in enumerate(codings) if coding.group == group]
-        modes = np.concatenate([premultiplied(roots[f], point.spherical[f]) for f in terms])[:, 0]
-        rows = [np.concatenate([conditional(f, g) for g in terms], axis=1) for f in terms]
-        found = LevelEffects(group, modes, np.concatenate(rows))
-        if len(present) < sizes[group]:
-            prior = scale * block_diag(*(roots[f] @ roots[f].T for f in terms))
-            whole = np.repeat(prior[:, :, None], sizes[group], axis=2)
-            padded = LevelEffects(group, np.zeros((len(modes), sizes[group])), whole)
-            padded.modes[:, present], padded.covariances[:, :, present] = modes, found.covariances
-            found = padded
-        effects.append(found)
+        prior = scale * block_diag(*(roots[f] @ roots[f].T for f in terms))
+        modes = np.zeros((len(prior), sizes[group]))
+        posterior = np.repeat(prior[:, :, None], sizes[group], axis=2)
+        by_term = [premultiplied(roots[f], point.spherical[f])[:, 0] for f in terms]
+        modes[:, present] = np.concatenate(by_term)
+        blocks = [np.concatenate([conditional(f, g) for g in terms], axis=1) for f in terms]
+        posterior[:, :, present] = np.concatenate(blocks)
+        effects.append(LevelEffects(group, modes, posterior))
     return effects
 
 
@@ -192,147 +199,6 @@ def _boundary(component: Component) -> str:
     if rank == 1:
         return f"every correlation in {part} is exactly +1 or -1"
     return f"the {len(names)} effects in {part} vary in only {rank} dimensions"
-
-
-# Profile-likelihood intervals for standard deviations and correlations.
-#
-# The profile of a quantity ψ at a value is the least deviance among all parameters that give ψ that
-# value. The interval ends where the profile has risen by the χ²₁ quantile, or where ψ's range does.
-#
-# No constraint has to be solved for ψ. Whatever minimises the deviance plus K(ψ − t)² has the least
-# deviance for its own ψ, so it lies exactly on the profile. The search is over the target t.
-
-# Staying at the estimate costs so many times the rise sought, so ψ ends up near its target.
-_STIFFNESS = 25.0
-# The relative accuracy of the distance from the estimate to an end.
-_ACCURACY = 1e-7
-_DOUBLINGS = 40
-
-
-@dataclass(frozen=True, eq=False)
-class Quantity:
-    """The variance of a combination of a term's effects, or with two of them their correlation.
-
-    Without a ``term`` it is σ². If the model ``has_sigma``, log σ is its one free parameter.
-    """
-
-    term: int | None
-    combinations: Array
-    has_sigma: bool
-
-    @property
-    def is_correlation(self) -> bool:
-        """Whether it is a correlation."""
-        return len(self.combinations) == 2
-
-    def at(self, parameters: Parameters) -> tuple[float, list[Array], Array]:
-        """Return ψ, and its derivatives in each Σ and in the free parameters."""
-        slopes = [np.zeros(cov.axes.shape) for cov in parameters.covariances]
-        in_free = np.zeros(len(parameters.free))
-        value = np.exp(2 * parameters.free[0]) if self.has_sigma else 1.0
-        if self.term is not None:
-            rows = self.combinations
-            halves = rows @ parameters.covariances[self.term].root
-            if self.is_correlation:
-                sizes = np.linalg.norm(halves, axis=1)
-                value, rows = halves[0] @ halves[1] / sizes.prod(), rows / sizes[:, None]
-                slopes[self.term] = rows.T @ np.array([[-value, 1], [1, -value]]) @ rows / 2
-                return float(value), slopes, in_free
-            slopes[self.term] = value * rows.T @ rows
-            value *= halves[0] @ halves[0]
-        if self.has_sigma:
-            in_free[0] = 2 * value
-        return float(value), slopes, in_free
-
-
-class _Pulled(Point, Generic[P]):
-    """The deviance plus K(ψ − t)²."""
-
-    def __init__(self, inner: P, quantity: Quantity, target: float, stiffness: float) -> None:
-        self.inner, self.parameters, self._stiffness = inner, inner.parameters, stiffness
-        self.reached, self._in_covariances, self._in_free = quantity.at(inner.parameters)
-        self.value = inner.value + stiffness * (self.reached - target) ** 2
-        self.noise = inner.noise
-        self._force = 2 * stiffness * (self.reached - target)
-
-    def derivatives(self) -> Slopes:
-        in_covariances, in_free = self.inner.slopes
-        pairs = zip(in_covariances, self._in_covariances, strict=True)
-        slopes = [slope + self._force * own for slope, own in pairs]
-        return slopes, in_free + self._force * self._in_free
-
-    def average_information(self) -> Array:
-        gradient = chained(self.parameters, (self._in_covariances, self._in_free))
-        of_penalty = 2 * self._stiffness * np.outer(gradient, gradient)
-        return np.asarray(self.inner.information + of_penalty)
-
-
-def interval(criterion: Criterion[P], best: P, quantity: Quantity, rise: float) -> Array:
-    """Return the ends of a quantity's interval: NaN where the profile cannot be followed."""
-    ends = np.full(2, np.nan)
-    for side, bound in enumerate((-1.0, 1.0) if quantity.is_correlation else (0.0, np.inf)):
-        try:
-            ends[side] = _end(criterion, best, quantity, rise, bound)
-        except ConvergenceError:
-            continue
-    return ends
-
-
-def _end(criterion: Criterion[P], best: P, quantity: Quantity, rise: float, bound: float) -> float:
-    """Return where the profile has risen enough on the way to a bound of ψ's range."""
-    from scipy.optimize import brentq
-
-    estimate = quantity.at(best.parameters)[0]
-    room, direction = abs(bound - estimate), 1.0 if bound > 0 else -1.0
-    step = _first_step(best.parameters, quantity)
-    if room < _ACCURACY * step:
-        return bound
-    # The points found on the profile and their ψ, by the target's distance from the estimate.
-    found = {0.0: (best, estimate)}
-
-    def excess(distance: float) -> float:
-        if distance not in found:
-            target = estimate + direction * distance
-            stiffness = _STIFFNESS * rise / min(distance, room) ** 2
-            start = found[min(found, key=lambda other: abs(other - distance))][0]
-            pulled = _pulled_minimum(criterion, start, quantity, target, stiffness)
-            found[distance] = pulled.inner, pulled.reached
-        return float(np.sqrt(max(found[distance][0].value - best.value, 0)) - np.sqrt(rise))
-
-    inside, outside = 0.0, min(step, room / 2)
-    for _ in range(_DOUBLINGS):
-        if excess(outside) > 0:
-            distance = brentq(excess, inside, outside, xtol=_ACCURACY * outside)
-            excess(distance)
-            return found[distance][1]
-        if abs(found[outside][1] - bound) < _ACCURACY * room:
-            break
-        inside, outside = outside, 2 * outside
-    return bound
-
-
-def _first_step(parameters: Parameters, quantity: Quantity) -> float:
-    """Return a modest change of ψ."""
-    estimate = quantity.at(parameters)[0]
-    if quantity.is_correlation:
-        nearest = 1 - abs(estimate)
-        return nearest / 4 if nearest > _ACCURACY**2 else 0.05
-    widths = [len(cov.scales) for cov in parameters.covariances]
-    small = quantity.at(Parameters.start(widths, parameters.free, scale=0.05))[0]
-    return estimate / 4 if estimate > _ACCURACY * small else small
-
-
-def _pulled_minimum(
-    criterion: Criterion[P], start: P, quantity: Quantity, target: float, stiffness: float
-) -> _Pulled[P]:
-    def pulled(parameters: Parameters, near: _Pulled[P] | None) -> _Pulled[P] | None:
-        inner = criterion(parameters, None if near is None else near.inner)
-        return None if inner is None else _Pulled(inner, quantity, target, stiffness)
-
-    return minimise(pulled, _Pulled(start, quantity, target, stiffness))
-
-
-# What a mixed model says about its groups: their effects, and how much those vary.
 
 
 class Entry(NamedTuple):
@@ -375,6 +241,10 @@ class MixedEffects(GroupEffects):
     def draw(self, fit: Fit, eta: Array, random: np.random.Generator) -> Array:
         """Return responses for the fitted rows, given their linear predictors."""
 
+    @abstractmethod
+    def residuals(self, kind: str, fit: Fit) -> Array:
+        """Return residuals from the means that include the groups' effects, as lme4's are."""
+
     @property
     def inputs(self) -> list[str]:
         """The parts and groups that `linear` reads."""
@@ -394,6 +264,10 @@ class MixedEffects(GroupEffects):
                 "reveal, so the saved model left them out. Predict those with groups=False."
             )
         return effects
+
+    def fitted_linear(self, fit: Fit) -> Array:
+        """Return offset + Xβ + Zb in the fitted rows."""
+        return fit.design.collect(lambda block: fit.linear(block)[0] + self.linear(fit, block))
 
     def without_rows(self, fit: Fit) -> MixedEffects:
         """Return the same with NaN for what would give a small level's rows away.
@@ -472,7 +346,7 @@ class MixedEffects(GroupEffects):
     def profiled(
         self, fit: Fit, random: RandomDesign, criterion: Criterion[P], best: P, alpha: float
     ) -> Array:
-        """Return `intervals`, given Z, the deviance and its minimum."""
+        """Return the profile intervals of the `entries`, given Z, the deviance and its minimum."""
         to_raw = [coding.to_raw for coding in random.codings]
         rise, has_sigma = float(special.chdtri(1, alpha)), bool(self.own_variances(fit))
         found: dict[tuple[int | None, tuple[int, ...]], Array] = {}
@@ -480,10 +354,12 @@ class MixedEffects(GroupEffects):
             for entry in self.entries(fit):
                 term, effects = entry.term, entry.effects
                 rows = np.empty((0, 0)) if term is None else to_raw[term][list(effects)]
-                singles = [found[term, (a,)][0] for a in effects if len(effects) == 2]
-                if np.isnan([entry.variance, *singles]).any():
+                is_pair = len(effects) == 2
+                # The lower ends of a pair's two standard deviations, which came before it.
+                lowest = [found[term, (a,)][0] for a in effects] if is_pair else []
+                if np.isnan([entry.variance, *lowest]).any():
                     ends = np.full(2, np.nan)
-                elif 0 in singles:
+                elif 0 in lowest:
                     # Beside a variance of zero, any correlation gives the same likelihood.
                     ends = np.array([-1.0, 1.0])
                 else:
@@ -491,7 +367,7 @@ class MixedEffects(GroupEffects):
                     ends = interval(criterion, best, quantity, rise)
                     if np.isnan(ends).any():
                         warn(f"The profile of {entry.group} {entry.label} could not be followed.")
-                found[term, effects] = ends if singles else np.sqrt(ends)
+                found[term, effects] = ends if is_pair else np.sqrt(ends)
         return np.array(list(found.values()))
 
 
@@ -506,3 +382,114 @@ def _index(keys: Sequence[tuple[Hashable, ...]], names: list[str]) -> pd.MultiIn
 def effects_in(fit: Fit) -> MixedEffects:
     """Return the random side of a mixed model's fit."""
     return fit.require(MixedEffects, "random effects")
+
+
+@record("mixedlm.effects", left_out=("parameters",))
+@dataclass(frozen=True, eq=False)
+class NormalEffects(MixedEffects):
+    """The random side of a linear mixed model."""
+
+    def own_variances(self, fit: Fit) -> list[Entry]:
+        """Return σ²."""
+        return [Entry("Residual", "", fit.scale)]
+
+    def row_variance(self, fit: Fit) -> float:
+        """Return the mean of σ²/w."""
+        return fit.scale * mean_over_rows(fit, lambda block: 1 / _unit_weights(block.rows))
+
+    def draw(self, fit: Fit, eta: Array, random: np.random.Generator) -> Array:
+        """Add normal errors."""
+        return random.normal(eta, np.sqrt(fit.scale / fit.design.weights))
+
+    def intervals(self, fit: Fit, alpha: float) -> Array:
+        """Return the ends by the profile of the ML deviance, as lme4 does even after REML."""
+        problem = LinearProblem.of(fit.design, reml=False)
+        criterion = problem.criterion
+        best = minimise(criterion, point_at(criterion, self.parameters))
+        with_sigma = replace(best.parameters, free=np.array([np.log(best.scale) / 2]))
+        return self.profiled(fit, problem.random, criterion, point_at(criterion, with_sigma), alpha)
+
+    def residuals(self, kind: str, fit: Fit) -> Array:
+        """Return y − Xβ − Zb: as it is, times √w, or for Pearson's also over σ."""
+        rows = fit.design.held("A mixed model")
+        residuals = np.asarray(rows.response - self.fitted_linear(fit))
+        if kind == "response":
+            return residuals
+        scale = fit.scale if kind == "pearson" else 1
+        return np.asarray(residuals * np.sqrt(_unit_weights(rows) / scale))
+
+
+@record("mixedglm.effects", left_out=("parameters", "family", "effective_df"))
+@dataclass(frozen=True, eq=False)
+class GeneralisedEffects(MixedEffects):
+    """The random side of a generalised linear mixed model.
+
+    Attributes
+    ----------
+    family : Family
+        With the estimate of α, if the model ``has_alpha``.
+    effective_df : float
+        How many degrees of freedom the groups' effects take from the residuals.
+    """
+
+    family: Family
+    has_alpha: bool
+    effective_df: float
+
+    def own_variances(self, fit: Fit) -> list[Entry]:
+        """Return none: the family gives the rows' variance."""
+        return []
+
+    def row_variance(self, fit: Fit) -> float | None:
+        """Return the latent error's variance, or for counts that of a lognormal like them."""
+        if self.family.is_binomial:
+            return _LATENT_VARIANCE.get(fit.link.name)
+        if fit.link.name != "log":
+            return None
+        mean = mean_over_rows(fit, lambda block: block.response)
+        return float(np.log(1 + 1 / mean + (self.family.alpha or 0.0)))
+
+    def draw(self, fit: Fit, eta: Array, random: np.random.Generator) -> Array:
+        """Draw from the family. A binomial response's weights are its trials."""
+        mean, weights = fit.link.inverse(eta), fit.design.weights
+        if self.family.is_binomial:
+            if (fit.schema.inputs.trials and fit.schema.inputs.weights) or (weights % 1).any():
+                raise Error("Responses can be simulated only if the weights are the trials.")
+            return np.asarray(random.binomial(weights.astype(int), mean.clip(0, 1)) / weights)
+        if (weights != 1).any():
+            raise Error("Weighted counts cannot be simulated. Use exposure= in place of weights.")
+        if alpha := self.family.alpha:
+            mean = mean * random.gamma(1 / alpha, alpha, len(mean))
+        return np.asarray(random.poisson(np.maximum(mean, 0)), dtype=float)
+
+    def intervals(self, fit: Fit, alpha: float) -> Array:
+        """Return the ends by the profile of the deviance."""
+        family = negative_binomial(0.0) if self.has_alpha else self.family
+        points = fit.statistic("points")
+        problem = GeneralisedProblem.of(fit.design, family, fit.link, self.has_alpha, points)
+        with np.errstate(all="ignore"):
+            best = point_at(problem.criterion, self.parameters)
+        return self.profiled(fit, problem.random, problem.criterion, best, alpha)
+
+    def residuals(self, kind: str, fit: Fit) -> Array:
+        """Return the family's response, deviance or Pearson residuals."""
+        rows, eta = fit.design.held("A mixed model"), self.fitted_linear(fit)
+        with np.errstate(all="ignore"):
+            at = FamilyRows(self.family, fit.link, rows.response, eta, _unit_weights(rows))
+            if kind == "deviance":
+                return np.asarray(np.sign(at.residual) * np.sqrt(np.maximum(at.deviance, 0)))
+            return np.asarray(at.residual if kind == "response" else at.pearson)
+
+
+def _unit_weights(rows: Rows) -> Array:
+    """Return the weight of one repeat of each row."""
+    return np.asarray(times(rows.weights, np.ones(rows.size)) / times(rows.frequencies, 1.0))
+
+
+def mean_over_rows(fit: Fit, function: Callable[[Block], Array | float]) -> float:
+    """Return the mean of one value for each row, with the rows counted by their frequencies."""
+
+    def total(block: Block) -> float:
+        return float(times(block.rows.frequencies, function(block) + np.zeros(block.size)).sum())
+
+    return float(fit.design.reduce(total) / fit.design.nobs)

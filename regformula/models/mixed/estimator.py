@@ -1,4 +1,4 @@
-"""The estimates of linear and generalised linear mixed models."""
+"""`mixedlm` and `mixedglm`, and their estimators. The package's head lists the steps of a fit."""
 
 from __future__ import annotations
 
@@ -38,22 +38,19 @@ from regformula.interface.model import Model
 from regformula.interface.options import Options
 from regformula.models.glm.estimator import comparable_as
 from regformula.models.mixed import degrees_of_freedom
-from regformula.models.mixed import statistics as display
+from regformula.models.mixed import statistics as mixed_statistics
 from regformula.models.mixed.comparison import LikelihoodRatios
-from regformula.models.mixed.degrees_of_freedom import few_groups
-from regformula.models.mixed.distributions import (
+from regformula.models.mixed.effects import (
     GeneralisedEffects,
-    MixedDiagnostics,
+    MixedEffects,
     NormalEffects,
-    overdispersion,
-    residuals,
-    satterthwaite_slopes,
+    components_of,
+    effects_of,
+    warnings_of,
 )
-from regformula.models.mixed.effects import MixedEffects, components_of, effects_of, warnings_of
 from regformula.models.mixed.laplace import LaplacePoint
 from regformula.models.mixed.optimiser import MAXITER
 from regformula.models.mixed.problems import GeneralisedProblem, LinearProblem, Problem
-from regformula.models.mixed.statistics import STATISTICS
 from regformula.models.mixed.terms import needs_of
 from regformula.models.mixed.twin import MixedTwin
 from regformula.numerics.glm.families import Family, family_of
@@ -63,8 +60,8 @@ from regformula.numerics.links import Link
 _METHODS = ["newton", "bfgs", "lbfgs", "cg", "ncg", "nm", "powell"]
 # A standard deviation of the linear predictor past which a binomial fit is not to be trusted.
 _SATURATING = 10.0
-# An error of the estimates, in standard errors, at which a 95% interval covers 92%.
-_HARMFUL_ERROR = 0.5
+# A bias of the estimates, in standard errors, at which a 95% interval covers 92%.
+_HARMFUL_BIAS = 0.5
 _FEW_GROUPS = (
     "The groups are too few for z tests, so each test has the degrees of freedom in df_params. "
     "fit(use_t=False) gives z."
@@ -82,258 +79,6 @@ _LACKS = (
         "of the variances, and parametric_bootstrap().",
     ),
 )
-
-
-@dataclass(frozen=True, eq=False)
-class LinearMixedModel:
-    """A linear mixed model. ``groups`` and ``re_formula`` add a random term as statsmodels does."""
-
-    groups: str | ArrayLike | None = None
-    re_formula: str | None = None
-
-    supports = ROW_OPTIONS | {"bootstrap"}
-
-    def needs(self, formula: Formula) -> Needs:
-        """Take the random terms out of the formula."""
-        return needs_of(formula, "numbers", self.groups, self.re_formula)
-
-    def fit(
-        self,
-        design: Design,
-        reml: bool = True,
-        method: str | Sequence[str] = "newton",
-        maxiter: int = MAXITER,
-        cov_type: str | None = None,
-        cov_kwds: Mapping[str, Any] | None = None,
-    ) -> Estimate:
-        """Estimate the variances by REML or ML, and the fixed effects given them."""
-        choose("value for reml=", reml, [True, False])
-        for name in [method] if isinstance(method, str) else method:
-            choose("method", name.lower(), _METHODS)
-        if cov_type:
-            return _bootstrapped(self, design, {"reml": reml, "maxiter": maxiter}, cov_kwds or {})
-        with own_threads(design.entries), np.errstate(all="ignore"):
-            problem = LinearProblem.of(design, reml)
-            point, working = problem.solve(maxiter)
-            effects = NormalEffects(
-                components_of(problem, point, working.scale),
-                effects_of(problem, point, working.scale, design),
-                point.parameters,
-            )
-        statistics = {
-            "method": "REML" if reml else "ML",
-            "reml": bool(reml),
-            "reml_criterion" if reml else "deviance": float(point.value),
-            "scale": working.scale,
-            degrees_of_freedom.SLOPES: satterthwaite_slopes,
-        }
-        capabilities = [
-            degrees_of_freedom.Satterthwaite(),
-            degrees_of_freedom.EstimableFunctions(),
-            display.LINEAR_LAYOUT,
-            MixedTwin(),
-        ]
-        estimate = _estimate(design, problem, working, effects, point.value, 1)
-        estimate = replace(
-            estimate,
-            name="MixedLM",
-            comparable=Comparable(("gaussian", "identity")),
-            exemptions={"weights against repeats": "weights scale only the residual variance"},
-        )
-        return _extended(estimate, statistics, capabilities)
-
-
-@dataclass(frozen=True)
-class GeneralisedMixedModel:
-    """A generalised linear mixed model. ``has_alpha`` says that α is to be estimated."""
-
-    family: Family
-    link: Link
-    has_alpha: bool = False
-
-    supports = ROW_OPTIONS | {"bootstrap"}
-
-    def needs(self, formula: Formula) -> Needs:
-        """Take the random terms out of the formula."""
-        return needs_of(formula, self.family.response_kind)
-
-    def fit(
-        self,
-        design: Design,
-        points: int | None = None,
-        maxiter: int = MAXITER,
-        cov_type: str | None = None,
-        cov_kwds: Mapping[str, Any] | None = None,
-    ) -> Estimate:
-        """Maximise the likelihood, by quadrature with so many points. One is Laplace's method.
-
-        By default there are as many as it takes for more to make no difference.
-        """
-        is_valid = isinstance(points, numbers.Integral) and 1 <= points <= limits.QUADRATURE_POINTS
-        if points is not None and not is_valid:
-            raise Error(
-                f"points must be a whole number from 1 to {limits.QUADRATURE_POINTS}, "
-                f"not {points!r}."
-            )
-        if cov_type:
-            return _bootstrapped(
-                self, design, {"points": points, "maxiter": maxiter}, cov_kwds or {}
-            )
-        with own_threads(design.entries), np.errstate(all="ignore"):
-            problem = GeneralisedProblem.of(design, self.family, self.link, self.has_alpha, points)
-            point, working, points, error = problem.solve(maxiter)
-            degrees = few_groups(point, problem.root, working)
-            effects = GeneralisedEffects(
-                components_of(problem, point, 1.0),
-                effects_of(problem, point, 1.0, design),
-                point.parameters,
-                point.family,
-                self.has_alpha,
-                point.system.effective_df,
-            )
-        statistics = {
-            "method": "Laplace" if points == 1 else f"Quadrature ({points} points)",
-            "points": points,
-            "deviance": float(point.value),
-            "family_name": self.family.title,
-            "alpha": point.family.alpha,
-        }
-        capabilities = [
-            Cautions(overdispersion),
-            HeldOutDeviance.of_fit(self.family, self.link, self.has_alpha),
-            *([degrees] if degrees else []),
-            display.GENERALISED_LAYOUT,
-            Lacks(Twin, "statsmodels fits no mixed GLM by maximum likelihood. Use lme4 in R."),
-        ]
-        estimate = _estimate(design, problem, working, effects, point.value, int(self.has_alpha))
-        estimate = replace(
-            estimate,
-            name="MixedGLM",
-            conventions=problem.conventions,
-            # That of the GLM which it extends.
-            comparable=comparable_as(self.family, self.link, self.has_alpha),
-            link=self.link,
-            use_t=degrees is not None,
-            notes=[*self._alpha_notes(point.family), *([_FEW_GROUPS] if degrees else [])],
-            warnings=[*estimate.warnings, *self._warnings(point, working, error)],
-        )
-        return _extended(estimate, statistics, capabilities)
-
-    def _alpha_notes(self, family: Family) -> list[str]:
-        if family.alpha is None:
-            return []
-        how = "estimated, and held fixed for the errors" if self.has_alpha else "given"
-        return [
-            "Given its groups, a count has the variance mu + alpha * mu^2, "
-            f"with alpha = {family.alpha:.6g} ({how})."
-        ]
-
-    def _warnings(self, point: LaplacePoint, working: Working, error: float) -> list[str]:
-        warnings, predictor, family = [], working.main, point.family
-        if family.is_binomial and max(cov.scales[0] for cov in point.covariances) > _SATURATING:
-            warnings.append(
-                "The random effects are so large that nearly every probability is 0 or 1. The "
-                "approximation to the likelihood is poor there, and so are the estimates: use "
-                "fewer random effects, or rf.glm with cluster=."
-            )
-        elif error > _HARMFUL_ERROR:
-            warnings.append(
-                f"Laplace's approximation is poor here: it moves the estimates by roughly "
-                f"{error:.1f} standard errors, as the groups have few informative rows. Quadrature "
-                "needs a single random effect, such as (1 | g), so keep only that, or use rf.glm "
-                "with cluster=."
-            )
-        if self.has_alpha and not family.alpha:
-            warnings.append("Within groups the counts are not overdispersed: alpha is exactly 0.")
-        if separation := predictor.separation:
-            diverging = np.flatnonzero(separation.coefficient_signs(predictor.null) != 0)
-            names = listing([predictor.names[i] for i in diverging], quote=False)
-            warnings.append(
-                f"Separation: the fixed effects predict {count(separation.rows, 'row')} perfectly, "
-                f"so there is no finite estimate for {names}. The other estimates are their limits."
-            )
-        return warnings
-
-
-def _estimate(
-    design: Design,
-    problem: Problem,
-    working: Working,
-    effects: MixedEffects,
-    criterion: float,
-    dispersions: int,
-) -> Estimate:
-    """Return what all mixed models share. ``dispersions`` counts σ² or α among the parameters."""
-    statistics = {
-        **STATISTICS,
-        "llf": float(-criterion / 2),
-        "k_params": working.rank + problem.identification.count + dispersions,
-        "converged": True,
-    }
-    kinds = ("response", "whitened", "pearson", "deviance")
-    return Estimate.of(
-        working,
-        design.nobs - working.rank,
-        statistics=statistics,
-        warnings=warnings_of(problem, effects.components),
-        tables={"Random effects": display.variance_table},
-        capabilities=[
-            effects,
-            Residuals({kind: partial(residuals, kind) for kind in kinds}),
-            LikelihoodRatios(),
-            display.PLOTS,
-            MixedDiagnostics(),
-            *_LACKS,
-        ],
-        own_covariance=OwnCovariance("nonrobust", "model-based"),
-    )
-
-
-def _extended(
-    estimate: Estimate, statistics: Mapping[str, Any], capabilities: Sequence[Capability]
-) -> Estimate:
-    return replace(
-        estimate,
-        statistics={**estimate.statistics, **statistics},
-        capabilities=[*estimate.capabilities, *capabilities],
-    )
-
-
-def _bootstrapped(
-    estimator: Estimator, design: Design, options: Mapping[str, Any], keywords: Mapping[str, Any]
-) -> Estimate:
-    """Return the estimate with the covariance of its parametric bootstrap.
-
-    Resampled rows would break up the groups, so that is what ``cov_type="bootstrap"`` means here.
-    """
-    if design.schema.inputs.clusters:
-        raise Error("A mixed model's bootstrap draws new groups itself. Leave out cluster=.")
-    fit = Fit.of(estimator, design, **options)
-    covariance = parametric_covariance(fit, **keywords)
-    working = replace(fit.working, bread=covariance.matrix / fit.scale, root=None)
-    return replace(
-        fit.estimate,
-        params=working.params,
-        cov=working.cov,
-        working=working,
-        use_t=False,
-        warnings=[*fit.estimate.warnings, *covariance.warnings],
-        capabilities=[c for c in fit.estimate.capabilities if not isinstance(c, DegreesOfFreedom)],
-        own_covariance=OwnCovariance("bootstrap", covariance.description),
-    )
-
-
-# Mixed models: regressions in which some coefficients vary at random from group to group.
-#
-# The modules, from the formula to the answers:
-#
-# - `terms` turns ``(1 + x | g)`` into the matrix Z, which `structure` holds, and `identification`
-#   checks that the data can determine its variances.
-# - `linear`, `laplace` and `quadrature` are the criteria. They rest on the equations in `system`,
-#   which `elimination` factorises with the small matrices of `batches`. `accuracy` chooses between
-#   the last two.
-# - `optimiser` minimises a criterion over the `parameters`. `problems` joins these steps.
-# - `estimator` returns the estimate. The other modules each answer one kind of question about it.
 
 
 @model_function
@@ -426,4 +171,241 @@ def mixedglm(
     has_alpha = distribution.alpha == 0 and alpha is None and isinstance(family, str)
     return make_model(
         formula, data, GeneralisedMixedModel(distribution, function, has_alpha), options
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class LinearMixedModel:
+    """A linear mixed model. ``groups`` and ``re_formula`` add a random term as statsmodels does."""
+
+    groups: str | ArrayLike | None = None
+    re_formula: str | None = None
+
+    supports = ROW_OPTIONS | {"bootstrap"}
+
+    def needs(self, formula: Formula) -> Needs:
+        """Take the random terms out of the formula."""
+        return needs_of(formula, "numbers", self.groups, self.re_formula)
+
+    def fit(
+        self,
+        design: Design,
+        reml: bool = True,
+        method: str | Sequence[str] = "newton",
+        maxiter: int = MAXITER,
+        cov_type: str | None = None,
+        cov_kwds: Mapping[str, Any] | None = None,
+    ) -> Estimate:
+        """Estimate the variances by REML or ML, and the fixed effects given them."""
+        choose("value for reml=", reml, [True, False])
+        for name in [method] if isinstance(method, str) else method:
+            choose("method", name.lower(), _METHODS)
+        if cov_type:
+            return _bootstrapped(self, design, cov_kwds or {}, reml=reml, maxiter=maxiter)
+        with own_threads(design.entries), np.errstate(all="ignore"):
+            problem = LinearProblem.of(design, reml)
+            point, working = problem.solve(maxiter)
+            effects = NormalEffects(
+                components_of(problem, point, working.scale),
+                effects_of(problem, point, working.scale, design),
+                point.parameters,
+            )
+        statistics = {
+            "method": "REML" if reml else "ML",
+            "reml": bool(reml),
+            "reml_criterion" if reml else "deviance": float(point.value),
+            "scale": working.scale,
+            degrees_of_freedom.SLOPES: degrees_of_freedom.covariance_slopes,
+        }
+        capabilities = [
+            degrees_of_freedom.Satterthwaite(),
+            degrees_of_freedom.EstimableFunctions(),
+            mixed_statistics.LINEAR_LAYOUT,
+            MixedTwin(),
+        ]
+        estimate = _estimate(design, problem, working, effects, point.value, dispersions=1)
+        estimate = replace(
+            estimate,
+            name="MixedLM",
+            comparable=Comparable(("gaussian", "identity")),
+            exemptions={"weights against repeats": "weights scale only the residual variance"},
+        )
+        return _extended(estimate, statistics, capabilities)
+
+
+@dataclass(frozen=True)
+class GeneralisedMixedModel:
+    """A generalised linear mixed model. ``has_alpha`` says that α is to be estimated."""
+
+    family: Family
+    link: Link
+    has_alpha: bool = False
+
+    supports = ROW_OPTIONS | {"bootstrap"}
+
+    def needs(self, formula: Formula) -> Needs:
+        """Take the random terms out of the formula."""
+        return needs_of(formula, self.family.response_kind)
+
+    def fit(
+        self,
+        design: Design,
+        points: int | None = None,
+        maxiter: int = MAXITER,
+        cov_type: str | None = None,
+        cov_kwds: Mapping[str, Any] | None = None,
+    ) -> Estimate:
+        """Maximise the likelihood, by quadrature with ``points`` nodes. One is Laplace's method.
+
+        By default there are as many as it takes for more to make no difference.
+        """
+        is_valid = isinstance(points, numbers.Integral) and 1 <= points <= limits.QUADRATURE_POINTS
+        if points is not None and not is_valid:
+            raise Error(
+                f"points must be a whole number from 1 to {limits.QUADRATURE_POINTS}, "
+                f"not {points!r}."
+            )
+        if cov_type:
+            return _bootstrapped(self, design, cov_kwds or {}, points=points, maxiter=maxiter)
+        with own_threads(design.entries), np.errstate(all="ignore"):
+            problem = GeneralisedProblem.of(design, self.family, self.link, self.has_alpha, points)
+            point, working, points, bias = problem.solve(maxiter)
+            degrees = degrees_of_freedom.few_groups(point, problem.root, working)
+            effects = GeneralisedEffects(
+                components_of(problem, point, 1.0),
+                effects_of(problem, point, 1.0, design),
+                point.parameters,
+                point.family,
+                self.has_alpha,
+                point.system.effective_df,
+            )
+        statistics = {
+            "method": "Laplace" if points == 1 else f"Quadrature ({points} points)",
+            "points": points,
+            "deviance": float(point.value),
+            "family_name": self.family.title,
+            "alpha": point.family.alpha,
+        }
+        capabilities = [
+            Cautions(mixed_statistics.overdispersion),
+            HeldOutDeviance.of_fit(self.family, self.link, self.has_alpha),
+            *([degrees] if degrees else []),
+            mixed_statistics.GENERALISED_LAYOUT,
+            Lacks(Twin, "statsmodels fits no mixed GLM by maximum likelihood. Use lme4 in R."),
+        ]
+        estimate = _estimate(design, problem, working, effects, point.value, int(self.has_alpha))
+        estimate = replace(
+            estimate,
+            name="MixedGLM",
+            conventions=problem.conventions,
+            # That of the GLM which it extends.
+            comparable=comparable_as(self.family, self.link, self.has_alpha),
+            link=self.link,
+            use_t=degrees is not None,
+            notes=[*self._alpha_notes(point.family), *([_FEW_GROUPS] if degrees else [])],
+            warnings=[*estimate.warnings, *self._warnings(point, working, bias)],
+        )
+        return _extended(estimate, statistics, capabilities)
+
+    def _alpha_notes(self, family: Family) -> list[str]:
+        if family.alpha is None:
+            return []
+        how = "estimated, and held fixed for the errors" if self.has_alpha else "given"
+        return [
+            "Given its groups, a count has the variance mu + alpha * mu^2, "
+            f"with alpha = {family.alpha:.6g} ({how})."
+        ]
+
+    def _warnings(self, point: LaplacePoint, working: Working, bias: float) -> list[str]:
+        warnings, predictor, family = [], working.main, point.family
+        if family.is_binomial and max(cov.scales[0] for cov in point.covariances) > _SATURATING:
+            warnings.append(
+                "The random effects are so large that nearly every probability is 0 or 1. The "
+                "approximation to the likelihood is poor there, and so are the estimates: use "
+                "fewer random effects, or rf.glm with cluster=."
+            )
+        elif bias > _HARMFUL_BIAS:
+            warnings.append(
+                f"Laplace's approximation is poor here: it moves the estimates by roughly "
+                f"{bias:.1f} standard errors, as the groups have few informative rows. Quadrature "
+                "needs a single random effect, such as (1 | g), so keep only that, or use rf.glm "
+                "with cluster=."
+            )
+        if self.has_alpha and not family.alpha:
+            warnings.append("Within groups the counts are not overdispersed: alpha is exactly 0.")
+        if separation := predictor.separation:
+            diverging = np.flatnonzero(separation.coefficient_signs(predictor.null) != 0)
+            names = listing([predictor.names[i] for i in diverging], quote=False)
+            warnings.append(
+                f"Separation: the fixed effects predict {count(separation.rows, 'row')} perfectly, "
+                f"so there is no finite estimate for {names}. The other estimates are their limits."
+            )
+        return warnings
+
+
+def _estimate(
+    design: Design,
+    problem: Problem,
+    working: Working,
+    effects: MixedEffects,
+    criterion: float,
+    dispersions: int,
+) -> Estimate:
+    """Return what all mixed models share. ``dispersions`` counts σ² or α among the parameters."""
+    statistics = {
+        **mixed_statistics.STATISTICS,
+        "llf": float(-criterion / 2),
+        "k_params": working.rank + problem.identification.count + dispersions,
+        "converged": True,
+    }
+    kinds = ("response", "whitened", "pearson", "deviance")
+    return Estimate.of(
+        working,
+        design.nobs - working.rank,
+        statistics=statistics,
+        warnings=warnings_of(problem, effects.components),
+        tables={"Random effects": mixed_statistics.variance_table},
+        capabilities=[
+            effects,
+            Residuals({kind: partial(effects.residuals, kind) for kind in kinds}),
+            LikelihoodRatios(),
+            mixed_statistics.PLOTS,
+            mixed_statistics.MixedDiagnostics(),
+            *_LACKS,
+        ],
+        own_covariance=OwnCovariance("nonrobust", "model-based"),
+    )
+
+
+def _extended(
+    estimate: Estimate, statistics: Mapping[str, Any], capabilities: Sequence[Capability]
+) -> Estimate:
+    return replace(
+        estimate,
+        statistics={**estimate.statistics, **statistics},
+        capabilities=[*estimate.capabilities, *capabilities],
+    )
+
+
+def _bootstrapped(
+    estimator: Estimator, design: Design, cov_kwds: Mapping[str, Any], **options: Any
+) -> Estimate:
+    """Return the estimate with the covariance of its parametric bootstrap.
+
+    Resampled rows would break up the groups, so that is what ``cov_type="bootstrap"`` means here.
+    """
+    if design.schema.inputs.clusters:
+        raise Error("A mixed model's bootstrap draws new groups itself. Leave out cluster=.")
+    fit = Fit.of(estimator, design, **options)
+    covariance = parametric_covariance(fit, **cov_kwds)
+    working = replace(fit.working, bread=covariance.matrix / fit.scale, root=None)
+    return replace(
+        fit.estimate,
+        params=working.params,
+        cov=working.cov,
+        working=working,
+        use_t=False,
+        warnings=[*fit.estimate.warnings, *covariance.warnings],
+        capabilities=[c for c in fit.estimate.capabilities if not isinstance(c, DegreesOfFreedom)],
+        own_covariance=OwnCovariance("bootstrap", covariance.description),
     )

@@ -1,7 +1,9 @@
-"""Laplace's approximation to the likelihood of a generalised linear mixed model.
+"""The likelihood of a generalised linear mixed model, by Laplace's method or by quadrature.
 
     g(μ) = η = offset + Xβ + ZΛu,    u ~ N(0, I).
 
+Laplace's approximation
+-----------------------
 The conditional mode û minimises the penalised deviance D(η) + u'u. As in lme4, the criterion is
 
     D(η̂) + û'û + log |H| − 2ℓ(saturated),    H = Λ'Z'WZΛ + I,
@@ -17,10 +19,33 @@ t̃ = t − WₒZΛHₒ⁻¹Λ'Z't. The derivatives are then
 
 A negative binomial's α, which may be zero like any variance, is held as a last 1 × 1 Σ.
 
+Adaptive Gauss-Hermite quadrature
+---------------------------------
+With a single scale θ, the likelihood is a product of integrals, one for each level. Let D(u) be
+the level's penalised deviance, û its mode, and h = 1 + θ² Σ w z² its curvature there. For the
+nodes xq and weights ωq of a standard normal variable,
+
+    L = Σq ωq exp(−(D(uq) − xq²)/2) / √h,    uq = û + xq/√h.
+
+One node gives Laplace's approximation. The derivative of −2 log L is the mean of the derivative
+of D under the terms' shares πq of that sum, plus what comes of the nodes moving with û and h.
+
+How many points are enough
+--------------------------
+At the minimum of one approximation, let g be the gradient of a finer one and H the Hessian. One
+Newton step leads to about the finer one's minimum, and no combination of the parameters moves by
+more than
+
+    √(g'H⁻¹g / 2)
+
+of its standard errors. With a single effect for each level, points are added until that distance
+is negligible. Other models have no quadrature, so there the distance can only be reported.
+
 References
 ----------
 Kristensen, Nielsen, Berg, Skaug and Bell (2016). TMB: automatic differentiation and Laplace
 approximation. Journal of Statistical Software 70(5).
+Liu and Pierce (1994). A note on Gauss-Hermite quadrature. Biometrika 81, 624-629.
 """
 
 from __future__ import annotations
@@ -55,9 +80,22 @@ _AT_MODE = 1e-10
 _STALLED = 1e-6
 # A step that changes no row's η by more than this is too short to overshoot.
 _SAFE_STEP = 0.3
-_STEPS, _HALVINGS = 100, 40
-# Below this, α is zero. Below the second, times a count, a series in α avoids cancellation.
-_NO_ALPHA, _SERIES = 1e-14, 1e-3
+# The most Newton steps towards the mode.
+_STEPS = 100
+# The most times that one of them is halved.
+_HALVINGS = 40
+# Below this, α is zero.
+_NO_ALPHA = 1e-14
+# Where α times a count is below this, a series in α avoids cancellation.
+_SERIES = 1e-3
+# If no h exceeds 1 by more than this, the integrands are normal and Laplace's method is exact.
+_NORMAL = 1e-7
+# The numbers of points that are tried in turn after Laplace's one.
+_POINTS = (5, 11, 25, 51, 99)
+# A distance, in standard errors, that no reader of the estimates would notice.
+_NEGLIGIBLE = 0.1
+# From more standard errors than this, the search starts afresh: the coarser minimum may be false.
+_FAR = 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +130,26 @@ class Observations:
         return negative_binomial(alpha if alpha > _NO_ALPHA else 0.0)
 
 
-class NoMode(ArithmeticError):
+@dataclass(frozen=True, eq=False)
+class LaplaceCriterion:
+    """The criterion as a function of the parameters, by quadrature with ``points`` nodes."""
+
+    rows: Observations
+    points: int = 1
+
+    def __call__(
+        self, parameters: Parameters, near: LaplacePoint | None = None
+    ) -> LaplacePoint | None:
+        """Return the criterion, or None where the conditional modes cannot be found."""
+        try:
+            if self.points == 1:
+                return LaplacePoint(self.rows, parameters, near)
+            return QuadraturePoint(self.rows, parameters, near, self.points)
+        except (_NoMode, np.linalg.LinAlgError):
+            return None
+
+
+class _NoMode(ArithmeticError):
     """The conditional mode cannot be found at the given parameters."""
 
 
@@ -107,6 +164,8 @@ class LaplacePoint(Point):
         û.
     observed, system : System
         Hₒ and H.
+    fixed, eta, score, weights : ndarray
+        For each row: offset + Xβ, η̂, the score s, and Wₒ.
     """
 
     def __init__(self, rows: Observations, parameters: Parameters, near: LaplacePoint | None):
@@ -124,7 +183,7 @@ class LaplacePoint(Point):
         self.value = self._penalised(self.at, self.spherical) + self.system.factors.log_determinant
         self.value += self.constant
         if not np.isfinite(self.value):
-            raise NoMode
+            raise _NoMode
 
     @property
     def constant(self) -> float:
@@ -153,9 +212,10 @@ class LaplacePoint(Point):
         for _ in range(_STEPS):
             self.score = self.at.score
             self._linearise()
+            # Newton's step solves Hₒ step = Λ'Z's − u, and changes η by ZΛ step.
             sums = self.observed.scaled(self.structure.tdot(self.score[None]))
-            slope = [total - u for total, u in zip(sums, self.spherical, strict=True)]
-            step = self.observed.factors.solve(slope)
+            gradient = [total - u for total, u in zip(sums, self.spherical, strict=True)]
+            step = self.observed.factors.solve(gradient)
             change = self.structure.dot(self.observed.effects(step))
             length = max(np.abs(batch).max() for batch in step)
             if length < _AT_MODE or previous / 2 < length < _STALLED:
@@ -165,7 +225,7 @@ class LaplacePoint(Point):
                 return
             self.spherical, self.at = self._stepped(step, change)
             previous = length
-        raise NoMode
+        raise _NoMode
 
     def _linearise(self) -> None:
         """Set Wₒ and Hₒ. Far from the mode Hₒ may be indefinite, and H has to do."""
@@ -177,7 +237,7 @@ class LaplacePoint(Point):
                 return
             except np.linalg.LinAlgError:
                 continue
-        raise NoMode
+        raise _NoMode
 
     def _start(self, near: LaplacePoint | None) -> tuple[Effects, FamilyRows]:
         """Return the mode of the quadratic approximation at a nearby point, or else u = 0."""
@@ -208,7 +268,7 @@ class LaplacePoint(Point):
             if self._penalised(at, spherical) <= before:
                 return spherical, at
             step, change, longest = [move / 2 for move in step], change / 2, longest / 2
-        raise NoMode
+        raise _NoMode
 
     @cached
     def weight_slope(self) -> Array:
@@ -226,22 +286,26 @@ class LaplacePoint(Point):
         return np.asarray(self.at.mean / (1 + (self.family.alpha or 0.0) * self.at.mean))
 
     def derivatives(self) -> Slopes:
-        """Return the derivatives in each Σ and α, and in β."""
+        """Return the derivatives in each Σ and α, and in β, in the symbols of the module's head."""
         structure, observed = self.structure, self.observed
-        variances = structure.diagonal(self.system.covariance())
-        pull = variances * self.weight_slope
-        solved = observed.solve(structure.tdot(pull[None]))
-        response = structure.dot(observed.effects(solved))
+        eta_variances = structure.diagonal(self.system.covariance())
+        t = eta_variances * self.weight_slope
+        # The mode's response to t, in u and in η.
+        u_response = observed.solve(structure.tdot(t[None]))
+        eta_response = structure.dot(observed.effects(u_response))
+        t_tilde = t - self.weights * eta_response
 
         slopes = self.system.determinant_slopes()
-        parts = zip(slopes, observed.scores(self.spherical), observed.scores(solved), strict=True)
-        for slope, scores, pulled in parts:
-            products = outer(scores, pulled - scores)
+        parts = zip(
+            slopes, observed.scores(self.spherical), observed.scores(u_response), strict=True
+        )
+        for slope, a, z_t_tilde in parts:
+            products = outer(a, z_t_tilde - a)
             slope += (products + products.T) / 2
         if self.rows.has_alpha:
-            lowered = variances * self.at.information() + response * self.score
-            slopes.append(np.full((1, 1), alpha_slopes(self.at).sum() - lowered @ self.damping))
-        return slopes, self.rows.columns @ (pull - self.weights * response - 2 * self.score)
+            lowered = eta_variances * self.at.information() + eta_response * self.score
+            slopes.append(np.full((1, 1), _alpha_slopes(self.at).sum() - lowered @ self.damping))
+        return slopes, self.rows.columns @ (t_tilde - 2 * self.score)
 
     def average_information(self) -> Array:
         """Return the average information of the linear mixed model that approximates this one."""
@@ -265,7 +329,7 @@ class LaplacePoint(Point):
         return information
 
 
-def alpha_slopes(at: FamilyRows) -> Array:
+def _alpha_slopes(at: FamilyRows) -> Array:
     """Return the derivative in α of −2 times each row's negative binomial log-likelihood."""
     y, mean, alpha = at.y, at.mean, at.family.alpha or 0.0
     # The sum of j/(1 + αj) over j < y, and (log(1 + αμ) − αμ/(1 + αμ))/α².
@@ -277,51 +341,6 @@ def alpha_slopes(at: FamilyRows) -> Array:
         of_count = np.where(alpha * y < _SERIES, of_count, exact)
         of_mean = np.where(x < _SERIES, of_mean, (np.log1p(x) - x / (1 + x)) / alpha**2)
     return np.asarray(times(at.weights, -2 * (of_count + of_mean - y * mean / (1 + x))))
-
-
-# Adaptive Gauss-Hermite quadrature, for a model with one effect for each level.
-#
-# With a single scale θ, the likelihood is a product of integrals, one for each level. Let D(u) be
-# the level's penalised deviance, û its mode, and h = 1 + θ² Σ w z² its curvature there. For the
-# nodes xq and weights ωq of a standard normal variable,
-#
-#     L = Σq ωq exp(−(D(uq) − xq²)/2) / √h,    uq = û + xq/√h.
-#
-# One node gives Laplace's approximation. The derivative of −2 log L is the mean of the derivative
-# of D under the terms' shares πq of that sum, plus what comes of the nodes moving with û and h.
-#
-# References
-# ----------
-# Liu and Pierce (1994). A note on Gauss-Hermite quadrature. Biometrika 81, 624-629.
-
-# If no h exceeds 1 by more than this, the integrands are normal and Laplace's method is exact.
-_NORMAL = 1e-7
-
-
-@cache
-def _rule(points: int) -> tuple[Array, Array]:
-    """Return the nodes xq and the weights ωq, as columns."""
-    nodes, weights = np.polynomial.hermite_e.hermegauss(points)
-    return nodes[:, None], weights[:, None] / weights.sum()
-
-
-@dataclass(frozen=True, eq=False)
-class LaplaceCriterion:
-    """The criterion as a function of the parameters, by a rule of so many ``points``."""
-
-    rows: Observations
-    points: int = 1
-
-    def __call__(
-        self, parameters: Parameters, near: LaplacePoint | None = None
-    ) -> LaplacePoint | None:
-        """Return the criterion, or None where the conditional modes cannot be found."""
-        try:
-            if self.points == 1:
-                return LaplacePoint(self.rows, parameters, near)
-            return QuadraturePoint(self.rows, parameters, near, self.points)
-        except (NoMode, np.linalg.LinAlgError):
-            return None
 
 
 class QuadraturePoint(LaplacePoint):
@@ -338,6 +357,7 @@ class QuadraturePoint(LaplacePoint):
         self._distances = nodes / np.sqrt(self._curvature)
         self._nodes = self.spherical[0].ravel() + self._distances
 
+        # Each level's terms of the sum L, of which the largest is taken out against overflow.
         deviances = np.array([self._term.levels.total(at.deviance) for at in self._at_nodes()])
         logs = np.log(weights) - (deviances + self._nodes**2 - nodes**2) / 2
         terms = np.exp(logs - logs.max(axis=0))
@@ -345,7 +365,7 @@ class QuadraturePoint(LaplacePoint):
         integrals = logs.max(axis=0) + np.log(terms.sum(axis=0))
         self.value = self.constant + self.system.factors.log_determinant - 2 * integrals.sum()
         if not np.isfinite(self.value):
-            raise NoMode
+            raise _NoMode
 
     def _at_nodes(self) -> Iterator[FamilyRows]:
         """Yield the rows at each node in turn, since all at once might not fit in memory."""
@@ -360,7 +380,7 @@ class QuadraturePoint(LaplacePoint):
         levels, column, scale = self._term.levels, self._term.columns[0], self._scale
         mode, shares = self.spherical[0].ravel(), self._shares
 
-        # With the nodes held still.
+        # in_x is the derivative of the criterion in x. First, with the nodes held still.
         in_eta, in_alpha, scores = np.zeros(len(column)), 0.0, np.empty(shares.shape)
         for q, at in enumerate(self._at_nodes()):
             share = levels.expand(shares[q])
@@ -369,21 +389,21 @@ class QuadraturePoint(LaplacePoint):
             scores[q] = levels.total(column * score)
             in_eta -= 2 * share * score
             if self.rows.has_alpha:
-                in_alpha += share @ np.where(share > 0, alpha_slopes(at), 0.0)
+                in_alpha += share @ np.where(share > 0, _alpha_slopes(at), 0.0)
         in_scale = -2 * (shares * scores * self._nodes).sum()
 
         # Through h, which depends on θ directly and on η by way of the weights.
         in_nodes = 2 * shares * (self._nodes - scale * scores)
         in_curvature = (1 - (in_nodes * self._distances).sum(axis=0) / 2) / self._curvature
         in_weights = levels.expand(in_curvature) * (scale * column) ** 2
-        pull = in_weights * self.weight_slope
-        pulled = levels.total(column * pull)
-        in_eta += pull
-        in_scale += 2 * scale * in_curvature @ self.system.gram[0, 0].ravel() + pulled @ mode
+        t = in_weights * self.weight_slope
+        t_by_level = levels.total(column * t)
+        in_eta += t
+        in_scale += 2 * scale * in_curvature @ self.system.gram[0, 0].ravel() + t_by_level @ mode
 
         # Through the mode, which solves û = θ Σ z s.
         observed = self.observed.gram[0, 0].ravel()
-        in_mode = (in_nodes.sum(axis=0) + scale * pulled) / (1 + scale**2 * observed)
+        in_mode = (in_nodes.sum(axis=0) + scale * t_by_level) / (1 + scale**2 * observed)
         response = scale * column * levels.expand(in_mode)
         in_eta -= self.weights * response
         in_scale += in_mode @ (mode / scale - scale * observed * mode)
@@ -395,23 +415,11 @@ class QuadraturePoint(LaplacePoint):
         return slopes, self.rows.columns @ in_eta
 
 
-# How far an approximation to the likelihood moves the estimates, and which one is good enough.
-#
-# At the minimum of one approximation, let g be the gradient of a finer one and H the Hessian. One
-# Newton step leads to about the finer one's minimum, and no combination of the parameters moves by
-# more than
-#
-#     √(g'H⁻¹g / 2)
-#
-# of its standard errors. With a single effect for each level, points are added until that distance
-# is negligible. Other models have no quadrature, so there the distance can only be reported.
-
-# The numbers of points that are tried in turn after Laplace's one.
-_POINTS = (5, 11, 25, 51, 99)
-# A distance, in standard errors, that no reader of the estimates would notice.
-_NEGLIGIBLE = 0.1
-# From further than this, the search starts afresh: the coarser minimum may be a false one.
-_FAR = 2.0
+@cache
+def _rule(points: int) -> tuple[Array, Array]:
+    """Return the nodes xq and the weights ωq, as columns."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(points)
+    return nodes[:, None], weights[:, None] / weights.sum()
 
 
 def accurate_minimum(
@@ -434,7 +442,7 @@ def accurate_minimum(
     return criterion, point
 
 
-def laplace_error(point: LaplacePoint, hessian: Array) -> float:
+def laplace_bias(point: LaplacePoint, hessian: Array) -> float:
     """Return roughly how many standard errors Laplace's estimates are from the exact ones.
 
     Each principal axis of each Σ is integrated by quadrature in turn, with all other effects held
@@ -446,11 +454,11 @@ def laplace_error(point: LaplacePoint, hessian: Array) -> float:
     for f, cov in enumerate(point.covariances):
         diagonal = at.spans[f].start + np.flatnonzero(np.equal(*triangle(len(cov.scales))))
         for axis in np.flatnonzero(cov.scales > 0):
-            gradient[[diagonal[axis], *shared]] += _gradient_error(point, f, int(axis))
+            gradient[[diagonal[axis], *shared]] += _gradient_change(point, f, int(axis))
     return float(np.linalg.norm(gradient @ curved_directions(hessian, at.units)) / np.sqrt(2))
 
 
-def _gradient_error(point: LaplacePoint, f: int, axis: int) -> Array:
+def _gradient_change(point: LaplacePoint, f: int, axis: int) -> Array:
     """Return what quadrature along one axis of term f adds to the slopes in its scale, α and β."""
     rows, at = point.rows, point.parameters
     term, cov = rows.structure.terms[f], at.covariances[f]

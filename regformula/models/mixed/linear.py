@@ -61,24 +61,30 @@ class LinearCriterion:
 
     @property
     def df(self) -> float:
-        """ν."""
+        """ν, the degrees of freedom of σ²."""
         return self.nobs - (len(self.moments) - 1) if self.reml else self.nobs
 
     def start(self) -> Parameters:
-        """Return rough scales, from a one-way analysis of variance of y on each column of Z."""
+        """Return rough scales, from a one-way analysis of variance of y on each column of Z.
+
+        With m levels, the sum of squares between them is about σ² (m + Σ z'Wz) for a column z.
+        """
         terms, total = self.structure.terms, self.moments[-1, -1]
-        between, counts = [], []
+        between, column_squares = [], []
         for f, sums in enumerate(self.sums):
-            squares = self.gram[f, f].diagonal().T
-            between.append(quotient(sums[:, -1] ** 2, squares, 0.0).sum(axis=1))
-            counts.append(squares.sum(axis=1))
-        pairs = zip(between, terms, strict=True)
-        within = min((total - part.sum()) / (self.nobs - term.size) for part, term in pairs)
-        within = max(within, _LEAST_SHARE * total / self.nobs)
+            by_level = self.gram[f, f].diagonal().T
+            between.append(quotient(sums[:, -1] ** 2, by_level, 0.0).sum(axis=1))
+            column_squares.append(by_level.sum(axis=1))
+        residual_variance = min(
+            (total - explained.sum()) / (self.nobs - term.size)
+            for explained, term in zip(between, terms, strict=True)
+        )
+        residual_variance = max(residual_variance, _LEAST_SHARE * total / self.nobs)
         covariances = []
-        for part, count, term in zip(between, counts, terms, strict=True):
-            ratios = np.maximum(part / within - term.levels.size, term.levels.size / 2) / count
-            covariances.append(RelativeCovariance.of(np.diag(np.sqrt(ratios))))
+        for explained, squares, term in zip(between, column_squares, terms, strict=True):
+            levels = term.levels.size
+            variances = np.maximum(explained / residual_variance - levels, levels / 2) / squares
+            covariances.append(RelativeCovariance.of(np.diag(np.sqrt(variances))))
         return Parameters(covariances, np.empty(0))
 
     def __call__(self, parameters: Parameters, near: Point | None = None) -> LinearPoint | None:
@@ -107,16 +113,19 @@ class LinearPoint(Point):
         self.system = System(criterion.structure, criterion.gram, parameters.covariances)
         scaled = self.system.scaled(criterion.sums)
         solved = self.system.factors.solve(scaled)
-        # The inverse Cholesky factor of [X y]'V⁻¹[X y] is [[R, −β/r], [0, 1/r]].
-        factor = np.linalg.cholesky(criterion.moments - total_inner(scaled, solved))
+        generalised_moments = criterion.moments - total_inner(scaled, solved)  # [X y]'V⁻¹[X y]
+
+        # Generalised least squares. The inverse of the Cholesky factor is [[R, −β/r], [0, 1/r]].
+        factor = np.linalg.cholesky(generalised_moments)
         inverse = np.linalg.inv(factor.T)
         inverse[:, -1] *= factor[-1, -1]
         self.root, self.coef = inverse[:-1, :-1], -inverse[:-1, -1]
-        self._solved = [inverse.T @ batch for batch in solved]
         self.squares = float(factor[-1, -1] ** 2)
-        is_given = len(parameters.free) > 0
-        self.scale = np.exp(2 * parameters.free[0]) if is_given else self.squares / criterion.df
+        # The spherical effects u that fit each column of XR, and last the residuals y − Xβ.
+        self._solved = [inverse.T @ batch for batch in solved]
 
+        has_sigma = len(parameters.free) > 0
+        self.scale = np.exp(2 * parameters.free[0]) if has_sigma else self.squares / criterion.df
         self.value = criterion.constant + self.system.factors.log_determinant
         self.value += criterion.df * np.log(2 * np.pi * self.scale) + self.squares / self.scale
         self.noise = 4 * criterion.nobs * self.system.rounding
@@ -154,4 +163,5 @@ class LinearPoint(Point):
         of_sigma = np.full((1, 1), 4 * self.squares / self.scale)
         if len(self.parameters.free):
             return np.block([[information, with_sigma.T], [with_sigma, of_sigma]])
+        # σ takes its best value at each Σ, which leaves the Schur complement.
         return np.asarray(information - with_sigma.T @ with_sigma / of_sigma)

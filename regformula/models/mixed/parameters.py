@@ -33,7 +33,7 @@ def triangle(width: int) -> tuple[Array, Array]:
 
 @dataclass(frozen=True, eq=False)
 class RelativeCovariance:
-    """One term's Σ, by its ``axes`` U and ``scales`` s."""
+    """One term's Σ, relative to σ², by its ``axes`` U and ``scales`` s."""
 
     axes: Array
     scales: Array
@@ -82,7 +82,7 @@ class RelativeCovariance:
         return np.asarray(change / np.where(rows == columns, 2 * scales, scales))
 
     def gradient(self, slope: Array, root: Array) -> Array:
-        """Return the derivatives in θ at a given Λ, of a function whose slope in Σ is G."""
+        """Return the derivatives in θ at a given Λ, of a function whose ``slope`` in Σ is given."""
         return np.asarray(2 * (self.axes.T @ slope @ root)[triangle(len(root))])
 
     def bend(self, slope: Array) -> Array:
@@ -94,7 +94,10 @@ class RelativeCovariance:
 
 @dataclass(frozen=True, eq=False)
 class Parameters:
-    """The Σ of each term, and any ``free`` parameters, which a step has last."""
+    """The Σ of each term, and any ``free`` parameters, which a step has last.
+
+    In a mixed GLM those are β. A linear model has none, except log σ when that is profiled.
+    """
 
     covariances: list[RelativeCovariance]
     free: Array

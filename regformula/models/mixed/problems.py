@@ -20,10 +20,10 @@ from regformula.models.mixed.laplace import (
     LaplacePoint,
     Observations,
     accurate_minimum,
-    laplace_error,
+    laplace_bias,
 )
 from regformula.models.mixed.linear import LinearCriterion, LinearPoint
-from regformula.models.mixed.optimiser import free_root, hessian, lowest_minimum
+from regformula.models.mixed.optimiser import Criterion, P, free_root, hessian, lowest_minimum
 from regformula.models.mixed.parameters import Parameters
 from regformula.models.mixed.structure import Effects
 from regformula.models.mixed.terms import (
@@ -42,7 +42,7 @@ from regformula.numerics.links import Link
 # than four digits, and is as good as zero.
 _EXACT_FIT = 1e-11
 # The scale at which a generalised model's effects start, in units of the linear predictor.
-_START = 0.7
+_STARTING_SCALE = 0.7
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +123,7 @@ class LinearProblem(Problem):
 
 
 def _log_weights(block: Block) -> float:
+    """Return a block's share of log |W|."""
     weights, frequencies = block.rows.weights, block.rows.frequencies
     if frequencies is None:
         return float(np.log(times(weights, 1.0)).sum())
@@ -133,6 +134,7 @@ def _sums_by_level(design: Design, random: RandomDesign, weights: Array | None) 
     """Return Z'W times the working columns and the response. Dummies are never written out."""
     terms = random.structure.terms
     rows = design.held("A mixed model")
+    # Z travels with the rows, so that each block gets its own part of it.
     carried = replace(
         rows,
         groups={str(f): term.levels.labels for f, term in enumerate(terms)},
@@ -157,15 +159,15 @@ def _sums_by_level(design: Design, random: RandomDesign, weights: Array | None) 
 
 
 class GeneralisedSolution(NamedTuple):
-    """The minimum of a generalised problem, by a rule of so many ``points``.
+    """The minimum of a generalised problem, by quadrature with ``points`` nodes.
 
-    ``error`` is `laplace_error`, where Laplace's approximation was neither asked for nor avoidable.
+    ``bias`` is `laplace_bias`, where Laplace's approximation was neither asked for nor avoidable.
     """
 
     point: LaplacePoint
     working: Working
     points: int
-    error: float
+    bias: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,6 +202,7 @@ class GeneralisedProblem(Problem):
 
         columns = design.collect(lambda block: block.dot(plain.working.triangle), wide=True)
         gram = structure.gram(weights)
+        # X can span a term only if it has a column for each level.
         if len(columns) >= min(term.levels.size for term in structure.terms):
             unit = np.linalg.inv(np.linalg.cholesky(columns * weights @ columns.T))
             check_not_fixed(random, gram, structure.tdot(unit @ columns * weights))
@@ -209,6 +212,8 @@ class GeneralisedProblem(Problem):
         size = np.sqrt(FamilyRows(family, link, response, eta, weights).information().sum())
         root = plain.working.triangle * size
 
+        # The deviance lacks −2ℓ(saturated), which is a constant unless α is estimated.
+        constant = 0.0 if has_alpha else -2 * plain.statistic("llf") - plain.statistic("deviance")
         rows = Observations(
             structure,
             columns * size,
@@ -217,24 +222,19 @@ class GeneralisedProblem(Problem):
             design.offset if design.offset.any() else None,
             family,
             link,
-            constant=0.0
-            if has_alpha
-            else -2 * plain.statistic("llf") - plain.statistic("deviance"),
-            has_alpha=has_alpha,
+            constant,
+            has_alpha,
         )
+        # α is held as one more variance.
         widths = [term.width for term in structure.terms] + [1] * has_alpha
-        start = Parameters.start(widths, np.linalg.solve(root, plain.working.coef), _START)
-        identification, criterion = (
-            identify(random, gram, None),
-            LaplaceCriterion(rows, points or 1),
-        )
+        start = Parameters.start(widths, np.linalg.solve(root, plain.working.coef), _STARTING_SCALE)
         return cls(
             random,
-            identification,
+            identify(random, gram, nobs=None),
             predictor,
             root,
             len(response),
-            criterion,
+            LaplaceCriterion(rows, points or 1),
             start,
             plain.conventions,
             chooses_points=points is None,
@@ -257,6 +257,15 @@ class GeneralisedProblem(Problem):
         whole = hessian(criterion, point)
         curvature = whole[np.ix_(varied, varied)]
         root = self.root @ free_root(curvature, at.units[varied], len(varied) - len(at.free))
+        # The criterion is −2ℓ, so the covariance is twice its inverse Hessian.
         working = Working.of([self.predictor], self.root @ at.free, 2 * root @ root.T)
-        error = laplace_error(point, whole) if self.chooses_points and not is_single else 0.0
-        return GeneralisedSolution(point, working, criterion.points, error)
+        bias = laplace_bias(point, whole) if self.chooses_points and not is_single else 0.0
+        return GeneralisedSolution(point, working, criterion.points, bias)
+
+
+def point_at(criterion: Criterion[P], parameters: Parameters) -> P:
+    """Return the criterion at a fit's parameters, from which a further question starts."""
+    point = criterion(parameters, None)
+    if point is None:
+        raise ConvergenceError("The likelihood cannot be computed at the estimates.")
+    return point

@@ -1,4 +1,4 @@
-"""A mixed model's statistics: statsmodels' names, the ICC and R², and the summary's table.
+"""What is reported of a mixed model: its statistics, its test of dispersion, tables and plots.
 
 On the scale of the linear predictor, let f be the variance of Xβ over the rows, r the mean of the
 rows' variances z'Σz, and e a row's own variance. Then
@@ -14,8 +14,10 @@ of the Royal Society Interface 14.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -28,8 +30,22 @@ from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.errors import Error, choose
 from regformula.inference import random_effects
+from regformula.inference.diagnostics.assumptions import (
+    Diagnostics,
+    Test,
+    dispersion_sums,
+    is_binary,
+    overdispersion_warnings,
+    pearson_test,
+)
 from regformula.inference.diagnostics.residuals import residuals
-from regformula.models.mixed.effects import LevelEffects, effects_in
+from regformula.models.mixed.effects import (
+    GeneralisedEffects,
+    LevelEffects,
+    effects_in,
+    mean_over_rows,
+)
+from regformula.numerics.dense import variance_weights
 from regformula.records import named
 from regformula.report.layout import METHOD, SummaryLayout
 from regformula.report.plots import Plots, canvas
@@ -37,22 +53,59 @@ from regformula.report.plots import Plots, canvas
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+_POPULATION = (
+    "predict(), slopes, means and plots are for the population: a group whose random effects are "
+    "0. fittedvalues, resid and predict(groups=True) include each group's effects."
+)
+_LABELS = {
+    **METHOD,
+    "family_name": Label("Model Family", "%s", in_glance=False),
+    "reml_criterion": Label("REML criterion", "%.4f"),
+    "icc": Label("ICC", "%.3f", compared="%.4f"),
+    "rsquared_marginal": Label("Marginal R-squared", "%.3f", compared="%.4f", kin="fit"),
+    "rsquared_conditional": Label("Conditional R-squared", "%.3f", compared="%.4f", kin="fit"),
+}
+_SHARES = "icc rsquared_marginal rsquared_conditional"
+LINEAR_LAYOUT = SummaryLayout(
+    f"model response date nobs method scale {_SHARES} reml_criterion deviance llf aic bic",
+    left="response model method date time nobs scale cov",
+    right=f"{_SHARES} reml_criterion deviance llf aic bic",
+    title="Linear mixed model",
+    classic_title="Mixed Linear Model",
+    labels=_LABELS,
+    hints=(_POPULATION,),
+)
+GENERALISED_LAYOUT = SummaryLayout(
+    f"model family_name link response date nobs method {_SHARES} deviance llf aic bic",
+    left="response model family_name link method date time nobs",
+    right=f"{_SHARES} deviance llf aic bic cov",
+    title="Generalized linear mixed model",
+    classic_title="Generalized Linear Mixed Model",
+    labels=_LABELS,
+    hints=(_POPULATION,),
+)
+# A caterpillar plot with more levels has no room for their names.
+_MOST_NAMED = 50
+# One with more than this is thinned.
+_MOST_DRAWN = 1000
+# The style of reference lines.
+_GUIDE: dict[str, Any] = {"color": "grey", "linewidth": 0.8, "zorder": 0}
+_REMEDY = 'Use rf.mixedglm with family="negative_binomial", or add a random intercept for each row.'
 
 
-def mean_over_rows(fit: Fit, function: Callable[[Block], Array | float]) -> float:
-    """Return the mean of one value for each row, with the rows counted by their frequencies."""
+class _Variances(NamedTuple):
+    """f, r and e."""
 
-    def total(block: Block) -> float:
-        return float(times(block.rows.frequencies, function(block) + np.zeros(block.size)).sum())
+    fixed: float
+    random: float
+    residual: float
 
-    return float(fit.design.reduce(total) / fit.design.nobs)
 
-
-def _shares(fit: Fit) -> tuple[float, float, float] | None:
-    """Return f, r and e."""
+def _variances(fit: Fit) -> _Variances | None:
+    """Return the three parts of the variance, or None if the link gives a row no variance."""
     effects, coef, nobs = effects_in(fit), fit.working.coef, fit.design.nobs
-    own = effects.row_variance(fit)
-    if own is None:
+    residual = effects.row_variance(fit)
+    if residual is None:
         return None
 
     def of_groups(block: Block) -> Array:
@@ -64,22 +117,24 @@ def _shares(fit: Fit) -> tuple[float, float, float] | None:
 
     centre = mean_over_rows(fit, lambda block: block.dot(coef))
     fixed = mean_over_rows(fit, lambda block: (block.dot(coef) - centre) ** 2) * nobs / (nobs - 1)
-    return np.nan if fit.working.main.separation else fixed, mean_over_rows(fit, of_groups), own
+    if fit.working.main.separation:
+        fixed = np.nan
+    return _Variances(fixed, mean_over_rows(fit, of_groups), residual)
 
 
 def _icc(fit: Fit) -> float | None:
-    shares = fit.once(_shares)
-    return None if shares is None else shares[1] / sum(shares[1:])
+    parts = fit.once(_variances)
+    return None if parts is None else parts.random / (parts.random + parts.residual)
 
 
 def _rsquared_marginal(fit: Fit) -> float | None:
-    shares = fit.once(_shares)
-    return None if shares is None else shares[0] / sum(shares)
+    parts = fit.once(_variances)
+    return None if parts is None else parts.fixed / sum(parts)
 
 
 def _rsquared_conditional(fit: Fit) -> float | None:
-    shares = fit.once(_shares)
-    return None if shares is None else sum(shares[:2]) / sum(shares)
+    parts = fit.once(_variances)
+    return None if parts is None else (parts.fixed + parts.random) / sum(parts)
 
 
 def _names(fit: Fit, group: str) -> list[str]:
@@ -154,42 +209,41 @@ STATISTICS = {
 }
 
 
-# How a mixed model is shown: its summary's statistics and table, and its plots.
+@dataclass(frozen=True)
+class MixedDiagnostics(Diagnostics):
+    """The one check that holds for rows in groups: that of the dispersion of counts.
 
-_POPULATION = (
-    "predict(), slopes, means and plots are for the population: a group whose random effects are "
-    "0. fittedvalues, resid and predict(groups=True) include each group's effects."
-)
-_LABELS = {
-    **METHOD,
-    "family_name": Label("Model Family", "%s", in_glance=False),
-    "reml_criterion": Label("REML criterion", "%.4f"),
-    "icc": Label("ICC", "%.3f", compared="%.4f"),
-    "rsquared_marginal": Label("Marginal R-squared", "%.3f", compared="%.4f", kin="fit"),
-    "rsquared_conditional": Label("Conditional R-squared", "%.3f", compared="%.4f", kin="fit"),
-}
-_SHARES = "icc rsquared_marginal rsquared_conditional"
-LINEAR_LAYOUT = SummaryLayout(
-    f"model response date nobs method scale {_SHARES} reml_criterion deviance llf aic bic",
-    left="response model method date time nobs scale cov",
-    right=f"{_SHARES} reml_criterion deviance llf aic bic",
-    title="Linear mixed model",
-    classic_title="Mixed Linear Model",
-    labels=_LABELS,
-    hints=(_POPULATION,),
-)
-GENERALISED_LAYOUT = SummaryLayout(
-    f"model family_name link response date nobs method {_SHARES} deviance llf aic bic",
-    left="response model family_name link method date time nobs",
-    right=f"{_SHARES} deviance llf aic bic cov",
-    title="Generalized linear mixed model",
-    classic_title="Generalized Linear Mixed Model",
-    labels=_LABELS,
-    hints=(_POPULATION,),
-)
-# A caterpillar with more levels has no room for their names, and one with too many is thinned.
-_MOST_NAMED, _MOST_DRAWN = 50, 1000
-_GUIDE: dict[str, Any] = {"color": "grey", "linewidth": 0.8, "zorder": 0}
+    The residuals are from the means that include the groups' effects. Those effects are shrunk, so
+    they take fewer degrees of freedom than there are levels.
+    """
+
+    def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
+        """Return Pearson's test, or raise if the response is not a count."""
+        effects = fit.find(GeneralisedEffects)
+        if effects is None or (effects.family.is_binomial and is_binary(fit)):
+            raise Error(
+                "The usual diagnostic tests take the rows as independent, which a mixed model's "
+                'are not. See plot("diagnostics") and plot("groups").'
+            )
+        squares = times(
+            fit.design.held("A mixed model").frequencies, effects.residuals("pearson", fit) ** 2
+        )
+        chi2 = float(np.nansum(squares))
+        return {"Overdispersion": pearson_test(chi2, fit.df_resid - effects.effective_df)}
+
+
+def overdispersion(fit: Fit) -> list[str]:
+    """Return a warning if a Poisson model's counts are clearly overdispersed."""
+    effects = fit.require(GeneralisedEffects, "random effects")
+    if effects.family.name != "poisson":
+        return []
+    rows, resid = fit.design.held("A mixed model"), effects.residuals("response", fit)
+    weights = variance_weights(rows)
+    # A rate times its weight, the exposure, is a count.
+    means = times(weights, rows.response - resid)
+    sums = dispersion_sums(times(weights, resid), means, rows.frequencies)
+    share = (fit.df_resid - effects.effective_df) / fit.design.nobs
+    return overdispersion_warnings(sums, share, _REMEDY)
 
 
 def variance_table(fit: Fit) -> pd.DataFrame:
@@ -240,7 +294,7 @@ def _caterpillar(
     for panel, (group, name) in zip(grid if ax is None else [ax], panels, strict=True):
         effects = table.loc[group, name]
         order = orders.setdefault(group, np.argsort(effects["estimate"].to_numpy(), kind="stable"))
-        shown = effects.iloc[order[:: -(-len(order) // _MOST_DRAWN)]]
+        shown = effects.iloc[order[:: math.ceil(len(order) / _MOST_DRAWN)]]
         places, is_named = np.arange(len(shown)), len(order) <= _MOST_NAMED
         panel.axvline(0, **_GUIDE)
         panel.hlines(places, shown["conf_low"], shown["conf_high"], lw=1.5 if is_named else 0.3)
@@ -260,18 +314,18 @@ def _diagnostics(
     """Draw the residuals within groups against the fitted values, and against normal quantiles."""
     if variable or by or ax is not None:
         raise Error("The diagnostics have two panels, and take no variable=, by= or ax=.")
-    errors = residuals(fit, "pearson")
+    resid = residuals(fit, "pearson")
     fitted = fit.design.response - residuals(fit, "response")
-    quantiles = special.ndtri((np.argsort(np.argsort(errors)) + 0.5) / len(errors))
-    rows, style = canvas.some_rows(len(errors)), canvas.dots(len(errors))
+    quantiles = special.ndtri((np.argsort(np.argsort(resid)) + 0.5) / len(resid))
+    rows, style = canvas.some_rows(len(resid)), canvas.dots(len(resid))
     left, right = canvas.axes(1, 2, size=(9.6, 4.2))
-    left.scatter(fitted[rows], errors[rows], **style)
+    left.scatter(fitted[rows], resid[rows], **style)
     left.axhline(0, **_GUIDE)
     left.set(xlabel="Fitted values, with the groups' effects", ylabel="Pearson residuals")
-    right.scatter(quantiles[rows], errors[rows], **style)
-    right.axline((0, 0), slope=errors.std(), **_GUIDE)
+    right.scatter(quantiles[rows], resid[rows], **style)
+    right.axline((0, 0), slope=resid.std(), **_GUIDE)
     right.set(xlabel="Normal quantiles")
-    canvas.say_if_sampled(right, len(errors))
+    canvas.say_if_sampled(right, len(resid))
     return canvas.figure_of(left)
 
 

@@ -6,10 +6,25 @@ never formed. All that is needed of it comes from the much smaller matrix H = Λ
     log |V| = log |H| − log |W|,
     u = H⁻¹Λ'Z'Wv,    v'V⁻¹v = v'Wv − u'Λ'Z'Wv,    Z'V⁻¹v = Λ⁻ᵀu.
 
+To factorise H, the nested terms are eliminated one by one. For a term f and later terms g and h,
+
+    Pf = Hff⁻¹,    Lfg = Pf Hfg,    Hgh ← Hgh − Hfg' Lfh.
+
+Hff is block-diagonal, with a k × k matrix for each level. As long as g is nested too, Hgh gains
+no new cell. What remains of the crossed terms is a dense matrix, which LAPACK factorises. This is
+the blocked factorisation of MixedModels.jl.
+
+Derivatives of log |H| need S = H⁻¹, but only in the cells. Takahashi's recurrence gives those,
+from the last term back to the first:
+
+    Sfh = −Σg Lfg Sgh,    Sff = Pf − Σh Sfh Lfh'.
+
 References
 ----------
 Bates, Mächler, Bolker and Walker (2015). Fitting linear mixed-effects models using lme4. Journal of
 Statistical Software 67(1).
+Takahashi, Fagan and Chen (1973). Formation of a sparse bus impedance matrix and its application
+to short circuit study. Eighth PICA Conference, 63-69.
 """
 
 from __future__ import annotations
@@ -42,26 +57,6 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 
-# Factorise H = A + I, where A is symmetric and has the pattern of Z'WZ.
-#
-# The nested terms are eliminated one by one. For a term f and the later terms g and h,
-#
-#     Pf = Hff⁻¹,    Lfg = Pf Hfg,    Hgh ← Hgh − Hfg' Lfh.
-#
-# Hff is block-diagonal, with a k × k matrix for each level. As long as g is nested too, Hgh gains
-# no new cell. What remains of the crossed terms is a dense matrix, which LAPACK factorises. This is
-# the blocked factorisation of MixedModels.jl.
-#
-# Derivatives of log |H| need S = H⁻¹, but only in the cells. Takahashi's recurrence gives those,
-# from the last term back to the first:
-#
-#     Sfh = −Σg Lfg Sgh,    Sff = Pf − Σh Sfh Lfh'.
-#
-# References
-# ----------
-# Takahashi, Fagan and Chen (1973). Formation of a sparse bus impedance matrix and its application
-# to short circuit study. Eighth PICA Conference, 63-69.
-
 Matrix: TypeAlias = "Array | csr_array"
 
 # BLAS multiplies some 200 times as many numbers in a second as a sparse product, whose work goes
@@ -69,10 +64,115 @@ Matrix: TypeAlias = "Array | csr_array"
 _SPARSE_BELOW = 0.07
 # A matrix of so many numbers fits in the processor's cache.
 _CACHED = 2**17
+# An entry of I − H⁻¹ that is below this has lost too many digits.
+_CANCELS = 1e-2
+
+
+class System:
+    """H, factorised, for the cross-products ``gram`` = Z'WZ and each term's Σ."""
+
+    def __init__(
+        self, structure: Structure, gram: Blocks, covariances: list[RelativeCovariance]
+    ) -> None:
+        self.structure, self.gram, self.covariances = structure, gram, covariances
+        self._scaled = {
+            (f, g): sandwiched(covariances[f].root, block, covariances[g].root)
+            for (f, g), block in gram.items()
+        }
+        self.factors = Elimination(structure, self._scaled)
+
+    @cached
+    def rounding(self) -> float:
+        """The relative error of what H is used for. Large variances make its terms cancel."""
+        largest = max(float(self._scaled[f, f].max()) for f in range(len(self.covariances)))
+        return EPSILON * (1 + largest)
+
+    @property
+    def effective_df(self) -> float:
+        """tr(I − H⁻¹): how many parameters the effects amount to, once they are shrunk."""
+        terms, inverse = self.structure.terms, self.factors.inverse
+        return float(sum(term.size - inverse[f, f].trace().sum() for f, term in enumerate(terms)))
+
+    def scaled(self, sums: Effects) -> Effects:
+        """Return Λ'v."""
+        return [premultiplied(s.root.T, v) for s, v in zip(self.covariances, sums, strict=True)]
+
+    def effects(self, spherical: Effects) -> Effects:
+        """Return b = Λu."""
+        return [premultiplied(s.root, u) for s, u in zip(self.covariances, spherical, strict=True)]
+
+    def scores(self, spherical: Effects) -> Effects:
+        """Return Λ⁻ᵀu, which is Z'V⁻¹v for the v that gave u."""
+        pairs = zip(self.covariances, spherical, strict=True)
+        return [premultiplied(cov.inverse_root, u) for cov, u in pairs]
+
+    def solve(self, sums: Effects) -> Effects:
+        """Return u for the sums Z'Wv."""
+        return self.factors.solve(self.scaled(sums))
+
+    def covariance(self) -> Blocks:
+        """Return the cells of ΛH⁻¹Λ', the relative covariance of the effects given the data."""
+        return {
+            (f, g): sandwiched(self.covariances[f].root.T, block, self.covariances[g].root.T)
+            for (f, g), block in self.factors.inverse.items()
+        }
+
+    def determinant_slopes(self) -> list[Array]:
+        """Return the derivative of log |H| in each Σ: the sum of Z'V⁻¹Z over a term's levels.
+
+        Z'V⁻¹Z = Λ⁻ᵀ(I − H⁻¹)Λ⁻¹. Along an axis whose scale is near zero that difference cancels,
+        and the same entry of the product H⁻¹(H − I) is taken instead.
+        """
+        slopes = []
+        for f, cov in enumerate(self.covariances):
+            inverse = self.factors.inverse[f, f]
+            total = (np.eye(len(inverse))[:, :, None] - inverse).sum(axis=2)
+            for axis in np.flatnonzero(total.diagonal() < _CANCELS * inverse.shape[2]):
+                total[axis, axis] = self._trace_of_product(f, int(axis))
+            slopes.append(cov.inverse_root @ total @ cov.inverse_root.T)
+        return slopes
+
+    def _trace_of_product(self, term: int, axis: int) -> float:
+        """Return the sum over a term's levels of one diagonal entry of H⁻¹(H − I)."""
+        total = 0.0
+        for (f, g), inverse in self.factors.inverse.items():
+            if f == term:
+                total += float(np.vdot(inverse[axis], self._scaled[f, g][axis]))
+            elif g == term:
+                total += float(np.vdot(inverse[:, axis], self._scaled[f, g][:, axis]))
+        return total
+
+    def shifts(self, scores: Effects) -> Effects:
+        """Return c = (∂Σ/∂θ) a for each entry of θ, given one vector a of scores.
+
+        If a = Z'V⁻¹r for the residuals r, then Zc = (∂V/∂θ) V⁻¹r.
+        """
+        count = sum(len(cov.directions) for cov in self.covariances)
+        shifts, start = [], 0
+        for cov, batch in zip(self.covariances, scores, strict=True):
+            shift = np.zeros((len(batch), count, batch.shape[2]))
+            stop = start + len(cov.directions)
+            shift[:, start:stop] = transposed(cov.directions @ batch[:, 0])
+            shifts.append(shift)
+            start = stop
+        return shifts
+
+    def information(self, shifts: Effects) -> Array:
+        """Return c'Z'V⁻¹Zc for the `shifts` c, which is the core of the average information."""
+        sums = self.structure.times(self.gram, shifts)
+        return total_inner(shifts, self.scores(self.solve(sums)))
+
+
+def total_inner(left: Effects, right: Effects) -> Array:
+    """Return the inner products of two sets of vectors of effects."""
+    total = inner(left[0], right[0])
+    for one, other in zip(left[1:], right[1:], strict=True):
+        total += inner(one, other)
+    return total
 
 
 class Elimination:
-    """The factorisation of H = A + I.
+    """The factorisation of H = A + I, given the blocks of A = Λ'Z'WZΛ.
 
     Raises
     ------
@@ -116,7 +216,7 @@ class Elimination:
         ]
 
     def solve(self, vectors: Effects) -> Effects:
-        """Return H⁻¹v."""
+        """Return H⁻¹v: forward through the nested terms, then the crossed ones, and back again."""
         structure, cells, result = self.structure, self.structure.cells, list(vectors)
         for f in structure.nested:
             for h in structure.after(f):
@@ -132,7 +232,7 @@ class Elimination:
 
     @cached
     def inverse(self) -> Blocks:
-        """The cells of H⁻¹."""
+        """The cells of S = H⁻¹, by Takahashi's recurrence."""
         structure, cells, multipliers = self.structure, self.structure.cells, self._multipliers
         inverse = self._crossed.inverse_cells()
         for f in reversed(structure.nested):
@@ -248,111 +348,3 @@ def _product_where_filled(left: Matrix, right: Array) -> Matrix:
     result = sparse.copy()
     result.data = np.concatenate(in_parallel(entries, range(0, sparse.shape[0], step)))
     return result
-
-
-# The equations of the random effects at given covariances, which every criterion builds on.
-
-# A difference from 1 that is below this has lost too many digits.
-_CANCELS = 1e-2
-
-
-def total_inner(left: Effects, right: Effects) -> Array:
-    """Return the inner products of two sets of vectors of effects."""
-    total = inner(left[0], right[0])
-    for one, other in zip(left[1:], right[1:], strict=True):
-        total += inner(one, other)
-    return total
-
-
-class System:
-    """H, factorised, for the cross-products ``gram`` = Z'WZ and each term's Σ."""
-
-    def __init__(
-        self, structure: Structure, gram: Blocks, covariances: list[RelativeCovariance]
-    ) -> None:
-        self.structure, self.gram, self.covariances = structure, gram, covariances
-        self._scaled = {
-            (f, g): sandwiched(covariances[f].root, block, covariances[g].root)
-            for (f, g), block in gram.items()
-        }
-        self.factors = Elimination(structure, self._scaled)
-
-    @cached
-    def rounding(self) -> float:
-        """The relative error of what H is used for. Large variances make its terms cancel."""
-        largest = max(float(self._scaled[f, f].max()) for f in range(len(self.covariances)))
-        return EPSILON * (1 + largest)
-
-    @property
-    def effective_df(self) -> float:
-        """tr(I − H⁻¹): how many parameters the effects amount to, once they are shrunk."""
-        terms, inverse = self.structure.terms, self.factors.inverse
-        return float(sum(term.size - inverse[f, f].trace().sum() for f, term in enumerate(terms)))
-
-    def scaled(self, sums: Effects) -> Effects:
-        """Return Λ'v."""
-        return [premultiplied(s.root.T, v) for s, v in zip(self.covariances, sums, strict=True)]
-
-    def effects(self, spherical: Effects) -> Effects:
-        """Return b = Λu."""
-        return [premultiplied(s.root, u) for s, u in zip(self.covariances, spherical, strict=True)]
-
-    def scores(self, spherical: Effects) -> Effects:
-        """Return Λ⁻ᵀu, which is Z'V⁻¹v for the v that gave u."""
-        pairs = zip(self.covariances, spherical, strict=True)
-        return [premultiplied(cov.inverse_root, u) for cov, u in pairs]
-
-    def solve(self, sums: Effects) -> Effects:
-        """Return u for the sums Z'Wv."""
-        return self.factors.solve(self.scaled(sums))
-
-    def covariance(self) -> Blocks:
-        """Return the cells of ΛH⁻¹Λ', the relative covariance of the effects given the data."""
-        return {
-            (f, g): sandwiched(self.covariances[f].root.T, block, self.covariances[g].root.T)
-            for (f, g), block in self.factors.inverse.items()
-        }
-
-    def determinant_slopes(self) -> list[Array]:
-        """Return the derivative of log |H| in each Σ: the sum of Z'V⁻¹Z over a term's levels.
-
-        Z'V⁻¹Z = Λ⁻ᵀ(I − H⁻¹)Λ⁻¹. Along an axis whose scale is near zero that difference cancels,
-        and the same entry of the product H⁻¹(H − I) is taken instead.
-        """
-        slopes = []
-        for f, cov in enumerate(self.covariances):
-            inverse = self.factors.inverse[f, f]
-            total = (np.eye(len(inverse))[:, :, None] - inverse).sum(axis=2)
-            for axis in np.flatnonzero(total.diagonal() < _CANCELS * inverse.shape[2]):
-                total[axis, axis] = self._trace_of_product(f, int(axis))
-            slopes.append(cov.inverse_root @ total @ cov.inverse_root.T)
-        return slopes
-
-    def _trace_of_product(self, term: int, axis: int) -> float:
-        total = 0.0
-        for (f, g), inverse in self.factors.inverse.items():
-            if f == term:
-                total += float(np.vdot(inverse[axis], self._scaled[f, g][axis]))
-            elif g == term:
-                total += float(np.vdot(inverse[:, axis], self._scaled[f, g][:, axis]))
-        return total
-
-    def shifts(self, scores: Effects) -> Effects:
-        """Return c = (∂Σ/∂θ) a for each entry of θ, given one vector a of scores.
-
-        If a = Z'V⁻¹r for the residuals r, then Zc = (∂V/∂θ) V⁻¹r.
-        """
-        count = sum(len(cov.directions) for cov in self.covariances)
-        shifts, start = [], 0
-        for cov, batch in zip(self.covariances, scores, strict=True):
-            shift = np.zeros((len(batch), count, batch.shape[2]))
-            stop = start + len(cov.directions)
-            shift[:, start:stop] = transposed(cov.directions @ batch[:, 0])
-            shifts.append(shift)
-            start = stop
-        return shifts
-
-    def information(self, shifts: Effects) -> Array:
-        """Return c'Z'V⁻¹Zc."""
-        sums = self.structure.times(self.gram, shifts)
-        return total_inner(shifts, self.scores(self.solve(sums)))

@@ -1,4 +1,9 @@
-"""From the formula's terms such as ``(1 + x | g)`` to the matrix Z."""
+"""From the formula's terms such as ``(1 + x | g)`` to the matrix Z, and whether it can be fitted.
+
+The rows' covariance is V = Σᵢ ψᵢVᵢ, where ψ lists the entries of each term's Σ, and σ². Those are
+identified if the Vᵢ are linearly independent, which the matrix of the tr(VᵢVⱼ) tells. In
+``(1 | g) + (x | g)``, for example, only the sum of the two variances of the intercept is.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +27,10 @@ from regformula.numerics.factorization import factorize
 
 # What statsmodels calls groups that were given as an array.
 _UNNAMED = "Group"
+# An eigenvalue of standardised cross-products below this is rounding error.
+_SINGULAR = 1e-12
+# A parameter with less than this share in a flat direction is not part of it.
+_UNINVOLVED = 1e-5
 
 
 def needs_of(
@@ -147,10 +156,8 @@ class RandomDesign:
             group = next(name for name in partitions if part.endswith(f"| {name})"))
             # By their labels, so that (x || g) + (z || g) has one intercept.
             for columns, coding in _terms_of(design.part(part), part, group, squares):
-                terms[coding.label], codings[coding.label] = (
-                    Term(partitions[group], columns),
-                    coding,
-                )
+                terms[coding.label] = Term(partitions[group], columns)
+                codings[coding.label] = coding
         random = cls(Structure.of(list(terms.values())), list(codings.values()), present)
         random._check_size()
         return random
@@ -203,21 +210,17 @@ def _orthogonalised(
     return columns, TermCoding(part, group, names, to_raw, aliased)
 
 
-# Find the variances that no response could determine.
-#
-# The rows' covariance is V = Σᵢ ψᵢVᵢ, where ψ lists the entries of each term's Σ, and σ². Those are
-# identified if the Vᵢ are linearly independent, which the matrix of the tr(VᵢVⱼ) tells. In
-# ``(1 | g) + (x | g)``, for example, only the sum of the two variances of the intercept is.
-
-# An eigenvalue of standardised cross-products below this is rounding error.
-_SINGULAR = 1e-12
-# A parameter with less than this share in a flat direction is not part of it.
-_UNINVOLVED = 1e-5
-
-
 @dataclass(frozen=True, eq=False)
 class Identification:
-    """The number of variance parameters that count, and each term's ``unknown`` raw entries."""
+    """What the data can tell of the variances.
+
+    Attributes
+    ----------
+    count : int
+        The number of variance parameters that are identified, which AIC counts.
+    unknown : list of ndarray
+        For each term, which entries of its Σ in the formula's own columns are not.
+    """
 
     count: int
     unknown: list[Array]
@@ -225,20 +228,9 @@ class Identification:
 
 def identify(random: RandomDesign, gram: Blocks, nobs: float | None) -> Identification:
     """Check the entries of each Σ. With the number of rows, check a residual variance too."""
-    widths = [term.width for term in random.structure.terms]
-    identity = Parameters.start(widths, np.empty(0))
-    bases, spans = [cov.directions for cov in identity.covariances], identity.spans
-    traces = np.zeros((identity.size + 1, identity.size + 1))
-    for (f, g), block in gram.items():
-        entries = block.reshape(-1, block.shape[2])
-        products = (entries @ entries.T).reshape(block.shape[:2] * 2).swapaxes(1, 2)
-        left, right = bases[f].reshape(len(bases[f]), -1), bases[g].reshape(len(bases[g]), -1)
-        traces[spans[f], spans[g]] = left @ products.reshape(left.shape[1], -1) @ right.T
-        traces[spans[g], spans[f]] = traces[spans[f], spans[g]].T
-        if f == g and nobs is not None:
-            traces[-1, spans[f]] = traces[spans[f], -1] = left @ block.sum(axis=2).ravel()
-    traces[-1, -1] = nobs or 1.0
-
+    identity = Parameters.start([term.width for term in random.structure.terms], np.empty(0))
+    traces = _traces(identity, gram, nobs)
+    # A null vector of the traces is a change of ψ that leaves V as it is. σ² is its last entry.
     sizes = np.sqrt(np.maximum(traces.diagonal(), _SINGULAR * traces.diagonal().max()))
     values, vectors = np.linalg.eigh(traces / sizes / sizes[:, None])
     flat = vectors[:, values < _SINGULAR]
@@ -249,15 +241,37 @@ def identify(random: RandomDesign, gram: Blocks, nobs: float | None) -> Identifi
         )
     flat = flat / sizes[:, None]
     flat /= np.linalg.norm(flat, axis=0)
+
+    # An entry of Σ, in the formula's own columns, is unknown if any such change moves it.
     unknown = []
-    for coding, basis, span in zip(random.codings, bases, spans, strict=True):
-        lost = coding.aliased | coding.aliased[:, None]
+    for coding, cov, span in zip(random.codings, identity.covariances, identity.spans, strict=True):
+        is_unknown = coding.aliased | coding.aliased[:, None]
+        lengths = np.linalg.norm(coding.to_raw, axis=1)
         for direction in flat[span].T:
-            change = coding.to_raw @ np.tensordot(direction, basis, 1) @ coding.to_raw.T
-            lengths = np.linalg.norm(coding.to_raw, axis=1)
-            lost |= np.abs(change) > _UNINVOLVED * np.outer(lengths, lengths)
-        unknown.append(lost)
+            change = coding.to_raw @ np.tensordot(direction, cov.directions, 1) @ coding.to_raw.T
+            is_unknown |= np.abs(change) > _UNINVOLVED * np.outer(lengths, lengths)
+        unknown.append(is_unknown)
     return Identification(identity.size - flat.shape[1], unknown)
+
+
+def _traces(identity: Parameters, gram: Blocks, nobs: float | None) -> Array:
+    """Return the matrix of the tr(VᵢVⱼ). Its last row is for σ², whose Vᵢ is the identity.
+
+    With Vᵢ = Z Eᵢ Z', the trace is the sum of tr(Eᵢ A Eⱼ A') over the cells A of Z'WZ.
+    """
+    spans = identity.spans
+    entries = [cov.directions.reshape(len(cov.directions), -1) for cov in identity.covariances]
+    traces = np.zeros((identity.size + 1, identity.size + 1))
+    for (f, g), block in gram.items():
+        cells, (left, right) = block.reshape(-1, block.shape[2]), block.shape[:2]
+        # The sum of the Kronecker products A ⊗ A.
+        kronecker = (cells @ cells.T).reshape(left, right, left, right).swapaxes(1, 2)
+        traces[spans[f], spans[g]] = entries[f] @ kronecker.reshape(left**2, -1) @ entries[g].T
+        traces[spans[g], spans[f]] = traces[spans[f], spans[g]].T
+        if f == g and nobs is not None:
+            traces[-1, spans[f]] = traces[spans[f], -1] = entries[f] @ block.sum(axis=2).ravel()
+    traces[-1, -1] = nobs or 1.0
+    return traces
 
 
 def check_not_fixed(random: RandomDesign, gram: Blocks, sums: Effects) -> None:
