@@ -27,6 +27,7 @@ nav:
       - Mixed models: mixed.md
       - Inference: inference.md
       - Choosing a model: selection.md
+      - Lasso and ridge: lasso.md
       - Tables and plots: output.md
       - Files: files.md
       - Saved models: saving.md
@@ -41,6 +42,7 @@ nav:
       - A unit change: gallery/unit-change.ipynb
       - Birth weight: gallery/births.ipynb
       - ISLR: gallery/islr.ipynb
+      - The lasso in ISLR: gallery/islr-lasso.ipynb
       - Wooldridge: gallery/wooldridge.ipynb
       - Card and Mroz: gallery/instruments.ipynb
       - A gravity model: gallery/gravity.ipynb

@@ -14,6 +14,7 @@ SUITES = [
     "categories",
     "survival",
     "mixed",
+    "penalized",
     "methods",
     "costs",
     "streams",

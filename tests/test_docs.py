@@ -93,6 +93,13 @@ def test_islr():
     close(n["gender"].params, [means["Male"], means["Female"] - means["Male"]])
 
 
+def test_islr_lasso():
+    """The values are from glmnet 5.0."""
+    n = notebook("islr-lasso")
+    close(n["strong"].params[:3], [407.35603434, 0.03695752822, 0.13818067331], 1e-7)
+    close(n["weaker"].params[:3], [54.35403129, 0.1119832705, 0.6558119157], 1e-7)
+
+
 def test_wooldridge():
     n = notebook("wooldridge")
     same(n["wage"], smf.ols("np.log(wage) ~ educ + exper + tenure", n["wage1"]).fit())

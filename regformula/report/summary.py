@@ -26,8 +26,10 @@ from regformula.report.terms import label_of
 
 # Past this size, a statistic is written with an exponent whatever its format.
 _WALL_OF_DIGITS = 1e12
-# The most coefficients that a summary lists for a fit with no covariance.
-_MOST_LISTED = 50
+# With no covariance and more coefficients than this, those that are 0 are not listed.
+_FEW_COEFFICIENTS = 40
+# Nor are more than so many of the others.
+_MOST_LISTED = 200
 
 
 def summary2(fit: Fit, date: datetime, style: Style) -> Report:
@@ -65,13 +67,13 @@ def _coefficients(fit: Fit, style: Style, heads: tuple[str, str], digits: str) -
     if fit.has_covariance:
         return coefficient_table(names, fit.coefficients, style, heads, digits)
     listed = _listed(fit)
-    rows = [[names[i], style.number(fit.params[i])] for i in listed]
+    rows = [[names[i], style.number(fit.params[i]) if fit.params[i] else "0"] for i in listed]
     return Table(rows, "lr", ["", heads[0]], fit.params[listed, None])
 
 
 def _listed(fit: Fit) -> list[int]:
     """Return which coefficients to print. A fit with no covariance may have thousands."""
-    if fit.has_covariance or len(fit.params) <= _MOST_LISTED:
+    if fit.has_covariance or len(fit.params) <= _FEW_COEFFICIENTS:
         return list(range(len(fit.params)))
     return [int(i) for i in np.flatnonzero(fit.params)[:_MOST_LISTED]]
 

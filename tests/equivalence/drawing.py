@@ -31,9 +31,13 @@ class Kind:
     terms: tuple = TERMS
     # Closed forms and Newton's method reach rounding error. Other searches stop earlier.
     tolerance: float = 1e-6
+    # The pairs, by name, whose two writings are not the same model of this kind.
+    unlike: tuple = ()
 
 
 MIXED = {"tolerance": 2e-4, "refuses": ("sampling_weights",)}
+# A penalty is in the response's units, and on the columns as they are coded.
+PENALISED = {"unlike": ("origin", "reference_level", "response_units")}
 KINDS = {
     "ols": Kind(rf.ols, "y ~ {}"),
     "wls": Kind(rf.wls, "y ~ {}", {"var_weights": "w"}),
@@ -57,6 +61,10 @@ KINDS = {
     "tobit": Kind(rf.tobit, "np.maximum(y, 0) ~ {}"),
     "survreg": Kind(rf.survreg, "Surv(time, seen) ~ {}"),
     "coxph": Kind(rf.coxph, "Surv(time, seen) ~ {}"),
+    "lasso": Kind(rf.lasso, "y ~ {}", fit={"penalty": 0.02}, **PENALISED),
+    "logistic ridge": Kind(
+        rf.ridge, "event ~ {}", {"family": "binomial"}, {"penalty": 0.02}, **PENALISED
+    ),
     "quantreg": Kind(rf.quantreg, "y ~ {}", fit={"q": 0.37}),
     "rlm": Kind(rf.rlm, "y ~ {}"),
     "mixedlm": Kind(rf.mixedlm, "y ~ {} + (1 | site)", **MIXED),

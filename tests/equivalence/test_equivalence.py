@@ -26,8 +26,10 @@ SMALL = 1e-2
 
 # So that refusals cannot empty the suite, each model must answer these however it is written.
 ALWAYS = ["coefficients", "statistics", "predictions"]
-IN_MEMORY_ONLY = r"absorbed|coxph|quantreg|rlm|mixed"
+IN_MEMORY_ONLY = r"absorbed|coxph|quantreg|logistic ridge|rlm|mixed"
 FEWEST_ANSWERED = 16
+# The same for a fit with no covariance, which has no tests.
+FEWEST_WITHOUT_TESTS = 13
 
 
 @cache
@@ -40,7 +42,7 @@ def cases():
         for kind in KINDS:
             plain = draw(kind, seed)
             for make_pair in PAIRS:
-                if make_pair(plain):
+                if make_pair.__name__ not in plain.kind.unlike and make_pair(plain):
                     name = f"{kind}-{make_pair.__name__}-{seed}"
                     yield pytest.param(kind, make_pair, seed, id=name)
 
@@ -98,7 +100,8 @@ def test_each_model_answers_most_questions_with_numbers(kind):
     plain = plain_respondent(kind, 0)
     answers = [plain.answer(question) for question in QUESTIONS]
     numbers = [list(answer.values()) for answer in answers if not isinstance(answer, Refusal)]
-    assert sum(np.isfinite(values).any() for values in numbers) >= FEWEST_ANSWERED
+    fewest = FEWEST_ANSWERED if hasattr(plain.result, "bse") else FEWEST_WITHOUT_TESTS
+    assert sum(np.isfinite(values).any() for values in numbers) >= fewest
 
 
 def test_every_model_function_takes_part():

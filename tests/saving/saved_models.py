@@ -127,6 +127,8 @@ FITS = {
     "survreg-lognormal": lambda d: rf.survreg("Surv(t, e) ~ x", d, dist="lognormal").fit(),
     "survreg-loglogistic": lambda d: rf.survreg("Surv(t, e) ~ x", d, dist="loglogistic").fit(),
     "coxph": lambda d: rf.coxph("Surv(t, e) ~ x + z + strata(g)", d).fit(),
+    "lasso": lambda d: rf.lasso("y ~ x + z + g", d, unpenalized="g").fit(cluster="h"),
+    "ridge": lambda d: rf.ridge("b ~ x + z + g", d, family="binomial").fit(penalty=0.1),
     "quantreg": lambda d: rf.quantreg("y ~ x", d).fit(q=0.71),
     "quantreg-several": lambda d: rf.quantreg("y ~ x", d).fit(q=[0.26, 0.71]),
     "rlm": lambda d: rf.rlm("y ~ x", d).fit(),
@@ -146,6 +148,9 @@ def answers(result, new=NEW):
     """Return all that needs no rows, by name."""
     fit, size = result._fit, len(result.tidy())
     tested = np.eye(size)[np.isfinite(fit.params)][-2:]
+    if not fit.has_covariance:
+        found = {"tidy": result.tidy(), "glance": result.glance(), "path": result.path}
+        return found | {which: result.predict(new, which).to_frame() for which in fit.predictors}
     found = {"tidy": result.tidy(), "cov": result.cov_params(), "glance": result.glance()}
     # Where each test has its own degrees of freedom, these may need the rows.
     with contextlib.suppress(rf.DataError):
