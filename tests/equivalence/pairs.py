@@ -120,7 +120,7 @@ def sampled_frequencies(plain):
 def sampled_chunks(plain):
     if "sampling_weights" in plain.kind.refuses or absorbs(plain):
         return None
-    if plain.kind.function in (rf.coxph, rf.quantreg, rf.rlm):
+    if plain.kind.function in (rf.coxph, rf.quantreg, rf.ridge, rf.rlm):
         return None
     return chunks(sampled(plain, "w"))
 
