@@ -7,113 +7,21 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
-import narwhals.stable.v1 as nw
 import numpy as np
 import pandas as pd
 
 from regformula.data import sharing
+from regformula.data.arrow import as_table, from_arrow, from_series, is_polars_categorical
 from regformula.data.source import Chunk, Source
 from regformula.data.threads import in_parallel
 from regformula.data.values import (
     Factor,
     Value,
-    composed,
     from_array,
     from_pandas,
     is_same,
-    is_temporal,
-    label_array,
-    logical,
 )
 from regformula.errors import DataError, count, listing, require
-
-# Columns of Arrow and Polars tables as values.
-
-# An interval in months has no one length. This is the Gregorian average.
-_DAYS_IN_MONTH = 365.2425 / 12
-
-
-def from_series(series: Any) -> Value:
-    """Convert a column of any library that Narwhals knows."""
-    if series.implementation.is_pyarrow():
-        return from_arrow(series.to_native())
-    if series.implementation.is_polars():
-        return _from_polars(series)
-    return from_pandas(series.to_pandas())
-
-
-def from_arrow(column: Any, has_own_order: bool = True) -> Value:
-    """Convert an Arrow array.
-
-    Parameters
-    ----------
-    has_own_order : bool
-        Whether somebody chose the order of its dictionary, if it has one.
-    """
-    types = require("pyarrow", "files").types
-    if types.is_floating(column.type) or (types.is_integer(column.type) and not column.null_count):
-        return column.to_numpy(zero_copy_only=False)
-    if types.is_integer(column.type):
-        missing = column.is_null().to_numpy(zero_copy_only=False)
-        return np.ma.array(column.fill_null(0).to_numpy(), mask=missing)
-    if types.is_interval(column.type):
-        return from_pandas(pd.to_timedelta(pd.Series(map(_duration, column.to_pylist()))))
-    if not types.is_dictionary(column.type):
-        return from_pandas(column.to_pandas(date_as_object=False))
-    # Older versions of Arrow cannot give pandas unsigned codes, which Polars and DuckDB write.
-    arrow = require("pyarrow", "files")
-    parts = getattr(column, "chunks", [column])
-    if any(part.dictionary.null_count for part in parts):
-        # pandas has no category for a gap.
-        levels = arrow.concat_arrays([part.dictionary for part in parts]).drop_null().unique()
-        values = arrow.concat_arrays([part.dictionary_decode() for part in parts])
-        codes = require("pyarrow.compute", "files").index_in(values, levels)
-        column = arrow.DictionaryArray.from_arrays(codes, levels, ordered=column.type.ordered)
-    signed = arrow.dictionary(arrow.int32(), column.type.value_type, column.type.ordered)
-    factor: Factor = from_pandas(column.cast(signed).to_pandas())
-    return factor if has_own_order or factor.ordered else replace(factor, kind="plain")
-
-
-def _duration(interval: Any) -> pd.Timedelta | None:
-    if interval is None:
-        return None
-    days = interval.months * _DAYS_IN_MONTH + interval.days
-    return pd.Timedelta(days=days, nanoseconds=interval.nanoseconds)
-
-
-def is_polars_categorical(field: Any) -> bool:
-    """Return whether Polars wrote a dictionary in the order in which it happened to meet labels."""
-    return any(key.startswith(b"_PL_CATEGORICAL") for key in field.metadata or ())
-
-
-def _from_polars(series: Any) -> Value:
-    dtype = series.dtype
-    if dtype.is_integer():
-        series = series.cast(nw.Int64) if dtype == nw.Int128 else series
-        if not series.null_count():
-            return series.to_numpy()
-        return np.ma.array(series.fill_null(0).to_numpy(), mask=series.is_null().to_numpy())
-    if dtype == nw.Boolean:
-        return logical(series.fill_null(False).to_numpy(), series.is_null().to_numpy())
-    if dtype == nw.Enum:
-        return replace(_from_enum(series.to_native()), kind="category", ordered=True)
-    if dtype in (nw.String, nw.Categorical):
-        native, polars = series.to_native(), nw.get_native_namespace(series)
-        levels = native.drop_nulls().unique().cast(str).sort()
-        factor = _from_enum(native.cast(polars.Enum(levels)))
-        return replace(factor, kind="text") if dtype == nw.String else factor
-    value = from_array(series.to_numpy())
-    if is_temporal(value) and getattr(dtype, "time_zone", None):
-        return value.dt.tz_localize("UTC").dt.tz_convert(dtype.time_zone)
-    return value
-
-
-def _from_enum(series: Any) -> Factor:
-    codes = series.to_physical().cast(int).fill_null(-1).to_numpy()
-    return composed(Factor(codes, label_array(series.dtype.categories.to_list()), "plain"))
-
-
-# Data in memory: pandas, Polars, PyArrow or a dict of arrays.
 
 T = TypeVar("T")
 
@@ -237,7 +145,7 @@ class Frame:
         if self.size < sharing.LEAST_ROWS:
             return {name: value.copy() for name, value in columns.items()}
         is_pandas = isinstance(self._table, pd.DataFrame)
-        is_guarded = _COPY_ON_WRITE if is_pandas else isinstance(self._table, nw.DataFrame)
+        is_guarded = _COPY_ON_WRITE if is_pandas else not isinstance(self._table, dict)
 
         def secured(name: str) -> Value:
             value = columns[name]
@@ -267,9 +175,10 @@ class Frame:
             with naming(f"Column {name!r}"):
                 return from_pandas(column)
         with naming(f"Column {name!r}"):
-            if isinstance(table, nw.DataFrame) and table.implementation.is_pyarrow():
+            if not isinstance(table, dict) and table.implementation.is_pyarrow():
                 native = table.to_native()
-                value = from_arrow(native[name], not is_polars_categorical(native.field(name)))
+                has_own_order = not is_polars_categorical(native.field(name))
+                value = from_arrow(native[name], has_own_order)
             else:
                 value = self._convert(table[name])
         self._check_length(value, f"Column {name!r}")
@@ -317,10 +226,9 @@ class Frame:
             return from_pandas(pd.Series(column))
         if isinstance(column, (list, tuple)):
             return from_pandas(pd.Series(column, dtype=None if column else float))
-        if not isinstance(column, (np.ndarray, range)):
-            column = nw.from_native(column, series_only=True, pass_through=True)
-            if isinstance(column, nw.Series):
-                return from_series(column)
+        is_numpy = isinstance(column, (np.ndarray, range))
+        if not is_numpy and (value := from_series(column)) is not None:
+            return value
         array = np.atleast_1d(column)
         if array.ndim > 2:
             raise DataError(f"it has {array.ndim} dimensions")
@@ -356,19 +264,12 @@ class Frame:
         return {**vars(self), "_table": {}, "_keys": {}}
 
 
-def _other_table(data: Any) -> nw.DataFrame[Any]:
+def _other_table(data: Any) -> Any:
     """Return a Polars or Arrow table behind Narwhals' common interface."""
     if type(data).__module__.startswith("pyarrow") and hasattr(data, "column_names"):
         check_distinct(data.column_names, data.column_names)
         data = require("pyarrow", "files").table(data)
-    table = nw.from_native(data, eager_only=True, pass_through=True)
-    if not isinstance(table, nw.DataFrame):
-        raise DataError(
-            f"The data is of type {type(data).__name__}. Pass a pandas, Polars or PyArrow "
-            "table, or a dict of arrays. A fit also takes a path, a query, a Dask table, "
-            "or a function that yields frames."
-        )
-    return table
+    return as_table(data)
 
 
 def _keys_by_name(table: Any) -> dict[str, Any]:

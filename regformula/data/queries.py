@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from regformula.data.frame import Frame, check_distinct, from_arrow, naming
+from regformula.data.arrow import from_arrow
+from regformula.data.frame import Frame, check_distinct, naming
 from regformula.data.reader import Lookups, Reader, Use, Uses
 from regformula.data.source import Chunk, merge_all
 from regformula.data.stream import CHUNK_ROWS, Chunks, ColumnTypes, Piece, Stream, changed, reading

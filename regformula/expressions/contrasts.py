@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from formulaic.transforms.contrasts import DiffContrasts, HelmertContrasts, SumContrasts
 
 from regformula.data.values import Array
 from regformula.errors import DataError, FormulaError
@@ -60,10 +59,6 @@ def _position(levels: list[Any], wanted: Any) -> int:
     return find_level(np.array(levels, dtype=object), wanted)
 
 
-def _matrix(contrast: SumContrasts | HelmertContrasts | DiffContrasts, levels: list[Any]) -> Array:
-    return np.asarray(contrast.get_coding_matrix(list(range(len(levels)))), dtype=float)
-
-
 def _with_constant(name: str, suffixes: list[str], matrix: Array, full: bool) -> Coding:
     if full:
         return Coding([name, *suffixes], matrix=np.column_stack([np.ones(len(matrix)), matrix]))
@@ -99,9 +94,7 @@ class Sum:
     def code(self, levels: list[Any], full: bool) -> Coding:
         """Return the columns, which span the constant too if ``full``."""
         omit = len(levels) - 1 if self.omit is None else _position(levels, self.omit)
-        # The library omits the last level.
-        matrix = _matrix(SumContrasts(), levels)
-        matrix = np.insert(matrix[:-1], omit, matrix[-1], axis=0)
+        matrix = np.insert(np.eye(len(levels) - 1), omit, -1, axis=0)
         suffixes = [f"[S.{_name(level)}]" for i, level in enumerate(levels) if i != omit]
         return _with_constant("[mean]", suffixes, matrix, full)
 
@@ -113,7 +106,10 @@ class Helmert:
     def code(self, levels: list[Any], full: bool) -> Coding:
         """Return the columns, which span the constant too if ``full``."""
         suffixes = [f"[H.{_name(level)}]" for level in levels[1:]]
-        return _with_constant("[H.intercept]", suffixes, _matrix(HelmertContrasts(), levels), full)
+        # Column j has j at level j, counted from 0, and -1 at each level before it.
+        level, j = np.ogrid[: len(levels), 1 : len(levels)]
+        matrix = np.select([level == j, level < j], [j, -1.0])
+        return _with_constant("[H.intercept]", suffixes, matrix, full)
 
 
 @dataclass(frozen=True)
@@ -122,7 +118,9 @@ class Diff:
 
     def code(self, levels: list[Any], full: bool) -> Coding:
         """Return the columns, which span the constant too if ``full``."""
-        matrix = _matrix(DiffContrasts(), levels)
+        # Column j steps up by 1 at level j, counted from 0, and sums to zero.
+        level, j = np.ogrid[: len(levels), 1 : len(levels)]
+        matrix = j / len(levels) - (level < j)
         names = [f"[D.{_name(level)}]" for level in levels]
         return _with_constant(names[0], names[1:] if full else names[:-1], matrix, full)
 

@@ -1,8 +1,8 @@
 """Turn the text of a formula into a `Formula`.
 
-`sections` splits it at its bars. Here each side is grouped into operands, such as ``log(x)`` or
-``(1 | g)``, and the operators between them, which `algebra` then multiplies out into terms.
-`operands` reads each one.
+The text is split at its bars into sections, and each section at its ``~``. Each side is then
+grouped into operands, such as ``log(x)`` or ``(1 | g)``, and the operators between them, which
+`regformula.formula.algebra` multiplies out into terms.
 """
 
 from __future__ import annotations
@@ -10,34 +10,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-
-from formulaic.parser.types import Token as Piece
+from typing import NamedTuple
 
 from regformula import limits
 from regformula.errors import FormulaError
-from regformula.formula.algebra import (
-    CONDITIONS,
-    DOT,
-    INFIX,
-    Expansion,
-    Operand,
-    Section,
-    Sum,
-    is_arithmetic,
-    not_an_operator,
-    operand_end,
-    read_exponent,
-    read_operand,
-    read_variable,
-    sections,
-    symbol,
-)
-from regformula.formula.expressions import Literal, Operation
+from regformula.formula.algebra import DOT, INFIX, Expansion, Piece, Power, Sum
+from regformula.formula.expressions import Literal, Name, Operation, literal, read
 from regformula.formula.terms import (
     Formula,
     Grouped,
     Term,
     Variable,
+    column,
     in_order,
     is_call,
     is_enclosed,
@@ -48,10 +32,15 @@ from regformula.formula.tokens import (
     Token,
     bracket_end,
     outermost,
+    spell,
     split,
     tokenize,
     too_deep,
 )
+
+# These mean nothing between terms, so what holds one is arithmetic, as in x + (z > 3).
+_CONDITIONS = frozenset(["<", "<=", ">", ">=", "==", "!=", "&"])
+_ARITHMETIC = _CONDITIONS | {"%%", "%/%", "%", "//"}
 
 
 @lru_cache(maxsize=256)
@@ -65,7 +54,7 @@ def parse(text: str, dot: tuple[str, ...] | None = None) -> Formula:
     dot : tuple of str, optional
         The columns that ``.`` stands for. If None, ``.`` is kept as the variable `DOT`.
     """
-    main, *bars = sections(text)
+    main, *bars = _sections(text)
     expansion = Expansion()
     formula = _part(main.right, expansion, dot)
     return replace(
@@ -90,7 +79,7 @@ def update(old: Formula, change: str) -> str:
 
     The parts that ``change`` does not reach stay as they are, and ``| 0`` removes one.
     """
-    changes = sections(f". ~ . {change}" if change.lstrip().startswith(("+", "-")) else change)
+    changes = _sections(f". ~ . {change}" if change.lstrip().startswith(("+", "-")) else change)
     olds = [old, *old.bars]
     texts = []
     for i, section in enumerate(changes):
@@ -110,7 +99,7 @@ def update(old: Formula, change: str) -> str:
     return str(replace(with_strangers(new), bars=(*bars, *olds[len(changes) :])))
 
 
-def _updated(old: Formula, change: Section, is_main: bool) -> str:
+def _updated(old: Formula, change: _Section, is_main: bool) -> str:
     def filled(tokens: list[Token], fill: str) -> str:
         words = ["||" if token.is_double_bar else token.text for token in tokens]
         return " ".join(fill if word == "." else word for word in words)
@@ -222,6 +211,51 @@ def crossed_in(call: Variable, function: str) -> Term:
     return tuple(crossed)
 
 
+class _Section(NamedTuple):
+    """The tokens between two bars, on each side of their ``~``. ``left`` may be empty."""
+
+    left: list[Token]
+    right: list[Token]
+
+
+def _sections(text: str) -> list[_Section]:
+    """Return the sections of a formula. A bar in the response, as in ``a | b ~ x``, is "or"."""
+    tokens = tokenize(text)
+    if not tokens:
+        raise FormulaError('The formula is empty. Write one such as "y ~ x".')
+    tildes = [i for i, token in outermost(tokens) if token.text == "~"]
+    start = tildes[0] + 1 if tildes else 0
+    right = tokens[start:]
+    first, *others = split(right, "|")
+    outer = [token for _, token in outermost(right)]
+    bars = [token for token in outer if token.text == "|"]
+    for run, beside in zip([first, *others], [*bars, tokens[-1]], strict=True):
+        if not run:
+            raise beside.error("A term is missing here. For an intercept alone, write 1.")
+    if bars and any(token.text in _CONDITIONS for token in outer):
+        raise bars[0].error("This '|' would absorb what follows. For 'or', use I(a | b).")
+    for _, token in outermost(first):
+        if token.text == "~":
+            raise token.error(
+                "A formula has one '~' before its first '|'. For instruments, write "
+                'rf.iv("y ~ x | endogenous ~ z").'
+            )
+    return [_Section(tokens[: max(start - 1, 0)], first), *map(_section, others)]
+
+
+def _section(tokens: list[Token]) -> _Section:
+    is_wrapped = tokens[0].text == "(" and bracket_end(tokens, 0) == len(tokens)
+    if is_wrapped and len(split(tokens[1:-1], "~")) > 1:
+        tokens = tokens[1:-1]
+    sides = split(tokens, "~")
+    if len(sides) == 1:
+        return _Section([], tokens)
+    if len(sides) > 2 or not all(sides):
+        tildes = [token for _, token in outermost(tokens) if token.text == "~"]
+        raise tildes[-1].error("This part needs one '~', with terms on both sides of it.")
+    return _Section(*sides)
+
+
 def _part(tokens: Sequence[Token], expansion: Expansion, dot: tuple[str, ...] | None) -> Formula:
     """Expand a right side, and set apart the terms that give no columns."""
     earlier = len(expansion.removed)
@@ -253,7 +287,7 @@ def _part(tokens: Sequence[Token], expansion: Expansion, dot: tuple[str, ...] | 
     )
 
 
-def _further_part(section: Section, expansion: Expansion) -> Formula:
+def _further_part(section: _Section, expansion: Expansion) -> Formula:
     """Expand what follows a bar, or stands in square brackets."""
     tokens = _with_carets_crossing(section.right)
     part = replace(_part(tokens, expansion, None), has_caret=tokens != section.right)
@@ -282,13 +316,13 @@ def _with_carets_crossing(tokens: Sequence[Token]) -> list[Token]:
 
 
 def _groups(tokens: list[Token]) -> tuple[Term, ...]:
-    groups = as_groups(_further_part(Section([], tokens), Expansion()))
+    groups = as_groups(_further_part(_Section([], tokens), Expansion()))
     if not groups:
         raise tokens[0].error("This names no groups. Give a column.")
     return groups
 
 
-def _enclosed(tokens: Sequence[Token]) -> Operand:
+def _enclosed(tokens: Sequence[Token]) -> Sum:
     """Return ``(x | g)`` or ``[x ~ z]`` as an operand, so that '+' and '-' apply to it."""
     opener, inner = tokens[0], list(tokens[1:-1])
     sides = split(inner, "|" if opener.text == "(" else "~")
@@ -296,15 +330,15 @@ def _enclosed(tokens: Sequence[Token]) -> Operand:
         form = "(effects | group)" if opener.text == "(" else "[endogenous ~ instruments]"
         raise opener.error(f"A term in these brackets has the form {form}.")
     if opener.text == "[":
-        bracket = _further_part(Section(*sides), Expansion())
-        return Operand(Sum().add([(_standing_for(bracket, f"[{bracket}]"),)]), opener)
+        bracket = _further_part(_Section(*sides), Expansion())
+        return Sum().add([(_standing_for(bracket, f"[{bracket}]"),)])
     effects = _part(sides[0], Expansion(), None)
     if effects.offsets or effects.grouped or effects.brackets or DOT in effects.variables:
         raise opener.error("The effects before this '|' must be plain terms.")
     effects = replace(effects, terms=in_order(effects.terms))
     correlated = not inner[len(sides[0])].is_double_bar
     terms = [Grouped(effects, group, correlated) for group in _groups(sides[1])]
-    return Operand(Sum().add((_standing_for(term, str(term)),) for term in terms), opener)
+    return Sum().add((_standing_for(term, str(term)),) for term in terms)
 
 
 def _standing_for(enclosed: Grouped | Formula, code: str) -> Variable:
@@ -312,7 +346,7 @@ def _standing_for(enclosed: Grouped | Formula, code: str) -> Variable:
 
 
 def _opens_enclosed(tokens: Sequence[Token], start: int) -> bool:
-    if tokens[start].text != "(" or is_arithmetic(tokens, start):
+    if tokens[start].text != "(" or _is_arithmetic(tokens, start):
         return tokens[start].text == "["
     return len(split(tokens[start + 1 : bracket_end(tokens, start) - 1], "|")) > 1
 
@@ -320,38 +354,122 @@ def _opens_enclosed(tokens: Sequence[Token], start: int) -> bool:
 def _pieces(tokens: Sequence[Token], dot: tuple[str, ...] | None) -> list[Piece]:
     """Group tokens into operands and operators, and check that the two alternate."""
     outer = {token.text for _, token in outermost(tokens)}
-    if outer & CONDITIONS and not outer & {"+", ":", "*"}:
-        return [read_operand(tokens, dot)]
+    if outer & _CONDITIONS and not outer & {"+", ":", "*"}:
+        return [_read_operand(tokens, dot)]
     pieces: list[Piece] = []
     position, signs, wants_operand = 0, 0, True
     while position < len(tokens):
         token, end = tokens[position], position + 1
-        if not wants_operand:
-            if token.text not in INFIX and token.text != ")":
-                raise token.error(not_an_operator(token))
-            pieces.append(symbol(token.text))
+        if not wants_operand and token.text == "**" and end < len(tokens):
+            exponent, end = _read_exponent(tokens, position + 1)
+            pieces.append(Power(exponent, tokens[position + 1]))
+        elif not wants_operand:
+            if token.text not in INFIX and token.text not in (")", "**"):
+                raise token.error(_not_an_operator(token))
+            pieces.append(token.text)
             signs, wants_operand = 0, token.text != ")"
-        elif pieces and pieces[-1].token == "**":
-            exponent, end = read_exponent(tokens, position)
-            pieces.append(Operand(exponent, token))
-            wants_operand = False
-        elif token.text in ("+", "-") and (
-            not pieces or pieces[-1].token in ("(", "+", "-", "negate")
-        ):
+        elif token.text in ("+", "-") and (not pieces or pieces[-1] in ("(", "+", "-", "negate")):
             if (signs := signs + 1) > limits.NESTING:
                 raise too_deep(token)
-            pieces += [symbol("negate")] if token.text == "-" else []
+            pieces += ["negate"] if token.text == "-" else []
         elif _opens_enclosed(tokens, position):
             end = bracket_end(tokens, position)
             pieces.append(_enclosed(tokens[position:end]))
             wants_operand = False
-        elif token.text == "(" and not is_arithmetic(tokens, position):
-            pieces.append(symbol("("))
+        elif token.text == "(" and not _is_arithmetic(tokens, position):
+            pieces.append("(")
         else:
-            end = operand_end(tokens, position)
-            pieces.append(read_operand(tokens[position:end], dot))
+            end = _operand_end(tokens, position)
+            pieces.append(_read_operand(tokens[position:end], dot))
             wants_operand = False
         position = end
     if wants_operand:
         raise tokens[-1].error(f"A term is missing after {tokens[-1].text!r}.")
     return pieces
+
+
+def _not_an_operator(token: Token) -> str:
+    """Return the advice for a token that stands where an operator between terms should."""
+    if token.text in _ARITHMETIC:
+        return f"{token.text!r} is arithmetic. Put the expression in I(), as in I(x > 3)."
+    return (
+        f"Expected an operator such as '+' before {token.text!r}. "
+        "If this is part of a column's name, put the name in backticks."
+    )
+
+
+def _read_exponent(tokens: Sequence[Token], start: int) -> tuple[float, int]:
+    """Return the number that follows a power's operator, and the position after it."""
+    is_negative = tokens[start].text == "-" and start + 1 < len(tokens)
+    end = _operand_end(tokens, start + 1 if is_negative else start)
+    inner = [token for token in tokens[start:end] if token.text not in ("(", ")")]
+    if inner and inner[-1].kind == "number" and [t.text for t in inner[:-1]] in ([], ["-"]):
+        if end < len(tokens) and tokens[end].text == "**":
+            raise tokens[end].error("Put a tower of powers in I().")
+        return literal(inner[-1]).value * (-1 if len(inner) == 2 else 1), end
+    raise tokens[start].error("A power here must be a number. For others use I(), as in I(x**k).")
+
+
+def _is_arithmetic(tokens: Sequence[Token], start: int) -> bool:
+    """Return whether a bracket holds one value, as ``(x > 3)`` and ``(x + z).abs()`` do."""
+    end = bracket_end(tokens, start)
+    if end < len(tokens) and _is_attribute(tokens[end]):
+        return True
+    return any(token.text in _ARITHMETIC for _, token in outermost(tokens[start + 1 : end - 1]))
+
+
+def _is_attribute(token: Token) -> bool:
+    return token.kind == "name" and token.text.startswith(".")
+
+
+def _operand_end(tokens: Sequence[Token], start: int) -> int:
+    """Return the position after an operand, with its calls, subscripts and attributes."""
+    while tokens[start].text == "!" and start + 1 < len(tokens):
+        start += 1
+    first = tokens[start]
+    if first.kind == "symbol" and first.text not in ("(", "."):
+        raise first.error(f"Expected a term here, but found {first.text!r}.")
+    end = bracket_end(tokens, start) if first.text == "(" else start + 1
+    while end < len(tokens) and first.kind != "number":
+        if tokens[end].text in ("(", "["):
+            end = bracket_end(tokens, end)
+        elif _is_attribute(tokens[end]):
+            end += 1
+        elif tokens[end].text in ("%%", "%/%") and end + 1 < len(tokens):
+            end += 2 if tokens[end + 1].kind != "symbol" else 1
+        else:
+            break
+    return end
+
+
+def _read_operand(tokens: Sequence[Token], dot: tuple[str, ...] | None) -> Sum:
+    """Return what some tokens add to a formula: a variable, the columns of ``.``, or 0 or 1."""
+    first = tokens[0]
+    if len(tokens) == 1 and first.text == ".":
+        variables = [DOT] if dot is None else map(column, dot)
+        return Sum(has_dot=True).add((variable,) for variable in variables)
+    if len(tokens) == 1 and first.kind == "number":
+        if (value := literal(first).value) not in (0, 1):
+            raise first.error(
+                "Only 0 and 1 are terms. Put arithmetic in I(), as in I(2 * x), "
+                "and a name that starts with a digit in backticks."
+            )
+        return Sum(intercept=bool(value))
+    if len(tokens) == 1 and first.kind == "string":
+        raise first.error("A name goes in backticks or in Q(), not in bare quotes.")
+    variable = read_variable(tokens)
+    if first.text == "(" and bracket_end(tokens, 0) == len(tokens):
+        variable = replace(variable, label=variable.label[1:-1])
+    elif first.text != "!" and any(t.text in _ARITHMETIC for _, t in outermost(tokens)):
+        variable = replace(variable, code=f"({variable.code})")
+    return Sum.of(variable)
+
+
+def read_variable(tokens: Sequence[Token]) -> Variable:
+    """Return the column that some tokens name, or the expression that they spell."""
+    first = tokens[0]
+    if len(tokens) == 1 and first.kind in ("name", "quoted"):
+        name = first.text.strip("`")
+        return Variable(column(name).label, first.text, Name(name, first.kind != "name"))
+    code = spell(tokens)
+    return Variable(code, code, read(tokens))
