@@ -35,8 +35,8 @@ from regformula.expressions.operations import whole_number
 from regformula.expressions.scope import Resolver
 from regformula.expressions.thin_plate import null_dimension
 from regformula.expressions.transforms import POWER, PRODUCT
-from regformula.formula.algebra import read_variable
 from regformula.formula.expressions import Call, Name
+from regformula.formula.parser import read_variable
 from regformula.formula.terms import Formula, Variable, is_call, term_label
 from regformula.formula.tokens import bracket_end, split, tokenize
 from regformula.records import record
