@@ -37,7 +37,11 @@ _PATTERN = 4.0
 # The search looks at no more rows than this.
 _MOST_ROWS = 20_000
 # Where the integral of a tail probability is evaluated, along its contour.
-_CONTOUR = np.arange(0.05, 30, 0.1)
+_CONTOUR = np.arange(0, 30, 0.05)
+# A contour that bends damps oscillation, but passes nearer the poles. These are tried in turn.
+_BENDS = 0.5, 0.15, 0.04, 0.0
+# The relative error of a tail probability that ends those trials.
+_TAIL_TOLERANCE = 1e-7
 
 row_free("smooths")
 
@@ -133,7 +137,7 @@ def weighted_chi2_tail(x: float, weights: Array, df: float) -> float:
 
     With K the cumulant generating function of the difference, that is ∫ exp K(t) / t dt / 2πi along
     any contour that passes between 0 and K's first pole. A hyperbola through the saddlepoint has
-    little cancellation, so far tails keep their digits (Rice 1980, SIAM J. Sci. Stat. Comput. 1).
+    little cancellation, so far tails keep their digits.
     """
     from scipy.optimize import brentq  # slow to import
 
@@ -146,11 +150,22 @@ def weighted_chi2_tail(x: float, weights: Array, df: float) -> float:
 
     saddle = brentq(slope, 1e-12, 0.5 - 1e-15, xtol=1e-15, rtol=1e-8)
     width = (2 * ((weights / (1 - 2 * weights * saddle)) ** 2).sum() + saddle**-2) ** -0.5
-    t = saddle + width * (1j * np.sinh(_CONTOUR) + (np.cosh(_CONTOUR) - 1) / 2)
-    change = width * (1j * np.cosh(_CONTOUR) + np.sinh(_CONTOUR) / 2) * (_CONTOUR[1] - _CONTOUR[0])
-    cumulant = -np.log(1 - 2 * np.outer(t, weights)).sum(axis=1) / 2
-    cumulant -= x * t if np.isinf(df) else df / 2 * np.log(1 + 2 * x * t / df)
-    return float(np.clip((np.exp(cumulant) / t @ change).imag / np.pi, 0, 1))
+    best, least_error = np.nan, np.inf
+    for bend in _BENDS:
+        t = saddle + width * (1j * np.sinh(_CONTOUR) + bend * (np.cosh(_CONTOUR) - 1))
+        speed = width * (1j * np.cosh(_CONTOUR) + bend * np.sinh(_CONTOUR))
+        cumulant = -np.log(1 - 2 * np.outer(t, weights)).sum(axis=1) / 2
+        cumulant -= x * t if np.isinf(df) else df / 2 * np.log(1 + 2 * x * t / df)
+        with np.errstate(over="ignore", invalid="ignore"):
+            terms = (np.exp(cumulant) / t * speed).imag * _CONTOUR[1] / np.pi
+            terms[0] /= 2
+            # The trapezoid rule with every second point shows how far the sum can be trusted.
+            tail, error = terms.sum(), abs(terms.sum() - 2 * terms[::2].sum())
+        if error < least_error:
+            best, least_error = tail, error
+        if error <= _TAIL_TOLERANCE * tail:
+            break
+    return float(np.clip(best, 0, 1))
 
 
 def basis_size_remarks(fit: Fit) -> tuple[list[str], list[str]]:

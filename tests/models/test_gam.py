@@ -63,9 +63,9 @@ def test_it_gives_mgcvs_numbers(name):
     close(linear[:, 1], r["linear_se"], tolerance)
 
 
-@pytest.mark.parametrize("name, scales", [("tp", 1), ("logit", 0), ("negative_binomial", 0)])
+@pytest.mark.parametrize("name, scales", [("tp", 1), ("logit", 0), ("negative_binomial", -1)])
 def test_aic_counts_the_effective_df(name, scales):
-    # mgcv counts the scale as a parameter, and statsmodels does not.
+    # mgcv's field `aic` counts the scale but not alpha, and statsmodels alpha but not the scale.
     close(fitted(name).aic + 2 * scales, MGCV["cases"][name]["aic"], 0, 1e-3)
 
 
@@ -210,25 +210,25 @@ def test_what_it_cannot_do_is_refused():
 
 
 class Shrunk:
-    """A plug-in with a ridge on the columns of ``site``, which makes them random effects."""
+    """A plug-in that shrinks the sites towards their mean, which makes them random effects."""
 
     supports = frozenset(["penalties"])
 
     def fit(self, design):
         columns = [i for i, name in enumerate(design.names) if "site" in name]
-        own = rf.Penalty("site", columns, np.eye(len(columns)))
+        own = rf.Penalty("site", columns, np.eye(len(columns)) - 1 / (len(columns) + 1))
         return rf.penalize(design, [*design.penalties, own])
 
 
 def test_a_plug_in_adds_its_own_penalty():
-    ours = rf.model("y ~ i(site) + s(x)", DATA, Shrunk()).fit()
+    ours = rf.model("y ~ site + s(x)", DATA, Shrunk()).fit()
     built_in = gam('y ~ s(site, bs="re") + s(x)')
     close(ours.predict(), built_in.predict(), 0, 1e-6)
     close(ours.aic, built_in.aic, 1e-7)
 
 
 def test_random_effects_are_a_mixed_models():
-    theirs = smf.mixedlm("y ~ x", DATA, groups="site").fit(method="powell", xtol=1e-10, ftol=1e-14)
+    theirs = smf.mixedlm("y ~ x", DATA, groups="site").fit(gtol=1e-9)
     close(gam('y ~ x + s(site, bs="re")').predict(), theirs.fittedvalues, 0, 1e-5)
 
 
