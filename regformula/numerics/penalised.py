@@ -197,7 +197,9 @@ class PenalisedSearch:
                 search = replace(search, family=family)
             # The tilt is costly, and a step changes it by a share of about width / rows.
             is_stale = not is_tilted or gain * (width / design.nobs) ** 2 > _TOLERANCE / 10
-            moved = search._step(design, best, is_close and is_stale, is_trusted=gain < _NEAR)
+            # A step that was made for the last α need not lower the deviance at the new one.
+            is_trusted = gain < _NEAR or (self.estimates_alpha and is_close)
+            moved = search._step(design, best, is_close and is_stale, is_trusted)
             if moved is None:
                 break
             model, is_tilted = moved, is_close
@@ -220,10 +222,7 @@ class PenalisedSearch:
     ) -> Quadratic | None:
         """Return the model after Newton's step, halved until the penalised deviance falls."""
         model, step = best.model, best.step
-        deviance = model.deviance
-        if self.estimates_alpha:
-            deviance = design.reduce(lambda b: self._at(b, b.dot(model.coef)).deviance.sum())
-        before = deviance + np.sum((model.coef @ best.roots) ** 2)
+        before = model.deviance + np.sum((model.coef @ best.roots) ** 2)
         for _ in range(_HALVINGS):
             moved = self._expand(
                 design, model.penalties, model.coef + step, best if renews_tilt else None
