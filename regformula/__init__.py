@@ -31,8 +31,7 @@ from regformula.errors import (
     RegressionWarning,
     SeparationError,
 )
-from regformula.interface.model import Model
-from regformula.interface.result import Result
+from regformula.interface.model import Model, Result
 
 # These are imported on first use, so that a script pays only for the models that it fits.
 _MODULE_OF = {

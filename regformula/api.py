@@ -17,9 +17,8 @@ from regformula.errors import Error, FormulaError, warn
 from regformula.expressions.scope import Scope
 from regformula.inference.hypotheses.nesting import compare_nested
 from regformula.interface.functions import make_model, model_function
-from regformula.interface.model import Model
+from regformula.interface.model import Model, Result, fit_of, result_of
 from regformula.interface.options import Options, make_request
-from regformula.interface.result import Result, fit_of
 from regformula.report.comparison import Choices, Comparison, comparison
 from regformula.report.table import Style
 
@@ -66,7 +65,7 @@ def load(path: str | PathLike[str], env: Mapping[str, Any] | None = None) -> Res
 
     models.import_all()
     fit, formula, date = saving.load(path, env or {})
-    return Result(Model._loaded(formula, fit), fit, {}, date)
+    return result_of(fit, formula, date)
 
 
 def design_matrix(

@@ -22,8 +22,8 @@ from regformula.errors import DataError, Error, RegressionWarning
 from regformula.inference.diagnostics.influence import leverage
 from regformula.inference.prediction import fitted
 from regformula.interface.functions import make_model
+from regformula.interface.model import Result, fit_of
 from regformula.interface.options import Options
-from regformula.interface.result import Result, fit_of
 
 # How far two fits may differ, in standard errors. It leaves room for an optimiser's tolerance.
 _TOLERANCE = 1e-3

@@ -15,8 +15,8 @@ from regformula import scoring
 from regformula.core.capabilities import GroupEffects
 from regformula.data.opening import open_source
 from regformula.interface.functions import expect_clusters
+from regformula.interface.model import fit_of
 from regformula.interface.options import WEIGHTS
-from regformula.interface.result import fit_of
 from regformula.saving.file import replace_file
 
 _MODELS = (

@@ -19,7 +19,7 @@ from regformula.design.schema import Schema
 from regformula.errors import DataError, closest
 from regformula.expressions.levels import plain_text
 from regformula.inference.prediction import parts_read
-from regformula.interface.result import Result, fit_of
+from regformula.interface.model import Result, fit_of
 
 # What a spreadsheet would run as a formula, unless it is a number such as -1.5.
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")

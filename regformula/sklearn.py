@@ -19,7 +19,7 @@ from regformula.core.fit import Fit
 from regformula.data.frame import Frame
 from regformula.data.values import Array, Factor, as_factor, from_array
 from regformula.errors import DataError, Error, FormulaError, choose, count, require, warn
-from regformula.interface.result import fit_of
+from regformula.interface.model import fit_of, result_of
 from regformula.saving import without_rows
 
 require("sklearn", "sklearn")
@@ -48,10 +48,6 @@ _AS_IT_IS = {"dtype": None, "ensure_all_finite": False}
 def _weights_of(sample_weight: ArrayLike | None) -> dict[str, Array]:
     """Return a model function's keyword for scikit-learn's weights."""
     return {} if sample_weight is None else {"weights": np.asarray(sample_weight, dtype=float)}
-
-
-def _result_of(fit: Fit, formula: str) -> rf.Result:
-    return rf.Result(rf.Model._loaded(formula, fit), fit, {})
 
 
 class _FormulaEstimator(BaseEstimator):  # type: ignore[misc]
@@ -108,7 +104,7 @@ class _FormulaEstimator(BaseEstimator):  # type: ignore[misc]
         return result
 
     def _keep(self, fit: Fit, formula: str) -> None:
-        self.result_ = _result_of(without_rows(fit, formula), formula)
+        self.result_ = result_of(without_rows(fit, formula), formula)
 
     def _predict(self, X: Any) -> Array:
         check_is_fitted(self)
@@ -278,7 +274,7 @@ class FormulaClassifier(ClassifierMixin, _FormulaEstimator):  # type: ignore[mis
             reduced = replace(fit, working=replace(fit.working, predictors=predictors))
             table = self._table(X, is_fit=False)
             unknown = np.isnan(means)
-            means = np.array(_result_of(reduced, self.result_.model.formula).predict(table))
+            means = np.array(result_of(reduced, self.result_.model.formula).predict(table))
             if filled := (unknown & ~np.isnan(means)).reshape(len(means), -1).any(axis=1).sum():
                 warn(
                     f"The classifier takes the aliased coefficients as 0 in {count(filled, 'row')}."

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -17,15 +17,14 @@ from regformula.design.design import Design, learned_variables
 from regformula.design.rows import InMemory
 from regformula.errors import DataError, Error, count, listing, warn
 from regformula.inference.parameters import told_apart
-from regformula.interface.result import Result, fit_of
-from regformula.interface.splitting import Splitting, group_codes
+from regformula.interface.attributes import Attributes
+from regformula.interface.specification import Specification, group_codes, with_groups
 from regformula.report.layout import glance
 
-if TYPE_CHECKING:
-    from regformula.interface.model import Model
+R = TypeVar("R", bound=Attributes)
 
 
-class Results(Mapping[Hashable, Result]):
+class Results(Mapping[Hashable, R]):
     """The fits of the groups, by label.
 
     Attributes
@@ -35,11 +34,11 @@ class Results(Mapping[Hashable, Result]):
     """
 
     def __init__(
-        self, names: list[Any], results: dict[Hashable, Result], failures: dict[Hashable, Error]
+        self, names: list[Any], results: dict[Hashable, R], failures: dict[Hashable, Error]
     ) -> None:
         self._names, self._results, self.failures = names, results, failures
 
-    def __getitem__(self, label: Hashable) -> Result:
+    def __getitem__(self, label: Hashable) -> R:
         if label in self.failures:
             raise KeyError(f"The fit of {label!r} failed: {self.failures[label]}")
         return self._results[label]
@@ -58,7 +57,7 @@ class Results(Mapping[Hashable, Result]):
 
     def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return every group's coefficients, indexed by group and term."""
-        fits = [fit_of(result) for result in self._results.values()]
+        fits = [result._fit for result in self._results.values()]
         each = [fit.coefficients for fit in fits]
         index = self._index().repeat([len(own.values) for own in each]).to_frame(index=False)
         index["term"] = _term_names(fits)
@@ -75,7 +74,7 @@ class Results(Mapping[Hashable, Result]):
 
     def glance(self) -> pd.DataFrame:
         """Return the measures of fit, with a row for each group."""
-        return pd.DataFrame([glance(fit_of(r)) for r in self._results.values()], self._index())
+        return pd.DataFrame([glance(r._fit) for r in self._results.values()], self._index())
 
     def __repr__(self) -> str:
         failed = f"; {len(self.failures):,} failed, see .failures" if self.failures else ""
@@ -91,8 +90,9 @@ def _term_names(fits: list[Fit]) -> list[str]:
     return [each.name + each.against for kind in kinds for each in parameters[kind]]
 
 
-def fit_by(model: Model, design: Design, by: Any, options: Mapping[str, Any]) -> Results:
-    """Fit a model to each group of its design's rows."""
+def fit_by(model: Specification, by: Any, fit: Callable[[Specification], R]) -> Results[R]:
+    """Call ``fit`` on the model of each group of rows."""
+    design = model.design
     source, table = design.in_memory("fit_by()")
     origin = design.compiled_from
     subset = table.places
@@ -103,13 +103,13 @@ def fit_by(model: Model, design: Design, by: Any, options: Mapping[str, Any]) ->
     codes[subset], labels = group_codes(source, "group", by, subset)
     if unlabelled := np.count_nonzero(codes[subset] < 0):
         warn(f"{count(unlabelled, 'row')} have no group, and so are in no fit.")
-    splitting, sharing = Splitting.of(model, design, codes), _Sharing(design, codes, len(labels))
-    results: dict[Hashable, Result] = {}
+    grouped, sharing = with_groups(design, codes), _Sharing(design, codes, len(labels))
+    results: dict[Hashable, R] = {}
     failures: dict[Hashable, Error] = {}
     for code, label in enumerate(labels.tolist()):
         try:
             with already_checked():
-                results[label] = splitting.model_of(code, sharing.design_of(code)).fit(**options)
+                results[label] = fit(model.on_group(grouped, code, sharing.design_of(code)))
         except Error as error:
             failures[label] = error
         except np.linalg.LinAlgError as error:

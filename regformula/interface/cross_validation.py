@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import warnings
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -29,11 +29,8 @@ from regformula.inference.annotated import AnnotatedFrame
 from regformula.inference.diagnostics.influence import leverage, room_left
 from regformula.inference.diagnostics.residuals import residuals
 from regformula.inference.prediction import parts_read, predict
-from regformula.interface.splitting import group_codes, on_rows, with_frequencies
+from regformula.interface.specification import Specification, group_codes
 from regformula.numerics.absorbed.factors import is_nested
-
-if TYPE_CHECKING:
-    from regformula.interface.model import Model
 
 _NEED = "cross_validate()"
 # The number of folds, unless there are fewer rows, clusters or groups.
@@ -70,7 +67,7 @@ class _Folds(NamedTuple):
         return cls(np.arange(rows.size), codes, repeats, repeats, labels, note)
 
 
-def cross_validate(model: Model, fit: Fit, folds: Any, seed: int) -> pd.DataFrame:
+def cross_validate(model: Specification, fit: Fit, folds: Any, seed: int) -> pd.DataFrame:
     """Return the losses of each fold, and the number of its rows that could be predicted."""
     rows = fit.design.held(_NEED)
     if fit.schema.censoring:
@@ -203,7 +200,9 @@ def _has_closed_form(fit: Fit) -> bool:
     return all(map(only_rescales, learned_variables(origin)))
 
 
-def _held_out_losses(model: Model, fit: Fit, plan: _Folds, losses: list[PredictionLoss]) -> Array:
+def _held_out_losses(
+    model: Specification, fit: Fit, plan: _Folds, losses: list[PredictionLoss]
+) -> Array:
     """Return each loss of each entry, by the fit without its fold."""
     source, table = fit.design.in_memory(_NEED)
     rows = fit.design.held(_NEED)
@@ -214,10 +213,10 @@ def _held_out_losses(model: Model, fit: Fit, plan: _Folds, losses: list[Predicti
         left[out] -= plan.left_out[entries]
         try:
             if rows.frequencies is None:
-                rest = on_rows(model, fit.design, left > 0)
+                rest = model.on_rows(fit.design, left > 0)
             else:
-                rest = with_frequencies(model, fit.design, left)
-            trained = rest._estimated(**fit.options)
+                rest = model.with_frequencies(fit.design, left)
+            trained = rest.estimated(**fit.options)
         except Error as error:
             raise type(error)(f"Without fold {label}: {error}") from None
         parts = [part for loss in losses for part in parts_read(trained, loss.which)]

@@ -15,6 +15,7 @@ from regformula.design.request import expand
 from regformula.expressions.scope import Scope
 from regformula.interface.model import Model
 from regformula.interface.options import Options, as_groups, make_request
+from regformula.interface.specification import Specification
 
 F = TypeVar("F", bound=Callable[..., Model])
 
@@ -61,7 +62,8 @@ def make_model(formula: str, data: object, estimator: Estimator, options: Option
     subset = options.get("subset")
     source = open_source(data, f"{formula} {subset}" if isinstance(subset, str) else formula)
     request, source = make_request(expand(formula, source), source, options)
-    return Model(formula, request, source, Scope.of(options.get("env")), estimator)
+    scope = Scope.of(options.get("env"))
+    return Model(Specification.compile(formula, estimator, request, source, scope))
 
 
 def expect_clusters(source: Source, clusters: Sequence[str]) -> None:

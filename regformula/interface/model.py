@@ -1,39 +1,43 @@
-"""The Model: a formula, its data and an estimator."""
+"""What users hold: a `Model` to fit, and the `Result`, which leads to other models.
+
+A result's values are in `attributes`, and its methods that need only the fit are in `methods/`.
+"""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from regformula.compat import validation
 from regformula.compat.methods import (
     MODEL_ATTRIBUTES,
+    StatsmodelsMethods,
     check_reader,
     model_attribute,
     model_of_arrays,
 )
-from regformula.core.fit import ROW_OPTIONS, Estimator, Fit
-from regformula.data.sharing import already_checked
-from regformula.data.source import Source
+from regformula.core.fit import Fit
 from regformula.data.values import Array
-from regformula.design.design import Design, Origin
-from regformula.design.request import Request, expand
+from regformula.design.request import Request
 from regformula.design.rows import InMemory
-from regformula.errors import Error, warn
-from regformula.expressions.scope import Scope
+from regformula.errors import Error
 from regformula.formula import parser
-from regformula.formula.terms import Variable
-from regformula.inference.covariances.choice import (
-    adjusted,
-    choose_type,
-    default_type,
-    with_covariance,
-)
-from regformula.inference.covariances.survey import as_sample
+from regformula.inference import partial
+from regformula.interface import cross_validation, stepwise
+from regformula.interface.attributes import Attributes
 from regformula.interface.by_group import Results, fit_by
-from regformula.interface.options import compile_for, with_clusters
-from regformula.interface.result import Result
+from regformula.interface.methods.effects import EffectMethods
+from regformula.interface.methods.output import OutputMethods
+from regformula.interface.methods.predicting import PredictionMethods
+from regformula.interface.methods.testing import TestingMethods
+from regformula.interface.specification import Specification
 
 
 class Model:
@@ -51,21 +55,13 @@ class Model:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Make a model; or, given arrays, statsmodels' own, as its tools do to refit one."""
-        if args and not isinstance(args[0], str):
+        if args and not isinstance(args[0], Specification):
             return model_of_arrays(*args, **kwargs)
         return super().__new__(cls)
 
-    def __init__(
-        self,
-        formula: str,
-        request: Request,
-        source: Source,
-        scope: Scope,
-        estimator: Estimator,
-    ) -> None:
-        self.formula, self.estimator = formula, estimator
-        self._request = request
-        self._design = self._shown = compile_for(estimator, formula, request, source, scope)
+    def __init__(self, specification: Specification) -> None:
+        self.formula, self.estimator = specification.formula, specification.estimator
+        self._specification, self._shown = specification, specification.design
 
     def fit(
         self,
@@ -102,52 +98,14 @@ class Model:
         -------
         Result
         """
-        design, keywords = self._design, dict(cov_kwds or {})
-        if "groups" in keywords and cluster is not None:
-            raise Error("Give the clusters once: as cluster=, or as groups in cov_kwds.")
-        cluster = keywords.pop("groups", cluster)
-        own_types = (
-            set(getattr(self.estimator, "supports", ())) - ROW_OPTIONS - {"absorbed", "penalties"}
+        fit, given = self._specification.fit(
+            cov_type=cov_type, cov_kwds=cov_kwds, cluster=cluster, use_t=use_t, **options
         )
-        is_clustered = cluster is not None or bool(design.schema.inputs.clusters)
-        is_chosen = is_clustered or cov_type is not None
-        asks_for_errors = cov_type is not None or use_t is not None or bool(keywords)
-        cov_type = choose_type(cov_type, keywords, is_clustered, own_types)
-        if cov_type in own_types:
-            options |= {"cov_type": cov_type} | ({"cov_kwds": keywords} if keywords else {})
-        design.check_unchanged()
-        with already_checked():
-            if cluster is not None:
-                design = self._clustered(cluster)
-            fit = as_sample(Fit.of(self.estimator, design, **options))
-            if not is_chosen:
-                cov_type = default_type(fit)
-            given = {"cov_type": cov_type, "cov_kwds": keywords, "cluster": cluster, "use_t": use_t}
-            if fit.has_covariance or asks_for_errors:
-                fit = adjusted(with_covariance(fit, cov_type, use_t, **keywords))
-            else:
-                given = {"cluster": cluster}
-        for warning in fit.warnings:
-            warn(warning)
-        result = Result(self.showing(fit), fit, {**options, **given})
+        result = Result(self.showing(fit), fit, given)
         if not isinstance(fit.design.table, InMemory):
             # The summary's statistics are gathered now, so that printing never reads the data.
             result.summary2()
         return result
-
-    def _clustered(self, cluster: Any) -> Design:
-        """Return the design with clusters. They may have gaps, so the rows are chosen again."""
-        origin = self._design.compiled_from
-        request, source = with_clusters(origin.request, origin.source, self._design.table, cluster)
-        return Design.compile(request, source, origin.scope)
-
-    @classmethod
-    def _loaded(cls, formula: str, fit: Fit) -> Model:
-        """Return the model of a loaded fit, which has nothing left to compile."""
-        model: Model = cls.__new__(cls)
-        model.formula, model.estimator = formula, fit.estimator
-        model._request, model._design = Request(fit.schema.formula), fit.design
-        return model.showing(fit)
 
     def showing(self, fit: Fit) -> Model:
         """Return a copy whose `endog`, `exog` and names are those of a fit's own rows."""
@@ -155,7 +113,7 @@ class Model:
         fitted._shown, fitted._fit = fit.design, fit
         return fitted
 
-    def fit_by(self, by: Any, **options: Any) -> Results:
+    def fit_by(self, by: Any, **options: Any) -> Results[Result]:
         """Fit each group of rows on its own.
 
         Parameters
@@ -171,31 +129,12 @@ class Model:
             A mapping from each label to the `Result` of that group alone, with ``tidy()`` and
             ``glance()`` for all. A group that cannot be fitted is in its ``failures``.
         """
-        return fit_by(self, self._design, by, options)
+        return fit_by(self._specification, by, lambda group: Model(group).fit(**options))
 
     def update(self, change: str) -> Model:
         """Return the model with another formula, in which ``.`` stands for the present side."""
-        return self._with_formula(parser.update(replace(self._request.formula, removed=()), change))
-
-    def _with_formula(self, text: str) -> Model:
-        origin = self._design.compiled_from
-        request = replace(self._request, formula=expand(text, origin.source))
-        return Model(text, request, origin.source, origin.scope.reopened(), self.estimator)
-
-    def _restricted(self, subset: Variable, origin: Origin, design: Design | None) -> Model:
-        """Return the model of another subset, which is compiled unless its design is given."""
-        request = replace(self._request, subset=subset).weighted_like(origin.request)
-        if design is None:
-            return Model(self.formula, request, origin.source, origin.scope, self.estimator)
-        origin = replace(origin, request=replace(origin.request, subset=subset))
-        model = copy.copy(self)
-        model._request, model._fit = request, None
-        model._design = model._shown = replace(design, origin=origin)
-        return model
-
-    def _estimated(self, **options: Any) -> Fit:
-        """Return the fit under the estimator's own covariance, with no warnings."""
-        return as_sample(Fit.of(self.estimator, self._design, **options))
+        present = replace(self._specification.request.formula, removed=())
+        return Model(self._specification.with_formula(parser.update(present, change)))
 
     @property
     def endog(self) -> Array:
@@ -241,8 +180,121 @@ class Model:
             if name not in MODEL_ATTRIBUTES:
                 return object.__getattribute__(self, name)
             if self._fit is None:
-                self._fit = self._estimated()
+                self._fit = self._specification.estimated()
             return model_attribute(self._fit, name)
 
     def __repr__(self) -> str:
         return f"<Model {self.formula!r}: call .fit() to estimate it>"
+
+
+class Result(
+    Attributes, PredictionMethods, TestingMethods, EffectMethods, OutputMethods, StatsmodelsMethods
+):
+    """A fitted model, whatever its estimator. It never changes.
+
+    A statistic that a model lacks raises an `AttributeError` that names the nearest one it has.
+
+    Attributes
+    ----------
+    model : Model
+        What was fitted.
+    """
+
+    model: Model
+    _options: dict[str, Any]
+
+    def __init__(
+        self, model: Model, fit: Fit, options: dict[str, Any], date: datetime | None = None
+    ) -> None:
+        vars(self).update(model=model, _fit=fit, _options=options, _date=date or datetime.now())
+
+    @property
+    def first_stage(self) -> dict[str, Result]:
+        """With instruments: each endogenous regressor's regression on them, by name."""
+        fits = self._statistic("first_stage")
+        return {name: Result(self.model.showing(fit), fit, {}) for name, fit in fits.items()}
+
+    def partial(self, term: str | Sequence[str]) -> Result:
+        """Return the partitioned fit of one term, or several, with all others as controls."""
+        labels = [term] if isinstance(term, str) else term
+        return Result(self.model, partial.partial(self._fit, labels), self._options)
+
+    def update(self, formula: str) -> Result:
+        """Fit a changed formula in the same way. ``.`` stands for the present side."""
+        if type(self._fit.estimator) is not type(self.model.estimator):
+            raise Error("This fit is a part of another, as a first stage is. Update that one.")
+        updated, focus = self.model.update(formula).fit(**self._options), self._fit.estimate.focus
+        # The model knows nothing of a focus that partial() gave this result.
+        return updated.partial(focus) if focus and not updated._fit.estimate.focus else updated
+
+    def step(self, criterion: str = "aic", direction: str = "backward") -> Result:
+        """Return the fit of the terms that a stepwise search keeps.
+
+        Every model is fitted to this fit's rows, and none has an interaction without the terms
+        within it. The result's ``steps`` and its summary show the path. Under a robust or
+        clustered covariance, each term's Wald test takes the place of its likelihood ratio.
+
+        Parameters
+        ----------
+        criterion : {"aic", "bic"}
+        direction : {"backward", "both", "forward"}
+            "both" may take back a term that it dropped. "forward" starts from the intercept.
+        """
+        specification, with_history = stepwise.step(
+            self.model._specification, self._fit, criterion, direction, self._options
+        )
+        chosen = Model(specification).fit(**self._options)
+        return Result(chosen.model, with_history(chosen._fit), chosen._options)
+
+    def cross_validate(
+        self, folds: int | str | ArrayLike | None = None, seed: int = 0
+    ) -> pd.DataFrame:
+        """Return the error on each fold of the model made afresh from the other rows.
+
+        Parameters
+        ----------
+        folds : int, "loo", str or array_like, optional
+            How many folds to deal the rows into: by default 10, or one each if there are fewer.
+            Clusters, and the groups of a mixed model, are dealt whole.
+            "loo" leaves out each in turn. A column or an array gives each row's fold.
+        seed : int
+            For the dealing.
+
+        Returns
+        -------
+        DataFrame
+            A row for each fold, with ``rmse``, or ``log_loss`` where the model gives
+            probabilities, and for a GLM the mean ``deviance``. ``attrs`` has the same over all
+            rows.
+        """
+        return cross_validation.cross_validate(self.model._specification, self._fit, folds, seed)
+
+    def validate(self) -> validation.Validation:
+        """Return this fit beside statsmodels' own. Its ``ok`` says whether they agree."""
+        return validation.validate(self._fit, self.model.formula)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the fit as JSON, for `regformula.load`. If that fails, an older file stays whole.
+
+        The file has no rows of the data, but it has the names of levels and any groups' effects.
+        """
+        from regformula import saving
+
+        saving.save(saving.Saved(self._fit, self.model.formula, self._date), path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default would name __class__, which may be made up for statsmodels' type checks.
+        return object.__new__, (type(self),), vars(self)
+
+
+def result_of(fit: Fit, formula: str, date: datetime | None = None) -> Result:
+    """Return the result of a fit that has no rows, and so nothing left to compile."""
+    specification = Specification(formula, fit.estimator, Request(fit.schema.formula), fit.design)
+    return Result(Model(specification).showing(fit), fit, {}, date)
+
+
+def fit_of(result: Result) -> Fit:
+    """Return what lies behind a result, for the functions that take several."""
+    if not isinstance(result, Result):
+        raise Error(f"Expected a fitted result, not {type(result).__name__}. Is .fit() missing?")
+    return result._fit

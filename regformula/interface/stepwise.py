@@ -11,7 +11,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -29,12 +29,8 @@ from regformula.inference.hypotheses.anova import (
     term_test,
 )
 from regformula.inference.hypotheses.nesting import likelihood_ratio, shares_dispersion
-from regformula.interface.options import declared_needs
-from regformula.interface.splitting import on_rows
+from regformula.interface.specification import Specification, declared_needs
 from regformula.numerics.linear_algebra import is_positive_definite, standardised
-
-if TYPE_CHECKING:
-    from regformula.interface.model import Model
 
 # A term that changes the criterion by less than this, as an aliased one does, is not worth having.
 _TIE = 1e-7
@@ -47,8 +43,8 @@ _FAR_FROM_FULL = 3.0
 
 
 def step(
-    model: Model, fit: Fit, criterion: str, direction: str, options: Mapping[str, Any]
-) -> tuple[Model, Callable[[Fit], Fit]]:
+    model: Specification, fit: Fit, criterion: str, direction: str, options: Mapping[str, Any]
+) -> tuple[Specification, Callable[[Fit], Fit]]:
     """Return the chosen model, and a function that adds to its fit how it was chosen.
 
     ``options`` are the arguments of ``model.fit`` that gave the fit.
@@ -59,7 +55,7 @@ def step(
     check_smaller_models_have_rows(fit)
     # A smaller model could use rows that the full one dropped, and its criterion would not compare.
     has_dropped = bool(fit.design.table.tally.missing)
-    search = _Search(on_rows(model, fit.design) if has_dropped else model, fit, criterion, options)
+    search = _Search(model.on_rows(fit.design) if has_dropped else model, fit, criterion, options)
     chosen = frozenset() if direction == "forward" else frozenset(search.terms)
     if not chosen and () not in search.formula.terms:
         raise Error('With no intercept there is no model to start from. Use direction="both".')
@@ -96,8 +92,10 @@ def step(
 class _Search:
     """The models that some of a formula's terms make, all on the same rows."""
 
-    def __init__(self, model: Model, fit: Fit, criterion: str, options: Mapping[str, Any]) -> None:
-        self.model, self.formula, self.criterion = model, model._request.formula, criterion
+    def __init__(
+        self, model: Specification, fit: Fit, criterion: str, options: Mapping[str, Any]
+    ) -> None:
+        self.model, self.formula, self.criterion = model, model.request.formula, criterion
         # What a model takes out of its formula, as strata(g) or cluster(id), is never dropped.
         columns = declared_needs(model.estimator, self.formula).formula.terms
         self.terms = [t for t in self.formula.terms if len(t) > 1 or (t and t in columns)]
@@ -109,9 +107,9 @@ class _Search:
         # Each fit holds its rows, so only those of the present step are kept.
         self._fits: dict[frozenset[Term], Fit] = {}
 
-    def model_of(self, terms: frozenset[Term]) -> Model:
+    def model_of(self, terms: frozenset[Term]) -> Specification:
         kept = tuple(term for term in self.formula.terms if term not in self.terms or term in terms)
-        return self.model._with_formula(str(replace(self.formula, terms=kept, removed=())))
+        return self.model.with_formula(str(replace(self.formula, terms=kept, removed=())))
 
     def start(self, terms: frozenset[Term]) -> float:
         """Return the criterion of the first model. Wald's is measured from there."""
@@ -223,8 +221,8 @@ class _Search:
             # What matters of these is said again by the fit that is chosen.
             warnings.simplefilter("ignore", RegressionWarning)
             if self.is_robust:
-                return model.fit(**options)._fit
-            fit = model._estimated(**self._full.options)
+                return model.fit(**options)[0]
+            fit = model.estimated(**self._full.options)
         comparisons = fit.find(Comparisons)
         return comparisons.for_other_terms(fit) if comparisons else fit
 

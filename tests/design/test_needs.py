@@ -15,7 +15,7 @@ from regformula.design.new_rows import read_new, rows_of
 from regformula.design.request import Needs, Request, expand
 from regformula.expressions.scope import Scope
 from regformula.formula.parser import parse, take_special, update
-from regformula.interface.options import compile_for
+from regformula.interface.specification import Specification
 
 
 class Declares:
@@ -31,7 +31,7 @@ class Declares:
 def compiled(formula, data, needs):
     source = open_source(data)
     request = Request(expand(formula, source))
-    return compile_for(Declares(needs), formula, request, source, Scope.of({}))
+    return Specification.compile(formula, Declares(needs), request, source, Scope.of({})).design
 
 
 def in_chunks(frame):

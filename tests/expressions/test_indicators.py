@@ -41,7 +41,7 @@ def test_a_term_with_references_keeps_them_in_every_table(events):
 
 def test_the_schema_tells_times_and_references(events):
     model = rf.ols("y ~ i(t, tr, ref=c(-2, 1)) + x | id + t", events)
-    (term,) = event_terms(model._design.schema).values()
+    (term,) = event_terms(model._specification.design.schema).values()
     assert term.time == "t"
     assert term.columns == {-2: None, -1: "t::-1:tr", 0: "t::0:tr", 1: None, 2: "t::2:tr"}
 

@@ -14,7 +14,7 @@ import pytest
 from saved_models import DATA, FILES, FITS
 
 import regformula as rf
-from regformula.interface.result import fit_of
+from regformula.interface.model import fit_of
 from regformula.records import RECORD_OF
 from regformula.saving import file
 from regformula.saving.codec import Reader

@@ -6,9 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+import pandas as pd
+
 from regformula.compat.columns import labels_from
 from regformula.core.fit import Fit
-from regformula.report import summary
+from regformula.inference import parameters
+from regformula.report import layout, summary
 from regformula.report.equation import Equation, equation
 from regformula.report.report import Report
 from regformula.report.table import Style
@@ -23,6 +26,39 @@ class OutputMethods:
 
     _fit: Fit
     _date: datetime
+
+    def tidy(
+        self, alpha: float = 0.05, *, exponentiate: bool = False, standardize: bool = False
+    ) -> pd.DataFrame:
+        """Return the coefficients with their tests and intervals, under broom's column names.
+
+        Parameters
+        ----------
+        alpha : float
+            0.05 gives 95% intervals.
+        exponentiate : bool
+            Give odds, rate or hazard ratios. A further parameter, such as alpha or a
+            threshold, stays as it is.
+        standardize : bool
+            Give each coefficient per standard deviation of its column and, in a linear model, in
+            standard deviations of the response.
+        """
+        return parameters.tidy(self._fit, alpha, exponentiate, standardize)
+
+    def odds_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return `tidy` for the exponentiated coefficients of a model with the logit link.
+
+        The tests and the ends of the intervals come from the log-odds.
+        """
+        return parameters.odds_ratios(self._fit, alpha)
+
+    def hazard_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return `tidy` for the exponentiated coefficients of a Cox model."""
+        return parameters.hazard_ratios(self._fit, alpha)
+
+    def glance(self) -> pd.DataFrame:
+        """Return the measures of fit as one row."""
+        return pd.DataFrame([layout.glance(self._fit)])
 
     def summary2(
         self,

@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike
 
 from regformula.compat.methods import with_given_covariance
 from regformula.core.fit import Fit
-from regformula.inference import survival
+from regformula.inference import intervals, shapes, survival
 from regformula.inference.diagnostics import assumptions
 from regformula.inference.hypotheses import anova, wald, wild
 from regformula.inference.smooths import smooths
+from regformula.report.boxcox import BoxCox
 
 # Restrictions as text, as a matrix R, or as a pair (R, q).
 Hypothesis: TypeAlias = str | Sequence[str] | ArrayLike | tuple[ArrayLike, ArrayLike]
@@ -113,3 +114,25 @@ class TestingMethods:
             The function of time that the effect might follow, as in R's ``cox.zph``.
         """
         return survival.proportional_hazards(self._fit, transform)
+
+    def conf_int(self, alpha: float = 0.05, method: str = "auto") -> pd.DataFrame:
+        """Return confidence intervals, in the columns 0 and 1.
+
+        Parameters
+        ----------
+        alpha : float
+            0.05 gives 95% intervals.
+        method : {"auto", "wald", "profile"}
+            From the standard errors, or from the profile likelihood. Some models have others.
+            "auto" is "wald", but on the log scale for an imprecise dispersion such as ``alpha``.
+        """
+        return shapes.labelled_ends(self._fit, intervals.intervals(self._fit, alpha, method))
+
+    def cov_params(self) -> pd.DataFrame:
+        """Return the covariance matrix of the coefficients."""
+        labels = shapes.index_of(self._fit)
+        return pd.DataFrame(self._fit.cov_params, labels, labels, copy=True)
+
+    def boxcox(self) -> BoxCox:
+        """Return the power of the response that best suits a linear model, with its interval."""
+        return BoxCox(self._fit)

@@ -1,0 +1,306 @@
+"""What is to be fitted: a formula compiled on its data for an estimator, and its variants.
+
+A `Model` is a specification with labels, as a `Result` is a `Fit` with labels. What fits many
+models, as stepwise selection and cross-validation do, needs no labels and works on these.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from regformula.core.fit import ROW_OPTIONS, Estimator, Fit
+from regformula.data.frame import Frame
+from regformula.data.sharing import already_checked
+from regformula.data.source import Source
+from regformula.data.values import Array, as_factor
+from regformula.design.design import Design, Origin
+from regformula.design.panel import expand_ranges
+from regformula.design.request import Needs, Request, expand, other_columns, unsupported
+from regformula.design.smooths import smooth_variables
+from regformula.errors import DataError, Error, FormulaError, closest, warn
+from regformula.expressions.levels import SeenLevels, recode
+from regformula.expressions.scope import Scope
+from regformula.formula.algebra import DOT
+from regformula.formula.expressions import Literal, Operation
+from regformula.formula.parser import parse
+from regformula.formula.terms import Formula, Variable, column, in_order
+from regformula.inference.covariances.choice import (
+    adjusted,
+    choose_type,
+    default_type,
+    with_covariance,
+)
+from regformula.inference.covariances.survey import as_sample
+from regformula.interface.options import as_groups, as_variable, with_clusters
+
+# What an estimator may name in its ``supports``, besides covariance types of its own.
+_FEATURES = ROW_OPTIONS | {"absorbed", "penalties"}
+# No column of the user's can be meant by a name that ends in an equals sign.
+_GROUP = "group="
+_FREQUENCY = "frequency="
+_GROUP_COLUMN = column(_GROUP).tree
+
+
+@dataclass(frozen=True, eq=False)
+class Specification:
+    """An estimator, and the design that it will fit.
+
+    Attributes
+    ----------
+    formula : str
+        The formula as it was typed.
+    request : Request
+        The formula and keywords as the user gave them, before the estimator added its needs.
+    """
+
+    formula: str
+    estimator: Estimator
+    request: Request
+    design: Design
+
+    @classmethod
+    def compile(
+        cls, formula: str, estimator: Estimator, request: Request, source: Source, scope: Scope
+    ) -> Specification:
+        """Compile a request on its data, in the way that the estimator asks for."""
+        return cls(
+            formula, estimator, request, _compile(estimator, formula, request, source, scope)
+        )
+
+    def fit(
+        self,
+        *,
+        cov_type: str | None = None,
+        cov_kwds: Mapping[str, Any] | None = None,
+        cluster: Any = None,
+        use_t: bool | None = None,
+        **options: Any,
+    ) -> tuple[Fit, dict[str, Any]]:
+        """Return the fit as `Model.fit` describes it, and the arguments that give it again."""
+        design, keywords = self.design, dict(cov_kwds or {})
+        if "groups" in keywords and cluster is not None:
+            raise Error("Give the clusters once: as cluster=, or as groups in cov_kwds.")
+        cluster = keywords.pop("groups", cluster)
+        own_types = set(getattr(self.estimator, "supports", ())) - _FEATURES
+        is_clustered = cluster is not None or bool(design.schema.inputs.clusters)
+        is_chosen = is_clustered or cov_type is not None
+        asks_for_errors = cov_type is not None or use_t is not None or bool(keywords)
+        cov_type = choose_type(cov_type, keywords, is_clustered, own_types)
+        if cov_type in own_types:
+            options |= {"cov_type": cov_type} | ({"cov_kwds": keywords} if keywords else {})
+        design.check_unchanged()
+        with already_checked():
+            if cluster is not None:
+                design = self._clustered(cluster)
+            fit = as_sample(Fit.of(self.estimator, design, **options))
+            if not is_chosen:
+                cov_type = default_type(fit)
+            given = {"cov_type": cov_type, "cov_kwds": keywords, "cluster": cluster, "use_t": use_t}
+            if fit.has_covariance or asks_for_errors:
+                fit = adjusted(with_covariance(fit, cov_type, use_t, **keywords))
+            else:
+                given = {"cluster": cluster}
+        for warning in fit.warnings:
+            warn(warning)
+        return fit, {**options, **given}
+
+    def estimated(self, **options: Any) -> Fit:
+        """Return the fit under the estimator's own covariance, with no warnings."""
+        return as_sample(Fit.of(self.estimator, self.design, **options))
+
+    def _clustered(self, cluster: Any) -> Design:
+        """Return the design with clusters. They may have gaps, so the rows are chosen again."""
+        origin = self.design.compiled_from
+        request, source = with_clusters(origin.request, origin.source, self.design.table, cluster)
+        return Design.compile(request, source, origin.scope)
+
+    def with_formula(self, text: str) -> Specification:
+        """Return another formula on the same data, with the same keywords."""
+        origin = self.design.compiled_from
+        request = replace(self.request, formula=expand(text, origin.source))
+        return self.compile(text, self.estimator, request, origin.source, origin.scope.reopened())
+
+    def on_rows(self, design: Design, chosen: Array | None = None) -> Specification:
+        """Return the same on a fitted design's rows, or on those among them that are marked."""
+        source, table = design.in_memory("Choosing rows")
+        codes = np.full(source.size, -1, dtype=np.int8)
+        codes[table.places if chosen is None else table.places[chosen]] = 0
+        return self.on_group(with_groups(design, codes), 0)
+
+    def with_frequencies(self, design: Design, frequencies: Array) -> Specification:
+        """Return the same on a design's rows with other frequencies. Those of 0 are left out."""
+        source, table = design.in_memory("Choosing rows")
+        everywhere, origin = np.zeros(source.size), design.compiled_from
+        everywhere[table.places] = frequencies
+        origin = replace(
+            origin,
+            source=source.attach(_FREQUENCY, everywhere),
+            request=replace(origin.request, frequencies=column(_FREQUENCY)),
+        )
+        return self.on_rows(replace(design, origin=origin), frequencies > 0)
+
+    def on_group(self, origin: Origin, code: int, design: Design | None = None) -> Specification:
+        """Return the same on one group of `with_groups`, compiled unless its design is given."""
+        is_member = Operation("==", (_GROUP_COLUMN, Literal(code, str(code))))
+        subset = Variable("the group", "the group", is_member)
+        request = replace(self.request, subset=subset).weighted_like(origin.request)
+        if design is None:
+            return self.compile(self.formula, self.estimator, request, origin.source, origin.scope)
+        origin = replace(origin, request=replace(origin.request, subset=subset))
+        return Specification(self.formula, self.estimator, request, replace(design, origin=origin))
+
+
+# Groups of rows
+
+
+def with_groups(design: Design, codes: Array) -> Origin:
+    """Return what a design was compiled from, with each row's group attached: -1 for none."""
+    source, _ = design.in_memory("Splitting the rows")
+    return replace(design.compiled_from, source=source.attach(_GROUP, codes))
+
+
+def group_codes(source: Frame, role: str, by: Any, rows: Array) -> tuple[Array, pd.Index]:
+    """Return the groups of some rows, as codes with -1 for none, and their labels in order.
+
+    ``by`` is a column's name, a list of names, or a label for each row of the data.
+    """
+    if isinstance(by, str):
+        by = [by]
+    if isinstance(by, list) and len(by) != source.size and all(isinstance(k, str) for k in by):
+        for name in by:
+            if name not in source:
+                raise DataError(f"The data has no column {name!r}. {closest(name, source.names)}")
+        values = {name: source.read(name) for name in by}
+    else:
+        values = {getattr(by, "name", None) or role: source.attach(f"{role}=", by).read(f"{role}=")}
+    factors = [as_factor(value)[rows] for value in values.values()]
+    levels = [SeenLevels.of(factor).in_order() for factor in factors]
+    codes = np.array([recode(*pair) for pair in zip(factors, levels, strict=True)], dtype=np.intp)
+    is_known, shape = (codes >= 0).all(axis=0), [max(len(known), 1) for known in levels]
+    found = np.full(len(rows), -1)
+    found[is_known], cells = pd.factorize(
+        np.ravel_multi_index(codes[:, is_known], shape), sort=True
+    )
+    parts = [known[at] for known, at in zip(levels, np.unravel_index(cells, shape), strict=True)]
+    labels = pd.MultiIndex.from_arrays(parts, names=list(values))
+    return found, labels if len(parts) > 1 else labels.get_level_values(0)
+
+
+# Compiling
+
+
+def _compile(
+    estimator: object, formula: str, request: Request, source: Source, scope: Scope
+) -> Design:
+    """Return the design that an estimator will fit, or raise if it would ignore an option."""
+    if not callable(getattr(estimator, "fit", None)) or isinstance(estimator, type):
+        raise TypeError("estimator= must be an object with a fit(design) method, not a class.")
+    if request.formula.response is None:
+        raise FormulaError(
+            f'The formula has no response. Write it as "y ~ {formula.lstrip(" ~")[:60]}".'
+        )
+    needs = declared_needs(estimator, expand_ranges(request.formula, request, source, scope))
+    if equations := [needs.parts[name] for name in needs.predicts_with if name in needs.parts]:
+        # What a second equation uses is still among "all other columns" of the first.
+        shared = expand(formula, source, sharing=equations)
+        needs = declared_needs(estimator, expand_ranges(shared, request, source, scope))
+    if request.panel:
+        # The estimator may have added terms of its own.
+        needs = replace(needs, formula=expand_ranges(needs.formula, request, source, scope))
+    request, source = _with_needs(request, needs, source)
+    _check_supported(estimator, request)
+    design = Design.compile(request, source, scope)
+    if not design.layout.names:
+        raise FormulaError("The model has no columns. Add a term, or keep the intercept.")
+    return design
+
+
+def declared_needs(estimator: object, formula: Formula) -> Needs:
+    """Ask the estimator. What it leaves in the main formula is read in the usual way."""
+    declare = getattr(estimator, "needs", None)
+    needs = Needs(formula) if declare is None else declare(formula)
+    if not isinstance(needs, Needs):
+        raise TypeError(f"needs() must return an rf.Needs, not {type(needs).__name__}.")
+    if "absorbed" in getattr(estimator, "supports", ()):
+        return needs.absorbing()
+    return needs
+
+
+def _with_needs(request: Request, needs: Needs, source: Source) -> tuple[Request, Source]:
+    """Add the needs to a request, with text parsed and arrays attached to the source."""
+    main = needs.formula
+    if DOT in main.variables:
+        # The estimator has added terms of its own.
+        absorbed = [variable for term in needs.absorbed for variable in term]
+        taken = [main.response, *absorbed, *main.variables]
+        main = parse(str(main), other_columns([v for v in taken if v], source))
+    parts = {name: _as_part(part, main, source) for name, part in needs.parts.items()}
+    groups, columns = {}, {}
+    for name, group in needs.groups.items():
+        if isinstance(group, tuple) and group and isinstance(group[0], Variable):
+            groups[name] = group
+            continue
+        found, source = as_groups(name, group, source)
+        if len(found) > 1:
+            raise FormulaError(f"{name} takes one grouping, not {group!r}. Cross them as a^b.")
+        groups[name] = found[0]
+    for name, value in needs.columns.items():
+        if isinstance(value, Variable):
+            columns[name] = value
+        else:
+            columns[name], source = as_variable(name, value, source)
+    request = replace(
+        request,
+        formula=replace(main, absorbed=needs.absorbed) if needs.absorbed else main,
+        clusters=request.clusters or needs.clusters,
+        response=needs.response,
+        parts=parts,
+        groups=groups,
+        columns=columns,
+        predicts_with=tuple(needs.predicts_with),
+        may_be_wide=needs.may_be_wide,
+    )
+    return request, source
+
+
+def _as_part(part: Formula | str, main: Formula, source: Source) -> Formula:
+    if isinstance(part, str):
+        part = parse(part)
+    if part.has_caret:
+        raise FormulaError(
+            "'^' between two variables crosses groups. For an interaction write a:b, "
+            "and for a power I(a**b)."
+        )
+    if DOT in part.variables:
+        columns = other_columns([main.response] if main.response else [], source)
+        part = parse(str(part), columns)
+    if part.has_further_parts:
+        raise unsupported(part)
+    return replace(part, response=None, left=(), terms=in_order(part.terms))
+
+
+def _check_supported(estimator: object, request: Request) -> None:
+    supports, name = getattr(estimator, "supports", ()), type(estimator).__name__
+    offsets = request.offsets or request.formula.offsets
+    used = {"weights": request.weights, "freq_weights": request.frequencies, "offset": offsets}
+    if request.sampling_weights and "weights" not in supports:
+        raise Error(
+            f"The estimator {name} does not take sampling_weights. For those it needs 'weights' "
+            "in its `supports`, and Scores."
+        )
+    if "penalties" not in supports and (smooths := smooth_variables(request.formula)):
+        raise FormulaError(
+            f"{smooths[0].label} is a smooth term, which rf.gam fits. For a curve in this model, "
+            "use a spline such as ns(x, df=4)."
+        )
+    for option, value in used.items():
+        if value and option not in supports:
+            raise Error(
+                f"The estimator {name} does not declare {option!r} in its `supports`, so would "
+                "ignore it. Leave it out, or use an estimator that handles it."
+            )
