@@ -125,11 +125,14 @@ class Reader:
         other format decides between two readings. Reading adds the formats that were found.
     notes : sequence of str
         What a fit should say of how the rows were read.
+    refuses_totals : bool
+        Whether a row of totals in a text file or a sheet is an error, as it is for a fit.
     """
 
     in_memory = False
     clusters: Sequence[str] = ()
     notes: Sequence[str] = ()
+    refuses_totals = True
 
     def __init__(self, label: str, names: Sequence[str]) -> None:
         self.label, self.names = label, list(names)

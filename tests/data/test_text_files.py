@@ -146,6 +146,10 @@ AMBIGUOUS = {
         lambda d: csv(d.assign(x=["950"] * 23 + ["1,200"], y=d.index, answers="1,3")),
         "'x' .* 1200 .* or 1.2 ",
     ),
+    "lists beside decimal points": (
+        lambda d: csv(d.assign(x=["4,6", "5", "20,22"] * 8)),
+        "'x' has decimal commas or lists",
+    ),
     "units in cells": (lambda d: csv(d.assign(x=d.x.map("{} kg".format))), "In x: .*units"),
     "01/02/2024": (
         lambda d: csv(d.assign(x=[f"{i % 12 + 1}/02/2024" for i in d.index])),

@@ -210,7 +210,12 @@ class Formats:
     def finish(self) -> dict[str, str]:
         """Return the format of each column that was read. Raise if one has two readings."""
         for name in self._taken:
-            self._take(name)
+            is_odd = self._take(name) == COMMA and [POINT] in self._fitting.values()
+            if is_odd and self._points_are_decimal:
+                raise DataError(
+                    f"In {self._label}, {name!r} has decimal commas or lists, beside columns with "
+                    f"decimal points. Use one decimal mark, or write C({name}) if these are labels."
+                )
         for (name, rival), cell in self._doubts.items():
             form = self._taken[name]
             has_mark = self._mark or (self._points_are_decimal and "." in cell)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 from regformula.data.stream import changed, reading
@@ -32,7 +33,7 @@ class Listing:
         self.label = os.fspath(path)
         self.folder, self._pattern = _split(Path(os.path.abspath(os.path.expanduser(path))))
         self._stamps = self._look()
-        self.paths = sorted(self._stamps, key=_natural)
+        self.paths = sorted(self._stamps, key=partial(re.sub, r"\d+", lambda n: n[0].zfill(20)))
         if not self.paths:
             raise DataError(f"There is no file at {self.label!r}.")
         if not any(size for size, _ in self._stamps.values()):
@@ -63,7 +64,3 @@ def _split(path: Path) -> tuple[str, str]:
         return str(path.parent), glob.escape(path.name)
     folder = next(parent for parent in path.parents if os.path.isdir(parent))
     return str(folder), str(path.relative_to(folder))
-
-
-def _natural(path: str) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path)

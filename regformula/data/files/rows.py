@@ -86,8 +86,7 @@ def positions_of(used: Sequence[str], names: Sequence[str], path: str) -> dict[s
 
 def fault(path: str, row: Row, problem: str, way_out: str = "Remove it") -> DataError:
     """Return the error for a line."""
-    text = ", ".join(filter(None, row.cells))
-    shown = text if len(text) <= _SHOWN else text[: _SHOWN - 3] + "..."
+    shown = ", ".join(filter(None, row.cells))[:_SHOWN]
     return DataError(f"In {path}, line {row.line:,} ({shown!r}) {problem}. {way_out}.")
 
 

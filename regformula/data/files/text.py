@@ -125,7 +125,7 @@ class TextFiles(Reader):
                 for name, value in columns.items():
                     if isinstance(value, Factor) and name not in labels:
                         columns[name] = formats.convert(name, value)
-                totals.check(columns, block.rows_with_total())
+                totals.check(columns, block.rows_with_total() if self.refuses_totals else [])
                 chunk, filled = Chunk(columns, block.size), block.filled_rows(columns)
                 if len(filled):
                     last = block, int(filled[-1])

@@ -102,7 +102,7 @@ class Workbooks(TypedFiles):
         check_text(texts, rows.__getitem__, header, path)
         columns = {k: _sheet_column(path, k, table[k], texts[k], uses[k]) for k in uses}
         totals = Totals(path)
-        totals.check(columns, enumerate(rows))
+        totals.check(columns, enumerate(rows) if self.refuses_totals else [])
         totals.check_last(lambda: rows[-1])
         return columns
 
