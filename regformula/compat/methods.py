@@ -16,7 +16,7 @@ from regformula.compat.counterpart import Counterpart, quietly, to_statsmodels, 
 from regformula.core.capabilities import Comparisons, NewObservations
 from regformula.core.fit import Fit
 from regformula.data.values import Array
-from regformula.errors import Error, calling_frame, warn
+from regformula.errors import Error, calling_frame
 from regformula.inference.covariances.choice import with_covariance
 from regformula.inference.hypotheses.anova import has_sums_of_squares
 from regformula.inference.hypotheses.nesting import check_nested, compare_nested, likelihood_ratio
@@ -66,8 +66,11 @@ class StatsmodelsMethods:
         return outlier_test(self, method, alpha, **options)
 
     def compare_f_test(self, restricted: Self) -> tuple[float, float, float]:
-        """Return the classical F against a nested model, its p-value and the restrictions' df."""
-        small, big = self._classical_pair(restricted)
+        """Return F against a nested model, its p-value and the restrictions' df.
+
+        Under a robust covariance it is Wald's test.
+        """
+        small, big = self._pair(restricted)
         row = compare_nested([small, big]).iloc[1]
         if "F" not in row:
             raise Error("This model has no F test. Use compare_lr_test, or rf.anova.")
@@ -77,7 +80,12 @@ class StatsmodelsMethods:
         """Return the likelihood ratio against a nested model, its p-value and its df."""
         from scipy.special import chdtrc
 
-        small, big = self._classical_pair(restricted)
+        small, big = self._pair(restricted)
+        if big.covariance.is_robust:
+            raise Error(
+                "A likelihood ratio is invalid with robust errors or sampling weights. Use "
+                "rf.anova(smaller, larger), which allows for them."
+            )
         check_nested(small, big)
         if own_rules := big.find(Comparisons) or small.find(Comparisons):
             # REML likelihoods, for one, do not compare as they are.
@@ -102,19 +110,13 @@ class StatsmodelsMethods:
         test = self.to_statsmodels().compare_lm_test(smaller, demean, use_lr)
         return float(test[0]), float(test[1]), float(test[2])
 
-    def _classical_pair(self, restricted: Self) -> tuple[Fit, Fit]:
+    def _pair(self, restricted: Self) -> tuple[Fit, Fit]:
         if not isinstance(restricted, StatsmodelsMethods):
             raise Error(f"Expected a fitted result, not {type(restricted).__name__}.")
         small, big = restricted._fit, self._fit
         if small.working.rank > big.working.rank:
             raise Error("Call this on the larger model, and pass it the smaller one.")
-        if big.schema.inputs.sampling_weights:
-            raise Error(
-                "With sampling weights this test is invalid. Use rf.anova(smaller, larger)."
-            )
-        if not (small.covariance.is_own and big.covariance.is_own):
-            warn("This test ignores the robust covariance. rf.anova(smaller, larger) uses it.")
-        return with_covariance(small), with_covariance(big)
+        return small, big
 
     def _robust_covariance(self, cov_type: str) -> Array:
         try:
@@ -268,7 +270,13 @@ def with_given_covariance(fit: Fit, cov_p: Any) -> Fit:
     to_working = np.linalg.pinv(fit.gradients[known], rcond=0)
     matrix = to_working @ cov[np.ix_(known, known)] @ to_working.T
     covariance = replace(
-        fit.covariance, matrix=matrix, is_own=False, unknown=None, degrees=None, shares=()
+        fit.covariance,
+        matrix=matrix,
+        is_own=False,
+        unknown=None,
+        unbounded=None,
+        degrees=None,
+        shares=(),
     )
     return replace(fit, covariance=covariance)
 

@@ -289,6 +289,8 @@ class Covariance:
     unknown : ndarray, optional
         Directions, one in each column, along which the variance could not be estimated. They
         have unit length in the metric of the inverse bread.
+    unbounded : ndarray, optional
+        One such direction along which the variance is infinite, as with very weak instruments.
     is_wishart : bool
         Whether ``degrees`` takes it for a Wishart matrix, which makes joint tests Hotelling's T².
     floor : ndarray, optional
@@ -320,6 +322,7 @@ class Covariance:
     reason: str = "the residuals that would estimate it are zero, as in a level with one row"
     clusters: Mapping[str, int] = field(default_factory=dict)
     shares: tuple[ClusterShares, ...] = ()
+    unbounded: Array | None = None
 
     @property
     def bread_degrees(self) -> BreadDegrees | None:
@@ -605,6 +608,11 @@ class Fit:
         cov = working.cov if covariance.is_own else working.covariance_of_params(covariance.matrix)
         if covariance.floor is not None:
             cov = self._with_judged_variances(cov)
+        if covariance.unbounded is not None:
+            free = self._depend_on(covariance.unbounded, working.gradients)
+            free &= np.isfinite(cov.diagonal())
+            cov = np.where(free | free[:, None], np.nan, cov)
+            cov[free, free] = np.inf
         if covariance.unknown is not None or covariance.shares or covariance.bread_degrees:
             lost = self._is_unknown(working.gradients) | np.isnan(self._limited_df_of_params)
             cov = np.where(lost | lost[:, None], np.nan, cov)
@@ -678,6 +686,9 @@ class Fit:
             counts = [count(n, "estimate") if n else None for n in (lost, failed.sum() - lost)]
             for warning in covariance.explain(*counts):
                 warn(warning)
+        if covariance.unbounded is not None:
+            is_free = self._depend_on(covariance.unbounded, gradients)
+            variances = variances + np.where(is_free, np.inf, 0)
         errors = _root(np.where(self._is_unknown(gradients), np.nan, variances))
         return self._quantities(values, errors, gradients, few)
 
@@ -707,8 +718,10 @@ class Fit:
         matrix = covariance.jointly(basis) if cov is None else basis @ cov @ basis.T
         if matrix is None:
             return Wald(np.nan, rank, covariance.df)
-        effects = standardised(basis @ self.working.coef - values, matrix)[start:]
-        chi2 = float(effects @ effects)
+        effects = standardised(basis @ self.working.coef - values, matrix)
+        chi2 = float(effects[start:] @ effects[start:])
+        if cov is None and covariance.unbounded is not None:
+            chi2 = self._beyond_unbounded(basis, matrix, effects, start)
         if cov is not None or not (covariance.degrees or covariance.shares):
             return Wald(chi2, rank, covariance.df)
         # The restrictions that are tested, less their regression on those that are given.
@@ -716,6 +729,18 @@ class Fit:
         tested = basis[start:] - slopes.T @ basis[:start]
         # Satterthwaite's df depend a little on how restrictions are written, so prefer those.
         return self._small_sample_test(chi2, tested if start or len(rows) > rank else rows)
+
+    def _beyond_unbounded(self, basis: Array, matrix: Array, effects: Array, start: int) -> float:
+        """Return the χ² of the restrictions from ``start`` on that no unbounded move can remove."""
+        unbounded = self.covariance.unbounded
+        assert unbounded is not None
+        moves = standardised((basis @ unbounded)[:, 0] * self._depend_on(unbounded, basis), matrix)
+
+        def left_over(stop: int) -> float:
+            own, move = effects[:stop], moves[:stop]
+            return float(own @ own - ((own @ move) ** 2 / (move @ move) if move.any() else 0))
+
+        return float(np.maximum(left_over(len(effects)) - left_over(start), 0))
 
     def _small_sample_test(self, chi2: float, restrictions: Array) -> Wald:
         """Return the test of independent restrictions, with the df that they have of their own."""
@@ -740,11 +765,14 @@ class Fit:
             warn(self.covariance.explain(f"the restrictions in {count(len(lost), 'test')}")[0])
 
     def _is_unknown(self, gradients: Array) -> Array:
-        unknown = self.covariance.unknown
-        if unknown is None:
+        return self._depend_on(self.covariance.unknown, gradients)
+
+    def _depend_on(self, directions: Array | None, gradients: Array) -> Array:
+        """Return which quantities move along any of the directions in some columns."""
+        if directions is None:
             return np.zeros(len(gradients), dtype=bool)
         lengths = np.sqrt(quadratic_forms(self.working.bread, gradients))
-        return np.asarray(np.abs(gradients @ unknown).max(axis=1) > _ORTHOGONAL * lengths)
+        return np.asarray(np.abs(gradients @ directions).max(axis=1) > _ORTHOGONAL * lengths)
 
 
 def _root(variances: Array) -> Array:

@@ -184,7 +184,7 @@ def tidy(fit: Fit, alpha: float, exponentiate: bool, standardize: bool) -> pd.Da
     notes, quantities = [], fit.coefficients
     if standardize:
         factors, note = _standardising_factors(fit, parameters_of(fit))
-        errors = np.where(factors > 0, quantities.errors * factors, np.nan)
+        errors = quantities.errors * np.where(factors > 0, factors, np.nan)
         quantities = replace(quantities, values=quantities.values * factors + 0.0, errors=errors)
         notes.append(note)
     table = quantities.table(fit.names, alpha)

@@ -120,6 +120,7 @@ record(
     reserve="float[working, working]",
     floor="float[working]",
     unknown="float[working, directions]",
+    unbounded="float[working, free]",
     left_out=("options",),
 )(Covariance)
 record("predictor.link")(ThroughLink)

@@ -57,6 +57,14 @@ def test_comparisons(pair, data, method):
         getattr(pair[0], method)(rf.ols("y ~ w", data).fit())
 
 
+def test_comparisons_allow_for_a_robust_covariance(data):
+    small, big = (rf.ols(f, data).fit(cov_type="HC1") for f in ("y ~ z", "y ~ z + x"))
+    theirs = smf.ols("y ~ z + x", data).fit(cov_type="HC1").f_test("x = 0")
+    close(big.compare_f_test(small), (theirs.fvalue, theirs.pvalue, 1))
+    with pytest.raises(rf.Error, match=r"rf\.anova"):
+        big.compare_lr_test(small)
+
+
 def test_outliers_and_influence(pair):
     pd.testing.assert_frame_equal(*(res.outlier_test() for res in pair))
     ours, theirs = (OLSInfluence(res).summary_frame() for res in pair)

@@ -189,9 +189,17 @@ def test_weak_instruments_widen_the_errors_to_the_anderson_rubin_set(options):
 
 
 @may_be_weak
-def test_errors_are_nan_if_the_instruments_bound_nothing(data):
+def test_errors_are_infinite_if_the_instruments_bound_nothing(data, tmp_path):
     model = rf.iv("y ~ x | e1 ~ w", data)
-    assert np.isnan([model.fit().bse["e1"], model.fit().f_pvalue]).all()
+    model.fit().save(tmp_path / "model.json")
+    for result in (model.fit(), rf.load(tmp_path / "model.json")):
+        assert result.conf_int().loc["e1"].tolist() == [-np.inf, np.inf]
+        assert (result.pvalues["e1"], result.f_test("e1 = 5").pvalue) == (1, 1)
+        assert np.isposinf(result.get_prediction(data[:2]).se_mean).all()
+    # Of a joint test there remains the part that is uncorrelated with the slope of e1.
+    usual = model.fit(weak_instruments="warn")
+    remains = usual.fvalue - usual.tvalues["e1"] ** 2 / 2
+    assert_allclose(model.fit().fvalue, remains, 1e-6)
     assert model.fit(weak_instruments="warn").bse.notna().all()
 
 

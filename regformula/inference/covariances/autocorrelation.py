@@ -19,7 +19,7 @@ from regformula.core.fit import Covariance, Fit
 from regformula.data.frame import Frame
 from regformula.data.values import Array, Value, take
 from regformula.design.block import Stack, summing
-from regformula.design.panel import Clock, Grid
+from regformula.design.panel import Clock, Grid, place_in_time
 from regformula.design.rows import InMemory
 from regformula.errors import DataError, Error, choose, count
 from regformula.expressions.nodes import blaming
@@ -180,10 +180,13 @@ def _grid(fit: Fit, time: ArrayLike | None) -> Grid:
     elif time is not None:
         values = _in_fitted_rows(time, source, table)
         with blaming("time"):
-            periods = Clock.of(values).periods(values)
-        # Without groups, a unit ends where time runs backwards.
-        restarts = np.cumsum(np.diff(periods, prepend=periods[0]) < 0)
-        grid = Grid.of(one_way(fit, _NEED)[0] if inputs.clusters else restarts, periods)
+            if inputs.clusters:
+                units = one_way(fit, _NEED)[0]
+            else:
+                # Without groups, a unit ends where time runs backwards.
+                periods = Clock.of(values).periods(values)
+                units = np.cumsum(np.diff(periods, prepend=periods[0]) < 0)
+            grid = place_in_time(units, values)[1]
     elif inputs.clusters:
         units = one_way(fit, _NEED)[0]
         grid = Grid(units, pd.Series(units).groupby(units).cumcount().to_numpy())

@@ -15,7 +15,10 @@ from regformula.data.values import quotient
 from regformula.errors import Error, choose, listing
 from regformula.inference.covariances.autocorrelation import across_units, newey_west, within_units
 from regformula.inference.covariances.bootstrap import bootstrap
-from regformula.inference.covariances.cluster_shares import allowing_for_few_clusters
+from regformula.inference.covariances.cluster_shares import (
+    allowing_for_few_clusters,
+    allowing_for_few_rows,
+)
 from regformula.inference.covariances.few_clusters import leverage_adjusted
 from regformula.inference.covariances.sandwich import clustered, heteroskedastic
 from regformula.inference.covariances.survey import linearised
@@ -55,11 +58,14 @@ def _as_it_is(fit: Fit) -> Covariance:
     return fit.covariance
 
 
+# The types in which each row counts as a cluster, if few rows bear on a coefficient.
+_BY_ROW = ("HC0", "HC1", "survey")
 _LAGS = ("maxlags", "use_correction", "kernel", "few_clusters")
 _TYPES = {
     "nonrobust": _Type(_as_it_is),
-    **dict.fromkeys(["HC0", "HC1", "HC2", "HC3"], _Type(heteroskedastic)),
-    "survey": _Type(linearised, ("df_correction",)),
+    **dict.fromkeys(["HC0", "HC1"], _Type(heteroskedastic, ("few_clusters",))),
+    **dict.fromkeys(["HC2", "HC3"], _Type(heteroskedastic)),
+    "survey": _Type(linearised, ("df_correction", "few_clusters")),
     "cluster": _Type(clustered, ("use_correction", "df_correction", "few_clusters"), True, True),
     **dict.fromkeys(["CR2", "CR3"], _Type(leverage_adjusted, ("few_clusters",), True, True)),
     "HAC": _Type(newey_west, _LAGS),
@@ -111,6 +117,7 @@ def with_covariance(
     if cov_type == "nonrobust" and use_t is None:
         return fit if fit.covariance.is_own else replace(fit, covariance=own)
     options = {"cov_type": cov_type, "use_t": use_t, **keywords}
+    judges_rows = cov_type in _BY_ROW and keywords.pop("few_clusters", True)
     if fit.options.get("cov_type") == cov_type:
         # The estimator was asked for this type itself.
         covariance = own
@@ -127,7 +134,14 @@ def with_covariance(
     sets_df = not has_own_df and use_t is not False and keywords.get("df_correction", True)
     use_t = covariance.use_t if use_t is None else use_t
     fit = replace(fit, covariance=replace(covariance, use_t=use_t, options=options))
-    return allowing_for_few_clusters(fit, bool(sets_df)) if covariance.shares else fit
+    if covariance.shares:
+        return allowing_for_few_clusters(fit, bool(sets_df))
+    if judges_rows and cov_type == "survey":
+        return allowing_for_few_rows(fit, sets_df=True) if sets_df else fit
+    # The textbook's HC0 and HC1 stand, unless a row with its own dummy has made them singular.
+    if judges_rows and covariance.floor is not None:
+        return allowing_for_few_rows(fit, sets_df=False)
+    return fit
 
 
 def _with_bias_of_smoothing(fit: Fit, covariance: Covariance) -> Covariance:

@@ -99,6 +99,7 @@ _SAMPLE_ROWS_PER_COLUMN = 1000
 _SAMPLE_TOLERANCE = 0.1
 # Eigenvalues of the scaled information below this are rounding error.
 _RANK_TOLERANCE = 1e-12
+_FEW_ROWS = "too few rows bear on it, as when a dummy marks one row"
 
 
 class Regressors(Capability, ABC):
@@ -126,6 +127,19 @@ def allowing_for_few_clusters(fit: Fit, sets_df: bool) -> Fit:
     lost = listing(fit.names[had_error & np.isnan(judged.bse)], quote=False)
     warnings = (*covariance.warnings, *covariance.explain(lost))
     return replace(fit, covariance=replace(covariance, warnings=warnings))
+
+
+def allowing_for_few_rows(fit: Fit, sets_df: bool) -> Fit:
+    """Return a fit whose rows count as clusters of one, if few of them bear on some coefficient."""
+    table = fit.design.table
+    if not isinstance(table, InMemory) or table.rows.frequencies is not None:
+        return fit
+    rows = _columns(fit)[0].held("Robust errors").size
+    shares = cluster_shares(fit, [rows], 1.0, np.arange(rows))
+    covariance = replace(fit.covariance, shares=shares, reason=_FEW_ROWS)
+    judged = allowing_for_few_clusters(replace(fit, covariance=covariance), sets_df)
+    df = judged.covariance.few_clusters_df(fit.gradients[np.isfinite(fit.params)])
+    return fit if np.isinf(df).all() else judged
 
 
 def cluster_shares(
@@ -218,6 +232,14 @@ def _shares(root: Array, sums: _Sums, leverages: Array, correction: float) -> Cl
     return ClusterShares(root, heavy, correlated, light, int(fewest_rows), correction)
 
 
+def _columns(fit: Fit) -> tuple[Design, Sequence[Basis]]:
+    """Return the rows, and their x_i."""
+    if regressors := fit.find(Regressors):
+        return regressors.regressors(fit)
+    scores = fit.find(Scores)
+    return scores.columns(fit) if scores else (fit.design, fit.working.bases)
+
+
 class _Information:
     """A fit's rows with their information.
 
@@ -229,12 +251,7 @@ class _Information:
 
     def __init__(self, fit: Fit, codes: Array | None) -> None:
         self._fit, self._scores, self._leverage = fit, fit.find(Scores), fit.find(Leverage)
-        if regressors := fit.find(Regressors):
-            design, self._bases = regressors.regressors(fit)
-        elif self._scores:
-            design, self._bases = self._scores.columns(fit)
-        else:
-            design, self._bases = fit.design, fit.working.bases
+        design, self._bases = _columns(fit)
         if codes is not None:
             design = design.with_rows(replace(design.held("Clustering"), clusters=[codes]))
         self._design = design

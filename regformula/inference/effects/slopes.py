@@ -422,7 +422,7 @@ def _rows_by_label(labels: list[str], wanted: list[str]) -> Array:
 def shown_columns(data: FittedData) -> list[str]:
     """Return the columns that the terms use: only those of the focal terms, if there are such."""
     focus, layout = data.fit.estimate.focus, data.fit.design.layout
-    if focus is None:
+    if not focus:
         return [name for name in data.names if name not in data.stratifying]
     wanted: set[str] = set()
     for term in data.schema.formula.terms:

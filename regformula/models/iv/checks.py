@@ -256,7 +256,7 @@ def weakness(stages: TwoStages, tests: dict[str, Check], is_widened: bool) -> li
     if is_widened:
         outcome = (
             ', so the standard errors are widened to cover conf_int(method="anderson-rubin"), and '
-            'are NaN if that is not finite. fit(weak_instruments="warn") gives the usual ones.'
+            'are infinite if that is. fit(weak_instruments="warn") gives the usual ones.'
         )
     else:
         outcome = " and the intervals too short."
@@ -434,7 +434,8 @@ class _AsResponse:
 #     V + (s² - a'V a) d d',
 #
 # with s the enlarged error. Every test, slope, mean and prediction then allows for it. If the set
-# is unbounded or empty, there is no variance along d.
+# is unbounded, so is the variance along d, as it must sometimes be in any valid method (Dufour
+# 1997, "Some impossibility theorems in econometrics"). If the set is empty, that variance is NaN.
 
 # The level of the interval that the standard error is made for.
 _ALPHA = 0.05
@@ -453,7 +454,9 @@ def widened(stages: TwoStages, fit: Fit) -> Covariance:
     description = f"{covariance.description}, widened for weak instruments"
     covariance = replace(covariance, is_own=False, description=description)
     ends = np.array(accepted(stages, fit, name, coordinates, _ALPHA))
-    if not ends.size or np.isinf(ends).any():
+    if np.isinf(ends).any():
+        return replace(covariance, unbounded=moves[:, None] / length)
+    if not ends.size:
         others = [] if covariance.unknown is None else [covariance.unknown]
         return replace(covariance, unknown=np.column_stack([*others, moves / length]))
     critical = np.broadcast_to(fit.coefficients.critical(_ALPHA), len(fit.params))[position]

@@ -150,3 +150,40 @@ def test_a_cox_curve_allows_for_the_clusters():
     # The median time is 1.
     curves = pd.concat([res.survival({"x": 0}, times=[1]) for res in fits])
     assert ((curves["conf_low"] < 0.5) & (curves["conf_high"] > 0.5)).mean() >= 0.9
+
+
+@pytest.mark.parametrize("function", [rf.ols, rf.poisson, rf.negativebinomial])
+@pytest.mark.parametrize("cov_type", ["HC0", "HC1"])
+def test_a_dummy_for_one_row_has_no_robust_error(function, cov_type):
+    rng = np.random.default_rng(0)
+    d = {"x": rng.normal(size=100), "y": 1 + rng.geometric(0.2, 100), "D": np.eye(100)[0]}
+    model = function("y ~ x + D", d)
+    with pytest.warns(rf.RegressionWarning, match="variance of D .* too few rows"):
+        res = model.fit(cov_type=cov_type)
+    usual = model.fit(cov_type=cov_type, cov_kwds={"few_clusters": False})
+    assert np.isnan(res.bse["D"])
+    assert usual.bse["D"] > 0
+    assert res.tidy().drop("D").equals(usual.tidy().drop("D"))
+
+
+def test_a_rare_level_of_a_weighted_sample_has_few_degrees_of_freedom():
+    rng = np.random.default_rng(0)
+    d = {"x": rng.normal(size=200), "y": rng.normal(size=200), "D": 1 * (np.arange(200) < 5)}
+    model = rf.ols("y ~ x + D", d, sampling_weights=np.full(200, 1000.0))
+    res, usual = model.fit(), model.fit(cov_type="survey", cov_kwds={"few_clusters": False})
+    assert res.bse.equals(usual.bse)
+    assert res.pvalues["x"] == usual.pvalues["x"]
+    # The mean of five rows has t with 4 degrees of freedom, on a variance that is 5/4 of this.
+    critical = np.ptp(res.conf_int().loc["D"]) / 2 / res.bse["D"]
+    assert critical == pytest.approx(2.776 * np.sqrt(5 / 4), rel=0.1)
+
+
+@pytest.mark.parametrize("cov_type", ["hac-panel", "hac-groupsum"])
+def test_dates_given_as_time_count_in_months(cov_type):
+    d = draw([48] * 10, 5).assign(month=np.tile(np.arange(48), 10))
+    d["date"] = pd.bdate_range("2020-01-01", periods=48, freq="BME")[d.month]
+    by_date, by_month = (
+        rf.ols("y ~ x", d).fit(cov_type=cov_type, cov_kwds={"time": d[time], "maxlags": 3})
+        for time in ("date", "month")
+    )
+    assert by_date.bse.equals(by_month.bse)

@@ -58,9 +58,10 @@ def test_rounding_error_is_no_variance(units, model, formula, options):
 
 def test_only_the_quantities_without_a_variance_lose_theirs(units):
     data = units.assign(alone=units.index == 0)
-    res = rf.ols("y ~ x + alone", data).fit(cov_type="HC1")
+    with pytest.warns(rf.RegressionWarning, match="variance of alone"):
+        res = rf.ols("y ~ x + alone", data).fit(cov_type="HC1")
     theirs = smf.ols("y ~ x + alone", data).fit(cov_type="HC1")
-    close(res.bse, theirs.bse[res.bse.index])
+    close(res.bse, [*theirs.bse[["Intercept", "x"]], np.nan])
     with pytest.warns(rf.RegressionWarning, match="1 estimate.*one row"):
         errors = res.get_prediction(data[:2]).summary_frame()["mean_se"]
     close(errors, [np.nan, theirs.get_prediction(data[1:2]).se_mean[0]])
