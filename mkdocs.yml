@@ -25,6 +25,7 @@ nav:
       - Quantile and robust regression: quantiles.md
       - Survival and censoring: survival.md
       - Mixed models: mixed.md
+      - Curves: additive.md
       - Inference: inference.md
       - Choosing a model: selection.md
       - Lasso and ridge: lasso.md
@@ -42,6 +43,7 @@ nav:
       - A unit change: gallery/unit-change.ipynb
       - Birth weight: gallery/births.ipynb
       - ISLR: gallery/islr.ipynb
+      - ISLR, curves: gallery/islr-curves.ipynb
       - The lasso in ISLR: gallery/islr-lasso.ipynb
       - Wooldridge: gallery/wooldridge.ipynb
       - Card and Mroz: gallery/instruments.ipynb

@@ -14,6 +14,7 @@ SUITES = [
     "categories",
     "survival",
     "mixed",
+    "additive",
     "penalized",
     "methods",
     "costs",

@@ -100,6 +100,13 @@ def test_islr_lasso():
     close(n["weaker"].params[:3], [54.35403129, 0.1119832705, 0.6558119157], 1e-7)
 
 
+def test_islr_curves():
+    n = notebook("islr-curves")
+    close(n["polynomials"][3].ssr, smf.ols("wage ~ bs(age, df=4, degree=4)", n["wage"]).fit().ssr)
+    # From mgcv's gam(method="REML"), whose search stops a little early.
+    close(n["additive"].smooths()["edf"], [1.16455, 5.0702], 0, 0.01)
+
+
 def test_wooldridge():
     n = notebook("wooldridge")
     same(n["wage"], smf.ols("np.log(wage) ~ educ + exper + tenure", n["wage1"]).fit())

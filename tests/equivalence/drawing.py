@@ -38,6 +38,8 @@ class Kind:
 MIXED = {"tolerance": 2e-4, "refuses": ("sampling_weights",)}
 # A penalty is in the response's units, and on the columns as they are coded.
 PENALISED = {"unlike": ("origin", "reference_level", "response_units")}
+# Smooths refuse chunks. As in mgcv they are centred over rows, so grouping moves the intercept.
+SMOOTH = {"tolerance": 2e-4, "unlike": ("chunks", "sampled_chunks", "grouped_counts")}
 KINDS = {
     "ols": Kind(rf.ols, "y ~ {}"),
     "wls": Kind(rf.wls, "y ~ {}", {"var_weights": "w"}),
@@ -53,6 +55,8 @@ KINDS = {
     "absorbed poisson": Kind(rf.poisson, "visits ~ {} | site + wave"),
     "gamma": Kind(rf.glm, "time ~ {}", {"family": "gamma", "link": "log"}),
     "glm.nb": Kind(rf.glm, "visits ~ {}", {"family": "negative_binomial"}),
+    "gam": Kind(rf.gam, "y ~ {} + s(v, k=6)", **SMOOTH),
+    "logit gam": Kind(rf.gam, "event ~ {} + s(v, bs='cr', k=5)", {"family": "binomial"}, **SMOOTH),
     "mnlogit": Kind(rf.mnlogit, "grade ~ {}", refuses=("offset",)),
     "ordinal": Kind(rf.ordinal, "grade ~ {}"),
     "negativebinomial": Kind(rf.negativebinomial, "visits ~ {}"),

@@ -116,6 +116,8 @@ FITS = {
     "poisson-absorbed": lambda d: rf.poisson("c ~ x | h", d).fit(),
     "glm": lambda d: rf.glm("u ~ x", d, family="gamma", link="power(0.25)").fit(),
     "glm-trials": lambda d: rf.glm("cbind(c, t) ~ x", d, family="binomial").fit(),
+    "gam": lambda d: rf.gam("y ~ g + s(x, by=g, k=4) + te(z, u, k=3) + s(C(h), bs='re')", d).fit(),
+    "gam-surface": lambda d: rf.gam("b ~ s(x, z, k=5)", d, family="binomial").fit(),
     "mnlogit": lambda d: rf.mnlogit("m ~ x + g", d).fit(),
     "mnlogit-separated": lambda d: rf.mnlogit("m ~ z + twice + x + sure", d).fit(),
     "ordinal": lambda d: rf.ordinal("m ~ x + g", d, link="probit").fit(),
