@@ -14,12 +14,9 @@ import pandas as pd
 from regformula.core.capabilities import group_effects
 from regformula.core.fit import Covariance, Fit
 from regformula.core.quantities import Quantities, check_alpha
-from regformula.data.threads import progress_bar
 from regformula.data.values import Array
-from regformula.errors import ConvergenceError, Error, choose, warn
-
-# Leaving out more samples than this share would misstate the spread.
-_MOST_FAILURES = 0.1
+from regformula.errors import Error, SeparationError, choose, warn
+from regformula.inference.covariances.bootstrap import replicate
 
 
 def variances(fit: Fit, method: str | None, alpha: float) -> pd.DataFrame:
@@ -76,28 +73,18 @@ def _refits(
 ) -> tuple[Array, tuple[str, ...]]:
     """Return a function of each refit, and a warning if some had no estimate."""
     grouped, rows = group_effects(fit), fit.design.held("The bootstrap")
-    if reps < 2:
-        raise Error(f"reps must be 2 or more, not {reps}.")
     if rows.frequencies is not None:
         raise Error("The parametric bootstrap draws each row anew, so repeat the rows themselves.")
-    if fit.working.main.separation:
+    if fit.working.is_separated:
         raise Error("Separated estimates cannot be bootstrapped. Merge the levels that separate.")
     options = {k: v for k, v in fit.options.items() if k not in ("cov_type", "cov_kwds")}
-    model, random, draws = replace(fit, options=options), np.random.default_rng(seed), []
-    with progress_bar("Bootstrap", "fits", reps, progress) as bar:
-        for _ in range(reps):
-            simulated = replace(rows, response=grouped.simulate(fit, random))
-            try:
-                again = model.refit(fit.design.with_rows(simulated))
-                if not again.working.main.separation:
-                    draws.append(values(again))
-            except Error:
-                pass  # Counted below.
-            bar.update()
-    failed = reps - len(draws)
-    if failed > _MOST_FAILURES * reps or len(draws) < 2:
-        raise ConvergenceError(
-            f"{failed:,} of {reps:,} bootstrap samples had no finite estimate. Simplify the model."
-        )
-    left_out = f"{failed:,} bootstrap samples had no estimate and are left out."
-    return np.array(draws), (left_out,) if failed else ()
+    model = replace(fit, options=options)
+
+    def of_new_response(random: np.random.Generator) -> Array:
+        simulated = replace(rows, response=grouped.simulate(fit, random))
+        again = model.refit(fit.design.with_rows(simulated))
+        if again.working.is_separated:
+            raise SeparationError("A coefficient is infinite.")
+        return values(again)
+
+    return replicate(of_new_response, reps, seed, progress, "Simplify the model.")

@@ -7,6 +7,7 @@ Miller 2008).
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -40,10 +41,9 @@ def bootstrap(
     fit: Fit, reps: int = 999, seed: int = 0, progress: bool = True, few_clusters: bool = True
 ) -> Covariance:
     """Return the covariance of the refits to resampled rows or clusters."""
-    check_reps(reps)
-    if any(predictor.separation for predictor in fit.working.predictors):
+    if fit.working.is_separated:
         raise Error('Separated estimates cannot be bootstrapped. Add method="firth".')
-    random, covariance = np.random.default_rng(seed), fit.covariance
+    covariance = fit.covariance
     _check_groups_stay_whole(fit)
     if fit.schema.inputs.clusters:
         codes, clusters = one_way(fit, "The bootstrap")
@@ -57,27 +57,46 @@ def bootstrap(
     else:
         draw, unit = partial(_by_row, fit.design), "rows"
 
-    draws, failures = [], []
+    way_out = "Merge rare levels, or use a sandwich covariance."
+    draws, warnings = replicate(
+        lambda random: _refitted(fit, draw(random)), reps, seed, progress, way_out
+    )
+    return replace(
+        covariance,
+        matrix=np.atleast_2d(np.cov(draws.T)),
+        description=f"from {reps:,} bootstrap samples of {unit} (seed {seed})",
+        warnings=warnings,
+    )
+
+
+def replicate(
+    statistic: Callable[[np.random.Generator], Array],
+    reps: int,
+    seed: int,
+    progress: bool,
+    way_out: str,
+) -> tuple[Array, tuple[str, ...]]:
+    """Return a row of values for each bootstrap sample, and a warning if some had none.
+
+    ``statistic`` draws a sample and fits it, or raises. ``way_out`` is what to advise if that
+    happens too often.
+    """
+    check_reps(reps)
+    random, draws, failures = np.random.default_rng(seed), [], []
     with progress_bar("Bootstrap", "fits", reps, progress) as bar:
         for _ in range(reps):
             try:
-                draws.append(_refitted(fit, draw(random)))
+                draws.append(statistic(random))
             except (Error, np.linalg.LinAlgError) as error:
                 failures.append(str(error))
             if len(failures) > _MOST_FAILURES * reps:
                 raise ConvergenceError(
                     f"{len(failures):,} of the first {len(failures) + len(draws):,} bootstrap "
-                    "samples had no estimate. Merge rare levels, or use a sandwich covariance. "
-                    f"The first failure was: {failures[0]}"
+                    f"samples had no estimate. {way_out} The first failure was: {failures[0]}"
                 )
             bar.update()
     left_out = f"Left out {count(len(failures), 'bootstrap sample')} that had no estimate."
-    return replace(
-        covariance,
-        matrix=np.atleast_2d(np.cov(np.array(draws).T)),
-        description=f"from {reps:,} bootstrap samples of {unit} (seed {seed})",
-        warnings=(left_out,) if failures else (),
-    )
+    return np.array(draws), (left_out,) if failures else ()
 
 
 def check_reps(reps: int) -> None:

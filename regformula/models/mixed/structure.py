@@ -24,6 +24,7 @@ import pandas as pd
 
 from regformula.caching import cached
 from regformula.data.values import Array
+from regformula.numerics.absorbed.factors import is_nested
 
 # r vectors of effects side by side: a batch of shape (k, r, m) for each term.
 Effects: TypeAlias = list[Array]
@@ -79,7 +80,7 @@ class Partition:
             return True
         if other.size > self.size:
             return False
-        return np.array_equal(self.expand(self.grouped_by(other).labels), other.labels)
+        return is_nested(self.labels, other.labels)
 
     def crossed_with(self, other: Partition) -> Partition:
         """Return the partition into the pairs of classes that occur."""
