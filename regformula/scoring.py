@@ -21,9 +21,9 @@ from regformula.expressions.levels import plain_text
 from regformula.inference.prediction import parts_read
 from regformula.interface.model import Result, fit_of
 
-# What a spreadsheet would run as a formula, unless it is a number such as -1.5.
+# What a spreadsheet would run as a formula, unless it is a number or a phone number.
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"[+-][\d .,()-]*([eE][+-]?\d+)?")
 
 
 def scored(
@@ -70,7 +70,8 @@ def _features(result: Result, source: Source, which: str, groups: bool) -> pd.Da
     )
     formats = fit.schema.formats or dict.fromkeys(_text_columns(fit.schema), TEXT)
     if isinstance(source, Reader):
-        source.formats = formats
+        # A batch may end anywhere, also at a firm that is called Total.
+        source.formats, source.refuses_totals = formats, False
     table = _read(source, values, labels if values or labels else source.names)
     for name in table:
         # A format that has types, such as Excel, may hold a label as a number.

@@ -41,8 +41,6 @@ _SMOOTHED = (
     "classes, which keeps the estimates finite. Each row is counted once for each class. The "
     "coefficients serve to predict, and their tests and intervals do not hold."
 )
-# Leave text and gaps for the formula to deal with.
-_AS_IT_IS = {"dtype": None, "ensure_all_finite": False}
 
 
 def _weights_of(sample_weight: ArrayLike | None) -> dict[str, Array]:
@@ -66,7 +64,10 @@ class _FormulaEstimator(BaseEstimator):  # type: ignore[misc]
         else:
             has_names = isinstance(nw.from_native(X, pass_through=True), nw.DataFrame)
         if not has_names:
-            table = pd.DataFrame(validate_data(self, X, reset=is_fit, **_AS_IT_IS)).infer_objects()
+            # Text is left for the formula to deal with, and so are gaps if the tags allow them.
+            is_strict = is_fit and not self.__sklearn_tags__().input_tags.allow_nan
+            array = validate_data(self, X, reset=is_fit, dtype=None, ensure_all_finite=is_strict)
+            table = pd.DataFrame(array).infer_objects()
             names = getattr(self, "feature_names_in_", [f"x{i}" for i in range(table.shape[1])])
             return table.set_axis(names, axis=1)
         # A formula finds columns by name, so new rows may have others, or another order.
@@ -291,14 +292,13 @@ class FormulaClassifier(ClassifierMixin, _FormulaEstimator):  # type: ignore[mis
         probabilities = self.predict_proba(X)
         if lost := np.count_nonzero(np.isnan(probabilities).any(axis=1)):
             raise DataError(
-                f"{lost:,} row(s) have no probabilities, as where an input is missing, and so no "
+                f"{lost:,} row(s) have no probabilities, as where an input is NaN, and so no "
                 "class. Fill the gaps, or use predict_proba()."
             )
         return np.asarray(self.classes_[probabilities.argmax(axis=1)])
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        # allow_nan would promise a class for a row with a gap. Its absence alone would promise
-        # that fit() refuses such rows, which the formula leaves out.
-        tags.input_tags.allow_nan, tags.no_validation = False, True
+        # A row with a gap has no class.
+        tags.input_tags.allow_nan = False
         return tags

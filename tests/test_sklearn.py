@@ -1,7 +1,6 @@
 """The scikit-learn estimators, against scikit-learn's own linear models."""
 
 import pickle
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -90,20 +89,12 @@ def test_mistakes():
         FormulaClassifier("x").fit(X, Y > 1).predict(X.assign(x=np.nan))
 
 
-class Validating(FormulaClassifier):
-    """Asks also for the checks of bad input, which the classifier's tags turn off."""
-
-    def __sklearn_tags__(self):
-        return replace(super().__sklearn_tags__(), no_validation=False)
-
-
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", [FormulaRegressor, FormulaClassifier, Validating])
+@pytest.mark.parametrize("kind", [FormulaRegressor, FormulaClassifier])
 def test_the_checks_of_scikit_learn(kind):
     checks = check_estimator(kind(), on_fail=None)
     failed = {check["check_name"] for check in checks if check["status"] == "failed"}
-    # The fit leaves out a row with a gap, where this check expects a refusal.
-    assert failed == ({"check_estimators_nan_inf"} if kind is Validating else set())
+    assert not failed
 
 
 @pytest.mark.parametrize("load", [load_iris, load_wine, load_breast_cancer])

@@ -72,6 +72,14 @@ def score(text, capsys, *options):
     return rows(capsys.readouterr().out)
 
 
+def test_a_batch_may_end_in_total_and_hold_phone_numbers(capsys):
+    rf.ols("y ~ x", {"x": [1, 2, 3], "y": [2.5, 3, 6.5]}).fit().save("model.json")
+    text = 'firm,phone,change,x\nShell,+44 (20) 7946-0958,"-1,5",3\nTotal,+1-555-0100,-,3\n'
+    found = score(text, capsys)
+    assert [row[:-1] for row in found] == rows(text)
+    np.testing.assert_allclose([float(row[-1]) for row in found[1:]], 6)
+
+
 def test_cells_are_copied_as_written(capsys):
     rf.ols("y ~ x", {"x": [1, 2, 3], "y": [2, 4, 6.5]}).fit().save("model.json")
     text = (
