@@ -19,8 +19,8 @@ from regformula.core.penalised import Penalised
 from regformula.data.values import Array
 from regformula.design.block import Block, Stack, times
 from regformula.errors import DataError, Error, RegressionWarning
-from regformula.inference.diagnostics.influence import leverage
 from regformula.inference.prediction import fitted
+from regformula.inference.residuals import leverage
 from regformula.interface.functions import make_model
 from regformula.interface.model import Result, fit_of
 from regformula.interface.options import Options

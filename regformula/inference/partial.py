@@ -17,7 +17,7 @@ from regformula.core.fit import Estimate, Fit
 from regformula.data.values import Array
 from regformula.design.layout import Layout
 from regformula.errors import Error, FormulaError, closest, listing
-from regformula.inference.diagnostics.residuals import residuals
+from regformula.inference.residuals import residuals
 
 _NOTE = "Partialled out:"
 

@@ -25,8 +25,8 @@ from regformula.design.design import Design
 from regformula.design.new_rows import Weightless, as_table, read_new, rows_of, weightless_rows
 from regformula.design.rows import Rows
 from regformula.errors import DataError, Error, choose, count, listing, warn
-from regformula.inference.diagnostics.residuals import residuals
 from regformula.inference.estimability import estimable_linear
+from regformula.inference.residuals import residuals
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from regformula.errors import Error, closest
 from regformula.inference import partial, prediction, shapes
 from regformula.inference.covariances.choice import with_covariance
 from regformula.inference.covariances.survey import LIKELIHOOD_STATISTICS, NO_LIKELIHOOD
-from regformula.inference.diagnostics.residuals import kinds_of
+from regformula.inference.residuals import kinds_of
 
 # statsmodels' names for what has another name here.
 _RENAMED = {

@@ -26,9 +26,8 @@ from regformula.errors import DataError, Error, RegressionWarning, count, listin
 from regformula.formula.expressions import Call, Name
 from regformula.formula.terms import Variable
 from regformula.inference.annotated import AnnotatedFrame
-from regformula.inference.diagnostics.influence import leverage, room_left
-from regformula.inference.diagnostics.residuals import residuals
 from regformula.inference.prediction import parts_read, predict
+from regformula.inference.residuals import leverage, residuals, room_left
 from regformula.interface.specification import Specification, group_codes
 from regformula.numerics.absorbed.factors import is_nested
 

@@ -38,7 +38,7 @@ from regformula.inference.covariances.sandwich import (
     describe_clusters,
     one_way,
 )
-from regformula.inference.diagnostics.influence import room_left
+from regformula.inference.residuals import room_left
 from regformula.records import FEWEST_ROWS, record
 
 # How many numbers are held at once while degrees of freedom are found.

@@ -19,7 +19,7 @@ from regformula.data.values import Array
 from regformula.design.block import Block, Stack, summing
 from regformula.errors import DataError, count
 from regformula.inference.covariances.cluster_shares import cluster_shares, with_confined_columns
-from regformula.inference.diagnostics.influence import check_has_leverage, leverage, room_left
+from regformula.inference.residuals import check_has_leverage, leverage, room_left
 
 FEW_CLUSTERS = (
     "too few clusters bear on it, as when a regressor marks one cluster or there are more "

@@ -37,7 +37,7 @@ from regformula.design.panel import Grid
 from regformula.design.rows import Rows
 from regformula.errors import Error
 from regformula.inference.covariances.autocorrelation import panel_grid
-from regformula.inference.diagnostics.residuals import Shape, kinds_of, residuals
+from regformula.inference.diagnostics.residual_shape import Shape
 from regformula.inference.hypotheses.score import (
     added_columns,
     independent_score_test,
@@ -45,6 +45,7 @@ from regformula.inference.hypotheses.score import (
     score_test,
 )
 from regformula.inference.prediction import fitted
+from regformula.inference.residuals import kinds_of, residuals
 from regformula.numerics.least_squares import Regression, regress
 
 # A statistic, its degrees of freedom and its p-value.

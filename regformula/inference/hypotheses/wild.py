@@ -27,9 +27,9 @@ from regformula.errors import Error, choose, count
 from regformula.inference.covariances.bootstrap import check_reps
 from regformula.inference.covariances.cluster_shares import crossing_columns
 from regformula.inference.covariances.sandwich import Scored, one_way
-from regformula.inference.diagnostics.influence import instruments
 from regformula.inference.hypotheses.anova import has_sums_of_squares
 from regformula.inference.hypotheses.wald import restrictions
+from regformula.inference.residuals import instruments
 from regformula.numerics.linear_algebra import orthonormal
 
 _NEED = "The wild bootstrap"

@@ -32,8 +32,9 @@ from regformula.design.design import Design
 from regformula.design.rows import InMemory
 from regformula.errors import choose
 from regformula.inference.covariances.autocorrelation import panel_grid
-from regformula.inference.diagnostics.residuals import Shape, whiten
+from regformula.inference.diagnostics.residual_shape import Shape
 from regformula.inference.hypotheses.wald import slopes_are_zero
+from regformula.inference.residuals import whiten
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options

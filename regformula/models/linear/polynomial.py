@@ -19,7 +19,7 @@ from regformula.design.design import Design
 from regformula.errors import Error, FormulaError, choose
 from regformula.formula.terms import Formula, Term, Variable, power, term_key
 from regformula.inference.covariances.survey import as_sample
-from regformula.inference.diagnostics.influence import leverage, room_left
+from regformula.inference.residuals import leverage, room_left
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options

@@ -38,7 +38,7 @@ from regformula.inference.diagnostics.assumptions import (
     overdispersion_warnings,
     pearson_test,
 )
-from regformula.inference.diagnostics.residuals import residuals
+from regformula.inference.residuals import residuals
 from regformula.models.mixed.effects import (
     GeneralisedEffects,
     LevelEffects,

@@ -12,9 +12,9 @@ from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error
 from regformula.inference import prediction
-from regformula.inference.diagnostics.influence import Influence, instruments
-from regformula.inference.diagnostics.residuals import kinds_of, residuals
+from regformula.inference.diagnostics.influence import Influence
 from regformula.inference.partial import residualized
+from regformula.inference.residuals import instruments, kinds_of, residuals
 from regformula.report.plots import canvas
 from regformula.report.plots.canvas import literal
 

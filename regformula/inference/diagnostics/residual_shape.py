@@ -1,4 +1,10 @@
-"""Residuals: those that an estimate gives, and those that any model with a mean has."""
+"""Skewness, kurtosis and serial correlation of the residuals, in one pass.
+
+With m_k the k-th central moment of the n residuals e, the skewness is S = m₃ / m₂^1.5 and the
+kurtosis K = m₄ / m₂². Jarque and Bera's (1980) statistic is n (S² + (K - 3)² / 4) / 6. The
+omnibus test adds the squares of normalising transforms of S and K (D'Agostino and Pearson 1973).
+Durbin and Watson's (1950) statistic is Σ (e_t - e_{t-1})² / Σ e_t².
+"""
 
 from __future__ import annotations
 
@@ -8,60 +14,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from regformula.core.capabilities import Residuals
-from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.design.panel import Grid
-from regformula.errors import Error, listing
-
-
-def kinds_of(fit: Fit) -> list[str]:
-    """Return the kinds of residual that a fit has."""
-    own = fit.find(Residuals)
-    kinds = list(own.kinds) if own else []
-    mean = fit.predictor()
-    if not mean.outcomes:
-        kinds.append("response")
-        # With no link and no more said, the weights are all that is known of the variance.
-        if own is None and fit.link.name == "identity":
-            kinds.append("whitened")
-    return list(dict.fromkeys(kinds))
-
-
-def residuals(fit: Fit, kind: str) -> Array:
-    """Return one residual for each fitted row."""
-    own = fit.find(Residuals)
-    if own and kind in own.kinds:
-        return own.kinds[kind](fit)
-    if kind not in (kinds := kinds_of(fit)):
-        others = f"It has {listing(kinds)}." if kinds else "See predict()."
-        raise Error(f"This {fit.name} fit has no {kind} residuals. {others}")
-
-    def in_block(block: Block) -> Array:
-        mean, stack = fit.predictor(), fit.stack(block)
-        eta = mean.at_limits(fit.working.linear(stack), fit.working, stack)
-        errors = block.response - mean.values(eta)[0]
-        return whiten(block, errors) if kind == "whitened" else np.asarray(errors)
-
-    return fit.design.collect(in_block)
-
-
-def whiten(block: Block, errors: Array) -> Array:
-    """Multiply errors by the roots of their weights; those of one repeat of each row."""
-    weights, repeats = block.rows.weights, block.rows.frequencies
-    if weights is None:
-        return errors
-    return np.asarray(errors * np.sqrt(weights if repeats is None else weights / repeats))
-
-
-# Skewness, kurtosis and serial correlation of the residuals, in one pass.
-#
-# With m_k the k-th central moment of the n residuals e, the skewness is S = m₃ / m₂^1.5 and the
-# kurtosis K = m₄ / m₂². Jarque and Bera's (1980) statistic is n (S² + (K - 3)² / 4) / 6. The
-# omnibus test adds the squares of normalising transforms of S and K (D'Agostino and Pearson 1973).
-# Durbin and Watson's (1950) statistic is Σ (e_t - e_{t-1})² / Σ e_t².
 
 
 @dataclass(frozen=True)
