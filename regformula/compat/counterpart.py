@@ -219,4 +219,5 @@ def _adopt_covariance(results: Any, fit: Fit, columns: Array) -> None:
     inner.cov_type, inner.df_resid_inference = covariance.name, covariance.df
     inner.cov_kwds = {"description": f"Standard errors are {covariance.description}."}
     # Its f_pvalue has this covariance's degrees of freedom only once fvalue has been asked for.
-    getattr(inner, "fvalue", None)
+    if np.isfinite(inner.cov_params_default).all():
+        getattr(inner, "fvalue", None)

@@ -160,3 +160,14 @@ def test_poisson_counts_have_a_dispersion_of_one():
     res = res.fit()
     close(res.diagnostics().loc["Overdispersion", "statistic"], 1, 0.08)
     assert "overdispersed" not in str(res)
+
+
+@pytest.mark.parametrize("options", [{}, {"family": "poisson"}])
+def test_the_bootstrap_keeps_the_degrees_of_freedom_of_few_groups(options):
+    rng, group = np.random.default_rng(0), np.repeat(range(6), 10)
+    d = {"g": group, "y": rng.poisson(np.exp(2 + rng.normal(0, 0.5, 6)[group]))}
+    model = (rf.mixedglm if options else rf.mixedlm)("y ~ 1 + (1 | g)", d, **options)
+    res = model.fit(cov_type="bootstrap", cov_kwds={"reps": 60, "progress": False})
+    # The mean of six groups has about five degrees of freedom.
+    assert 2 < res.df_params["Intercept"] < 10
+    assert np.ptp(res.conf_int().iloc[0]) / 2 / res.bse.iloc[0] > 2.2

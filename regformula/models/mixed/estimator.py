@@ -24,7 +24,7 @@ from regformula.core.capabilities import (
     Residuals,
     Scores,
 )
-from regformula.core.fit import ROW_OPTIONS, DegreesOfFreedom, Estimate, Estimator, Fit
+from regformula.core.fit import ROW_OPTIONS, Estimate, Estimator, Fit
 from regformula.core.losses import HeldOutDeviance
 from regformula.core.working import Working
 from regformula.data.threads import own_threads
@@ -393,6 +393,7 @@ def _bootstrapped(
     """Return the estimate with the covariance of its parametric bootstrap.
 
     Resampled rows would break up the groups, so that is what ``cov_type="bootstrap"`` means here.
+    The draws take the estimated variances for the true ones, so tests keep their own df.
     """
     if design.schema.inputs.clusters:
         raise Error("A mixed model's bootstrap draws new groups itself. Leave out cluster=.")
@@ -404,8 +405,6 @@ def _bootstrapped(
         params=working.params,
         cov=working.cov,
         working=working,
-        use_t=False,
         warnings=[*fit.estimate.warnings, *covariance.warnings],
-        capabilities=[c for c in fit.estimate.capabilities if not isinstance(c, DegreesOfFreedom)],
         own_covariance=OwnCovariance("bootstrap", covariance.description),
     )
