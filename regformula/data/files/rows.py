@@ -100,14 +100,14 @@ def check_text(
         levels = text.levels.tolist()
         is_figures = np.array([bool(FIGURES.fullmatch(level)) for level in levels], dtype=bool)
         is_name = np.array([level.lower() == name.lower() for level in levels], dtype=bool)
-        for row in map(row_at, np.flatnonzero(text.spread(is_name, False))):
+        for row in map(row_at, np.flatnonzero(text.spread(is_name, False)).tolist()):
             cells = set(map(str.lower, row.cells))
             if cells >= set(map(str.lower, columns)) and not any(map(NUMBER.fullmatch, cells)):
                 raise fault(path, row, "is a second header", "Keep one table in a file")
         strays = np.flatnonzero(text.spread(~is_figures, False))
         if len(strays) >= np.count_nonzero(text.spread(is_figures, False)):
             continue
-        for row in map(row_at, strays):
+        for row in map(row_at, strays.tolist()):
             if row.filled == 1 and header.filled > 1:
                 raise fault(path, row, "is a remark or a footer, not a row of the table")
             is_alone = len(strays) == 1 and row.line == header.line + 1
