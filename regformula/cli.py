@@ -21,11 +21,11 @@ from regformula.saving.file import replace_file
 
 _MODELS = (
     "ols wls partitioned polynomial iv quantreg rlm logit probit poisson glm mnlogit ordinal "
-    "negativebinomial zeroinfl hurdle tobit survreg coxph mixedlm mixedglm"
+    "negativebinomial zeroinfl hurdle tobit survreg coxph mixedlm mixedglm lasso ridge"
 ).split()
 # The options that only some models take. Without --model, such an option implies the first.
 _OWNERS = {
-    "family": ["glm", "zeroinfl", "hurdle", "mixedglm"],
+    "family": ["glm", "zeroinfl", "hurdle", "mixedglm", "lasso", "ridge"],
     "link": ["glm", "ordinal", "mixedglm"],
     "controls": ["partitioned"],
     "degree": ["polynomial"],

@@ -25,6 +25,21 @@ class Plain:
         return rf.Estimate(params=params * self.bias, cov=cov, df_resid=df)
 
 
+class MeanAlone:
+    def fit(self, design):
+        return rf.Estimate([design.response.mean(), 0.0], None, design.nobs - 1)
+
+
+def test_an_estimate_may_have_no_covariance(d, tmp_path):
+    model = rf.model("y ~ x", d, MeanAlone())
+    model.fit().save(tmp_path / "model.json")
+    for res in (model.fit(), rf.load(tmp_path / "model.json")):
+        np.testing.assert_allclose(res.predict(d), d.y.mean())
+        assert "Std.Err." not in str(res)
+        with pytest.raises(rf.Error, match="gives no covariance"):
+            res.conf_int()
+
+
 def test_a_plug_in_gets_everything(panel):
     formula = "y ~ x * g + np.log(w)"
     res, theirs = rf.model(formula, panel, estimator=Plain()).fit(), smf.ols(formula, panel).fit()

@@ -60,7 +60,7 @@ def lasso(
     choose("family for a penalised fit:", found.name, CUMULANTS)
     if not found.is_natural(link):
         raise Error(f"A penalised {found.name} fit has the {found.natural_link} link only.")
-    if not (isinstance(l1_ratio, Real) and 0 <= l1_ratio <= 1):
+    if not (isinstance(l1_ratio, Real) and 0 <= float(l1_ratio) <= 1):
         raise Error(f"l1_ratio must be from 0 for ridge to 1 for the lasso, not {l1_ratio!r}.")
     terms = (unpenalized,) if isinstance(unpenalized, str) else tuple(map(str, unpenalized or ()))
     return make_model(formula, data, ElasticNet(found, link, float(l1_ratio), terms), options)

@@ -35,9 +35,9 @@ from regformula.errors import (
 from regformula.formula.terms import Formula, term_label
 from regformula.models.glm.estimator import GLM, event_of
 from regformula.models.penalized import plot
-from regformula.models.penalized.folds import Folds, split
+from regformula.models.penalized.folds import Split, split
 from regformula.models.penalized.losses import loss_of
-from regformula.models.penalized.path import LENGTH, Path, Search, follow, settle
+from regformula.models.penalized.path import LENGTH, PenaltyPath, ProximalNewton, follow, settle
 from regformula.numerics.glm.families import Family
 from regformula.numerics.links import Link
 from regformula.records import row_free
@@ -100,13 +100,13 @@ class ElasticNet:
         _check_penalty(penalty)
         layout, is_penalised = design.layout, self._is_penalised(design)
         self._check_unpenalised_fit(design, is_penalised & (penalty != 0))
-        rows, plan = design, Folds()
+        rows, plan = design, Split()
         is_asked = folds is not None or seed is not None or design.schema.inputs.clusters
         if isinstance(penalty, str) or is_asked:
             rows, plan = split(design, folds, seed or 0)
         loss = loss_of(rows, plan, self.family, self.link)
         with own_threads(design.entries):
-            search = Search(loss, is_penalised, self.l1_ratio, layout.has_intercept)
+            search = ProximalNewton(loss, is_penalised, self.l1_ratio, layout.has_intercept)
             is_wide = design.nobs < len(layout.names) - layout.has_intercept
             path = follow(search, self.family.name, is_wide)
             table = _table(path, layout.has_intercept, loss.fold_weights)
@@ -148,7 +148,7 @@ class ElasticNet:
             None,
             design.nobs - df,
             link=self.link,
-            name={1: "Lasso", 0: "Ridge"}.get(self.l1_ratio, "Elastic net"),
+            name={1.0: "Lasso", 0.0: "Ridge"}.get(self.l1_ratio, "Elastic net"),
             statistics=statistics,
             notes=notes,
             warnings=_warnings(layout.names, search, coef, df),
@@ -206,7 +206,7 @@ class ElasticNet:
                 f"when columns are aliased or predict the response perfectly. {way_out}"
             )
 
-    def _folds_note(self, penalty: float | str, count: int, plan: Folds) -> str:
+    def _folds_note(self, penalty: float | str, count: int, plan: Split) -> str:
         loss = "squared error" if self.family.name == "gaussian" else "deviance"
         rule = f"The penalty {_RULES[penalty]}. " if isinstance(penalty, str) else ""
         return f"{rule}CV Error is the mean {loss} over {count} folds. {plan.note}"
@@ -215,7 +215,9 @@ class ElasticNet:
 def _check_penalty(penalty: object) -> None:
     if isinstance(penalty, str):
         choose("rule for penalty=", penalty, _RULES)
-    elif isinstance(penalty, bool) or not (isinstance(penalty, Real) and 0 <= penalty < math.inf):
+    elif isinstance(penalty, bool) or not (
+        isinstance(penalty, Real) and 0 <= float(penalty) < math.inf
+    ):
         raise Error(f'penalty must be "cv", "cv-1se" or a number of 0 or more, not {penalty!r}.')
 
 
@@ -226,7 +228,7 @@ def _cv_error(held_out: Array, weights: Array) -> tuple[Array, Array]:
     return mean, np.sqrt((held_out - mean[..., None]) ** 2 @ shares / (len(shares) - 1))
 
 
-def _table(path: Path, has_intercept: bool, fold_weights: Array) -> pd.DataFrame:
+def _table(path: PenaltyPath, has_intercept: bool, fold_weights: Array) -> pd.DataFrame:
     """Return what ``result.path`` holds."""
     nonzero = np.count_nonzero(path.coefs[:, int(has_intercept) :], axis=1)
     columns = {"nonzero": nonzero, "deviance_explained": path.explained}
@@ -242,7 +244,7 @@ def _chosen(table: pd.DataFrame, rule: str) -> float:
     return float(table.index[(errors <= allowed).argmax()])
 
 
-def _warnings(names: list[str], search: Search, coef: Array, df: float) -> list[str]:
+def _warnings(names: list[str], search: ProximalNewton, coef: Array, df: float) -> list[str]:
     warnings = []
     if constants := np.array(names)[search.loss.inverse_scales[0] == 0].tolist():
         warnings.append(

@@ -21,7 +21,7 @@ FOLD = "fold"
 
 
 @dataclass(frozen=True)
-class Folds:
+class Split:
     """How rows are split. The default is one fold, and so no cross-validation."""
 
     count: int = 1
@@ -43,7 +43,7 @@ class Folds:
 
 
 @dataclass(frozen=True)
-class _InChunks(Folds):
+class _InChunks(Split):
     """Deals each block of rows as it comes, or whole clusters by ``of_clusters``."""
 
     seed: int = 0
@@ -70,7 +70,7 @@ def _with_folds(rows: Rows, places: Array, codes: Array, repeats: Array) -> Rows
     return replace(rows, columns={FOLD: codes})
 
 
-def split(design: Design, folds: Any, seed: int) -> tuple[Design, Folds]:
+def split(design: Design, folds: Any, seed: int) -> tuple[Design, Split]:
     """Return the folds that ``folds=`` asks for, and the design whose rows they can sort."""
     clusters = design.schema.inputs.clusters
     if len(clusters) > 1:
@@ -86,7 +86,7 @@ def split(design: Design, folds: Any, seed: int) -> tuple[Design, Folds]:
                 f"folds= splits some clusters of {clusters[0].label}. Give one of the two."
             )
         rows = _with_folds(rows, plan.rows, plan.codes, plan.repeats)
-        return design.with_rows(rows), Folds(len(plan.labels), plan.note)
+        return design.with_rows(rows), Split(len(plan.labels), plan.note)
     size = len(design.schema.levels[clusters[0]]) if clusters else None
     folds = min(FOLDS, size or FOLDS) if folds is None else folds
     if not isinstance(folds, int | np.integer) or not 2 <= folds <= (size or folds):

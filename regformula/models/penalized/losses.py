@@ -23,7 +23,7 @@ from regformula.design.design import Design
 from regformula.design.inputs import check_magnitude
 from regformula.design.rows import InMemory, Rows
 from regformula.errors import DataError
-from regformula.models.penalized.folds import FOLD, Folds
+from regformula.models.penalized.folds import FOLD, Split
 from regformula.models.penalized.quadratic import Hessian, Kernel, WideHessian
 from regformula.numerics.dense import gram, held_densely
 from regformula.numerics.glm.families import Family, FamilyRows
@@ -119,7 +119,7 @@ def _of_each_fit(by_fold: Array) -> Array:
 class CrossProducts(Loss):
     """A Gaussian loss from each fold's cross-products, which take one pass over the rows."""
 
-    def __init__(self, design: Design, folds: Folds) -> None:
+    def __init__(self, design: Design, folds: Split) -> None:
         basis = design.basis
 
         def of_fold(rows: Rows) -> tuple[float, Array, Array]:
@@ -195,7 +195,7 @@ class WrittenOut(Loss):
     Its second part is linear in the coefficients, and so is summed only once.
     """
 
-    def __init__(self, design: Design, folds: Folds, family: Family, link: Link) -> None:
+    def __init__(self, design: Design, folds: Split, family: Family, link: Link) -> None:
         self._family, self._link = family, link
         self.is_quadratic = family.name == "gaussian"
         need = "A penalised fit" + (" of so many columns" if self.is_quadratic else " of a GLM")
@@ -239,7 +239,7 @@ class WrittenOut(Loss):
 
         # Most columns are zero in every fit, along much of a lasso's path.
         is_used = unscaled.any(axis=0)
-        used = is_used.nonzero()[0] if is_used.mean() < _FEW_USED else slice(None)
+        used = np.flatnonzero(is_used) if is_used.mean() < _FEW_USED else slice(None)
 
         def of_slice(start: int) -> tuple[Array, Array]:
             rows = slice(start, start + _SLICE)
@@ -275,10 +275,10 @@ class WrittenOut(Loss):
         elif not self.is_quadratic:
             eta = np.minimum(eta, _LARGEST_EXPONENT)
         deviance = FamilyRows(self._family, self._link, self._y, eta, self._row_weights).deviance
-        return np.array([deviance[fold].sum() for fold in self._folds]) / self.fold_weights
+        return np.asarray([deviance[fold].sum() for fold in self._folds] / self.fold_weights)
 
 
-def loss_of(design: Design, folds: Folds, family: Family, link: Link) -> Loss:
+def loss_of(design: Design, folds: Split, family: Family, link: Link) -> Loss:
     """Return the loss in the form that suits the family and the shape of the data."""
     is_gaussian, width = family.name == "gaussian", len(design.names)
     # Shifting x² or x:z would change what is penalised. Shifting x changes only the intercept.

@@ -62,7 +62,7 @@ _MOST_HALVINGS = 60
 _PROHIBITIVE = 1e300
 
 
-class Penalty(NamedTuple):
+class PenaltyWeights(NamedTuple):
     """The weights of |b| and of b² / 2 for each column. The latter have a line for each fit."""
 
     l1: Array
@@ -78,7 +78,7 @@ class Penalty(NamedTuple):
         return np.asarray(np.abs(net) - self.l1 * (coefs == 0))
 
 
-class Solution(NamedTuple):
+class Iterate(NamedTuple):
     """The standardised coefficients, the loss and the score of each fit."""
 
     coefs: Array
@@ -86,14 +86,14 @@ class Solution(NamedTuple):
     scores: Array
 
 
-class Search:
+class ProximalNewton:
     """Minimises a loss under one penalty after another."""
 
     def __init__(self, loss: Loss, is_penalised: Array, l1_ratio: float, has_intercept: bool):
         self.loss, self.l1_ratio = loss, l1_ratio
         self.factors = is_penalised * (len(is_penalised) - has_intercept) / is_penalised.sum()
         units = loss.response_scales if loss.is_quadratic else np.ones(len(loss.response_scales))
-        self._unit = Penalty(
+        self._unit = PenaltyWeights(
             l1_ratio * self.factors, np.outer((1 - l1_ratio) / units, self.factors)
         )
         self._all = np.arange(len(is_penalised))
@@ -101,16 +101,16 @@ class Search:
         self.null = self._only(self._all < has_intercept, np.zeros(self._unit.l2.shape))
         self.unpenalised = self._only(~is_penalised, self.null.coefs)
 
-    def _only(self, is_free: Array, start: Array) -> Solution:
+    def _only(self, is_free: Array, start: Array) -> Iterate:
         """Return the fit of some columns with no penalty."""
-        penalty = Penalty(np.where(is_free, 0, _PROHIBITIVE), np.zeros(start.shape))
+        penalty = PenaltyWeights(np.where(is_free, 0, _PROHIBITIVE), np.zeros(start.shape))
         return self._minimise(penalty, start, _TOLERANCE * self.loss.response_scales)
 
-    def penalty(self, strength: float) -> Penalty:
+    def penalty(self, strength: float) -> PenaltyWeights:
         """Return the weights at a value of λ."""
-        return Penalty(strength * self._unit.l1, strength * self._unit.l2)
+        return PenaltyWeights(strength * self._unit.l1, strength * self._unit.l2)
 
-    def at(self, strength: float, start: Array, is_final: bool = False) -> Solution:
+    def at(self, strength: float, start: Array, is_final: bool = False) -> Iterate:
         """Return the solution at a value of λ."""
         scales = self.loss.response_scales
         nearly: Array | float = 0.0
@@ -125,13 +125,13 @@ class Search:
         return self.loss.hessian(0, coef, active, l2).effective_df(l2)
 
     def _minimise(
-        self, penalty: Penalty, coefs: Array, tolerance: Array, nearly: Array | float = 0.0
-    ) -> Solution:
+        self, penalty: PenaltyWeights, coefs: Array, tolerance: Array, nearly: Array | float = 0.0
+    ) -> Iterate:
         """Take steps until no condition fails by more than the tolerance.
 
         Once they ``nearly`` hold, one more step is taken on trust, which saves a pass.
         """
-        here = Solution(coefs, *self.loss.at(coefs))
+        here = Iterate(coefs, *self.loss.at(coefs))
         before = np.full(len(coefs), np.inf)
         for _ in range(_MOST_STEPS):
             failures = penalty.failures(here.coefs, here.scores)
@@ -147,7 +147,7 @@ class Search:
                 proposed[fit, kept] = quadratic.solve(hessian, *problem, tolerance[fit])
             if (worst <= nearly).all():
                 fall = np.vecdot(here.scores, proposed - here.coefs)
-                return Solution(proposed, here.losses - fall, here.scores)
+                return Iterate(proposed, here.losses - fall, here.scores)
             there = self._no_worse(penalty, here, proposed)
             if is_slow.any():
                 # If a new Hessian gains nothing, rounding keeps the conditions from holding better.
@@ -170,16 +170,16 @@ class Search:
             self._hessians[fit] = self.loss.hessian(fit, coef, self._all, l2)
         return slice(None), self._hessians[fit]
 
-    def _no_worse(self, penalty: Penalty, here: Solution, proposed: Array) -> Solution:
+    def _no_worse(self, penalty: PenaltyWeights, here: Iterate, proposed: Array) -> Iterate:
         """Return the proposed point, with each step halved until its objective does not rise."""
         for _ in range(_MOST_HALVINGS):
-            there = Solution(proposed, *self.loss.at(proposed))
+            there = Iterate(proposed, *self.loss.at(proposed))
             if self.loss.is_quadratic or (is_fine := self._gain(penalty, here, there) >= -1).all():
                 return there
             proposed = np.where(is_fine[:, None], proposed, (here.coefs + proposed) / 2)
         return here
 
-    def _gain(self, penalty: Penalty, here: Solution, there: Solution) -> Array:
+    def _gain(self, penalty: PenaltyWeights, here: Iterate, there: Iterate) -> Array:
         """Return how far each objective has fallen, in units of its rounding error."""
         fall = here.losses - there.losses + penalty.of(here.coefs) - penalty.of(there.coefs)
         return np.asarray(fall / (_ROUNDING * self.loss.magnitude))
@@ -196,7 +196,7 @@ def _screened(coef: Array, failures: Array, l1: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Path:
+class PenaltyPath:
     """The fit to all rows at each penalty, with a line for each.
 
     Attributes
@@ -215,32 +215,35 @@ class Path:
     held_out: Array
 
 
-def follow(search: Search, family: str, is_wide: bool) -> Path:
+def follow(search: ProximalNewton, family: str, is_wide: bool) -> PenaltyPath:
     """Return the path from the least penalty that keeps every penalised coefficient at zero."""
     is_penalised = search.factors > 0
     largest = np.abs(search.unpenalised.scores[0, is_penalised]).max() / search.factors.max()
     largest = max(largest, _TOLERANCE * search.loss.response_scales[0])
     shares = np.geomspace(1, _LAST_SHARE_IF_WIDE if is_wide else _LAST_SHARE, LENGTH)
     penalties = largest / max(search.l1_ratio, _LEAST_RATIO) * shares
-    coefs, explained, held_out = [], [], []
+    coefs, explained, held_out = list[Array](), list[float](), list[Array]()
     start = last = search.unpenalised.coefs
     for penalty in penalties.tolist():
         found = search.at(penalty, start)
         coefs.append(found.coefs[0].copy())
         explained.append(1 - found.losses[0] / search.null.losses[0])
-        held_out.append(search.loss.held_out(found.coefs) if len(found.coefs) > 1 else [])
+        if len(found.coefs) > 1:
+            held_out.append(search.loss.held_out(found.coefs))
         if _has_levelled_off(explained, family):
             break
         # A Gaussian lasso is linear in λ until its active set changes, and the others nearly so.
         start = found.coefs + shares[1] * (found.coefs - last) * (len(coefs) > 1)
         start[start * found.coefs <= 0] = 0
         last = found.coefs
-    return Path(penalties[: len(coefs)], np.array(coefs), np.array(explained), np.array(held_out))
+    return PenaltyPath(
+        penalties[: len(coefs)], np.array(coefs), np.array(explained), np.array(held_out)
+    )
 
 
-def settle(search: Search, path: Path, strength: float) -> Solution:
+def settle(search: ProximalNewton, path: PenaltyPath, strength: float) -> Iterate:
     """Return the solution at any penalty, to full accuracy, from the nearest on the path."""
-    nearest = max(np.count_nonzero(path.penalties >= strength) - 1, 0)
+    nearest = max(int((path.penalties >= strength).sum()) - 1, 0)
     scales = search.loss.inverse_scales
     coefs = quotient(path.coefs[nearest] * scales[0], scales, 0.0)
     # Past the end of the path, long steps would take in too many columns at once.
