@@ -1,1 +1,6 @@
-"""All that concerns statsmodels: its classes as estimators, and the check against it."""
+"""All that concerns statsmodels.
+
+`twins` says how it fits each of our models, `counterpart` builds that model, and `validation`
+compares the two. `methods` and `columns` let its scripts and tools use our results, and `backend`
+makes any of its classes an estimator.
+"""

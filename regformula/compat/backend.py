@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.linalg import block_diag
 
-from regformula.compat.twin import Twin
+from regformula.compat.twins import Recipe, Twin
 from regformula.core.capabilities import Comparable, Conventions, OwnCovariance
 from regformula.core.fit import Estimate, Fit
 from regformula.core.working import LinearPredictor, Working
@@ -40,8 +39,10 @@ _NOT_BY_ROW = ("start_params", "alpha")
 # The families with no free dispersion. The backend takes a binomial response as one column.
 _COUNT_FAMILIES = ("Binomial", "Poisson", "NegativeBinomial")
 _SANDWICHES = ("HC0", "HC1", "HC2", "HC3")
-# Predictions agree within the first share of themselves, or the second of the largest.
-_SAME_MEAN, _NEAR_ZERO = 1e-7, 1e-10
+# Predictions agree if they are within this share of themselves,
+_SAME_MEAN = 1e-7
+# or within this share of the largest.
+_NEAR_ZERO = 1e-10
 # A mean this near the end of its range may belong to a separated row.
 _AT_THE_EDGE = 1e-6
 
@@ -112,16 +113,16 @@ class Statsmodels:
         # statsmodels gets the raw columns, so that its numbers are the usual ones, unless their
         # units or collinearity would cost it digits.
         exog, to_working = design.dense()[:, kept], np.linalg.inv(predictor.gradients[kept])
-        unit = self.unit(design.response)
+        unit = self._unit(design.response)
         if unit != 1 or np.linalg.cond(exog.T @ exog) > 1e13:
             to_working = factors.root * np.sqrt(len(exog))
             exog = working.dot(to_working)
-        arguments = self.arguments_for(design)
+        arguments = self._arguments_for(design)
         try:
             model = self.cls(design.response / unit, exog, **arguments)
         except ValueError as error:
             raise DataError(f"statsmodels' {self.cls.__name__} failed: {error}") from error
-        results = self.run(design, model, options)
+        results = self._run(design, model, options)
         self._check_converged(results, {**self.fit_options, **options})
         if np.ndim(results.params) != 1:
             raise Error(f"{self.cls.__name__} has several equations, which is not supported.")
@@ -140,21 +141,31 @@ class Statsmodels:
             use_t=bool(results.use_t),
             link=link,
             statistics=_statistics(results),
-            # Quantile regression stops iterating at a change of 1e-6, so differs from itself.
-            capabilities=[
-                _BackendTwin(self, 4 if self.cls.__name__ == "QuantReg" else Twin.digits)
-            ],
+            capabilities=[Twin(self._recipe)],
             own_covariance=_own_covariance(results),
             comparable=Comparable((self.cls.__name__, link.name, repr(sorted(settings.items())))),
             conventions=_conventions(self.cls),
         )
 
-    def unit(self, response: Array) -> float:
+    def _recipe(self, fit: Fit) -> Recipe:
+        """Use the same class again, on the columns that ``validate`` chooses."""
+        design, unit = fit.design, self._unit(fit.design.response)
+        return Recipe(
+            self.cls,
+            design.response,
+            lambda model: self._run(design, model, fit.options),
+            self._arguments_for(design),
+            standardised=(design.response / unit, unit),
+            # Quantile regression stops iterating at a change of 1e-6, so differs from itself.
+            digits=4 if self.cls.__name__ == "QuantReg" else Recipe.digits,
+        )
+
+    def _unit(self, response: Array) -> float:
         """Return what to divide the response by: QuantReg's tolerances are absolute."""
         spread = float(np.std(response))
         return spread if self.cls.__name__ == "QuantReg" and 0 < spread < 0.1 else 1.0
 
-    def arguments_for(self, design: Design) -> dict[str, Any]:
+    def _arguments_for(self, design: Design) -> dict[str, Any]:
         """Return the class's keywords: those given, and a design's weights and offset."""
         inputs = design.schema.inputs
         given = {"weights": inputs.weights or inputs.sampling_weights, "offset": inputs.offsets}
@@ -163,7 +174,7 @@ class Statsmodels:
             raise Error(f"{listing(twice)} is given to both the model and the estimator. Keep one.")
         return arrays | _aligned(self.model_options, design)
 
-    def run(self, design: Design, model: Any, options: Mapping[str, Any]) -> Any:
+    def _run(self, design: Design, model: Any, options: Mapping[str, Any]) -> Any:
         """Return statsmodels' results for its model of a design's rows."""
         options = _aligned({**self.fit_options, **options}, design)
         try:
@@ -214,30 +225,6 @@ def _check_finite_optimum(design: Design, link: Link, means: Array) -> None:
                 f"Separation: {count(separation.rows, 'row')} can be predicted perfectly, "
                 "so some terms have no finite estimate. Use rf.glm to get the limits of the others."
             )
-
-
-@dataclass(frozen=True)
-class _BackendTwin(Twin):
-    """The same class again, on the columns that ``validate`` chooses."""
-
-    backend: Statsmodels
-    digits: int
-
-    def model_class(self, fit: Fit) -> Any:
-        return self.backend.cls
-
-    def arguments(self, fit: Fit) -> dict[str, Any]:
-        return self.backend.arguments_for(fit.design)
-
-    def results(self, fit: Fit, model: Any, **covariance: Any) -> Any:
-        return self.backend.run(fit.design, model, fit.options)
-
-    def has_same_sandwich(self, fit: Fit) -> bool:
-        return False
-
-    def standardised_response(self, fit: Fit) -> tuple[Array, float]:
-        unit = self.backend.unit(fit.design.response)
-        return fit.design.response / unit, unit
 
 
 def _conventions(cls: type[Any]) -> Conventions:

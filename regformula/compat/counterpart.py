@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from regformula.compat.twin import Twin
+from regformula.compat.twins import Twin, rows_of
 from regformula.core.fit import Fit
 from regformula.data.values import Array, to_pandas
 from regformula.design.rows import InMemory
@@ -22,9 +22,12 @@ from regformula.inference.covariances.sandwich import default_lags
 
 # The difference, in standard errors, past which statsmodels' result is not the same fit.
 _SAME = 1e-4
+# Held while the filters of warnings are changed.
 _FILTERS = threading.RLock()
-# Values that patsy computes differ from ours by rounding, and a spline's columns by a little more.
-_ROUNDING, _SAME_COLUMN = 1e-12, 1e-9
+# Values that patsy computes differ from ours by this share, from rounding.
+_ROUNDING = 1e-12
+# Its columns of a spline differ by a little more.
+_SAME_COLUMN = 1e-9
 
 
 @contextmanager
@@ -33,12 +36,6 @@ def quietly() -> Iterator[None]:
     with _FILTERS, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
-
-
-def twin_of(fit: Fit) -> Twin:
-    """Return a fit's twin, or raise."""
-    instead = "Use the result's own methods, such as anova() and diagnostics(), or rf.compare."
-    return fit.require(Twin, "twin in statsmodels", instead)
 
 
 class Built(NamedTuple):
@@ -53,12 +50,18 @@ class Counterpart:
 
     Attributes
     ----------
+    recipe : Recipe
+        That of the given twin, or by default of the fit's own.
     used : ndarray
         Which of the fitted rows statsmodels gets: those that are not separated.
     """
 
-    def __init__(self, fit: Fit, twin: Twin) -> None:
-        self.fit, self.twin, self.rows = fit, twin, fit.design.held("A fit by statsmodels")
+    def __init__(self, fit: Fit, twin: Twin | None = None) -> None:
+        instead = "Use the result's own methods, such as anova() and diagnostics(), or rf.compare."
+        twin = twin or fit.require(Twin, "twin in statsmodels", instead)
+        self.fit, self.rows = fit, rows_of(fit)
+        with quietly():
+            self.recipe = twin.recipe(fit)
         self.used = np.ones(self.rows.size, dtype=bool)
         if len(fit.working.predictors) == 1 and fit.working.main.separation:
             self.used = np.isfinite(fit.design.collect(fit.linear)[0])
@@ -68,13 +71,12 @@ class Counterpart:
         fit, rows, covariance = self.fit, self.rows, self.fit.covariance
         if covariance.is_own:
             return {}
-        # It lacks CR2 and CR3, and its panel covariances depend on the order of the rows.
-        if covariance.name in ("CR2", "CR3", "hac-panel", "hac-groupsum"):
+        if covariance.name not in self.recipe.sandwiches:
             return None
         main = fit.working.main
         is_plain = not (main.absorbed or main.separation or rows.frequencies is not None)
         is_as_computed = covariance.unknown is None and not covariance.warnings
-        if not (is_plain and is_as_computed and self.twin.has_same_sandwich(fit)):
+        if not (is_plain and is_as_computed):
             return None
         ours = ("cov_type", "use_t", "few_clusters")
         keywords = {k: v for k, v in covariance.options.items() if k not in ours}
@@ -86,13 +88,12 @@ class Counterpart:
         return {"cov_type": covariance.name, "cov_kwds": keywords}
 
     def _arguments(self) -> dict[str, Any]:
-        arguments = self.twin.arguments(self.fit)
+        arguments = self.recipe.arguments
         return {k: v[self.used] if isinstance(v, np.ndarray) else v for k, v in arguments.items()}
 
     def on_arrays(self, response: Array, matrix: Array) -> Any:
         """Return statsmodels' model of any response and columns."""
-        cls = self.twin.model_class(self.fit)
-        return cls(response[self.used], matrix[self.used], **self._arguments())
+        return self.recipe.model_class(response[self.used], matrix[self.used], **self._arguments())
 
     def on_columns(self) -> Built:
         """Return the model of our own columns that have an estimate, in our order."""
@@ -103,14 +104,9 @@ class Counterpart:
         else:
             matrix = design.with_layout(design.layout).dense()[:, columns]
         index = design.index[self.used]
-        response = pd.Series(self.twin.response(self.fit)[self.used], index, name=self._label)
+        response = pd.Series(self.recipe.response[self.used], index, name=design.schema.response)
         frame = pd.DataFrame(matrix[self.used], index, design.names)
-        cls = self.twin.model_class(self.fit)
-        return Built(cls(response, frame, **self._arguments()), columns)
-
-    @property
-    def _label(self) -> str:
-        return self.fit.schema.response
+        return Built(self.recipe.model_class(response, frame, **self._arguments()), columns)
 
     def from_formula(self, typed: str) -> Built | str:
         """Return the model that patsy builds if its design is ours, or else the reason why not."""
@@ -122,7 +118,7 @@ class Counterpart:
         # patsy runs a formula as Python, which is not safe for a stranger's or for odd names.
         if origin is None or not origin.scope.trusted or "`" in typed:
             return "this formula is not one to hand to patsy"
-        frame, response = self.frame(), self.twin.response(fit)
+        frame, response = self.frame(), self.recipe.response
         environment = patsy.EvalEnvironment([origin.scope.names, {"np": np, "pd": pd}])
         expanded = str(replace(fit.schema.formula, removed=(), offsets=()))
         reason = "its formula interface cannot read this formula"
@@ -136,15 +132,22 @@ class Counterpart:
                 continue
             if y.shape[1] > 1 or not np.allclose(y.iloc[:, 0], response, _ROUNDING, 0):
                 # It reads labels and counts in its own way, so it gets our numbers for them.
-                name = self._label if self._label.isidentifier() else "response"
-                frame, formula = (
-                    frame.assign(**{name: response}),
-                    f"{name} ~{formula.split('~')[1]}",
-                )
-            cls = self.twin.model_class(fit)
-            model = cls.from_formula(formula, frame, eval_env=environment, **self._arguments())
+                name = fit.schema.response if fit.schema.response.isidentifier() else "response"
+                frame = frame.assign(**{name: response})
+                formula = f"{name} ~{formula.split('~')[1]}"
+            from_formula = self.recipe.model_class.from_formula
+            model = from_formula(formula, frame, eval_env=environment, **self._arguments())
             return Built(model, pd.Index(design.names).get_indexer(x.columns))
         return reason
+
+    def estimates(self, results: Any, columns: Array) -> tuple[Array, Array]:
+        """Return statsmodels' parameters and their covariance in our places. The rest is NaN."""
+        recipe, size = self.recipe, len(self.fit.working.params)
+        further = np.arange(len(self.fit.design.layout.names), size)
+        places = recipe.places(columns) if recipe.places else np.append(columns, further)
+        params, cov = np.full(size, np.nan), np.full((size, size), np.nan)
+        params[places], cov[np.ix_(places, places)] = leading_estimates(results, len(places))
+        return recipe.convert(params, cov) if recipe.convert else (params, cov)
 
     def frame(self) -> pd.DataFrame:
         """Return the data's columns that the model uses, in the fitted rows."""
@@ -164,30 +167,37 @@ class Counterpart:
         return bool(np.allclose(matrix[design.names], ours, _SAME_COLUMN, _ROUNDING))
 
 
+def leading_estimates(results: Any, size: int) -> tuple[Array, Array]:
+    """Return statsmodels' first parameters and their covariance. MixedLM's variances follow."""
+    params, cov = np.ravel(results.params, order="F"), np.asarray(results.cov_params())
+    return params[:size], cov[:size, :size]
+
+
 def to_statsmodels(fit: Fit, formula: str) -> Any:
     """Return statsmodels' own results for a fit, under the same covariance."""
-    counterpart = Counterpart(fit, twin := twin_of(fit))
+    counterpart = Counterpart(fit)
     with quietly():
         built = counterpart.from_formula(formula)
         model, columns = counterpart.on_columns() if isinstance(built, str) else built
         arguments = counterpart.covariance_arguments()
-        results = twin.results(fit, model, **(arguments or {}))
+        results = counterpart.recipe.run(model, **(arguments or {}))
         is_plain = fit.working.jacobian is None and len(columns) == np.size(results.params)
         if arguments is None and is_plain:
             _adopt_covariance(results, fit, columns)
-        params, cov = twin.estimates(fit, results, columns)
+        params, cov = counterpart.estimates(results, columns)
     _warn_of_omissions(counterpart, columns)
-    own = fit if arguments is not None or is_plain else None
-    errors = (own or with_covariance(fit)).bse
-    gaps = np.abs([params[fit.shown] - fit.params, np.sqrt(cov.diagonal())[fit.shown] - errors])
-    if own is None:
+    has_our_covariance = arguments is not None or is_plain
+    bse = (fit if has_our_covariance else with_covariance(fit)).bse
+    gaps = np.abs([params[fit.shown] - fit.params, np.sqrt(cov.diagonal())[fit.shown] - bse])
+    if not has_our_covariance:
         warn(f"statsmodels lacks these {fit.covariance.name} errors, so it has classical ones.")
     elif np.ndim(fit.coefficients.df) and (arguments is None or fit.covariance.shares):
         warn(
             "statsmodels gives all tests the same degrees of freedom, so its p-values and "
             f"intervals are not this fit's {fit.covariance.name} ones. rf.compare keeps those."
         )
-    if (gaps > max(_SAME, 10.0 ** (2 - twin.digits)) * errors).any() and not fit.is_perfect:
+    tolerance = max(_SAME, 10.0 ** (2 - counterpart.recipe.digits))
+    if (gaps > tolerance * bse).any() and not fit.is_perfect:
         warn("statsmodels' estimates or errors differ from this fit's. validate() shows where.")
     return results
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from regformula.compat import columns
-from regformula.compat.counterpart import Counterpart, quietly, to_statsmodels, twin_of
+from regformula.compat.counterpart import Counterpart, quietly, to_statsmodels
 from regformula.core.capabilities import Comparisons, NewObservations
 from regformula.core.fit import Fit
 from regformula.data.values import Array
@@ -166,8 +166,9 @@ class StatsmodelsMethods:
 
         fit = self._fit
         _check_is_plain(fit, "results in statsmodels' form")
+        counterpart = Counterpart(fit)
         with quietly():
-            return maybe_unwrap_results(twin_of(fit).results(fit, _statsmodels_model(fit)))
+            return maybe_unwrap_results(counterpart.recipe.run(_statsmodels_model(counterpart)))
 
     if not TYPE_CHECKING:
 
@@ -231,7 +232,7 @@ def model_attribute(fit: Fit, name: str) -> Any:
         _check_is_plain(fit, f"model.{name}")
     if fit not in _MODELS:
         try:
-            _MODELS[fit] = _statsmodels_model(fit)
+            _MODELS[fit] = _statsmodels_model(Counterpart(fit))
         except Error as error:
             raise AttributeError(f"This model has no {name}. {error}") from None
     model = _MODELS[fit]
@@ -245,12 +246,11 @@ def model_attribute(fit: Fit, name: str) -> Any:
     return getattr(model, name)
 
 
-def _statsmodels_model(fit: Fit) -> Any:
-    counterpart = Counterpart(fit, twin_of(fit))
+def _statsmodels_model(counterpart: Counterpart) -> Any:
     with quietly():
         model = counterpart.on_columns().model
     # statsmodels 0.14 has the first name, and 0.15 the second.
-    model.data.design_info = model.data.model_spec = columns.DesignInfo.of(fit)
+    model.data.design_info = model.data.model_spec = columns.DesignInfo.of(counterpart.fit)
     model.data.frame = counterpart.frame()
     return model
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from regformula.compat.counterpart import Built, Counterpart, quietly, twin_of
-from regformula.compat.twin import Departure, Twin
-from regformula.compat.twins import GLMTwin, LeastSquaresTwin
+from regformula.compat import twins
+from regformula.compat.counterpart import Built, Counterpart, leading_estimates, quietly
+from regformula.compat.twins import Departure, Recipe, Twin
 from regformula.core.capabilities import Scores
 from regformula.core.fit import Fit
 from regformula.core.working import LinearPredictor
@@ -20,8 +21,6 @@ from regformula.numerics.glm.families import family_of
 from regformula.numerics.linear_algebra import quadratic_forms
 from regformula.report.report import Report
 from regformula.report.table import Table
-
-# Compare each quantity of a fit with that of its twin in statsmodels.
 
 # Past this condition number, statsmodels may lose digits on the raw columns.
 _ILL_CONDITIONED = 1e4
@@ -38,6 +37,44 @@ _FLOORS = {"llf": 1.0, "aic": 1.0, "rsquared": 1e-3, "rsquared_adj": 1e-3, "fval
 _PERFECT = 1e-6
 
 
+@dataclass(frozen=True, repr=False, eq=False)
+class Validation(Report):
+    """The comparison with statsmodels.
+
+    Attributes
+    ----------
+    ok : bool
+        Whether every quantity agrees, or differs by a departure that the notes explain.
+    """
+
+    ok: bool = False
+
+
+def validate(fit: Fit, formula: str) -> Validation:
+    """Return the comparison as a table."""
+    fit.require_covariance("standard errors to validate")
+    found, notes = checks(fit, formula)
+    failures = sum(check.verdict == "DIFFERS" for check in found)
+    values = [[c.ours, c.theirs, c.digits, c.verdict] for c in found]
+    table = Table(
+        list(map(_row, found)),
+        "lrrrl",
+        ["", "regformula", "statsmodels", "digits", "verdict"],
+        values,
+    )
+    title = (
+        f"Differs from statsmodels in {failures} of {len(found)} quantities"
+        if failures
+        else "Agrees with statsmodels"
+    )
+    return Validation(title, [table], notes, ok=not failures)
+
+
+def _row(check: Check) -> list[str]:
+    digits = "" if np.isnan(check.digits) else f"{check.digits:.1f}"
+    return [check.name, f"{check.ours:.10g}", f"{check.theirs:.10g}", digits, check.verdict]
+
+
 @dataclass(frozen=True)
 class Check:
     """One quantity. It is measured against ``floor`` where it is smaller than that."""
@@ -47,7 +84,7 @@ class Check:
     theirs: float
     floor: float = 0.0
     is_departure: bool = False
-    needed: int = Twin.digits
+    needed: int = Recipe.digits
 
     @property
     def digits(self) -> float:
@@ -73,19 +110,23 @@ def checks(fit: Fit, formula: str) -> tuple[list[Check], list[str]]:
     with quietly():
         # Only a plain coefficient for each column leaves a twin to be guessed.
         if fit.find(Twin) or fit.estimate.working is not None:
-            return _Comparison(fit, twin_of(fit)).run(formula)
+            return _Comparison(fit).run(formula)
         return _against_likely_twins(fit, formula)
 
 
 def _against_likely_twins(fit: Fit, formula: str) -> tuple[list[Check], list[str]]:
     """Compare a plug-in with the maximum-likelihood fit of each family that suits its link."""
-    twins: dict[str, Twin] = {"gaussian": LeastSquaresTwin()}
+    likely = {"gaussian": Twin(twins.least_squares)}
     if fit.link.name != "identity":
         names = _FAMILIES_BY_LINK.get(fit.link.name, ("binomial", "quasibinomial"))
         families = [family_of(name)[0] for name in names]
         is_positive = fit.design.response.min() > 0
-        twins = {f.name: GLMTwin(f) for f in families if is_positive or not f.is_open}
-    outcomes = {name: _Comparison(fit, twin).run(formula) for name, twin in twins.items()}
+        likely = {
+            f.name: Twin(partial(twins.glm, family=f))
+            for f in families
+            if is_positive or not f.is_open
+        }
+    outcomes = {name: _Comparison(fit, twin).run(formula) for name, twin in likely.items()}
 
     def agreement(name: str) -> float:
         return float(np.nanmean([min(check.digits, check.needed) for check in outcomes[name][0]]))
@@ -107,9 +148,10 @@ class _Comparison:
         Ours; with the classical covariance, if statsmodels has no equal of its own.
     """
 
-    def __init__(self, fit: Fit, twin: Twin) -> None:
-        self.fit, self.twin, self.main = fit, twin, fit.working.main
-        self.counterpart, self.departures = Counterpart(fit, twin), twin.departures(fit)
+    def __init__(self, fit: Fit, twin: Twin | None = None) -> None:
+        self.fit, self.main, self.counterpart = fit, fit.working.main, Counterpart(fit, twin)
+        self.recipe = self.counterpart.recipe
+        self.departures = list(self.recipe.departures)
         if self.main.separation:
             reason = "separated terms are infinite, so their rows are left out"
             self.departures.append(Departure(reason, skipped=("aic", "df_resid")))
@@ -127,7 +169,7 @@ class _Comparison:
             )
         if fit.is_perfect:
             reason = "the fit is perfect, so its tests are NaN rather than of rounding error"
-            self.departures.append(Departure(reason, ("bse", *twin.measures[1:])))
+            self.departures.append(Departure(reason, ("bse", *self.recipe.measures[1:])))
         arguments, covariance = self.counterpart.covariance_arguments(), fit.covariance
         if arguments is None:
             self._depart(
@@ -162,14 +204,14 @@ class _Comparison:
         elif isinstance(found, str):
             how = f"statsmodels was run on our design matrix: {found}"
             found = self._checks_of(self.counterpart.on_columns())
-        needed = self.twin.digits
+        needed = self.recipe.digits
         notes = [f"{how}. Agreement means {needed} digits or more."]
         notes += dict.fromkeys(f"Departure: {departure.reason}." for departure in self.departures)
         return [replace(check, needed=needed) for check in found], notes
 
     def _checks_of(self, built: Built) -> list[Check]:
-        results = self.twin.results(self.fit, built.model, **self.arguments)
-        params, cov = self.twin.estimates(self.fit, results, built.columns)
+        results = self.recipe.run(built.model, **self.arguments)
+        params, cov = self.counterpart.estimates(results, built.columns)
         return self._coefficients(results, params, cov.diagonal()) + self._measures(results)
 
     def _on_raw_columns(self, built: Built, can_standardise: bool) -> list[Check] | str:
@@ -197,12 +239,13 @@ class _Comparison:
         balance = [self._balance()] if self.main.absorbed else []
         if not len(root):
             return balance
-        matrix, (response, unit) = design.dot(root), self.twin.standardised_response(fit)
+        matrix = design.dot(root)
+        response, unit = self.recipe.standardised or (self.recipe.response, 1.0)
         sizes = np.sqrt(np.mean(matrix[self.counterpart.used] ** 2, axis=0))
         model = self.counterpart.on_arrays(response, matrix / sizes)
-        results = self.twin.results(fit, model, **self.arguments)
+        results = self.recipe.run(model, **self.arguments)
         to_raw = predictor.to_raw(root / sizes) * unit
-        coef, cov = Twin.placed(len(root), np.arange(len(root)), results)
+        coef, cov = leading_estimates(results, len(root))
         params = to_raw @ coef + fit.working.origin
         variances = quadratic_forms(cov, to_raw)
         return self._coefficients(results, params, variances) + self._measures(results) + balance
@@ -244,7 +287,7 @@ class _Comparison:
         # Where statsmodels fitted other rows or other columns, some are of another model.
         skipped = {name for departure in self.departures for name in departure.skipped}
         found = []
-        for name in self.twin.measures:
+        for name in self.recipe.measures:
             ours = None if name in skipped else self.fit.statistic(name)
             is_excused = self._is_excused(name)
             if ours is None or not (np.isfinite(ours) or is_excused):
@@ -252,44 +295,3 @@ class _Comparison:
             if not np.isnan(theirs := float(np.squeeze(getattr(results, name, np.nan)))):
                 found.append(Check(name, float(ours), theirs, _FLOORS.get(name, 0.0), is_excused))
         return found
-
-
-# A fit beside statsmodels' fit of the same model, with the digits that agree.
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Validation(Report):
-    """The comparison with statsmodels.
-
-    Attributes
-    ----------
-    ok : bool
-        Whether every quantity agrees, or differs by a departure that the notes explain.
-    """
-
-    ok: bool = False
-
-
-def validate(fit: Fit, formula: str) -> Validation:
-    """Return the comparison as a table."""
-    fit.require_covariance("standard errors to validate")
-    found, notes = checks(fit, formula)
-    failures = sum(check.verdict == "DIFFERS" for check in found)
-    values = [[c.ours, c.theirs, c.digits, c.verdict] for c in found]
-    table = Table(
-        list(map(_row, found)),
-        "lrrrl",
-        ["", "regformula", "statsmodels", "digits", "verdict"],
-        values,
-    )
-    title = (
-        f"Differs from statsmodels in {failures} of {len(found)} quantities"
-        if failures
-        else "Agrees with statsmodels"
-    )
-    return Validation(title, [table], notes, ok=not failures)
-
-
-def _row(check: Check) -> list[str]:
-    digits = "" if np.isnan(check.digits) else f"{check.digits:.1f}"
-    return [check.name, f"{check.ours:.10g}", f"{check.theirs:.10g}", digits, check.verdict]

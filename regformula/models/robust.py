@@ -12,14 +12,15 @@ multiplied by the root of its weight.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Unpack, runtime_checkable
+from functools import partial
+from typing import NamedTuple, Protocol, Unpack, runtime_checkable
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import special
 
-from regformula.compat.twin import Departure, Twin
+from regformula.compat import twins
 from regformula.core.capabilities import (
     Comparable,
     Lacks,
@@ -197,59 +198,6 @@ class Equations:
         return root
 
 
-# The robust linear model in statsmodels.
-
-# statsmodels' defaults stop too early for a comparison of digits.
-_TWIN_TOLERANCE = 1e-11
-
-
-@dataclass(frozen=True)
-class RobustTwin(Twin):
-    """statsmodels' RLM."""
-
-    norm: Norm
-
-    measures = ("df_resid", "scale")
-
-    def model_class(self, fit: Fit) -> Any:
-        """Return RLM, if it has this model."""
-        from statsmodels.robust.robust_linear_model import RLM
-
-        if fit.design.held("A fit by statsmodels").weights is not None:
-            raise Error("statsmodels' RLM takes no weights.")
-        return RLM
-
-    def response(self, fit: Fit) -> Array:
-        """Return the response less the offset."""
-        return np.asarray(fit.design.response - fit.design.offset)
-
-    def standardised_response(self, fit: Fit) -> tuple[Array, float]:
-        """Return it less its centre."""
-        return fit.design.collect(lambda block: block.target), 1.0
-
-    def arguments(self, fit: Fit) -> dict[str, Any]:
-        """Return the norm. Ours is statsmodels' default."""
-        return {"M": None if isinstance(self.norm, HuberT) else self.norm}
-
-    def results(self, fit: Fit, model: Any, **covariance: Any) -> Any:
-        """Fit with the same options, until the weights stand still."""
-        options = {**fit.options, "conv": "sresid", "tol": _TWIN_TOLERANCE, "maxiter": 1000}
-        if options.get("start_params") is not None:
-            # statsmodels may have been given other columns, with the same span.
-            start = fit.design.with_layout(fit.design.layout).dot(options["start_params"])
-            start += model.endog - self.response(fit)
-            options["start_params"] = np.linalg.lstsq(model.exog, start)[0]
-        return model.fit(**options)
-
-    def has_same_sandwich(self, fit: Fit) -> bool:
-        """Return False: it takes no ``cov_type``."""
-        return False
-
-    def departures(self, fit: Fit) -> list[Departure]:
-        """Return where statsmodels' numbers are meant to differ."""
-        return [Departure("statsmodels was run to convergence, which by default it stops short of")]
-
-
 # Robust linear models: statsmodels' RLM, with its norms, scales and covariances.
 
 # The step at which the iteration stops, in units of the scale.
@@ -340,6 +288,7 @@ class Robust:
         else:
             bread, warnings = factors.root @ factors.root.T, [_EXACT]
             working = Working.of([predictor], root.coef, bread, scale=0.0)
+        their_norm = None if isinstance(self.norm, HuberT) else self.norm
         return Estimate.of(
             working,
             df_resid,
@@ -358,7 +307,7 @@ class Robust:
             capabilities=[
                 RobustScores(self.norm, root.scale, bread),
                 Lacks(Leverage, _NO_LEVERAGE),
-                RobustTwin(self.norm),
+                twins.Twin(partial(twins.robust, norm=their_norm)),
                 Residuals({}),
                 _LAYOUT,
             ],

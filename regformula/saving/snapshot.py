@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 import pandas as pd
 
-from regformula.compat.twin import Twin
+from regformula.compat.twins import Twin
 from regformula.core import capabilities as core
 from regformula.core.capabilities import (
     Capability,

@@ -11,7 +11,7 @@ from typing import Unpack
 
 import numpy as np
 
-from regformula.compat.twins import NegativeBinomialTwin, if_comparable
+from regformula.compat import twins
 from regformula.core.capabilities import Comparable, Conventions, Deviance
 from regformula.core.fit import ROW_OPTIONS, Estimate, Fit
 from regformula.core.maximum import check_method, maximize
@@ -128,7 +128,7 @@ class NegativeBinomial:
             predictors={"mean": ThroughLink(LINKS["log"])},
             capabilities=[
                 _WholeLikelihood(),
-                if_comparable(NegativeBinomialTwin(), design, maximum.working),
+                twins.if_comparable(twins.negative_binomial, design, maximum.working),
             ],
             # That of the Poisson GLM, which is this model at α = 0.
             comparable=Comparable(("poisson", "log", None, None, False)),

@@ -20,7 +20,7 @@ from typing import Unpack
 import numpy as np
 from scipy import special
 
-from regformula.compat.twins import ZeroInflatedTwin, if_comparable
+from regformula.compat import twins
 from regformula.core.fit import ROW_OPTIONS, Estimate
 from regformula.core.maximum import check_method, maximize
 from regformula.core.predictor import Predictor, ThroughLink
@@ -153,7 +153,7 @@ class ZeroInflated:
             warnings=warnings,
             capabilities=[
                 *shared.dispersion_checks(rows, "rf.zeroinfl"),
-                if_comparable(ZeroInflatedTwin(self.has_alpha), design, maximum.working),
+                twins.if_comparable(twins.zero_inflated, design, maximum.working),
             ],
             conventions=Conventions(
                 likelihood_of="probabilities", left_sides=("log(mu)", "logit(P(zero for certain))")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, Unpack
+from typing import NoReturn, Unpack
 
 import numpy as np
 
-from regformula.compat.twin import Departure, Twin
+from regformula.compat import twins
 from regformula.core.capabilities import (
     Comparable,
     Conventions,
@@ -15,7 +15,7 @@ from regformula.core.capabilities import (
     Lacks,
     Leverage,
 )
-from regformula.core.fit import ROW_OPTIONS, Estimate, Fit
+from regformula.core.fit import ROW_OPTIONS, Estimate
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working, aliasing_warnings
 from regformula.data.threads import own_threads
@@ -34,58 +34,25 @@ from regformula.models.cox.search import maximise, separation_of
 from regformula.report.layout import SummaryLayout
 from regformula.report.plots import Plots
 
-# The Cox model in statsmodels, which calls it PHReg.
-
-# statsmodels' defaults stop too early for a comparison of digits.
-_TOLERANCE = 1e-12
-
-
-class CoxTwin(Twin):
-    """statsmodels' PHReg."""
-
-    measures = ("llf",)
-
-    def model_class(self, fit: Fit) -> Any:
-        """Return PHReg, if it has this model."""
-        from statsmodels.duration.hazard_regression import PHReg
-
-        design = fit.design
-        rows = design.held("A fit by statsmodels")
-        times = rows.columns.get("start", rows.response)
-        if rows.weights is not None or times.min() < 0 or not len(fit.working.coef):
-            raise Error("statsmodels' PHReg needs a coefficient, no weights and no negative times.")
-        if not np.isfinite(design.collect(fit.linear)[0][rows.columns["event"] > 0]).all():
-            raise Error("statsmodels' PHReg cannot fit the limit of this monotone likelihood.")
-        return PHReg
-
-    def arguments(self, fit: Fit) -> dict[str, Any]:
-        """Return the events, entries, strata and offset."""
-        rows = fit.design.held("A fit by statsmodels")
-        start = rows.columns.get("start")
-        return {
-            "status": rows.columns["event"],
-            "entry": None if start is None else np.nextafter(start, np.inf),
-            "strata": rows.groups.get("strata"),
-            "offset": rows.offset,
-            "ties": fit.statistic("ties"),
-        }
-
-    def results(self, fit: Fit, model: Any, **covariance: Any) -> Any:
-        """Fit by Newton's method."""
-        return model.fit(tol=_TOLERANCE)
-
-    def has_same_sandwich(self, fit: Fit) -> bool:
-        """Return False: PHReg's scores ignore ties."""
-        return False
-
-    def departures(self, fit: Fit) -> list[Departure]:
-        """Return where statsmodels' numbers are meant to differ."""
-        if fit.schema.censoring != "counting":
-            return []
-        return [Departure("a row is at risk only after its start, so statsmodels got later ones")]
-
-
-# Cox's proportional hazards model: the hazard of a row is h₀(t) exp(x·b), for any h₀.
+_EFRON_EXEMPTION = {"weights against repeats": "repeats tie, which changes Efron's sums"}
+_NO_LEVERAGE = (
+    "A Cox model has no leverages. For robust errors use HC0 or clusters, and to check the fit see "
+    "resid_deviance and proportional_hazards()."
+)
+_LAYOUT = SummaryLayout(
+    "model response date nobs events ties df_model concordance aic bic llf llr_pvalue score_pvalue "
+    "ph_pvalue",
+    left="response model ties date time converged cov",
+    right="nobs events df_model concordance llf llr_pvalue score_pvalue ph_pvalue",
+    title="Cox proportional hazards",
+    labels={
+        "events": Label("No. Events", "%d", compared="%d"),
+        "ties": Label("Ties", "%s", in_glance=False),
+        "concordance": Label("Concordance", "%.3f", compared="%.4f", kin="fit"),
+        "score_pvalue": Label("Log-rank p-value", "%#.4g"),
+        "ph_pvalue": Label("Prop. hazards p", "%#.4g"),
+    },
+)
 
 
 @model_function
@@ -188,7 +155,7 @@ class Cox:
                 diagnostics.HazardChecks(),
                 diagnostics.RESIDUALS,
                 Deviance(),
-                CoxTwin(),
+                twins.Twin(twins.cox),
                 Lacks(Leverage, _NO_LEVERAGE),
                 Plots({"fit": _no_scatter}, default="survival"),
                 _LAYOUT,
@@ -197,27 +164,6 @@ class Cox:
             comparable=Comparable(self),
             conventions=_conventions(sample, self.ties),
         )
-
-
-_EFRON_EXEMPTION = {"weights against repeats": "repeats tie, which changes Efron's sums"}
-_NO_LEVERAGE = (
-    "A Cox model has no leverages. For robust errors use HC0 or clusters, and to check the fit see "
-    "resid_deviance and proportional_hazards()."
-)
-_LAYOUT = SummaryLayout(
-    "model response date nobs events ties df_model concordance aic bic llf llr_pvalue score_pvalue "
-    "ph_pvalue",
-    left="response model ties date time converged cov",
-    right="nobs events df_model concordance llf llr_pvalue score_pvalue ph_pvalue",
-    title="Cox proportional hazards",
-    labels={
-        "events": Label("No. Events", "%d", compared="%d"),
-        "ties": Label("Ties", "%s", in_glance=False),
-        "concordance": Label("Concordance", "%.3f", compared="%.4f", kin="fit"),
-        "score_pvalue": Label("Log-rank p-value", "%#.4g"),
-        "ph_pvalue": Label("Prop. hazards p", "%#.4g"),
-    },
-)
 
 
 def _with_strata_as_factors(formula: Formula) -> Formula:

@@ -13,7 +13,7 @@ from typing import Unpack
 
 import numpy as np
 
-from regformula.compat.twins import GLMTwin
+from regformula.compat import twins
 from regformula.core.capabilities import (
     Capability,
     Cautions,
@@ -263,12 +263,20 @@ class GLM:
         profile: Capability = GLMProfile(distribution, firth)
         if schema.inputs.absorbed:
             profile = Lacks(Profile, _NO_PROFILE)
+        recipe = partial(
+            twins.glm,
+            family=family,
+            observed=distribution.observed,
+            firth=firth,
+            estimates_alpha=self.estimates_alpha,
+            is_discrete=is_discrete,
+        )
         capabilities: list[Capability] = [
             MAXIMUM_LIKELIHOOD if is_discrete else _LAYOUT,
             residuals_of(distribution),
             profile,
             GLMDiagnostics(family),
-            GLMTwin(family, distribution.observed, firth, self.estimates_alpha, is_discrete),
+            twins.Twin(recipe),
             GLMScores(distribution),
             HeldOutDeviance.of_fit(family, self.link, self.estimates_alpha),
         ]

@@ -13,11 +13,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Unpack
 
 import numpy as np
 
-from regformula.compat.twins import MultinomialTwin, if_comparable
+from regformula.compat import twins
 from regformula.core.capabilities import Comparable, Conventions
 from regformula.core.fit import Estimate
 from regformula.core.maximum import check_method, maximize
@@ -196,6 +197,7 @@ class Multinomial:
         log_odds = np.log(np.delete(totals, reference) / totals[reference])
         start = dict(zip([equation.name for equation in equations], log_odds, strict=True))
         maximum = maximize(MultinomialRows(reference), design, equations, [start], maxiter)
+        recipe = partial(twins.multinomial, reference=reference)
         return maximum.estimate(
             name="MNLogit",
             link="logit",
@@ -210,7 +212,7 @@ class Multinomial:
             capabilities=[
                 MAXIMUM_LIKELIHOOD,
                 RESIDUALS,
-                if_comparable(MultinomialTwin(reference), design, maximum.working),
+                twins.if_comparable(recipe, design, maximum.working),
             ],
             conventions=Conventions(
                 "log-odds",

@@ -23,7 +23,7 @@ import numpy as np
 from scipy import special
 
 from regformula import limits
-from regformula.compat.twins import OrdinalTwin, if_comparable
+from regformula.compat import twins
 from regformula.core.capabilities import Comparable, Conventions
 from regformula.core.fit import ROW_OPTIONS, Estimate, Fit
 from regformula.core.maximum import check_method, maximize
@@ -266,7 +266,7 @@ class Ordinal:
             capabilities=[
                 MAXIMUM_LIKELIHOOD,
                 RESIDUALS,
-                if_comparable(OrdinalTwin(), design, maximum.working),
+                twins.if_comparable(twins.ordinal, design, maximum.working),
                 OrdinalDiagnostics(),
             ],
             conventions=Conventions(

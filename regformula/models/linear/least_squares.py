@@ -10,7 +10,7 @@ from typing import Unpack
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from regformula.compat.twins import LeastSquaresTwin
+from regformula.compat import twins
 from regformula.core.capabilities import (
     Comparable,
     Conventions,
@@ -343,7 +343,7 @@ _CAPABILITIES = (
     _SumOfSquares(),
     NewObservations(),
     Residuals(KINDS),
-    LeastSquaresTwin(),
+    twins.Twin(twins.least_squares),
 )
 
 

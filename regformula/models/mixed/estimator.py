@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from regformula import limits
-from regformula.compat.twin import Twin
+from regformula.compat.twins import Twin
 from regformula.core.capabilities import (
     Capability,
     Cautions,
@@ -52,7 +52,7 @@ from regformula.models.mixed.laplace import LaplacePoint
 from regformula.models.mixed.optimiser import MAXITER
 from regformula.models.mixed.problems import GeneralisedProblem, LinearProblem, Problem
 from regformula.models.mixed.terms import needs_of
-from regformula.models.mixed.twin import MixedTwin
+from regformula.models.mixed.twin import mixed_lm
 from regformula.numerics.glm.families import Family, family_of
 from regformula.numerics.links import Link
 
@@ -221,7 +221,7 @@ class LinearMixedModel:
             degrees_of_freedom.Satterthwaite(),
             degrees_of_freedom.EstimableFunctions(),
             mixed_statistics.LINEAR_LAYOUT,
-            MixedTwin(),
+            Twin(mixed_lm),
         ]
         estimate = _estimate(design, problem, working, effects, point.value, dispersions=1)
         estimate = replace(

@@ -6,13 +6,12 @@ and any number of "variance components": sets of effects that share one variance
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from regformula.compat.twin import Departure, Twin
+from regformula.compat.twins import Departure, Recipe, rows_of
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error
@@ -25,6 +24,37 @@ _MOST_CROSSED_ROWS = 1_000
 _ILL_CONDITIONED = 1e3
 # statsmodels' defaults stop too early for a comparison of digits.
 _TOLERANCES = {"xtol": 1e-9, "ftol": 1e-14}
+
+
+def mixed_lm(fit: Fit) -> Recipe:
+    """Use MixedLM, whose optimisers stop after about five digits."""
+    if fit.schema.inputs.weightings:
+        raise Error("statsmodels' MixedLM takes no weights, so it cannot fit this model.")
+    response, reml = fit.design.response - fit.design.offset, fit.statistic("reml")
+
+    def run(model: Any) -> Any:
+        rough = model.fit(reml=reml)
+        return model.fit(rough.params_object, reml, method="powell", **_TOLERANCES)
+
+    measures = ("scale", "llf", "aic")
+    reason = (
+        "as in lme4, errors take the variances as known and tests have Satterthwaite's degrees "
+        "of freedom, where statsmodels inverts the joint Hessian and uses the normal"
+    )
+    departures = [Departure(reason, ("bse", "pvalues"))]
+    if any(term.root.shape[1] < len(term.names) for term in effects_in(fit).components):
+        reason = "the fit is singular, and statsmodels may stop short of the boundary"
+        departures.append(Departure(reason, measures))
+    return Recipe(
+        _OnArrays(),
+        response,
+        run,
+        _random_effects(fit),
+        standardised=(response - fit.design.basis.shift.response, 1.0),
+        departures=departures,
+        digits=4,
+        measures=measures,
+    )
 
 
 class _OnArrays:
@@ -43,72 +73,33 @@ class _OnArrays:
         return inherited.from_formula(formula, frame, **keywords)
 
 
-@dataclass(frozen=True)
-class MixedTwin(Twin):
-    """statsmodels' MixedLM, whose optimisers stop after about five digits."""
+def _random_effects(fit: Fit) -> dict[str, Any]:
+    """Return the groups, their correlated effects, and the variance components."""
+    from statsmodels.regression.mixed_linear_model import VCSpec
 
-    digits = 4
-    measures = ("scale", "llf", "aic")
-
-    def model_class(self, fit: Fit) -> Any:
-        """Return what makes a MixedLM."""
-        if fit.schema.inputs.weightings:
-            raise Error("statsmodels' MixedLM takes no weights, so it cannot fit this model.")
-        return _OnArrays()
-
-    def response(self, fit: Fit) -> Array:
-        """Return the response less the offset."""
-        return np.asarray(fit.design.response - fit.design.offset)
-
-    def standardised_response(self, fit: Fit) -> tuple[Array, float]:
-        """Return that less its centre, as the working columns need it."""
-        return self.response(fit) - fit.design.basis.shift.response, 1.0
-
-    def arguments(self, fit: Fit) -> dict[str, Any]:
-        """Return the groups, their correlated effects, and the variance components."""
-        from statsmodels.regression.mixed_linear_model import VCSpec
-
-        design, others = fit.design, list(effects_in(fit).components)
-        arguments: dict[str, Any] = {"groups": np.zeros(len(design.index), dtype=int)}
-        if (outermost := _outermost(fit, others)) is not None:
-            others.remove(outermost)
-            labels = fit.schema.groups[outermost.group].to_flat_index().to_numpy()
-            names = [outermost.group if n == "Intercept" else n for n in outermost.names]
-            arguments["groups"] = labels[design.group(outermost.group)]
-            columns = outermost.columns(design, design.held("A fit by statsmodels")).T
-            if np.linalg.cond(columns) > _ILL_CONDITIONED:
-                columns = np.linalg.qr(columns).Q * np.sqrt(len(columns))
-                names = [f"{name} (standardised)" for name in names]
-            arguments["exog_re"] = pd.DataFrame(columns, design.index, names)
-        elif len(design.index) > _MOST_CROSSED_ROWS:
-            raise Error(
-                "statsmodels' MixedLM is too slow for crossed groups in more than "
-                f"{_MOST_CROSSED_ROWS:,} rows. Try it on a subset."
-            )
-        if others:
-            groups = pd.Series(arguments["groups"]).groupby(arguments["groups"]).indices
-            matrices = [_dummies(fit, term, list(groups.values())) for term in others]
-            headings = [[list(map(str, range(m.shape[1]))) for m in term] for term in matrices]
-            arguments["exog_vc"] = VCSpec([term.label for term in others], headings, matrices)
-        return arguments
-
-    def results(self, fit: Fit, model: Any, **covariance: Any) -> Any:
-        """Fit it by the same criterion, as precisely as it can."""
-        reml = fit.statistic("reml")
-        rough = model.fit(reml=reml)
-        return model.fit(rough.params_object, reml, method="powell", **_TOLERANCES)
-
-    def departures(self, fit: Fit) -> list[Departure]:
-        """Return where lme4's conventions are not statsmodels'."""
-        reason = (
-            "as in lme4, errors take the variances as known and tests have Satterthwaite's degrees "
-            "of freedom, where statsmodels inverts the joint Hessian and uses the normal"
+    design, others = fit.design, list(effects_in(fit).components)
+    arguments: dict[str, Any] = {"groups": np.zeros(len(design.index), dtype=int)}
+    if (outermost := _outermost(fit, others)) is not None:
+        others.remove(outermost)
+        labels = fit.schema.groups[outermost.group].to_flat_index().to_numpy()
+        names = [outermost.group if n == "Intercept" else n for n in outermost.names]
+        arguments["groups"] = labels[design.group(outermost.group)]
+        columns = outermost.columns(design, rows_of(fit)).T
+        if np.linalg.cond(columns) > _ILL_CONDITIONED:
+            columns = np.linalg.qr(columns).Q * np.sqrt(len(columns))
+            names = [f"{name} (standardised)" for name in names]
+        arguments["exog_re"] = pd.DataFrame(columns, design.index, names)
+    elif len(design.index) > _MOST_CROSSED_ROWS:
+        raise Error(
+            "statsmodels' MixedLM is too slow for crossed groups in more than "
+            f"{_MOST_CROSSED_ROWS:,} rows. Try it on a subset."
         )
-        departures = [Departure(reason, ("bse", "pvalues"))]
-        if any(term.root.shape[1] < len(term.names) for term in effects_in(fit).components):
-            reason = "the fit is singular, and statsmodels may stop short of the boundary"
-            departures.append(Departure(reason, self.measures))
-        return departures
+    if others:
+        groups = pd.Series(arguments["groups"]).groupby(arguments["groups"]).indices
+        matrices = [_dummies(fit, term, list(groups.values())) for term in others]
+        headings = [[list(map(str, range(m.shape[1]))) for m in term] for term in matrices]
+        arguments["exog_vc"] = VCSpec([term.label for term in others], headings, matrices)
+    return arguments
 
 
 def _outermost(fit: Fit, terms: list[Component]) -> Component | None:
@@ -127,5 +118,5 @@ def _dummies(fit: Fit, term: Component, groups: list[Array]) -> list[Array]:
             "set of correlated effects, for the outermost groups."
         )
     codes = fit.design.group(term.group)
-    column = term.columns(fit.design, fit.design.held("A fit by statsmodels")).T
+    column = term.columns(fit.design, rows_of(fit)).T
     return [column[rows] * (codes[rows, None] == np.unique(codes[rows])) for rows in groups]
