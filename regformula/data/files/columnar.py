@@ -15,9 +15,10 @@ import numpy as np
 import pandas as pd
 
 from regformula.data import reader
+from regformula.data.arrow import from_arrow, is_polars_categorical
 from regformula.data.files.listing import Listing
 from regformula.data.files.rows import positions_of
-from regformula.data.frame import from_arrow, is_polars_categorical, naming
+from regformula.data.frame import naming
 from regformula.data.reader import Lookups, Reader, Uses
 from regformula.data.source import Chunk, Source
 from regformula.data.stream import CHUNK_ROWS, Chunks, ColumnTypes, Piece, Stream, reading
