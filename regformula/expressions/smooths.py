@@ -139,7 +139,7 @@ def _cubic(variable: Node, distinct: Array, k: int, kind: str) -> SmoothBasis:
     # f'' is linear between knots, so Simpson's rule integrates its square exactly.
     at_knots, gaps = curves.pieces(knots, order=2), np.diff(knots)
     left, right = at_knots[:-1], at_knots[1:]
-    penalty = sum(part.T * gaps @ part for part in (left, left + right, right)) / 6
+    penalty = np.sum([part.T * gaps @ part for part in (left, left + right, right)], axis=0) / 6
     if kind != "cs":
         return _of_curves([variable], curves, penalty, free=1 if kind == "cc" else 2)
     constant, line = np.linalg.qr(np.column_stack([np.ones(k), knots - knots.mean()]))[0].T
@@ -193,7 +193,7 @@ def tensor_product(margins: Sequence[SmoothBasis], fixed: Sequence[bool]) -> Smo
     for position, (margin, is_fixed) in enumerate(zip(margins, fixed, strict=True)):
         width, free = width * margin.width, free * (margin.width if is_fixed else margin.free)
         if not is_fixed:
-            parts = [np.eye(other.width) for other in margins]
+            parts: list[Array] = [np.eye(other.width) for other in margins]
             parts[position] = margin.penalties[0]
             penalties.append(reduce(np.kron, parts))
     function = Function("tensor", tensor)

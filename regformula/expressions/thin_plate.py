@@ -74,6 +74,9 @@ def _kernel(x: Array, knots: Array, along: int | None = None) -> Array:
 
     # The power 2m - d is 3 in odd dimensions, and 4 or (in the plane) 2 in even ones.
     dimensions = x.shape[1]
+    if dimensions == 1 and along is None:
+        gaps = cdist(x, knots, "cityblock")
+        return np.asarray(np.einsum("ij,ij,ij->ij", gaps, gaps, gaps, out=gaps))
     power, squares = 2 * _order(dimensions) - dimensions, cdist(x, knots, "sqeuclidean")
     if dimensions % 2:
         values = np.sqrt(squares)
@@ -190,7 +193,7 @@ def _in_space(exact: ThinPlate) -> ThinPlate:
     targets = exact.values(places + exact.centre)
     system = np.hstack([_polynomials(places), _kernel(places, knots) @ allowed, targets])
     system[: len(points)] *= _WEIGHT_OF_POINTS
-    triangle = np.linalg.qr(system, mode="r")
+    triangle = np.asarray(np.linalg.qr(system, mode="r"))
     solved = linalg.solve_triangular(triangle[:size, :size], triangle[:size, size:])
     coefficients = np.vstack([allowed @ solved[free:], solved[:free]])
     # The polynomials need no rewriting, and stay exact.

@@ -64,14 +64,14 @@ def smooth_table(fit: Fit) -> pd.DataFrame:
     for function in functions:
         own = _working_columns(fit, function)
         if not len(own) or fit.is_perfect or not np.isfinite(covariance.matrix).all():
-            rank, statistic, p_value = len(own), np.nan, np.nan
+            rank, statistic, p_value = float(len(own)), np.nan, np.nan
         elif penalised.penalty.diagonal()[own].all():
             others = [f for f in functions if not f.term.variables and f is not function]
             rank, statistic, p_value = _variance_test(fit, penalised, own, others, df)
         else:
             rank, statistic, p_value = _wald_test(fit, penalised, own, doubled[own].sum(), df)
         statistic = statistic if np.isinf(df) else statistic / (rank or np.nan)
-        rows.append([shrinkage.diagonal()[own].sum(), len(own), float(rank), statistic, p_value])
+        rows.append([shrinkage.diagonal()[own].sum(), len(own), rank, statistic, p_value])
     columns = ["edf", "max_df", "ref_df", "chi2" if np.isinf(df) else "F", "p_value"]
     return pd.DataFrame(rows, [function.label for function in functions], columns)
 
@@ -129,7 +129,7 @@ def _variance_test(
     statistic = float(np.sum((root @ fit.working.coef[own]) ** 2) / fit.scale)
     weights = np.linalg.eigvalsh(root @ sampling @ root.T / fit.scale)
     weights = weights[weights > max(1e-9 * weights[-1], 0)]
-    return len(weights), statistic, weighted_chi2_tail(statistic, weights, df)
+    return float(len(weights)), statistic, weighted_chi2_tail(statistic, weights, df)
 
 
 def weighted_chi2_tail(x: float, weights: Array, df: float) -> float:

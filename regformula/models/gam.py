@@ -204,16 +204,14 @@ class GAM:
         )
         with serial_blas():
             optimum = search.run(design, penalties)
-            estimate = self._estimate(optimum, method, penalties)
+            estimate = self._estimate(optimum, method)
             fit = Fit.of(_Known(estimate), optimum.design)
             notes, warnings = basis_size_remarks(fit)
         return replace(
             estimate, notes=[*estimate.notes, *notes], warnings=[*estimate.warnings, *warnings]
         )
 
-    def _estimate(
-        self, optimum: PenalisedOptimum, method: str, penalties: Sequence[Penalty]
-    ) -> Estimate:
+    def _estimate(self, optimum: PenalisedOptimum, method: str) -> Estimate:
         design, family, root = optimum.design, optimum.family, optimum.root
         distribution, bread = Distribution(family, self.link), root @ root.T
         edf = np.zeros(len(design.layout.names))

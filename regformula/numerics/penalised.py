@@ -71,8 +71,6 @@ class PenalisedOptimum:
         The expected information G at unit dispersion, and S.
     root : ndarray
         The upper triangle U with UU' = (G + S)⁻¹.
-    smoothing : ndarray
-        The λ of each penalty.
     """
 
     design: Design
@@ -83,7 +81,6 @@ class PenalisedOptimum:
     information: Array
     penalty: Array
     root: Array
-    smoothing: Array
     iterations: int
 
 
@@ -143,7 +140,6 @@ class PenalisedSearch:
             model.expected,
             best.penalty,
             best.expected_root,
-            np.exp(best.rho),
             steps,
         )
 

@@ -84,8 +84,9 @@ def draw(fit: Fit, ax: Axes | None, options: PlotOptions) -> Figure:
             f"There are {len(panels)} terms to draw, and room for "
             f"{f'1 to {_MOST_PANELS}' if ax is None else 'one in ax='}. Choose them with terms=."
         )
-    axes = [ax]
-    if ax is None:
+    if ax is not None:
+        axes = [ax]
+    else:
         across = 2 if len(panels) == 4 else min(len(panels), 3)
         down = -(-len(panels) // across)
         size = (3.9 * across + 0.4, 3.1 * down + 0.2)
@@ -93,9 +94,8 @@ def draw(fit: Fit, ax: Axes | None, options: PlotOptions) -> Figure:
         for spare in axes[len(panels) :]:
             spare.remove()
     for panel, own in zip(panels, axes, strict=False):
-        assert own is not None
         _draw_panel(panel, own, options)
-    return canvas.figure_of(own)
+    return canvas.figure_of(axes[0])
 
 
 def _panels(data: FittedData, options: PlotOptions) -> list[_Panel]:
