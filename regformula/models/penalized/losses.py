@@ -231,6 +231,7 @@ class WrittenOut(Loss):
         self._constants = self._shares @ constants
         self.magnitude = self._shares[0] @ (np.abs(constants) + at_zero)
         self.is_screened = len(x) > min(rows.size, _FEW_COLUMNS)
+        self._slices = [slice(start, start + _SLICE) for start in range(0, rows.size, _SLICE)]
         self._kernels: dict[int, Kernel] = {}
 
     def at(self, coefs: Array) -> tuple[Array, Array]:
@@ -241,15 +242,14 @@ class WrittenOut(Loss):
         is_used = unscaled.any(axis=0)
         used = np.flatnonzero(is_used) if is_used.mean() < _FEW_USED else slice(None)
 
-        def of_slice(start: int) -> tuple[Array, Array]:
-            rows = slice(start, start + _SLICE)
+        def of_slice(rows: slice) -> tuple[Array, Array]:
             x, shares = self._x[:, rows], self._shares[:, rows]
             eta = unscaled[:, used] @ x[used]
             eta += self._offset[rows]
             values, means = cumulant(eta)
             return np.vecdot(shares, values), (shares * means) @ x.T
 
-        values, slopes = map_reduce(of_slice, range(0, len(self._y), _SLICE))
+        values, slopes = map_reduce(of_slice, self._slices)
         losses = values - np.vecdot(unscaled, self._linear) + self._constants
         return losses, (self._linear - slopes) * self.inverse_scales
 
@@ -260,11 +260,13 @@ class WrittenOut(Loss):
         if not self.is_quadratic:
             eta = np.minimum((coef[columns] * scales) @ x + self._offset, _LARGEST_EXPONENT)
             weights = weights * self._link.slope(eta)
-        if len(x) <= max(len(weights), _FEW_COLUMNS) or not l2.any():
-            return Hessian(gram(x * np.sqrt(weights), None) * scales * scales[:, None])
+        roots = np.sqrt(weights)
+        if len(x) <= max(len(roots), _FEW_COLUMNS) or not l2.any():
+            products = map_reduce(lambda rows: gram(x[:, rows] * roots[rows], None), self._slices)
+            return Hessian(products * scales * scales[:, None])
         if fit not in self._kernels:
             self._kernels[fit] = Kernel(self._x, self.inverse_scales[fit])
-        return WideHessian(x, scales, np.sqrt(weights), columns, self._kernels[fit])
+        return WideHessian(x, scales, roots, columns, self._kernels[fit])
 
     def held_out(self, coefs: Array) -> Array:
         """Return each fold's mean deviance under the fit without it."""
