@@ -13,9 +13,8 @@ import numpy as np
 import pandas as pd
 
 from regformula.caching import cached
-from regformula.core.capabilities import Leverage, Profile, Scores
+from regformula.core.capabilities import Leverage, Penalised, Profile, Scores
 from regformula.core.fit import Estimator, Fit
-from regformula.core.penalised import Penalised
 from regformula.data.values import Array
 from regformula.design.block import Block, Stack, times
 from regformula.errors import DataError, Error, RegressionWarning

@@ -37,6 +37,7 @@ __all__ = [
     "Leverage",
     "NewObservations",
     "OwnCovariance",
+    "Penalised",
     "PredictionLoss",
     "Profile",
     "RefittedBy",
@@ -176,6 +177,19 @@ class NewObservations(Capability):
     def variance(self, fit: Fit, weights: Array | float) -> Array | float:
         """Return the variance of observations that have these weights."""
         return fit.scale / weights
+
+
+@dataclass(frozen=True, eq=False)
+class Penalised(Capability):
+    """The information G and the penalty S, in working columns and at unit dispersion.
+
+    The bread is (G + S)⁻¹. A sandwich adds φS to its meat, so that robust intervals also allow for
+    the bias of smoothing (Marra and Wood 2012, "Coverage properties of confidence intervals for
+    generalized additive model components").
+    """
+
+    information: Array
+    penalty: Array
 
 
 class Comparisons(Capability, ABC):

@@ -56,7 +56,7 @@ def constant(fit: Fitted) -> Array | None:
     """Return the combination of working columns that is 1 in every row, if there is one."""
     design = fit.design
     width = len(design.basis.kept)
-    if fit.working.main.absorbed or not width:
+    if fit.working.main.absorbs or not width:
         return None
     if design.layout.has_intercept and design.basis.kept[0] == 0:
         return np.eye(1, width).ravel()
@@ -82,7 +82,7 @@ def _k_params(fit: Fitted) -> float:
 
 
 def _k_constant(fit: Fitted) -> int:
-    return int(fit.working.main.absorbed is not None or fit.once(constant) is not None)
+    return int(fit.working.main.absorbs or fit.once(constant) is not None)
 
 
 def _df_model(fit: Fitted) -> float:

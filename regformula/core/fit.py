@@ -5,9 +5,7 @@ gives as a function of the fit, or as a `Capability` whose methods are handed th
 therefore refer to each other. The capabilities that a fit itself never asks for are in
 `regformula.core.capabilities`.
 
-A quantity g(θ) with gradient d has the variance d'Vd (the delta method), and restrictions Rθ = q
-have Wald's statistic (Rθ - q)'(RVR')⁻¹(Rθ - q). A test takes its degrees of freedom from the first
-of these that gives any:
+A test takes its degrees of freedom from the first of these that gives any:
 
 1. ``covariance.shares``, if few clusters bear on what is tested.
 2. ``covariance.degrees``, which gives each test its own, as Satterthwaite's method does.
@@ -27,30 +25,23 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from regformula.caching import cached
+from regformula.core.covariance import CovarianceMatrix, root_of_variances, with_nan_for
 from regformula.core.derived import DERIVED
 from regformula.core.effective_clusters import ClusterShares
 from regformula.core.predictor import Predictor, ThroughLink
 from regformula.core.quantities import Quantities, Wald
 from regformula.core.settings import Comparable, Conventions, OwnCovariance, Setting
 from regformula.core.working import LinearPredictor, Working, aliasing_warnings
-from regformula.data.values import Array, quotient
+from regformula.data.values import Array
 from regformula.design.block import Block, Stack
 from regformula.design.design import Design
 from regformula.design.schema import Schema
 from regformula.errors import Error, choose, count, warn
-from regformula.numerics.linear_algebra import (
-    is_positive_definite,
-    orthonormal,
-    quadratic_forms,
-    standardised,
-)
 from regformula.numerics.links import Link, link_of
 
 C = TypeVar("C", bound="Capability")
 T = TypeVar("T")
 
-# The cosine with a direction of unknown variance below which a quantity does not depend on it.
-_ORTHOGONAL = 1e-7
 # The dtype that pandas would infer for names, which it finds slowly.
 _TEXT = pd.Index([""]).dtype
 # How far rounding may leave a sum of frequencies, less the residual df, from the rank.
@@ -154,17 +145,19 @@ class Estimate:
         if settings := [item for item in self.capabilities if isinstance(item, Setting)]:
             # Of two of a kind the first counts, as it does among capabilities.
             vars(self).update({item.field: item.value for item in reversed(settings)})
-            vars(self)["capabilities"] = [c for c in self.capabilities if c not in settings]
+            vars(self)["capabilities"] = [
+                c for c in self.capabilities if not isinstance(c, Setting)
+            ]
         if self.effective_df is not None:
-            self._check_effective_df()
+            self._check_effective_df(np.asarray(self.effective_df))
 
-    def _check_effective_df(self) -> None:
-        if np.shape(self.effective_df) != np.shape(self.params):
+    def _check_effective_df(self, effective_df: Array) -> None:
+        if effective_df.shape != np.shape(self.params):
             raise Error(
                 f"effective_df needs a number for each of the {np.size(self.params)} parameters. "
                 "If only their sum is known, leave it out, and take that from the rows in df_resid."
             )
-        if not np.isfinite(np.asarray(self.effective_df)).all():
+        if not np.isfinite(effective_df).all():
             raise Error("effective_df must be finite. A parameter with no estimate takes 0.")
 
     @classmethod
@@ -173,8 +166,12 @@ class Estimate:
     ) -> Estimate:
         """Return the estimate of a model in working columns, or with several linear predictors.
 
-        It warns of aliased columns. ``fields`` are the other arguments of `Estimate`.
+        It warns of aliased columns. It notes any absorbed factors, and hides the intercept that
+        they replace. ``fields`` are the other arguments of `Estimate`.
         """
+        if absorbed := working.main.absorbed:
+            fields["notes"] = [*absorbed.notes, *fields.get("notes", ())]
+            fields.setdefault("shown", range(absorbed.constant, len(working.params)))
         warnings = (*warnings, *aliasing_warnings(working.predictors))
         return cls(
             working.params, working.cov, df_resid, warnings=warnings, working=working, **fields
@@ -266,18 +263,11 @@ class BreadDegrees(DegreesOfFreedom, ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Covariance:
-    """A covariance of the working coefficients, with what its tests need.
-
-    A sandwich may be singular. If a regressor is the only one to vary within its cluster, say, that
-    cluster's residuals sum to zero, and the variance along some direction is only rounding error.
-    A two-way covariance is a difference, and may be negative. Both are judged for each quantity by
-    itself, so the verdict depends neither on units and codings nor on what else the model reports.
+class Covariance(CovarianceMatrix):
+    """A covariance matrix, with its name and the distribution of its tests.
 
     Attributes
     ----------
-    matrix : ndarray
-        The covariance of the working coefficients.
     df : float
         The degrees of freedom of t and F tests, unless ``degrees`` gives each test its own.
     name, description : str
@@ -286,18 +276,8 @@ class Covariance:
         Whether it is the one that the estimator returned.
     options : mapping
         The arguments that ask for it again.
-    unknown : ndarray, optional
-        Directions, one in each column, along which the variance could not be estimated. They
-        have unit length in the metric of the inverse bread.
-    unbounded : ndarray, optional
-        One such direction along which the variance is infinite, as with very weak instruments.
     is_wishart : bool
         Whether ``degrees`` takes it for a Wishart matrix, which makes joint tests Hotelling's T².
-    floor : ndarray, optional
-        For each coefficient, how much variance rounding alone may give. It is set only if
-        ``matrix`` falls below it in some direction.
-    reserve : ndarray, optional
-        What stands in for ``matrix`` where that gives no positive variance.
     reason : str
         Why a variance may be zero.
     clusters : mapping
@@ -306,7 +286,6 @@ class Covariance:
         For each way of clustering, what tells whether few clusters bear on a quantity.
     """
 
-    matrix: Array
     df: float
     use_t: bool
     name: str
@@ -314,15 +293,11 @@ class Covariance:
     is_own: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)
     degrees: DegreesOfFreedom | None = None
-    unknown: Array | None = None
     warnings: tuple[str, ...] = ()
     is_wishart: bool = False
-    floor: Array | None = None
-    reserve: Array | None = None
     reason: str = "the residuals that would estimate it are zero, as in a level with one row"
     clusters: Mapping[str, int] = field(default_factory=dict)
     shares: tuple[ClusterShares, ...] = ()
-    unbounded: Array | None = None
 
     @property
     def bread_degrees(self) -> BreadDegrees | None:
@@ -343,33 +318,6 @@ class Covariance:
         """Return each quantity's own df: inf if the usual test holds, and NaN if none does."""
         each = [way.each(gradients) for way in self.shares]
         return np.asarray(np.min(each, axis=0)) if each else np.full(len(gradients), np.inf)
-
-    def few_clusters_joint_df(self, gradients: Array) -> float:
-        """Return the same for a test of independent restrictions."""
-        return float(np.min([way.joint(gradients) for way in self.shares], initial=np.inf))
-
-    def variances(self, gradients: Array) -> tuple[Array, Array]:
-        """Return the variance for each row of gradients, and where ``matrix`` gave none."""
-        variances = quadratic_forms(self.matrix, gradients)
-        if self.floor is None:
-            return variances, np.zeros(len(variances), dtype=bool)
-        floors = np.square(gradients) @ self.floor
-        failed = variances < floors
-        if self.reserve is not None:
-            variances[failed] = quadratic_forms(self.reserve, gradients[failed])
-        return np.where(variances < floors, np.nan, variances), failed
-
-    def jointly(self, gradients: Array) -> Array | None:
-        """Return the covariance of several quantities, or None if it is singular."""
-        if self.floor is None:
-            return np.asarray(gradients @ self.matrix @ gradients.T)
-        floors = (gradients * self.floor) @ gradients.T
-        for matrix in (self.matrix, self.reserve):
-            if matrix is not None:
-                joint: Array = gradients @ matrix @ gradients.T
-                if is_positive_definite(joint - floors):
-                    return joint
-        return None
 
     def explain(self, lost: str | None, replaced: str | None = None) -> list[str]:
         """Return the warnings for quantities that have no variance, or that of the reserve."""
@@ -484,8 +432,13 @@ class Fit:
 
     @property
     def is_perfect(self) -> bool:
-        """Whether there is no residual variation to base errors on."""
+        """Whether there is no residual variation to base standard errors on."""
         return not self.working.scale > 0
+
+    @property
+    def absorbs(self) -> bool:
+        """Whether some factors are absorbed, and so have effects but no columns."""
+        return self.working.main.absorbs
 
     @cached
     def link(self) -> Link:
@@ -606,91 +559,48 @@ class Fit:
         self.require_covariance("covariance")
         working, covariance = self.working, self.covariance
         cov = working.cov if covariance.is_own else working.covariance_of_params(covariance.matrix)
-        if covariance.floor is not None:
-            cov = self._with_judged_variances(cov)
-        if covariance.unbounded is not None:
-            free = self._depend_on(covariance.unbounded, working.gradients)
-            free &= np.isfinite(cov.diagonal())
-            cov = np.where(free | free[:, None], np.nan, cov)
-            cov[free, free] = np.inf
-        if covariance.unknown is not None or covariance.shares or covariance.bread_degrees:
-            lost = self._is_unknown(working.gradients) | np.isnan(self._limited_df_of_params)
-            cov = np.where(lost | lost[:, None], np.nan, cov)
+        cov = covariance.judged(working, cov)
+        if covariance.shares or covariance.bread_degrees:
+            cov = with_nan_for(np.isnan(self._small_sample_df_of_params), cov)
         return np.asarray(cov[self.shown][:, self.shown])
-
-    @cached
-    def _limited_df_of_params(self) -> Array:
-        return self._limited_df(self.working.gradients)
-
-    def _limited_df(self, gradients: Array) -> Array:
-        """Return the df of few clusters, lowered to the bread's; NaN if either gives no test."""
-        few, bread = self.covariance.few_clusters_df(gradients), self.covariance.bread_degrees
-        if bread is None:
-            return few
-        own = bread.each(self, gradients)
-        return np.where(np.isfinite(few) | np.isnan(own), np.minimum(few, own), few)
-
-    def _with_judged_variances(self, cov: Array) -> Array:
-        """Return the parameters' covariance, with the variances that `infer` would give."""
-        working, covariance = self.working, self.covariance
-        variances, failed = covariance.variances(working.gradients)
-        if covariance.reserve is not None and np.isfinite(variances[failed]).any():
-            # With the reserve's correlations, the matrix is one that a distribution can have.
-            cov = working.covariance_of_params(covariance.reserve)
-            factors = _root(quotient(variances, cov.diagonal(), 0.0))
-            cov = cov * factors * factors[:, None]
-        lost = np.isnan(variances)
-        return np.where(lost | lost[:, None], np.nan, cov)
 
     @cached
     def bse(self) -> Array:
         """Their standard errors."""
         if not self.has_covariance:
             return np.full(len(self.params), np.nan)
-        return _root(self.cov_params.diagonal())
+        return root_of_variances(self.cov_params.diagonal())
 
     @cached
     def coefficients(self) -> Quantities:
         """Their tests and intervals."""
         if not self.has_covariance:
             return Quantities(self.params, self.bse, np.inf, use_t=False)
-        few = np.where(np.isfinite(self.params), self._limited_df_of_params[self.shown], np.inf)
-        found = self._quantities(self.params, self.bse, self.gradients, few)
+        own_df = self._small_sample_df_of_params[self.shown]
+        own_df = np.where(np.isfinite(self.params), own_df, np.inf)
+        found = self._quantities(self.params, self.bse, self.gradients, own_df)
         if positive := self.estimate.positive:
             return replace(found, are_positive=self.names.isin(positive))
         return found
 
-    def _quantities(self, values: Array, errors: Array, gradients: Array, few: Array) -> Quantities:
-        """Return estimates with their tests' distribution. ``few`` has the df of few clusters."""
-        covariance = self.covariance
-        df = covariance.degrees.each(self, gradients) if covariance.degrees else covariance.df
-        if not np.isfinite(few).any():
-            return Quantities(values, errors, df, covariance.use_t)
-        # The normal distribution is t with infinitely many degrees of freedom.
-        usual = df if covariance.use_t else np.inf
-        return Quantities(values, errors, np.where(np.isfinite(few), few, usual), use_t=True)
-
     # The two routines that all other inference goes through
 
     def infer(self, values: Array, gradients: Array) -> Quantities:
-        """Return estimates with errors by the delta method, given a gradient in each row."""
+        """Return estimates with standard errors by the delta method, given their gradients."""
         if not self.has_covariance:
             return Quantities(values, np.full(len(values), np.nan), np.inf, use_t=False)
-        covariance = self.covariance
-        variances, failed = covariance.variances(gradients)
-        few = self._limited_df(gradients)
-        if (is_lost := np.isnan(few)).any():
-            variances, failed = np.where(is_lost, np.nan, variances), failed | is_lost
+        variances, failed = self.covariance.variances(gradients)
+        own_df = self._small_sample_df(gradients)
+        if (has_no_test := np.isnan(own_df)).any():
+            variances, failed = np.where(has_no_test, np.nan, variances), failed | has_no_test
         if failed.any():
             lost = np.count_nonzero(np.isnan(variances[failed]))
-            counts = [count(n, "estimate") if n else None for n in (lost, failed.sum() - lost)]
-            for warning in covariance.explain(*counts):
+            replaced = np.count_nonzero(failed) - lost
+            counts = [count(int(n), "estimate") if n else None for n in (lost, replaced)]
+            for warning in self.covariance.explain(*counts):
                 warn(warning)
-        if covariance.unbounded is not None:
-            is_free = self._depend_on(covariance.unbounded, gradients)
-            variances = variances + np.where(is_free, np.inf, 0)
-        errors = _root(np.where(self._is_unknown(gradients), np.nan, variances))
-        return self._quantities(values, errors, gradients, few)
+        errors = self.covariance.standard_errors(self.working, gradients, variances)
+        return self._quantities(values, errors, gradients, own_df)
 
     def wald(
         self,
@@ -706,57 +616,16 @@ class Fit:
         """
         self.require_covariance("tests")
         covariance = self.covariance
-        # Measured in standard errors, the coefficients weigh the same whatever their units.
-        units = np.sqrt(self.working.bread.diagonal())
-        units = np.where(units > 0, units, 1)
-        known = None if given is None else orthonormal(given * units, np.zeros(len(given)))
-        start = 0 if known is None else len(known[0])
-        basis, values = orthonormal(rows * units, targets + np.zeros(len(rows)), known)
-        basis, rank = basis / units, len(basis) - start
-        if not rank or (cov is None and self._is_unknown(basis).any()):
-            return Wald(np.nan, rank, covariance.df)
-        matrix = covariance.jointly(basis) if cov is None else basis @ cov @ basis.T
-        if matrix is None:
-            return Wald(np.nan, rank, covariance.df)
-        effects = standardised(basis @ self.working.coef - values, matrix)
-        chi2 = float(effects[start:] @ effects[start:])
-        if cov is None and covariance.unbounded is not None:
-            chi2 = self._beyond_unbounded(basis, matrix, effects, start)
-        if cov is not None or not (covariance.degrees or covariance.shares):
-            return Wald(chi2, rank, covariance.df)
-        # The restrictions that are tested, less their regression on those that are given.
-        slopes = np.linalg.solve(matrix[:start, :start], matrix[:start, start:])
-        tested = basis[start:] - slopes.T @ basis[:start]
+        matrix = covariance if cov is None else CovarianceMatrix(cov)
+        statistic = matrix.wald(self.working, rows, targets, given)
+        has_own_df = cov is None and (covariance.degrees or covariance.shares)
+        if statistic.cov is None or not has_own_df:
+            return Wald(statistic.chi2, statistic.rank, covariance.df)
         # Satterthwaite's df depend a little on how restrictions are written, so prefer those.
-        return self._small_sample_test(chi2, tested if start or len(rows) > rank else rows)
-
-    def _beyond_unbounded(self, basis: Array, matrix: Array, effects: Array, start: int) -> float:
-        """Return the χ² of the restrictions from ``start`` on that no unbounded move can remove."""
-        unbounded = self.covariance.unbounded
-        assert unbounded is not None
-        moves = standardised((basis @ unbounded)[:, 0] * self._depend_on(unbounded, basis), matrix)
-
-        def left_over(stop: int) -> float:
-            own, move = effects[:stop], moves[:stop]
-            return float(own @ own - ((own @ move) ** 2 / (move @ move) if move.any() else 0))
-
-        return float(np.maximum(left_over(len(effects)) - left_over(start), 0))
-
-    def _small_sample_test(self, chi2: float, restrictions: Array) -> Wald:
-        """Return the test of independent restrictions, with the df that they have of their own."""
-        covariance, rank = self.covariance, len(restrictions)
-        few = covariance.few_clusters_joint_df(restrictions)
-        bread = covariance.bread_degrees
-        fewest = np.minimum(few, bread.joint(self, restrictions)) if bread else few
-        if np.isnan(fewest):
-            return Wald(np.nan, rank, covariance.df)
-        if np.isfinite(few):
-            return Wald(chi2, rank, float(fewest), needs_f=True)
-        if covariance.degrees is None:
-            return Wald(chi2, rank, covariance.df)
-        df = covariance.degrees.joint(self, restrictions)
-        factor = df / (df + rank - 1) if covariance.is_wishart else 1.0
-        return Wald(chi2 * factor, rank, df, factor=factor)
+        is_as_written = len(rows) == statistic.rank == len(statistic.basis)
+        return self._small_sample_test(
+            statistic.chi2, rows if is_as_written else statistic.tested()
+        )
 
     def explain(self, tests: Sequence[Wald]) -> None:
         """Warn if the covariance was too singular for any of some tests."""
@@ -764,19 +633,50 @@ class Fit:
         if lost and self.covariance.may_lack_variances:
             warn(self.covariance.explain(f"the restrictions in {count(len(lost), 'test')}")[0])
 
-    def _is_unknown(self, gradients: Array) -> Array:
-        return self._depend_on(self.covariance.unknown, gradients)
+    # Their degrees of freedom
 
-    def _depend_on(self, directions: Array | None, gradients: Array) -> Array:
-        """Return which quantities move along any of the directions in some columns."""
-        if directions is None:
-            return np.zeros(len(gradients), dtype=bool)
-        lengths = np.sqrt(quadratic_forms(self.working.bread, gradients))
-        return np.asarray(np.abs(gradients @ directions).max(axis=1) > _ORTHOGONAL * lengths)
+    def _small_sample_df(self, gradients: Array) -> Array:
+        """Return each quantity's df if few clusters bear on it; else inf, or NaN for no test.
 
+        A bread with degrees of freedom of its own lowers those that are finite.
+        """
+        df, bread = self.covariance.few_clusters_df(gradients), self.covariance.bread_degrees
+        if bread is None:
+            return df
+        bread_df = bread.each(self, gradients)
+        return np.where(np.isfinite(df) | np.isnan(bread_df), np.minimum(df, bread_df), df)
 
-def _root(variances: Array) -> Array:
-    return np.sqrt(np.where(variances < 0, np.nan, variances))
+    @cached
+    def _small_sample_df_of_params(self) -> Array:
+        return self._small_sample_df(self.working.gradients)
+
+    def _quantities(
+        self, values: Array, errors: Array, gradients: Array, own_df: Array
+    ) -> Quantities:
+        """Return estimates with their tests' distribution, given their `_small_sample_df`."""
+        covariance = self.covariance
+        df = covariance.degrees.each(self, gradients) if covariance.degrees else covariance.df
+        has_own_df = np.isfinite(own_df)
+        if not has_own_df.any():
+            return Quantities(values, errors, df, covariance.use_t)
+        # The normal distribution is t with infinitely many degrees of freedom.
+        usual_df = df if covariance.use_t else np.inf
+        return Quantities(values, errors, np.where(has_own_df, own_df, usual_df), use_t=True)
+
+    def _small_sample_test(self, chi2: float, restrictions: Array) -> Wald:
+        """Return the test of independent restrictions, with the df that they have of their own."""
+        covariance, rank, bread = self.covariance, len(restrictions), self.covariance.bread_degrees
+        cluster_df = np.min([way.joint(restrictions) for way in covariance.shares], initial=np.inf)
+        df = np.minimum(cluster_df, bread.joint(self, restrictions) if bread else np.inf)
+        if np.isnan(df):
+            return Wald(np.nan, rank, covariance.df)
+        if np.isfinite(cluster_df):
+            return Wald(chi2, rank, float(df), needs_f=True)
+        if covariance.degrees is None:
+            return Wald(chi2, rank, covariance.df)
+        df = covariance.degrees.joint(self, restrictions)
+        factor = df / (df + rank - 1) if covariance.is_wishart else 1.0
+        return Wald(chi2 * factor, rank, df, factor=factor)
 
 
 def _find(estimate: Estimate, kind: type[C]) -> C | None:

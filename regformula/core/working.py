@@ -73,6 +73,11 @@ class LinearPredictor:
         return not self.has_offset and self.basis.layout.names == ["Intercept"]
 
     @property
+    def absorbs(self) -> bool:
+        """Whether it includes the effects of absorbed factors."""
+        return self.absorbed is not None
+
+    @property
     def names(self) -> list[str]:
         """The names of its raw coefficients."""
         columns = self.basis.layout.names
@@ -92,6 +97,12 @@ class LinearPredictor:
         if not self.has_offset:
             return None
         return rows.offset if self.part is None else rows.offset_of(self.part)
+
+    def locate(self, rows: Rows) -> tuple[Rows, Array]:
+        """Return new rows with their absorbed levels, and which of them the fit cannot place."""
+        if self.absorbed is None:
+            return rows, np.zeros(rows.size, dtype=bool)
+        return self.absorbed.locate(rows)
 
     def values(self, block: Block, coef: Array) -> Array:
         """Return η in a block of its own columns. It is infinite in separated rows."""
@@ -228,7 +239,7 @@ class Working:
     @cached
     def for_new_rows(self) -> Working:
         """The same with net absorbed effects, which is all that a saved fit keeps of them."""
-        if not self.main.absorbed:
+        if not self.main.absorbs:
             return self
         main = self.main.with_net_effects(self.coef[self.spans[0]])
         return replace(self, predictors=(main, *self.predictors[1:]))
@@ -344,7 +355,7 @@ def _aliasing_warning(predictor: LinearPredictor) -> str:
     null = predictor.null
     if null is None:
         return ""
-    names, is_absorbed = predictor.basis.layout.names, predictor.absorbed is not None
+    names, is_absorbed = predictor.basis.layout.names, predictor.absorbs
     reasons = [
         _relation(names, column, vector, is_absorbed)
         for column, vector in zip(null.columns[:_MOST_SHOWN].tolist(), null.raw().T, strict=False)

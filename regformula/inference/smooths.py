@@ -16,9 +16,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from regformula.core.capabilities import Residuals
+from regformula.core.capabilities import Penalised, Residuals
 from regformula.core.fit import Fit
-from regformula.core.penalised import Penalised
 from regformula.data.values import Array
 from regformula.design.binding import Monomial
 from regformula.design.rows import InMemory, Rows

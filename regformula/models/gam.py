@@ -23,12 +23,12 @@ from regformula.core.capabilities import (
     Lacks,
     NewObservations,
     OwnCovariance,
+    Penalised,
     Profile,
     Residuals,
 )
 from regformula.core.fit import ROW_OPTIONS, Estimate, Fit
 from regformula.core.losses import HeldOutDeviance
-from regformula.core.penalised import Penalised
 from regformula.core.quantities import ratio
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regformula.core.capabilities import Capability
+from regformula.core.capabilities import Capability, Penalised
 from regformula.core.fit import Covariance, Fit
-from regformula.core.penalised import Penalised
 from regformula.data.values import quotient
 from regformula.errors import Error, choose, listing
 from regformula.inference.covariances.autocorrelation import across_units, newey_west, within_units

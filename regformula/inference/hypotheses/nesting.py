@@ -16,9 +16,8 @@ import pandas as pd
 from scipy import special
 from scipy.linalg import block_diag, null_space
 
-from regformula.core.capabilities import Comparisons, Deviance, Leverage
+from regformula.core.capabilities import Comparisons, Deviance, Leverage, Penalised
 from regformula.core.fit import Fit
-from regformula.core.penalised import Penalised
 from regformula.core.quantities import Wald, ratio
 from regformula.core.working import LinearPredictor
 from regformula.data.values import Array

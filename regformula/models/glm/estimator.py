@@ -173,12 +173,11 @@ class GLM:
             use_t=family.has_scale,
             name=self.name,
             statistics=statistics.of(distribution) | values,
-            notes=[*self._notes(family, firth), *(absorbed.notes if absorbed else ()), *bias_notes],
+            notes=[*self._notes(family, firth), *bias_notes],
             warnings=self._warnings(family, working, df_resid) + bias_warnings,
             capabilities=self._capabilities(distribution, firth, design.schema),
             conventions=self._conventions(family, design.schema),
             comparable=comparable_as(family, self.link, self.estimates_alpha, firth),
-            shown=range(absorbed.constant, len(working.params)) if absorbed else None,
             fitted_on=design if absorbed else None,
         )
 

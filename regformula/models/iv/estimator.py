@@ -125,7 +125,7 @@ class TwoStageLeastSquares:
                 "first_stage": instrumented.first_stages,
                 "first_stage_f": instrumented.weakest_first_stage,
             },
-            notes=[*_roles(stages), *(absorbed.notes if absorbed else ())],
+            notes=_roles(stages),
             warnings=_warnings(stages),
             tables={"Check": instrumented.table} if stages.endogenous else {},
             capabilities=(
@@ -135,7 +135,6 @@ class TwoStageLeastSquares:
                 Intervals({"anderson-rubin": partial(checks.interval, stages)}),
                 *_CAPABILITIES,
             ),
-            shown=range(absorbed.constant, len(working.params)) if absorbed else None,
             fitted_on=design if absorbed else None,
         )
 

@@ -270,7 +270,7 @@ def estimate_of(regression: Regression) -> Estimate:
     working = Working((predictor,), regression.coef, root @ root.T, params, regression.scale, root)
     is_weighted = design.schema.inputs.weights is not None
     statistics = {**STATISTICS, "ssr": regression.ssr, "deviance": regression.ssr}
-    notes = list(absorbed.notes) if absorbed else []
+    notes = []
     if design.schema.inputs.sampling_weights:
         notes.append("The shape of the residuals is left out, since its tests need equal weights.")
     elif isinstance(design.table, InMemory) or design.table.tally.rows <= _MOST_ROWS_FOR_SHAPE:
@@ -290,7 +290,6 @@ def estimate_of(regression: Regression) -> Estimate:
         capabilities=(*_CAPABILITIES, _WEIGHTED if is_weighted else _ORDINARY),
         conventions=_CONVENTIONS,
         comparable=_COMPARABLE,
-        shown=range(absorbed.constant, len(params)) if absorbed else None,
         fitted_on=design if absorbed else None,
     )
 
