@@ -7,8 +7,9 @@ import statsmodels.api as sm
 from scipy import special, stats
 
 import regformula as rf
-from calibration.designs import INDEPENDENT, ORDINARY, RARE_LEVEL, SMALL
-from calibration.model import Model
+from calibration import questions
+from calibration.designs import GROUPS, INDEPENDENT, ORDINARY, RARE_LEVEL, SMALL
+from calibration.model import SLOPE, Model
 
 # The shape of the gamma distribution, which is one over its dispersion.
 SHAPE = 2
@@ -44,10 +45,25 @@ GAMMA = Model(
     peer=lambda data, X, **options: sm.GLM(data["y"].to_numpy(), X, _GAMMA_FAMILY).fit(**options),
 )
 
+
+def absorbed(model):
+    """Return a model with an absorbed effect of each group. Only x has a standard error."""
+    return replace(
+        model,
+        name=f"{model.name}, absorbed groups",
+        respond=lambda draw: model.respond(draw._replace(eta=draw.eta + draw.group_effects(0.7))),
+        formula="y ~ x | id",
+        parameters={"x": SLOPE},
+        questions=dict.fromkeys(questions.METHODS[2:]) | {"Joint tests": questions.wald_test},
+        peer=None,
+    )
+
+
 ROWS = [
     *LOGIT.on(*INDEPENDENT),
     *RARE_EVENTS.on(ORDINARY),
     *PROBIT.on(SMALL),
     *POISSON.on(*INDEPENDENT),
     *GAMMA.on(SMALL, RARE_LEVEL),
+    *(row for model in (LOGIT, POISSON, GAMMA) for row in absorbed(model).on(GROUPS)),
 ]

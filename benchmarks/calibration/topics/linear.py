@@ -11,6 +11,7 @@ import regformula as rf
 from calibration import questions
 from calibration.designs import GROUPS, INDEPENDENT, ORDINARY, RARE_LEVEL, SMALL
 from calibration.model import Model, terms
+from calibration.topics.glm import absorbed
 
 # The correlation between the errors of an endogenous x and of the response.
 ENDOGENEITY = 0.8
@@ -32,19 +33,17 @@ OLS = Model(
 WITH_NEW_ROWS = replace(
     OLS, questions={"Predictions": questions.together(questions.predictions, new_observations)}
 )
-ABSORBED = Model(
-    "ols, absorbed groups",
-    rf.ols,
-    lambda draw: draw.eta + draw.group_effects(1) + draw.normal,
-    formula="y ~ x | id",
+PARTITIONED = Model(
+    "partitioned",
+    rf.partitioned,
+    OLS.respond,
+    formula="y ~ x",
+    keywords={"controls": "g"},
     parameters={"x": terms()["x"]},
-    questions={
-        "Joint tests": questions.wald_test,
-        "Slopes": None,
-        "Means": None,
-        "Predictions": None,
-    },
+    questions={"Joint tests": questions.wald_test},
 )
+POLYNOMIAL = Model("polynomial, cubic", rf.polynomial, OLS.respond, keywords={"degree": 3})
+CHOSEN_DEGREE = replace(POLYNOMIAL, name="polynomial, degree by AIC", keywords={"degree": "aic"})
 ROBUST = Model(
     "rlm, t errors with 3 df",
     rf.rlm,
@@ -77,7 +76,10 @@ def instrumented(expected_f, instruments=1):
 
 ROWS = [
     *WITH_NEW_ROWS.on(*INDEPENDENT),
-    *ABSORBED.on(GROUPS),
+    *absorbed(OLS).on(GROUPS),
+    *PARTITIONED.on(SMALL),
+    *POLYNOMIAL.on(SMALL),
+    *CHOSEN_DEGREE.on(SMALL),
     *instrumented(50).on(ORDINARY, SMALL),
     *instrumented(3).on(ORDINARY),
     *instrumented(3, instruments=5).on(ORDINARY),
