@@ -347,6 +347,9 @@ class _Information:
         # Small integers are sorted in linear time. The other clusters come last.
         places = np.full(size, count, dtype=np.min_scalar_type(count))
         places[chosen] = np.arange(count)
+        # Whitening the rows is cheaper than whitening a wide matrix for each cluster. With several
+        # predictors it must wait, since the products of their scores come first.
+        whitens_rows = len(self._bases) == 1
 
         def sums(block: Block) -> tuple[Array, Array, Array, float, int]:
             stack, weights = Stack(block, self._bases), self._weights(block)
@@ -357,7 +360,10 @@ class _Information:
             columns = (np.vstack(parts) if len(parts) > 1 else parts[0]).T[order]
             if weights is not None:
                 columns *= np.sqrt(weights[order])[:, None]
-            matrices, ends = np.empty((count, width, width)), lengths.cumsum().tolist()
+            if whitens_rows:
+                columns = columns @ self.root
+            matrices = np.empty((count, columns.shape[1], columns.shape[1]))
+            ends = lengths.cumsum().tolist()
             for matrix, start, end in zip(matrices, [0, *ends], ends, strict=False):
                 own = columns[start:end]
                 np.dot(own.T, own, out=matrix)
@@ -371,13 +377,10 @@ class _Information:
         least = max(count * width, size // 8)
         matrices, lengths, totals, weight, rows = self._design.reduce(sums, wide=True, least=least)
         totals *= np.sqrt(self._design.nobs / weight)
-        information = whitened(matrices)
-        if len(self._bases) > 1:
-            shared = whitened(totals[chosen, :, None] * totals[chosen, None])
-        else:
-            # Whitening m before its product with itself saves two products of full matrices.
-            own = totals[chosen] @ self.root
-            shared = own[:, :, None] * own[:, None]
+        own = totals[chosen] @ self.root if whitens_rows else totals[chosen]
+        information, shared = matrices, own[:, :, None] * own[:, None]
+        if not whitens_rows:
+            information, shared = whitened(information), whitened(shared)
         correlated = information + shared
         all_correlated = np.eye(rank) + whitened(totals.T @ totals)
         return _Sums(chosen, information, correlated, lengths, all_correlated, rows)

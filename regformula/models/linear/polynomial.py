@@ -92,7 +92,10 @@ class Polynomial:
         table = pd.DataFrame(map(_criteria, fits), pd.RangeIndex(1, len(fits) + 1, name="degree"))
         scores = table[self.degree].fillna(np.inf)
         best = len(fits) if fits[-1].is_perfect else int(scores.idxmin())
-        note = f"Degree {best} has the lowest {self.degree.upper()} of degrees 1 to {len(fits)}."
+        note = (
+            f"Degree {best} has the lowest {self.degree.upper()} of degrees 1 to {len(fits)}. "
+            "Tests take it as given; for exact ones, choose the degree beforehand."
+        )
         is_whole = (table["df_resid"] % 1 == 0).all()
         shown = table.astype({"df_resid": int}) if is_whole else table
         shown = shown.set_axis(_HEADINGS, axis=1).rename(index={best: f"{best} (chosen)"})
