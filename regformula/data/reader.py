@@ -14,7 +14,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -25,63 +24,16 @@ from regformula.data.frame import Frame
 from regformula.data.source import Chunk, Source
 from regformula.data.stream import CHUNK_ROWS, Chunks, ColumnTypes, Piece, Stream, not_pickled
 from regformula.data.threads import progress_bar
-from regformula.data.values import Factor, Value, concatenate, gaps_like, is_missing, take
+from regformula.data.values import (
+    Factor,
+    Value,
+    common_order,
+    concatenate,
+    gaps_like,
+    is_missing,
+    take,
+)
 from regformula.errors import DataError
-
-# A temporary file of chunks.
-
-
-class Spill:
-    """Chunks on disk, which any number of threads may read.
-
-    The file has no name, so the system frees it however the process ends, and no other program
-    can write to it. Chunks are stored as they are in memory, which needs no conversion either way.
-    """
-
-    def __init__(self, label: str) -> None:
-        self.rows = 0
-        self._label = label
-        self._starts = [0]
-        self._lock = threading.Lock()
-        with self._writing():
-            self._file = tempfile.TemporaryFile(buffering=0, prefix="regformula-")  # noqa: SIM115
-        self.close = weakref.finalize(self, self._file.close)
-
-    def __len__(self) -> int:
-        return len(self._starts) - 1
-
-    def append(self, chunk: Chunk) -> None:
-        """Write a chunk after the others."""
-        unwritten = memoryview(pickle.dumps(chunk, pickle.HIGHEST_PROTOCOL))
-        with self._writing():
-            # The system may take only a part, and says why at the next attempt.
-            while unwritten:
-                unwritten = unwritten[self._file.write(unwritten) :]
-        self._starts.append(self._file.tell())
-        self.rows += chunk.size
-
-    def chunk(self, number: int) -> Chunk:
-        """Read one chunk."""
-        start, stop = self._starts[number : number + 2]
-        with self._lock:
-            self._file.seek(start)
-            stored = self._file.read(stop - start)
-        chunk: Chunk = pickle.loads(stored)
-        return chunk
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise DataError(
-                f"The columns of {self._label} are too large for memory, and writing them to "
-                f"{tempfile.gettempdir()} failed: {error.strerror}. Free some disk space, or set "
-                "TMPDIR to a folder that has more."
-            ) from error
-
-
-# Sources that are read once, and the columns that are kept of them.
 
 T = TypeVar("T")
 
@@ -211,10 +163,10 @@ class Reader:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Unpickled, (self.label, self.names)
+        return _UnpickledReader, (self.label, self.names)
 
 
-class _Unpickled(Reader):
+class _UnpickledReader(Reader):
     """What a pickle keeps of a reader: no way to its rows."""
 
     def chunks(self, uses: Uses, lookups: Lookups) -> Chunks:
@@ -291,20 +243,9 @@ def _join(parts: list[Value]) -> Value:
             for part, empty in zip(parts, is_empty, strict=True)
         ]
     if isinstance(parts[0], Factor) and any(part.kind == "category" for part in parts):
-        return _join_categories(parts)
+        # A part with no rows puts the levels in their order.
+        parts = [common_order(parts)[:0], *parts]
     return concatenate(parts)
-
-
-def _join_categories(parts: list[Factor]) -> Factor:
-    """Stack factors, in the order of the one with the most levels if all others agree with it."""
-    widest = max(parts, key=lambda part: len(part.levels))
-    joined: Factor = concatenate([widest[:0], *parts])
-    order = pd.Index(widest.levels)
-    for part in parts:
-        positions = order.get_indexer(part.levels)
-        if (positions < 0).any() or (np.diff(positions) < 0).any():
-            return replace(joined, kind="plain", ordered=False)
-    return joined
 
 
 class Loaded(Frame):
@@ -378,3 +319,53 @@ class _Spilled(Stream):
             return chunks
 
         return [piece(start) for start in range(0, len(self._spill), _CHUNKS_IN_PIECE)]
+
+
+class Spill:
+    """Chunks on disk, which any number of threads may read.
+
+    The file has no name, so the system frees it however the process ends, and no other program
+    can write to it. Chunks are stored as they are in memory, which needs no conversion either way.
+    """
+
+    def __init__(self, label: str) -> None:
+        self.rows = 0
+        self._label = label
+        self._starts = [0]
+        self._lock = threading.Lock()
+        with self._writing():
+            self._file = tempfile.TemporaryFile(buffering=0, prefix="regformula-")  # noqa: SIM115
+        self.close = weakref.finalize(self, self._file.close)
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def append(self, chunk: Chunk) -> None:
+        """Write a chunk after the others."""
+        unwritten = memoryview(pickle.dumps(chunk, pickle.HIGHEST_PROTOCOL))
+        with self._writing():
+            # The system may take only a part, and says why at the next attempt.
+            while unwritten:
+                unwritten = unwritten[self._file.write(unwritten) :]
+        self._starts.append(self._file.tell())
+        self.rows += chunk.size
+
+    def chunk(self, number: int) -> Chunk:
+        """Read one chunk."""
+        start, stop = self._starts[number : number + 2]
+        with self._lock:
+            self._file.seek(start)
+            stored = self._file.read(stop - start)
+        chunk: Chunk = pickle.loads(stored)
+        return chunk
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise DataError(
+                f"The columns of {self._label} are too large for memory, and writing them to "
+                f"{tempfile.gettempdir()} failed: {error.strerror}. Free some disk space, or set "
+                "TMPDIR to a folder that has more."
+            ) from error

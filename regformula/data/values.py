@@ -168,12 +168,11 @@ def _factorize(series: pd.Series, kind: Literal["text", "plain"]) -> Factor:
 def composed(factor: Factor) -> Factor:
     """Return a factor in which "é" is one level, be it one character, two, or bytes."""
     levels = factor.levels.tolist() if factor.levels.dtype == object else []
-    if any(isinstance(level, bytes) for level in levels):
-        return composed(factor.renamed([decoded(v) if isinstance(v, bytes) else v for v in levels]))
-    if all(not isinstance(level, str) or level.isascii() for level in levels):
+    if all(v.isascii() if isinstance(v, str) else not isinstance(v, bytes) for v in levels):
         return factor
+    texts = [decoded(v) if isinstance(v, bytes) else v for v in levels]
     return factor.renamed(
-        [unicodedata.normalize("NFC", v) if isinstance(v, str) else v for v in levels]
+        [unicodedata.normalize("NFC", v) if isinstance(v, str) else v for v in texts]
     )
 
 
@@ -287,6 +286,45 @@ def concatenate(parts: Sequence[Value]) -> Value:
         return pd.concat(parts, ignore_index=True)
     series = [to_pandas(part).astype(object) for part in parts]
     return from_pandas(pd.concat(series, ignore_index=True))
+
+
+def common_order(parts: Sequence[Factor]) -> Factor:
+    """Return the part of a column with the most levels, whose order stands if the others agree.
+
+    Parts that each made up their own categories agree on no order, and then the labels are plain.
+    """
+    widest = max(parts, key=lambda part: len(part.levels))
+    has_categories = any(part.kind == "category" for part in parts)
+    for part in parts:
+        agrees = part.kind != "plain"
+        if agrees and has_categories and not np.array_equal(widest.levels, part.levels):
+            positions = pd.Index(widest.levels).get_indexer(part.levels)
+            agrees = (positions >= 0).all() and (np.diff(positions) >= 0).all()
+        if not agrees:
+            return replace(widest, kind="plain", ordered=False)
+    return widest
+
+
+def crossed_codes(codes: Sequence[Array], sizes: Sequence[int]) -> tuple[Array, Array]:
+    """Return the combinations of some factors' codes that occur, sorted by the first factor.
+
+    Returns
+    -------
+    cells : ndarray
+        Each row's combination, or -1 if one of its codes is.
+    combinations : ndarray
+        The codes of each combination, with a row for each factor.
+    """
+    is_known = np.logical_and.reduce([own >= 0 for own in codes])
+    rows = slice(None) if is_known.all() else is_known
+    found, combinations = np.zeros(1, dtype=np.int64), np.empty((0, 1), dtype=np.int64)
+    # Numbering again after each factor keeps the keys from overflowing.
+    for own, size in zip(codes, sizes, strict=True):
+        found, keys = pd.factorize(found.astype(np.int64) * size + own[rows], sort=True)
+        combinations = np.vstack([combinations[:, keys // size], keys % size])
+    cells = np.full(len(is_known), -1)
+    cells[rows] = found
+    return cells, combinations
 
 
 def gaps_like(value: Value, size: int) -> Value:

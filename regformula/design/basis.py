@@ -23,85 +23,14 @@ import numpy as np
 
 from regformula.caching import cached
 from regformula.data.values import Array
-from regformula.design.binding import Monomial
 from regformula.design.extended import DoubleDouble
-from regformula.design.layout import Codings, Group, Layout
+from regformula.design.layout import Codings, Group, Layout, Monomial, divided
 
-# Where a block stores each column.
-#
-# A slot is a place in that storage. For ``y ~ x + C(g)`` with ten levels of ``g``:
-#
-#     slot   0          1   2          3 ... 11            12
-#     holds  Intercept  x   response   the nine indicators  rows at the reference level
-#
-# The first three are rows of the block's buffer. The others are never written out: a row of data
-# only records which of them it falls in. The spare slot saves a test in every sum.
-
-
-@dataclass(frozen=True, eq=False)
-class Slots:
-    """The dense columns, then combinations of columns, the response, and each run of indicators.
-
-    Attributes
-    ----------
-    dense : list of (int, Group, int)
-        The groups that are written out: each one's position in the layout, and its first slot.
-    grouped : list of (int, Group, slice)
-        The runs of indicators, likewise, and their slots.
-    height : int
-        The number of rows in the buffer. The last is the response.
-    size : int
-        The number of slots.
-    of_shifted, of_working : ndarray
-        The slot of each column of Z, and of W.
-    """
-
-    dense: list[tuple[int, Group, int]]
-    grouped: list[tuple[int, Group, slice]]
-    height: int
-    size: int
-    of_shifted: Array
-    of_working: Array
-
-    @classmethod
-    def of(cls, layout: Layout, kept: Array, replaced: Array, all_dense: bool) -> Slots:
-        """Return the slots of a `Basis`. Indicators less their absorbed part are ``all_dense``."""
-        slot_of = [0] * len(layout.names)
-        dense, runs, size = [], [], 0
-        for i, group in enumerate(layout.groups):
-            if group.is_grouped and not all_dense:
-                runs.append((i, group))
-                continue
-            dense.append((i, group, size))
-            for column in group.positions:
-                slot_of[column] = size
-                size += 1
-        combinations = np.arange(size, size + len(replaced))
-        height = size = size + len(replaced) + 1
-        grouped = []
-        for i, group in runs:
-            start = size
-            for column in group.positions:
-                slot_of[column] = size
-                size += 1
-            size += 1  # The spare slot.
-            grouped.append((i, group, slice(start, size)))
-        of_shifted = np.array(slot_of, dtype=np.intp)
-        of_working = of_shifted[kept]
-        of_working[replaced] = combinations
-        return cls(dense, grouped, height, size, of_shifted, of_working)
-
-    def arrange(self, by_slot: Array, axis: int) -> Array:
-        """Return the entries of the working columns and then the response, along an axis."""
-        order = [*self.of_working.tolist(), self.height - 1]
-        return by_slot if order == list(range(self.size)) else by_slot.take(order, axis)
-
-
-# Working columns that span the same space as the formula's, but are safe to compute with.
-
-# How far a column may be off, relative to its size, from the rounding of its inputs. The first
-# covers numbers that were written out with 15 digits.
-_ROUNDING, _COARSE_ROUNDING = 16 * 2.0**-52, 2 * 2.0**-23
+# How far a column may be off, relative to its size, from the rounding of its inputs. This covers
+# numbers that were written out with 15 digits.
+_ROUNDING = 16 * 2.0**-52
+# The same for inputs in float32.
+_COARSE_ROUNDING = 2 * 2.0**-23
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,22 +115,27 @@ class Shift:
 
     def noise(self, norms: Array) -> Array:
         """Return how far rounded inputs may move each column of Z, given their norms."""
-        layout = self.layout
-        sizes, noise = norms.tolist(), norms * _ROUNDING
+        layout, sizes, noise = self.layout, norms.tolist(), (norms * _ROUNDING).tolist()
         for i, group in enumerate(layout.groups):
             if not group.monomial:
                 continue
-            degree = sum([k for _, k in group.monomial])
             is_coarse = layout.coarse and any(atom in layout.coarse for atom, _ in group.monomial)
             for n, column in enumerate(group.positions):
                 size = sizes[column]
                 # A shifted atom still carries the rounding error of its unshifted value.
-                for target in self.lower.get(i, ()):
-                    if sum([k for _, k in target.monomial]) == degree - 1:
-                        atom, k = next(iter(set(group.monomial) - set(target.monomial)))
-                        size += k * abs(layout.centres[atom]) * sizes[target.positions[n]]
+                for atom, k, lower in self._one_power_lower.get(i, ()):
+                    size += k * abs(layout.centres[atom]) * sizes[lower.positions[n]]
                 noise[column] = size * (_COARSE_ROUNDING if is_coarse else _ROUNDING)
-        return noise
+        return np.array(noise)
+
+    @cached
+    def _one_power_lower(self) -> dict[int, list[tuple[int, int, Group]]]:
+        """For each shifted group: each atom, its exponent, and the group with one less of it."""
+        found: dict[int, list[tuple[int, int, Group]]] = {}
+        for i, below in self.lower.items():
+            monomial, by_monomial = self.layout.groups[i].monomial, {g.monomial: g for g in below}
+            found[i] = [(atom, k, by_monomial[divided(monomial, atom)]) for atom, k in monomial]
+        return found
 
 
 def _divisors(monomial: Monomial) -> list[Monomial]:
@@ -260,13 +194,16 @@ class Basis:
         """Return the basis without step 2."""
         return replace(Basis.of(self.shift), effects=self.effects)
 
+    @cached
+    def _only_shifts(self) -> bool:
+        return len(self.kept) == len(self.layout.names) and not len(self.replaced)
+
     def to_shifted(self, working: Array) -> Array:
         """Return S times coefficients of W."""
-        width = len(self.layout.names)
-        if len(self.kept) == width and not len(self.replaced):
+        if self._only_shifts:
             return working
         plain = np.delete(np.arange(len(self.kept)), self.replaced)
-        shifted = np.zeros((width, *working.shape[1:]))
+        shifted = np.zeros((len(self.layout.names), *working.shape[1:]))
         shifted[self.kept[plain]] = working[plain]
         shifted += self.combinations.T @ working[self.replaced]
         return shifted
@@ -303,3 +240,75 @@ class Basis:
     def slots(self) -> Slots:
         """Where a block stores each working column."""
         return Slots.of(self.layout, self.kept, self.replaced, all_dense=bool(self.effects))
+
+
+@dataclass(frozen=True, eq=False)
+class Slots:
+    """The dense columns, then combinations of columns, the response, and each run of indicators.
+
+    A slot is a place in that storage. For ``y ~ x + C(g)`` with ten levels of ``g``:
+
+        slot   0          1   2          3 ... 11            12
+        holds  Intercept  x   response   the nine indicators  rows at the reference level
+
+    The first three are rows of the block's buffer. The others are never written out: a row of data
+    only records which of them it falls in. The spare slot saves a test in every sum.
+
+    Attributes
+    ----------
+    dense : list of (int, Group, int)
+        The groups that are written out: each one's position in the layout, and its first slot.
+    grouped : list of (int, Group, slice)
+        The runs of indicators, likewise, and their slots.
+    height : int
+        The number of rows in the buffer. The last is the response.
+    size : int
+        The number of slots.
+    of_shifted, of_working : ndarray
+        The slot of each column of Z, and of W.
+    """
+
+    dense: list[tuple[int, Group, int]]
+    grouped: list[tuple[int, Group, slice]]
+    height: int
+    size: int
+    of_shifted: Array
+    of_working: Array
+
+    @classmethod
+    def of(cls, layout: Layout, kept: Array, replaced: Array, all_dense: bool) -> Slots:
+        """Return the slots of a `Basis`. Indicators less their absorbed part are ``all_dense``."""
+        slot_of = [0] * len(layout.names)
+        dense, runs, size = [], [], 0
+        for i, group in enumerate(layout.groups):
+            if group.is_grouped and not all_dense:
+                runs.append((i, group))
+                continue
+            dense.append((i, group, size))
+            for column in group.positions:
+                slot_of[column] = size
+                size += 1
+        combinations = np.arange(size, size + len(replaced))
+        height = size = size + len(replaced) + 1
+        grouped = []
+        for i, group in runs:
+            start = size
+            for column in group.positions:
+                slot_of[column] = size
+                size += 1
+            size += 1  # The spare slot.
+            grouped.append((i, group, slice(start, size)))
+        of_shifted = np.array(slot_of, dtype=np.intp)
+        of_working = of_shifted[kept]
+        of_working[replaced] = combinations
+        return cls(dense, grouped, height, size, of_shifted, of_working)
+
+    def arrange(self, by_slot: Array, axis: int) -> Array:
+        """Return the entries of the working columns and then the response, along an axis."""
+        return by_slot if self._order is None else by_slot.take(self._order, axis)
+
+    @cached
+    def _order(self) -> Array | None:
+        """The slots of the working columns and the response, or None if they are all, in order."""
+        order = [*self.of_working.tolist(), self.height - 1]
+        return None if order == list(range(self.size)) else np.array(order)

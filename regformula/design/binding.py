@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeAlias, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from regformula.data.frame import Frame
 from regformula.data.source import Chunk, Source
 from regformula.data.values import Array, Factor, Value, as_float, is_temporal
 from regformula.design.inputs import Crossing, Input, Inputs, as_column, columns_of
+from regformula.design.layout import Layout, Monomial, multiply
 from regformula.design.panel import Panel, PanelResolver
 from regformula.design.request import Request, unsupported
 from regformula.design.response import Response, bind_response, response_variables
@@ -38,123 +38,12 @@ from regformula.formula.expressions import Call
 from regformula.formula.terms import Formula, Term, Variable, in_order, term_label
 from regformula.records import named
 
-# The rows of a source that ``subset=`` chooses.
-
 T = TypeVar("T")
-
-
-def subset_of(
-    label: str, node: Node, source: Source, columns: list[str]
-) -> tuple[Source, Array | None]:
-    """Return the rows where a condition holds and, if they are in memory, their positions."""
-    with blaming(f"subset={label}"):
-        head = source.head(node.columns)
-        filtered = _Filtered(source, Learner(source, head).learn(node))
-        chosen = filtered.positions(head)
-    if isinstance(source, Frame):
-        return Frame.of(source.head(columns).take(chosen)), chosen
-    return filtered, None
-
-
-@dataclass(frozen=True)
-class _Filtered:
-    """The rows of a source where a condition holds."""
-
-    source: Source
-    condition: Node
-    in_memory = False
-
-    @property
-    def names(self) -> Sequence[str]:
-        return self.source.names
-
-    @property
-    def formats(self) -> Mapping[str, str]:
-        return self.source.formats
-
-    @property
-    def notes(self) -> Sequence[str]:
-        return self.source.notes
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.source
-
-    def load(self, columns: Sequence[str], labels: Sequence[str] = ()) -> Source:
-        return self
-
-    def positions(self, chunk: Chunk) -> Array:
-        value = evaluate(self.condition, chunk)
-        if not isinstance(value, Factor) or value.kind != "logical":
-            if not np.isnan(as_float(value)).all():
-                raise DataError("it must be true or false in each row, as in subset='age > 30'")
-            return np.empty(0, dtype=int)
-        return np.flatnonzero(value.codes == 1)
-
-    def head(self, columns: Sequence[str]) -> Chunk:
-        head = self.source.head(self._with_condition(columns))
-        positions = self.positions(head)
-        return head.take(positions) if len(positions) else head
-
-    def reduce(self, columns: Sequence[str], function: Callable[[Chunk], T]) -> T | None:
-        condition = replace(self, source=None)  # type: ignore[arg-type]
-        return self.source.reduce(
-            self._with_condition(columns),
-            lambda chunk: function(chunk.take(condition.positions(chunk))),
-        )
-
-    def _with_condition(self, columns: Sequence[str]) -> list[str]:
-        return list(dict.fromkeys([*columns, *self.condition.columns]))
-
-
-# Which columns a model uses for their values, and which only as labels.
-#
-# In a text file the difference matters: as labels, "01" and "1" are two, and as numbers one.
 
 # The functions that only tell the rows of their arguments apart.
 _MAKE_FACTORS = frozenset(
     ["C", "factor", "as.factor", "ordered", "as.ordered", "relevel", "interaction", "as.character"]
 )
-
-
-def columns_by_use(values: Iterable[Node], groups: Iterable[Node]) -> tuple[list[str], list[str]]:
-    """Return the columns whose values some expressions need, and those they use as labels.
-
-    ``groups`` are the expressions that are labels themselves, such as clusters.
-    """
-    for_values: dict[str, None] = {}
-    for_labels: dict[str, None] = {}
-
-    def visit(node: Node, is_label: bool) -> None:
-        if isinstance(node, Column):
-            (for_labels if is_label else for_values)[node.name] = None
-        elif isinstance(node, Apply):
-            for position, child in enumerate(node.children):
-                visit(child, _takes_labels(node, position))
-
-    for node in values:
-        visit(node, False)
-    for node in groups:
-        visit(node, True)
-    return list(for_values), list(for_labels)
-
-
-def _takes_labels(call: Apply, position: int) -> bool:
-    """Return whether a function uses one of its arguments only as labels."""
-    name = call.function.name
-    if name == "i":
-        # In i(year, treated), the second is a number.
-        return position == 0
-    if name == "astype":
-        kind = call.children[-1]
-        return isinstance(kind, Constant) and kind.value in ("category", "str", "string")
-    return name in _MAKE_FACTORS
-
-
-# Bind a request's variables to the data: resolve, check, learn, and sort them into inputs.
-
-# A product of powers of atoms, as sorted (atom, exponent) pairs. Keeping this structure is what
-# lets powers be built on a shifted variable.
-Monomial: TypeAlias = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -208,6 +97,10 @@ class Binding:
         The further parts, by name.
     crossings : dict
         For each input that crosses several variables, how to read its levels.
+    nodes : dict
+        What each variable of the request has resolved to, before anything was learned.
+    layouts : dict
+        The columns that have been laid out for some levels. The fits of one plan share these.
     """
 
     formula: Formula
@@ -221,16 +114,8 @@ class Binding:
     response: Response
     parts: dict[str, Formula]
     crossings: dict[Input, Crossing]
-
-
-def multiply(*monomials: Monomial) -> Monomial:
-    """Return the product of monomials."""
-    if len(monomials) < 2:
-        return monomials[0] if monomials else ()
-    exponents: Counter[int] = Counter()
-    for monomial in monomials:
-        exponents.update(dict(monomial))
-    return tuple(sorted(exponents.items()))
+    nodes: dict[Variable, Node]
+    layouts: dict[str, Layout] = field(default_factory=dict)
 
 
 def bind(request: Request, source: Source, scope: Scope) -> Binding:
@@ -256,16 +141,11 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
         *(request.weights, request.frequencies, request.sampling_weights),
         *(*request.offsets, *request.columns.values()),
     ]
-    nodes: dict[Variable, Node] = {}
-    for variable in (*left, *for_values, *for_labels):
-        if variable and variable not in nodes:
-            with blaming(variable.label):
-                nodes[variable] = resolver.variable(variable.tree)
-    for part in formulas:
-        for variable in itertools.chain(*part.removed):
-            with blaming(variable.label):
-                resolver.variable(variable.tree)
-    columns = list(dict.fromkeys(name for node in nodes.values() for name in node.columns))
+    read = [variable for variable in (*left, *for_values, *for_labels) if variable]
+    # What follows a minus is not read, but must not be misspelt.
+    removed = [variable for part in formulas for term in part.removed for variable in term]
+    nodes = resolve_each(dict.fromkeys(read + removed), resolver)
+    columns = list(dict.fromkeys(name for variable in read for name in nodes[variable].columns))
     used = [nodes[variable] for variable in for_values if variable]
     if request.subset:
         with blaming(f"subset={request.subset.label}"):
@@ -279,8 +159,17 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
         whole, panel = source.load(*columns_by_use(used, labels)), None
     source, chosen = whole, None
     if request.subset:
-        source, chosen = subset_of(request.subset.label, condition, whole, columns)
+        source, chosen = _subset_of(request.subset.label, condition, whole, columns)
     return _Binder(request, source, source.head(columns), nodes).binding(chosen, whole, panel)
+
+
+def resolve_each(variables: Iterable[Variable], resolver: Resolver) -> dict[Variable, Node]:
+    """Return the node of each variable, or raise an error that names the one at fault."""
+    nodes = {}
+    for variable in variables:
+        with blaming(variable.label):
+            nodes[variable] = resolver.variable(variable.tree)
+    return nodes
 
 
 def _removed_calls(formula: Formula) -> list[Variable]:
@@ -349,6 +238,7 @@ class _Binder:
             response,
             parts,
             self.crossings,
+            self.nodes,
         )
 
     def _bind_terms(self, formula: Formula) -> Formula:
@@ -459,3 +349,101 @@ class _Binder:
 @named("transform.add-up")
 def _add_up(*values: Value) -> Array:
     return np.asarray(np.sum([as_float(value) for value in values], axis=0))
+
+
+def _subset_of(
+    label: str, node: Node, source: Source, columns: list[str]
+) -> tuple[Source, Array | None]:
+    """Return the rows where a condition holds and, if they are in memory, their positions."""
+    with blaming(f"subset={label}"):
+        head = source.head(node.columns)
+        filtered = _Filtered(source, Learner(source, head).learn(node))
+        chosen = filtered.positions(head)
+    if isinstance(source, Frame):
+        return Frame.of(source.head(columns).take(chosen)), chosen
+    return filtered, None
+
+
+@dataclass(frozen=True)
+class _Filtered:
+    """The rows of a source where a condition holds."""
+
+    source: Source
+    condition: Node
+    in_memory = False
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.source.names
+
+    @property
+    def formats(self) -> Mapping[str, str]:
+        return self.source.formats
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return self.source.notes
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.source
+
+    def load(self, columns: Sequence[str], labels: Sequence[str] = ()) -> Source:
+        return self
+
+    def positions(self, chunk: Chunk) -> Array:
+        value = evaluate(self.condition, chunk)
+        if not isinstance(value, Factor) or value.kind != "logical":
+            if not np.isnan(as_float(value)).all():
+                raise DataError("it must be true or false in each row, as in subset='age > 30'")
+            return np.empty(0, dtype=int)
+        return np.flatnonzero(value.codes == 1)
+
+    def head(self, columns: Sequence[str]) -> Chunk:
+        head = self.source.head(self._with_condition(columns))
+        positions = self.positions(head)
+        return head.take(positions) if len(positions) else head
+
+    def reduce(self, columns: Sequence[str], function: Callable[[Chunk], T]) -> T | None:
+        condition = replace(self, source=None)  # type: ignore[arg-type]
+        return self.source.reduce(
+            self._with_condition(columns),
+            lambda chunk: function(chunk.take(condition.positions(chunk))),
+        )
+
+    def _with_condition(self, columns: Sequence[str]) -> list[str]:
+        return list(dict.fromkeys([*columns, *self.condition.columns]))
+
+
+def columns_by_use(values: Iterable[Node], groups: Iterable[Node]) -> tuple[list[str], list[str]]:
+    """Return the columns whose values some expressions need, and those they use as labels.
+
+    In a text file the difference matters: as labels, "01" and "1" are two, and as numbers one.
+    ``groups`` are the expressions that are labels themselves, such as clusters.
+    """
+    for_values: dict[str, None] = {}
+    for_labels: dict[str, None] = {}
+
+    def visit(node: Node, is_label: bool) -> None:
+        if isinstance(node, Column):
+            (for_labels if is_label else for_values)[node.name] = None
+        elif isinstance(node, Apply):
+            for position, child in enumerate(node.children):
+                visit(child, _takes_labels(node, position))
+
+    for node in values:
+        visit(node, False)
+    for node in groups:
+        visit(node, True)
+    return list(for_values), list(for_labels)
+
+
+def _takes_labels(call: Apply, position: int) -> bool:
+    """Return whether a function uses one of its arguments only as labels."""
+    name = call.function.name
+    if name == "i":
+        # In i(year, treated), the second is a number.
+        return position == 0
+    if name == "astype":
+        kind = call.children[-1]
+        return isinstance(kind, Constant) and kind.value in ("category", "str", "string")
+    return name in _MAKE_FACTORS

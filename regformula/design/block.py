@@ -27,59 +27,18 @@ from regformula.data.source import merge
 from regformula.data.values import Array
 from regformula.design.basis import Basis, Slots
 from regformula.design.extended import DoubleDouble
-from regformula.design.layout import Codings, Group
+from regformula.design.layout import Codings, Group, divided
 from regformula.design.rows import Rows
-
-# Cross-products about a common centre. They merge, so any split of the rows gives the same.
-
-
-@dataclass(frozen=True, eq=False)
-class Moments:
-    """The weighted cross-products of the working columns and the response.
-
-    Attributes
-    ----------
-    dense : ndarray
-        Among the dense columns.
-    mixed : tuple of ndarray
-        Of each run of indicators with the dense columns.
-    tables : tuple of ndarray
-        Of each pair of runs: a cross-tabulation, or a diagonal where they share their codes.
-    """
-
-    dense: Array
-    mixed: tuple[Array, ...] = ()
-    tables: tuple[Array, ...] = ()
-
-    def __add__(self, other: Moments) -> Moments:
-        mixed, tables = merge(self.mixed, other.mixed), merge(self.tables, other.tables)
-        return Moments(self.dense + other.dense, mixed, tables)
-
-    def matrix(self, slots: Slots) -> Array:
-        """Return [W y]' diag(w) [W y]."""
-        full, height = self.dense, slots.height
-        if slots.grouped:
-            full = np.zeros((slots.size, slots.size))
-            full[:height, :height] = self.dense
-            spans = [span for _, _, span in slots.grouped]
-            for span, mixed in zip(spans, self.mixed, strict=True):
-                full[span, :height], full[:height, span] = mixed, mixed.T
-            pairs = itertools.combinations_with_replacement(spans, 2)
-            for (first, second), table in zip(pairs, self.tables, strict=True):
-                if table.ndim == 1:
-                    np.fill_diagonal(full[first, second], table)
-                    np.fill_diagonal(full[second, first], table)
-                else:
-                    full[first, second], full[second, first] = table, table.T
-        return slots.arrange(slots.arrange(full, axis=0), axis=1)
-
-
-# A cache-sized run of rows in a working basis, and the products that estimators ask of it.
 
 # Rows that are weighted at a time, which keeps the weighted copy in the cache.
 _SLICE = 4096
 # Fewer numbers than this are summed by code in less time than it takes to make a sparse matrix.
 _WORTH_A_MATRIX = 5000
+
+# How many products of two columns are held at once.
+_PAIR_PRODUCTS = 2**19
+# Those products pay if there are at most so many columns for each row of weights.
+_WIDTH = 6
 
 
 class _Indicators(NamedTuple):
@@ -323,22 +282,22 @@ class Block:
         if not group.monomial:
             out.fill(1)
             return out
-        shift = self.basis.shift
-
-        def shifted(atom: int, into: Array | None = None) -> Array:
-            centre = shift.layout.centres[atom] if i in shift.lower else 0.0
-            return np.subtract(self.rows.atoms[atom], centre, out=into, dtype=float)
-
         (first, exponent), *others = group.monomial
-        shifted(first, into=out)
+        self._atom(first, i, out)
         if exponent > 1:
             others.insert(0, (first, exponent - 1))
         for atom, exponent in others:
-            base = shifted(atom)
+            base = self._atom(atom, i)
             with np.errstate(over="ignore", invalid="ignore"):
                 for _ in range(exponent):
                     out *= base
         return out
+
+    def _atom(self, atom: int, i: int, out: Array | None = None) -> Array:
+        """Return an atom as floats, less its centre if the layout's group ``i`` is shifted."""
+        shift = self.basis.shift
+        centre = shift.layout.centres[atom] if i in shift.lower else 0.0
+        return np.subtract(self.rows.atoms[atom], centre, out=out, dtype=float)
 
     def _coded(self, group: Group) -> Array:
         """Return the product of a group's codings, with a row for each of its columns."""
@@ -371,8 +330,7 @@ class Tangent(Block):
         out.fill(0)
         for atom, exponent in group.monomial:
             if (tangent := self.rows.tangents.get(atom)) is not None:
-                powers = dict(group.monomial) | {atom: exponent - 1}
-                rest = group._replace(monomial=tuple((a, k) for a, k in powers.items() if k))
+                rest = group._replace(monomial=divided(group.monomial, atom))
                 out += exponent * tangent * super()._monomial(i, rest, np.empty(self.size))
         return out
 
@@ -398,20 +356,47 @@ def _tabulate(codes: Array, size: int, other: _Indicators, weights: Array | None
     return np.bincount(pairs, weights, size * other.size).reshape(size, other.size)
 
 
-# One block of rows in the columns of several linear predictors.
-#
-# Predictor k is η_k = W_k θ_k, and θ joins the θ_k in order. Whatever depends on the data only
-# through the η_k has derivatives in θ that are weighted sums of the columns:
-#
-#     ∂/∂θ_k = W_k' s_k,        ∂²/∂θ_k ∂θ_l = W_k' diag(h_kl) W_l,
-#
-# where s_k and h_kl are each row's derivatives in η_k and η_l. A further parameter, such as a
-# threshold or a log variance, is a predictor whose one column is the constant.
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """The weighted cross-products of the working columns and the response.
 
-# How many products of two columns are held at once.
-_PAIR_PRODUCTS = 2**19
-# Those products pay if there are at most so many columns for each row of weights.
-_WIDTH = 6
+    They are taken about a common centre, so any split of the rows adds up to the same.
+
+    Attributes
+    ----------
+    dense : ndarray
+        Among the dense columns.
+    mixed : tuple of ndarray
+        Of each run of indicators with the dense columns.
+    tables : tuple of ndarray
+        Of each pair of runs: a cross-tabulation, or a diagonal where they share their codes.
+    """
+
+    dense: Array
+    mixed: tuple[Array, ...] = ()
+    tables: tuple[Array, ...] = ()
+
+    def __add__(self, other: Moments) -> Moments:
+        mixed, tables = merge(self.mixed, other.mixed), merge(self.tables, other.tables)
+        return Moments(self.dense + other.dense, mixed, tables)
+
+    def matrix(self, slots: Slots) -> Array:
+        """Return [W y]' diag(w) [W y]."""
+        full, height = self.dense, slots.height
+        if slots.grouped:
+            full = np.zeros((slots.size, slots.size))
+            full[:height, :height] = self.dense
+            spans = [span for _, _, span in slots.grouped]
+            for span, mixed in zip(spans, self.mixed, strict=True):
+                full[span, :height], full[:height, span] = mixed, mixed.T
+            pairs = itertools.combinations_with_replacement(spans, 2)
+            for (first, second), table in zip(pairs, self.tables, strict=True):
+                if table.ndim == 1:
+                    np.fill_diagonal(full[first, second], table)
+                    np.fill_diagonal(full[second, first], table)
+                else:
+                    full[first, second], full[second, first] = table, table.T
+        return slots.arrange(slots.arrange(full, axis=0), axis=1)
 
 
 def spans_of(bases: Sequence[Basis]) -> list[slice]:
@@ -425,6 +410,14 @@ def spans_of(bases: Sequence[Basis]) -> list[slice]:
 
 class Stack:
     """The blocks of several predictors. Those with the same basis share one.
+
+    Predictor k is η_k = W_k θ_k, and θ joins the θ_k in order. Whatever depends on the data only
+    through the η_k has derivatives in θ that are weighted sums of the columns:
+
+        ∂/∂θ_k = W_k' s_k,        ∂²/∂θ_k ∂θ_l = W_k' diag(h_kl) W_l,
+
+    where s_k and h_kl are each row's derivatives in η_k and η_l. A further parameter, such as a
+    threshold or a log variance, is a predictor whose one column is the constant.
 
     Attributes
     ----------

@@ -18,8 +18,8 @@ import numpy as np
 
 from regformula import limits
 from regformula.data.values import Array
-from regformula.design.binding import Numeric, multiply
-from regformula.design.layout import Codings, Group, Layout, are_indicators, width_of
+from regformula.design.binding import Numeric
+from regformula.design.layout import Codings, Group, Layout, are_indicators, multiply, width_of
 from regformula.errors import DataError, FormulaError
 from regformula.expressions.contrasts import Coding, Contrast, Treatment
 from regformula.expressions.nodes import blaming
@@ -78,7 +78,7 @@ class Coder:
 
         `Layout` describes the other arguments.
         """
-        columns = _Columns(self)
+        columns = _LayoutBuilder(self)
         for term in spanned:
             columns.leave_out(term)
         for term in terms:
@@ -97,7 +97,7 @@ class Coder:
 
 
 @dataclass
-class _Columns:
+class _LayoutBuilder:
     """A layout in the making."""
 
     coder: Coder

@@ -8,6 +8,7 @@ column from each of some codings: ``g[T.b]:I(x ** 2)`` is x² times the indicato
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
@@ -15,13 +16,16 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from regformula.data.values import Array
-from regformula.design.binding import Monomial
 from regformula.errors import DataError
 from regformula.expressions.contrasts import Coding
 
 # From this many columns, indicators are summed by group instead of being written out.
 _GROUPED_FROM = 8
 
+# A product of powers of atoms, as sorted (atom, exponent) pairs. Keeping this structure is what
+# lets powers be built on a shifted variable.
+Monomial: TypeAlias = tuple[tuple[int, int], ...]
+# The number of each of some factors, and how it is coded.
 Codings: TypeAlias = tuple[tuple[int, Coding], ...]
 
 
@@ -62,6 +66,21 @@ class Group(NamedTuple):
                 "has no estimate for it."
             )
         return column
+
+
+def multiply(*monomials: Monomial) -> Monomial:
+    """Return the product of monomials."""
+    if len(monomials) < 2:
+        return monomials[0] if monomials else ()
+    exponents: Counter[int] = Counter()
+    for monomial in monomials:
+        exponents.update(dict(monomial))
+    return tuple(sorted(exponents.items()))
+
+
+def divided(monomial: Monomial, atom: int) -> Monomial:
+    """Return a monomial with one power less of one of its atoms."""
+    return tuple([(a, k - (a == atom)) for a, k in monomial if (a, k) != (atom, 1)])
 
 
 def are_indicators(codings: Codings) -> bool:

@@ -1,4 +1,4 @@
-"""What to compile: a formula and the options that go with its rows."""
+"""What to compile: a formula, the options that go with its rows, and what its model needs."""
 
 from __future__ import annotations
 
@@ -15,8 +15,6 @@ from regformula.formula.algebra import DOT
 from regformula.formula.expressions import names
 from regformula.formula.parser import as_groups, parse
 from regformula.formula.terms import Formula, Term, Variable, term_code, term_key, term_label
-
-# What a model needs from its formula and its data.
 
 ResponseKind: TypeAlias = Literal[
     "numbers", "counts", "limited", "trials", "labels", "ordered", "censored"
@@ -88,7 +86,7 @@ class Needs:
     may_be_wide: bool = False
 
     def __post_init__(self) -> None:
-        choose("kind of response", self.response, _KINDS)
+        choose("kind of response", self.response, get_args(ResponseKind))
         names = [*self.parts, *self.groups, *self.columns]
         if len(set(names)) < len(names):
             raise Error(f"Parts, groups and columns need distinct names, not {listing(names)}.")
@@ -104,9 +102,6 @@ class Needs:
         _check_not_instruments(formula, absorbed)
         main = replace(formula, bars=(), removed=formula.removed + formula.bars[0].removed)
         return replace(self, formula=main, absorbed=self.absorbed + absorbed)
-
-
-_KINDS = get_args(ResponseKind)
 
 
 def _check_not_instruments(formula: Formula, absorbed: tuple[Term, ...]) -> None:
@@ -142,9 +137,6 @@ def unsupported(formula: Formula) -> FormulaError:
         f"Absorbing factors with '|' is not supported here. Replace '|' with '+' and add them as "
         f"terms{example}. For instruments use rf.iv, and for a zero model rf.zeroinfl."
     )
-
-
-# What to compile: a formula and the options that go with its rows.
 
 
 @dataclass(frozen=True)

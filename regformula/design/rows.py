@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -81,20 +81,22 @@ class Rows:
             return self
         rows: Any = slice(start, stop) if self.positions is None else self.positions[start:stop]
 
-        def cut(item: Any) -> Any:
+        arrays: dict[str, Any] = {}
+        for name, item in vars(self).items():
+            if item is None or name in ("size", "positions"):
+                continue
             if isinstance(item, np.ndarray):
-                return item[rows]
-            if isinstance(item, dict):
-                return {key: array[rows] for key, array in item.items()}
-            return item and [array[rows] for array in item]
-
-        arrays = {k: cut(v) for k, v in vars(self).items() if k not in ("size", "positions")}
+                arrays[name] = item[rows]
+            elif isinstance(item, dict):
+                arrays[name] = {key: array[rows] for key, array in item.items()} if item else {}
+            else:
+                arrays[name] = [array[rows] for array in item] if item else item
         return Rows(min(stop, self.size) - start, **arrays)
 
     def select(self, rows: Array) -> Rows:
         """Return the rows at the given places, which may repeat."""
         positions = rows if self.positions is None else self.positions[rows]
-        return replace(self, size=len(positions), positions=positions)
+        return Rows(**vars(self) | {"size": len(positions), "positions": positions})
 
 
 class Table(Protocol):

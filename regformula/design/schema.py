@@ -31,96 +31,12 @@ from regformula.expressions.nodes import blaming, spell_node
 from regformula.formula.terms import Formula, Term, term_code, term_label
 from regformula.formula.tokens import quote
 
-# Warnings for terms that are computed from the response, and so bias any model of it.
+# A plan keeps its columns for so many different sets of levels.
+_MOST_LAYOUTS = 8
+_NO_ROWS = np.empty(0, dtype=int)
 
 # From so many periods on, Nickell's bias is under about 0.05.
 _LONG_PANEL = 30
-
-
-def leak_warnings(binding: Binding) -> list[str]:
-    """Return a warning for each way in which the response leaks into the right side."""
-    return [*_own_time(binding), *_lagged_response(binding)]
-
-
-def _own_time(binding: Binding) -> list[str]:
-    """Warn of ``Surv(t, e) ~ x:log(t)``, which gives each row the time at which it ends."""
-    response = binding.response
-    if not response.censoring or response.values is None:
-        return []
-    time, inputs = set(response.values.node.columns), binding.inputs
-    items = [*inputs.atoms, *inputs.factors, *inputs.offsets]
-    leaks = [item.label for item in items if time and time <= set(item.node.columns)]
-    if not leaks:
-        return []
-    return [
-        f"The time {response.values.label} is also on the right side, in "
-        f"{listing(leaks, quote=False)}, so it predicts itself and the estimates mean nothing. To "
-        "test whether an effect changes with time, use proportional_hazards() of rf.coxph. To "
-        "model the change, split the rows at fixed times, write Surv(start, stop, event), and "
-        "use start in the term."
-    ]
-
-
-def _lagged_response(binding: Binding) -> list[str]:
-    """Warn of ``y ~ l(y) | id``: a unit's mean holds the errors that its lags hold too.
-
-    See Nickell (1981), "Biases in dynamic models with fixed effects".
-    """
-    panel, response, formula = binding.inputs.panel, binding.response.values, binding.formula
-    if panel is None or response is None or not panel.unit:
-        return []
-    of_response = _unlagged(panel, response.node.columns)
-    lags = {lag.name for lag in panel.lags if of_response <= _unlagged(panel, [lag.name])}
-    # A lag that is left out of another part is instrumented.
-    terms = [
-        term
-        for term in formula.terms
-        if lags & _columns(binding, term)
-        and all(term in part.terms for part in binding.parts.values())
-    ]
-    if not terms or not (effects := _unit_effects(binding, panel)):
-        return []
-    units, positions = unit_codes(panel.unit, binding.head), binding.inputs.screen(binding.head)[0]
-    units = units if positions is None else units[positions]
-    periods = len(units) / len(np.unique(units))
-    if periods >= _LONG_PANEL:
-        return []
-    y, unit = spell_node(response.node), term_code(effects[0])
-    return [
-        f"With an effect for each {term_label(effects[0])} and {periods:.3g} periods, the "
-        f"coefficient of {term_label(terms[0])} has Nickell's bias, of order 1/{periods:.3g}, and "
-        "the others share it. More units do not help. In a linear model, take differences and "
-        f'instrument the lag, as in rf.iv("d({y}) ~ 1 | d(l({y})) ~ l({y}, 2)", ...)'
-        f'.fit(cluster="{unit}").'
-    ]
-
-
-def _columns(binding: Binding, term: Term) -> set[str]:
-    items = inputs_of(term, binding.variables, binding.inputs.atoms, binding.inputs.factors)
-    return {name for item in items for name in item.node.columns}
-
-
-def _unlagged(panel: Panel, columns: Iterable[str]) -> set[str]:
-    """Return the data's own columns behind some that may be lags."""
-    sources = {lag.name: lag.node.columns for lag in panel.lags}
-    found: set[str] = set()
-    for name in columns:
-        found |= _unlagged(panel, sources[name]) if name in sources else {name}
-    return found
-
-
-def _unit_effects(binding: Binding, panel: Panel) -> list[Term]:
-    """Return the terms, absorbed or as dummies, that give each unit its own intercept."""
-    unit, formula = {name for node in panel.unit for name in node.columns}, binding.formula
-    absorbed = {item.label: item.node.columns for item in binding.inputs.absorbed}
-    effects = [t for t in formula.absorbed if {c for v in t for c in absorbed[v.label]} == unit]
-    factors = [t for t in formula.terms if all(type(binding.variables[v.label]) is int for v in t)]
-    return effects + [term for term in factors if _columns(binding, term) == unit]
-
-
-# The Schema: all that was learned from the data, which turns any chunk into rows.
-
-_NO_ROWS = np.empty(0, dtype=int)
 
 
 @dataclass(frozen=True, eq=False)
@@ -244,7 +160,7 @@ def learn_schema(binding: Binding, may_be_wide: bool = False) -> Schema:
     seen = _seen_levels(binding)
     levels = {item: _in_order(item, found, inputs) for item, found in seen.items()}
     doubts = [note for item in inputs.factors for note in _doubts(item, seen[item])]
-    doubts += leak_warnings(binding)
+    doubts += _leak_warnings(binding)
     for note in doubts:
         warn(note)
     notes = [*binding.notes, *doubts]
@@ -271,7 +187,15 @@ def learn_schema(binding: Binding, may_be_wide: bool = False) -> Schema:
             notes.append("Combinations of levels that occur in no fitted row have no column.")
             return layout
 
-    layout = lay_out(binding.formula)
+    # Unlike ==, repr tells the levels 1, 1.0 and True apart, as the columns' names do.
+    key = repr([known.tolist() for known in coder.levels])
+    if kept := binding.layouts.get(key):
+        names = list(kept.names)
+        layout = Layout(names, kept.groups, kept.spans, centres, coarse, kept.references)
+    else:
+        layout = lay_out(binding.formula)
+        if _follows_from_levels(layout) and len(binding.layouts) < _MOST_LAYOUTS:
+            binding.layouts[key] = replace(layout, names=list(layout.names), centres=[])
     layouts = {name: lay_out(part) for name, part in binding.parts.items()}
     response = binding.response
     event = response.event
@@ -300,11 +224,17 @@ def learn_schema(binding: Binding, may_be_wide: bool = False) -> Schema:
     )
 
 
+def _follows_from_levels(layout: Layout) -> bool:
+    """Return whether any rows with the same levels would get these columns, however few."""
+    has_all_combinations = all(group.occurring is None for group in layout.groups)
+    return has_all_combinations and len(layout.names) <= limits.SURPLUS
+
+
 def _in_order(item: Input, found: SeenLevels, inputs: Inputs) -> Array:
     """Return a factor's levels, after checking that they can be labels."""
-    with blaming(item.label):
-        if item in inputs.factors or item is inputs.response:
-            found.check_not_numbers(quote(item.label))
+    if item in inputs.factors or item is inputs.response:
+        with blaming(item.label):
+            found.check_not_numbers(item.label)
     if item in inputs.factors and len(found.used) > limits.COLUMNS:
         raise too_wide(item.label, len(found.used))
     with blaming(item.label):
@@ -351,7 +281,9 @@ def _occurring(binding: Binding, levels: Mapping[Input, Array], codings: Codings
 
 
 def _is_text(value: Value) -> bool:
-    return isinstance(value, Factor) and pd.api.types.infer_dtype(value.levels) == "string"
+    if not isinstance(value, Factor) or not len(value.levels):
+        return False
+    return all(isinstance(level, str) for level in value.levels)
 
 
 def _has_form(value: Value) -> bool:
@@ -389,3 +321,84 @@ def _centres(binding: Binding) -> list[float]:
     else:
         centres.append(typical(response.read(head), positions))
     return [centre if math.isfinite(centre) else 0.0 for centre in centres]
+
+
+def _leak_warnings(binding: Binding) -> list[str]:
+    """Return a warning for each way in which the response leaks into the right side."""
+    return [*_own_time(binding), *_lagged_response(binding)]
+
+
+def _own_time(binding: Binding) -> list[str]:
+    """Warn of ``Surv(t, e) ~ x:log(t)``, which gives each row the time at which it ends."""
+    response = binding.response
+    if not response.censoring or response.values is None:
+        return []
+    time, inputs = set(response.values.node.columns), binding.inputs
+    items = [*inputs.atoms, *inputs.factors, *inputs.offsets]
+    leaks = [item.label for item in items if time and time <= set(item.node.columns)]
+    if not leaks:
+        return []
+    return [
+        f"The time {response.values.label} is also on the right side, in "
+        f"{listing(leaks, quote=False)}, so it predicts itself and the estimates mean nothing. To "
+        "test whether an effect changes with time, use proportional_hazards() of rf.coxph. To "
+        "model the change, split the rows at fixed times, write Surv(start, stop, event), and "
+        "use start in the term."
+    ]
+
+
+def _lagged_response(binding: Binding) -> list[str]:
+    """Warn of ``y ~ l(y) | id``: a unit's mean holds the errors that its lags hold too.
+
+    See Nickell (1981), "Biases in dynamic models with fixed effects".
+    """
+    panel, response, formula = binding.inputs.panel, binding.response.values, binding.formula
+    if panel is None or response is None or not panel.unit:
+        return []
+    of_response = _unlagged(panel, response.node.columns)
+    lags = {lag.name for lag in panel.lags if of_response <= _unlagged(panel, [lag.name])}
+    # A lag that is left out of another part is instrumented.
+    terms = [
+        term
+        for term in formula.terms
+        if lags & _columns(binding, term)
+        and all(term in part.terms for part in binding.parts.values())
+    ]
+    if not terms or not (effects := _unit_effects(binding, panel)):
+        return []
+    units, positions = unit_codes(panel.unit, binding.head), binding.inputs.screen(binding.head)[0]
+    units = units if positions is None else units[positions]
+    periods = len(units) / len(np.unique(units))
+    if periods >= _LONG_PANEL:
+        return []
+    y, unit = spell_node(response.node), term_code(effects[0])
+    return [
+        f"With an effect for each {term_label(effects[0])} and {periods:.3g} periods, the "
+        f"coefficient of {term_label(terms[0])} has Nickell's bias, of order 1/{periods:.3g}, and "
+        "the others share it. More units do not help. In a linear model, take differences and "
+        f'instrument the lag, as in rf.iv("d({y}) ~ 1 | d(l({y})) ~ l({y}, 2)", ...)'
+        f'.fit(cluster="{unit}").'
+    ]
+
+
+def _columns(binding: Binding, term: Term) -> set[str]:
+    items = inputs_of(term, binding.variables, binding.inputs.atoms, binding.inputs.factors)
+    return {name for item in items for name in item.node.columns}
+
+
+def _unlagged(panel: Panel, columns: Iterable[str]) -> set[str]:
+    """Return the data's own columns behind some that may be lags."""
+    sources = {lag.name: lag.node.columns for lag in panel.lags}
+    found: set[str] = set()
+    for name in columns:
+        found |= _unlagged(panel, sources[name]) if name in sources else {name}
+    return found
+
+
+def _unit_effects(binding: Binding, panel: Panel) -> list[Term]:
+    """Return the terms, absorbed or as dummies, that give each unit its own intercept."""
+    unit, formula = {name for node in panel.unit for name in node.columns}, binding.formula
+    absorbed = {item.label: item.node.columns for item in binding.inputs.absorbed}
+    effects = [t for t in formula.absorbed if {c for v in t for c in absorbed[v.label]} == unit]
+    factors = [t for t in formula.terms if all(type(binding.variables[v.label]) is int for v in t)]
+    return effects + [term for term in factors if _columns(binding, term) == unit]

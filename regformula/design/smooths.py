@@ -19,10 +19,10 @@ from regformula import limits
 from regformula.data.source import Chunk
 from regformula.data.threads import in_parallel, serial_blas
 from regformula.data.values import Array, as_factor
-from regformula.design.binding import Monomial, Numeric, multiply
+from regformula.design.binding import Numeric
 from regformula.design.coder import too_wide
 from regformula.design.inputs import Input, columns_of
-from regformula.design.layout import Group, Layout, width_of
+from regformula.design.layout import Group, Layout, Monomial, multiply, width_of
 from regformula.design.request import Request
 from regformula.design.rows import Rows
 from regformula.design.schema import Schema

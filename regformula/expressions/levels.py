@@ -1,19 +1,24 @@
-"""Which levels a factor has, in which order, and how to find them again in other rows."""
+"""Which levels a factor has, in which order, and how to find them again in other rows.
+
+Text is first checked for numbers and dates in disguise, which dummies would silently misread.
+"""
 
 from __future__ import annotations
 
 import re
 import unicodedata
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from regformula.data.values import Array, Factor, as_stored, label_array
+from regformula.data.values import Array, Factor, as_stored, common_order, label_array
 from regformula.errors import DataError, listing
+from regformula.formula.tokens import quote
 
-# Tell numbers and dates that are stored as text from labels, since dummies would misread them.
+# Below this many levels, a dict finds them sooner than a pandas Index is built.
+_FEW_LEVELS = 200
 
 _DIGITS = r"[-+]?(?:\d[\d,.' ]*|[.,]\d+)(?:[eE][-+]?\d+)?"
 _NUMBER = re.compile(_DIGITS)
@@ -28,66 +33,20 @@ _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*\.?"
 _DATE = re.compile(
     rf"(?:\d{{1,4}}[-/.]\d\d?[-/.]|\d\d?[- ]{_MONTH}[- ]|{_MONTH} \d\d?,? )\d{{1,4}}(?:[ T].*)?"
 )
+# How each of those begins, which spares most labels the other patterns.
+_MAY_BE_NUMBER = re.compile(rf"[-+.,(<>\d]|{_CURRENCY}|{_MONTH}")
 _HAS_DIGIT = re.compile(r"\d")
 _GAP_MARKS = frozenset(
     ["", *"? . - -- na <na> n/a #n/a nan null missing #div/0! #value! #num! #ref! #null!".split()]
 )
 # More distinct numbers than this are measurements rather than labels.
 _FEW = 10
-# How many levels are judged, and the shares of them that make a column numbers or dates.
-_JUDGED, _MOSTLY_NUMBERS, _MOSTLY_DATES = 200, 0.7, 0.8
-
-
-def check_are_labels(levels: Array, rows: int, code: str) -> None:
-    """Raise if the distinct texts of a column are measurements or dates.
-
-    ``rows`` is the column's length, and ``code`` is how a formula writes it.
-    """
-    shown = [str(level) for level in levels[:_JUDGED]]
-    if not _HAS_DIGIT.search("".join(shown)):
-        return
-    texts = [_in_ascii_digits(text) for text in shown]
-    filled = [text for text in texts if text.lower() not in _GAP_MARKS]
-    plain = [text for text in filled if _NUMBER.fullmatch(text)]
-    amounts = [text for text in filled if _AMOUNT.fullmatch(text)]
-    measures = [text for text in filled if _MEASURE.fullmatch(text)]
-    dates = [text for text in filled if _DATE.fullmatch(text)]
-
-    is_many = len(filled) > _FEW or len(filled) > max(4, rows / 2)
-    has_fraction = any("." in text or "," in text for text in (*plain, *amounts))
-    has_gap_mark = len(filled) < len(texts) and len(plain) == len(filled) > 1
-    enough = _MOSTLY_NUMBERS * len(filled)
-    are_numbers = len(plain) + len(amounts) >= enough and (has_fraction or has_gap_mark)
-    are_measures = len(plain) + len(amounts) + len(measures) >= enough and is_many
-
-    examples = shown[:3]
-    if len(dates) >= _MOSTLY_DATES * len(filled) and is_many:
-        what, way_out = "dates", "pd.to_datetime"
-    elif are_numbers or are_measures:
-        what, way_out = "numbers", "pd.to_numeric"
-        # These are what a plain conversion would trip over.
-        examples += [str(v) for v in levels[:5000] if not _NUMBER.fullmatch(str(v).strip())][:2]
-        if measures or amounts:
-            way_out += ", after removing the units"
-        elif any("," in text for text in plain):
-            way_out += ", minding the decimal commas or thousands separators"
-    else:
-        return
-    raise DataError(
-        f"it holds {what} stored as text, such as {listing(dict.fromkeys(examples))}. "
-        f"Convert it with {way_out}, or write C({code}) if these are labels"
-    )
-
-
-def _in_ascii_digits(text: str) -> str:
-    """Replace full-width digits, no-break spaces and the minus sign by their ASCII forms."""
-    return unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").strip()
-
-
-# Which levels a factor has, in which order, and how to find them again in other rows.
-
-# Below this many levels, a dict finds them sooner than a pandas Index is built.
-_FEW_LEVELS = 200
+# How many of a column's levels are judged.
+_JUDGED = 200
+# The share of them that makes the column numbers.
+_MOSTLY_NUMBERS = 0.7
+# The share that makes it dates.
+_MOSTLY_DATES = 0.8
 
 
 @dataclass(frozen=True)
@@ -109,14 +68,7 @@ class SeenLevels:
     def __add__(self, other: SeenLevels) -> SeenLevels:
         if not len(self.used) or not len(other.used):
             return self if len(self.used) else other
-        like, narrow = sorted([self.like, other.like], key=lambda f: -len(f.levels))
-        if like.kind == "category" and not np.array_equal(like.levels, narrow.levels):
-            positions = pd.Index(like.levels).get_indexer(narrow.levels)
-            # Chunks that each made up their own categories agree on no order.
-            if (positions < 0).any() or (np.diff(positions) < 0).any():
-                like = replace(like, kind="plain")
-        if narrow.kind == "plain":
-            like = replace(like, kind="plain")
+        like = common_order([self.like, other.like])
         used = pd.unique(np.concatenate([self.used, other.used]))
         return SeenLevels(used, self.rows + other.rows, like)
 
@@ -150,10 +102,10 @@ class SeenLevels:
                     return [twin, text]
         return []
 
-    def check_not_numbers(self, code: str) -> None:
+    def check_not_numbers(self, name: str) -> None:
         """Raise if text holds measurements or dates, which dummies would silently misread."""
         if self.like.kind == "text":
-            check_are_labels(self.used, self.rows, code)
+            _check_are_labels(self.used, self.rows, name)
 
 
 def find_level(levels: Array, wanted: Any) -> int:
@@ -207,3 +159,51 @@ def check_known(factor: Factor, codes: Array, levels: Array) -> None:
             f"the level {listing(factor.levels[np.unique(strangers)].tolist(), 4)} is not among "
             f"the known levels: {listing(levels.tolist(), 12)}"
         )
+
+
+def _check_are_labels(levels: Array, rows: int, name: str) -> None:
+    """Raise if the distinct texts of a column are measurements or dates.
+
+    ``rows`` is the column's length.
+    """
+    shown = [str(level) for level in levels[:_JUDGED]]
+    if not _HAS_DIGIT.search("".join(shown)):
+        return
+    texts = [_in_ascii_digits(text) for text in shown]
+    filled = [text for text in texts if text.lower() not in _GAP_MARKS]
+    if filled and not any(map(_MAY_BE_NUMBER.match, filled)):
+        return
+    plain = [text for text in filled if _NUMBER.fullmatch(text)]
+    amounts = [text for text in filled if _AMOUNT.fullmatch(text)]
+    measures = [text for text in filled if _MEASURE.fullmatch(text)]
+    dates = [text for text in filled if _DATE.fullmatch(text)]
+
+    is_many = len(filled) > _FEW or len(filled) > max(4, rows / 2)
+    has_fraction = any("." in text or "," in text for text in (*plain, *amounts))
+    has_gap_mark = len(filled) < len(texts) and len(plain) == len(filled) > 1
+    enough = _MOSTLY_NUMBERS * len(filled)
+    are_numbers = len(plain) + len(amounts) >= enough and (has_fraction or has_gap_mark)
+    are_measures = len(plain) + len(amounts) + len(measures) >= enough and is_many
+
+    examples = shown[:3]
+    if len(dates) >= _MOSTLY_DATES * len(filled) and is_many:
+        what, way_out = "dates", "pd.to_datetime"
+    elif are_numbers or are_measures:
+        what, way_out = "numbers", "pd.to_numeric"
+        # These are what a plain conversion would trip over.
+        examples += [str(v) for v in levels[:5000] if not _NUMBER.fullmatch(str(v).strip())][:2]
+        if measures or amounts:
+            way_out += ", after removing the units"
+        elif any("," in text for text in plain):
+            way_out += ", minding the decimal commas or thousands separators"
+    else:
+        return
+    raise DataError(
+        f"it holds {what} stored as text, such as {listing(dict.fromkeys(examples))}. "
+        f"Convert it with {way_out}, or write C({quote(name)}) if these are labels"
+    )
+
+
+def _in_ascii_digits(text: str) -> str:
+    """Replace full-width digits, no-break spaces and the minus sign by their ASCII forms."""
+    return unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").strip()

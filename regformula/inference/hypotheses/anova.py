@@ -23,9 +23,10 @@ from regformula.core.fit import Fit
 from regformula.core.quantities import Wald
 from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
-from regformula.design.binding import Monomial, Numeric
+from regformula.design.binding import Numeric
 from regformula.design.coder import Coder
 from regformula.design.design import Design
+from regformula.design.layout import Monomial
 from regformula.design.rows import InMemory
 from regformula.design.schema import Schema
 from regformula.errors import Error, choose
