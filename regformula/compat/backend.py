@@ -23,7 +23,7 @@ from regformula.formula.terms import Formula
 from regformula.numerics.factorization import factorize
 from regformula.numerics.glm.deviance import GlmLikelihood
 from regformula.numerics.glm.families import family_of
-from regformula.numerics.glm.irls import Search
+from regformula.numerics.glm.irls import GlmSearch
 from regformula.numerics.links import LINKS, Link
 
 _STATISTICS = (
@@ -219,7 +219,7 @@ def _check_finite_optimum(design: Design, link: Link, means: Array) -> None:
     room = np.minimum(means, 1 - means) if is_binomial else means / means.mean()
     if room.min() < _AT_THE_EDGE:
         family, link = family_of("binomial" if is_binomial else "poisson", link)
-        search = Search(GlmLikelihood(design.shifted(), family, link), maxiter=200, tol=1.0)
+        search = GlmSearch(GlmLikelihood(design.shifted(), family, link), maxiter=200, tol=1.0)
         if separation := search.optimum(*search.run(), observed=False).separation:
             raise SeparationError(
                 f"Separation: {count(separation.rows, 'row')} can be predicted perfectly, "

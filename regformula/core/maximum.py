@@ -24,9 +24,10 @@ from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.errors import Error, FormulaError, choose, listing
 from regformula.numerics.likelihood import Equation, Likelihood, RowLikelihood, Start
-from regformula.numerics.multistart import Search
+from regformula.numerics.multistart import LikelihoodSearch
 from regformula.numerics.newton import Objective, Point, safe_root
-from regformula.numerics.separation import at_limits, combine, separations
+from regformula.numerics.recession import separations
+from regformula.numerics.separation import at_limits, combine
 
 MAXITER = 200
 # statsmodels' optimisers all aim at the same maximum, so their names all mean ours.
@@ -53,12 +54,12 @@ def maximize(
         The linear predictors, in the order of the lines of ``eta``. By default there is one.
     starts : sequence of mappings, optional
         Each gives starting values of the linear predictors by name, as numbers or as functions
-        of the response; 0 for those that it leaves out. The highest peak is returned. By
+        of the response; 0 for those that it leaves out. The highest maximum is returned. By
         default the search starts from the fit with no terms.
     maxiter : int, default 200
         The most steps from each start.
     restarts : int, default 0
-        How many more starts to scatter around those, unless all lead to the same finite peak.
+        How many more starts to scatter around those, unless all lead to the same finite maximum.
 
     Returns
     -------
@@ -70,26 +71,27 @@ def maximize(
     SeparationError
         If every row can be predicted perfectly.
     ConvergenceError
-        If no start leads to a peak or to a limit.
+        If no start leads to a maximum or to a limit.
     """
     if not isinstance(likelihood, RowLikelihood):
         raise Error(f"maximize takes an instance of rf.RowLikelihood, not {likelihood!r}.")
     names = [equation.name for equation in equations]
     if len(set(names)) < len(names) or not names:
         raise Error(f"The equations need distinct names, not [{listing(names)}].")
+    maxiter = MAXITER if maxiter is None else maxiter
     with own_threads(design.entries):
-        search = Search(likelihood, design, equations, MAXITER if maxiter is None else maxiter)
-        summit = search.run(starts, restarts)
-        parts = zip(equations, search.factors, separations(summit), strict=True)
+        search = LikelihoodSearch(likelihood, design, equations, maxiter)
+        found = search.run(starts, restarts)
+        parts = zip(equations, search.factors, separations(found), strict=True)
     predictors = [
         LinearPredictor(f.design.basis, e.name, e.part, e.has_offset, f.null, separation)
         for e, f, separation in parts
     ]
-    root = summit.root
-    working = Working.of(predictors, summit.coef, root @ root.T)
-    flat = summit.coordinates.axes @ summit.peak.flat
+    root = found.root
+    working = Working.of(predictors, found.coef, root @ root.T)
+    flat = found.coordinates.axes @ found.supremum.flat
     derivatives = RowDerivatives(search.likelihood, tuple(starts), root if flat.size else None)
-    return Maximum(working, derivatives, summit.loglik, design.nobs, summit.peak.iterations)
+    return Maximum(working, derivatives, found.loglik, design.nobs, found.supremum.iterations)
 
 
 def check_method(method: str, tol: float) -> None:
@@ -150,7 +152,7 @@ class RowDerivatives(Scores, Profile):
         """Return the log-likelihood with an intercept and the offset in each linear predictor."""
         equations = [replace(equation, is_constant=True) for equation in self.likelihood.equations]
         with own_threads(fit.design.entries):
-            search = Search(self.likelihood.of_rows, fit.design, equations, MAXITER)
+            search = LikelihoodSearch(self.likelihood.of_rows, fit.design, equations, MAXITER)
             return search.run(self.starts).loglik
 
 
@@ -261,11 +263,7 @@ def _raw_directions(predictor: LinearPredictor, width: int) -> Array:
     """Return how each of the flat directions moves a predictor's raw coefficients."""
     if predictor.separation is None:
         return np.zeros((len(predictor.names), width))
-    null = predictor.separation.null
-    vectors = null.vectors
-    if predictor.null:
-        vectors = vectors - predictor.null.leak(null.shift.to_raw(vectors))
-    return null.raw(vectors)
+    return predictor.separation.raw_directions(predictor.null)
 
 
 def _df_model(fit: Fit) -> float:

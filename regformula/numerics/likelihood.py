@@ -1,12 +1,21 @@
-"""A log-likelihood that is a weighted sum over rows.
+"""A log-likelihood that is a weighted sum over rows, as in ordinal, multinomial and count models.
 
-With linear predictors η_k = W_k θ_k + offset_k, and each row's log-likelihood ℓ_i(η_1, …, η_K),
+A model gives each row's log-likelihood ℓ_i(η_1, …, η_K), as a `RowLikelihood`, and an `Equation`
+for each linear predictor η_k = W_k θ_k + offset_k. Then
 
     ℓ(θ) = Σ w_i ℓ_i,    g_k = W_k' (w ∂ℓ_i/∂η_k),    I_jk = -W_j' diag(w ∂²ℓ_i/∂η_j∂η_k) W_k
 
 are the log-likelihood, the score and the observed information. One pass over the rows gives all
-three. `ascent.py` climbs ℓ in coordinates that are free of units: the columns W_k are made
-orthonormal, and η_k is measured against the average of |∂²ℓ_i/∂η_k²| at the start.
+three, and `multistart` finds the maximum.
+
+A model that gives no derivatives of ℓ_i is differentiated by central differences of sixth order,
+
+    h ℓ′ ≈ Σ aₘ [ℓ(η + mh) - ℓ(η - mh)],    h² ℓ″ ≈ Σ bₘ [ℓ(η + mh) - 2ℓ(η) + ℓ(η - mh)],
+
+for m = 1, 2, 3. A mixed derivative comes from the second derivative along the diagonal of its two
+predictors. Each predictor has its own units, so its step h is found by trial, as the one at which
+halving it changes the result least. The weights are in Fornberg (1988), "Generation of finite
+difference formulas on arbitrarily spaced grids".
 """
 
 from __future__ import annotations
@@ -15,7 +24,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,26 +35,20 @@ from regformula.design.design import Design
 from regformula.design.layout import Layout
 from regformula.design.rows import Rows
 from regformula.errors import Error
-from regformula.numerics.newton import Peak
-
-# The log-likelihood of one row, as a function of its linear predictors η₁, …, η_K.
-#
-# A model that gives only ℓ(y, η) is differentiated by central differences of sixth order,
-#
-#     h ℓ′ ≈ Σ aₘ [ℓ(η + mh) - ℓ(η - mh)],    h² ℓ″ ≈ Σ bₘ [ℓ(η + mh) - 2ℓ(η) + ℓ(η - mh)],
-#
-# for m = 1, 2, 3. A mixed derivative comes from the second derivative along the diagonal of its two
-# predictors. Each predictor has its own units, so its step h is found by trial, as the one at which
-# halving it changes the result least. The weights are in Fornberg (1988), "Generation of finite
-# difference formulas on arbitrarily spaced grids".
 
 # For each multiple m of the step, the weights aₘ and bₘ.
 _STENCIL = {1: (3 / 4, 3 / 2), 2: (-3 / 20, -3 / 20), 3: (1 / 60, 1 / 90)}
-# The steps that are tried, relative to the size of the predictor, and on about how many rows.
+# The steps that are tried, relative to the size of the predictor.
 _TRIAL_STEPS = 2.0 ** np.arange(-44, 20)
+# They are tried on about this many rows.
 _TRIAL_ROWS = 24
 # About the best that rounding allows a second difference. No longer step than reaches it is used.
 _ACCURATE = 1e-10
+# How many second derivatives a block of rows may hold at once.
+_BLOCK = 2**18
+
+# Where each linear predictor starts, by its name: a number, or a function of some rows' response.
+Start: TypeAlias = Mapping[str, float | Callable[[Array], Array]]
 
 
 class Derivatives(NamedTuple):
@@ -137,17 +140,6 @@ class RowLikelihood(ABC):
 def _relative_change(estimates: Array, sizes: Array) -> Array:
     """Return by how much the rows' estimates differ from each trial step to the next."""
     return np.asarray(np.abs(np.diff(estimates, axis=0)).sum(axis=1) / sizes[1:].sum(axis=1))
-
-
-# A log-likelihood that is a weighted sum over rows.
-
-# Where each linear predictor starts, by its name: a number, or a function of some rows' response.
-Start: TypeAlias = Mapping[str, float | Callable[[Array], Array]]
-
-# Log-likelihoods that differ by less than this share are those of one peak.
-_SAME_HEIGHT = 1e-11
-# How many second derivatives a block of rows may hold at once.
-_BLOCK = 2**18
 
 
 @dataclass(frozen=True)
@@ -244,73 +236,26 @@ class Likelihood:
                 first = stack.tdot(times(weights, np.asarray(score)))
                 return Sums(block.total(loglik), first, -stack.cross(second), np.array(curvatures))
 
-        pairs = len(self.equations) * (1 + sum(not e.is_constant for e in self.equations) // 2)
-        is_wide = len({basis for basis in self.bases if len(basis.kept) > 1}) > 1
-        sums = Sums(*design.reduce(of_block, wide=is_wide, most=_BLOCK // pairs))
+        sums = Sums(*self._reduce(design, of_block))
         is_valid = np.isfinite(sums.loglik + sums.score.sum() + sums.information.sum())
         return sums if is_valid else None
 
+    def score(self, design: Design, coef: Array) -> Array | None:
+        """Return g alone, which costs a fraction of `sums`, or None where that gives None."""
 
-@dataclass(frozen=True, eq=False)
-class Coordinates:
-    """The likelihood of some rows in standard coordinates u, where θ = origin + axes @ u.
+        def of_block(block: Block) -> tuple[float, Array]:
+            stack = Stack(block, self.bases)
+            loglik, score, _ = self.derivatives(stack, coef)
+            with np.errstate(all="ignore"):
+                return block.total(loglik), stack.tdot(times(block.rows.weights, np.asarray(score)))
 
-    Attributes
-    ----------
-    first : Sums
-        The pass at the origin.
-    weight : float
-        The average weight of a row.
-    units : ndarray
-        By how much a move of length 1 can change each linear predictor, as a root mean square.
-    """
+        loglik, score = self._reduce(design, of_block)
+        return score if np.isfinite(loglik + score.sum()) else None
 
-    likelihood: Likelihood
-    design: Design
-    origin: Array
-    axes: Array
-    first: Sums
-    weight: float
-    units: Array
-
-    def coef(self, position: Array) -> Array:
-        """Return θ."""
-        return np.asarray(self.origin + self.axes @ position)
-
-    def __call__(self, position: Array) -> tuple[float, Array, Array] | None:
-        """Return the deviance, the score and the information, as if the weights averaged 1."""
-        sums: Sums | None = self.first
-        if position.any():
-            sums = self.likelihood.sums(self.design, self.coef(position))
-        if sums is None:
-            return None
-        axes, weight = self.axes, self.weight
-        information = axes.T @ sums.information @ axes
-        return -2 * sums.loglik / weight, sums.score @ axes / weight, information / weight
-
-
-class Summit(NamedTuple):
-    """The end of a climb, with its coordinates."""
-
-    coordinates: Coordinates
-    peak: Peak
-
-    @property
-    def loglik(self) -> float:
-        """The log-likelihood there."""
-        return -self.peak.point.deviance * self.coordinates.weight / 2
-
-    def is_above(self, other: Summit) -> bool:
-        """Return whether it is higher than another by more than rounding error."""
-        return self.loglik > other.loglik + _SAME_HEIGHT * abs(other.loglik)
-
-    @property
-    def coef(self) -> Array:
-        """The working coefficients, after the last step."""
-        return self.coordinates.coef(self.peak.point.coef + self.peak.point.step)
-
-    @property
-    def root(self) -> Array:
-        """U, with U U' the inverse information in the directions that are not flat."""
-        coordinates = self.coordinates
-        return np.asarray(coordinates.axes @ self.peak.point.root / np.sqrt(coordinates.weight))
+    def _reduce(self, design: Design, of_block: Callable[[Block], Any]) -> Any:
+        """Add up a function of blocks that are small enough for their second derivatives."""
+        varying = sum(not equation.is_constant for equation in self.equations)
+        pairs = len(self.equations) * (1 + varying // 2)
+        # Products of two different sets of columns write out their dummies.
+        is_wide = len({basis for basis in self.bases if len(basis.kept) > 1}) > 1
+        return design.reduce(of_block, wide=is_wide, most=_BLOCK // pairs)

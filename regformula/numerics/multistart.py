@@ -1,15 +1,22 @@
-"""The search for a likelihood's highest peak: where to start, and which end to keep.
+"""The search for a likelihood's highest maximum: where to start, and which end to keep.
 
-Each start is climbed by `ascent.py`. On many rows in memory they are first climbed on a sample,
-which leaves about four passes over all rows. The sample is only to save time. Unless every start
-leads to the same well-determined peak, and all rows have a finite one there too, it is set aside.
+1. Each equation's columns are factorised, which finds those that are aliased.
+2. Each start is regressed on them, which turns it into coefficients.
+3. On many rows, a warm start is tried (see `warm_start`). It is set aside unless every start leads
+   to the same well-determined maximum of the sample, and all rows have a finite one there too.
+4. Otherwise Newton's method runs from each start (see `supremum`), and the highest end is kept.
+
+Newton's method works in coordinates that are free of units: the columns W_k are made orthonormal,
+and η_k is measured against the average of |∂²ℓ_i/∂η_k²| at the start.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,28 +27,25 @@ from regformula.design.block import Block, spans_of, times
 from regformula.design.design import Design
 from regformula.design.rows import InMemory
 from regformula.errors import ConvergenceError, DataError, choose
-from regformula.numerics.factorization import Factorization, factorize
-from regformula.numerics.likelihood import (
-    Coordinates,
-    Equation,
-    Likelihood,
-    RowLikelihood,
-    Start,
-    Summit,
-)
-from regformula.numerics.newton import Ascent
+from regformula.numerics import warm_start
+from regformula.numerics.factorization import Factorization, factorize, inverse_root
+from regformula.numerics.likelihood import Equation, Likelihood, RowLikelihood, Start, Sums
+from regformula.numerics.newton import Point, tolerance_for
+from regformula.numerics.supremum import Supremum, SupremumSearch
 
-# A sample for the first steps has this share of the rows, if that gives so many for a coefficient.
-_SAMPLE_SHARE, _SAMPLE_ROWS = 16, 50
-# With fewer rows than this, a pass costs no more than its overhead.
-_LEAST_SAMPLE = 500
-# A sample has so many steps to come within this squared distance, in errors, of its peak.
-_SAMPLE_STEPS, _NEAR = 25, 1.0
+# The most steps on the sample of a warm start.
+_SAMPLE_STEPS = 25
+# They must come within this squared distance of its maximum, in standard errors.
+_NEAR = 1.0
 # How far a restart moves the linear predictors, in their natural units.
 _SCATTER = 1.0
+# Log-likelihoods that differ by less than this share are those of one maximum.
+_SAME_HEIGHT = 1e-11
+# A coefficient that has more than this part in the flat directions is infinite.
+_PART_OF_FLAT = 0.1
 
 
-class Search:
+class LikelihoodSearch:
     """The maximisation of one likelihood on one design.
 
     Attributes
@@ -56,7 +60,7 @@ class Search:
         _check_size(design, equations)
         self._maxiter = maxiter
         self._constant = factorize(design.constant())
-        self._weight = float(self._constant.moments[0, 0])
+        self._total_weight = float(self._constant.moments[0, 0])
         known: dict[object, Factorization] = {}
         self.factors = []
         for equation in equations:
@@ -79,34 +83,75 @@ class Search:
             columns = columns.restricted(lambda block: where(of_rows.response(block.rows)))
         return factorize(columns.shifted())
 
-    def run(self, starts: Sequence[Start], restarts: int = 0) -> Summit:
-        """Return the highest summit that is reached from the starts.
+    def run(self, starts: Sequence[Start], restarts: int = 0) -> LocalMaximum:
+        """Return the highest maximum that is reached from the starts.
 
-        If they do not all lead to one finite peak, ``restarts`` more are scattered around them.
+        If they do not all lead to one finite maximum, ``restarts`` more are scattered around them.
         """
         origins = [self._origin(start) for start in starts] or [self._default_origin()]
-        near = self._peak_of_sample(origins)
-        if near is not None:
-            end = self._climb(near)
-            if isinstance(end, Summit) and not end.peak.flat.size:
-                return end
-        ends = [self._climb(origin) for origin in origins]
+        if maximum := self._from_warm_start(origins):
+            return maximum
+        ends = [self._search_from(origin) for origin in origins]
         if restarts and not _agree(ends):
-            ends += [self._climb(origin) for origin in self._scattered(origins, restarts)]
+            ends += [self._search_from(origin) for origin in self._scattered(origins, restarts)]
         best = None
         for end in ends:
-            if isinstance(end, Summit) and (best is None or end.is_above(best)):
+            if isinstance(end, LocalMaximum) and (best is None or end.is_above(best)):
                 best = end
         if best is None:
             raise next(end for end in ends if isinstance(end, ConvergenceError))
         return best
 
-    def _climb(self, origin: Array) -> Summit | ConvergenceError:
-        """Climb on all rows. A failure is returned, since another start may succeed."""
+    def _from_warm_start(self, origins: list[Array]) -> LocalMaximum | None:
+        """Return the finite maximum near that of a sample, or None at any doubt."""
+        sample, rows = self._sample, self.design.table.tally.rows
+        if sample is None or (rough := self._fit_of_sample(sample, origins)) is None:
+            return None
+        coef, root = rough
+        warm = warm_start.from_sample(
+            self._point,
+            partial(self.likelihood.score, self.design),
+            coef,
+            root * np.sqrt(sample.table.tally.rows / rows),
+            tolerance_for(rows) * self._total_weight / rows,
+        )
+        end = self._search_from(warm.coef)
+        if isinstance(end, ConvergenceError) or not end.is_finite:
+            return None
+        iterations = warm.passes + end.supremum.iterations
+        return end._replace(supremum=replace(end.supremum, iterations=iterations))
+
+    def _fit_of_sample(self, sample: Design, origins: list[Array]) -> tuple[Array, Array] | None:
+        """Return the sample's estimate and inverse root, if every origin leads to the same one."""
+        first = None
+        for origin in origins:
+            try:
+                coordinates = self._coordinates(sample, origin)
+            except ConvergenceError:
+                return None
+            search = SupremumSearch(coordinates, sample.table.tally.rows, _SAMPLE_STEPS)
+            if (point := search.roughly(np.zeros(len(origin)), _NEAR)) is None:
+                return None
+            found = LocalMaximum(coordinates, Supremum(point, flat=np.zeros((len(origin), 0))))
+            first = first or found
+            gap = np.linalg.solve(coordinates.axes, first.coef - found.coef)
+            if gap @ point.information @ gap > _NEAR:
+                return None
+        return first and (first.coef, first.root)
+
+    def _point(self, coef: Array) -> Point | None:
+        """Return the point at θ, if the likelihood is concave there."""
+        sums = self.likelihood.sums(self.design, coef)
+        if sums is None or (root := inverse_root(sums.information)) is None:
+            return None
+        return Point(coef, -2 * sums.loglik, sums.score, sums.information, root)
+
+    def _search_from(self, origin: Array) -> LocalMaximum | ConvergenceError:
+        """Search on all rows. A failure is returned, since another start may succeed."""
         try:
             coordinates = self._coordinates(self.design, origin)
-            ascent = Ascent(coordinates, self.design.table.tally.rows, self._maxiter)
-            return Summit(coordinates, ascent.run(np.zeros(len(origin))))
+            search = SupremumSearch(coordinates, self.design.table.tally.rows, self._maxiter)
+            return LocalMaximum(coordinates, search.run(np.zeros(len(origin))))
         except ConvergenceError as failure:
             return failure
 
@@ -118,19 +163,22 @@ class Search:
         return [origin + axes @ move for origin, move in zip(itertools.cycle(origins), moves)]
 
     def _coordinates(self, design: Design, origin: Array) -> Coordinates:
+        """Return the standard coordinates around an origin, which takes a pass there."""
         first = self.likelihood.sums(design, origin)
         if first is None:
             raise ConvergenceError(
                 "The log-likelihood is not finite at the starting values. Check that the "
                 "response is in the model's range, and that the offset is on the link's scale."
             )
-        weight = self._weight / self.design.table.tally.rows
-        units = np.sqrt(weight / np.where(first.curvatures > 0, first.curvatures, self._weight))
+        mean_weight = self._total_weight / self.design.table.tally.rows
+        # A predictor with no curvature at the start is given a curvature of 1 in each row.
+        curvatures = np.where(first.curvatures > 0, first.curvatures, self._total_weight)
+        units = np.sqrt(mean_weight / curvatures)
         axes = np.zeros((len(origin), len(origin)))
         spans = spans_of(self.likelihood.bases)
         for factors, span, unit in zip(self.factors, spans, units, strict=True):
-            axes[span, span] = factors.root * (unit * np.sqrt(self._weight))
-        return Coordinates(self.likelihood, design, origin, axes, first, weight, units)
+            axes[span, span] = factors.root * (unit * np.sqrt(self._total_weight))
+        return Coordinates(self.likelihood, design, origin, axes, first, mean_weight, units)
 
     def _origin(self, start: Start) -> Array:
         """Return the coefficients that come closest to some starting values."""
@@ -143,6 +191,7 @@ class Search:
     def _regress(
         self, value: float | Callable[[Array], Array], equation: Equation, factors: Factorization
     ) -> Array:
+        """Return the least-squares coefficients of one predictor's start, less its offset."""
         design, response = factors.design, self.likelihood.of_rows.response
         has_constant = design.layout.has_intercept
         if has_constant and not callable(value) and not self._has_offset(equation):
@@ -166,13 +215,13 @@ class Search:
         """Start from the fit with no terms, so that the coordinates get sensible units."""
         of_rows, equations = self.likelihood.of_rows, self.likelihood.equations
         constants = [replace(equation, is_constant=True) for equation in equations]
-        search = Search(of_rows, self._sample or self.design, constants, self._maxiter)
+        search = LikelihoodSearch(of_rows, self._sample or self.design, constants, self._maxiter)
         try:
-            summit = search.run([{}])
+            maximum = search.run([{}])
         except ConvergenceError:
             return self._origin({})
-        is_infinite = np.abs(summit.peak.flat).sum(axis=1) > 0.1
-        values = np.where(is_infinite, 0.0, summit.coef).tolist()
+        is_infinite = np.abs(maximum.supremum.flat).sum(axis=1) > _PART_OF_FLAT
+        values = np.where(is_infinite, 0.0, maximum.coef).tolist()
         # These values are in addition to the offsets.
         parts = zip(values, equations, self.factors, strict=True)
         return np.concatenate(
@@ -181,43 +230,83 @@ class Search:
 
     @cached
     def _sample(self) -> Design | None:
-        """Every so many rows, if there are enough for that to save time."""
-        table, width = self.design.table, spans_of(self.likelihood.bases)[-1].stop
-        if not isinstance(table, InMemory):
-            return None
-        # An odd stride does not fall in step with rows that alternate.
-        stride = min(table.rows.size // max(_SAMPLE_ROWS * width, _LEAST_SAMPLE), _SAMPLE_SHARE) | 1
-        if stride < 5:
-            return None
-        chosen = table.rows.select(np.arange(0, table.rows.size, stride))
-        return self.design.with_rows(chosen.part(0, chosen.size))
-
-    def _peak_of_sample(self, origins: list[Array]) -> Array | None:
-        """Return the sample's peak, if there is a sample and every origin leads to that one."""
-        sample, peak = self._sample, None
-        if sample is None:
-            return None
-        for origin in origins:
-            try:
-                coordinates = self._coordinates(sample, origin)
-            except ConvergenceError:
-                return None
-            ascent = Ascent(coordinates, sample.table.tally.rows, _SAMPLE_STEPS)
-            point = ascent.approach(np.zeros(len(origin)), _NEAR)
-            if point is None:
-                return None
-            near = coordinates.coef(point.coef + point.step)
-            peak = near if peak is None else peak
-            gap = np.linalg.solve(coordinates.axes, peak - near)
-            if gap @ point.information @ gap > _NEAR:
-                return None
-        return peak
+        return warm_start.sample_of(self.design, spans_of(self.likelihood.bases)[-1].stop)
 
 
-def _agree(ends: list[Summit | ConvergenceError]) -> bool:
-    """Return whether all climbs ended at the same finite peak."""
-    peaks = [end for end in ends if isinstance(end, Summit) and not end.peak.flat.size]
-    return len(peaks) == len(ends) and not any(a.is_above(b) for a in peaks for b in peaks)
+@dataclass(frozen=True, eq=False)
+class Coordinates:
+    """The likelihood of some rows in standard coordinates u, where θ = origin + axes @ u.
+
+    Attributes
+    ----------
+    first : Sums
+        The pass at the origin.
+    weight : float
+        The average weight of a row.
+    units : ndarray
+        By how much a move of length 1 can change each linear predictor, as a root mean square.
+    """
+
+    likelihood: Likelihood
+    design: Design
+    origin: Array
+    axes: Array
+    first: Sums
+    weight: float
+    units: Array
+
+    def coef(self, position: Array) -> Array:
+        """Return θ."""
+        return np.asarray(self.origin + self.axes @ position)
+
+    def __call__(self, position: Array) -> tuple[float, Array, Array] | None:
+        """Return the deviance, the score and the information, as if the weights averaged 1."""
+        sums: Sums | None = self.first
+        if position.any():
+            sums = self.likelihood.sums(self.design, self.coef(position))
+        if sums is None:
+            return None
+        axes, weight = self.axes, self.weight
+        information = axes.T @ sums.information @ axes
+        return -2 * sums.loglik / weight, sums.score @ axes / weight, information / weight
+
+
+class LocalMaximum(NamedTuple):
+    """The end of the search from one start, with its coordinates. It may be at infinity."""
+
+    coordinates: Coordinates
+    supremum: Supremum
+
+    @property
+    def loglik(self) -> float:
+        """The log-likelihood there."""
+        return -self.supremum.point.deviance * self.coordinates.weight / 2
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether no estimate is infinite."""
+        return not self.supremum.flat.size
+
+    def is_above(self, other: LocalMaximum) -> bool:
+        """Return whether it is higher than another by more than rounding error."""
+        return self.loglik > other.loglik + _SAME_HEIGHT * abs(other.loglik)
+
+    @property
+    def coef(self) -> Array:
+        """The working coefficients, after the last step."""
+        return self.coordinates.coef(self.supremum.point.coef + self.supremum.point.step)
+
+    @property
+    def root(self) -> Array:
+        """U, with U U' the inverse information in the directions that are not flat."""
+        coordinates = self.coordinates
+        return np.asarray(coordinates.axes @ self.supremum.point.root / np.sqrt(coordinates.weight))
+
+
+def _agree(ends: list[LocalMaximum | ConvergenceError]) -> bool:
+    """Return whether all searches ended at the same finite maximum."""
+    maxima = [end for end in ends if isinstance(end, LocalMaximum) and end.is_finite]
+    return len(maxima) == len(ends) and not any(a.is_above(b) for a in maxima for b in maxima)
 
 
 def _check_size(design: Design, equations: Sequence[Equation]) -> None:

@@ -29,7 +29,7 @@ from regformula.numerics.factorization import (
     is_well_conditioned,
 )
 from regformula.numerics.glm.families import Family, FamilyRows, negative_binomial
-from regformula.numerics.glm.irls import Response
+from regformula.numerics.glm.irls import ResponseSummary
 from regformula.numerics.links import Link
 from regformula.numerics.smoothness import Penalties, Quadratic, Solution, root_of
 
@@ -101,7 +101,7 @@ class PenalisedSearch:
 
     def run(self, design: Design, given: Sequence[Penalty]) -> PenalisedOptimum:
         """Return the optimum."""
-        mean = Response.of(design, self.family).mean
+        mean = ResponseSummary.of(design, self.family).mean
         design, moments, null = _identified(design, given, shifts_response=self.is_linear)
         penalties = _in_working_columns(design.basis, given)
         free = len(moments) - 1 - penalties.restrained.shape[1]

@@ -12,7 +12,7 @@ from statsmodels.othermod.betareg import BetaModel
 import regformula as rf
 from regformula.core.fit import ROW_OPTIONS
 from regformula.core.maximum import maximize
-from regformula.numerics import multistart
+from regformula.numerics import warm_start
 from regformula.numerics.likelihood import Equation, RowLikelihood
 
 pytestmark = pytest.mark.filterwarnings("ignore::regformula.RegressionWarning")
@@ -211,10 +211,10 @@ def test_too_few_steps_raise(data):
 
 @pytest.mark.parametrize("rare", [[], [0, 5, 10], [1, 2, 3]], ids=["none", "sampled", "missed"])
 def test_a_warm_start_changes_nothing(data, rare, monkeypatch):
-    many = pd.concat([data] * 15, ignore_index=True).assign(rare=0.0)
+    many = pd.concat([data] * 20, ignore_index=True).assign(rare=0.0)
     many.loc[rare, ["rare", "b"]] = 1
     warm = fit("b ~ x + rare", many, Bernoulli())
-    monkeypatch.setattr(multistart, "_LEAST_SAMPLE", 10**9)
+    monkeypatch.setattr(warm_start, "_FEWEST_ROWS", 10**9)
     cold = fit("b ~ x + rare", many, Bernoulli())
     np.testing.assert_allclose(warm.params, cold.params, 1e-9)
     np.testing.assert_allclose(warm.bse, cold.bse, 1e-8)

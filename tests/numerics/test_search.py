@@ -9,7 +9,7 @@ from scipy import optimize, special
 from support import close
 
 import regformula as rf
-from regformula.numerics.glm import irls
+from regformula.numerics import warm_start
 from regformula.numerics.separation import Cone, distinct_rays
 
 
@@ -31,10 +31,10 @@ def awkward(kind, name, seed):
 
 @pytest.mark.parametrize("name", ["logit", "probit", "poisson"])
 @pytest.mark.parametrize("kind", ["plain", "skewed", "one wild value", "a wild row", "a pattern"])
-def test_the_head_start_changes_nothing(monkeypatch, kind, name, seeds=range(2)):
+def test_the_warm_start_changes_nothing(monkeypatch, kind, name, seeds=range(2)):
     models = [getattr(rf, name)("y ~ x + z", awkward(kind, name, seed)) for seed in seeds]
     quick = [model.fit() for model in models]
-    monkeypatch.setattr(irls, "_FEWEST_ROWS", np.inf)
+    monkeypatch.setattr(warm_start, "_FEWEST_ROWS", np.inf)
     for model, res in zip(models, quick, strict=True):
         full = model.fit()
         close([res.params, res.bse], [full.params, full.bse], 1e-7)

@@ -1,8 +1,17 @@
-"""Maximise the partial likelihood, which is concave.
+"""Maximise the partial likelihood, which is concave, or find its limit if it is monotone.
 
-The score costs a fifth of what the information does. So the first steps use the score alone, and
-learn the curvature from it by the BFGS update. Newton's method then finishes, and mostly has only
-to confirm the optimum.
+The score costs a fifth of what the information does, so the search starts with the quasi-Newton
+steps of `numerics.warm_start`. Newton's method then mostly has only to confirm the optimum. If it
+cannot, or the information has nearly vanished there, some coefficients may be infinite.
+
+The partial likelihood rises for ever along a direction d if every event has the highest *level*
+x·d in its risk set, and some row at risk has a lower one (Bryson and Johnson 1981, "The incidence
+of monotone likelihood in the Cox model"). A group with no events is the usual cause. Far along d
+each risk set keeps only the rows on its event's level, so the limit is the Cox model with the
+levels as further strata.
+
+There is a constraint (x_event − x_row)·d ≥ 0 for each row of each risk set, far too many to write
+down. So the linear programme starts with a few, and adds those that its solution breaks.
 """
 
 from __future__ import annotations
@@ -15,23 +24,27 @@ from scipy import sparse
 
 from regformula.data.values import Array
 from regformula.errors import ConvergenceError, SeparationError, count, listing
-from regformula.models.cox.partial_likelihood import CoxPoint, Risks
+from regformula.models.cox.partial_likelihood import CoxPoint
 from regformula.models.cox.risk_sets import RiskSets
 from regformula.models.cox.sample import CoxSample
-from regformula.numerics.newton import descend
-from regformula.numerics.separation import Cone, Separation, distinct_rays, minimise_over_cone
+from regformula.numerics.newton import StoppingRule, iterate, tolerance_for
+from regformula.numerics.separation import (
+    Cone,
+    Separation,
+    distinct_rays,
+    lengths,
+    minimise_over_cone,
+)
+from regformula.numerics.warm_start import quasi_newton
 
-# Monotone likelihoods: coefficients that are infinite, and the limits of the others.
-#
-# The partial likelihood rises for ever along a direction d if every event has the highest *level*
-# x·d in its risk set, and some row at risk has a lower one (Bryson and Johnson 1981, "The incidence
-# of monotone likelihood in the Cox model"). A group with no events is the usual cause. Far along d
-# each risk set keeps only the rows on its event's level, so the limit is the Cox model with the
-# levels as further strata.
-#
-# There is a constraint (x_event − x_row)·d ≥ 0 for each row of each risk set, far too many to write
-# down. So the linear programme starts with a few, and adds those that its solution breaks.
-
+# The most quasi-Newton steps.
+_SCORE_STEPS = 15
+# After this many of Newton's steps, the likelihood is checked for being monotone.
+_STEPS_BEFORE_DOUBT = 10
+# An information this many times smaller than the spread of the columns may be vanishing.
+_VANISHING = 1e7
+# A decrement for each event that will do where rounding error stops the progress.
+_STALLED = 1e-14
 # The tightest tolerance for constraints that HiGHS takes.
 _FEASIBLE = 1e-10
 # Levels this close, relative to the largest, are equal.
@@ -41,6 +54,53 @@ _FIRST_RAYS = 20
 # The most times that constraints are added.
 _MOST_ROUNDS = 500
 _ALMOST_MONOTONE = "The partial likelihood is almost monotone. Simplify the model."
+
+
+class CoxOptimum(NamedTuple):
+    """The maximum, on the sample itself or, if the likelihood is monotone, on its limit."""
+
+    sample: CoxSample
+    point: CoxPoint
+    iterations: int
+
+
+def maximise(sample: CoxSample, maxiter: int, tol: float) -> CoxOptimum:
+    """Return the supremum of the partial likelihood. ``tol`` can only tighten the default."""
+    optimum = _finite_maximum(sample, min(maxiter, _STEPS_BEFORE_DOUBT), tol)
+    if optimum is not None:
+        inflation = np.linalg.solve(sample.root, optimum.point.root)
+        if (inflation**2).sum() < _VANISHING:
+            return optimum
+    optimum = _finite_maximum(limit_of(sample), maxiter, tol)
+    if optimum is None:
+        raise ConvergenceError(
+            f"The partial likelihood did not reach its maximum in {count(maxiter, 'step')}. "
+            "Raise maxiter, or check the predictors and the offset for extreme values."
+        )
+    return optimum
+
+
+def _finite_maximum(sample: CoxSample, maxiter: int, tol: float) -> CoxOptimum | None:
+    """Return where Newton's method converges from a warm start, or None if it does not."""
+    likelihood, events = sample.likelihood, len(sample.sets.events)
+    event_weight = float(likelihood.event_weights.sum())
+    rule = StoppingRule(tolerance_for(events, tol), _STALLED * events, unit=event_weight / events)
+
+    def score_at(coef: Array) -> Array | None:
+        risks = likelihood.at(coef)
+        return risks.score if np.isfinite(risks.loglike) else None
+
+    # With no effects, the information is about the columns' covariance for each event.
+    zero = np.zeros(len(sample.root))
+    root = sample.root * np.sqrt(sample.totals[:-1].sum() / event_weight)
+    with np.errstate(all="ignore"):
+        score, tolerance = likelihood.at(zero).score, rule.tolerance * rule.unit
+        warm = quasi_newton(score_at, zero, score, root, tolerance, _SCORE_STEPS)
+    start = likelihood(warm.coef) or likelihood(zero)
+    if start is None:
+        return None
+    run = iterate(lambda point, step: likelihood(point.coef + step), start, rule, maxiter)
+    return CoxOptimum(sample, run.point, warm.passes + run.steps) if run.has_converged else None
 
 
 def limit_of(sample: CoxSample) -> CoxSample:
@@ -148,93 +208,15 @@ def separation_of(sample: CoxSample, limit: CoxSample) -> Separation | None:
     if limit is sample or null is None:
         return None
     values = sample.design.collect(null.departures).T
-    lengths = null.sizes @ np.abs(null.vectors)
-    kinds = np.unique(np.round(values[sets.events] / lengths, 9), axis=0, return_inverse=True)[1]
+    sizes = lengths(null)
+    kinds = np.unique(np.round(values[sets.events] / sizes, 9), axis=0, return_inverse=True)[1]
     rays = []
     for kind in range(kinds.max() + 1):
         events = sets.events[kinds.ravel() == kind]
         happen = np.bincount(sets.last[events] - 1, minlength=sets.size)
         meets_them = sets.over_times(happen.astype(float)) > 0
         gaps = null.cleaned((values[events[0]] - values[meets_them]).T).T
-        rays.append(distinct_rays(gaps / lengths))
+        rays.append(distinct_rays(gaps / sizes))
     cone = Cone.of(np.unique(np.concatenate(rays), axis=0))
     fewer_times = limit.sets.last - limit.sets.first < sets.last - sets.first
     return Separation(null, cone, int(fewer_times.sum()))
-
-
-# Maximise the partial likelihood, which is concave.
-
-# Newton's decrement for each event at which the linear predictor is right to about 1e-10.
-_DECREMENT = 1e-20
-# The same where rounding error stops the descent first.
-_STALLED_DECREMENT = 1e-14
-_SCORE_STEPS, _STEPS_BEFORE_DOUBT = 15, 10
-# An information this many times smaller than the spread of the columns may be vanishing.
-_VANISHING = 1e7
-
-
-class Optimum(NamedTuple):
-    """The maximum, on the sample itself or, if the likelihood is monotone, on its limit."""
-
-    sample: CoxSample
-    point: CoxPoint
-    iterations: int
-
-
-def maximise(sample: CoxSample, maxiter: int, tol: float) -> Optimum:
-    """Return the supremum of the partial likelihood. ``tol`` can only tighten the default."""
-    decrement = min(_DECREMENT, tol**2)
-    optimum = _search(sample, min(maxiter, _STEPS_BEFORE_DOUBT), decrement)
-    if optimum is not None:
-        inflation = np.linalg.solve(sample.root, optimum.point.root)
-        if (inflation**2).sum() < _VANISHING:
-            return optimum
-    optimum = _search(limit_of(sample), maxiter, decrement)
-    if optimum is None:
-        raise ConvergenceError(
-            f"The partial likelihood did not reach its maximum in {count(maxiter, 'step')}. "
-            "Raise maxiter, or check the predictors and the offset for extreme values."
-        )
-    return optimum
-
-
-def _search(sample: CoxSample, maxiter: int, decrement: float) -> Optimum | None:
-    likelihood = sample.likelihood
-    events = float(likelihood.event_weights.sum())
-    unit = events / len(sample.sets.events)
-    with np.errstate(all="ignore"):
-        coef, risks, steps = _approach(sample, events, decrement)
-        start = CoxPoint.of(coef, risks) or likelihood(np.zeros(len(coef)))
-    if start is None:
-        return None
-    for iteration, point in enumerate(descend(likelihood, start, lambda _: unit)):
-        if point.decrement <= decrement * events or iteration >= maxiter:
-            break
-    if isinstance(point, CoxPoint) and point.decrement <= _STALLED_DECREMENT * events:
-        return Optimum(sample, point, steps + iteration)
-    return None
-
-
-def _approach(sample: CoxSample, events: float, decrement: float) -> tuple[Array, Risks, int]:
-    """Return coefficients near the optimum, their risks, and the number of steps taken."""
-    likelihood = sample.likelihood
-    # With no effects, the information is about the columns' covariance for each event.
-    inverse = sample.root @ sample.root.T * (sample.totals[:-1].sum() / events)
-    coef = np.zeros(len(inverse))
-    risks = likelihood.at(coef)
-    for steps in range(_SCORE_STEPS):
-        step = inverse @ risks.score
-        slope = step @ risks.score
-        if not slope > decrement * events:
-            return coef, risks, steps
-        trial = likelihood.at(coef + step)
-        change = risks.score - trial.score
-        curvature = step @ change
-        # The second test stands in for the first where rounding hides the gain.
-        is_better = trial.loglike > risks.loglike or step @ trial.score > -slope / 2
-        if not (np.isfinite(trial.loglike) and curvature > 0 and is_better):
-            return coef, risks, steps
-        update = np.eye(len(coef)) - np.outer(step, change) / curvature
-        inverse = update @ inverse @ update.T + np.outer(step, step) / curvature
-        coef, risks = coef + step, trial
-    return coef, risks, _SCORE_STEPS

@@ -150,24 +150,24 @@ class GLMDiagnostics(Diagnostics):
         return tests | {"Overdispersion": test}
 
 
-def overdispersion_cautions(distribution: Distribution, fit: Fit) -> list[str]:
+def dispersion_tally(block: Block, at: FamilyRows) -> Array:
+    """Return a block's part of the sums that `overdispersion_cautions` judges."""
+    # A rate times its exposure is a count, and so is a share times its trials.
+    repeats = block.rows.frequencies
+    base = at.weights if repeats is None else at.weights / repeats
+    return dispersion_sums(times(base, at.residual), times(base, at.variance), repeats)
+
+
+def overdispersion_cautions(family: Family, sums: Array, fit: Fit) -> list[str]:
     """Warn of model-based errors on counts that vary more than a Poisson's or a binomial's."""
-    family = distribution.family
     if not fit.covariance.is_own:
         return []
-
-    def sums(block: Block) -> Array:
-        at, repeats = distribution.at(fit.working, block), block.rows.frequencies
-        # A rate times its exposure is a count, and so is a share times its trials.
-        base = at.weights if repeats is None else at.weights / repeats
-        return dispersion_sums(times(base, at.residual), times(base, at.variance), repeats)
-
     tool = 'family="quasibinomial" in rf.glm' if family.is_binomial else "rf.negativebinomial"
     if fit.working.main.absorbed:
         remedy = 'Use fit(cluster=...) or fit(cov_type="HC1").'
     else:
         remedy = f'Use {tool}, or fit(cov_type="HC0").'
-    return overdispersion_warnings(fit.design.reduce(sums), fit.df_resid / fit.design.nobs, remedy)
+    return overdispersion_warnings(sums, fit.df_resid / fit.design.nobs, remedy)
 
 
 # A GLM's deviances and likelihoods, against the model with a constant and the offset alone.

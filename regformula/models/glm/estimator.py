@@ -44,6 +44,7 @@ from regformula.models.glm.capabilities import (
     GLMDiagnostics,
     GLMProfile,
     GLMScores,
+    dispersion_tally,
     overdispersion_cautions,
     residuals_of,
 )
@@ -51,7 +52,7 @@ from regformula.models.linear.least_squares import perfect_fit
 from regformula.numerics.glm.absorbed import AbsorbedSearch
 from regformula.numerics.glm.deviance import GlmLikelihood
 from regformula.numerics.glm.families import Family, family_of
-from regformula.numerics.glm.irls import Optimum, Search
+from regformula.numerics.glm.irls import GlmOptimum, GlmSearch
 from regformula.numerics.glm.negative_binomial import estimate_alpha
 from regformula.numerics.links import Link
 from regformula.report.layout import MAXIMUM_LIKELIHOOD, METHOD, SummaryLayout
@@ -126,8 +127,10 @@ class GLM:
         if maxiter is None:
             maxiter = _FIRTH_MAXITER if firth else _MAXITER
         with own_threads(design.entries):
-            likelihood = GlmLikelihood(design.shifted(), self.family, self.link, firth)
-            search = (AbsorbedSearch if absorbs else Search)(likelihood, maxiter, tol)
+            is_checked = not (scale or firth) and _may_be_overdispersed(self.family, design.schema)
+            tally = dispersion_tally if is_checked else None
+            likelihood = GlmLikelihood(design.shifted(), self.family, self.link, firth, tally=tally)
+            search = (AbsorbedSearch if absorbs else GlmSearch)(likelihood, maxiter, tol)
             likelihood, point = search.run()
             if self.estimates_alpha:
                 likelihood, point = estimate_alpha(likelihood, point, search.maximise)
@@ -139,7 +142,7 @@ class GLM:
             optimum = search.optimum(likelihood, point, observed=glm.name == "Probit")
             return glm._estimate(optimum, firth)
 
-    def _estimate(self, optimum: Optimum, firth: bool) -> Estimate:
+    def _estimate(self, optimum: GlmOptimum, firth: bool) -> Estimate:
         design, family, absorbed = optimum.design, optimum.family, optimum.absorbed
         distribution = Distribution(family, self.link, observed=self.name == "Probit")
         predictor = LinearPredictor(
@@ -175,7 +178,7 @@ class GLM:
             statistics=statistics.of(distribution) | values,
             notes=[*self._notes(family, firth), *bias_notes],
             warnings=self._warnings(family, working, df_resid) + bias_warnings,
-            capabilities=self._capabilities(distribution, firth, design.schema),
+            capabilities=self._capabilities(distribution, firth, optimum),
             conventions=self._conventions(family, design.schema),
             comparable=comparable_as(family, self.link, self.estimates_alpha, firth),
             fitted_on=design if absorbed else None,
@@ -193,7 +196,7 @@ class GLM:
         how = "estimated, and held fixed for the errors" if self.estimates_alpha else "given"
         return [f"The variance is mu + alpha * mu^2, with alpha = {family.alpha:.6g} ({how})."]
 
-    def _incidental_bias(self, optimum: Optimum, firth: bool) -> tuple[list[str], list[str]]:
+    def _incidental_bias(self, optimum: GlmOptimum, firth: bool) -> tuple[list[str], list[str]]:
         """Return a note or a warning of Neyman and Scott's incidental-parameter bias.
 
         With G levels in n observations the bias is of order G / n and a standard error of order
@@ -256,8 +259,9 @@ class GLM:
         return replace(conventions, fittedvalues="linear", prediction_columns=headings)
 
     def _capabilities(
-        self, distribution: Distribution, firth: bool, schema: Schema
+        self, distribution: Distribution, firth: bool, optimum: GlmOptimum
     ) -> list[Capability]:
+        schema = optimum.design.schema
         family, is_discrete = distribution.family, self.name != "GLM"
         profile: Capability = GLMProfile(distribution, firth)
         if schema.inputs.absorbed:
@@ -279,9 +283,8 @@ class GLM:
             GLMScores(distribution),
             HeldOutDeviance.of_fit(family, self.link, self.estimates_alpha),
         ]
-        is_counted = schema.inputs.trials if family.is_binomial else family.name == "poisson"
-        if is_counted and not (family.has_scale or firth):
-            capabilities.append(Cautions(partial(overdispersion_cautions, distribution)))
+        if isinstance(optimum.tally, np.ndarray):
+            capabilities.append(Cautions(partial(overdispersion_cautions, family, optimum.tally)))
         if firth:
             return [Lacks(Scores, _NO_SANDWICH), *capabilities]
         # As in R, a negative binomial's dispersion stays at the full model's when terms are tested.
@@ -313,6 +316,12 @@ def pearson_dispersion(
         return np.nan
     chi2, size = design.reduce(sums)
     return float(chi2 / df_resid) if chi2 > _PERFECT * size else 0.0
+
+
+def _may_be_overdispersed(family: Family, schema: Schema) -> bool:
+    """Return whether the response is counts whose variance the family fixes by their mean."""
+    is_counted = bool(schema.inputs.trials) if family.is_binomial else family.name == "poisson"
+    return is_counted and not family.has_scale
 
 
 def event_of(family: Family, schema: Schema) -> str | None:

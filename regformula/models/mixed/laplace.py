@@ -64,7 +64,7 @@ from regformula.models.mixed.optimiser import (
     Point,
     Slopes,
     curved_directions,
-    decrement_at,
+    distance_to_minimum,
     lowest_minimum,
     minimise,
 )
@@ -431,7 +431,7 @@ def accurate_minimum(
     for points in _POINTS:
         finer = replace(laplace, points=points)
         refined = finer(point.parameters, point)
-        distance = np.inf if refined is None else np.sqrt(decrement_at(refined) / 2)
+        distance = np.inf if refined is None else distance_to_minimum(refined)
         if distance < _NEGLIGIBLE:
             break
         criterion = finer

@@ -1,10 +1,24 @@
-"""A GLM's deviance as a function of its coefficients, perhaps with Firth's penalty.
+"""A GLM's deviance as a function of its coefficients, with the weighted solve for Newton's step.
 
-The family gives each row's deviance, score and information (see `families`), and the design turns
-those into Newton's step (see `weighted`).
+The family gives each row's deviance, and its score s and information λ about the linear predictor η
+(see `families`). Newton's step is the weighted regression of s / λ on the columns. For η = Wβ, with
+Λ = diag(λ), that is
+
+    Δβ = (W'ΛW)⁻¹ W's.
+
+For η = Wβ + Dα, where D has the dummies of absorbed factors, first regress W and s / λ on D:
+
+    B = (D'ΛD)⁻ D'ΛW,    γ = (D'ΛD)⁻ D's.
+
+The columns W̃ = W - DB are within the factors under these weights, and
+
+    Δβ = (W̃'ΛW̃)⁻¹ W̃'s,    Δα = γ - B Δβ,    W̃'ΛW̃ = W'ΛW - (D'ΛW)'B,    W̃'s = W's - B'D's.
+
+So one pass over the rows gives the step, with or without factors. See Bergé (2018), "Efficient
+estimation of maximum likelihood models with multiple fixed-effects", for the model.
 
 Firth's penalty is Jeffreys' prior: the deviance less log det(W'ΛW), where Λ has the expected
-information λ. With the leverage h of each row, it adds h λ' / 2λ to the row's score (Firth 1993,
+information. With the leverage h of each row, it adds h λ' / 2λ to the row's score (Firth 1993,
 "Bias reduction of maximum likelihood estimates").
 """
 
@@ -32,38 +46,133 @@ from regformula.numerics.glm.families import Family, FamilyRows
 from regformula.numerics.links import Link
 from regformula.numerics.newton import ROUNDING_OF_DECREMENT, Point
 
-# The weighted solve: the one thing that a GLM's iteration asks of its design.
-#
-# Given each row's score s and information λ about its linear predictor η, Newton's step is the
-# weighted regression of s / λ on the columns. For η = Wβ, with Λ = diag(λ), that is
-#
-#     Δβ = (W'ΛW)⁻¹ W's.
-#
-# For η = Wβ + Dα, where D has the dummies of absorbed factors, first regress W and s / λ on D:
-#
-#     B = (D'ΛD)⁻ D'ΛW,    γ = (D'ΛD)⁻ D's.
-#
-# The columns W̃ = W - DB are within the factors under these weights, and
-#
-#     Δβ = (W̃'ΛW̃)⁻¹ W̃'s,    Δα = γ - B Δβ,    W̃'ΛW̃ = W'ΛW - (D'ΛW)'B,    W̃'s = W's - B'D's.
-#
-# So one pass over the rows gives the step, with or without factors. See Bergé (2018), "Efficient
-# estimation of maximum likelihood models with multiple fixed-effects", for the model.
-
-# Far from the optimum, B and γ need only this relative accuracy. Nearer, their error is this share
-# of the distance that is left, which keeps the convergence quadratic (Dembo, Eisenstat and
-# Steihaug 1982, "Inexact Newton methods").
-_ROUGH, _FORCING = 1e-3, 1e-2
-# A damped level steps by about this much at most, plus this share of its effect.
-_REACH, _FURTHER_REACH = 4.0, 0.5
+# Far from the optimum, B and γ need only this relative accuracy.
+_ROUGH = 1e-3
+# Nearer, their error is this share of the distance that is left, which keeps the convergence
+# quadratic (Dembo, Eisenstat and Steihaug 1982, "Inexact Newton methods").
+_FORCING = 1e-2
+# A damped level steps by about this much at most,
+_LONGEST_STEP = 4.0
+# plus this share of its effect.
+_LONGEST_STEP_SHARE = 0.5
 
 
-class Terms(NamedTuple):
-    """A block's deviance, and each of its rows' s and λ. None stands for λ = 1."""
+@dataclass(frozen=True, eq=False)
+class GlmLikelihood:
+    """The objective of a GLM.
+
+    Attributes
+    ----------
+    dummies : Dummies, optional
+        Absorbed factors, whose effects follow the other coefficients.
+    tally : callable, optional
+        Further sums over a block for each pass to take along, which spares a pass at the estimate.
+    """
+
+    design: Design
+    family: Family
+    link: Link
+    firth: bool = False
+    dummies: Dummies | None = None
+    tally: Callable[[Block, FamilyRows], Array] | None = None
+
+    @property
+    def columns(self) -> Columns:
+        """What the coefficients multiply."""
+        if self.dummies is None:
+            return Columns(self.design)
+        return ColumnsAndFactors(self.design, self.dummies, is_damped=self.link.power is None)
+
+    def fitted(self, coef: Array) -> Callable[[Block], FamilyRows]:
+        """Return the function that evaluates the family on a block."""
+        family, link, predictor = self.family, self.link, self.columns.predictor(coef)
+
+        def at(block: Block) -> FamilyRows:
+            eta, rows = predictor(block), block.rows
+            if rows.offset is not None:
+                eta += rows.offset
+            with np.errstate(all="ignore"):
+                return FamilyRows(family, link, block.response, eta, rows.weights)
+
+        return at
+
+    def __call__(self, coef: Array) -> Point | None:
+        """Return the objective, or None where the coefficients are not valid."""
+        if self.firth:
+            return self._penalised(coef)
+        point = self.point(coef, observed=True)
+        # Far from the optimum only the expected information is sure to be positive.
+        if point is None and not self.family.is_natural(self.link):
+            return self.point(coef, observed=False)
+        return point
+
+    def point(self, coef: Array, observed: bool) -> Point | None:
+        """Return the unpenalised objective, with the observed or the expected information."""
+        fitted = self.fitted(coef)
+
+        def terms(block: Block) -> RowTerms:
+            at = fitted(block)
+            with np.errstate(all="ignore"):
+                tally = self.tally(block, at) if self.tally else 0.0
+                return RowTerms(_deviance(at), at.score, at.information(observed), tally)
+
+        return self.columns.solve(coef, terms)
+
+    def score(self, coef: Array) -> Array | None:
+        """Return W's alone, which costs a fraction of a `point`, or None if it is not finite."""
+        fitted = self.fitted(coef)
+
+        def of_block(block: Block) -> Array:
+            with np.errstate(all="ignore"):
+                return block.tdot(fitted(block).score)
+
+        with np.errstate(all="ignore"):
+            score = self.design.reduce(of_block)
+            return score if np.isfinite(score @ score) else None
+
+    def _penalised(self, coef: Array) -> Point | None:
+        plain, fitted = self.point(coef, observed=False), self.fitted(coef)
+        if plain is None:
+            return None
+        root = plain.root
+        point = self.columns.solve(coef, lambda b: _firth_terms(b, fitted(b), root), wide=True)
+        if point is None:
+            return None
+        return replace(point, deviance=point.deviance + 2 * np.log(root.diagonal()).sum())
+
+
+class RowTerms(NamedTuple):
+    """A block's deviance and tally, and each of its rows' s and λ. None stands for λ = 1."""
 
     deviance: float
     score: Array
     information: Array | None
+    tally: Array | float = 0.0
+
+
+def _deviance(at: FamilyRows) -> float:
+    if at.link.needs_positive and not at.eta.min() > 0:
+        return np.inf
+    return float(at.deviance.sum())
+
+
+def _firth_terms(block: Block, at: FamilyRows, root: Array) -> RowTerms:
+    """Return the penalised score, and the information of logistf's augmented data."""
+    with np.errstate(all="ignore"):
+        whitened, information = block.dot(root), at.information()
+        leverage = information * np.einsum("ij,ij->j", whitened, whitened)
+        # λ = w μ'² / V, so λ' / 2λ = μ'' / μ' - μ' V' / 2V.
+        log_slope = quotient(at.link.curvature(at.eta), at.link.slope(at.eta), 0.0)
+        log_slope -= times(at.gain, at.family.variance_slope(at.mean)) / 2
+        added = leverage if at.weights is None else leverage / at.weights
+        return RowTerms(_deviance(at), at.score + leverage * log_slope, information * (1 + added))
+
+
+@dataclass(frozen=True, eq=False)
+class GlmPoint(Point):
+    """A point with the total of the likelihood's ``tally``."""
+
+    tally: Array | float
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,25 +186,28 @@ class Columns:
         return lambda block: block.dot(coef)
 
     def solve(
-        self, coef: Array, terms: Callable[[Block], Terms], wide: bool = False
+        self, coef: Array, terms: Callable[[Block], RowTerms], wide: bool = False
     ) -> Point | None:
         """Return the point with these terms, or None if they give no step.
 
         ``wide`` is as for `Design.reduce`.
         """
-        deviance, score, moments = self.design.reduce(lambda b: _sums(b, terms(b)), wide)
+        deviance, score, moments, tally = self.design.reduce(lambda b: _sums(b, terms(b)), wide)
         information = moments.matrix(self.design.basis.slots)[:-1, :-1]
         root = inverse_root(information) if np.isfinite(deviance + information.trace()) else None
-        return None if root is None else Point(coef, float(deviance), score, information, root)
+        if root is None:
+            return None
+        return GlmPoint(coef, float(deviance), score, information, root, tally)
 
 
-def _sums(block: Block, terms: Terms) -> tuple[Any, ...]:
+def _sums(block: Block, terms: RowTerms) -> tuple[Any, ...]:
     with np.errstate(all="ignore"):
-        return terms.deviance, block.tdot(terms.score), block.moments(terms.information)
+        score, moments = block.tdot(terms.score), block.moments(terms.information)
+    return terms.deviance, score, moments, terms.tally
 
 
 @dataclass(frozen=True, eq=False)
-class AbsorbedPoint(Point):
+class AbsorbedPoint(GlmPoint):
     """A point whose ``coef`` has β and then α. The score and information are those of W̃.
 
     Attributes
@@ -159,139 +271,57 @@ class ColumnsAndFactors(Columns):
         return eta
 
     def solve(
-        self, coef: Array, terms: Callable[[Block], Terms], wide: bool = False
+        self, coef: Array, terms: Callable[[Block], RowTerms], wide: bool = False
     ) -> AbsorbedPoint | None:
         """Return the point with these terms, or None if they give no step."""
         design, dummies = self.design, self.dummies
 
         def sums(block: Block) -> tuple[Any, ...]:
             own = terms(block)
-            totals = level_sums(block, dummies, own.information)
             weights = np.ones(block.size) if own.information is None else own.information
-            counts = []
-            for total, codes in zip(totals, block.rows.cells, strict=True):
-                # The sums of the score take the place of the response's.
-                total[:, -1] = np.bincount(codes, own.score, len(total))
-                counts.append(np.bincount(codes, weights, len(total)))
-            return *_sums(block, own), totals, np.concatenate(counts), [weights]
+            by_level, diagonals = level_sums(block, dummies, own.information), []
+            for totals, codes in zip(by_level, block.rows.cells, strict=True):
+                # D's takes the place of the response's sums, after D'ΛW.
+                totals[:, -1] = np.bincount(codes, own.score, len(totals))
+                diagonals.append(np.bincount(codes, weights, len(totals)))
+            return *_sums(block, own), by_level, np.concatenate(diagonals), [weights]
 
         reduced = design.reduce(sums, wide, least=block_length(design, dummies))
-        deviance, score, moments, totals, counts, weights = reduced
-        gram = moments.matrix(design.basis.slots)[:-1, :-1]
-        if not np.isfinite(deviance + gram.trace() + totals[0].sum()):
+        deviance, score, moments, tally, by_level, level_information, weights = reduced
+        gram, totals = moments.matrix(design.basis.slots)[:-1, :-1], np.vstack(by_level)
+        level_columns, level_score = totals[:, :-1], totals[:, -1]  # D'ΛW and D's
+        if not np.isfinite(deviance + gram.trace() + by_level[0].sum()):
             return None
-        weights, stacked = np.concatenate(weights), np.vstack(totals)
         # The observed information may be negative.
-        if counts.min() < 0 or (gram.diagonal() < 0).any():
+        if level_information.min() < 0 or (gram.diagonal() < 0).any():
             return None
         if self.is_damped:
-            reach = _REACH + _FURTHER_REACH * np.abs(coef[len(score) :])
-            counts = np.maximum(counts, np.abs(stacked[:, -1]) / reach)
-        equations = NormalEquations(dummies, weights, dummies.by_factor(counts))
+            longest = _LONGEST_STEP + _LONGEST_STEP_SHARE * np.abs(coef[len(score) :])
+            level_information = np.maximum(level_information, np.abs(level_score) / longest)
+
+        diagonals = dummies.by_factor(level_information)
+        equations = NormalEquations(dummies, np.concatenate(weights), diagonals)
+        tolerances = _tolerances(deviance, gram, level_score, level_information)
         try:
-            tolerances = _tolerances(deviance, gram, stacked[:, -1], counts)
-            solved = np.vstack(equations.solve(totals, tolerances))
+            solved = np.vstack(equations.solve(by_level, tolerances))
         except ConvergenceError:
             return None
-        regressions, level_step, level_score = solved[:, :-1], solved[:, -1], stacked[:, -1]
-        information = gram - stacked[:, :-1].T @ regressions
+        regressions, level_step = solved[:, :-1], solved[:, -1]  # B and γ
+        information = gram - level_columns.T @ regressions
         root = inverse_root(information)
         if root is None or level_score @ level_step < 0:
             return None
         score = score - level_score @ regressions
-        levels = regressions, level_step, level_score, counts
-        return AbsorbedPoint(coef, float(deviance), score, information, root, *levels)
+        of_levels = regressions, level_step, level_score, level_information
+        return AbsorbedPoint(coef, float(deviance), score, information, root, tally, *of_levels)
 
 
-def _tolerances(deviance: float, gram: Array, level_score: Array, counts: Array) -> Array:
+def _tolerances(deviance: float, gram: Array, level_score: Array, diagonal: Array) -> Array:
     """Return the errors allowed in the regressions of the columns and, last, of the score."""
-    occupied = counts > 0
+    occupied = diagonal > 0
     # What the levels would gain if each stepped alone tells how far the optimum is.
-    gain = float(level_score[occupied] @ (level_score[occupied] / counts[occupied]))
+    gain = float(level_score[occupied] @ (level_score[occupied] / diagonal[occupied]))
     distance = np.sqrt(gain / deviance) if deviance > 0 else 0.0
     accuracy = np.clip(_FORCING * distance, TOLERANCE, _ROUGH)
     of_score = max(accuracy * np.sqrt(gain), TOLERANCE * np.sqrt(abs(deviance)))
     return np.append(accuracy * np.sqrt(gram.diagonal()), of_score)
-
-
-# A GLM's deviance as a function of its coefficients, perhaps with Firth's penalty.
-
-
-@dataclass(frozen=True, eq=False)
-class GlmLikelihood:
-    """The objective of a GLM. With ``dummies``, its coefficients include their effects."""
-
-    design: Design
-    family: Family
-    link: Link
-    firth: bool = False
-    dummies: Dummies | None = None
-
-    @property
-    def columns(self) -> Columns:
-        """What the coefficients multiply."""
-        if self.dummies is None:
-            return Columns(self.design)
-        return ColumnsAndFactors(self.design, self.dummies, is_damped=self.link.power is None)
-
-    def fitted(self, coef: Array) -> Callable[[Block], FamilyRows]:
-        """Return the function that evaluates the family on a block."""
-        family, link, predictor = self.family, self.link, self.columns.predictor(coef)
-
-        def at(block: Block) -> FamilyRows:
-            eta, rows = predictor(block), block.rows
-            if rows.offset is not None:
-                eta += rows.offset
-            with np.errstate(all="ignore"):
-                return FamilyRows(family, link, block.response, eta, rows.weights)
-
-        return at
-
-    def __call__(self, coef: Array) -> Point | None:
-        """Return the objective, or None where the coefficients are not valid."""
-        if self.firth:
-            return self._penalised(coef)
-        point = self.point(coef, observed=True)
-        # Far from the optimum only the expected information is sure to be positive.
-        if point is None and not self.family.is_natural(self.link):
-            return self.point(coef, observed=False)
-        return point
-
-    def point(self, coef: Array, observed: bool) -> Point | None:
-        """Return the unpenalised objective, with the observed or the expected information."""
-        fitted = self.fitted(coef)
-
-        def terms(block: Block) -> Terms:
-            at = fitted(block)
-            with np.errstate(all="ignore"):
-                return Terms(_deviance(at), at.score, at.information(observed))
-
-        return self.columns.solve(coef, terms)
-
-    def _penalised(self, coef: Array) -> Point | None:
-        plain, fitted = self.point(coef, observed=False), self.fitted(coef)
-        if plain is None:
-            return None
-        root = plain.root
-        point = self.columns.solve(coef, lambda b: _firth_terms(b, fitted(b), root), wide=True)
-        if point is None:
-            return None
-        return replace(point, deviance=point.deviance + 2 * np.log(root.diagonal()).sum())
-
-
-def _deviance(at: FamilyRows) -> float:
-    if at.link.needs_positive and not at.eta.min() > 0:
-        return np.inf
-    return float(at.deviance.sum())
-
-
-def _firth_terms(block: Block, at: FamilyRows, root: Array) -> Terms:
-    """Return the penalised score, and the information of logistf's augmented data."""
-    with np.errstate(all="ignore"):
-        whitened, information = block.dot(root), at.information()
-        leverage = information * np.einsum("ij,ij->j", whitened, whitened)
-        # λ = w μ'² / V, so λ' / 2λ = μ'' / μ' - μ' V' / 2V.
-        log_slope = quotient(at.link.curvature(at.eta), at.link.slope(at.eta), 0.0)
-        log_slope -= times(at.gain, at.family.variance_slope(at.mean)) / 2
-        added = leverage if at.weights is None else leverage / at.weights
-        return Terms(_deviance(at), at.score + leverage * log_slope, information * (1 + added))

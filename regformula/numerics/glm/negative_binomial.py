@@ -28,8 +28,11 @@ from regformula.numerics.newton import Point
 
 Maximiser = Callable[[GlmLikelihood, Point], tuple[GlmLikelihood, Point]]
 
-# A second peak is looked for from the first α down to the second.
-_FAR_START, _NEAR_POISSON = 1.0, 1e-3
+# A second maximum is looked for from this α,
+_FAR_START = 1.0
+# and given up below this one.
+_NEAR_POISSON = 1e-3
+# The most steps in log α.
 _MOST_STEPS = 200
 # The last step in log α, which is α's relative error.
 _TOLERANCE = 1e-11
@@ -43,10 +46,10 @@ def estimate_alpha(
     """Return the joint maximum, given the Poisson fit, which is the answer if α = 0 is best."""
     excess, squares = likelihood.design.reduce(partial(_excess, likelihood.fitted(point.coef)))
     if excess > 0:
-        return _climb(likelihood, point, maximise, excess / squares, floor=0.0)
+        return _alternate(likelihood, point, maximise, excess / squares, floor=0.0)
     # The likelihood falls from α = 0, but it may rise again further out.
     with suppress(ConvergenceError):
-        other = _climb(likelihood, point, maximise, _FAR_START, floor=_NEAR_POISSON)
+        other = _alternate(likelihood, point, maximise, _FAR_START, floor=_NEAR_POISSON)
         if _log_likelihood(*other) > _log_likelihood(likelihood, point):
             return other
     return likelihood, point
@@ -60,10 +63,10 @@ def _log_likelihood(likelihood: GlmLikelihood, point: Point) -> float:
     return float(perfect - point.deviance / 2)
 
 
-def _climb(
+def _alternate(
     likelihood: GlmLikelihood, point: Point, maximise: Maximiser, alpha: float, floor: float
 ) -> tuple[GlmLikelihood, Point]:
-    """Take Newton steps in log α, until they end or α falls below ``floor``."""
+    """Take Newton's steps in log α, with a fit after each, to their end or to ``floor``."""
     previous = np.inf
     for _ in range(_MOST_STEPS):
         likelihood = replace(likelihood, family=negative_binomial(alpha))
