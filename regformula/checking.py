@@ -253,7 +253,7 @@ def _scores(fit: Fit) -> str:
 
 
 def _leverages(fit: Fit) -> str:
-    if fit.find(Leverage) is None or fit.find(Scores) is None or fit.working.main.absorbed:
+    if fit.find(Leverage) is None or fit.find(Scores) is None or fit.absorbs:
         return ""
     total = fit.design.reduce(
         lambda block: times(block.rows.frequencies, leverage(fit, block)).sum(), wide=True

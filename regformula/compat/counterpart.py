@@ -74,7 +74,7 @@ class Counterpart:
         if covariance.name not in self.recipe.sandwiches:
             return None
         main = fit.working.main
-        is_plain = not (main.absorbed or main.separation or rows.frequencies is not None)
+        is_plain = not (main.absorbs or main.separation or rows.frequencies is not None)
         is_as_computed = covariance.unknown is None and not covariance.warnings
         if not (is_plain and is_as_computed):
             return None
@@ -99,7 +99,7 @@ class Counterpart:
         """Return the model of our own columns that have an estimate, in our order."""
         design, main = self.fit.design, self.fit.working.main
         columns = design.basis.kept
-        if main.absorbed:
+        if main.absorbs:
             matrix = design.dot(np.linalg.inv(main.gradients[columns]))
         else:
             matrix = design.with_layout(design.layout).dense()[:, columns]
@@ -113,7 +113,7 @@ class Counterpart:
         import patsy
 
         fit, design, origin = self.fit, self.fit.design, self.fit.design.origin
-        if len(design.names) < len(design.layout.names) or fit.working.main.absorbed:
+        if len(design.names) < len(design.layout.names) or fit.absorbs:
             return "its formula interface does not have this model"
         # patsy runs a formula as Python, which is not safe for a stranger's or for odd names.
         if origin is None or not origin.scope.trusted or "`" in typed:

@@ -211,7 +211,7 @@ def check_reader(fit: Fit, name: str) -> None:
     reader = calling_frame()[0]
     if reader.f_globals.get("__name__") not in _LEAST_SQUARES_TOOLS:
         return
-    lacks_dummies = name == "exog" and fit.working.main.absorbed is not None
+    lacks_dummies = name == "exog" and fit.absorbs
     if lacks_dummies or not has_sums_of_squares(fit):
         raise TypeError(
             f"statsmodels' {reader.f_code.co_name} is valid only for least squares on the columns "

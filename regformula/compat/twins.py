@@ -155,10 +155,10 @@ def glm(
     design, main, eta = fit.design, fit.working.main, fit.design.collect(fit.linear)[0]
     is_weighted = rows_of(fit).weights is not None
     is_share = family.is_binomial and not np.isin(design.response, (0, 1)).all()
-    has_discrete_class = is_discrete and not (is_weighted or is_share or firth or main.absorbed)
+    has_discrete_class = is_discrete and not (is_weighted or is_share or firth or main.absorbs)
 
     arguments = _offset(fit)
-    if main.absorbed:
+    if main.absorbs:
         # statsmodels gets the factors' effects ready-made, and the columns within them.
         arguments["offset"] = eta - design.dot(fit.working.coef)
     if has_discrete_class:
@@ -172,7 +172,7 @@ def glm(
         offset = getattr(model, "offset", None)
         target = eta[np.isfinite(eta)] - (0 if offset is None else offset)
         start = np.linalg.lstsq(model.exog, target)[0]
-        if main.separation or main.absorbed:
+        if main.separation or main.absorbs:
             model.df_resid = fit.df_resid
         if has_discrete_class:
             return model.fit(start, disp=0, tol=1e-12, maxiter=200, **options)

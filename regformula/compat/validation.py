@@ -155,7 +155,7 @@ class _Comparison:
         if self.main.separation:
             reason = "separated terms are infinite, so their rows are left out"
             self.departures.append(Departure(reason, skipped=("aic", "df_resid")))
-        if self.main.absorbed:
+        if self.main.absorbs:
             reason = "the columns are within the absorbed factors, where the scores average zero"
             skipped = ("rsquared", "rsquared_adj", "fvalue", "aic")
             self.departures.append(Departure(reason, skipped=skipped))
@@ -236,7 +236,7 @@ class _Comparison:
             factors = factorize(design.shifted())
             design, root = factors.design, factors.root
             predictor = LinearPredictor(design.basis, null=factors.null)
-        balance = [self._balance()] if self.main.absorbed else []
+        balance = [self._balance()] if self.main.absorbs else []
         if not len(root):
             return balance
         matrix = design.dot(root)

@@ -150,7 +150,7 @@ class FreeDirections:
     @cached
     def count(self) -> int:
         """How many there are."""
-        return int(self.separating.stop + (1 if self.predictor.absorbed else 0))
+        return int(self.separating.stop + self.predictor.absorbs)
 
     @cached
     def vectors(self) -> Array:
@@ -173,7 +173,7 @@ class FreeDirections:
         if not self.count:
             return np.empty((0, block.size))
         drifts = block.shifted_dot(self.vectors)
-        if self.predictor.absorbed:
+        if self.predictor.absorbs:
             for changes, cells in zip(self._absorbed_changes, block.rows.cells, strict=True):
                 drifts[-1] += changes[cells]
         return drifts
@@ -239,7 +239,7 @@ class Estimability:
             else:
                 values[drifts[span][directions.separating].any(axis=0)] = np.nan
             values[directions.are_undetermined(drifts[span])] = np.nan
-            if directions.predictor.absorbed:
+            if directions.predictor.absorbs:
                 rests_on_absorbed |= drifts[span][-1] != 0
         has_no_error = rests_on_absorbed | ~np.isfinite(values)
         if self.has_limits:

@@ -230,7 +230,7 @@ def hazard_ratios(fit: Fit, alpha: float) -> pd.DataFrame:
 
 def _standardising_factors(fit: Fit, parameters: list[Parameter]) -> tuple[Array, str]:
     """Return what to multiply each parameter by, and a sentence that says so."""
-    if fit.working.main.absorbed and fit.link.name != "identity":
+    if fit.absorbs and fit.link.name != "identity":
         raise Error("Standardised coefficients are not available for a GLM with absorbed factors.")
     layouts = {predictor.name: predictor.basis.layout for predictor in fit.working.predictors}
     deviations: dict[Layout, Array] = {}

@@ -66,11 +66,10 @@ class Points:
     def located(cls, fit: Fit, rows: Rows, size: int) -> Points:
         """Return some of ``size`` rows that were not fitted, placed among the absorbed levels."""
         positions, rows = rows.positions, rows.part(0, rows.size)
-        if absorbed := fit.working.main.absorbed:
-            rows, lost = absorbed.locate(rows)
-            if lost.any():
-                rows = rows.select(np.flatnonzero(~lost))
-                positions = np.flatnonzero(~lost) if positions is None else positions[~lost]
+        rows, lost = fit.working.main.locate(rows)
+        if lost.any():
+            rows = rows.select(np.flatnonzero(~lost))
+            positions = np.flatnonzero(~lost) if positions is None else positions[~lost]
         return cls(fit.design.with_rows(rows), size, positions, is_new=True)
 
     def collect(self, function: Callable[[Block], Array], height: int = 1) -> Array:
@@ -139,7 +138,7 @@ def _warn_of_new_groups(points: Points) -> None:
 
 
 def _values(fit: Fit, points: Points, which: str, effects: GroupEffects | None = None) -> Array:
-    if points.is_new and fit.working.main.absorbed:
+    if points.is_new and fit.absorbs:
         # A saved fit has only the net effects, and so gives the same predictions to the last bit.
         fit = replace(fit, working=fit.working.for_new_rows)
     predictor = fit.predictor(which)
@@ -245,7 +244,7 @@ class Prediction:
         which: str = "mean",
     ) -> None:
         fit.require_covariance("intervals for its predict()")
-        if fit.working.main.absorbed:
+        if fit.absorbs:
             raise Error("Intervals need the errors of the absorbed effects. Use predict(), or C().")
         self._fit, self._which, self._predictor = fit, which, fit.predictor(which)
         points, self._index = _points(fit, data, arrays, parts_read(fit, which))

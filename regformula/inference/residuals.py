@@ -61,7 +61,7 @@ def whiten(block: Block, errors: Array) -> Array:
 
 def check_has_leverage(fit: Fit, need: str, instead: str = "") -> Leverage:
     """Return the capability, or raise. ``need`` is what was asked for, as in "HC3"."""
-    if fit.working.main.absorbed:
+    if fit.absorbs:
         way_out = instead or "Use C() for them."
         raise Error(
             f"{need[0].upper()}{need[1:]} is not available with absorbed factors. {way_out}"

@@ -185,7 +185,7 @@ def _units(design: Design, rows: Rows, effects: GroupEffects | None) -> tuple[Ar
 def _has_closed_form(fit: Fit) -> bool:
     """Return whether the fit without a row is least squares on the same space of columns."""
     hat, origin = fit.find(Leverage), fit.design.origin
-    if not (hat and hat.is_exact and origin) or fit.working.main.absorbed or fit.estimate.tables:
+    if not (hat and hat.is_exact and origin) or fit.absorbs or fit.estimate.tables:
         return False
     terms = fit.schema.formula.terms
 

@@ -68,7 +68,7 @@ def _lines(fit: Fit) -> list[_Line]:
     others += [variable.label for variable in smooth_variables(fit.schema.formula)]
     if fit.estimate.focus:
         others.append("controls")
-    if working.main.absorbed:
+    if working.main.absorbs:
         others.append("fixed effects")
     if len(working.predictors) == 1 and not sides:
         return [_Line(left, list(zip(fit.names, fit.params.tolist(), strict=True)), others)]

@@ -184,4 +184,4 @@ class Estimates:
 
     def is_absorbed(self, position: int) -> bool:
         """Return whether the absorbed factors leave a coefficient without an estimate."""
-        return bool(self.fit.working.main.absorbed and np.isnan(self.fit.params[position]))
+        return bool(self.fit.absorbs and np.isnan(self.fit.params[position]))

@@ -43,7 +43,7 @@ def newey_west(
             fit, maxlags, bool(use_correction) and "hac", kernel, None, few_clusters
         )
         return replace(covariance, name="hac-panel")
-    if fit.working.main.absorbed:
+    if fit.absorbs:
         raise Error(
             "With absorbed factors, Newey-West errors need each row's unit and time. Give the "
             'model panel=("id", "year"), or use clusters.'

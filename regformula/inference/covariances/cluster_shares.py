@@ -258,7 +258,7 @@ class _Information:
         self._products: Array | float = 1.0
         if self._leverage and len(self._bases) == 1 and not fit.working.is_separated:
             self.root = fit.working.triangle
-            if fit.working.main.absorbed:
+            if fit.absorbs:
                 self._add_crossing_factors()
             return
         total, products = design.reduce(self._totals)

@@ -138,7 +138,7 @@ def linear_tests(fit: Fit, lags: int) -> dict[str, Test]:
         if len(varying) * (len(varying) + 3) / 2 <= most:
             products = [a * b for a, b in itertools.combinations_with_replacement(varying, 2)]
             white = _lagrange(fit, varying + products, squares)
-        if not fit.working.main.absorbed:
+        if not fit.absorbs:
             reset = _reset(fit, columns, rows)
             if rows.frequencies is None:
                 serial = _breusch_godfrey(fit, columns, errors, rows, lags, grid)
@@ -261,7 +261,7 @@ def _robust_calibration(fit: Fit, p: Array, deciles: Array) -> _Numbers:
     dummies = (deciles[:, None] == np.unique(deciles)).astype(float)
     weights = times(rows.weights, np.ones(rows.size))
     expected = np.array([weights * p, weights * (1 - p)]) @ dummies
-    if working.main.absorbed or working.is_separated or expected.min() < _FEWEST_EXPECTED:
+    if working.main.absorbs or working.is_separated or expected.min() < _FEWEST_EXPECTED:
         return np.nan, dummies.shape[1] - 1, np.nan
     slopes = fit.link.slope(fit.design.collect(fit.linear)[0])
     errors = quotient(rows.response - p, slopes, 0.0)

@@ -348,7 +348,7 @@ class BlockSums:
 
     def _derivative(self, eta: Array, direction: Array | None = None) -> Array:
         """Return G, or with a direction G′ δ. Either is zero in a predictor that is infinite."""
-        may_be_infinite = self.free.has_limits or self.fit.working.main.absorbed
+        may_be_infinite = self.free.has_limits or self.fit.absorbs
         is_infinite = np.isinf(eta) if may_be_infinite else None
         if is_infinite is not None:
             eta = np.where(is_infinite, np.copysign(_FAR_OUT, eta), eta)

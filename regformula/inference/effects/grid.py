@@ -330,7 +330,7 @@ def with_dropped_rows(fit: Fit, predictor: Predictor) -> Fit:
 
 def _completed(fit: Fit) -> Fit:
     main = fit.working.main
-    if main.absorbed is None:
+    if not main.absorbs:
         return fit
     origin, table = fit.design.compiled_from, fit.design.in_memory("An average")[1]
     if origin.head is None:
@@ -339,7 +339,7 @@ def _completed(fit: Fit) -> Fit:
     if rows.size == table.rows.size:
         return fit
     places = InMemory(rows, tally, chosen=origin.chosen).places
-    rows, lost = main.absorbed.locate(rows.part(0, rows.size))
+    rows, lost = main.locate(rows.part(0, rows.size))
 
     dropped = np.flatnonzero(~np.isin(places, table.places))
     block = Block(rows.select(dropped).part(0, len(dropped)), main.basis)

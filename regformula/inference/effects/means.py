@@ -372,7 +372,7 @@ def _over_grid(
     data: FittedData, names: list[str], at: Mapping[str, Any] | None, by: list[str], which: str
 ) -> Means:
     fit = data.fit
-    if fit.working.main.absorbed:
+    if fit.absorbs:
         raise Error(
             'A grid has no place for absorbed effects. Use over="rows" or slopes(), or write C().'
         )

@@ -278,7 +278,7 @@ def term_test(fit: Fit, label: str) -> Wald:
 
 def check_smaller_models_have_rows(fit: Fit) -> None:
     """Raise if the fit dropped rows that only some of its terms predict perfectly."""
-    if fit.working.main.absorbed and fit.working.main.separation:
+    if fit.absorbs and fit.working.main.separation:
         raise Error(
             "The separated rows were dropped, and a model without the separating terms would "
             "need them. Remove those rows or terms, or test with a robust covariance."
@@ -340,7 +340,7 @@ def _rows(fit: Fit, part: str | None, kind: int) -> list[_Row]:
     formula = fit.schema.formula if part is None else fit.schema.parts[part]
     keys = {term_label(term): constituents(fit.schema, term) for term in formula.terms}
     labels, rows = list(keys), []
-    tests_intercept = kind == 3 and has_sums_of_squares(fit) and not fit.working.main.absorbed
+    tests_intercept = kind == 3 and has_sums_of_squares(fit) and not fit.absorbs
     for position, label in enumerate(labels):
         if kind == 1:
             left_out = labels[position + 1 :]

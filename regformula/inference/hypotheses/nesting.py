@@ -227,7 +227,7 @@ def _spans(big: Fit, outer: LinearPredictor, small: Fit, inner: LinearPredictor)
     whole = small.design.with_basis(replace(inner.basis.only_shifted(), effects=()))
     sizes = np.sqrt(whole.gram().diagonal() / whole.nobs)
     probe = whole.dot(random.normal(size=len(sizes)) / np.where(sizes > 0, sizes, 1))
-    if inner.absorbed:
+    if inner.absorbs:
         for codes in own_rows.cells:
             probe += random.normal(size=codes.max() + 1)[codes]
     offset = _offset(inner, own_rows)
@@ -263,7 +263,7 @@ def _restrictions(
     """Return R and q such that the ``outer`` predictor is the ``inner`` one where R θ = q."""
     rows, basis = big.design.held("Comparing models"), outer.basis
     leverage = big.find(Leverage)
-    if outer.absorbed and leverage and not leverage.is_exact:
+    if outer.absorbs and leverage and not leverage.is_exact:
         # The columns are orthogonal to the absorbed factors only under the fit's own weights.
         rows = replace(rows, weights=leverage.information(big, Block(rows, basis)))
     design = big.design.with_rows(rows).with_basis(basis)

@@ -119,7 +119,7 @@ def _explained_by_columns(fit: Fit) -> float:
 
 
 def _ess(fit: Fit) -> float:
-    if not fit.working.main.absorbed:
+    if not fit.absorbs:
         return fit.once(_explained_by_columns)
     y, weights = fit.design.response - fit.design.offset, fit.design.weights
     deviations = y - np.average(y, weights=weights)
@@ -162,7 +162,7 @@ def _rsquared_adj(fit: Fit) -> float:
 
 
 def _rsquared_within(fit: Fit) -> float | None:
-    if not fit.working.main.absorbed:
+    if not fit.absorbs:
         return None
     explained = fit.once(_explained_by_columns)
     return ratio(explained, explained + fit.statistic("ssr"))
@@ -181,7 +181,7 @@ def _mse_total(fit: Fit) -> float:
 
 
 def _overall_test(fit: Fit) -> Wald:
-    if not fit.covariance.is_own or fit.working.main.absorbed:
+    if not fit.covariance.is_own or fit.absorbs:
         return slopes_are_zero(fit)
     chi2 = ratio(fit.statistic("ess"), fit.scale)
     return Wald(chi2, int(fit.statistic("df_model")), fit.covariance.df)

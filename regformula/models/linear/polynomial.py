@@ -175,7 +175,7 @@ def _criteria(fit: Fit) -> dict[str, float]:
         # A row of leverage 1 cannot be predicted from the others at all.
         return block.total(np.nan_to_num(errors**2, nan=np.inf)), block.total(np.ones(block.size))
 
-    if fit.working.main.absorbed:
+    if fit.absorbs:
         raise Error("The degree cannot be chosen with absorbed factors. Give it as a number.")
     errors, weight = fit.design.reduce(left_out_errors, wide=True)
     criteria = {name: fit.statistic(name) for name in ("df_resid", "rsquared", "aic", "bic")}

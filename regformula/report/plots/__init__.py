@@ -82,7 +82,7 @@ def _most_useful(fit: Fit) -> str:
         return "terms"
     if fit.estimate.focus:
         return "partial" if len(fit.names) == 1 else "coefficients"
-    if fit.working.main.absorbed or not all(i.node.rowwise for i in fit.schema.inputs.all):
+    if fit.absorbs or not all(i.node.rowwise for i in fit.schema.inputs.all):
         return "coefficients"
     data = FittedData(fit, "A plot")
     factors = [name for name in data.names if curves.is_discrete(data, name)]

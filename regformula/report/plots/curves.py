@@ -128,7 +128,7 @@ def moderator_values(data: FittedData, name: str) -> list[Any]:
 
 def draw(fit: Fit, ax: Axes | None, options: PlotOptions, with_data: bool) -> Figure:
     """Draw the mean along a variable: a line for each level of ``by=``, or for each outcome."""
-    if fit.working.main.absorbed:
+    if fit.absorbs:
         raise Error('With absorbed factors, plot "coefficients", or partial(term).plot().')
     data = FittedData(fit, "This plot")
     if not data.names:

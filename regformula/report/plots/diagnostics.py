@@ -47,7 +47,7 @@ def draw(fit: Fit, ax: Axes | None) -> Figure:
     if fit.predictor().outcomes:
         raise Error('With several outcomes, a row has no one residual. Plot "fit" instead.')
     eta, leverage = prediction.fitted(fit, "linear")[0], fit.find(Leverage)
-    if leverage is None or instruments(fit) is not None or fit.working.main.absorbed:
+    if leverage is None or instruments(fit) is not None or fit.absorbs:
         panels, is_linear = _without_leverage(fit, eta), False
     else:
         is_linear = fit.link.name == "identity" and leverage.is_exact
