@@ -137,6 +137,17 @@ class RowLikelihood(ABC):
         return float(steps[1 + np.argmin(np.maximum(error, _ACCURATE))])
 
 
+class QuickScore(RowLikelihood):
+    """A row likelihood whose score costs much less than its `derivatives`.
+
+    A large fit takes most of its steps with that alone (see `warm_start`).
+    """
+
+    @abstractmethod
+    def score(self, y: Array, eta: Array) -> Array:
+        """Return ∂ℓ/∂η_k, with a line for each linear predictor."""
+
+
 def _relative_change(estimates: Array, sizes: Array) -> Array:
     """Return by how much the rows' estimates differ from each trial step to the next."""
     return np.asarray(np.abs(np.diff(estimates, axis=0)).sum(axis=1) / sizes[1:].sum(axis=1))
@@ -211,10 +222,7 @@ class Likelihood:
 
     def derivatives(self, stack: Stack, coef: Array) -> Derivatives:
         """Return the unweighted terms of some rows."""
-        rows, eta = stack.blocks[0].rows, stack.dot(coef)
-        for line, equation in zip(eta, self.equations, strict=True):
-            if (offset := equation.offset(rows)) is not None:
-                line += offset
+        rows, eta = stack.blocks[0].rows, self._eta(stack, coef)
         with np.errstate(all="ignore"):
             terms = self.of_rows.derivatives(self.of_rows.response(rows), eta)
         if np.shape(terms.loglik) != (rows.size,) or len(terms.score) != len(eta):
@@ -241,16 +249,26 @@ class Likelihood:
         return sums if is_valid else None
 
     def score(self, design: Design, coef: Array) -> Array | None:
-        """Return g alone, which costs a fraction of `sums`, or None where that gives None."""
+        """Return g alone. It is None if it is not finite, or the model has no quick way to it."""
+        of_rows = self.of_rows
+        if not isinstance(of_rows, QuickScore):
+            return None
 
-        def of_block(block: Block) -> tuple[float, Array]:
-            stack = Stack(block, self.bases)
-            loglik, score, _ = self.derivatives(stack, coef)
+        def of_block(block: Block) -> Array:
+            stack, rows = Stack(block, self.bases), block.rows
             with np.errstate(all="ignore"):
-                return block.total(loglik), stack.tdot(times(block.rows.weights, np.asarray(score)))
+                score = of_rows.score(of_rows.response(rows), self._eta(stack, coef))
+                return stack.tdot(times(rows.weights, score))
 
-        loglik, score = self._reduce(design, of_block)
-        return score if np.isfinite(loglik + score.sum()) else None
+        score = self._reduce(design, of_block)
+        return score if np.isfinite(score).all() else None
+
+    def _eta(self, stack: Stack, coef: Array) -> Array:
+        eta = stack.dot(coef)
+        for line, equation in zip(eta, self.equations, strict=True):
+            if (offset := equation.offset(stack.blocks[0].rows)) is not None:
+                line += offset
+        return eta
 
     def _reduce(self, design: Design, of_block: Callable[[Block], Any]) -> Any:
         """Add up a function of blocks that are small enough for their second derivatives."""

@@ -28,9 +28,9 @@ from regformula.design.design import Design
 from regformula.design.rows import InMemory
 from regformula.errors import ConvergenceError, DataError, choose
 from regformula.numerics import warm_start
-from regformula.numerics.factorization import Factorization, factorize, inverse_root
+from regformula.numerics.factorization import Factorization, factorize
 from regformula.numerics.likelihood import Equation, Likelihood, RowLikelihood, Start, Sums
-from regformula.numerics.newton import Point, tolerance_for
+from regformula.numerics.newton import tolerance_for
 from regformula.numerics.supremum import Supremum, SupremumSearch
 
 # The most steps on the sample of a warm start.
@@ -107,12 +107,10 @@ class LikelihoodSearch:
         sample, rows = self._sample, self.design.table.tally.rows
         if sample is None or (rough := self._fit_of_sample(sample, origins)) is None:
             return None
-        coef, root = rough
-        warm = warm_start.from_sample(
-            self._point,
+        warm = warm_start.quasi_newton(
             partial(self.likelihood.score, self.design),
-            coef,
-            root * np.sqrt(sample.table.tally.rows / rows),
+            rough.coef,
+            rough.root * np.sqrt(sample.table.tally.rows / rows),
             tolerance_for(rows) * self._total_weight / rows,
         )
         end = self._search_from(warm.coef)
@@ -121,8 +119,8 @@ class LikelihoodSearch:
         iterations = warm.passes + end.supremum.iterations
         return end._replace(supremum=replace(end.supremum, iterations=iterations))
 
-    def _fit_of_sample(self, sample: Design, origins: list[Array]) -> tuple[Array, Array] | None:
-        """Return the sample's estimate and inverse root, if every origin leads to the same one."""
+    def _fit_of_sample(self, sample: Design, origins: list[Array]) -> LocalMaximum | None:
+        """Return the sample's maximum, roughly, if every origin leads to the same one."""
         first = None
         for origin in origins:
             try:
@@ -137,14 +135,7 @@ class LikelihoodSearch:
             gap = np.linalg.solve(coordinates.axes, first.coef - found.coef)
             if gap @ point.information @ gap > _NEAR:
                 return None
-        return first and (first.coef, first.root)
-
-    def _point(self, coef: Array) -> Point | None:
-        """Return the point at θ, if the likelihood is concave there."""
-        sums = self.likelihood.sums(self.design, coef)
-        if sums is None or (root := inverse_root(sums.information)) is None:
-            return None
-        return Point(coef, -2 * sums.loglik, sums.score, sums.information, root)
+        return first
 
     def _search_from(self, origin: Array) -> LocalMaximum | ConvergenceError:
         """Search on all rows. A failure is returned, since another start may succeed."""

@@ -1,17 +1,16 @@
 """A warm start for Newton's method on many rows, from passes that cost less than its own.
 
 The information is the costly part of a pass, and steps converge even if it is only roughly right.
-So a large fit goes through these stages:
+So a large fit has three stages:
 
-1. Fit a sample of the rows. Its estimate is within a few of its standard errors of the answer.
-2. Step from there by the score of all rows and the sample's information, scaled up.
-3. Compute the information of all rows once, now that the answer is near.
-4. Take quasi-Newton steps, which compute only the score and update that information by BFGS
-   (Nocedal and Wright 2006, "Numerical Optimization", section 6.1).
+1. Fit a sample of the rows. Its estimate is within a few of its standard errors of the answer, and
+   its information, scaled up, is within a few per cent of that of all rows.
+2. Take quasi-Newton steps from there. They compute only the score of all rows, and correct the
+   information by the BFGS update (Nocedal and Wright 2006, "Numerical Optimization", section 6.1).
+3. Run Newton's method, which mostly has only to confirm the optimum in one pass.
 
-Newton's method then has mostly only to confirm the optimum. It always has the last word, so a warm
-start may change the time, but never the outcome. A model that has a rough information without a
-sample, as Cox's does, uses the last stage alone.
+Since Newton's method has the last word, a warm start may change the time, but never the outcome. A
+model that has a rough information without a sample, as Cox's does, leaves out the first stage.
 """
 
 from __future__ import annotations
@@ -24,7 +23,6 @@ import numpy as np
 from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.design.rows import InMemory
-from regformula.numerics.newton import Objective, Point
 
 # With fewer rows than this, a pass costs little more than its overhead.
 _FEWEST_ROWS = 4000
@@ -36,12 +34,12 @@ _ENOUGH_PER_COEFFICIENT = 400
 _SHORTEST_STRIDE = 5
 # and at least one in this many.
 _LONGEST_STRIDE = 25
-# If this many quasi-Newton steps from the exact information are too few, Newton's are quicker.
-_MOST_STEPS = 4
-# The next step may leave this many times the share of the decrement that the last ones did.
-_CAUTION = 10
+# The most quasi-Newton steps.
+_MOST_STEPS = 15
+# The next step may leave this many times the share of the decrement that the last one did.
+_CAUTION = 3
 
-# The score at some coefficients, or None where they are not valid.
+# The score at some coefficients, or None if it cannot be had.
 Score = Callable[[Array], Array | None]
 
 
@@ -68,44 +66,29 @@ def sample_of(design: Design, coefficients: int) -> Design | None:
     return design.with_rows(chosen.part(0, chosen.size))
 
 
-def from_sample(
-    objective: Objective, score_at: Score, coef: Array, root: Array, tolerance: float
-) -> WarmStart:
-    """Take a sample's estimate through stages 2 to 4, towards a decrement of ``tolerance``.
-
-    ``root`` is the inverse root of the sample's information, scaled up to all rows.
-    """
-    score = score_at(coef)
-    near: Point | None = None if score is None else objective(coef + root @ (score @ root))
-    if near is None:
-        return WarmStart(coef, 2)
-    start = quasi_newton(score_at, near.coef, near.score, near.root, tolerance, _MOST_STEPS)
-    return WarmStart(start.coef, 2 + start.passes)
-
-
-def quasi_newton(
-    score_at: Score, coef: Array, score: Array, root: Array, tolerance: float, most_steps: int
-) -> WarmStart:
-    """Take BFGS steps from ``coef`` and its ``score``, given a rough inverse root there.
+def quasi_newton(score_at: Score, coef: Array, root: Array, tolerance: float) -> WarmStart:
+    """Take BFGS steps from ``coef``, given a rough inverse root of the information there.
 
     They end once the next is expected to leave a decrement below ``tolerance``, or if one fails.
     """
-    inverse = root @ root.T
+    score, inverse = score_at(coef), root @ root.T
+    if score is None:
+        return WarmStart(coef, 0)
     step = inverse @ score
-    decrement, share_left = step @ score, 1.0
-    for passes in range(most_steps):
-        if not decrement * min(_CAUTION * share_left, 1) > tolerance:
+    decrement = expected = step @ score
+    for passes in range(1, _MOST_STEPS + 1):
+        if not expected > tolerance:
             return WarmStart(coef + step, passes)
         new_score = score_at(coef + step)
         # With no deviance at hand, the slope along the step tells whether it went much too far.
         if new_score is None or not -decrement / 2 < step @ new_score < decrement:
-            return WarmStart(coef, passes + 1)
+            break
         inverse = _bfgs_update(inverse, step, score - new_score)
         coef, score = coef + step, new_score
         step, before = inverse @ score, decrement
         decrement = step @ score
-        share_left = decrement / before
-    return WarmStart(coef, most_steps)
+        expected = decrement * min(_CAUTION * decrement / before, 1)
+    return WarmStart(coef, passes + 1)
 
 
 def _bfgs_update(inverse: Array, step: Array, fall_in_score: Array) -> Array:

@@ -37,8 +37,6 @@ from regformula.numerics.separation import (
 )
 from regformula.numerics.warm_start import quasi_newton
 
-# The most quasi-Newton steps.
-_SCORE_STEPS = 15
 # After this many of Newton's steps, the likelihood is checked for being monotone.
 _STEPS_BEFORE_DOUBT = 10
 # An information this many times smaller than the spread of the columns may be vanishing.
@@ -94,8 +92,7 @@ def _finite_maximum(sample: CoxSample, maxiter: int, tol: float) -> CoxOptimum |
     zero = np.zeros(len(sample.root))
     root = sample.root * np.sqrt(sample.totals[:-1].sum() / event_weight)
     with np.errstate(all="ignore"):
-        score, tolerance = likelihood.at(zero).score, rule.tolerance * rule.unit
-        warm = quasi_newton(score_at, zero, score, root, tolerance, _SCORE_STEPS)
+        warm = quasi_newton(score_at, zero, root, rule.tolerance * rule.unit)
     start = likelihood(warm.coef) or likelihood(zero)
     if start is None:
         return None

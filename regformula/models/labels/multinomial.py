@@ -42,7 +42,7 @@ from regformula.models.labels.shared import (
     null_loglik,
     rest_of,
 )
-from regformula.numerics.likelihood import Derivatives, Equation, RowLikelihood
+from regformula.numerics.likelihood import Derivatives, Equation, QuickScore
 from regformula.records import record
 from regformula.report.layout import MAXIMUM_LIKELIHOOD
 
@@ -78,7 +78,7 @@ def mnlogit(
 
 
 @dataclass(frozen=True)
-class MultinomialRows(RowLikelihood):
+class MultinomialRows(QuickScore):
     """The log-probability of a row's level. ``reference`` is the code of that level."""
 
     reference: int
@@ -89,17 +89,18 @@ class MultinomialRows(RowLikelihood):
 
     def derivatives(self, y: Array, eta: Array) -> Derivatives:
         """Return ℓ with its derivatives."""
-        # Taking away the largest predictor keeps the exponentials from overflowing.
-        largest = np.maximum(eta.max(axis=0), 0)
-        p = np.exp(eta - largest)
-        total = p.sum(axis=0) + np.exp(-largest)
-        p /= total
+        p, largest, total = _probabilities(eta)
         observed = self._indicators(y, len(eta))
         hessian = {(k, k): p[k] * (p[k] - 1) for k in range(len(p))}
         for j, k in itertools.combinations(range(len(p)), 2):
             hessian[j, k] = p[j] * p[k]
         loglik = np.einsum("kn,kn->n", observed, eta) - largest - np.log(total)
         return Derivatives(loglik, observed - p, hessian)
+
+    def score(self, y: Array, eta: Array) -> Array:
+        """Return y_k - p_k."""
+        p, _, _ = _probabilities(eta)
+        return np.asarray(self._indicators(y, len(eta)) - p)
 
     def margins(self, y: Array, eta: Array) -> Array:
         """Return by how much the predictor of a row's own level exceeds that of each level."""
@@ -109,6 +110,16 @@ class MultinomialRows(RowLikelihood):
     def _indicators(self, y: Array, size: int) -> Array:
         codes = [[k] if k < self.reference else [k + 1] for k in range(size)]
         return np.asarray(y == np.array(codes, dtype=float), dtype=float)
+
+
+def _probabilities(eta: Array) -> tuple[Array, Array, Array]:
+    """Return p_k, the largest predictor m, and the sum of exp(η - m) over all levels."""
+    # Taking away the largest predictor keeps the exponentials from overflowing.
+    largest = np.maximum(eta.max(axis=0), 0)
+    p = np.exp(eta - largest)
+    total = p.sum(axis=0) + np.exp(-largest)
+    p /= total
+    return p, largest, total
 
 
 @record("mnlogit.probabilities")

@@ -174,9 +174,8 @@ class GlmSearch:
         sampled_share = sample.table.tally.rows / self._response.rows
         root = rough.root * np.sqrt(sampled_share)
         unit = self._rule.unit_at(replace(rough, deviance=rough.deviance / sampled_share))
-        coef, passes = warm_start.from_sample(
-            likelihood, likelihood.score, rough.coef + rough.step, root, self._rule.tolerance * unit
-        )
+        coef, tolerance = rough.coef + rough.step, self._rule.tolerance * unit
+        coef, passes = warm_start.quasi_newton(likelihood.score, coef, root, tolerance)
         if (start := likelihood(coef)) is None:
             return None
         run = iterate(moves_on(likelihood), start, self._rule, _WARM_STEPS, pause_below=np.inf)
