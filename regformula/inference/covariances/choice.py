@@ -57,8 +57,12 @@ def _as_it_is(fit: Fit) -> Covariance:
     return fit.covariance
 
 
-# The types in which each row counts as a cluster, if few rows bear on a coefficient.
+# The types that have no clusters, and whose own functions so do not take ``few_clusters``.
 _BY_ROW = ("HC0", "HC1", "survey")
+# The textbook's tests stand under these, unless a row has its own dummy.
+_MISS_LONE_ROWS = ("HC0", "HC1", "HAC", "hac-panel")
+# With absorbed factors, such a dummy seldom keeps as much of its classical variance as this.
+_SUSPECT_SHARE = 0.5
 _LAGS = ("maxlags", "use_correction", "kernel", "few_clusters")
 _TYPES = {
     "nonrobust": _Type(_as_it_is),
@@ -116,7 +120,9 @@ def with_covariance(
     if cov_type == "nonrobust" and use_t is None:
         return fit if fit.covariance.is_own else replace(fit, covariance=own)
     options = {"cov_type": cov_type, "use_t": use_t, **keywords}
-    judges_rows = cov_type in _BY_ROW and keywords.pop("few_clusters", True)
+    judges_rows = keywords.get("few_clusters", True)
+    if cov_type in _BY_ROW:
+        keywords.pop("few_clusters", None)
     if fit.options.get("cov_type") == cov_type:
         # The estimator was asked for this type itself.
         covariance = own
@@ -137,10 +143,19 @@ def with_covariance(
         return allowing_for_few_clusters(fit, bool(sets_df))
     if judges_rows and cov_type == "survey":
         return allowing_for_few_rows(fit, sets_df=True) if sets_df else fit
-    # The textbook's HC0 and HC1 stand, unless a row with its own dummy has made them singular.
-    if judges_rows and covariance.floor is not None:
+    if judges_rows and cov_type in _MISS_LONE_ROWS and _may_miss_a_row(fit):
         return allowing_for_few_rows(fit, sets_df=False)
     return fit
+
+
+def _may_miss_a_row(fit: Fit) -> bool:
+    """Return whether a sandwich is singular, or as small as a dummy for one row would make it."""
+    covariance, working = fit.covariance, fit.working
+    if covariance.floor is not None or not working.main.absorbed:
+        return covariance.floor is not None
+    shares = quotient(covariance.matrix.diagonal(), working.scale * working.bread.diagonal(), 1.0)
+    # Overdispersion raises all the shares, so each is also held against the largest.
+    return bool((shares < _SUSPECT_SHARE * shares.max(initial=1)).any())
 
 
 def _with_bias_of_smoothing(fit: Fit, covariance: Covariance) -> Covariance:

@@ -152,12 +152,20 @@ def test_a_cox_curve_allows_for_the_clusters():
     assert ((curves["conf_low"] < 0.5) & (curves["conf_high"] > 0.5)).mean() >= 0.9
 
 
-@pytest.mark.parametrize("function", [rf.ols, rf.poisson, rf.negativebinomial])
-@pytest.mark.parametrize("cov_type", ["HC0", "HC1"])
-def test_a_dummy_for_one_row_has_no_robust_error(function, cov_type):
+@pytest.mark.parametrize(
+    ("function", "absorbed", "cov_type"),
+    [
+        (rf.ols, "", "HC0"),
+        (rf.ols, "", "HAC"),
+        (rf.ols, "| g", "HC1"),
+        (rf.poisson, "| g", "HC1"),
+        (rf.negativebinomial, "", "HC1"),
+    ],
+)
+def test_a_dummy_for_one_row_has_no_robust_error(function, absorbed, cov_type):
     rng = np.random.default_rng(0)
     d = {"x": rng.normal(size=100), "y": 1 + rng.geometric(0.2, 100), "D": np.eye(100)[0]}
-    model = function("y ~ x + D", d)
+    model = function(f"y ~ x + D {absorbed}", d | {"g": np.arange(100) // 10})
     with pytest.warns(rf.RegressionWarning, match="variance of D .* too few rows"):
         res = model.fit(cov_type=cov_type)
     usual = model.fit(cov_type=cov_type, cov_kwds={"few_clusters": False})
