@@ -1,4 +1,9 @@
-"""Confidence intervals of the parameters, by any method that a fit has."""
+"""Confidence intervals of the parameters, by any method that a fit has.
+
+The profile of a parameter is the least deviance that the others can reach while it is held at a
+value. The interval ends where that has risen by the χ² quantile, times the dispersion (Venzon and
+Moolgavkar 1988). The signed root of the rise is nearly linear, so Newton's method is run on it.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +22,6 @@ from regformula.errors import ConvergenceError, Error, choose, listing, warn
 from regformula.numerics.linear_algebra import complement
 from regformula.numerics.newton import Objective, Point, minimise, safe_root
 
-# Profile-likelihood intervals.
-#
-# The profile of a parameter is the least deviance that the others can reach while it is held at a
-# value. The interval ends where that has risen by the χ² quantile, times the dispersion (Venzon and
-# Moolgavkar 1988). The signed root of the rise is nearly linear, so Newton's method is run on it.
-
 _MOST_STEPS = 200
 # A relative step this small is the last. Newton's method leaves about its square as the error.
 _CONVERGED = 1e-6
@@ -32,7 +31,31 @@ _SHORTEST_STEP = 1e-7
 _UNBOUNDED = 1e6
 
 
-def profile_intervals(fit: Fit, alpha: float) -> Array:
+@dataclass(frozen=True)
+class Intervals(Capability):
+    """A model's own methods for ``conf_int``, by name: functions of the fit and of alpha."""
+
+    methods: Mapping[str, Callable[[Fit, float], pd.DataFrame]]
+
+
+def intervals(fit: Fit, alpha: float, method: str) -> pd.DataFrame:
+    """Return the lower and upper ends, in the columns 0 and 1."""
+    fit.require_covariance("intervals")
+    own = fit.find(Intervals) or Intervals({})
+    choose("method", method, dict.fromkeys(["auto", "wald", "profile", *own.methods]))
+    if method in own.methods:
+        return own.methods[method](fit, alpha)
+    deviance = fit.find(Deviance)
+    # The profile of a quadratic is Wald's interval.
+    if method == "auto" or (deviance and deviance.is_quadratic):
+        return pd.DataFrame(fit.coefficients.intervals(alpha), fit.names)
+    if method == "wald":
+        symmetric = replace(fit.coefficients, are_positive=False)
+        return pd.DataFrame(symmetric.intervals(alpha), fit.names)
+    return pd.DataFrame(_profile_intervals(fit, alpha), fit.names)
+
+
+def _profile_intervals(fit: Fit, alpha: float) -> Array:
     """Return, for each parameter, where the deviance has risen by the χ² quantile."""
     check_alpha(alpha)
     profile = fit.require(Profile, "profile intervals", 'Use method="wald".')
@@ -127,30 +150,3 @@ class _Profile:
         if point is None:
             return None
         return point.coef, point.deviance - self.best.deviance, slopes[point.coef.tobytes()]
-
-
-# Confidence intervals of the parameters, by any method that a fit has.
-
-
-@dataclass(frozen=True)
-class Intervals(Capability):
-    """A model's own methods for ``conf_int``, by name: functions of the fit and of alpha."""
-
-    methods: Mapping[str, Callable[[Fit, float], pd.DataFrame]]
-
-
-def intervals(fit: Fit, alpha: float, method: str) -> pd.DataFrame:
-    """Return the lower and upper ends, in the columns 0 and 1."""
-    fit.require_covariance("intervals")
-    own = fit.find(Intervals) or Intervals({})
-    choose("method", method, dict.fromkeys(["auto", "wald", "profile", *own.methods]))
-    if method in own.methods:
-        return own.methods[method](fit, alpha)
-    deviance = fit.find(Deviance)
-    # The profile of a quadratic is Wald's interval.
-    if method == "auto" or (deviance and deviance.is_quadratic):
-        return pd.DataFrame(fit.coefficients.intervals(alpha), fit.names)
-    if method == "wald":
-        symmetric = replace(fit.coefficients, are_positive=False)
-        return pd.DataFrame(symmetric.intervals(alpha), fit.names)
-    return pd.DataFrame(profile_intervals(fit, alpha), fit.names)

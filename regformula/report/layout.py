@@ -1,4 +1,4 @@
-"""Which statistics a model's summary lists, and in what order."""
+"""What a model's summary says: which statistics it lists, in what order, and its notes."""
 
 from __future__ import annotations
 
@@ -18,6 +18,16 @@ from regformula.inference.hypotheses.score import is_simple_sample
 from regformula.inference.hypotheses.wald import overall_pvalue
 
 R_SQUAREDS = "rsquared rsquared_adj rsquared_within partial_rsquared"
+# The tables of statsmodels' discrete models, which suit most fits by maximum likelihood. The
+# estimate gives "method" as a statistic.
+METHOD = {"method": Label("Method", "%s", in_glance=False)}
+# What takes the place of the likelihood-ratio test under a robust covariance.
+LABELS["wald_pvalue"] = Label("Wald p-value", "%#.5g", classic_digits="%#.4g")
+# These take the residuals for a simple sample.
+_TESTS_OF_NORMALITY = ("omnibus_pvalue", "jarque_bera_pvalue")
+# What stands before and after the name of a variable in a note, as in "by firm (50 clusters)".
+_BEFORE_NAME = r"(?:^|[:,+] |\(|\b(?:by|in|is|of|and|for|against|where) )"
+_AFTER_NAME = r"(?=$|[.,;](?: |$)|\)| [(=+]| (?:and|is|has|never) )"
 
 
 @dataclass(frozen=True)
@@ -60,9 +70,6 @@ class SummaryLayout(Capability):
         return self.labels.get(name) or LABELS[name]
 
 
-# The tables of statsmodels' discrete models, which suit most fits by maximum likelihood. The
-# estimate gives "method" as a statistic.
-METHOD = {"method": Label("Method", "%s", in_glance=False)}
 MAXIMUM_LIKELIHOOD = SummaryLayout(
     "model response date nobs df_model df_resid converged iterations method prsquared aic bic "
     "llf llnull llr_pvalue scale",
@@ -70,12 +77,6 @@ MAXIMUM_LIKELIHOOD = SummaryLayout(
     right="nobs df_resid df_model prsquared llf llnull llr_pvalue",
     labels=METHOD,
 )
-
-
-# What takes the place of the likelihood-ratio test under a robust covariance.
-LABELS["wald_pvalue"] = Label("Wald p-value", "%#.5g", classic_digits="%#.4g")
-# These take the residuals for a simple sample.
-_TESTS_OF_NORMALITY = ("omnibus_pvalue", "jarque_bera_pvalue")
 
 
 def layout_of(fit: Fit) -> SummaryLayout:
@@ -116,17 +117,13 @@ def glance(fit: Fit) -> dict[str, float]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-# The sentences under a table that say what was done.
-
-# What stands before and after the name of a variable in a note, as in "by firm (50 clusters)".
-_BEFORE_NAME = r"(?:^|[:,+] |\(|\b(?:by|in|is|of|and|for|against|where) )"
-_AFTER_NAME = r"(?=$|[.,;](?: |$)|\)| [(=+]| (?:and|is|has|never) )"
+# The sentences under a table that say what was done
 
 
 def notes_of(fit: Fit) -> list[str]:
     """Return what a reader of this fit's numbers needs to know."""
     schema = fit.schema
-    notes = [covariance_note(fit), *fit.design.table.tally.notes]
+    notes = [_covariance_note(fit), *fit.design.table.tally.notes]
     if event := event_of(fit):
         notes.append(f"The event is {event}.")
     inputs = schema.inputs
@@ -186,7 +183,7 @@ def is_uncentered(fit: Fit) -> bool:
     return "rsquared" in fit.estimate.statistics and not fit.statistic("k_constant")
 
 
-def covariance_note(fit: Fit) -> str:
+def _covariance_note(fit: Fit) -> str:
     """Name the covariance and the distribution of the tests."""
     if not fit.has_covariance:
         return fit.lack_of("standard errors or p-values")

@@ -1,4 +1,4 @@
-"""The one Table type that every format renders."""
+"""The one Table that every format renders, and the Style in which its cells are written."""
 
 from __future__ import annotations
 
@@ -12,6 +12,10 @@ import pandas as pd
 
 from regformula.caching import cached
 from regformula.errors import Error
+
+_USUAL_STARS = (0.1, 0.05, 0.01)
+# From this size, a number in a fixed format is a wall of digits.
+_TOO_LONG = 1e10
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,13 +60,6 @@ class Table:
         values = [row[1:] for row in self.rows] if self.values is None else self.values
         columns = self.header[1 : 1 + len(values[0])] if len(values) else self.header[1:]
         return pd.DataFrame(values, [row[0] for row in self.rows], list(columns), copy=True)
-
-
-# How numbers and names are written in a table.
-
-_USUAL_STARS = (0.1, 0.05, 0.01)
-# From this size, a number in a fixed format is a wall of digits.
-_TOO_LONG = 1e10
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Which coefficients a table or a plot shows, and under what names."""
+"""Which coefficients a table or a plot shows, under what names, and with what estimates."""
 
 from __future__ import annotations
 
@@ -149,9 +149,6 @@ def selected(rows: Sequence[Row], keep: Patterns, drop: Patterns, order: Pattern
     kept = set(rows if keep is None else matching(rows, keep, "keep"))
     kept -= set(matching(rows, drop, "drop"))
     return [row for row in dict.fromkeys([*matching(rows, order, "order"), *rows]) if row in kept]
-
-
-# One model's estimates, as a comparison or a coefficient plot shows them.
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,1 +1,1 @@
-"""Residuals, influence, and checks of a model's assumptions."""
+"""Checks of a model: the `assumptions` it makes, each row's `influence`, and `residual_shape`."""

@@ -1,4 +1,4 @@
-"""Checks of a model's assumptions, as one table.
+"""Checks of a model's assumptions: the table of ``diagnostics()``, overdispersion and VIFs.
 
 With e the residuals at unit dispersion, most are a regression on further columns:
 
@@ -12,6 +12,18 @@ Lemeshow (1980).
 
 Those forms hold for a simple sample, and RESET's and Breusch and Godfrey's only with a constant
 variance. Under a covariance that assumes less, the same columns get a robust score test.
+
+Counts that vary more than their model allows make its standard errors too small.
+With e each count's residual and v its variance under the model, the dispersion is Σ e² / Σ v.
+A Poisson count has Var(e²) = 2v² + v, so Σ e² is about a multiple of a χ² with
+
+    ν = 2 (Σ v)² / Σ (2v² + v)
+
+degrees of freedom (Satterthwaite's approximation). Pearson's Σ e² / v would not do for a warning:
+one count whose mean is tiny makes it huge.
+
+With V the covariance of the slopes, a term's generalised variance inflation factor is
+det(V[term]) det(V⁻¹[term]) (Fox and Monette 1992).
 """
 
 from __future__ import annotations
@@ -58,6 +70,10 @@ _NEED = "A diagnostic test"
 _WHOLE = 1e-9
 # A decile with fewer expected events or non-events than this cannot estimate its own variance.
 _FEWEST_EXPECTED = 3
+# From this dispersion on, a 95% interval covers less than 92%.
+_HARMFUL = 1.25
+# The p-value below which the excess is not put down to chance.
+_CLEAR = 1e-3
 
 
 class Test(NamedTuple):
@@ -115,6 +131,9 @@ def is_binary(fit: Fit) -> bool:
     """Return whether each row is one trial, rather than a share of several."""
     rows = fit.design.held(_NEED)
     return not fit.schema.inputs.trials and bool(np.isin(rows.response, (0, 1)).all())
+
+
+# Linear models
 
 
 def linear_tests(fit: Fit, lags: int) -> dict[str, Test]:
@@ -218,6 +237,9 @@ def _breusch_godfrey(
     return statistic, lags, special.chdtrc(lags, statistic)
 
 
+# Probabilities
+
+
 def _outcomes(fit: Fit, rows: Rows) -> tuple[Array, Array, Array]:
     """Return each row's fitted probability, and its weight of events and of non-events."""
     weights = times(rows.weights, np.ones(rows.size))
@@ -298,20 +320,7 @@ def pred_table(fit: Fit, threshold: float) -> Array:
     return np.array([np.bincount(p > threshold, counts, 2) for counts in (others, events)])
 
 
-# Whether counts vary more than their model allows, which makes model-based errors too small.
-#
-# With e each count's residual and v its variance under the model, the dispersion is Σ e² / Σ v.
-# A Poisson count has Var(e²) = 2v² + v, so Σ e² is about a multiple of a χ² with
-#
-#     ν = 2 (Σ v)² / Σ (2v² + v)
-#
-# degrees of freedom (Satterthwaite's approximation). Pearson's Σ e² / v would not do for a warning:
-# one count whose mean is tiny makes it huge.
-
-# From this dispersion on, a 95% interval covers less than 92%.
-_HARMFUL = 1.25
-# The p-value below which the excess is not put down to chance.
-_CLEAR = 1e-3
+# Overdispersion
 
 
 def dispersion_sums(residuals: Array, variances: Array, repeats: Array | None = None) -> Array:
@@ -345,9 +354,7 @@ def pearson_test(chi2: float, df: float) -> Test:
     return Test(dispersion, df, special.chdtrc(df, chi2), "Is Pearson chi2 / df above 1?")
 
 
-# Generalised variance inflation factors (Fox and Monette 1992).
-#
-# With V the covariance of the slopes, a term's factor is det(V[term]) det(V⁻¹[term]).
+# Variance inflation
 
 
 def vif(fit: Fit) -> pd.DataFrame:

@@ -8,8 +8,9 @@ What counts as the change depends on the column:
 - Numbers that enter only through steps: each step is treated as if it were the column.
 - Whatever the user asks for: a rise by some amount, or a change from one value to another.
 
-Averages are over the observations, and errors are by the delta method, as in the R package
+Averages are over the observations, and standard errors are by the delta method, as in the R package
 marginaleffects (Arel-Bundock, Greifer and Heiss 2024, Journal of Statistical Software 111(9)).
+`marginal_effects` gives the same under the options of statsmodels' ``get_margeff``.
 """
 
 from __future__ import annotations
@@ -62,34 +63,137 @@ from regformula.inference.survival import ProportionalHazards
 from regformula.numerics.links import Link
 
 _COMPARISONS = {"difference": "changes", "ratio": "ratios", "odds_ratio": "odds ratios"}
+_PLACES = {
+    "overall": "Averaged over the fitted rows",
+    "mean": "At the mean of each number and of each dummy",
+    "median": "At the median of each number and of each dummy",
+    "zero": "With each number at 0, and each factor at its reference level",
+    "all": "In each fitted row",
+}
 
 
-@dataclass(frozen=True)
-class Rules:
-    """How effects are measured.
+def slopes(
+    fit: Fit,
+    variable: str | Sequence[str] | Mapping[str, Any] | None,
+    at: Mapping[str, Any] | None,
+    by: str | Sequence[str] | None,
+    alpha: float,
+    comparison: str = "difference",
+    weights: str | ArrayLike | None = None,
+    which: str | None = None,
+    interval: str = "auto",
+) -> pd.DataFrame:
+    """Return average slopes and comparisons as a table."""
+    choose("comparison", comparison, _COMPARISONS)
+    which = _usual_prediction(fit) if which is None else which
+    predictor = fit.predictor(which)
+    data = FittedData(with_dropped_rows(fit, predictor), "An average slope")
+    back = None if comparison == "difference" else for_ratios(fit, which)
+    rules = Rules(comparison, changes=_changes_by_column(data, variable), back=back)
+    shares, groups = data.shares(as_list(by), weights)
+    names = [data.find(name) for name in as_list(variable)] or _shown_columns(data)
+    cells = [group | outcome for group in groups for outcome in outcomes_of(fit, which)]
+    labels, settings, parts, notes = list[str](), [], [], list[str]()
+    for setting in combinations(data.options(at)):
+        scenario = Scenario(data, setting)
+        averager = Averager(data.fit, predictor, scenario.rows, shares)
+        named, part = Effects(scenario, averager, rules, notes).of(names)
+        labels += [label for label in named for _ in cells]
+        settings += [setting | cell for _ in named for cell in cells]
+        parts.append(part)
+    rows = _rows_by_label(labels, labels if variable else _in_focus(fit, labels))
+    labels, settings = [labels[i] for i in rows], [settings[i] for i in rows]
+    are_linear = is_linear(predictor) and comparison == "difference"
+    found, link = Found.join(parts).select(rows), range_link(predictor, interval)
+    quantities = inferred(fit, found.effects, labels, are_linear)
+    table, scale = quantities.table(labels, alpha), scale_of(fit, which)
+    weighted = "" if weights is None else "weighted "
+    if comparison == "difference":
+        notes.insert(0, f"Slopes and changes in {scale}, as {weighted}averages over the rows.")
+        if link:
+            notes += _allow_for_skew(table, fit, found, quantities, link, alpha)
+    else:
+        table = exponentiated(table)
+        what = _COMPARISONS[comparison].capitalize()
+        if back:
+            scale = back.scale
+            notes.insert(0, f"{what} of {scale}, {weighted}over the rows.")
+        else:
+            notes.insert(0, f"{what} of {weighted}averages over the rows of {scale}.")
+        notes.append("Tests and intervals are on the log scale.")
+    if dropped := data.rows.size - fit.design.table.tally.rows:
+        notes.append(f"The averages include the {count(dropped, 'row')} that the fit dropped.")
+    return annotated(fit, table, quantities, settings, list(dict.fromkeys(notes)), scale)
 
-    Attributes
-    ----------
-    comparison : {"difference", "ratio", "odds_ratio"}
-        A ratio has no derivative, so a number is compared with itself plus one.
-    two_values : {"any", "0/1", "none"}
-        Which columns with two values get their change.
-    counts : bool
-        Whether whole numbers that are not negative get half the change from one less to one more.
-    is_elasticity : bool
-        Whether derivatives are in the logarithm of the column.
-    changes : mapping
-        For some columns, the amount that they rise by, or the two values that they change between.
-    back : BackTransform, optional
-        What to apply to averages before their ratio is taken.
+
+def _usual_prediction(fit: Fit) -> str:
+    """Return the prediction whose slopes are given by default.
+
+    A hazard is known only up to a factor that depends on how the columns are coded. Differences of
+    its logarithm do not.
     """
+    return "linear" if fit.find(ProportionalHazards) else "mean"
 
-    comparison: str = "difference"
-    two_values: str = "any"
-    counts: bool = False
-    is_elasticity: bool = False
-    changes: Mapping[str, Any] = field(default_factory=dict)
-    back: BackTransform | None = None
+
+def _changes_by_column(data: FittedData, variable: object) -> dict[str, Any]:
+    if not isinstance(variable, Mapping):
+        return {}
+    changes = {data.find(name): change for name, change in variable.items()}
+    if not changes or len(changes) < len(variable):
+        raise DataError('Give one change for each column, as in slopes({"age": 10}).')
+    return changes
+
+
+def _allow_for_skew(
+    table: pd.DataFrame, fit: Fit, found: Found, delta: Quantities, link: Link, alpha: float
+) -> list[str]:
+    """Replace the delta method's tests and intervals of skewed effects, and return the notes."""
+    notes, reference = [], found.references
+    changed = reference + found.effects
+    if changes := SkewedDifferences.among(fit, link, changed, reference, delta.errors):
+        changes.correct(table, delta, alpha)
+        notes.append(skew_note(link))
+    if products := SkewedProducts.among(fit, found.effects, found.sensitivities, delta.errors):
+        products.correct(table, delta, alpha)
+        notes.append("An imprecise slope is tested as the product of its two factors.")
+    return notes
+
+
+def _rows_by_label(labels: list[str], wanted: list[str]) -> Array:
+    """Return the rows that have a wanted label, with those of one label together."""
+    rows: dict[str, list[int]] = {label: [] for label in wanted}
+    for row, label in enumerate(labels):
+        if label in rows:
+            rows[label].append(row)
+    return np.array([row for found in rows.values() for row in found], dtype=np.intp)
+
+
+def _shown_columns(data: FittedData) -> list[str]:
+    """Return the columns that the terms use: only those of the focal terms, if there are such."""
+    focus, layout = data.fit.estimate.focus, data.fit.design.layout
+    if not focus:
+        return [name for name in data.names if name not in data.stratifying]
+    wanted: set[str] = set()
+    for term in data.schema.formula.terms:
+        own_labels = [term_label(term), *(layout.names[i] for i in layout.spans[term_label(term)])]
+        if not set(focus).isdisjoint(own_labels):
+            wanted.update(name for variable in term for name in data.columns_of(variable.label))
+    return [name for name in data.names if name in wanted]
+
+
+def _in_focus(fit: Fit, labels: list[str]) -> list[str]:
+    """Return the effects to show. Where single dummies are focal, a factor's others are not."""
+    if not fit.estimate.focus:
+        return labels
+    focal = " ".join(fit.names)
+    shown = set()
+    for name, group in itertools.groupby(labels, key=lambda label: label.partition("[T.")[0]):
+        effects = list(group)
+        shown.update([label for label in effects if label.removeprefix(name) in focal] or effects)
+    return [label for label in labels if label in shown]
+
+
+# What counts as a change in each column
 
 
 class _Constant(NamedTuple):
@@ -323,136 +427,7 @@ def _is_count(x: Array) -> bool:
     return bool(np.all(x % 1 == 0) and 0 <= x.min() < x.max() and x.max() > 1)
 
 
-def slopes(
-    fit: Fit,
-    variable: str | Sequence[str] | Mapping[str, Any] | None,
-    at: Mapping[str, Any] | None,
-    by: str | Sequence[str] | None,
-    alpha: float,
-    comparison: str = "difference",
-    weights: str | ArrayLike | None = None,
-    which: str | None = None,
-    interval: str = "auto",
-) -> pd.DataFrame:
-    """Return average slopes and comparisons as a table."""
-    choose("comparison", comparison, _COMPARISONS)
-    which = usual_prediction(fit) if which is None else which
-    predictor = fit.predictor(which)
-    data = FittedData(with_dropped_rows(fit, predictor), "An average slope")
-    back = None if comparison == "difference" else for_ratios(fit, which)
-    rules = Rules(comparison, changes=_changes_by_column(data, variable), back=back)
-    shares, groups = data.shares(as_list(by), weights)
-    names = [data.find(name) for name in as_list(variable)] or shown_columns(data)
-    cells = [group | outcome for group in groups for outcome in outcomes_of(fit, which)]
-    labels, settings, parts, notes = list[str](), [], [], list[str]()
-    for setting in combinations(data.options(at)):
-        scenario = Scenario(data, setting)
-        averager = Averager(data.fit, predictor, scenario.rows, shares)
-        named, part = Effects(scenario, averager, rules, notes).of(names)
-        labels += [label for label in named for _ in cells]
-        settings += [setting | cell for _ in named for cell in cells]
-        parts.append(part)
-    rows = _rows_by_label(labels, labels if variable else in_focus(fit, labels))
-    labels, settings = [labels[i] for i in rows], [settings[i] for i in rows]
-    are_linear = is_linear(predictor) and comparison == "difference"
-    found, link = Found.join(parts).select(rows), range_link(predictor, interval)
-    quantities = inferred(fit, found.effects, labels, are_linear)
-    table, scale = quantities.table(labels, alpha), scale_of(fit, which)
-    weighted = "" if weights is None else "weighted "
-    if comparison == "difference":
-        notes.insert(0, f"Slopes and changes in {scale}, as {weighted}averages over the rows.")
-        if link:
-            notes += _allow_for_skew(table, fit, found, quantities, link, alpha)
-    else:
-        table = exponentiated(table)
-        what = _COMPARISONS[comparison].capitalize()
-        if back:
-            scale = back.scale
-            notes.insert(0, f"{what} of {scale}, {weighted}over the rows.")
-        else:
-            notes.insert(0, f"{what} of {weighted}averages over the rows of {scale}.")
-        notes.append("Tests and intervals are on the log scale.")
-    if dropped := data.rows.size - fit.design.table.tally.rows:
-        notes.append(f"The averages include the {count(dropped, 'row')} that the fit dropped.")
-    return annotated(fit, table, quantities, settings, list(dict.fromkeys(notes)), scale)
-
-
-def usual_prediction(fit: Fit) -> str:
-    """Return the prediction whose slopes are given by default.
-
-    A hazard is known only up to a factor that depends on how the columns are coded. Differences of
-    its logarithm do not.
-    """
-    return "linear" if fit.find(ProportionalHazards) else "mean"
-
-
-def _changes_by_column(data: FittedData, variable: object) -> dict[str, Any]:
-    if not isinstance(variable, Mapping):
-        return {}
-    changes = {data.find(name): change for name, change in variable.items()}
-    if not changes or len(changes) < len(variable):
-        raise DataError('Give one change for each column, as in slopes({"age": 10}).')
-    return changes
-
-
-def _allow_for_skew(
-    table: pd.DataFrame, fit: Fit, found: Found, delta: Quantities, link: Link, alpha: float
-) -> list[str]:
-    """Replace the delta method's tests and intervals of skewed effects, and return the notes."""
-    notes, reference = [], found.references
-    changed = reference + found.effects
-    if changes := SkewedDifferences.among(fit, link, changed, reference, delta.errors):
-        changes.correct(table, delta, alpha)
-        notes.append(skew_note(link))
-    if products := SkewedProducts.among(fit, found.effects, found.sensitivities, delta.errors):
-        products.correct(table, delta, alpha)
-        notes.append("An imprecise slope is tested as the product of its two factors.")
-    return notes
-
-
-def _rows_by_label(labels: list[str], wanted: list[str]) -> Array:
-    """Return the rows that have a wanted label, with those of one label together."""
-    rows: dict[str, list[int]] = {label: [] for label in wanted}
-    for row, label in enumerate(labels):
-        if label in rows:
-            rows[label].append(row)
-    return np.array([row for found in rows.values() for row in found], dtype=np.intp)
-
-
-def shown_columns(data: FittedData) -> list[str]:
-    """Return the columns that the terms use: only those of the focal terms, if there are such."""
-    focus, layout = data.fit.estimate.focus, data.fit.design.layout
-    if not focus:
-        return [name for name in data.names if name not in data.stratifying]
-    wanted: set[str] = set()
-    for term in data.schema.formula.terms:
-        own_labels = [term_label(term), *(layout.names[i] for i in layout.spans[term_label(term)])]
-        if not set(focus).isdisjoint(own_labels):
-            wanted.update(name for variable in term for name in data.columns_of(variable.label))
-    return [name for name in data.names if name in wanted]
-
-
-def in_focus(fit: Fit, labels: list[str]) -> list[str]:
-    """Return the effects to show. Where single dummies are focal, a factor's others are not."""
-    if not fit.estimate.focus:
-        return labels
-    focal = " ".join(fit.names)
-    shown = set()
-    for name, group in itertools.groupby(labels, key=lambda label: label.partition("[T.")[0]):
-        effects = list(group)
-        shown.update([label for label in effects if label.removeprefix(name) in focal] or effects)
-    return [label for label in labels if label in shown]
-
-
-# Slopes under the options of statsmodels' ``get_margeff``: where, and as what elasticity.
-
-_PLACES = {
-    "overall": "Averaged over the fitted rows",
-    "mean": "At the mean of each number and of each dummy",
-    "median": "At the median of each number and of each dummy",
-    "zero": "With each number at 0, and each factor at its reference level",
-    "all": "In each fitted row",
-}
+# statsmodels' get_margeff: at chosen places, and as elasticities
 
 
 def marginal_effects(
@@ -466,7 +441,9 @@ def marginal_effects(
     if is_elasticity and (dummy or count):
         raise Error(f'method="{method}" does not go with dummy= or count=. Use "dydx" or "eydx".')
     is_relative = method.startswith("ey")
-    predictor = _Logarithm(fit.predictor()) if is_relative else fit.predictor(usual_prediction(fit))
+    predictor = (
+        _Logarithm(fit.predictor()) if is_relative else fit.predictor(_usual_prediction(fit))
+    )
     whole = fit if at in ("mean", "all") else with_dropped_rows(fit, predictor)
     data = FittedData(whole, "A marginal effect")
     given = _given_values(data, atexog)
@@ -477,9 +454,9 @@ def marginal_effects(
     )
     averager = (AtAverage if at == "mean" else Averager)(whole, predictor, scenario.rows, shares)
     rules = Rules("difference", "0/1" if dummy else "none", count, is_elasticity)
-    names, (found, *_) = Effects(scenario, averager, rules).of(shown_columns(data))
+    names, (found, *_) = Effects(scenario, averager, rules).of(_shown_columns(data))
     each = shares.groups * max(len(predictor.outcomes), 1)
-    if (shown := in_focus(fit, names)) != names:
+    if (shown := _in_focus(fit, names)) != names:
         names, found = shown, found[np.repeat(np.isin(names, shown), each)]
     labels = [name for name in names for _ in range(each)]
     setting = listing([f"{name} = {value}" for name, value in given.items()], quote=False)
@@ -579,3 +556,31 @@ def _level_of(data: FittedData, name: str, dummies: dict[str, Any]) -> Any:
             f"in atexog={{{name!r}: {levels[-1]!r}}}."
         )
     return fitting[0]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How effects are measured.
+
+    Attributes
+    ----------
+    comparison : {"difference", "ratio", "odds_ratio"}
+        A ratio has no derivative, so a number is compared with itself plus one.
+    two_values : {"any", "0/1", "none"}
+        Which columns with two values get their change.
+    counts : bool
+        Whether whole numbers that are not negative get half the change from one less to one more.
+    is_elasticity : bool
+        Whether derivatives are in the logarithm of the column.
+    changes : mapping
+        For some columns, the amount that they rise by, or the two values that they change between.
+    back : BackTransform, optional
+        What to apply to averages before their ratio is taken.
+    """
+
+    comparison: str = "difference"
+    two_values: str = "any"
+    counts: bool = False
+    is_elasticity: bool = False
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    back: BackTransform | None = None

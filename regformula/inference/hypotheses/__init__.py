@@ -1,1 +1,1 @@
-"""Tests of coefficients, of terms and of nested models."""
+"""Tests of restrictions (`wald`, `wild`, `score`), of terms (`anova`) and of models (`nesting`)."""

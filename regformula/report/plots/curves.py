@@ -32,98 +32,12 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-
-# A column of the data as the horizontal axis: levels, numbers, times or durations.
-
 _UNITS_IN_A_DAY = {"days": 1, "hours": 24, "minutes": 1440, "seconds": 86400}
-
-
-@dataclass(frozen=True, eq=False)
-class Scale:
-    """Where the values of a column lie. If it is drawn as ``levels``, they lie at 0, 1, ..."""
-
-    name: str
-    column: Any
-    levels: list[Any] | None
-
-    @property
-    def _kind(self) -> str:
-        """NumPy's "M" for times and "m" for durations, and otherwise nothing."""
-        return str(self.column.dtype.kind) if is_temporal(self.column) else ""
-
-    @property
-    def _unit(self) -> str:
-        """The largest unit of which the longest duration has at least three."""
-        days = np.nanmax(np.abs(as_float(self.column)))
-        return next((k for k, size in _UNITS_IN_A_DAY.items() if days * size >= 3), "seconds")
-
-    def places(self, values: Value) -> Array:
-        """Return where some values lie. A level that is not drawn has NaN."""
-        if self.levels is not None:
-            codes = recode(as_factor(values), label_array(self.levels))
-            return np.where(codes < 0, np.nan, codes)
-        if self._kind == "M":
-            epoch = require("matplotlib.dates", "plot").date2num(np.datetime64("1970-01-01"))
-            return np.asarray(as_float(values) + epoch)
-        return as_float(values) * (_UNITS_IN_A_DAY[self._unit] if self._kind else 1)
-
-    def finish(self, ax: Axes, options: PlotOptions) -> None:
-        """Name the axis and its ticks."""
-        label = options.label(self.name)
-        if self.levels is not None:
-            canvas.name_ticks(ax, [options.label(level) for level in self.levels])
-        elif self._kind == "M":
-            dates, zone = require("matplotlib.dates", "plot"), self.column.dt.tz
-            locator = dates.AutoDateLocator(tz=zone, maxticks=9)
-            ax.xaxis.set_major_locator(locator)
-            ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, tz=zone))
-            label += f" ({zone})" if zone else ""
-        elif self._kind:
-            label += f" ({self._unit})"
-        ax.set_xlabel(label)
-
-
-def spanning(values: Any, size: int) -> list[Any]:
-    """Return evenly spaced values from the least of some to the greatest."""
-    if is_temporal(values):
-        maker = pd.date_range if values.dtype.kind == "M" else pd.timedelta_range
-        return list(
-            maker(values.min(), values.max(), periods=size).as_unit(values.dt.unit).unique()
-        )
-    x = as_float(values)
-    return list(np.unique(np.linspace(np.nanmin(x), np.nanmax(x), size)).tolist())
-
-
-# The adjusted mean along one predictor or over two, with or without the data.
-
 MOST_LINES = 10
 _POINTS_ON_CURVE, _POINTS_ON_EDGE = 200, 25
 # Where a moderator with many values gets a line, as in R's visreg.
 _QUANTILES = (0.1, 0.5, 0.9)
 _BINS = 8
-
-
-def is_discrete(data: FittedData, name: str) -> bool:
-    """Return whether a column is drawn level by level: a factor, or a number with two values."""
-    if data.is_factor(name):
-        return True
-    return not is_temporal(data.chunk.columns[name]) and data.has_two_values(name)
-
-
-def moderator_values(data: FittedData, name: str) -> list[Any]:
-    """Return the values of ``by=`` that get a line: all, or three quantiles of many numbers."""
-    column = data.chunk.columns[name]
-    if data.is_factor(name) or len(np.unique(as_float(column))) <= MOST_LINES:
-        return data.levels(name)
-    if is_temporal(column):
-        return list(dict.fromkeys(pd.Series(column).quantile(_QUANTILES, "nearest")))
-    x = as_float(column)
-    values = np.nanquantile(x, _QUANTILES, method="nearest")
-    # They are rounded to two digits of their spread, so that the legend shows them exactly.
-    decimals = 1 - int(np.floor(np.log10(np.ptp(values) or np.nanstd(x))))
-    rounded = values.round(decimals) + 0.0  # Not -0.
-    is_inside = (np.nanmin(x) <= rounded) & (rounded <= np.nanmax(x))
-    return list(np.unique(np.where(is_inside, rounded, values)).tolist())
 
 
 def draw(fit: Fit, ax: Axes | None, options: PlotOptions, with_data: bool) -> Figure:
@@ -285,11 +199,11 @@ class _Plot:
         """Return values over the range of ``at=``, or else over that of a line's own rows."""
         if along in self.at:
             given = self.data.filled(along, self.at[along])
-            between = spanning(given, _POINTS_ON_CURVE)
+            between = _spanning(given, _POINTS_ON_CURVE)
             return between if is_temporal(given) else sorted({*between, *as_float(given).tolist()})
         column = self.data.chunk.columns[along]
-        own = spanning(take(column, rows), _POINTS_ON_CURVE) if rows.any() else []
-        return own if len(own) > 1 else spanning(column, _POINTS_ON_CURVE)
+        own = _spanning(take(column, rows), _POINTS_ON_CURVE) if rows.any() else []
+        return own if len(own) > 1 else _spanning(column, _POINTS_ON_CURVE)
 
     def _line(
         self, ax: Axes, x: Array, found: Array, colour: str, has_levels: bool, is_joined: bool
@@ -369,7 +283,7 @@ class _Plot:
                 size=(6.8, 5.6), layout="none", subplot_kw={"projection": "3d"}, gridspec_kw=margins
             )
         columns, size = self.data.chunk.columns, self.data.chunk.size
-        edges = {name: spanning(columns[name], _POINTS_ON_EDGE) for name in names}
+        edges = {name: _spanning(columns[name], _POINTS_ON_EDGE) for name in names}
         x, y = np.meshgrid(*edges.values(), indexing="ij")
         table = means(self.fit, names, edges, self.which, self.options.alpha, self.over)
         mean = table["estimate"].to_numpy()
@@ -386,3 +300,85 @@ class _Plot:
         ax.set_box_aspect(None, zoom=0.92)
         canvas.say_if_sampled(ax, size)
         return canvas.figure_of(ax)
+
+
+def is_discrete(data: FittedData, name: str) -> bool:
+    """Return whether a column is drawn level by level: a factor, or a number with two values."""
+    if data.is_factor(name):
+        return True
+    return not is_temporal(data.chunk.columns[name]) and data.has_two_values(name)
+
+
+def moderator_values(data: FittedData, name: str) -> list[Any]:
+    """Return the values of ``by=`` that get a line: all, or three quantiles of many numbers."""
+    column = data.chunk.columns[name]
+    if data.is_factor(name) or len(np.unique(as_float(column))) <= MOST_LINES:
+        return data.levels(name)
+    if is_temporal(column):
+        return list(dict.fromkeys(pd.Series(column).quantile(_QUANTILES, "nearest")))
+    x = as_float(column)
+    values = np.nanquantile(x, _QUANTILES, method="nearest")
+    # They are rounded to two digits of their spread, so that the legend shows them exactly.
+    decimals = 1 - int(np.floor(np.log10(np.ptp(values) or np.nanstd(x))))
+    rounded = values.round(decimals) + 0.0  # Not -0.
+    is_inside = (np.nanmin(x) <= rounded) & (rounded <= np.nanmax(x))
+    return list(np.unique(np.where(is_inside, rounded, values)).tolist())
+
+
+# A column of the data as the horizontal axis
+
+
+@dataclass(frozen=True, eq=False)
+class Scale:
+    """Where the values of a column lie. If it is drawn as ``levels``, they lie at 0, 1, ..."""
+
+    name: str
+    column: Any
+    levels: list[Any] | None
+
+    @property
+    def _kind(self) -> str:
+        """NumPy's "M" for times and "m" for durations, and otherwise nothing."""
+        return str(self.column.dtype.kind) if is_temporal(self.column) else ""
+
+    @property
+    def _unit(self) -> str:
+        """The largest unit of which the longest duration has at least three."""
+        days = np.nanmax(np.abs(as_float(self.column)))
+        return next((k for k, size in _UNITS_IN_A_DAY.items() if days * size >= 3), "seconds")
+
+    def places(self, values: Value) -> Array:
+        """Return where some values lie. A level that is not drawn has NaN."""
+        if self.levels is not None:
+            codes = recode(as_factor(values), label_array(self.levels))
+            return np.where(codes < 0, np.nan, codes)
+        if self._kind == "M":
+            epoch = require("matplotlib.dates", "plot").date2num(np.datetime64("1970-01-01"))
+            return np.asarray(as_float(values) + epoch)
+        return as_float(values) * (_UNITS_IN_A_DAY[self._unit] if self._kind else 1)
+
+    def finish(self, ax: Axes, options: PlotOptions) -> None:
+        """Name the axis and its ticks."""
+        label = options.label(self.name)
+        if self.levels is not None:
+            canvas.name_ticks(ax, [options.label(level) for level in self.levels])
+        elif self._kind == "M":
+            dates, zone = require("matplotlib.dates", "plot"), self.column.dt.tz
+            locator = dates.AutoDateLocator(tz=zone, maxticks=9)
+            ax.xaxis.set_major_locator(locator)
+            ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, tz=zone))
+            label += f" ({zone})" if zone else ""
+        elif self._kind:
+            label += f" ({self._unit})"
+        ax.set_xlabel(label)
+
+
+def _spanning(values: Any, size: int) -> list[Any]:
+    """Return evenly spaced values from the least of some to the greatest."""
+    if is_temporal(values):
+        maker = pd.date_range if values.dtype.kind == "M" else pd.timedelta_range
+        return list(
+            maker(values.min(), values.max(), periods=size).as_unit(values.dt.unit).unique()
+        )
+    x = as_float(values)
+    return list(np.unique(np.linspace(np.nanmin(x), np.nanmax(x), size)).tolist())

@@ -1,4 +1,8 @@
-"""R's four diagnostic panels, or the first two for a model that has no leverages."""
+"""Plots of residuals: R's four diagnostic panels, and the added-variable plot.
+
+A model that has no leverages gets only the first two panels. The added-variable plot shows a focal
+column against the response, given the controls.
+"""
 
 from __future__ import annotations
 
@@ -22,14 +26,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-
 # As in R's plot.lm: how many rows are labelled, and the settings of lowess.
 _LABELLED = 3
 _SPAN, _ROBUST_STEPS, _SKIPPED_SHARE = 2 / 3, 3, 0.01
 _FEWEST_TO_SMOOTH = 5
 
 
-class _Panel(NamedTuple):
+class _ResidualPanel(NamedTuple):
     """A scatter, with the rows to label."""
 
     title: str
@@ -77,7 +80,7 @@ def draw(fit: Fit, ax: Axes | None) -> Figure:
     return canvas.figure_of(grid[0])
 
 
-def _with_leverage(fit: Fit, eta: Array, is_linear: bool) -> list[_Panel]:
+def _with_leverage(fit: Fit, eta: Array, is_linear: bool) -> list[_ResidualPanel]:
     influence = Influence(fit)
     hat, normal, kind = influence.hat_matrix_diag, influence.resid_studentized, "residuals"
     standard = np.where(np.isfinite(eta), normal, np.nan)
@@ -91,10 +94,10 @@ def _with_leverage(fit: Fit, eta: Array, is_linear: bool) -> list[_Panel]:
     raw, root = residuals(fit, "whitened"), np.sqrt(np.abs(standard))
     name = "Residuals" if is_linear else "Pearson residuals"
     return [
-        _Panel("Residuals vs fitted", location, name, eta, raw, extreme),
+        _ResidualPanel("Residuals vs fitted", location, name, eta, raw, extreme),
         _quantile_panel(f"Standardised {kind}", normal, extreme),
-        _Panel("Scale-location", location, "√|standardised residuals|", eta, root, extreme),
-        _Panel(
+        _ResidualPanel("Scale-location", location, "√|standardised residuals|", eta, root, extreme),
+        _ResidualPanel(
             "Residuals vs leverage",
             "Leverage",
             "Standardised residuals",
@@ -105,7 +108,7 @@ def _with_leverage(fit: Fit, eta: Array, is_linear: bool) -> list[_Panel]:
     ]
 
 
-def _without_leverage(fit: Fit, eta: Array) -> list[_Panel]:
+def _without_leverage(fit: Fit, eta: Array) -> list[_ResidualPanel]:
     kind = next((kind for kind in ("deviance", "pearson") if kind in kinds_of(fit)), "response")
     if kind == "response" and fit.find(Deviance):
         # A likelihood without scaled residuals, as of censored data, where raw ones mislead.
@@ -114,17 +117,17 @@ def _without_leverage(fit: Fit, eta: Array) -> list[_Panel]:
     name = "Residuals" if kind == "response" else f"{kind.capitalize()} residuals"
     extreme = _largest(np.abs(errors))
     return [
-        _Panel("Residuals vs fitted", "Linear predictor", name, eta, errors, extreme),
+        _ResidualPanel("Residuals vs fitted", "Linear predictor", name, eta, errors, extreme),
         _quantile_panel(name, errors, extreme),
     ]
 
 
-def _quantile_panel(name: str, errors: Array, marked: Array) -> _Panel:
+def _quantile_panel(name: str, errors: Array, marked: Array) -> _ResidualPanel:
     known = np.flatnonzero(np.isfinite(errors))
     quantiles = np.full(len(errors), np.nan)
     shares = (np.arange(len(known)) + 0.5) / len(known)
     quantiles[known[np.argsort(errors[known])]] = special.ndtri(shares)
-    return _Panel("Normal Q-Q", "Normal quantiles", name, quantiles, errors, marked)
+    return _ResidualPanel("Normal Q-Q", "Normal quantiles", name, quantiles, errors, marked)
 
 
 def _largest(values: Array) -> Array:
@@ -162,7 +165,7 @@ def _cook_contours(ax: Axes, rank: int) -> None:
     ax.set(xlim=(0, right), ylim=(bottom, top))
 
 
-# The added-variable plot: a focal column against the response, given the controls.
+# The added-variable plot
 
 
 def draw_added_variable(fit: Fit, ax: Axes | None) -> Figure:

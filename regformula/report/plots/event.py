@@ -23,54 +23,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-
-# Find the terms ``i(time, ...)`` of a formula, with the time that each column stands for.
-
-
-@dataclass(frozen=True)
-class EventTerm:
-    """A term such as ``i(year, treated, ref=2000)``.
-
-    Attributes
-    ----------
-    time : str
-        The name of its factor.
-    columns : dict
-        For each time in order, the name of its column. A reference has None, since its
-        coefficient is 0 by definition.
-    """
-
-    time: str
-    columns: dict[Any, str | None]
-
-
-def event_terms(schema: Schema) -> dict[str, EventTerm]:
-    """Return, by label, the terms that are an ``i()`` of one factor."""
-    found = {}
-    for item in schema.inputs.factors:
-        call = split_indicators(item.node)
-        if call and len(call.contrast.selections) == 1 and item.label in schema.layout.spans:
-            fitted = {schema.layout.names[i] for i in schema.layout.spans[item.label]}
-            names = {t: call.contrast.name_of((t,)) for t in schema.levels[item].tolist()}
-            columns = {t: name if name in fitted else None for t, name in names.items()}
-            found[item.label] = EventTerm(call.contrast.selections[0].name, columns)
-    return found
-
-
-# The event-study plot: the coefficients of ``i(time, ...)`` along time.
-
 # A reference this many times further from the estimates than they span is a code for "never
 # treated", such as -1000, and no time.
 _FAR = 3
 _MOST_TICKS = 16
-
-
-def is_event_study(terms: Mapping[str, EventTerm]) -> bool:
-    """Return whether a model has one ``i()``, whose levels are numbers around a reference."""
-    if len(terms) != 1:
-        return False
-    (term,) = terms.values()
-    return _are_numbers(term) and None in list(term.columns.values())[1:-1]
 
 
 def draw(fit: Fit, ax: Axes | None, options: PlotOptions) -> Figure:
@@ -186,3 +142,41 @@ def _test(fit: Fit, earlier: list[int], base: str) -> str:
         statistic = f"F({test.rank}, {round(test.df, 1):.10g}) = {test.chi2 / test.rank:.2f}"
     p = test.p_value(use_f)
     return f"{start} {statistic}, {'p < 0.001' if p < 0.001 else f'p = {p:.3f}'}"
+
+
+@dataclass(frozen=True)
+class EventTerm:
+    """A term such as ``i(year, treated, ref=2000)``.
+
+    Attributes
+    ----------
+    time : str
+        The name of its factor.
+    columns : dict
+        For each time in order, the name of its column. A reference has None, since its
+        coefficient is 0 by definition.
+    """
+
+    time: str
+    columns: dict[Any, str | None]
+
+
+def event_terms(schema: Schema) -> dict[str, EventTerm]:
+    """Return, by label, the terms that are an ``i()`` of one factor."""
+    found = {}
+    for item in schema.inputs.factors:
+        call = split_indicators(item.node)
+        if call and len(call.contrast.selections) == 1 and item.label in schema.layout.spans:
+            fitted = {schema.layout.names[i] for i in schema.layout.spans[item.label]}
+            names = {t: call.contrast.name_of((t,)) for t in schema.levels[item].tolist()}
+            columns = {t: name if name in fitted else None for t, name in names.items()}
+            found[item.label] = EventTerm(call.contrast.selections[0].name, columns)
+    return found
+
+
+def is_event_study(terms: Mapping[str, EventTerm]) -> bool:
+    """Return whether a model has one ``i()``, whose levels are numbers around a reference."""
+    if len(terms) != 1:
+        return False
+    (term,) = terms.values()
+    return _are_numbers(term) and None in list(term.columns.values())[1:-1]
