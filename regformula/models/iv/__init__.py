@@ -1,1 +1,5 @@
-"""Instrumental variables, fitted by two-stage least squares."""
+"""Instrumental variables.
+
+`estimator` reads the formula and returns the estimate, which `two_stage` solves for. `checks` tests
+the instruments, and allows for weak ones.
+"""

@@ -6,7 +6,38 @@
 - Sargan, or under a robust covariance Hansen's J: do surplus instruments agree with the others?
   (Hayashi 2000, "Econometrics", sections 3.6 and 3.8.)
 
-The symbols are those of `regformula.models.iv.two_stage`.
+Each test rests on an `_Auxiliary` regression of a combination of y and X on combinations of X and
+Z. Its coefficients and its sum of squares follow from cross-products that are known, so only a
+robust covariance reads the rows. The symbols are those of `regformula.models.iv.two_stage`.
+
+Anderson and Rubin's (1949) confidence set
+------------------------------------------
+It is valid however weak the instruments are.
+
+If β is the coefficient of the one endogenous regressor e, the q excluded instruments do not
+explain y - βe. The set has each β at which their F test does not reject. Let g(β) be their
+coefficients in that regression, and V(β) the covariance of those. The test rejects where g' V⁻¹ g
+exceeds q times the critical value, c. So the set ends where
+
+    det(c V(β) - g(β) g(β)') = 0.
+
+Since g is linear and V quadratic in β, three regressions determine both, and the ends are the
+eigenvalues of a quadratic matrix polynomial. No grid is searched.
+
+Standard errors that allow for weak instruments
+-----------------------------------------------
+With weak instruments the estimate of the endogenous coefficient β is biased towards least squares,
+and its usual standard error is smallest just where the bias is worst. So it is enlarged, until the
+95% interval holds all of Anderson and Rubin's set, which is valid at any strength.
+
+The other coefficients move with β along d = B a / a'B a, where B is the bread and a picks out β.
+So the covariance V becomes
+
+    V + (s² - a'V a) d d',
+
+with s the enlarged standard error. Every test, slope, mean and prediction then allows for it. If
+the set is unbounded, so is the variance along d, as it must sometimes be in any valid method (Dufour
+1997, "Some impossibility theorems in econometrics"). If the set is empty, that variance is NaN.
 """
 
 from __future__ import annotations
@@ -38,93 +69,21 @@ from regformula.design.schema import Schema
 from regformula.errors import Error, listing, warn
 from regformula.formula.terms import column
 from regformula.inference.covariances.choice import alike, with_covariance
-from regformula.models.iv.two_stage import INSTRUMENTS, ROUNDING, Columns, TwoStages
+from regformula.models.iv.two_stage import INSTRUMENTS, ROUNDING, CrossProducts, TwoStages
 from regformula.models.linear.least_squares import LeastSquares
 from regformula.numerics.linear_algebra import complement
-
-# The least-squares regressions behind the tests of an instrumented fit.
-#
-# Each regresses a combination of y and X on combinations of X and Z, so its coefficients and its
-# sum of squares follow from cross-products that are known. Only a robust covariance reads the rows.
-
-
-@dataclass(frozen=True, eq=False)
-class Auxiliary(Scores, Leverage):
-    """A solved regression, as its own estimator. Combinations are of the joint design's columns.
-
-    Attributes
-    ----------
-    regressors : ndarray
-        Its columns W, as combinations.
-    root : ndarray
-        The upper triangle U that makes W U orthonormal.
-    effects : ndarray
-        The coefficients of W U.
-    residuals : ndarray
-        Its residuals, as a combination, to which y is added if ``has_response``.
-    """
-
-    data: Columns
-    regressors: Array
-    root: Array
-    effects: Array
-    residuals: Array
-    has_response: bool
-    ssr: float
-
-    def fit(self, design: Design) -> Estimate:
-        """Return the solution, as that of these rows."""
-        absorbed, coef, root = self.data.absorbed, self.root @ self.effects, self.root
-        df_resid = design.nobs - len(coef) - (absorbed.rank if absorbed else 0)
-        scale = max(self.ssr, 0.0) / df_resid if df_resid > 0 else np.nan
-        predictor = LinearPredictor(self.data.basis_of(self.regressors), absorbed=absorbed)
-        working = Working.of([predictor], coef, root @ root.T, scale, root)
-        return Estimate.of(working, df_resid, capabilities=[self])
-
-    def weights(self, fit: Fit, block: Block) -> Array:
-        """Return the weighted residuals."""
-        residuals = block.shifted_dot(self.residuals)
-        if self.has_response:
-            residuals += block.target
-        return np.asarray(times(block.rows.weights, residuals))
-
-    def information(self, fit: Fit, block: Block) -> Array | None:
-        """Return the weights."""
-        return block.rows.weights
-
-
-def on_instruments(data: Columns, response: bool, regressors: Array) -> Auxiliary:
-    """Return the regression on Z of Q_x times some coordinates, plus y if ``response``."""
-    effects, total = data.cosines @ regressors, regressors @ regressors
-    if response:
-        effects = effects + data.z.effects
-        total += data.total + 2 * regressors @ data.x.effects
-    residuals = data.x.combined(regressors) - data.z.combined(effects)
-    ssr = total - effects @ effects
-    return Auxiliary(data, data.z.combinations, data.z.root, effects, residuals, response, ssr)
-
-
-def covariance_like(fit: Fit) -> dict[str, Any]:
-    """Return the arguments for a fit's covariance. A sandwich stands in for the bootstrap."""
-    if fit.covariance.name == "bootstrap":
-        return {"cov_type": "cluster" if fit.schema.inputs.clusters else "HC1"}
-    return {"cov_type": fit.covariance.name, **fit.covariance.options}
-
-
-def fitted_under(fit: Fit, regression: Auxiliary, options: dict[str, Any]) -> Fit:
-    """Return an auxiliary regression on a fit's rows, under some covariance."""
-    return with_covariance(Fit.of(regression, fit.design), **options)
-
-
-# The checks of an instrumented fit, each under the fit's own covariance.
 
 # Staiger and Stock's (1997) rule of thumb for the first-stage F.
 _WEAK_BELOW = 10.0
 # A bias of this many standard errors leaves a 95% interval covering 92%.
 _MOST_BIAS = 0.5
+# An eigenvalue whose imaginary part is a smaller share of it than this is real.
+_IMAGINARY = 1e-7
+# The level of the interval that the standard error is made for.
+_ALPHA = 0.05
 
 
-class Check(NamedTuple):
+class InstrumentTest(NamedTuple):
     """An F statistic, or a χ² if ``df_denom`` is NaN."""
 
     statistic: float
@@ -133,33 +92,32 @@ class Check(NamedTuple):
     p_value: float
 
     @classmethod
-    def f(cls, test: Wald) -> Check:
+    def f(cls, test: Wald) -> InstrumentTest:
         """Return a Wald test as F."""
         return cls(test.chi2 / test.rank, test.rank, test.df, test.p_value(use_f=True))
 
     @classmethod
-    def chi2(cls, test: Wald) -> Check:
+    def chi2(cls, test: Wald) -> InstrumentTest:
         """Return a Wald test as χ²."""
         return cls(test.chi2, test.rank, np.nan, test.p_value(use_f=False))
 
 
-def excluded_restrictions(stages: TwoStages) -> Array:
+def _excluded_restrictions(stages: TwoStages) -> Array:
     """Return the rows that, times coefficients of Z, are 0 if no excluded instrument matters."""
     return np.asarray(solve_triangular(stages.columns.z.root, stages.excluded, trans="T").T)
 
 
-def first_stage_tests(stages: TwoStages, fit: Fit) -> dict[str, Check]:
+def first_stage_tests(stages: TwoStages, fit: Fit) -> dict[str, InstrumentTest]:
     """Return the F of the excluded instruments for each endogenous regressor."""
-    checks, restrictions = {}, excluded_restrictions(stages)
+    checks, restrictions = {}, _excluded_restrictions(stages)
     for name, coordinates in stages.endogenous.items():
-        regression = on_instruments(stages.columns, False, coordinates)
-        checks[name] = Check.f(
-            fitted_under(fit, regression, covariance_like(fit)).wald(restrictions)
-        )
+        regression = _on_instruments(stages.columns, coordinates, with_y=False)
+        fitted = _fitted_under(fit, regression)
+        checks[name] = InstrumentTest.f(fitted.wald(restrictions))
     return checks
 
 
-def wu_hausman(stages: TwoStages, fit: Fit) -> Check | None:
+def wu_hausman(stages: TwoStages, fit: Fit) -> InstrumentTest | None:
     """Return the test that all regressors are exogenous, if any is not so by construction.
 
     With A = U S V', the first-stage fitted values add to X the orthonormal columns
@@ -183,12 +141,12 @@ def wu_hausman(stages: TwoStages, fit: Fit) -> Check | None:
     gap = stages.theta - data.x.effects
     ssr = stages.ssr - gap @ gap - added_effects @ added_effects
     regressors = np.hstack([data.x.combinations, added])
-    regression = Auxiliary(data, regressors, root, effects, residuals, True, ssr)
+    regression = _Auxiliary(data, regressors, root, effects, residuals, True, ssr)
     restrictions = np.eye(len(root))[data.x.rank :]
-    return Check.f(fitted_under(fit, regression, covariance_like(fit)).wald(restrictions))
+    return InstrumentTest.f(_fitted_under(fit, regression).wald(restrictions))
 
 
-def overidentification(stages: TwoStages, fit: Fit) -> Check | None:
+def overidentification(stages: TwoStages, fit: Fit) -> InstrumentTest | None:
     """Return Sargan's or Hansen's test, if there are more instruments than regressors.
 
     No choice of coefficients moves the residuals along the columns Q_z N, where N'A = 0. The
@@ -201,13 +159,15 @@ def overidentification(stages: TwoStages, fit: Fit) -> Check | None:
     if not rank:
         return None
     if fit.is_perfect:
-        return Check(np.nan, rank, np.nan, np.nan)
+        return InstrumentTest(np.nan, rank, np.nan, np.nan)
     if fit.covariance.name == "nonrobust":
-        return Check.chi2(Wald(fit.design.nobs * (effects @ effects) / stages.ssr, rank, np.inf))
+        return InstrumentTest.chi2(
+            Wald(fit.design.nobs * (effects @ effects) / stages.ssr, rank, np.inf)
+        )
     residuals = -data.x.combined(stages.theta)
     columns = data.z.combined(surplus)
-    regression = Auxiliary(data, columns, np.eye(rank), effects, residuals, True, stages.ssr)
-    options = covariance_like(fit)
+    regression = _Auxiliary(data, columns, np.eye(rank), effects, residuals, True, stages.ssr)
+    options = _covariance_like(fit)
     if options["cov_type"].startswith(("HC", "survey")):
         options = {"cov_type": "HC0"}
     elif options["cov_type"].startswith("CR"):
@@ -215,12 +175,12 @@ def overidentification(stages: TwoStages, fit: Fit) -> Check | None:
     else:
         options["use_correction"] = False
     # These scores are not centred, so with few clusters χ² is conservative as it stands.
-    moments = fitted_under(fit, regression, options)
+    moments = _fitted_under(fit, regression, options)
     moments = replace(moments, covariance=replace(moments.covariance, shares=()))
-    return Check.chi2(moments.wald(np.eye(rank)))
+    return InstrumentTest.chi2(moments.wald(np.eye(rank)))
 
 
-def weakest_combination(stages: TwoStages) -> float:
+def _weakest_combination(stages: TwoStages) -> float:
     """Return the least first-stage F of any combination of the endogenous regressors.
 
     This is Cragg and Donald's statistic, on the degrees of freedom that Sanderson and Windmeijer
@@ -232,7 +192,7 @@ def weakest_combination(stages: TwoStages) -> float:
     return float(share / max(1 - share, ROUNDING) * (stages.df_resid - surplus) / (surplus + 1))
 
 
-def least_strong_f(instruments: int) -> float:
+def _least_strong_f(instruments: int) -> float:
     """Return the first-stage F below which so many excluded instruments are weak.
 
     The bias of k instruments is at most about (k - 1) / √(k F) standard errors, so many of them
@@ -241,15 +201,17 @@ def least_strong_f(instruments: int) -> float:
     return max(_WEAK_BELOW, ((instruments - 1) / _MOST_BIAS) ** 2 / instruments)
 
 
-def weak_regressors(tests: dict[str, Check]) -> list[str]:
+def weak_regressors(tests: dict[str, InstrumentTest]) -> list[str]:
     """Return the endogenous regressors whose first stages are weak."""
-    return [name for name, check in tests.items() if check.statistic < least_strong_f(check.df_num)]
+    return [
+        name for name, check in tests.items() if check.statistic < _least_strong_f(check.df_num)
+    ]
 
 
-def weakness(stages: TwoStages, tests: dict[str, Check], is_widened: bool) -> list[str]:
+def weakness(stages: TwoStages, tests: dict[str, InstrumentTest], is_widened: bool) -> list[str]:
     """Return the warning for weak instruments, if they are."""
     weak = [f"{tests[name].statistic:.3g} for {name}" for name in weak_regressors(tests)]
-    if not weak and len(tests) > 1 and (least := weakest_combination(stages)) < _WEAK_BELOW:
+    if not weak and len(tests) > 1 and (least := _weakest_combination(stages)) < _WEAK_BELOW:
         weak = [f"{least:.3g} for a combination of {listing(tests, quote=False)}"]
     if not weak:
         return []
@@ -263,24 +225,8 @@ def weakness(stages: TwoStages, tests: dict[str, Check], is_widened: bool) -> li
         outcome += ' conf_int(method="anderson-rubin") stays valid.' if len(tests) == 1 else ""
     return [
         f"The instruments are weak: the first-stage F is {listing(weak, quote=False)}, below "
-        f"{least_strong_f(stages.excluded.shape[1]):.3g}. The estimates may be biased{outcome}"
+        f"{_least_strong_f(stages.excluded.shape[1]):.3g}. The estimates may be biased{outcome}"
     ]
-
-
-# Anderson and Rubin's (1949) confidence set, which is valid however weak the instruments are.
-#
-# If β is the coefficient of the one endogenous regressor e, the q excluded instruments do not
-# explain y - βe. The set has each β at which their F test does not reject. Let g(β) be their
-# coefficients in that regression, and V(β) the covariance of those. The test rejects where g' V⁻¹ g
-# exceeds q times the critical value, c. So the set ends where
-#
-#     det(c V(β) - g(β) g(β)') = 0.
-#
-# Since g is linear and V quadratic in β, three regressions determine both, and the ends are the
-# eigenvalues of a quadratic matrix polynomial. No grid is searched.
-
-# An eigenvalue whose imaginary part is a smaller share of it than this is real.
-_IMAGINARY = 1e-7
 
 
 def interval(stages: TwoStages, fit: Fit, alpha: float) -> pd.DataFrame:
@@ -295,7 +241,7 @@ def interval(stages: TwoStages, fit: Fit, alpha: float) -> pd.DataFrame:
     ((name, coordinates),) = stages.endogenous.items()
     if fit.is_perfect:
         return pd.DataFrame([[fit.params[fit.names.get_loc(name)]] * 2], [name])
-    pieces = accepted(stages, fit, name, coordinates, alpha)
+    pieces = _accepted_set(stages, fit, name, coordinates, alpha)
     if not pieces:
         warn(
             f"The Anderson-Rubin set for {name} is empty (NaN): every value is rejected, which "
@@ -309,7 +255,7 @@ def interval(stages: TwoStages, fit: Fit, alpha: float) -> pd.DataFrame:
     return pd.DataFrame([ends], [name])
 
 
-def accepted(
+def _accepted_set(
     stages: TwoStages, fit: Fit, name: str, coordinates: Array, alpha: float
 ) -> list[tuple[float, float]]:
     """Return the intervals of β that are not rejected."""
@@ -317,11 +263,12 @@ def accepted(
     estimate = float(fit.params[fit.names.get_loc(name)])
     instrumented = stages.excluded.T @ stages.columns.cosines @ coordinates
     unit = float(np.sqrt(fit.scale) / np.linalg.norm(instrumented))
-    restrictions, effects, covariances = excluded_restrictions(stages), [], []
+    restrictions, effects, covariances = _excluded_restrictions(stages), [], []
     for t in (-1, 0, 1):
         # Taking off the fitted exogenous terms too changes no test, and keeps the numbers small.
-        regression = on_instruments(stages.columns, True, -stages.theta - t * unit * coordinates)
-        reduced = fitted_under(fit, regression, covariance_like(fit))
+        of_x = -stages.theta - t * unit * coordinates
+        regression = _on_instruments(stages.columns, of_x, with_y=True)
+        reduced = _fitted_under(fit, regression)
         effects.append(restrictions @ reduced.working.coef)
         covariances.append(restrictions @ reduced.covariance.matrix @ restrictions.T)
     rank = len(restrictions)
@@ -329,6 +276,7 @@ def accepted(
     critical = rank * special.fdtri(rank, test.df, 1 - alpha) / test.factor
     if reduced.covariance.shares and np.isnan(test.chi2):
         critical = np.nan
+    # c V − g g' at t = −1, 0 and 1. It is positive definite just where the test accepts.
     below, at, above = (
         (critical * cov - np.outer(g, g)) / fit.scale
         for g, cov in zip(effects, covariances, strict=True)
@@ -343,7 +291,7 @@ def accepted(
     roots = _real_roots(at, linear, quadratic)
     pieces: list[tuple[float, float]] = []
     for low, high in itertools.pairwise([-np.inf, *roots, np.inf]):
-        if is_accepted(_between(low, high)):
+        if is_accepted(_point_between(low, high)):
             start = pieces.pop()[0] if pieces and pieces[-1][1] == low else low
             pieces.append((start, high))
     return [(estimate + unit * low, estimate + unit * high) for low, high in pieces]
@@ -358,13 +306,37 @@ def _real_roots(constant: Array, linear: Array, quadratic: Array) -> list[float]
     return sorted(roots[np.abs(roots.imag) <= _IMAGINARY * np.abs(roots)].real.tolist())
 
 
-def _between(low: float, high: float) -> float:
+def _point_between(low: float, high: float) -> float:
+    """Return a finite number between two that may be infinite."""
     if np.isinf(low):
         return 0.0 if np.isinf(high) else high - abs(high) - 1
     return low + abs(low) + 1 if np.isinf(high) else (low + high) / 2
 
 
-# The first stages: each endogenous column of X, regressed on Z in the same rows.
+def widened(stages: TwoStages, fit: Fit) -> Covariance:
+    """Return the covariance of a fit with one endogenous regressor, widened as far as needed."""
+    ((name, coordinates),) = stages.endogenous.items()
+    position, covariance = fit.names.get_loc(name), fit.covariance
+    estimate, error = fit.params[position], fit.bse[position]
+    if not error > 0:
+        return covariance
+    gradient = fit.gradients[position]
+    moves = fit.working.bread @ gradient
+    length = np.sqrt(gradient @ moves)
+    description = f"{covariance.description}, widened for weak instruments"
+    covariance = replace(covariance, is_own=False, description=description)
+    ends = np.array(_accepted_set(stages, fit, name, coordinates, _ALPHA))
+    if np.isinf(ends).any():
+        return replace(covariance, unbounded=moves[:, None] / length)
+    if not ends.size:
+        others = [] if covariance.unknown is None else [covariance.unknown]
+        return replace(covariance, unknown=np.column_stack([*others, moves / length]))
+    critical = np.broadcast_to(fit.coefficients.critical(_ALPHA), len(fit.params))[position]
+    needed = np.abs(ends - estimate).max() / critical
+    direction = moves / length**2
+    added = max(needed**2 - error**2, 0) * np.outer(direction, direction)
+    reserve = None if covariance.reserve is None else covariance.reserve + added
+    return replace(covariance, matrix=covariance.matrix + added, reserve=reserve)
 
 
 def first_stage(fit: Fit, name: str) -> Fit:
@@ -421,47 +393,69 @@ class _AsResponse:
         return self.of(rows), tally
 
 
-# Standard errors that allow for weak instruments.
-#
-# With weak instruments the estimate of the endogenous coefficient β is biased towards least
-# squares, and its usual standard error is smallest just where the bias is worst. So that error is
-# enlarged, until the 95% interval holds all of Anderson and Rubin's set, which is valid at any
-# strength.
-#
-# The other coefficients move with β along d = B a / a'B a, where B is the bread and a picks out β.
-# So the covariance V becomes
-#
-#     V + (s² - a'V a) d d',
-#
-# with s the enlarged error. Every test, slope, mean and prediction then allows for it. If the set
-# is unbounded, so is the variance along d, as it must sometimes be in any valid method (Dufour
-# 1997, "Some impossibility theorems in econometrics"). If the set is empty, that variance is NaN.
+@dataclass(frozen=True, eq=False)
+class _Auxiliary(Scores, Leverage):
+    """A solved regression, as its own estimator. Combinations are of the joint design's columns.
 
-# The level of the interval that the standard error is made for.
-_ALPHA = 0.05
+    Attributes
+    ----------
+    regressors : ndarray
+        Its columns W, as combinations.
+    root : ndarray
+        The upper triangle U that makes W U orthonormal.
+    effects : ndarray
+        The coefficients of W U.
+    residuals : ndarray
+        Its residuals, as a combination, to which y is added if ``has_response``.
+    """
+
+    data: CrossProducts
+    regressors: Array
+    root: Array
+    effects: Array
+    residuals: Array
+    has_response: bool
+    ssr: float
+
+    def fit(self, design: Design) -> Estimate:
+        """Return the solution, as that of these rows."""
+        absorbed, coef, root = self.data.absorbed, self.root @ self.effects, self.root
+        df_resid = design.nobs - len(coef) - (absorbed.rank if absorbed else 0)
+        scale = max(self.ssr, 0.0) / df_resid if df_resid > 0 else np.nan
+        predictor = LinearPredictor(self.data.basis_of(self.regressors), absorbed=absorbed)
+        working = Working.of([predictor], coef, root @ root.T, scale, root)
+        return Estimate.of(working, df_resid, capabilities=[self])
+
+    def weights(self, fit: Fit, block: Block) -> Array:
+        """Return the weighted residuals."""
+        residuals = block.shifted_dot(self.residuals)
+        if self.has_response:
+            residuals += block.target
+        return np.asarray(times(block.rows.weights, residuals))
+
+    def information(self, fit: Fit, block: Block) -> Array | None:
+        """Return the weights."""
+        return block.rows.weights
 
 
-def widened(stages: TwoStages, fit: Fit) -> Covariance:
-    """Return the covariance of a fit with one endogenous regressor, widened as far as needed."""
-    ((name, coordinates),) = stages.endogenous.items()
-    position, covariance = fit.names.get_loc(name), fit.covariance
-    estimate, error = fit.params[position], fit.bse[position]
-    if not error > 0:
-        return covariance
-    gradient = fit.gradients[position]
-    moves = fit.working.bread @ gradient
-    length = np.sqrt(gradient @ moves)
-    description = f"{covariance.description}, widened for weak instruments"
-    covariance = replace(covariance, is_own=False, description=description)
-    ends = np.array(accepted(stages, fit, name, coordinates, _ALPHA))
-    if np.isinf(ends).any():
-        return replace(covariance, unbounded=moves[:, None] / length)
-    if not ends.size:
-        others = [] if covariance.unknown is None else [covariance.unknown]
-        return replace(covariance, unknown=np.column_stack([*others, moves / length]))
-    critical = np.broadcast_to(fit.coefficients.critical(_ALPHA), len(fit.params))[position]
-    needed = np.abs(ends - estimate).max() / critical
-    direction = moves / length**2
-    added = max(needed**2 - error**2, 0) * np.outer(direction, direction)
-    reserve = None if covariance.reserve is None else covariance.reserve + added
-    return replace(covariance, matrix=covariance.matrix + added, reserve=reserve)
+def _on_instruments(data: CrossProducts, regressors: Array, with_y: bool) -> _Auxiliary:
+    """Return the regression on Z of Q_x times some coordinates, plus y if ``with_y``."""
+    effects, total = data.cosines @ regressors, regressors @ regressors
+    if with_y:
+        effects = effects + data.z.effects
+        total += data.total + 2 * regressors @ data.x.effects
+    residuals = data.x.combined(regressors) - data.z.combined(effects)
+    ssr = total - effects @ effects
+    return _Auxiliary(data, data.z.combinations, data.z.root, effects, residuals, with_y, ssr)
+
+
+def _covariance_like(fit: Fit) -> dict[str, Any]:
+    """Return the arguments for a fit's covariance. A sandwich stands in for the bootstrap."""
+    if fit.covariance.name == "bootstrap":
+        return {"cov_type": "cluster" if fit.schema.inputs.clusters else "HC1"}
+    return {"cov_type": fit.covariance.name, **fit.covariance.options}
+
+
+def _fitted_under(fit: Fit, regression: _Auxiliary, options: dict[str, Any] | None = None) -> Fit:
+    """Return an auxiliary regression on a fit's rows, by default under that fit's covariance."""
+    return with_covariance(Fit.of(regression, fit.design), **(options or _covariance_like(fit)))

@@ -1,10 +1,15 @@
 """Two-stage least squares: β = (X' P X)⁻¹ X' P y, where P projects on the instruments Z.
 
-On orthonormal columns Q_x and Q_z (see `Columns`), let A = Q_z' Q_x and c = Q_z' y. The estimate
-minimises |c - A θ|², a least-squares problem with one row for each instrument. With A = Q R,
+On orthonormal columns Q_x and Q_z (see `WorkingColumns`), let A = Q_z' Q_x and c = Q_z' y. The
+estimate minimises |c - A θ|², a least-squares problem with a row for each instrument. With A = Q R,
 θ = R⁻¹ Q' c, and its covariance is σ² (R'R)⁻¹. The residuals that give σ² are y - Xβ, with the
 regressors themselves and not their projections (Wooldridge 2010, "Econometric Analysis of Cross
 Section and Panel Data", chapter 5).
+
+X and Z share their exogenous columns, so one joint design has each distinct column once. One pass
+over it gives every cross-product of X, Z and y, and absorbed factors are projected out only once.
+X and Z then get working columns of their own (see `regformula.design.basis`), each of which is a
+combination of the joint design's shifted columns.
 """
 
 from __future__ import annotations
@@ -17,133 +22,26 @@ from scipy.linalg import solve_triangular
 from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.basis import Basis, Shift
-from regformula.design.binding import inputs_of
 from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.design.layout import Group, Layout
-from regformula.design.request import Needs
-from regformula.design.schema import Schema
-from regformula.errors import DataError, FormulaError, count, listing
-from regformula.expressions.nodes import Apply, Kind, Node, spell_node, walk
-from regformula.formula.algebra import DOT
-from regformula.formula.parser import as_groups, parse, update
-from regformula.formula.terms import Formula, Term, in_order, term_key, term_label
+from regformula.errors import DataError, count, listing
 from regformula.numerics.absorbed.factors import Absorbed, absorb
 from regformula.numerics.factorization import NullSpace, factorize
 from regformula.numerics.linear_algebra import EPSILON, complement
 
-# Read the regressors and the instruments from a formula, in any package's spelling.
-
 # The part of the design that has all instruments, the exogenous regressors among them.
 INSTRUMENTS = "instruments"
-
-_SPELLINGS = (
-    'Write "y ~ x | endogenous ~ z", with any absorbed factors between: '
-    '"y ~ x | firm | endogenous ~ z".'
-)
-
-
-def needs_of(formula: Formula) -> Needs:
-    """Return all regressors as the main formula, and all instruments as a part."""
-    equations = [*formula.brackets, *(bar for bar in formula.bars if bar.left)]
-    bars = [bar for bar in formula.bars if not bar.left]
-    main = replace(formula, bars=(), brackets=())
-    if len(equations) == 1 and len(bars) <= 1:
-        # fixest's y ~ x | firm | e ~ z, and linearmodels' y ~ x + [e ~ z].
-        needs = _with_equation(main, equations[0].left, equations[0])
-        return replace(needs, absorbed=as_groups(bars[0]) if bars else ())
-    if not equations and len(bars) == 1:
-        # AER's y ~ x + e | x + z, or y ~ x + e | . - e + z.
-        instruments = bars[0]
-        if DOT in instruments.variables:
-            regressors = Formula(None, main.terms)
-            instruments = parse(update(regressors, str(instruments)))
-        return _needs(main, replace(instruments, has_caret=bars[0].has_caret))
-    if not equations and len(bars) == 2:
-        # ivreg's y ~ x | e | z.
-        return _with_equation(main, tuple(term for term in bars[0].terms if term), bars[1])
-    problem = "has too many parts" if equations or bars else "has no instruments"
-    raise FormulaError(f"The formula {problem}. {_SPELLINGS}")
-
-
-def _with_equation(exogenous: Formula, endogenous: tuple[Term, ...], excluded: Formula) -> Needs:
-    keys = {term_key(term) for term in endogenous}
-    for terms, role in ((exogenous.terms, "exogenous"), (excluded.terms, "an instrument")):
-        if both := [term for term in terms if term_key(term) in keys]:
-            raise FormulaError(f"{term_label(both[0])} is both endogenous and {role}. {_SPELLINGS}")
-    if DOT in excluded.variables:
-        raise FormulaError(f"List the instruments, without '.'. {_SPELLINGS}")
-    # The first part alone says whether there is an intercept.
-    terms = (*exogenous.terms, *(term for term in excluded.terms if term))
-    main = replace(exogenous, terms=in_order((*exogenous.terms, *endogenous)))
-    return _needs(main, replace(excluded, terms=terms))
-
-
-def _needs(main: Formula, instruments: Formula) -> Needs:
-    if instruments.offsets:
-        raise FormulaError("An offset() is no instrument. Put it among the regressors.")
-    # With the exogenous terms first, it is a redundant instrument that is aliased.
-    keys = {term_key(term) for term in main.terms}
-    terms = sorted(instruments.terms, key=lambda term: term_key(term) not in keys)
-    return Needs(main, parts={INSTRUMENTS: replace(instruments, terms=tuple(terms))})
-
-
-def check_exogenous(schema: Schema) -> None:
-    """Refuse an exogenous term that is computed from an endogenous one, as ``m:e`` is from ``e``.
-
-    A lag is a column of its own, and may be exogenous.
-    """
-
-    def columns(term: Term) -> set[str]:
-        items = inputs_of(term, schema.variables, schema.inputs.atoms, schema.inputs.factors)
-        return {name for item in items for name in item.node.columns if not _shifts(item.node)}
-
-    regressors = {term_key(term): term for term in schema.formula.terms if term}
-    instruments = {term_key(term): term for term in schema.parts[INSTRUMENTS].terms if term}
-    endogenous = [term for key, term in regressors.items() if key not in instruments]
-    exogenous = [term for key, term in regressors.items() if key in instruments]
-    excluded = [term for key, term in instruments.items() if key not in regressors]
-    for source in endogenous:
-        needed = columns(source)
-        for term in exogenous:
-            if needed and needed <= columns(term):
-                raise FormulaError(_how_to_instrument(term, source, excluded))
-
-
-def _shifts(node: Node) -> bool:
-    """Return whether a node holds a lag in pandas' spelling."""
-    return any(
-        isinstance(part, Apply)
-        and part.function.kind is Kind.WHOLE
-        and ".shift(" in spell_node(part)
-        for part in walk(node)
-    )
-
-
-def _how_to_instrument(term: Term, source: Term, excluded: list[Term]) -> str:
-    z = ":".join(variable.code for variable in excluded[0]) if excluded else "z"
-    others = [variable.code for variable in term if variable not in source]
-    is_interaction = len(others) < len(term) and others
-    further = ":".join([*others, z]) if is_interaction else f"I({z} ** 2)"
-    e, code = (":".join(variable.code for variable in t) for t in (source, term))
-    return (
-        f"{term_label(term)} is computed from {term_label(source)}, which is endogenous, so it "
-        "cannot be exogenous. List it among the endogenous terms, with a further instrument, as "
-        f'in "y ~ ... | {e} + {code} ~ {z} + {further}". If it truly is exogenous, store it as a '
-        "column of the data."
-    )
-
-
-# The regressors X and the instruments Z, side by side.
-#
-# The two share their exogenous columns, so one joint design has each distinct column once. One pass
-# over it gives every cross-product of X, Z and y, and absorbed factors are projected out only once.
-# X and Z then get working columns of their own (see `regformula.design.basis`), each of which is a
-# combination of the joint design's shifted columns.
+# The share of a column's sum of squares that rounding in the cross-products may leave unexplained
+# or explain. Working columns amplify the machine precision by up to a few thousand.
+ROUNDING = 1e-11
+# A residual sum of squares below this share of the terms that cancel in it has lost more than
+# four digits, and is summed from the rows instead.
+_CANCELLATION = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
-class Side:
+class WorkingColumns:
     """The working columns W of X or of Z. Q = W U has orthonormal columns under the weights.
 
     Attributes
@@ -173,7 +71,7 @@ class Side:
 
 
 @dataclass(frozen=True, eq=False)
-class Columns:
+class CrossProducts:
     """All that two-stage least squares needs of the data. It holds no rows.
 
     Attributes
@@ -189,8 +87,8 @@ class Columns:
         last in y.
     """
 
-    x: Side
-    z: Side
+    x: WorkingColumns
+    z: WorkingColumns
     joint: Basis
     cosines: Array
     total: float
@@ -202,7 +100,87 @@ class Columns:
         return _basis_of(self.joint, combinations)
 
 
-def side_by_side(design: Design) -> tuple[Design, Columns]:
+@dataclass(frozen=True, eq=False)
+class TwoStages:
+    """The solution, which holds no rows.
+
+    Attributes
+    ----------
+    endogenous : dict
+        By name, each column of X that Z does not span, in the coordinates of Q_x.
+    excluded : ndarray
+        What Z adds to the exogenous columns of X: orthonormal directions in the coordinates of Q_z.
+    theta : ndarray
+        The coefficients of Q_x.
+    root : ndarray
+        The upper triangle whose product with its transpose is (W_x' P W_x)⁻¹.
+    """
+
+    columns: CrossProducts
+    endogenous: dict[str, Array]
+    excluded: Array
+    theta: Array
+    root: Array
+    ssr: float
+    df_resid: float
+
+    @property
+    def coef(self) -> Array:
+        """The coefficients of the working columns."""
+        return np.asarray(self.columns.x.root @ self.theta)
+
+    @property
+    def scale(self) -> float:
+        """The residual variance."""
+        return self.ssr / self.df_resid if self.df_resid > 0 else np.nan
+
+    @cached
+    def projected(self) -> Basis:
+        """The columns P W_x. Those that Z spans are left as they are."""
+        columns = self.columns
+        coordinates = solve_triangular(columns.x.root, np.eye(columns.x.rank))
+        combinations = columns.z.combined(columns.cosines @ coordinates)
+        is_spanned = _unexplained(columns, coordinates) < ROUNDING
+        combinations[:, is_spanned] = columns.x.combinations[:, is_spanned]
+        return columns.basis_of(combinations)
+
+
+def solve(design: Design) -> tuple[Design, TwoStages]:
+    """Return the rows that were fitted, in working columns, and the solution."""
+    design, columns = _cross_products(design)
+    x, z, cosines = columns.x, columns.z, columns.cosines
+    endogenous, exogenous = _split_regressors(columns)
+    _check_identified(columns, list(endogenous))
+    excluded = complement(cosines @ exogenous)
+
+    orthogonal, triangle = np.linalg.qr(cosines)
+    inverse = solve_triangular(triangle, np.eye(x.rank)) if x.rank else triangle
+    theta = inverse @ (z.effects @ orthogonal)
+    # The residuals are those of least squares, plus the gap between the two fits.
+    gap = theta - x.effects
+    ssr = columns.total - x.effects @ x.effects + gap @ gap
+    size = columns.total + theta @ theta
+    if ssr < _CANCELLATION * size:
+        # One step of iterative refinement, from the residuals themselves.
+        on_regressors, on_instruments, ssr = _residual_products(design, columns, theta)
+        step = inverse @ (on_instruments @ orthogonal)
+        theta, ssr = theta + step, ssr - 2 * step @ on_regressors + step @ step
+
+    df_resid = design.nobs - x.rank
+    if columns.absorbed:
+        df_resid -= columns.absorbed.rank
+    elif centre := x.basis.shift.response:
+        # The response was rounded at its own size, before its centre was taken off.
+        size += (centre / x.root[0, 0]) ** 2
+    # Residuals within their own rounding error are those of a perfect fit.
+    noise = 4 * EPSILON * np.sqrt(size) + columns.errors @ np.append(np.abs(x.combined(theta)), 1)
+    if df_resid <= 0 or ssr <= noise**2:
+        ssr = 0.0
+    root = x.root @ inverse * np.sign(inverse.diagonal())
+    return design, TwoStages(columns, endogenous, excluded, theta, root, float(ssr), df_resid)
+
+
+def _cross_products(design: Design) -> tuple[Design, CrossProducts]:
     """Return the rows that are fitted, in the working columns of X, and their cross-products."""
     shifts = [Shift.of(design.layout, response=True), Shift.of(design.parts[INSTRUMENTS], False)]
     joint_shift, places = _joined(shifts)
@@ -218,7 +196,8 @@ def side_by_side(design: Design) -> tuple[Design, Columns]:
     moments = np.zeros((len(floor) + 1,) * 2)
     moments[np.ix_(present, present)] = joint.moments()
 
-    def side(shift: Shift, place: Array) -> Side:
+    def working_columns(shift: Shift, place: Array) -> WorkingColumns:
+        """Factorise X or Z, whose columns have a ``place`` among the joint ones."""
         kept = np.flatnonzero(np.isin(place, joint.basis.kept))
         effects = tuple(table[:, np.append(place, -1)] for table in joint.basis.effects)
         basis = Basis.of(replace(shift, response=joint_shift.response))
@@ -228,9 +207,11 @@ def side_by_side(design: Design) -> tuple[Design, Columns]:
         basis, root = factors.design.basis, factors.root
         combinations = np.zeros((len(floor), len(root)))
         combinations[place] = basis.to_shifted(np.eye(len(root)))
-        return Side(basis, factors.null, combinations, root, factors.moments[-1, :-1] @ root)
+        return WorkingColumns(
+            basis, factors.null, combinations, root, factors.moments[-1, :-1] @ root
+        )
 
-    x, z = map(side, shifts, places)
+    x, z = map(working_columns, shifts, places)
     basis = replace(joint.basis, precise=x.basis.precise or z.basis.precise)
     if len(x.basis.replaced) or len(z.basis.replaced):
         # Nearly collinear columns were replaced by residuals, whose products need the rows.
@@ -239,7 +220,7 @@ def side_by_side(design: Design) -> tuple[Design, Columns]:
     else:
         cross = moments[np.ix_(places[1][z.basis.kept], places[0][x.basis.kept])]
     cosines = z.root.T @ cross @ x.root
-    columns = Columns(x, z, basis, cosines, float(moments[-1, -1]), absorbed, errors)
+    columns = CrossProducts(x, z, basis, cosines, float(moments[-1, -1]), absorbed, errors)
     return replace(joint, basis=x.basis, parts=design.parts), columns
 
 
@@ -278,100 +259,13 @@ def _basis_of(joint: Basis, combinations: Array) -> Basis:
     return replace(joint, kept=largest, replaced=replaced, combinations=combinations[:, replaced].T)
 
 
-# Two-stage least squares: β = (X' P X)⁻¹ X' P y, where P projects on the instruments Z.
-
-# The share of a column's sum of squares that rounding in the cross-products may leave unexplained
-# or explain. Working columns amplify the machine precision by up to a few thousand.
-ROUNDING = 1e-11
-# A residual sum of squares below this share of the terms that cancel in it has lost more than
-# four digits, and is summed from the rows instead.
-_CANCELLATION = 1e-4
-
-
-@dataclass(frozen=True, eq=False)
-class TwoStages:
-    """The solution, which holds no rows.
-
-    Attributes
-    ----------
-    endogenous : dict
-        By name, each column of X that Z does not span, in the coordinates of Q_x.
-    excluded : ndarray
-        What Z adds to the exogenous columns of X: orthonormal directions in the coordinates of Q_z.
-    theta : ndarray
-        The coefficients of Q_x.
-    root : ndarray
-        The upper triangle whose product with its transpose is (W_x' P W_x)⁻¹.
-    """
-
-    columns: Columns
-    endogenous: dict[str, Array]
-    excluded: Array
-    theta: Array
-    root: Array
-    ssr: float
-    df_resid: float
-
-    @property
-    def coef(self) -> Array:
-        """The coefficients of the working columns."""
-        return np.asarray(self.columns.x.root @ self.theta)
-
-    @property
-    def scale(self) -> float:
-        """The residual variance."""
-        return self.ssr / self.df_resid if self.df_resid > 0 else np.nan
-
-    @cached
-    def projected(self) -> Basis:
-        """The columns P W_x. Those that Z spans are left as they are."""
-        columns = self.columns
-        coordinates = solve_triangular(columns.x.root, np.eye(columns.x.rank))
-        combinations = columns.z.combined(columns.cosines @ coordinates)
-        is_spanned = _unexplained(columns, coordinates) < ROUNDING
-        combinations[:, is_spanned] = columns.x.combinations[:, is_spanned]
-        return columns.basis_of(combinations)
-
-
-def solve(design: Design) -> tuple[Design, TwoStages]:
-    """Return the rows that were fitted, in working columns, and the solution."""
-    design, columns = side_by_side(design)
-    x, z, cosines = columns.x, columns.z, columns.cosines
-    endogenous, exogenous = _sort_regressors(columns)
-    _check_identified(columns, list(endogenous))
-    excluded = complement(cosines @ exogenous)
-
-    orthogonal, triangle = np.linalg.qr(cosines)
-    inverse = solve_triangular(triangle, np.eye(x.rank)) if x.rank else triangle
-    theta = inverse @ (z.effects @ orthogonal)
-    # The residuals are those of least squares, plus the gap between the two fits.
-    gap = theta - x.effects
-    ssr, size = columns.total - x.effects @ x.effects + gap @ gap, columns.total + theta @ theta
-    if ssr < _CANCELLATION * size:
-        on_regressors, on_instruments, ssr = _residual_products(design, columns, theta)
-        step = inverse @ (on_instruments @ orthogonal)
-        theta, ssr = theta + step, ssr - 2 * step @ on_regressors + step @ step
-
-    df_resid = design.nobs - x.rank
-    if columns.absorbed:
-        df_resid -= columns.absorbed.rank
-    elif centre := x.basis.shift.response:
-        # The response was rounded at its own size, before its centre was taken off.
-        size += (centre / x.root[0, 0]) ** 2
-    noise = 4 * EPSILON * np.sqrt(size) + columns.errors @ np.append(np.abs(x.combined(theta)), 1)
-    if df_resid <= 0 or ssr <= noise**2:
-        ssr = 0.0
-    root = x.root @ inverse * np.sign(inverse.diagonal())
-    return design, TwoStages(columns, endogenous, excluded, theta, root, float(ssr), df_resid)
-
-
-def _unexplained(columns: Columns, coordinates: Array) -> Array:
+def _unexplained(columns: CrossProducts, coordinates: Array) -> Array:
     """Return the share that Z leaves unexplained of some combinations of Q_x."""
     explained = np.square(columns.cosines @ coordinates).sum(axis=0)
     return np.asarray(1 - explained / np.square(coordinates).sum(axis=0))
 
 
-def _sort_regressors(columns: Columns) -> tuple[dict[str, Array], Array]:
+def _split_regressors(columns: CrossProducts) -> tuple[dict[str, Array], Array]:
     """Return, in the coordinates of Q_x, each endogenous column and the span of the others."""
     x, z = columns.x, columns.z
     if not x.rank:
@@ -393,7 +287,7 @@ def _sort_regressors(columns: Columns) -> tuple[dict[str, Array], Array]:
     return endogenous, complement(to_raw[~is_exogenous].T)
 
 
-def _check_identified(columns: Columns, endogenous: list[str]) -> None:
+def _check_identified(columns: CrossProducts, endogenous: list[str]) -> None:
     """Raise unless the order and rank conditions hold."""
     x, z = columns.x, columns.z
     if z.rank < x.rank:
@@ -412,7 +306,7 @@ def _check_identified(columns: Columns, endogenous: list[str]) -> None:
         )
 
 
-def redundant_instruments(columns: Columns) -> list[str]:
+def redundant_instruments(columns: CrossProducts) -> list[str]:
     """Return the excluded instruments that are combinations of the others, or are absorbed."""
     z, regressors = columns.z, set(columns.x.basis.layout.names)
     aliased = [z.basis.layout.names[i] for i in z.null.columns.tolist()] if z.null else []
@@ -420,7 +314,7 @@ def redundant_instruments(columns: Columns) -> list[str]:
 
 
 def _residual_products(
-    design: Design, columns: Columns, theta: Array
+    design: Design, columns: CrossProducts, theta: Array
 ) -> tuple[Array, Array, float]:
     """Return Q_x' e, Q_z' e and e'e, with the residuals e computed from the rows."""
     coef, instruments = columns.x.root @ theta, columns.z.basis

@@ -1,1 +1,1 @@
-"""The linear model: plain, partitioned and polynomial."""
+"""The linear model by `least_squares`, and its `partitioned` and `polynomial` forms."""

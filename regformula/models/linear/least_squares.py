@@ -1,4 +1,11 @@
-"""The estimate of least squares: y = Xβ + ε, with Var(ε_i) = σ² / w_i."""
+"""The linear model y = Xβ + ε, with Var(ε_i) = σ² / w_i, fitted by least squares.
+
+`regformula.numerics.least_squares` solves it. This file makes the estimate of that solution, with
+its residuals and with statistics that are computed when they are asked for.
+
+As in statsmodels, TSS = ESS + SSR: the total, explained and residual sums of squares, all weighted.
+The first two are about the mean if the model spans a constant, and otherwise about zero.
+"""
 
 from __future__ import annotations
 
@@ -41,20 +48,149 @@ from regformula.interface.options import Options
 from regformula.numerics.least_squares import Regression, regress
 from regformula.report.layout import METHOD, R_SQUAREDS, SummaryLayout
 
-# A linear model's residuals, and the statistics of their shape that its summary ends with.
+_SHAPE_LABELS = {
+    "omnibus": Label("Omnibus", "%.3f", in_glance=False),
+    "omnibus_pvalue": Label("Prob(Omnibus)", "%.3f", in_glance=False),
+    "skew": Label("Skew", "%.3f", in_glance=False),
+    "kurtosis": Label("Kurtosis", "%.3f", in_glance=False),
+    "durbin_watson": Label("Durbin-Watson", "%.3f", in_glance=False),
+    "jarque_bera": Label("Jarque-Bera (JB)", "%.3f", in_glance=False),
+    "jarque_bera_pvalue": Label("Prob(JB)", "%.3f", classic_digits="%#.3g", in_glance=False),
+}
+# A share of the explained sum of squares that is the square of rounding error.
+_ROUNDING = 1e-29
+# The shape of the residuals takes a pass of its own, which would double the time of a fit to data
+# in chunks. Past this many rows, where tests of normality always reject, it is not made.
+_MOST_ROWS_FOR_SHAPE = 2_000_000
+_CONVENTIONS = Conventions(likelihood_of="densities")
+_COMPARABLE = Comparable(("gaussian", "identity"))
 
 
-def in_block(fit: Fit, block: Block) -> Array:
+@model_function
+def ols(formula: str, data: object, **options: Unpack[Options]) -> Model:
+    """Make a linear model, fitted by least squares.
+
+    Factors after ``|`` are absorbed, as in ``"y ~ x | firm + year"``.
+
+    Parameters
+    ----------
+    formula, data
+    **options
+
+    Examples
+    --------
+    >>> import regformula as rf
+    >>> penguins = rf.datasets.load("penguins")
+    >>> res = rf.ols("body_mass_g ~ flipper_length_mm", penguins).fit()
+    >>> print(f"{res.params['flipper_length_mm']:.2f} {res.rsquared:.3f}")
+    49.69 0.759
+    """
+    return make_model(formula, data, LeastSquares(), options)
+
+
+@model_function
+def wls(formula: str, data: object, **options: Unpack[Options]) -> Model:
+    """Make a weighted linear model. This is `ols`, which takes weights too.
+
+    Parameters
+    ----------
+    formula, data
+    **options
+
+    Examples
+    --------
+    >>> import regformula as rf
+    >>> data = {"y": [1, 2, 6], "w": [1, 1, 2]}
+    >>> rf.wls("y ~ 1", data, weights="w").fit().params.tolist()
+    [3.75]
+    """
+    return make_model(formula, data, LeastSquares(), options)
+
+
+@dataclass(frozen=True)
+class LeastSquares:
+    """Ordinary and weighted least squares, with any absorbed factors projected out first."""
+
+    supports = ROW_OPTIONS | {"absorbed"}
+
+    def fit(self, design: Design, method: str = "pinv") -> Estimate:
+        """Estimate the coefficients. statsmodels' names for its methods both mean ours."""
+        choose("least-squares method", method, ["pinv", "qr"])
+        with own_threads(design.entries):
+            return estimate_of(regress(design))
+
+
+def estimate_of(regression: Regression) -> Estimate:
+    """Return a regression with all that a linear model can do."""
+    design, absorbed, root = regression.design, regression.absorbed, regression.root
+    predictor = LinearPredictor(design.basis, null=regression.null, absorbed=absorbed)
+    params = predictor.marked(regression.params)
+    working = Working((predictor,), regression.coef, root @ root.T, params, regression.scale, root)
+    is_weighted = design.schema.inputs.weights is not None
+    statistics = {**STATISTICS, "ssr": regression.ssr, "deviance": regression.ssr}
+    notes = []
+    if design.schema.inputs.sampling_weights:
+        notes.append("The shape of the residuals is left out, since its tests need equal weights.")
+    elif isinstance(design.table, InMemory) or design.table.tally.rows <= _MOST_ROWS_FOR_SHAPE:
+        statistics |= _SHAPE_STATISTICS
+    else:
+        notes.append("The shape of the residuals is left out, to spare a pass over the data.")
+    warnings = []
+    if not regression.ssr:
+        warnings.append(perfect_fit(regression.df_resid, regression.is_constant))
+    return Estimate.of(
+        working,
+        regression.df_resid,
+        name="WLS" if is_weighted else "OLS",
+        statistics=statistics,
+        notes=notes,
+        warnings=warnings,
+        capabilities=(*_CAPABILITIES, _WEIGHTED if is_weighted else _ORDINARY),
+        conventions=_CONVENTIONS,
+        comparable=_COMPARABLE,
+        fitted_on=design if absorbed else None,
+    )
+
+
+def perfect_fit(df_resid: float, is_constant: bool) -> str:
+    """Return the warning for a model with no residual variation."""
+    if df_resid <= 0:
+        return (
+            "There are no more rows than coefficients, so no residual degrees of freedom are "
+            "left: standard errors and tests are undefined (NaN)."
+        )
+    if is_constant:
+        return "The response is constant, so R-squared and all tests are undefined (NaN)."
+    return "The fit is perfect, so the standard errors are 0 and all tests are undefined (NaN)."
+
+
+class _NormalEquations(Scores, Leverage):
+    """Σ w_i e_i x_i = 0, where e_i is the residual."""
+
+    is_exact = True
+
+    def weights(self, fit: Fit, block: Block) -> Array:
+        return np.asarray(times(block.rows.weights, block_residuals(fit, block)))
+
+    def information(self, fit: Fit, block: Block) -> Array | None:
+        return block.rows.weights
+
+
+class _SumOfSquares(Deviance):
+    is_quadratic = True
+
+
+def block_residuals(fit: Fit, block: Block) -> Array:
     """Return y - Xβ, from the shifted response so that a large mean costs no digits."""
     return np.asarray(block.target - block.dot(fit.working.coef))
 
 
 def _whitened_in_block(fit: Fit, block: Block) -> Array:
-    return whiten(block, in_block(fit, block))
+    return whiten(block, block_residuals(fit, block))
 
 
 def _response(fit: Fit) -> Array:
-    return fit.design.collect(partial(in_block, fit))
+    return fit.design.collect(partial(block_residuals, fit))
 
 
 def _whitened(fit: Fit) -> Array:
@@ -65,10 +201,16 @@ def _pearson(fit: Fit) -> Array:
     return _whitened(fit) / (math.sqrt(fit.scale) or np.nan)
 
 
-KINDS = {"response": _response, "whitened": _whitened, "deviance": _whitened, "pearson": _pearson}
+RESIDUALS = {
+    "response": _response,
+    "whitened": _whitened,
+    "deviance": _whitened,
+    "pearson": _pearson,
+}
 
 
 def _shape(fit: Fit) -> Shape:
+    """Return the residuals' skew, kurtosis and autocorrelation, which the summary ends with."""
     if fit.is_perfect:
         return Shape(fit.design.nobs, math.nan, math.nan, math.nan)
     unit = math.sqrt(fit.scale)
@@ -81,25 +223,7 @@ def _of_shape(name: str, fit: Fit) -> float:
     return float(getattr(fit.once(_shape), name))
 
 
-SHAPE_LABELS = {
-    "omnibus": Label("Omnibus", "%.3f", in_glance=False),
-    "omnibus_pvalue": Label("Prob(Omnibus)", "%.3f", in_glance=False),
-    "skew": Label("Skew", "%.3f", in_glance=False),
-    "kurtosis": Label("Kurtosis", "%.3f", in_glance=False),
-    "durbin_watson": Label("Durbin-Watson", "%.3f", in_glance=False),
-    "jarque_bera": Label("Jarque-Bera (JB)", "%.3f", in_glance=False),
-    "jarque_bera_pvalue": Label("Prob(JB)", "%.3f", classic_digits="%#.3g", in_glance=False),
-}
-SHAPE_STATISTICS = {name: partial(_of_shape, name) for name in SHAPE_LABELS}
-
-
-# A linear model's sums of squares and what follows from them, as statsmodels defines them.
-#
-# TSS = ESS + SSR: the total, explained and residual sums of squares, all weighted. The first two
-# are about the mean if the model spans a constant, and otherwise about zero.
-
-# A share of the explained sum of squares that is the square of rounding error.
-_ROUNDING = 1e-29
+_SHAPE_STATISTICS = {name: partial(_of_shape, name) for name in _SHAPE_LABELS}
 
 
 def _explained_by_columns(fit: Fit) -> float:
@@ -113,6 +237,7 @@ def _explained_by_columns(fit: Fit) -> float:
         return float(effects @ effects)
     if fit.design.layout.has_intercept:
         return float(effects[1:] @ effects[1:])
+    # The constant is a combination of columns, such as a full set of dummies. Project it out.
     level = solve_triangular(fit.working.triangle, level, check_finite=False)
     rest = effects - level * (level @ effects) / (level @ level)
     return float(rest @ rest) if rest @ rest > _ROUNDING * (effects @ effects) else 0.0
@@ -181,6 +306,7 @@ def _mse_total(fit: Fit) -> float:
 
 
 def _overall_test(fit: Fit) -> Wald:
+    """Return the test that all slopes are 0: from the sums of squares, where that is the same."""
     if not fit.covariance.is_own or fit.absorbs:
         return slopes_are_zero(fit)
     chi2 = ratio(fit.statistic("ess"), fit.scale)
@@ -205,9 +331,8 @@ def _llf(fit: Fit) -> float:
         weights, repeats = block.rows.weights, block.rows.frequencies
         if weights is None:
             return 0.0
-        return float(
-            times(repeats, np.log(weights if repeats is None else weights / repeats)).sum()
-        )
+        unit_weights = weights if repeats is None else weights / repeats
+        return float(times(repeats, np.log(unit_weights)).sum())
 
     n = fit.design.nobs
     constant_term = fit.design.reduce(log_weights) if fit.schema.inputs.weights else 0.0
@@ -242,149 +367,23 @@ STATISTICS = {
 }
 
 
-# The estimate of least squares: y = Xβ + ε, with Var(ε_i) = σ² / w_i.
-
-# The shape of the residuals takes a pass of its own, which would double the time of a fit to data
-# in chunks. Past this many rows, where tests of normality always reject, it is not made.
-_MOST_ROWS_FOR_SHAPE = 2_000_000
-
-
-@dataclass(frozen=True)
-class LeastSquares:
-    """Ordinary and weighted least squares, with any absorbed factors projected out first."""
-
-    supports = ROW_OPTIONS | {"absorbed"}
-
-    def fit(self, design: Design, method: str = "pinv") -> Estimate:
-        """Estimate the coefficients. statsmodels' names for its methods both mean ours."""
-        choose("least-squares method", method, ["pinv", "qr"])
-        with own_threads(design.entries):
-            return estimate_of(regress(design))
-
-
-def estimate_of(regression: Regression) -> Estimate:
-    """Return a regression with all that a linear model can do."""
-    design, absorbed, root = regression.design, regression.absorbed, regression.root
-    predictor = LinearPredictor(design.basis, null=regression.null, absorbed=absorbed)
-    params = predictor.marked(regression.params)
-    working = Working((predictor,), regression.coef, root @ root.T, params, regression.scale, root)
-    is_weighted = design.schema.inputs.weights is not None
-    statistics = {**STATISTICS, "ssr": regression.ssr, "deviance": regression.ssr}
-    notes = []
-    if design.schema.inputs.sampling_weights:
-        notes.append("The shape of the residuals is left out, since its tests need equal weights.")
-    elif isinstance(design.table, InMemory) or design.table.tally.rows <= _MOST_ROWS_FOR_SHAPE:
-        statistics |= SHAPE_STATISTICS
-    else:
-        notes.append("The shape of the residuals is left out, to spare a pass over the data.")
-    warnings = []
-    if not regression.ssr:
-        warnings.append(perfect_fit(regression.df_resid, regression.is_constant))
-    return Estimate.of(
-        working,
-        regression.df_resid,
-        name="WLS" if is_weighted else "OLS",
-        statistics=statistics,
-        notes=notes,
-        warnings=warnings,
-        capabilities=(*_CAPABILITIES, _WEIGHTED if is_weighted else _ORDINARY),
-        conventions=_CONVENTIONS,
-        comparable=_COMPARABLE,
-        fitted_on=design if absorbed else None,
-    )
-
-
-def perfect_fit(df_resid: float, is_constant: bool) -> str:
-    """Return the warning for a model with no residual variation."""
-    if df_resid <= 0:
-        return (
-            "There are no more rows than coefficients, so no residual degrees of freedom are "
-            "left: standard errors and tests are undefined (NaN)."
-        )
-    if is_constant:
-        return "The response is constant, so R-squared and all tests are undefined (NaN)."
-    return "The fit is perfect, so the standard errors are 0 and all tests are undefined (NaN)."
-
-
-class _NormalEquations(Scores, Leverage):
-    """Σ w_i e_i x_i = 0, where e_i is the residual."""
-
-    is_exact = True
-
-    def weights(self, fit: Fit, block: Block) -> Array:
-        return np.asarray(times(block.rows.weights, in_block(fit, block)))
-
-    def information(self, fit: Fit, block: Block) -> Array | None:
-        return block.rows.weights
-
-
-class _SumOfSquares(Deviance):
-    is_quadratic = True
-
-
 def _layout(title: str) -> SummaryLayout:
     return SummaryLayout(
         f"model response date nobs df_model df_resid {R_SQUAREDS} aic bic llf fvalue f_pvalue "
         "scale",
         left="response model method date time nobs df_resid df_model cov",
         right=f"{R_SQUAREDS} fvalue f_pvalue llf aic bic",
-        footer=" ".join([*SHAPE_LABELS, "condition_number"]),
+        footer=" ".join([*_SHAPE_LABELS, "condition_number"]),
         title=title,
-        labels={**METHOD, **SHAPE_LABELS},
+        labels={**METHOD, **_SHAPE_LABELS},
     )
 
 
 _ORDINARY, _WEIGHTED = _layout("Ordinary least squares"), _layout("Weighted least squares")
-_CONVENTIONS = Conventions(likelihood_of="densities")
-_COMPARABLE = Comparable(("gaussian", "identity"))
 _CAPABILITIES = (
     _NormalEquations(),
     _SumOfSquares(),
     NewObservations(),
-    Residuals(KINDS),
+    Residuals(RESIDUALS),
     twins.Twin(twins.least_squares),
 )
-
-
-# The linear model, fitted by ordinary or weighted least squares.
-
-
-@model_function
-def ols(formula: str, data: object, **options: Unpack[Options]) -> Model:
-    """Make a linear model, fitted by least squares.
-
-    Factors after ``|`` are absorbed, as in ``"y ~ x | firm + year"``.
-
-    Parameters
-    ----------
-    formula, data
-    **options
-
-    Examples
-    --------
-    >>> import regformula as rf
-    >>> penguins = rf.datasets.load("penguins")
-    >>> res = rf.ols("body_mass_g ~ flipper_length_mm", penguins).fit()
-    >>> print(f"{res.params['flipper_length_mm']:.2f} {res.rsquared:.3f}")
-    49.69 0.759
-    """
-    return make_model(formula, data, LeastSquares(), options)
-
-
-@model_function
-def wls(formula: str, data: object, **options: Unpack[Options]) -> Model:
-    """Make a weighted linear model. This is `ols`, which takes weights too.
-
-    Parameters
-    ----------
-    formula, data
-    **options
-
-    Examples
-    --------
-    >>> import regformula as rf
-    >>> data = {"y": [1, 2, 6], "w": [1, 1, 2]}
-    >>> rf.wls("y ~ 1", data, weights="w").fit().params.tolist()
-    [3.75]
-    """
-    return make_model(formula, data, LeastSquares(), options)

@@ -23,8 +23,7 @@ from regformula.inference.residuals import leverage, room_left
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
-from regformula.models.linear import least_squares
-from regformula.models.linear.least_squares import LeastSquares
+from regformula.models.linear.least_squares import LeastSquares, block_residuals
 from regformula.records import row_free
 
 _HEADINGS = ["Df Resid.", "R-squared", "AIC", "BIC", "LOOCV"]
@@ -83,7 +82,7 @@ class Polynomial:
     def fit(self, design: Design) -> Estimate:
         """Estimate the coefficients."""
         if not isinstance(self.degree, str):
-            return _estimate_of(_fit(design, int(self.degree)), int(self.degree))
+            return _estimate_of(_fit_of_degree(design, int(self.degree)), int(self.degree))
         if design.schema.inputs.sampling_weights and self.degree != "loocv":
             raise Error(
                 f'With sampling weights there is no {self.degree.upper()}. Use degree="loocv".'
@@ -111,19 +110,19 @@ class Polynomial:
     def _candidates(self, design: Design) -> list[Fit]:
         """Fit rising degrees, for as long as the data can tell one from the last."""
         most_terms = min(design.nobs, limits.COLUMNS // 5)
-        fits = [_fit(design, 1)]
+        fits = [_fit_of_degree(design, 1)]
         for degree in range(2, self.max_degree + 1):
-            if fits[-1].is_perfect or _count(design, degree) > most_terms:
+            if fits[-1].is_perfect or _count_terms(design, degree) > most_terms:
                 break
-            fit = _fit(design, degree)
+            fit = _fit_of_degree(design, degree)
             if fit.working.rank == fits[-1].working.rank or fit.df_resid < 2:
                 break
             fits.append(fit)
         return fits
 
 
-def _fit(design: Design, degree: int) -> Fit:
-    return as_sample(Fit.of(LeastSquares(), design.with_formula(expand(design, degree))))
+def _fit_of_degree(design: Design, degree: int) -> Fit:
+    return as_sample(Fit.of(LeastSquares(), design.with_formula(_raised_formula(design, degree))))
 
 
 def _estimate_of(fit: Fit, degree: int) -> Estimate:
@@ -149,14 +148,15 @@ def _numeric_variables(design: Design) -> list[Variable]:
     return found
 
 
-def _count(design: Design, degree: int) -> int:
+def _count_terms(design: Design, degree: int) -> int:
+    """Return the number of monomials up to a degree, the constant included."""
     return math.comb(len(_numeric_variables(design)) + degree, degree)
 
 
-def expand(design: Design, degree: int) -> Formula:
+def _raised_formula(design: Design, degree: int) -> Formula:
     """Return the formula with its numeric variables raised, in ascending degree."""
     formula, variables = design.schema.formula, _numeric_variables(design)
-    if (size := _count(design, degree)) > limits.TERMS:
+    if (size := _count_terms(design, degree)) > limits.TERMS:
         raise FormulaError(
             f"Degree {degree} in {len(variables)} variables has {size:,} terms, and the limit is "
             f"{limits.TERMS:,}. Lower the degree."
@@ -170,8 +170,10 @@ def expand(design: Design, degree: int) -> Formula:
 
 
 def _criteria(fit: Fit) -> dict[str, float]:
+    """Return one degree's criteria. Left out of the fit, a row has the residual e / (1 − h)."""
+
     def left_out_errors(block: Block) -> tuple[float, float]:
-        errors = least_squares.in_block(fit, block) / room_left(leverage(fit, block))
+        errors = block_residuals(fit, block) / room_left(leverage(fit, block))
         # A row of leverage 1 cannot be predicted from the others at all.
         return block.total(np.nan_to_num(errors**2, nan=np.inf)), block.total(np.ones(block.size))
 
