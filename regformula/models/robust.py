@@ -1,7 +1,11 @@
-"""Robust linear models: statsmodels' RLM, with its norms, scales and covariances.
+"""Robust linear models: Huber's M-estimator, with the norms, scales and covariances of RLM.
 
-With z = r / s, m the mean of ψ′(z), v its variance, K = 1 + (p / n) v / m² and
-σ² = s² Σ ψ(z)² / (n − p), Huber's (1981, section 7.6) covariances are
+With residuals r = y − x·b and a scale s, the coefficients solve Σ ψ(z) x = 0 at z = r / s, where ψ
+is the derivative of the norm ρ. That is least squares with the weights ψ(z) / z, so each step fits
+those weights and then estimates s again (Huber 1981, "Robust Statistics", chapter 7).
+
+With m the mean of ψ′(z), v its variance, K = 1 + (p / n) v / m² and
+σ² = s² Σ ψ(z)² / (n − p), Huber's covariances (section 7.6) are
 
     H1 = K² σ² / m² (X'X)⁻¹,    H2 = K σ² / m A⁻¹,    H3 = σ² / K A⁻¹ X'X A⁻¹,
 
@@ -44,22 +48,37 @@ from regformula.numerics.dense import Dense, gram, quantile, variance_weights
 from regformula.numerics.factorization import inverse_root
 from regformula.report.layout import SummaryLayout
 
-# Huber's M-estimator, by iteratively reweighted least squares.
-#
-# With residuals r = y − x·b and a scale s, the coefficients solve Σ ψ(r / s) x = 0, where ψ is the
-# derivative of the norm ρ. That is least squares with the weights ψ(z) / z at z = r / s, so each
-# step fits those weights and then estimates s again. See Huber (1981), "Robust Statistics", chapter
-# 7.
-
 # The median of |Z| for a standard normal Z.
 _NORMAL_MAD = float(special.ndtri(0.75))
-# Steps are measured by the root mean square change of the fitted values, in units of the scale.
-# Below the first size the weights have settled, and the second is accepted once maxiter is spent.
-_NEAR, _ENOUGH = 0.02, 1e-6
+# A step's size is the root mean square change of the fitted values, in units of the scale. After a
+# step below this size the weights have settled, and Newton's method takes over.
+_NEAR = 0.02
+# A step below this size counts as convergence once maxiter is spent.
+_ENOUGH = 1e-6
 # The share of the fitted values that is rounding error.
 _ROUNDING = 2.0**-47
-# The median can make the iteration cycle. After so many steps, a scale that turns back is damped.
+# The median can make the iteration cycle. After this many steps, a scale that turns is damped.
 _UNDAMPED = 50
+# The step at which the iteration stops, in units of the scale.
+_TOLERANCE = 1e-10
+# A has no curvature in a direction where it is this share of X'X.
+_FLAT = 1e-10
+_NO_LEVERAGE = "A robust fit has no leverages. Use HC1 errors, and for outliers see its weights."
+_EXACT = "Most rows are fitted exactly, so the scale and the standard errors are 0."
+_NOT_UNIQUE = (
+    "The solution is not unique: every row that bears on some coefficient is an outlier, as can "
+    "happen in a small level. This is one of a range of equally good fits."
+)
+_LAYOUT = SummaryLayout(
+    "model response date nobs df_model df_resid norm scale_est scale iterations",
+    left="response model norm scale_est cov date time iterations",
+    right="nobs df_resid df_model scale",
+    title="Robust linear model",
+    labels={
+        "norm": Label("Norm", "%s", in_glance=False),
+        "scale_est": Label("Scale Est.", "%s", in_glance=False),
+    },
+)
 
 
 @runtime_checkable
@@ -95,115 +114,6 @@ class HuberT:
     def weights(self, z: Array) -> Array:
         """Return ψ(z) / z."""
         return np.asarray(self.t / np.maximum(np.abs(z), self.t))
-
-
-@dataclass(frozen=True, eq=False)
-class Scale:
-    """The median absolute residual or, given its bound d, Huber's proposal 2."""
-
-    frequencies: Array | None
-    df_resid: float
-    bound: float | None = None
-
-    def __call__(self, resid: Array) -> float:
-        """Return the scale of some residuals, which for normal ones is their deviation."""
-        scale = quantile(np.abs(resid), 0.5, self.frequencies) / _NORMAL_MAD
-        if self.bound is None:
-            return scale
-        # Solve Σ min(r² / s², d²) = (n − p) E min(Z², d²).
-        d, squares = self.bound, resid**2
-        density = np.exp(-(d**2) / 2) / np.sqrt(2 * np.pi)
-        expected = 2 * (d**2 + (1 - d**2) * special.ndtr(d) - 0.5 - d * density)
-        variance = scale**2 or float(squares.mean())
-        for _ in range(1000):
-            total = times(self.frequencies, np.minimum(squares, d**2 * variance)).sum()
-            variance, last = total / (self.df_resid * expected), variance
-            if abs(variance - last) <= _ROUNDING * last:
-                break
-        return float(np.sqrt(variance))
-
-
-class Root(NamedTuple):
-    """A solution. Its scale is 0 if most rows are fitted exactly."""
-
-    coef: Array
-    scale: float
-    iterations: int
-
-
-@dataclass(frozen=True, eq=False)
-class Equations:
-    """The estimating equations. ``x`` has a line for each column.
-
-    Attributes
-    ----------
-    estimate_scale : Scale, optional
-        None if the scale is held fixed.
-    """
-
-    x: Array
-    y: Array
-    frequencies: Array | None
-    norm: Norm
-    estimate_scale: Scale | None
-
-    def solve(self, coef: Array, scale: float, gram_x: Array, tol: float, maxiter: int) -> Root:
-        """Iterate from a start until the steps are below ``tol``. ``gram_x`` is X'X / n."""
-        x, frequencies, norm = self.x, self.frequencies, self.norm
-        resid, size, newton = self.y - np.dot(coef, x), np.inf, None
-        drift, may_hurry = 0.0, getattr(norm, "continuous", 0) > 0
-        sizes = np.abs(self.y[self.y != 0])
-        typical = quantile(sizes, 0.5) if len(sizes) else 0.0
-        for iteration in range(1, maxiter + 1):
-            rounding = _ROUNDING * (typical + np.sqrt(gram_x.diagonal() @ coef**2))
-            if scale <= 10 * rounding:
-                return Root(coef, 0.0, iteration)
-            z = resid / scale
-            # Near the root, the derivative of the equations leads there in fewer steps than the
-            # weights do, and need not be computed again.
-            if newton is None and may_hurry and size < _NEAR:
-                newton = inverse_root(gram(x, times(frequencies, norm.psi_deriv(z))))
-                may_hurry = False
-            root = self._weighted_root(z) if newton is None else newton
-            step = root @ (np.dot(x, times(frequencies, norm.psi(z))) @ root)
-            last, size = size, float(np.sqrt(abs(step @ gram_x @ step)))
-            if newton is not None and size > 2 * last:
-                newton, size = None, last
-                continue
-            coef = coef + scale * step
-            resid, before = self.y - np.dot(coef, x), scale
-            if self.estimate_scale:
-                scale = self.estimate_scale(resid)
-                if iteration >= _UNDAMPED and (scale - before) * drift < 0:
-                    scale = (scale + before) / 2
-                drift = scale - before
-            change = max(size, abs(scale - before) / before)
-            if change <= tol + rounding / before or (iteration == maxiter and change < _ENOUGH):
-                return Root(coef, scale, iteration)
-            if iteration == _UNDAMPED:
-                newton = None
-        raise ConvergenceError(
-            f"The robust fit did not converge in {count(maxiter, 'step')}. Raise maxiter, or hold "
-            "the scale fixed with start_scale= and update_scale=False. The scale falls towards 0 "
-            "for ever if most rows can be fitted exactly."
-        )
-
-    def _weighted_root(self, z: Array) -> Array:
-        root = inverse_root(gram(self.x, times(self.frequencies, self.norm.weights(z))))
-        if root is None:
-            raise ConvergenceError(
-                "The norm gives no weight to all the rows that determine some coefficient, such "
-                "as those of a small level. Merge such levels, or use the default norm."
-            )
-        return root
-
-
-# Robust linear models: statsmodels' RLM, with its norms, scales and covariances.
-
-# The step at which the iteration stops, in units of the scale.
-_TOLERANCE = 1e-10
-# A has no curvature in a direction where it is this share of X'X.
-_FLAT = 1e-10
 
 
 @model_function
@@ -271,23 +181,25 @@ class Robust:
         if (weights := variance_weights(dense.rows)) is not None:
             x, y = x * np.sqrt(weights), y * np.sqrt(weights)
 
-        estimate_scale = Scale(frequencies, df_resid, _bound(scale_est))
-        start = y if start_params is None else _start(dense, start_params, weights)
+        estimate_scale = _ScaleEstimator(frequencies, df_resid, _huber_bound(scale_est))
+        start = y if start_params is None else _starting_fit(dense, start_params, weights)
         coef = factors.root @ (np.dot(x, times(frequencies, start)) @ factors.root)
         scale = start_scale or estimate_scale(y - np.dot(coef, x))
-        equations = Equations(
+        equations = _EstimatingEquations(
             x, y, frequencies, self.norm, estimate_scale if update_scale else None
         )
         gram_x = factors.moments[:-1, :-1] / design.nobs
-        root = equations.solve(coef, scale, gram_x, min(tol, _TOLERANCE), maxiter)
+        solution = equations.solve(coef, scale, gram_x, min(tol, _TOLERANCE), maxiter)
 
         predictor = LinearPredictor(factors.design.basis, null=factors.null)
-        if root.scale:
-            bread, matrix, warnings = _covariances(equations, root, factors.root, design.nobs, cov)
-            working = Working.of([predictor], root.coef, matrix)
+        if solution.scale:
+            bread, matrix, warnings = _covariances(
+                equations, solution, factors.root, design.nobs, cov
+            )
+            working = Working.of([predictor], solution.coef, matrix)
         else:
             bread, warnings = factors.root @ factors.root.T, [_EXACT]
-            working = Working.of([predictor], root.coef, bread, scale=0.0)
+            working = Working.of([predictor], solution.coef, bread, scale=0.0)
         their_norm = None if isinstance(self.norm, HuberT) else self.norm
         return Estimate.of(
             working,
@@ -296,16 +208,16 @@ class Robust:
             use_t=False,
             name="RLM",
             statistics={
-                "scale": root.scale,
+                "scale": solution.scale,
                 "norm": type(self.norm).__name__,
                 "scale_est": "mad" if estimate_scale.bound is None else "HuberScale",
                 "sresid": _sresid,
                 "weights": _weights,
                 "converged": True,
-                "iterations": root.iterations,
+                "iterations": solution.iterations,
             },
             capabilities=[
-                RobustScores(self.norm, root.scale, bread),
+                RobustScores(self.norm, solution.scale, bread),
                 Lacks(Leverage, _NO_LEVERAGE),
                 twins.Twin(partial(twins.robust, norm=their_norm)),
                 Residuals({}),
@@ -319,25 +231,7 @@ class Robust:
         )
 
 
-_NO_LEVERAGE = "A robust fit has no leverages. Use HC1 errors, and for outliers see its weights."
-_EXACT = "Most rows are fitted exactly, so the scale and the standard errors are 0."
-_NOT_UNIQUE = (
-    "The solution is not unique: every row that bears on some coefficient is an outlier, as can "
-    "happen in a small level. This is one of a range of equally good fits."
-)
-_LAYOUT = SummaryLayout(
-    "model response date nobs df_model df_resid norm scale_est scale iterations",
-    left="response model norm scale_est cov date time iterations",
-    right="nobs df_resid df_model scale",
-    title="Robust linear model",
-    labels={
-        "norm": Label("Norm", "%s", in_glance=False),
-        "scale_est": Label("Scale Est.", "%s", in_glance=False),
-    },
-)
-
-
-def _bound(scale_est: object) -> float | None:
+def _huber_bound(scale_est: object) -> float | None:
     """Return the d of statsmodels' ``HuberScale``, or None for the median."""
     if isinstance(scale_est, str) and scale_est.lower() == "mad":
         return None
@@ -346,7 +240,7 @@ def _bound(scale_est: object) -> float | None:
     raise Error(f'scale_est must be "mad" or sm.robust.scale.HuberScale(), not {scale_est!r}.')
 
 
-def _start(dense: Dense, params: ArrayLike, weights: Array | None) -> Array:
+def _starting_fit(dense: Dense, params: ArrayLike, weights: Array | None) -> Array:
     """Return the fitted values of raw coefficients, on the scale of the weighted response."""
     design, given = dense.factors.design, np.asarray(params, dtype=float)
     if given.shape != (len(design.layout.names),) or not np.isfinite(given).all():
@@ -356,8 +250,118 @@ def _start(dense: Dense, params: ArrayLike, weights: Array | None) -> Array:
     return fitted if weights is None else fitted * np.sqrt(weights)
 
 
+@dataclass(frozen=True, eq=False)
+class _ScaleEstimator:
+    """The median absolute residual or, given its bound d, Huber's proposal 2."""
+
+    frequencies: Array | None
+    df_resid: float
+    bound: float | None = None
+
+    def __call__(self, resid: Array) -> float:
+        """Return the scale of some residuals, which for normal ones is their deviation."""
+        scale = quantile(np.abs(resid), 0.5, self.frequencies) / _NORMAL_MAD
+        if self.bound is None:
+            return scale
+        # Solve Σ min(r² / s², d²) = (n − p) E min(Z², d²).
+        d, squares = self.bound, resid**2
+        density = np.exp(-(d**2) / 2) / np.sqrt(2 * np.pi)
+        expected = 2 * (d**2 + (1 - d**2) * special.ndtr(d) - 0.5 - d * density)
+        variance = scale**2 or float(squares.mean())
+        for _ in range(1000):
+            total = times(self.frequencies, np.minimum(squares, d**2 * variance)).sum()
+            variance, last = total / (self.df_resid * expected), variance
+            if abs(variance - last) <= _ROUNDING * last:
+                break
+        return float(np.sqrt(variance))
+
+
+class _Solution(NamedTuple):
+    """A solution. Its scale is 0 if most rows are fitted exactly."""
+
+    coef: Array
+    scale: float
+    iterations: int
+
+
+@dataclass(frozen=True, eq=False)
+class _EstimatingEquations:
+    """The estimating equations. ``x`` has a line for each column.
+
+    Attributes
+    ----------
+    estimate_scale : _ScaleEstimator, optional
+        None if the scale is held fixed.
+    """
+
+    x: Array
+    y: Array
+    frequencies: Array | None
+    norm: Norm
+    estimate_scale: _ScaleEstimator | None
+
+    def solve(
+        self, coef: Array, scale: float, gram_x: Array, tol: float, maxiter: int
+    ) -> _Solution:
+        """Iterate from a start until the steps are below ``tol``. ``gram_x`` is X'X / n."""
+        x, frequencies, norm = self.x, self.frequencies, self.norm
+        resid = self.y - np.dot(coef, x)
+        sizes = np.abs(self.y[self.y != 0])
+        typical_response = quantile(sizes, 0.5) if len(sizes) else 0.0
+        step_size, scale_change = np.inf, 0.0
+        # Newton's method is tried once, and only if ψ has no jumps.
+        may_try_newton, newton_root = getattr(norm, "continuous", 0) > 0, None
+
+        for iteration in range(1, maxiter + 1):
+            rounding = _ROUNDING * (typical_response + np.sqrt(gram_x.diagonal() @ coef**2))
+            if scale <= 10 * rounding:
+                return _Solution(coef, 0.0, iteration)
+            z = resid / scale
+
+            # Near the solution, the derivative of the equations leads there in fewer steps than
+            # the weights do, and need not be computed again.
+            if may_try_newton and step_size < _NEAR:
+                newton_root = inverse_root(gram(x, times(frequencies, norm.psi_deriv(z))))
+                may_try_newton = False
+            root = self._weighted_root(z) if newton_root is None else newton_root
+            step = root @ (np.dot(x, times(frequencies, norm.psi(z))) @ root)
+            last_size, step_size = step_size, float(np.sqrt(abs(step @ gram_x @ step)))
+            if newton_root is not None and step_size > 2 * last_size:
+                # Newton's steps are growing, so go back to the weights.
+                newton_root, step_size = None, last_size
+                continue
+            coef = coef + scale * step
+            resid, last_scale = self.y - np.dot(coef, x), scale
+
+            if self.estimate_scale:
+                scale = self.estimate_scale(resid)
+                if iteration >= _UNDAMPED and (scale - last_scale) * scale_change < 0:
+                    scale = (scale + last_scale) / 2
+                scale_change = scale - last_scale
+            change = max(step_size, abs(scale_change) / last_scale)
+            if change <= tol + rounding / last_scale or (iteration == maxiter and change < _ENOUGH):
+                return _Solution(coef, scale, iteration)
+            if iteration == _UNDAMPED:
+                newton_root = None
+        raise ConvergenceError(
+            f"The robust fit did not converge in {count(maxiter, 'step')}. Raise maxiter, or hold "
+            "the scale fixed with start_scale= and update_scale=False. The scale falls towards 0 "
+            "for ever if most rows can be fitted exactly."
+        )
+
+    def _weighted_root(self, z: Array) -> Array:
+        """Return the U with U U' = (X'WX)⁻¹, for the weights ψ(z) / z."""
+        root = inverse_root(gram(self.x, times(self.frequencies, self.norm.weights(z))))
+        if root is None:
+            raise ConvergenceError(
+                "The norm gives no weight to all the rows that determine some coefficient, such "
+                "as those of a small level. Merge such levels, or use the default norm."
+            )
+        return root
+
+
 def _covariances(
-    equations: Equations, solution: Root, root: Array, nobs: float, kind: str
+    equations: _EstimatingEquations, solution: _Solution, root: Array, nobs: float, kind: str
 ) -> tuple[Array, Array, list[str]]:
     """Return A⁻¹, Huber's covariance and any warning. ``root`` is a U with U U' = (X'X)⁻¹."""
     x, norm, frequencies = equations.x, equations.norm, equations.frequencies
@@ -366,8 +370,8 @@ def _covariances(
     mean = times(frequencies, slopes).sum() / nobs
     if not mean > 0:
         raise DataError("Nearly every row is an outlier at this scale. Use a wider norm or scale.")
-    spread = times(frequencies, (slopes - mean) ** 2).sum() / nobs
-    k = 1 + len(x) / nobs * spread / mean**2
+    slope_variance = times(frequencies, (slopes - mean) ** 2).sum() / nobs
+    k = 1 + len(x) / nobs * slope_variance / mean**2
     variance = solution.scale**2 * times(frequencies, norm.psi(z) ** 2).sum() / (nobs - len(x))
     # In columns where X'X = I, A has these eigenvalues.
     values, vectors = np.linalg.eigh(root.T @ gram(x, times(frequencies, slopes)) @ root)

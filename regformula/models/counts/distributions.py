@@ -40,20 +40,21 @@ def log_probability(y: Array, eta: Array, log_alpha: Array | None) -> Derivative
         loglik = y * eta - mean - _tabulated(_log_factorial, y)
         return Derivatives(loglik, [y - mean], {(0, 0): -mean})
     alpha = dispersion(log_alpha)
-    constant, slope, curvature = _tabulated(partial(_gamma_terms, alpha), y)
+    g, g_slope, g_curvature = _tabulated(partial(_gamma_terms, alpha), y)
     t = alpha * mean
     log_ratio, shrink = np.log1p(t), 1 / (1 + t)
-    spread, score = log_ratio / alpha, (y - mean) * shrink
-    mixed = -t * shrink * score
-    return Derivatives(
-        y * (eta - log_ratio) - spread + constant,
-        [score, slope + spread - (y * t + mean) * shrink],
-        {
-            (0, 0): -mean * shrink * (1 + alpha * y) * shrink,
-            (0, 1): mixed,
-            (1, 1): curvature - spread + mean * shrink + mixed,
-        },
-    )
+    minus_log_zero = log_ratio / alpha  # θ log(1 + t), which is −log f(0)
+    loglik = y * (eta - log_ratio) - minus_log_zero + g
+
+    in_eta = (y - mean) * shrink
+    in_lambda = g_slope + minus_log_zero - (y * t + mean) * shrink
+    in_both = -t * shrink * in_eta
+    hessian = {
+        (0, 0): -mean * shrink * (1 + alpha * y) * shrink,
+        (0, 1): in_both,
+        (1, 1): g_curvature - minus_log_zero + mean * shrink + in_both,
+    }
+    return Derivatives(loglik, [in_eta, in_lambda], hessian)
 
 
 def dispersion(log_alpha: Array) -> float:

@@ -29,7 +29,7 @@ from regformula.numerics.likelihood import Derivatives, Equation
 from regformula.numerics.links import LINKS
 from regformula.records import record
 
-# In a sample this small, the likelihood may peak both at α = 0 and further out.
+# In a sample this small, the likelihood may have a maximum both at α = 0 and further out.
 _SMALL_SAMPLE = 500
 
 
@@ -63,33 +63,6 @@ def negativebinomial(
             'rf.glm(family="negative_binomial", alpha=1).'
         )
     return make_model(formula, data, NegativeBinomial(), options)
-
-
-@record("negativebinomial.rows")
-@dataclass(frozen=True)
-class NegativeBinomialRows(CountRows):
-    """The distribution as it is, with c = 1."""
-
-    has_alpha: bool = True
-
-    def derivatives(self, y: Array, eta: Array) -> Derivatives:
-        """Return log f(y) with its derivatives."""
-        return self.count_terms(y, eta)
-
-    def log_mean(self, eta: Array) -> Array:
-        """Return log μ."""
-        return np.asarray(eta[0])
-
-    def log_positive(self, eta: Array) -> Array:
-        """Return log(1 - f(0))."""
-        return self.log_untruncated(eta)
-
-
-class _WholeLikelihood(Deviance):
-    """−2 log L, also for a Poisson fit beside this one, whose own deviance has another origin."""
-
-    def of(self, fit: Fit) -> float:
-        return float(-2 * fit.statistic("llf"))
 
 
 @dataclass(frozen=True)
@@ -138,3 +111,30 @@ class NegativeBinomial:
                 likelihood_of="probabilities",
             ),
         )
+
+
+@record("negativebinomial.rows")
+@dataclass(frozen=True)
+class NegativeBinomialRows(CountRows):
+    """The distribution as it is, with c = 1."""
+
+    has_alpha: bool = True
+
+    def derivatives(self, y: Array, eta: Array) -> Derivatives:
+        """Return log f(y) with its derivatives."""
+        return self.count_terms(y, eta)
+
+    def log_mean(self, eta: Array) -> Array:
+        """Return log μ."""
+        return np.asarray(eta[0])
+
+    def log_positive(self, eta: Array) -> Array:
+        """Return log(1 - f(0))."""
+        return self.log_untruncated(eta)
+
+
+class _WholeLikelihood(Deviance):
+    """−2 log L, also for a Poisson fit beside this one, whose own deviance has another origin."""
+
+    def of(self, fit: Fit) -> float:
+        return float(-2 * fit.statistic("llf"))

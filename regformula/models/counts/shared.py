@@ -11,6 +11,7 @@ The first linear predictor is log μ. A zero model has the second, and log α is
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -44,6 +45,7 @@ from regformula.numerics.links import LINKS
 from regformula.records import record
 from regformula.report.layout import MAXIMUM_LIKELIHOOD
 
+# The part of the design that has the zero model's columns.
 ZERO = "zero"
 # The dispersion never starts below this, since its logarithm climbs back only slowly.
 _LEAST_START = 0.1
@@ -170,26 +172,32 @@ def with_zero_model(formula: Formula) -> Needs:
 
 
 def count_estimate(
-    maximum: Maximum, rows: CountRows, counts: Counts, name: str, **fields: Any
+    maximum: Maximum,
+    rows: CountRows,
+    counts: Counts,
+    name: str,
+    predictors: Mapping[str, Predictor],
+    capabilities: Sequence[Capability],
+    **fields: Any,
 ) -> Estimate:
-    """Return the estimate of a model for counts. ``fields`` are arguments of `Estimate`."""
+    """Return a model's estimate: its own fields of `Estimate`, and those that all of them share."""
     working = maximum.working
     names = [
         f"{p.name}_{column}" if p.part else p.name or column
         for p in working.predictors
         for column in p.basis.layout.names
     ]
-    statistics: dict[str, object] = {"method": "MLE", **fields.pop("statistics", {})}
+    statistics: dict[str, object] = {"method": "MLE"}
     if rows.has_alpha:
         statistics["alpha"] = float(np.exp(working.params[-1]))
-    predictors: dict[str, Predictor] = {
-        "mean": Mean(rows),
-        "var": Variance(rows),
+    common: dict[str, Predictor] = {
+        "mean": MeanCount(rows),
+        "var": CountVariance(rows),
         "prob-zero": ProbabilityOfZero(rows),
         "mean-nonzero": PositiveMean(rows),
     }
     if counts.largest <= limits.COLUMNS:
-        predictors["prob"] = Probability(rows, range(int(counts.largest) + 1))
+        common["prob"] = CountProbabilities(rows, range(int(counts.largest) + 1))
     residuals = Residuals({"pearson": _pearson, "whitened": _pearson})
     shared = [MAXIMUM_LIKELIHOOD, residuals, HeldOutDeviance(POISSON, LINKS["log"])]
     # With α or without, since the Poisson is the negative binomial at α = 0.
@@ -199,8 +207,8 @@ def count_estimate(
         names=names,
         link="log",
         statistics=statistics,
-        predictors=predictors | fields.pop("predictors", {}),
-        capabilities=[*fields.pop("capabilities", ()), *shared],
+        predictors={**common, **predictors},
+        capabilities=[*capabilities, *shared],
         **fields,
     )
 
@@ -270,7 +278,9 @@ def _pearson(fit: Fit) -> Array:
 
 
 @dataclass(frozen=True)
-class _OfCounts(Predictor):
+class _CountPredictor(Predictor):
+    """A function of the whole distribution. Its intervals are symmetric on the link's scale."""
+
     rows: CountRows
 
     link = LINKS["log"]
@@ -293,49 +303,49 @@ class _OfCounts(Predictor):
 
 
 @record("counts.mean")
-class Mean(_OfCounts):
+class MeanCount(_CountPredictor):
     """E y."""
 
     def index(self, eta: Array) -> Array:
-        """Return its logarithm."""
+        """Return log E y."""
         return self.rows.log_mean(eta)[None]
 
 
 @record("counts.positive-mean")
-class PositiveMean(_OfCounts):
+class PositiveMean(_CountPredictor):
     """E(y | y > 0)."""
 
     def index(self, eta: Array) -> Array:
-        """Return its logarithm."""
+        """Return log E(y | y > 0)."""
         return self.rows.log_positive_mean(eta)[None]
 
 
 @record("counts.variance")
-class Variance(_OfCounts):
+class CountVariance(_CountPredictor):
     """Var y = E y (1 + μ + αμ - E y)."""
 
     def index(self, eta: Array) -> Array:
-        """Return its logarithm."""
+        """Return log Var y."""
         alpha = dispersion(eta[-1]) if self.rows.has_alpha else 0.0
         log_mean, mean = self.rows.log_mean(eta), np.exp(eta[:1])
         return np.asarray(log_mean + np.log1p(mean - np.exp(log_mean) + alpha * mean))
 
 
 @record("counts.zero")
-class ProbabilityOfZero(_OfCounts):
+class ProbabilityOfZero(_CountPredictor):
     """P(y = 0)."""
 
     link = LINKS["logit"]
 
     def index(self, eta: Array) -> Array:
-        """Return its logit."""
+        """Return log P(y = 0) − log P(y > 0)."""
         log_zero = self.rows.loglik(np.zeros(eta.shape[1]), eta)
         return np.asarray(log_zero - self.rows.log_positive(eta))[None]
 
 
 @record("counts.probability")
 @dataclass(frozen=True)
-class Probability(_OfCounts):
+class CountProbabilities(_CountPredictor):
     """P(y = k), for each k up to the largest count that was fitted."""
 
     outcomes: range

@@ -36,8 +36,8 @@ So the covariance V becomes
     V + (s² - a'V a) d d',
 
 with s the enlarged standard error. Every test, slope, mean and prediction then allows for it. If
-the set is unbounded, so is the variance along d, as it must sometimes be in any valid method (Dufour
-1997, "Some impossibility theorems in econometrics"). If the set is empty, that variance is NaN.
+the set is unbounded, so is the variance along d, as it must sometimes be in any valid method
+(Dufour 1997, "Some impossibility theorems in econometrics"). If the set is empty, it is NaN.
 """
 
 from __future__ import annotations

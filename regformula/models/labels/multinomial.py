@@ -5,7 +5,8 @@ With y_k = 1 in the rows of level k and 0 elsewhere, a row has
     p_k = exp(η_k) / (1 + Σ exp(η_j)),    ℓ = Σ y_k η_k - log(1 + Σ exp(η_j)),
     ∂ℓ/∂η_k = y_k - p_k,                  ∂²ℓ/∂η_j∂η_k = p_j p_k - [j = k] p_k.
 
-The likelihood is concave (Agresti 2013, "Categorical Data Analysis", section 8.1).
+The likelihood is concave (Agresti 2013, "Categorical Data Analysis", section 8.1). Newton's
+method, in `maximize`, starts from the fit in which each level has its share of the rows.
 """
 
 from __future__ import annotations
@@ -78,6 +79,70 @@ def mnlogit(
 
 
 @dataclass(frozen=True)
+class Multinomial:
+    """The estimator of `mnlogit`."""
+
+    reference: Hashable = None
+
+    supports = frozenset(["weights", "freq_weights"])
+
+    def needs(self, formula: Formula) -> Needs:
+        """Read the response as labels."""
+        return Needs(formula, response="labels")
+
+    def fit(
+        self, design: Design, method: str = "newton", maxiter: int | None = None, tol: float = 1.0
+    ) -> Estimate:
+        """Estimate the β_k."""
+        check_method(method, tol)
+        response, levels = design.schema.response, design.schema.outcomes
+        reference, totals = self._code_of_reference(response, levels), level_totals(design)
+        others = [level for k, level in enumerate(levels) if k != reference]
+        names = level_names(levels)
+        base = f"{response} = {names.pop(reference)}"
+        equations = [Equation(f"{response}={name}") for name in names]
+        log_odds = np.log(np.delete(totals, reference) / totals[reference])
+        start = dict(zip([equation.name for equation in equations], log_odds, strict=True))
+        maximum = maximize(MultinomialRows(reference), design, equations, [start], maxiter)
+        recipe = partial(twins.multinomial, reference=reference)
+        return maximum.estimate(
+            name="MNLogit",
+            link="logit",
+            statistics={"method": "MLE", "llnull": null_loglik(totals)},
+            notes=[f"The coefficients are log odds against {base}."],
+            predictors={
+                "mean": MultinomialProbabilities(reference, levels),
+                # statsmodels predicts a column for the reference, but has none in fittedvalues.
+                "linear": LogOdds(levels, reference),
+                "log-odds": LogOdds(others),
+            },
+            capabilities=[
+                MAXIMUM_LIKELIHOOD,
+                RESIDUALS,
+                twins.if_comparable(recipe, design, maximum.working),
+            ],
+            conventions=Conventions(
+                "log-odds",
+                PREDICTION_COLUMNS,
+                likelihood_of="probabilities",
+                outcomes=tuple(names),
+                left_sides=tuple(f"log(P({response} = {k}) / P({base}))" for k in names),
+            ),
+            comparable=Comparable("MNLogit"),
+        )
+
+    def _code_of_reference(self, response: str | None, levels: list[Hashable]) -> int:
+        if self.reference is None:
+            return 0
+        if self.reference not in levels:
+            raise DataError(
+                f"The reference {self.reference!r} is not a level of {response} in the fitted "
+                f"rows. Choose from {listing(levels)}."
+            )
+        return levels.index(self.reference)
+
+
+@dataclass(frozen=True)
 class MultinomialRows(QuickScore):
     """The log-probability of a row's level. ``reference`` is the code of that level."""
 
@@ -108,8 +173,9 @@ class MultinomialRows(QuickScore):
         return np.vstack([own, own - eta])
 
     def _indicators(self, y: Array, size: int) -> Array:
-        codes = [[k] if k < self.reference else [k + 1] for k in range(size)]
-        return np.asarray(y == np.array(codes, dtype=float), dtype=float)
+        """Return y_k, with a line for each level but the reference."""
+        codes = np.delete(np.arange(size + 1.0), self.reference)
+        return np.asarray(y == codes[:, None], dtype=float)
 
 
 def _probabilities(eta: Array) -> tuple[Array, Array, Array]:
@@ -180,67 +246,3 @@ class LogOdds(Predictor):
         """Return 1 for each level's own linear predictor."""
         own = self.index(np.eye(len(eta)))
         return np.broadcast_to(own[:, :, None], (len(own), *eta.shape))
-
-
-@dataclass(frozen=True)
-class Multinomial:
-    """The estimator of `mnlogit`."""
-
-    reference: Hashable = None
-
-    supports = frozenset(["weights", "freq_weights"])
-
-    def needs(self, formula: Formula) -> Needs:
-        """Read the response as labels."""
-        return Needs(formula, response="labels")
-
-    def fit(
-        self, design: Design, method: str = "newton", maxiter: int | None = None, tol: float = 1.0
-    ) -> Estimate:
-        """Estimate the β_k."""
-        check_method(method, tol)
-        response, levels = design.schema.response, design.schema.outcomes
-        reference, totals = self._code_of_reference(response, levels), level_totals(design)
-        others = [level for k, level in enumerate(levels) if k != reference]
-        names = level_names(levels)
-        base = f"{response} = {names.pop(reference)}"
-        equations = [Equation(f"{response}={name}") for name in names]
-        log_odds = np.log(np.delete(totals, reference) / totals[reference])
-        start = dict(zip([equation.name for equation in equations], log_odds, strict=True))
-        maximum = maximize(MultinomialRows(reference), design, equations, [start], maxiter)
-        recipe = partial(twins.multinomial, reference=reference)
-        return maximum.estimate(
-            name="MNLogit",
-            link="logit",
-            statistics={"method": "MLE", "llnull": null_loglik(totals)},
-            notes=[f"The coefficients are log odds against {base}."],
-            predictors={
-                "mean": MultinomialProbabilities(reference, levels),
-                # statsmodels predicts a column for the reference, but has none in fittedvalues.
-                "linear": LogOdds(levels, reference),
-                "log-odds": LogOdds(others),
-            },
-            capabilities=[
-                MAXIMUM_LIKELIHOOD,
-                RESIDUALS,
-                twins.if_comparable(recipe, design, maximum.working),
-            ],
-            conventions=Conventions(
-                "log-odds",
-                PREDICTION_COLUMNS,
-                likelihood_of="probabilities",
-                outcomes=tuple(names),
-                left_sides=tuple(f"log(P({response} = {k}) / P({base}))" for k in names),
-            ),
-            comparable=Comparable("MNLogit"),
-        )
-
-    def _code_of_reference(self, response: str | None, levels: list[Hashable]) -> int:
-        if self.reference is None:
-            return 0
-        if self.reference not in levels:
-            raise DataError(
-                f"The reference {self.reference!r} is not a level of {response} in the fitted "
-                f"rows. Choose from {listing(levels)}."
-            )
-        return levels.index(self.reference)

@@ -8,8 +8,12 @@ A row of level j lies between two bounds, u = cut_j - η and l = cut_(j-1) - η,
 The likelihood is concave for all four links (McCullagh 1980, "Regression models for ordinal data";
 Pratt 1981, "Concavity of the log likelihood").
 
-While fitting, η keeps its intercept and the first cut is 0, since that frees the columns of their
-origins. The intercept is then moved into the cuts.
+So Newton's method, in `maximize`, finds its one maximum. It starts from the fit with no slopes, and
+the standard errors come from the observed information at the end.
+
+While fitting, η = xβ + offset keeps its intercept and the first cut is 0, since that frees the
+columns of their origins. The intercept is then moved into the cuts. So the linear predictors
+``eta`` have η in line 0, and cut j in line j for j ≥ 1. Levels and cuts are numbered from 0.
 """
 
 from __future__ import annotations
@@ -56,7 +60,7 @@ from regformula.report.layout import MAXIMUM_LIKELIHOOD
 # A bound this far out acts as an infinite one, but makes no NaN.
 _FAR = 1e100
 # The same for a bound that others are measured from, and which must not swamp them.
-_LIMIT = 2.0**11
+_FAR_ORIGIN = 2.0**11
 # Singular values of the scaled information below this share of the largest count as zero.
 _RANK_TOLERANCE = 1e-11
 
@@ -88,7 +92,108 @@ def ordinal(formula: str, data: object, link: str = "logit", **options: Unpack[O
     return make_model(formula, data, Ordinal(LINKS[link]), options)
 
 
-class _Bounds(NamedTuple):
+@dataclass(frozen=True)
+class Ordinal:
+    """The estimator of `ordinal`."""
+
+    link: Link
+
+    supports = ROW_OPTIONS
+
+    def needs(self, formula: Formula) -> Needs:
+        """Read the response as ordered. The cuts span the constant, whatever the formula says."""
+        return Needs(replace(formula, terms=in_order([(), *formula.terms])), response="ordered")
+
+    def fit(
+        self, design: Design, method: str = "newton", maxiter: int | None = None, tol: float = 1.0
+    ) -> Estimate:
+        """Estimate β and the cuts."""
+        check_method(method, tol)
+        levels, totals = design.schema.outcomes, level_totals(design)
+        cuts = [f"{low}|{high}" for low, high in itertools.pairwise(level_names(levels))]
+        # η has the design's columns and no name. Each later cut has a constant alone.
+        equations = [Equation(), *map(Equation.constant, cuts[1:])]
+        # With no slopes, F of each cut is the share of the rows at or below it.
+        null_cuts = self.link.forward(totals.cumsum()[:-1] / totals.sum())
+        start = {
+            "": -null_cuts[0],
+            **dict(zip(cuts[1:], null_cuts[1:] - null_cuts[0], strict=True)),
+        }
+        maximum = maximize(OrdinalRows(self.link), design, equations, [start], maxiter)
+        statistics: dict[str, object] = {"method": "MLE"}
+        if not design.schema.inputs.offsets:
+            statistics["llnull"] = null_loglik(totals)
+        reported = maximum.combined(_to_slopes_and_cuts(len(design.names), len(cuts)))
+        return reported.estimate(
+            name=f"Ordered{self.link.title}",
+            names=[*design.names[1:], *cuts],
+            link=self.link,
+            statistics=statistics,
+            notes=[
+                f"P({design.schema.response} <= j) = F(cut_j - xb), with the {self.link.name} link."
+            ],
+            predictors={
+                "mean": OrdinalProbabilities(self.link, levels),
+                "cumprob": Cumulative(cuts, self.link),
+                "linear": Cumulative(cuts, LINKS["identity"]),
+            },
+            capabilities=[
+                MAXIMUM_LIKELIHOOD,
+                RESIDUALS,
+                twins.if_comparable(twins.ordinal, design, maximum.working),
+                OrdinalDiagnostics(),
+            ],
+            conventions=Conventions(
+                prediction_columns=PREDICTION_COLUMNS,
+                likelihood_of="probabilities",
+                left_sides=(f"cut_j - {self.link.name}(P({design.schema.response} <= j))",),
+                has_intercept_on_left=True,
+            ),
+            comparable=Comparable(("Ordinal", self.link.name)),
+        )
+
+
+def _to_slopes_and_cuts(columns: int, cuts: int) -> Array:
+    """Return the matrix that gives β and the cuts, from the intercept, β and the later cuts."""
+    matrix = np.eye(columns + cuts - 1)
+    intercept, slopes, later_cuts = matrix[0], matrix[1:columns], matrix[columns:]
+    return np.vstack([slopes, -intercept, later_cuts - intercept])
+
+
+@dataclass(frozen=True)
+class OrdinalRows(RowLikelihood):
+    """The log-probability of a row's level. The predictors are η and each cut but the first."""
+
+    link: Link
+
+    def loglik(self, y: Array, eta: Array) -> Array:
+        """Return ℓ."""
+        return _BoundDerivatives.of(self.link, y, eta).loglik
+
+    def derivatives(self, y: Array, eta: Array) -> Derivatives:
+        """Return ℓ with its derivatives in η and in the cuts, from those in the two bounds."""
+        at, cuts = _BoundDerivatives.of(self.link, y, eta), range(1, len(eta))
+        in_cuts, hessian = at.in_cuts(y, cuts)
+        # A rise of η lowers both bounds, so ∂/∂η = −∂/∂u − ∂/∂l.
+        in_eta = -at.upper - at.lower
+        eta_upper = -at.upper_upper - at.upper_lower
+        eta_lower = -at.lower_lower - at.upper_lower
+        hessian[0, 0] = -eta_upper - eta_lower
+        for j in cuts:
+            hessian[0, j] = eta_upper * (y == j) + eta_lower * (y == j + 1)
+        return Derivatives(at.loglik, [in_eta, *in_cuts], hessian)
+
+    def margins(self, y: Array, eta: Array) -> Array:
+        """Return the bounds u and l, by which separation is judged.
+
+        The top level has no u, and the bottom one no l.
+        """
+        none = np.zeros(len(y))
+        bounds, codes = np.vstack([none, _bounds(eta), none]), y.astype(np.intp)
+        return np.take_along_axis(bounds, np.array([codes + 1, codes]), axis=0)
+
+
+class _BoundDerivatives(NamedTuple):
     """ℓ, and its first and second derivatives in the upper and the lower bound."""
 
     loglik: Array
@@ -99,10 +204,13 @@ class _Bounds(NamedTuple):
     upper_lower: Array
 
     @classmethod
-    def of(cls, link: Link, y: Array, eta: Array) -> _Bounds:
-        cuts, codes = np.concatenate([[-_FAR, 0], eta[1:, 0], [_FAR]]), y.astype(np.intp)
-        upper, lower = cuts[1:].take(codes) - eta[0], cuts.take(codes) - eta[0]
-        probability = _between(link, lower, upper)
+    def of(cls, link: Link, y: Array, eta: Array) -> _BoundDerivatives:
+        """Evaluate the equations of the module's head. ``y`` has each row's level."""
+        # The cuts are the same in all rows. The bottom and top levels have a bound at infinity.
+        cuts, levels = np.concatenate([[-_FAR, 0], eta[1:, 0], [_FAR]]), y.astype(np.intp)
+        upper, lower = cuts.take(levels + 1) - eta[0], cuts.take(levels) - eta[0]
+        # F is the inverse link, so its slope is the density f, and its curvature is f′.
+        probability = _probability_between(link, lower, upper)
         a, b = link.slope(upper) / probability, -link.slope(lower) / probability
         upper_upper = link.curvature(upper) / probability - a * a
         lower_lower = -link.curvature(lower) / probability - b * b
@@ -120,38 +228,10 @@ class _Bounds(NamedTuple):
         return score, hessian
 
 
-def _between(link: Link, lower: Array, upper: Array) -> Array:
+def _probability_between(link: Link, lower: Array, upper: Array) -> Array:
     """Return F(u) - F(l) as F(u) (1 - F(l)) - F(l) (1 - F(u)), which is accurate in both tails."""
     (below_upper, above_upper), (below_lower, above_lower) = link.tails(upper), link.tails(lower)
     return np.asarray(below_upper * above_lower - below_lower * above_upper)
-
-
-@dataclass(frozen=True)
-class OrdinalRows(RowLikelihood):
-    """The log-probability of a row's level. The predictors are η and each cut but the first."""
-
-    link: Link
-
-    def loglik(self, y: Array, eta: Array) -> Array:
-        """Return ℓ."""
-        return _Bounds.of(self.link, y, eta).loglik
-
-    def derivatives(self, y: Array, eta: Array) -> Derivatives:
-        """Return ℓ with its derivatives."""
-        at, cuts = _Bounds.of(self.link, y, eta), range(1, len(eta))
-        score, hessian = at.in_cuts(y, cuts)
-        # A rise of η lowers both bounds.
-        with_upper, with_lower = -at.upper_upper - at.upper_lower, -at.lower_lower - at.upper_lower
-        hessian[0, 0] = -with_upper - with_lower
-        for j in cuts:
-            hessian[0, j] = with_upper * (y == j) + with_lower * (y == j + 1)
-        return Derivatives(at.loglik, [-at.upper - at.lower, *score], hessian)
-
-    def margins(self, y: Array, eta: Array) -> Array:
-        """Return the bounds u and l. The top level has no u, and the bottom one no l."""
-        none = np.zeros(len(y))
-        bounds, codes = np.vstack([none, _bounds(eta), none]), y.astype(np.intp)
-        return np.take_along_axis(bounds, np.array([codes + 1, codes]), axis=0)
 
 
 def _bounds(eta: Array) -> Array:
@@ -176,7 +256,7 @@ class OrdinalProbabilities(LevelProbabilities):
         """Return the predictors, or under separation finite ones with the same probabilities."""
         if not working.is_separated:
             return eta
-        bounds = np.clip(_bounds_at_limits(working, stack), -_LIMIT, _LIMIT)
+        bounds = np.clip(_bounds_at_limits(working, stack), -_FAR_ORIGIN, _FAR_ORIGIN)
         return np.vstack([-bounds[0], bounds[1:] - bounds[0]])
 
     def values(self, eta: Array) -> Array:
@@ -184,7 +264,7 @@ class OrdinalProbabilities(LevelProbabilities):
         far = np.full(eta.shape[1], _FAR)
         bounds = np.vstack([-far, _bounds(eta), far])
         with np.errstate(over="ignore"):
-            return _between(self.distribution, bounds[:-1], bounds[1:])
+            return _probability_between(self.distribution, bounds[:-1], bounds[1:])
 
     def gradient(self, eta: Array) -> Array:
         """Return the derivatives of F(u) - F(l)."""
@@ -216,74 +296,12 @@ class Cumulative(Predictor):
     def index(self, eta: Array) -> Array:
         """Return cut_j - η."""
         bounds = _bounds(eta)
-        return np.where(np.abs(bounds) > _LIMIT / 2, np.copysign(np.inf, bounds), bounds)
+        return np.where(np.abs(bounds) > _FAR_ORIGIN / 2, np.copysign(np.inf, bounds), bounds)
 
     def index_gradient(self, eta: Array) -> Array:
         """Return -1 for η, and 1 for the cut."""
         of_bounds = _bounds(np.eye(len(eta)))[:, :, None]
         return np.broadcast_to(of_bounds, (len(eta), *eta.shape))
-
-
-@dataclass(frozen=True)
-class Ordinal:
-    """The estimator of `ordinal`."""
-
-    link: Link
-
-    supports = ROW_OPTIONS
-
-    def needs(self, formula: Formula) -> Needs:
-        """Read the response as ordered. The cuts span the constant, whatever the formula says."""
-        return Needs(replace(formula, terms=in_order([(), *formula.terms])), response="ordered")
-
-    def fit(
-        self, design: Design, method: str = "newton", maxiter: int | None = None, tol: float = 1.0
-    ) -> Estimate:
-        """Estimate β and the cuts."""
-        check_method(method, tol)
-        levels, totals = design.schema.outcomes, level_totals(design)
-        cuts = [f"{low}|{high}" for low, high in itertools.pairwise(level_names(levels))]
-        equations = [Equation(), *map(Equation.constant, cuts[1:])]
-        values = self.link.forward(totals.cumsum()[:-1] / totals.sum())
-        start = {"": -values[0], **dict(zip(cuts[1:], values[1:] - values[0], strict=True))}
-        maximum = maximize(OrdinalRows(self.link), design, equations, [start], maxiter)
-        statistics: dict[str, object] = {"method": "MLE"}
-        if not design.schema.inputs.offsets:
-            statistics["llnull"] = null_loglik(totals)
-        return maximum.combined(_reported(len(design.names), len(cuts))).estimate(
-            name=f"Ordered{self.link.title}",
-            names=[*design.names[1:], *cuts],
-            link=self.link,
-            statistics=statistics,
-            notes=[
-                f"P({design.schema.response} <= j) = F(cut_j - xb), with the {self.link.name} link."
-            ],
-            predictors={
-                "mean": OrdinalProbabilities(self.link, levels),
-                "cumprob": Cumulative(cuts, self.link),
-                "linear": Cumulative(cuts, LINKS["identity"]),
-            },
-            capabilities=[
-                MAXIMUM_LIKELIHOOD,
-                RESIDUALS,
-                twins.if_comparable(twins.ordinal, design, maximum.working),
-                OrdinalDiagnostics(),
-            ],
-            conventions=Conventions(
-                prediction_columns=PREDICTION_COLUMNS,
-                likelihood_of="probabilities",
-                left_sides=(f"cut_j - {self.link.name}(P({design.schema.response} <= j))",),
-                has_intercept_on_left=True,
-            ),
-            comparable=Comparable(("Ordinal", self.link.name)),
-        )
-
-
-def _reported(columns: int, cuts: int) -> Array:
-    """Return the matrix that gives β and the cuts, from the intercept, β and the later cuts."""
-    matrix = np.eye(columns + cuts - 1)
-    slopes, later = matrix[1:columns], matrix[columns:]
-    return np.vstack([slopes, -matrix[0], later - matrix[0]])
 
 
 class OrdinalDiagnostics(Diagnostics):
@@ -303,10 +321,13 @@ def _equal_slopes(fit: Fit) -> tuple[float, float, float]:
     if not df or cuts * width > limits.COLUMNS or working.is_separated:
         return np.nan, df, np.nan
 
+    # In the larger model, each cut's bound is a linear predictor with all the columns.
     def derivatives(block: Block) -> tuple[Stack, Array, dict[tuple[int, int], Array]]:
         y, weights = block.response, block.rows.weights
         with np.errstate(all="ignore"):
-            score, hessian = _Bounds.of(link, y, fit.linear(block)).in_cuts(y, range(cuts))
+            score, hessian = _BoundDerivatives.of(link, y, fit.linear(block)).in_cuts(
+                y, range(cuts)
+            )
         weighted = {pair: times(weights, h) for pair, h in hessian.items()}
         return Stack(block, [design.basis] * cuts), times(weights, np.array(score)), weighted
 
@@ -325,6 +346,7 @@ def _equal_slopes(fit: Fit) -> tuple[float, float, float]:
         steps = (inverse @ scores).reshape(cuts, width, -1)
         contributions = np.diff(steps[:, 1:], axis=0).reshape(df, -1).T
         return score_test(fit, design.held("A robust score test"), contributions)
+    # χ² = s'I⁻¹s, on as many degrees of freedom as the larger model adds.
     solution, _, rank, _ = np.linalg.lstsq(information, score / sizes, rcond=_RANK_TOLERANCE)
     chi2, df = float(score / sizes @ solution), int(rank) - working.rank
     return chi2, df, float(special.chdtrc(df, chi2))

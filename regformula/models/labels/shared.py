@@ -53,9 +53,8 @@ def null_loglik(totals: Array) -> float:
 def _residuals(fit: Fit) -> Array:
     """Return 1 - p for each row's own level and -p for the others, with a line for each level."""
     probabilities = fitted(fit, "mean")
-    return np.asarray(
-        (fit.design.response == np.arange(len(probabilities))[:, None]) - probabilities
-    )
+    is_own_level = fit.design.response == np.arange(len(probabilities))[:, None]
+    return np.asarray(is_own_level - probabilities)
 
 
 RESIDUALS = Residuals({"response": _residuals})
@@ -84,8 +83,8 @@ class LevelProbabilities(Predictor):
     def index_gradient(self, eta: Array) -> Array:
         """Return the derivatives of the logits, and 0 where a probability is at its limit."""
         probabilities = self.values(eta)
-        spread = probabilities * rest_of(probabilities)
-        return np.asarray(self.gradient(eta) / np.where(spread > 0, spread, np.inf)[:, None])
+        variances = probabilities * rest_of(probabilities)
+        return np.asarray(self.gradient(eta) / np.where(variances > 0, variances, np.inf)[:, None])
 
 
 def rest_of(probabilities: Array) -> Array:

@@ -1,7 +1,7 @@
 """The covariances of regression quantiles.
 
-Let ψ = q − [r ≤ 0], k(r) the kernel weights of `density`, f their mean, and J = Σ k(r) x x'. The
-covariance of the coefficients of two quantiles, or of one with itself, is
+Let ψ = q − [r ≤ 0], k(r) each row's kernel weight, f the mean of those, and J = Σ k(r) x x'.
+The covariance of the coefficients of two quantiles, or of one with itself, is
 
     vcov="sandwich":  J₁⁻¹ X'X J₂⁻¹ (min(q₁, q₂) − q₁ q₂),
     vcov="robust":    (X'X)⁻¹ (Σ ψ₁ ψ₂ x x') (X'X)⁻¹ / (f₁ f₂),
@@ -11,6 +11,35 @@ The first is Powell's (1991), "Estimation of monotonic regression models under q
 restrictions". The other two are statsmodels', and take the density to be the same in every row.
 A ``cov_type`` has the bread J⁻¹ too. As in R's ``rq``, weights multiply the rows, and so their
 losses.
+
+The density of the residuals at zero
+------------------------------------
+The expectation of k(r) is about that row's own density. A rule gives a width b on the scale of
+probabilities, and the kernel is laid over a window of residuals (Koenker 2005, "Quantile
+Regression", sections 3.4 and 4.10):
+
+- By default, from their quantile q − b to their quantile q + b. It follows skewed and heavy tails,
+  where a symmetric window would reach into the bulk and overstate the density. The residuals are
+  first divided by a rough estimate of each row's spread, so that the window suits every row.
+- In statsmodels, which follows Stata's ``qreg``, from −h to h, where
+  h = min(sd(y), IQR(r) / 1.34) (Φ⁻¹(q + b) − Φ⁻¹(q − b)).
+
+Degrees of freedom
+------------------
+Take columns z in which Σ z z' = I, so that a row's leverage is h = z'z, and let t be a quantity's
+gradient in them, of length 1. A row has the share (t'z)² of the quantity's variance, and
+
+    n* = 1 / Σ (t'z)² h
+
+counts the rows for each coefficient that bear on it: for the mean of a level, that level's rows.
+The n* of the rows in the window sets the degrees of freedom. The standard error is NaN unless:
+
+- Rows are expected on both sides of the estimate, which takes n* min(q, 1 − q) above 1. Only then
+  is it about normal (Chernozhukov 2005, "Extremal quantile regression").
+- The share of tied rows is small beside √(q (1 − q) / n*), the standard error of a rank. Otherwise
+  the estimate jumps from one value of the response to the next.
+
+The constants of these rules are from simulation: see the calibration in ``benchmarks/``.
 """
 
 from __future__ import annotations
@@ -33,20 +62,6 @@ from regformula.numerics.factorization import inverse_root
 from regformula.numerics.linear_algebra import quadratic_forms
 from regformula.records import record
 
-# The density of the residuals at zero, on which the errors of a regression quantile rest.
-#
-# Each row gets a kernel weight k(r), whose expectation is about that row's own density. A rule
-# gives a width b on the scale of probabilities, and the kernel is laid over a window of residuals:
-#
-# - By default, from their quantile q − b to their quantile q + b. It follows skewed and heavy
-# tails,
-#   where a symmetric window would reach into the bulk and overstate the density. The residuals are
-#   first divided by a rough estimate of each row's spread, so that the window suits every row.
-# - In statsmodels, which follows Stata's ``qreg``, from −h to h, where
-#   h = min(sd(y), IQR(r) / 1.34) (Φ⁻¹(q + b) − Φ⁻¹(q − b)).
-#
-# See Koenker (2005), "Quantile Regression", sections 3.4 and 4.10.
-
 # The interquartile range of the standard normal, as Stata rounds it.
 _NORMAL_IQR = 1.34
 # Two of the rules are tuned to 95% intervals.
@@ -60,126 +75,44 @@ _CAPPED_AT = 0.9
 _MOST_SPREAD = 4.0
 # The relative error of a residual.
 _ROUNDING = 1e-9
-
-
-def _normal(u: Array | float) -> Array:
-    return np.asarray(np.exp(-np.square(u) / 2) / np.sqrt(2 * np.pi))
-
-
-def _parzen(u: Array) -> Array:
-    size = np.minimum(np.abs(u), 1)
-    inner, outer = 4 / 3 - 8 * size**2 + 8 * size**3, 8 / 3 * (1 - size) ** 3
-    return np.asarray(np.where(size <= 0.5, inner, outer))
-
-
-KERNELS: dict[str, Callable[[Array], Array]] = {
-    "epa": lambda u: 3 / 4 * np.maximum(1 - u**2, 0),
-    "biw": lambda u: 15 / 16 * np.maximum(1 - u**2, 0) ** 2,
-    "cos": lambda u: np.where(np.abs(u) <= 0.5, 1 + np.cos(2 * np.pi * u), 0),
-    "gau": _normal,
-    "par": _parzen,
-}
-
-
-def _hall_sheather(n: float, q: float) -> float:
-    z = special.ndtri(q)
-    return float((_Z**2 * 1.5 * _normal(z) ** 2 / (2 * z**2 + 1) / n) ** (1 / 3))
-
-
-def _bofinger(n: float, q: float) -> float:
-    z = special.ndtri(q)
-    return float((4.5 * _normal(z) ** 4 / (2 * z**2 + 1) ** 2 / n) ** (1 / 5))
-
-
-def _chamberlain(n: float, q: float) -> float:
-    return float(_Z * np.sqrt(q * (1 - q) / n))
-
-
-RULES = {"hsheather": _hall_sheather, "bofinger": _bofinger, "chamberlain": _chamberlain}
-
-
-def probability_width(rule: str, nobs: float, q: float) -> float:
-    """Return b."""
-    width = RULES[rule](nobs, q)
-    # With few rows beyond the quantile the rule reaches past 0 or 1. R's quantreg halves it too.
-    while width >= min(q, 1 - q):
-        width /= 2
-    return width
-
-
-def bandwidth_of(
-    resid: Array, repeats: Array | None, q: float, width: float, deviation: float
-) -> float:
-    """Return h, given b and the standard deviation of the response. It is NaN if it would be 0."""
-    spread = quantile(resid, 0.75, repeats) - quantile(resid, 0.25, repeats)
-    reach = special.ndtri(q + width) - special.ndtri(q - width)
-    return float(min(deviation, spread / _NORMAL_IQR) * reach) or np.nan
-
-
-def relative_spreads(dense: Dense, resid: Array) -> Array:
-    """Return each row's spread over the mean one, from least squares on the residuals' sizes."""
-    rows, root, sizes = dense.rows, dense.factors.root, np.abs(resid)
-    sizes = np.minimum(sizes, quantile(sizes, _CAPPED_AT, rows.repeats))
-    fitted = np.dot(root @ root.T @ np.dot(dense.x, times(rows.weights, sizes)), dense.x)
-    mean = np.average(sizes, weights=rows.weights)
-    return np.clip(fitted / mean, 1 / _MOST_SPREAD, _MOST_SPREAD) if mean else np.ones(len(resid))
-
-
-@dataclass(frozen=True)
-class Window:
-    """The residuals from ``low`` to ``high``, under a kernel whose peak is at zero.
-
-    Attributes
-    ----------
-    on_fit : float
-        What multiplies the weight of a row whose residual is zero.
-    """
-
-    low: float
-    high: float
-    kernel: str
-    on_fit: float = 1.0
-
-    @classmethod
-    def between_quantiles(
-        cls, resid: Array, repeats: Array | None, q: float, width: float, kernel: str, basis: float
-    ) -> Window:
-        """Return the default window. ``basis`` is the share of zeros that any fit has."""
-        is_off = resid != 0
-        low = high = 0.0
-        if is_off.any():
-            counts = None if repeats is None else repeats[is_off]
-            low, high = (quantile(resid[is_off], q + side, counts) for side in (-width, width))
-        else:
-            # An exact fit has no errors to report, and any window will do.
-            low = -1.0
-        return cls(min(low, 0.0), max(high, 0.0), kernel, 1 - basis * (1 - _BASIS_WEIGHT))
-
-    @property
-    def radius(self) -> float:
-        """Half its length."""
-        return (self.high - self.low) / 2
-
-    def holds(self, resid: Array) -> Array:
-        """Return which residuals are inside it, or on its edge but for rounding."""
-        return np.asarray(np.abs(resid - self.low - self.radius) <= self.radius * (1 + _ROUNDING))
-
-    def densities(self, resid: Array) -> Array:
-        """Return each row's k(r)."""
-        reach = np.where(resid > 0, self.high, -self.low)
-        weights = KERNELS[self.kernel](quotient(resid, reach, 0.0)) * (reach > 0)
-        weights[resid == 0] = self.on_fit * KERNELS[self.kernel](np.zeros(1))
-        return np.asarray(weights / self.radius)
-
-    def sparsity(self, resid: Array, repeats: Array | None, nobs: float) -> float:
-        """Return 1 / f, for the mean density f of all rows."""
-        return float(nobs / times(repeats, self.densities(resid)).sum())
-
-
-# The covariances of regression quantiles.
-
-# Below this, a pull or a residual in a window's radii is rounding error.
+# Below this, a score or a residual in a window's radii is rounding error.
 _ON_THE_FIT = 1e-9
+# The degrees of freedom for each of the window's n* rows.
+_DF_PER_ROW = 1.5
+# The fewest rows for each coefficient that must be expected beyond the quantile.
+_FEWEST_BEYOND = 1.1
+# The largest share of tied rows, in standard errors of a rank.
+_MOST_TIED = 1.5
+# If two rows in the window have the same response more often than this, it has no density.
+_MOST_ALIKE = 0.2
+_THIN = (
+    "too few rows lie beyond the quantile, as in a rare level. Merge levels, drop terms, or take q "
+    "nearer to 0.5"
+)
+_TIED = (
+    "the response has too few distinct values near the quantile to have a density. Use a model "
+    "for such a response, such as rf.ordinal or rf.poisson"
+)
+
+
+def covariance_of(dense: Dense, root: Array, densities: Sequence[Density], vcov: str) -> Array:
+    """Return the joint covariance of all working coefficients, given U with U U' = (X'X)⁻¹."""
+    # In the columns X U, the meat of the sandwich is a multiple of the identity.
+    if vcov == "sandwich":
+        breads = [density.bread @ np.linalg.inv(root).T for density in densities]
+    else:
+        breads = [density.sparsity * root for density in densities]
+    signs = [density.signs(dense) for density in densities] if vcov == "robust" else []
+    blocks = [[root] * len(densities) for _ in densities]
+    for i, j in itertools.combinations_with_replacement(range(len(densities)), 2):
+        if signs:
+            meat = root.T @ gram(dense.x, times(loss_weights(dense), signs[i] * signs[j])) @ root
+        else:
+            first, second = densities[i].q, densities[j].q
+            meat = (min(first, second) - first * second) * np.eye(len(root))
+        blocks[i][j] = breads[i] @ meat @ breads[j].T
+        blocks[j][i] = blocks[i][j].T
+    return np.block(blocks)
 
 
 def root_of(x: Array, weights: Array | None) -> Array:
@@ -194,6 +127,69 @@ def loss_weights(dense: Dense) -> Array | None:
     """Return what multiplies each x x' in X'X: the row's repeats, times its weight squared."""
     weights: Array | None = times(dense.rows.weights, variance_weights(dense.rows))
     return weights
+
+
+def _normal_density(u: Array | float) -> Array:
+    return np.asarray(np.exp(-np.square(u) / 2) / np.sqrt(2 * np.pi))
+
+
+def _parzen(u: Array) -> Array:
+    size = np.minimum(np.abs(u), 1)
+    inner, outer = 4 / 3 - 8 * size**2 + 8 * size**3, 8 / 3 * (1 - size) ** 3
+    return np.asarray(np.where(size <= 0.5, inner, outer))
+
+
+KERNELS: dict[str, Callable[[Array], Array]] = {
+    "epa": lambda u: 3 / 4 * np.maximum(1 - u**2, 0),
+    "biw": lambda u: 15 / 16 * np.maximum(1 - u**2, 0) ** 2,
+    "cos": lambda u: np.where(np.abs(u) <= 0.5, 1 + np.cos(2 * np.pi * u), 0),
+    "gau": _normal_density,
+    "par": _parzen,
+}
+
+
+def _hall_sheather(n: float, q: float) -> float:
+    z = special.ndtri(q)
+    return float((_Z**2 * 1.5 * _normal_density(z) ** 2 / (2 * z**2 + 1) / n) ** (1 / 3))
+
+
+def _bofinger(n: float, q: float) -> float:
+    z = special.ndtri(q)
+    return float((4.5 * _normal_density(z) ** 4 / (2 * z**2 + 1) ** 2 / n) ** (1 / 5))
+
+
+def _chamberlain(n: float, q: float) -> float:
+    return float(_Z * np.sqrt(q * (1 - q) / n))
+
+
+RULES = {"hsheather": _hall_sheather, "bofinger": _bofinger, "chamberlain": _chamberlain}
+
+
+def _probability_width(rule: str, nobs: float, q: float) -> float:
+    """Return the width b that a rule gives."""
+    width = RULES[rule](nobs, q)
+    # With few rows beyond the quantile the rule reaches past 0 or 1. R's quantreg halves it too.
+    while width >= min(q, 1 - q):
+        width /= 2
+    return width
+
+
+def _bandwidth(
+    resid: Array, repeats: Array | None, q: float, width: float, deviation: float
+) -> float:
+    """Return h, given b and the standard deviation of the response. It is NaN if it would be 0."""
+    spread = quantile(resid, 0.75, repeats) - quantile(resid, 0.25, repeats)
+    reach = special.ndtri(q + width) - special.ndtri(q - width)
+    return float(min(deviation, spread / _NORMAL_IQR) * reach) or np.nan
+
+
+def _relative_spreads(dense: Dense, resid: Array) -> Array:
+    """Return each row's spread over the mean one, from least squares on the residuals' sizes."""
+    rows, root, sizes = dense.rows, dense.factors.root, np.abs(resid)
+    sizes = np.minimum(sizes, quantile(sizes, _CAPPED_AT, rows.repeats))
+    fitted = np.dot(root @ root.T @ np.dot(dense.x, times(rows.weights, sizes)), dense.x)
+    mean = np.average(sizes, weights=rows.weights)
+    return np.clip(fitted / mean, 1 / _MOST_SPREAD, _MOST_SPREAD) if mean else np.ones(len(resid))
 
 
 @dataclass(frozen=True, eq=False)
@@ -232,16 +228,17 @@ class Density:
     ) -> Density:
         """Estimate the density. The vertex's residuals include the repeats."""
         rows, nobs = dense.rows, dense.factors.design.nobs
-        repeats, width = rows.repeats, probability_width(rule, nobs, q)
+        repeats, width = rows.repeats, _probability_width(rule, nobs, q)
         resid = vertex.resid if repeats is None else vertex.resid / repeats
         centred = dense.y - np.average(dense.y, weights=rows.weights)
         squares = times(repeats, times(variance_weights(rows), centred) ** 2)
-        bandwidth = bandwidth_of(resid, repeats, q, width, float(np.sqrt(squares.sum() / nobs)))
+        bandwidth = _bandwidth(resid, repeats, q, width, float(np.sqrt(squares.sum() / nobs)))
         window = Window(-bandwidth, bandwidth, kernel)
         sparsity = np.nan if np.isnan(bandwidth) else window.sparsity(resid, repeats, nobs)
 
+        # The default sandwich has a window of its own, in place of statsmodels'.
         basis = len(dense.x) / float(times(rows.frequencies, resid == 0).sum())
-        spreads = relative_spreads(dense, resid) if vcov == "sandwich" else 1.0
+        spreads = _relative_spreads(dense, resid) if vcov == "sandwich" else 1.0
         scaled = resid / spreads
         if vcov == "sandwich":
             window = Window.between_quantiles(scaled, repeats, q, width, kernel, basis)
@@ -260,10 +257,10 @@ class Density:
         return np.asarray(self.bread_root @ self.bread_root.T)
 
     def signs(self, dense: Dense) -> Array:
-        """Return ψ. A row on the fit counts on the side to which it pulls.
+        """Return ψ. A row on the fit counts on the side of the score that it must have.
 
-        Those pulls balance the other rows'. In statsmodels, whose iteration stops just short of
-        the optimum, they give these rows' tiny residuals their signs.
+        Those scores balance the other rows' in Σ ψ x = 0. In statsmodels, whose iteration stops
+        just short of the optimum, they give these rows' tiny residuals their signs.
         """
         x, weights, q = dense.x, dense.rows.weights, self.q
         on_fit = np.flatnonzero(self.resid == 0)
@@ -272,29 +269,60 @@ class Density:
         roots = np.ones(len(on_fit)) if weights is None else np.sqrt(weights[on_fit])
         others = np.dot(x, times(weights, signs))
         whiten = dense.factors.root.T
-        pulls = np.linalg.lstsq(whiten @ x[:, on_fit] * roots, -whiten @ others, rcond=None)[0]
-        signs[on_fit] = np.where(pulls / roots > _ON_THE_FIT, q, q - 1)
+        scores = np.linalg.lstsq(whiten @ x[:, on_fit] * roots, -whiten @ others, rcond=None)[0]
+        signs[on_fit] = np.where(scores / roots > _ON_THE_FIT, q, q - 1)
         return signs
 
 
-def covariance_of(dense: Dense, root: Array, densities: Sequence[Density], vcov: str) -> Array:
-    """Return the joint covariance of all working coefficients, given U with U U' = (X'X)⁻¹."""
-    # In the columns X U, the meat of the sandwich is a multiple of the identity.
-    if vcov == "sandwich":
-        breads = [density.bread @ np.linalg.inv(root).T for density in densities]
-    else:
-        breads = [density.sparsity * root for density in densities]
-    signs = [density.signs(dense) for density in densities] if vcov == "robust" else []
-    blocks = [[root] * len(densities) for _ in densities]
-    for i, j in itertools.combinations_with_replacement(range(len(densities)), 2):
-        if signs:
-            meat = root.T @ gram(dense.x, times(loss_weights(dense), signs[i] * signs[j])) @ root
+@dataclass(frozen=True)
+class Window:
+    """The residuals from ``low`` to ``high``, under a kernel whose peak is at zero.
+
+    Attributes
+    ----------
+    on_fit : float
+        What multiplies the weight of a row whose residual is zero.
+    """
+
+    low: float
+    high: float
+    kernel: str
+    on_fit: float = 1.0
+
+    @classmethod
+    def between_quantiles(
+        cls, resid: Array, repeats: Array | None, q: float, width: float, kernel: str, basis: float
+    ) -> Window:
+        """Return the default window. ``basis`` is the share of zeros that any fit has."""
+        is_off = resid != 0
+        low = high = 0.0
+        if is_off.any():
+            counts = None if repeats is None else repeats[is_off]
+            low, high = (quantile(resid[is_off], q + side, counts) for side in (-width, width))
         else:
-            first, second = densities[i].q, densities[j].q
-            meat = (min(first, second) - first * second) * np.eye(len(root))
-        blocks[i][j] = breads[i] @ meat @ breads[j].T
-        blocks[j][i] = blocks[i][j].T
-    return np.block(blocks)
+            # An exact fit has no standard errors to report, and any window will do.
+            low = -1.0
+        return cls(min(low, 0.0), max(high, 0.0), kernel, 1 - basis * (1 - _BASIS_WEIGHT))
+
+    @property
+    def radius(self) -> float:
+        """Half its length."""
+        return (self.high - self.low) / 2
+
+    def holds(self, resid: Array) -> Array:
+        """Return which residuals are inside it, or on its edge but for rounding."""
+        return np.asarray(np.abs(resid - self.low - self.radius) <= self.radius * (1 + _ROUNDING))
+
+    def densities(self, resid: Array) -> Array:
+        """Return each row's k(r)."""
+        reach = np.where(resid > 0, self.high, -self.low)
+        weights = KERNELS[self.kernel](quotient(resid, reach, 0.0)) * (reach > 0)
+        weights[resid == 0] = self.on_fit * KERNELS[self.kernel](np.zeros(1))
+        return np.asarray(weights / self.radius)
+
+    def sparsity(self, resid: Array, repeats: Array | None, nobs: float) -> float:
+        """Return 1 / f, for the mean density f of all rows."""
+        return float(nobs / times(repeats, self.densities(resid)).sum())
 
 
 @dataclass(frozen=True, eq=False)
@@ -319,42 +347,6 @@ class CheckScores(Scores):
     def bread(self, fit: Fit) -> Array:
         """Return Powell's bread."""
         return np.asarray(linalg.block_diag(*self.breads))
-
-
-# How many rows support a quantity's standard error, and so its degrees of freedom, or NaN.
-#
-# Take columns z in which Σ z z' = I, so that a row's leverage is h = z'z, and let t be a quantity's
-# gradient in them, of length 1. A row has the share (t'z)² of the quantity's variance, and
-#
-#     n* = 1 / Σ (t'z)² h
-#
-# counts the rows for each coefficient that bear on it: for the mean of a level, that level's rows.
-#
-# - The rows in the kernel's window give the density. Their n* sets the degrees of freedom.
-# - The estimate is about normal only if rows are expected on both sides of it, which takes
-#   n* min(q, 1 − q) above 1 (see Chernozhukov 2005, "Extremal quantile regression").
-# - And it needs a density. A share of tied rows that is large beside √(q (1 − q) / n*), the
-# sampling
-#   error of a rank, makes the estimate jump from one value of the response to the next.
-#
-# The constants are from simulation: see the calibration in ``benchmarks/``.
-
-# The degrees of freedom for each of the window's n* rows.
-_DF_PER_ROW = 1.5
-# The fewest rows for each coefficient that must be expected beyond the quantile.
-_FEWEST_BEYOND = 1.1
-# The largest share of tied rows, in sampling errors of a rank.
-_MOST_TIED = 1.5
-# If two rows in the window have the same response more often than this, it has no density.
-_MOST_ALIKE = 0.2
-_THIN = (
-    "too few rows lie beyond the quantile, as in a rare level. Merge levels, drop terms, or take q "
-    "nearer to 0.5"
-)
-_TIED = (
-    "the response has too few distinct values near the quantile to have a density. Use a model "
-    "for such a response, such as rf.ordinal or rf.poisson"
-)
 
 
 @record(

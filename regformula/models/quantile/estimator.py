@@ -10,6 +10,7 @@ with one joint covariance, so they can be tested against each other.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -64,44 +65,22 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-# Each coefficient against the quantile, as in the plot of R's ``summary.rqs``.
-
-_MOST_PANELS, _ACROSS = 24, 3
-
-
-def draw(fit: Fit, variable: str | None, by: str | None, ax: Axes | None, alpha: float) -> Figure:
-    """Draw a panel for each column, or for those of the term that ``variable`` names."""
-    levels, layout = np.array(fit.require(CheckScores, "quantiles").levels), fit.design.layout
-    columns = list(range(len(layout.names)))
-    if variable is not None:
-        choices = {name: [i] for i, name in enumerate(layout.names)} | layout.spans
-        choose("term", variable, choices)
-        columns = list(choices[variable])
-    if by or (ax and len(columns) > 1) or len(columns) > _MOST_PANELS:
-        raise Error(
-            f'The "quantiles" plot has a panel for each column, at most {_MOST_PANELS}, and takes '
-            "no by=. With ax=, name one column as variable=."
-        )
-    if ax is None:
-        across = min(len(columns), _ACROSS)
-        down = -(-len(columns) // across)
-        grid = canvas.axes(down, across, (3.2 * across, 2.7 * down), layout="constrained")
-        panels = list(np.ravel(grid))
-        for spare in panels[len(columns) :]:
-            spare.remove()
-    else:
-        panels = [ax]
-    order = np.argsort(levels)
-    table = fit.coefficients.columns(alpha).reshape(len(levels), len(layout.names), -1)[order]
-    for panel, column in zip(panels, columns, strict=False):
-        estimate, low, high = table[:, column, [0, 4, 5]].T
-        panel.fill_between(levels[order], low, high, alpha=0.2, linewidth=0)
-        panel.plot(levels[order], estimate, "o-", markersize=4)
-        panel.set(xlabel="Quantile", title=literal(layout.names[column]))
-    return canvas.figure_of(panels[0])
-
-
-# Quantile regression: the exact optimum, with standard errors that allow for unequal spread.
+# The most panels in the plot of coefficients.
+_MOST_PANELS = 24
+# The most of them side by side.
+_ACROSS = 3
+_SANDWICH = OwnCovariance("sandwich", "Powell's kernel sandwich, which allows for unequal spread")
+_LAYOUT = SummaryLayout(
+    "model response date nobs df_model df_resid q prsquared bandwidth sparsity",
+    left="response model q date time cov",
+    right="prsquared bandwidth sparsity nobs df_resid df_model",
+    title="Quantile regression",
+    labels={
+        "q": Label("Quantile", "%g", compared="%g"),
+        "bandwidth": Label("Bandwidth", "%#.4g"),
+        "sparsity": Label("Sparsity", "%#.4g"),
+    },
+)
 
 
 @model_function
@@ -145,7 +124,7 @@ class QuantReg:
         p_tol: float = 0.0,
     ) -> Estimate:
         """Estimate the coefficients. They are exact, and so within any ``p_tol``."""
-        levels, is_several = _checked(q), np.ndim(q) > 0
+        levels, is_several = _checked_quantiles(q), np.ndim(q) > 0
         choose("value for vcov=", vcov, ["sandwich", "robust", "iid"])
         choose("kernel", kernel, KERNELS)
         choose("bandwidth", bandwidth, RULES)
@@ -161,20 +140,18 @@ class QuantReg:
             Density.of(dense, level, vertex, kernel, bandwidth, vcov)
             for level, vertex in zip(levels, vertices, strict=True)
         ]
-        root = (
-            factors.root
-            if variance_weights(rows) is None
-            else root_of(dense.x, loss_weights(dense))
-        )
+        # The programme's root squares the frequencies along with the weights. This one must not.
+        is_weighted = variance_weights(rows) is not None
+        root = root_of(dense.x, loss_weights(dense)) if is_weighted else factors.root
         own_covariance = OwnCovariance("nonrobust", f'from a kernel density (vcov="{vcov}")')
-        errors: list[Capability] = []
+        of_sandwich: list[Capability] = []
         if vcov == "sandwich":
             own_covariance = _SANDWICH
-            errors = [
+            of_sandwich = [
                 DensityDegrees.of(dense, root, densities),
                 Cautions(unsupported_coefficients),
             ]
-        each = {
+        by_quantile = {
             "q": levels,
             "prsquared": [_prsquared(dense, *pair) for pair in zip(levels, vertices, strict=True)],
             "sparsity": [density.sparsity for density in densities],
@@ -183,7 +160,7 @@ class QuantReg:
         names = tuple(f"q={level:.10g}" if is_several else "" for level in levels)
         predictors = [LinearPredictor(factors.design.basis, n, null=factors.null) for n in names]
         coef = np.concatenate([vertex.coef for vertex in vertices])
-        own = {} if is_several else {name: values[0] for name, values in each.items()}
+        own = {} if is_several else {name: values[0] for name, values in by_quantile.items()}
         is_unique = all(vertex.is_unique for vertex in vertices)
         return Estimate.of(
             Working.of(predictors, coef, covariance_of(dense, root, densities, vcov)),
@@ -191,7 +168,7 @@ class QuantReg:
             _warnings(densities, vertices),
             name="QuantReg",
             statistics={**own, "iterations": iterations, "converged": True},
-            tables={"Quantiles": _quantile_table(each)} if is_several else {},
+            tables={"Quantiles": _quantile_table(by_quantile)} if is_several else {},
             predictors=dict.fromkeys(["mean", "linear"], Quantiles(names)) if is_several else {},
             capabilities=[
                 CheckScores(
@@ -199,13 +176,13 @@ class QuantReg:
                     tuple(density.window for density in densities),
                     tuple(density.bread for density in densities),
                 ),
-                *errors,
+                *of_sandwich,
                 CheckLoss(tuple(levels)),
                 Lacks(Leverage, "A quantile fit has no leverages. Use the default errors, or HC1."),
                 twins.Twin(partial(twins.quantile, is_unique=is_unique)),
                 Residuals({}),
                 _LAYOUT,
-                Plots({"quantiles": draw}, "quantiles") if is_several else Plots({}),
+                Plots({"quantiles": _plot_quantiles}, "quantiles") if is_several else Plots({}),
             ],
             exemptions={"scores": "they are steps, which have no slope and need not sum to zero"},
             conventions=Conventions(
@@ -247,25 +224,10 @@ class CheckLoss(PredictionLoss):
 
     def of(self, y: Array, predictions: Array) -> Array:
         """Return each row's ρ, averaged over the quantiles."""
-        errors, q = y[:, None] - predictions, np.array(self.levels)
-        return np.asarray(np.maximum(q * errors, (q - 1) * errors).mean(axis=1))
+        return np.asarray(_check_loss(y[:, None] - predictions, np.array(self.levels)).mean(axis=1))
 
 
-_SANDWICH = OwnCovariance("sandwich", "Powell's kernel sandwich, which allows for unequal spread")
-_LAYOUT = SummaryLayout(
-    "model response date nobs df_model df_resid q prsquared bandwidth sparsity",
-    left="response model q date time cov",
-    right="prsquared bandwidth sparsity nobs df_resid df_model",
-    title="Quantile regression",
-    labels={
-        "q": Label("Quantile", "%g", compared="%g"),
-        "bandwidth": Label("Bandwidth", "%#.4g"),
-        "sparsity": Label("Sparsity", "%#.4g"),
-    },
-)
-
-
-def _checked(q: float | Sequence[float]) -> list[float]:
+def _checked_quantiles(q: float | Sequence[float]) -> list[float]:
     levels = np.atleast_1d(q)
     is_numbers = levels.ndim == 1 and levels.dtype.kind == "f" and len(levels) > 0
     if not is_numbers or not ((levels > 0) & (levels < 1)).all():
@@ -282,12 +244,12 @@ def _prsquared(dense: Dense, q: float, vertex: Vertex) -> float:
         constant = quantile(dense.y, q, rows.repeats)
     else:
         constant = float(np.quantile(dense.y, q, weights=rows.weights, method="inverted_cdf"))
-    null = _loss(times(rows.weights, dense.y - constant), q)
-    return 1 - _loss(vertex.resid, q) / null if null else np.nan
+    null = float(_check_loss(times(rows.weights, dense.y - constant), q).sum())
+    return 1 - float(_check_loss(vertex.resid, q).sum()) / null if null else np.nan
 
 
-def _loss(resid: Array, q: float) -> float:
-    return float(np.maximum(q * resid, (q - 1) * resid).sum())
+def _check_loss(resid: Array, q: Array | float) -> Array:
+    return np.maximum(q * resid, (q - 1) * resid)
 
 
 def _warnings(densities: list[Density], vertices: list[Vertex]) -> list[str]:
@@ -305,6 +267,44 @@ def _warnings(densities: list[Density], vertices: list[Vertex]) -> list[str]:
     return warnings
 
 
-def _quantile_table(each: Mapping[str, object]) -> pd.DataFrame:
+def _quantile_table(by_quantile: Mapping[str, object]) -> pd.DataFrame:
     """Return each quantile's statistics, under the labels that a single fit gives them."""
-    return pd.DataFrame(each).set_index("q").rename(columns=lambda name: _LAYOUT.label(name).text)
+    table = pd.DataFrame(by_quantile).set_index("q")
+    return table.rename(columns=lambda name: _LAYOUT.label(name).text)
+
+
+def _plot_quantiles(
+    fit: Fit, variable: str | None, by: str | None, ax: Axes | None, alpha: float
+) -> Figure:
+    """Draw each coefficient against the quantile, as in the plot of R's ``summary.rqs``.
+
+    There is a panel for each column, or for those of the term that ``variable`` names.
+    """
+    levels, layout = np.array(fit.require(CheckScores, "quantiles").levels), fit.design.layout
+    columns = list(range(len(layout.names)))
+    if variable is not None:
+        choices = {name: [i] for i, name in enumerate(layout.names)} | layout.spans
+        choose("term", variable, choices)
+        columns = list(choices[variable])
+    if by or (ax and len(columns) > 1) or len(columns) > _MOST_PANELS:
+        raise Error(
+            f'The "quantiles" plot has a panel for each column, at most {_MOST_PANELS}, and takes '
+            "no by=. With ax=, name one column as variable=."
+        )
+    if ax is None:
+        across = min(len(columns), _ACROSS)
+        down = math.ceil(len(columns) / across)
+        grid = canvas.axes(down, across, (3.2 * across, 2.7 * down), layout="constrained")
+        panels = list(np.ravel(grid))
+        for spare in panels[len(columns) :]:
+            spare.remove()
+    else:
+        panels = [ax]
+    order = np.argsort(levels)
+    table = fit.coefficients.columns(alpha).reshape(len(levels), len(layout.names), -1)[order]
+    for panel, column in zip(panels, columns, strict=False):
+        estimate, low, high = table[:, column, [0, 4, 5]].T
+        panel.fill_between(levels[order], low, high, alpha=0.2, linewidth=0)
+        panel.plot(levels[order], estimate, "o-", markersize=4)
+        panel.set(xlabel="Quantile", title=literal(layout.names[column]))
+    return canvas.figure_of(panels[0])

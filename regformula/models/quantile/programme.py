@@ -27,12 +27,17 @@ from scipy.linalg import lapack
 from regformula.data.values import Array
 from regformula.errors import ConvergenceError
 
-# The duality gap for each row, in typical residuals, at which the interior-point method stops: for
-# a fit to a sample, and then ever closer to the optimum until the nearest vertex is optimal.
-_ROUGH_GAP, _GAPS = 1e-3, (1e-7, 1e-10, 1e-13)
+# The interior-point method stops at this duality gap for each row, in typical residuals. It goes on
+# to the next gap if the nearest vertex is not yet optimal.
+_GAPS = (1e-7, 1e-10, 1e-13)
+# The gap that is enough for the fit to a sample.
+_ROUGH_GAP = 1e-3
 # How far towards the boundary a step may go, as in the paper.
 _STEP_SHARE = 0.99995
+# The most steps of the interior-point method.
 _MOST_STEPS = 300
+# Up to this many rows, a fit to a sample saves no time.
+_FEW_ROWS = 2000
 # A residual is zero if it is below this share of the terms that it is the difference of.
 _ROUNDING = 2.0**-44
 # A rank score this close to 0 or 1 is on that bound.
@@ -42,6 +47,8 @@ _DEPENDENT = 1e-12
 # The total change of rank scores that breaks a tie between optima. It is far above their
 # rounding, and far below the changes that move an optimum.
 _TILT = 1e-3
+# The signs with which a change of a moves a and 1 − a.
+_OPPOSITE = np.array([[1.0], [-1.0]])
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +65,7 @@ def minimise_check_loss(x: Array, y: Array, q: float, root: Array) -> Vertex:
     """Return the regression quantile. ``root`` is a U with U U' = (X'X)⁻¹."""
     columns, rows = x.shape
     sample = int((columns * rows) ** (2 / 3))
-    while 3 * sample < rows and rows > 2000:
+    while 3 * sample < rows and rows > _FEW_ROWS:
         if vertex := _from_sample(x, y, q, root, sample):
             return vertex
         sample *= 2
@@ -79,12 +86,14 @@ def _from_sample(x: Array, y: Array, q: float, root: Array, size: int) -> Vertex
     # A level with few rows gives them high leverage. They are all drawn, lest it be missed.
     is_rare = leverage > size / rows / 20
     drawn = np.flatnonzero(is_rare | (np.random.default_rng(0).random(rows) < size / rows))
-    path = _Path(whitened.take(drawn, axis=1), y[drawn], q)
+    path = _CentralPath(whitened.take(drawn, axis=1), y[drawn], q)
     path.follow(_ROUGH_GAP)
-    # The error of a fitted value is proportional to the root of its leverage.
+    # The standard error of a fitted value is proportional to the root of its leverage.
     distance = (y - np.dot(path.coef, whitened)) / np.sqrt(leverage + np.finfo(float).tiny)
     reach = np.partition(np.abs(distance), size)[size]
     is_above, is_below = (distance > reach) & ~is_rare, (distance < -reach) & ~is_rare
+    # The sums stand for their rows only if all of those do end up on their side. Any that do not
+    # are put back, a few times at most.
     for _ in range(4):
         kept = np.flatnonzero(~(is_above | is_below))
         sets = np.array([side for side in (is_above, is_below) if side.any()], dtype=float)
@@ -112,19 +121,19 @@ def _solve(x: Array, y: Array, q: float, root: Array) -> Vertex | None:
     order of the rows.
     """
     whitened = np.dot(root.T, x)
-    path = _Path(whitened, y, q)
+    path = _CentralPath(whitened, y, q)
     vertex = _first_optimum(path, x)
     if vertex is None or vertex.is_unique:
         return vertex
     # Lowering q a little favours the lowest fit. The second term settles any tie that is left.
-    total, steps = whitened.sum(axis=1), np.sqrt(np.arange(2, len(x) + 2))
-    tilt = total / (np.linalg.norm(total) or 1) + 0.1 * steps / np.linalg.norm(steps)
+    total, uneven = whitened.sum(axis=1), np.sqrt(np.arange(2, len(x) + 2))
+    tilt = total / (np.linalg.norm(total) or 1) + 0.1 * uneven / np.linalg.norm(uneven)
     tilt *= _TILT * np.median(np.linalg.norm(whitened, axis=0))
-    lowest = _first_optimum(_Path(whitened, y, q, tilt), x, _GAPS[1:])
+    lowest = _first_optimum(_CentralPath(whitened, y, q, tilt), x, _GAPS[1:])
     return replace(lowest or vertex, is_unique=False)
 
 
-def _first_optimum(path: _Path, x: Array, gaps: tuple[float, ...] = _GAPS) -> Vertex | None:
+def _first_optimum(path: _CentralPath, x: Array, gaps: tuple[float, ...] = _GAPS) -> Vertex | None:
     """Follow the path until the vertex nearest to it is optimal."""
     y = path.y
     for gap in gaps:
@@ -134,6 +143,7 @@ def _first_optimum(path: _Path, x: Array, gaps: tuple[float, ...] = _GAPS) -> Ve
             return None
         inverse = np.linalg.inv(x[:, basis])
         coef = y[basis] @ inverse
+        # One step of iterative refinement.
         coef += (y[basis] - coef @ x[:, basis]) @ inverse
         resid = y - np.dot(coef, x)
         terms = np.abs(y) + np.dot(np.abs(y[basis]) @ np.abs(inverse), np.abs(x))
@@ -171,7 +181,7 @@ def _nearest_vertex(x: Array, resid: Array) -> list[int] | None:
     return basis
 
 
-def _margin(path: _Path, resid: Array) -> float:
+def _margin(path: _CentralPath, resid: Array) -> float:
     """Return how far inside [0, 1] the rank scores of the rows with no residual are.
 
     The other scores are 0 or 1, and the constraints must hold. The fit is optimal if the margin is
@@ -189,7 +199,7 @@ def _margin(path: _Path, resid: Array) -> float:
     return float(min(scores.min(), 1 - scores.max()))
 
 
-class _Path:
+class _CentralPath:
     """The interior-point iteration.
 
     Attributes
@@ -236,27 +246,24 @@ class _Path:
 
         def newton(aim: Array) -> tuple[Array, Array, Array]:
             """Return the changes that would bring ``parts`` to ``aim`` at the present scores."""
-            pull = resid + aim[0] - aim[1]
-            d_coef = solve(np.dot(x, weights * pull + scores[0]) - self._totals)
-            d_scores = _OPPOSITE * (weights * (pull - np.dot(d_coef, x)))
+            right_side = resid + aim[0] - aim[1]
+            d_coef = solve(np.dot(x, weights * right_side + scores[0]) - self._totals)
+            d_scores = _OPPOSITE * (weights * (right_side - np.dot(d_coef, x)))
             return d_coef, d_scores, aim - parts - ratios * d_scores
 
         # The predictor aims at no gap. How far it gets sets the corrector's aim.
         _, d_scores, d_parts = newton(np.zeros((2, 1)))
-        primal, dual = _reach(scores, d_scores), _reach(parts, d_parts)
+        primal, dual = _step_length(scores, d_scores), _step_length(parts, d_parts)
         reached = np.vdot(scores + primal * d_scores, parts + dual * d_parts)
         product = (reached / gap) ** 3 * gap / scores.size
         d_coef, d_scores, d_parts = newton((product - d_scores * d_parts) / scores)
-        primal, dual = _reach(scores, d_scores), _reach(parts, d_parts)
+        primal, dual = _step_length(scores, d_scores), _step_length(parts, d_parts)
         scores += primal * d_scores
         parts += dual * d_parts
         self.coef = self.coef + dual * d_coef
 
 
-_OPPOSITE = np.array([[1.0], [-1.0]])
-
-
-def _reach(values: Array, changes: Array) -> float:
+def _step_length(values: Array, changes: Array) -> float:
     """Return the share of a step, at most all of it, that keeps the values positive."""
     return _STEP_SHARE / max(-float((changes / values).min()), _STEP_SHARE)
 
