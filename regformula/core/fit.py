@@ -17,6 +17,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from numbers import Real
 from typing import Any, ClassVar, Protocol, TypeVar
 
@@ -531,7 +532,7 @@ class Fit:
     @cached
     def names(self) -> pd.Index:
         """Their names."""
-        return pd.Index(self.plain_names, _TEXT)
+        return _index_of(tuple(self.plain_names))
 
     @property
     def plain_names(self) -> Sequence[str]:
@@ -677,6 +678,19 @@ class Fit:
         df = covariance.degrees.joint(self, restrictions)
         factor = df / (df + rank - 1) if covariance.is_wishart else 1.0
         return Wald(chi2 * factor, rank, df, factor=factor)
+
+
+def _index_of(names: tuple[str, ...]) -> pd.Index:
+    """Return names as an Index. From pandas 3 on that is slow to make, but cannot be edited."""
+    return pd.Index(names, object) if np.dtype(object) == _TEXT else _kept_index(names).view()
+
+
+@lru_cache(maxsize=128)
+def _kept_index(names: tuple[str, ...]) -> pd.Index:
+    index = pd.Index(names, _TEXT)
+    # A lookup fills the hash table that the views share, which two threads must not do at once.
+    _ = "" in index
+    return index
 
 
 def _find(estimate: Estimate, kind: type[C]) -> C | None:

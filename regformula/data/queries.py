@@ -1,4 +1,8 @@
-"""Polars and DuckDB queries."""
+"""Data that another library or the user's code computes on demand.
+
+A Polars or DuckDB query is run once, and kept as a file's rows are. The frames of a user's function
+and the partitions of Dask are made again for each pass.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +22,14 @@ from regformula.data.stream import CHUNK_ROWS, Chunks, ColumnTypes, Piece, Strea
 from regformula.data.values import Array, Factor, Value, as_float, concatenate
 from regformula.errors import DataError, require
 
+T = TypeVar("T")
+
+# How many partial results one task on a cluster adds up.
+_FAN_IN = 8
+# How many rows of a partition, and how many columns of a first frame, are enough to know it by.
+_FEW = 50
+# The odd multiplier of Fibonacci hashing, 2**64 over the golden ratio.
+_MIX = np.uint64(0x9E3779B97F4A7C15)
 # An engine may add up a group's values in another order each time. Relative to a column's largest
 # value, the sums then differ by far less than this.
 _ROUNDING = 1e-9
@@ -105,18 +117,6 @@ def _chunk_of(batch: Any, names: Sequence[str]) -> Chunk:
         with naming(f"Column {name!r}"):
             columns[name] = from_arrow(column)
     return Chunk(columns, len(batch))
-
-
-# Frames that are made again for each pass: by a user's function, or by Dask.
-
-T = TypeVar("T")
-
-# How many partial results one task on a cluster adds up.
-_FAN_IN = 8
-# How many rows of a partition, and how many columns of a first frame, are enough to know it by.
-_FEW = 50
-# The odd multiplier of Fibonacci hashing, 2**64 over the golden ratio.
-_MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
 class _Remade(Stream):

@@ -1,4 +1,4 @@
-"""Map-reduce over threads, with results that do not depend on the number of cores."""
+"""Run long jobs: on threads, with results that do not depend on the cores, and with progress."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ T = TypeVar("T")
 _LANES = 8
 # BLAS itself uses one thread for work on fewer numbers than this.
 _SMALL_WORK = 10_000
+# Jobs that end sooner, in seconds, show no progress bar.
+_DELAY = 2.0
 # Tells a thread of a pool that it is one, so that it opens no pool of its own.
 _local = threading.local()
 
@@ -143,12 +145,6 @@ def map_reduce(function: Callable[[Any], Any], items: Sequence[Any]) -> Any:
     cuts = [len(items) * lane // lanes for lane in range(lanes + 1)]
     groups = [items[start:stop] for start, stop in itertools.pairwise(cuts)]
     return merge_all(in_parallel(lambda group: merge_all(map(function, group)), groups))
-
-
-# The progress bar of long jobs.
-
-# Jobs that end sooner, in seconds, show nothing.
-_DELAY = 2.0
 
 
 def progress_bar(title: str, unit: str, total: int | None, is_wanted: bool = True) -> Any:

@@ -294,17 +294,15 @@ def check_magnitude(label: str, size: float) -> None:
         )
 
 
-# Groups that cross several variables, such as ``state^year``.
-#
-# Each combination has one integer key, whose digits are the variables' codes. With 50 states and 10
-# years, state 3 in year 7 has the key 3 * 11 + 7. (Each variable has one digit to spare, for a
-# level that the fit never saw.) The keys are then an ordinary factor, which merges across chunks,
-# sorts by the first variable, and costs nothing for the combinations that never occur.
-
-
 @dataclass(frozen=True, eq=False)
 class Crossing:
-    """The names and the levels of the crossed variables."""
+    """The names and the levels of crossed variables, such as ``state^year``.
+
+    Each combination has one integer key, whose digits are the variables' codes. With 50 states and
+    10 years, state 3 in year 7 has the key 3 * 11 + 7. (Each variable has one digit to spare, for
+    a level that the fit never saw.) The keys are then an ordinary factor, which merges across
+    chunks, sorts by the first variable, and costs nothing for the combinations that never occur.
+    """
 
     names: list[str]
     levels: list[Array]

@@ -218,12 +218,9 @@ def is_close(first: Value, second: Value) -> bool:
     )
 
 
-# The complete rows of weight 0. They are not fitted, but as in R they have fitted values.
-
-
 @dataclass(frozen=True, eq=False)
 class Weightless:
-    """Those rows, and where they stand among the fitted ones.
+    """The complete rows of weight 0. They are not fitted, but as in R they have fitted values.
 
     Attributes
     ----------

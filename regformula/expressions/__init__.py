@@ -1,1 +1,7 @@
-"""The expressions inside terms: what their names mean, what they learn, and their values."""
+"""What the names inside a term mean, what they learn from the data, and their derivatives.
+
+`scope` resolves the names to `nodes`: columns, the functions of the `vocabulary`, or the caller's
+`foreign` ones. `learning` freezes what depends on the data. The functions themselves are in
+`operations`, `transforms`, `splines`, `smooths`, `thin_plate`, `factors` and `indicators`; a factor
+has `levels` and `contrasts`. `derivatives` applies the `chain_rules`, for slopes.
+"""

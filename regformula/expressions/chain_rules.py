@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -90,22 +90,22 @@ def _total(parts: Sequence[Numbers]) -> Numbers:
     return reduce(np.add, _by_row(*parts))
 
 
-def _from_partials(
-    partials: Callable[..., Any], call: CallOnRows, changes: list[Numbers]
-) -> Numbers:
-    """Apply the chain rule, given the partial derivatives as a function of the operands."""
-    found = partials(*_by_row(*call.operands))
-    found = found if isinstance(found, tuple) else (found,)
+def partial_derivatives(name: str, *operands: Numbers) -> tuple[Numbers, ...]:
+    """Return the derivative of an elementary function in each of its operands."""
+    found = _PARTIALS[name](*operands)
+    return found if isinstance(found, tuple) else (found,)
+
+
+def _from_partials(call: CallOnRows, changes: list[Numbers]) -> Numbers:
+    found = partial_derivatives(call.node.function.name, *_by_row(*call.operands))
     return _total([_chain(slope, change) for slope, change in zip(found, changes, strict=True)])
 
 
 def _sum(call: CallOnRows, changes: list[Numbers]) -> Numbers:
-    total, result = _by_row(_total(changes), call.result)
+    """Add the changes without reading the operands, which may be times."""
+    signs = partial_derivatives(call.node.function.name, *changes)
+    total, result = _by_row(_total(list(map(_chain, signs, changes))), call.result)
     return np.broadcast_to(total, np.shape(result))
-
-
-def _difference(call: CallOnRows, changes: list[Numbers]) -> Numbers:
-    return _sum(call, [changes[0], *(-change for change in changes[1:])])
 
 
 def _product_partials(*factors: Numbers) -> tuple[Numbers, ...]:
@@ -225,6 +225,8 @@ CHOICES = frozenset(["if", "ifelse", "where"])
 
 # The partial derivatives of each function, in the order of its operands.
 _PARTIALS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(["+", "add"], lambda *terms: (1.0,) * len(terms)),
+    **dict.fromkeys(["-", "subtract"], lambda u, *others: (1.0, *(-1.0 for _ in others))),
     **dict.fromkeys(["*", "multiply"], _product_partials),
     **dict.fromkeys(["/", "divide"], lambda u, v: (1 / v, -u / v**2)),
     **dict.fromkeys(["%", "remainder"], lambda u, v: (1.0, -np.floor(u / v))),
@@ -239,6 +241,7 @@ _PARTIALS: dict[str, Callable[..., Any]] = {
     "sqrt": lambda u: 0.5 / np.sqrt(u),
     "cbrt": lambda u: 1 / (3 * np.cbrt(u) ** 2),
     "exp2": lambda u: math.log(2) * np.exp2(u),
+    "log": lambda u: 1 / u,
     "log2": lambda u: 1 / (math.log(2) * u),
     "log10": lambda u: 1 / (math.log(10) * u),
     "log1p": lambda u: 1 / (1 + u),
@@ -264,9 +267,8 @@ _PARTIALS: dict[str, Callable[..., Any]] = {
     "dt.total_seconds": lambda u: 24 * 60 * 60.0,
 }
 RULES: dict[str, _Rule] = {
-    **{name: partial(_from_partials, partials) for name, partials in _PARTIALS.items()},
-    **dict.fromkeys(["+", "add"], _sum),
-    **dict.fromkeys(["-", "subtract"], _difference),
+    **dict.fromkeys(_PARTIALS, _from_partials),
+    **dict.fromkeys(["+", "add", "-", "subtract"], _sum),
     **dict.fromkeys(["pmax", "pmin", "maximum", "minimum", "fmax", "fmin"], _extreme),
     **dict.fromkeys(CHOICES, _choice),
     **dict.fromkeys([*ROUNDINGS, "as_float", "array", "asarray"], _unchanged),

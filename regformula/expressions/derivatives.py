@@ -7,6 +7,12 @@ The derivative of f(u₁, …, uₘ) in the variable x is Σ ∂f/∂uᵢ · du�
 - Rounding that changes no fitted value, such as ``round(k)`` of whole numbers, is the identity.
 - At a corner, such as ``pmax(x, 0)`` at 0, the derivative is the mean of the two sides.
 - Times count in days.
+
+A function that is not listed, such as the caller's own, is differentiated from its values.
+The central difference D(h) = (f(x + h) − f(x − h)) / 2h is taken at ever shorter steps h. A row's
+derivative is accepted when two successive D agree, and the bend f(x + h) − 2 f(x) + f(x − h) has
+shrunk with h. Across a jump neither happens, since D grows as 1/h and the bend stays, so a jump is
+never mistaken for a slope. At a corner both happen, and D is the mean of the two sides.
 """
 
 from __future__ import annotations
@@ -33,6 +39,19 @@ from regformula.expressions.nodes import Apply, Column, Constant, Kind, Node, ev
 _STEPS = frozenset(["sign", "heaviside", "cut_into", "pandas_bins", "level_numbers", "map"])
 # These recode a count as a dummy if they leave two values, as t %% 2 and pmin(visits, 1) do.
 _RECODINGS = frozenset(["%", "remainder", "pmin", "pmax", "minimum", "maximum", "clip"])
+# Relative to the spread of x. About the cube root of the machine precision, where a central
+# difference is most accurate.
+_FIRST_STEP = 2.0**-17
+# Each step is so many times shorter than the one before.
+_SHRINK = 8
+# Steps shrink to 1e-28 of the spread, for the logarithm of a column that spans many magnitudes.
+_ATTEMPTS = 26
+# The shorter step's error is 1/64 of the disagreement, so the derivative has eight good digits.
+_AGREEMENT = 2.0**-21
+# The rounding error of a function's value: 16 units in the last place.
+_ROUNDING = 2.0**-48
+# A step straddles a corner in a row or two. If more turn flat, the function rounds its result.
+_MOST_TURNING_FLAT = 0.01
 
 
 class Variation(IntEnum):
@@ -165,26 +184,6 @@ def restores_sign(node: Apply) -> bool:
     signs = [arg for arg in node.args if isinstance(arg, Apply) and arg.function.name == "sign"]
     others = {name for arg in node.args if arg not in signs for name in arg.columns}
     return any(others.intersection(sign.columns) for sign in signs)
-
-
-# The derivative of a function that is not listed, such as the caller's own, from its values.
-#
-# The central difference D(h) = (f(x + h) − f(x − h)) / 2h is taken at ever shorter steps h. A row's
-# derivative is accepted when two successive D agree, and the bend f(x + h) − 2 f(x) + f(x − h) has
-# shrunk with h. Across a jump neither happens, since D grows as 1/h and the bend stays, so a jump
-# is never mistaken for a slope. At a corner both happen, and D is the mean of the two sides.
-
-# Relative to the spread of x. About the cube root of the machine precision, where a central
-# difference is most accurate.
-_FIRST_STEP = 2.0**-17
-# Steps shrink to 1e-28 of the spread, for the logarithm of a column that spans many magnitudes.
-_SHRINK, _ATTEMPTS = 8, 26
-# The shorter step's error is 1/64 of the disagreement, so the derivative has eight good digits.
-_AGREEMENT = 2.0**-21
-# The rounding error of a function's value: 16 units in the last place.
-_ROUNDING = 2.0**-48
-# A step straddles a corner in a row or two. If more turn flat, the function rounds its result.
-_MOST_TURNING_FLAT = 0.01
 
 
 class _Difference(NamedTuple):

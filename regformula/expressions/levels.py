@@ -7,13 +7,21 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from regformula.data.values import Array, Factor, as_stored, common_order, label_array
+from regformula.data.values import (
+    Array,
+    Factor,
+    as_stored,
+    common_order,
+    crossed_codes,
+    label_array,
+)
 from regformula.errors import DataError, listing
 from regformula.formula.tokens import quote
 
@@ -149,6 +157,13 @@ def recode(factor: Factor, levels: Array) -> Array:
     lookup = np.full(len(positions) + 1, -1, np.min_scalar_type(-len(levels) - 1))
     lookup[:-1] = positions
     return lookup.take(factor.codes)
+
+
+def groups_of(factors: Sequence[Factor]) -> tuple[Array, list[Array]]:
+    """Return each row's combination of levels, or -1, and each factor's level in each of those."""
+    levels = [SeenLevels.of(factor).in_order() for factor in factors]
+    cells, combinations = crossed_codes(list(map(recode, factors, levels)), list(map(len, levels)))
+    return cells, [known[codes] for known, codes in zip(levels, combinations, strict=True)]
 
 
 def check_known(factor: Factor, codes: Array, levels: Array) -> None:

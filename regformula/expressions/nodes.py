@@ -1,4 +1,4 @@
-"""Expressions whose names are resolved, and how to evaluate them on a chunk.
+"""Expressions whose names are resolved: how to evaluate them on a chunk, and how to spell them.
 
 ``log(x + 1)`` is ``Apply(log, (Apply(+, (Column("x"), Constant(1))),))``.
 """
@@ -19,6 +19,9 @@ from regformula.data.source import Chunk
 from regformula.data.values import Value
 from regformula.errors import DataError, Error, FormulaError
 from regformula.formula.expressions import Attribute, Call, Expression, Literal, Name, Operation
+
+# How each operator that takes one operand is typed.
+_PREFIXES = {"negate": "-", "!": "!", "+": "+"}
 
 
 class Kind(Enum):
@@ -166,13 +169,8 @@ class blaming:
         raise located from (None if isinstance(error, (DataError, FormulaError)) else error)
 
 
-# Write part of a variable as text, to name it in a table: the ``x > 0`` of ``I(z * (x > 0))``.
-
-_PREFIXES = {"negate": "-", "!": "!", "+": "+"}
-
-
 def spell_node(node: Node) -> str:
-    """Return a node as the formula wrote it."""
+    """Return a node as the formula wrote it, to name it in a table."""
     if isinstance(node, Column):
         return node.name
     if isinstance(node, Apply):

@@ -25,6 +25,7 @@ from scipy import sparse
 
 from regformula import limits
 from regformula.caching import cached
+from regformula.data.threads import in_parallel
 from regformula.data.values import Array, Value, as_float
 from regformula.errors import DataError, FormulaError
 from regformula.expressions.nodes import Node
@@ -83,7 +84,8 @@ class Spline:
         factorials = np.array([math.factorial(power) for power in range(terms)], dtype=float)
         table = (series[:, order:] / factorials[:, None]).reshape(-1, series.shape[-1])
         result = np.empty((len(x), table.shape[1]), order="F")
-        for first in range(0, len(x), _ROWS):
+
+        def fill(first: int) -> None:
             some = x[first : first + _ROWS]
             pieces = _pieces_of(some, starts)
             powers, places = np.empty((len(some), terms)), np.empty((len(some), terms), np.int32)
@@ -98,6 +100,8 @@ class Spline:
                 (powers.ravel(), places.ravel(), ends), (len(some), len(table))
             )
             result[first : first + _ROWS] = picks @ table
+
+        in_parallel(fill, range(0, len(x), _ROWS))
         return result
 
     @cached
@@ -205,9 +209,9 @@ def _knot_sequence(x: Sample, count: int, knots: Any, bounds: Any, degree: int) 
     """Return the full knot sequence, with interior knots at quantiles unless they are given."""
     low, high = _boundary_knots(x, *bounds)
     if knots is None and count:
-        values = x.whole("Placing knots at quantiles with df=")
-        values = values[(values >= low) & (values <= high)]
-        knots = np.quantile(values, np.linspace(0, 1, count + 2)[1:-1])
+        # Sorting takes less time than selecting several quantiles does.
+        values = np.sort(x.whole("Placing knots at quantiles with df="))
+        knots = _quantiles_within(values, count, low, high)
     inner = _given_knots(knots, low, high)
     # As in R, a quantile that ties with a boundary moves in by an eighth of the gap.
     apart = np.concatenate([[low], inner[(inner > low) & (inner < high)], [high]])
@@ -237,7 +241,9 @@ def cubic(
         lost = 0 if constraints is None else len(np.atleast_2d(constraints))
         count = _interior_count(df, (1 if is_cyclic else 2) - lost)
         if knots is None:
-            inner = _quantiles_of_distinct(x, count, low, high)
+            inner = _quantiles_within(
+                np.unique(x.whole("Placing knots with df=")), count, low, high
+            )
         elif len(inner) != count:
             raise FormulaError(f"df={df} needs {count} knots, but {len(inner)} are given")
     basis = cardinal_splines(np.concatenate([[low], inner, [high]]), is_cyclic)
@@ -251,13 +257,14 @@ def cubic(
     return x.apply(spline, basis)
 
 
-def _quantiles_of_distinct(x: Sample, count: int, low: float, high: float) -> Array:
-    values = np.unique(x.whole("Placing knots with df="))
-    values = values[(values >= low) & (values <= high)]
+def _quantiles_within(ascending: Array, count: int, low: float, high: float) -> Array:
+    """Return so many evenly spaced quantiles of the values from ``low`` to ``high``."""
+    values = ascending[ascending.searchsorted(low) : ascending.searchsorted(high, "right")]
     if not len(values):
         raise DataError(f"no value lies from {low:g} to {high:g}")
-    ranks = np.linspace(0, len(values) - 1, count + 2)[1:-1]
-    return np.asarray(np.interp(ranks, np.arange(len(values)), values))
+    ranks = np.linspace(0, 1, count + 2)[1:-1] * (len(values) - 1)
+    below, above = values[np.floor(ranks).astype(int)], values[np.ceil(ranks).astype(int)]
+    return np.asarray(below + (above - below) * (ranks % 1))
 
 
 def cardinal_splines(knots: Array, is_cyclic: bool) -> Spline:

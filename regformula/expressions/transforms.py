@@ -1,5 +1,7 @@
 """Summaries of a column, and the numeric transforms that learn them: scaling and polynomials.
 
+A transform is handed a `Sample`, from which it learns alike in memory and in chunks.
+
 ``poly(x, d)`` is p₁ … p_d, the polynomials that are orthonormal over the sample. With u = x − mean,
 
     p₀ = 1 / c₀,    cₖ pₖ = (u − aₖ) pₖ₋₁ − cₖ₋₁ pₖ₋₂,
@@ -29,7 +31,23 @@ from regformula.expressions.nodes import Apply, Constant, Function, Node, evalua
 from regformula.expressions.operations import OPERATORS, column_of, stack, whole_number
 from regformula.records import named
 
-# The rows that a transform learns from, whether they are in memory or come in chunks.
+POWER = Function("**", OPERATORS["**"])
+PRODUCT = Function("*", OPERATORS["*"])
+STACK = Function("cbind", stack)
+COLUMN = Function("column", column_of)
+
+# A norm this small beside the range of x is rounding error: the polynomials have run out.
+_NO_NORM = 1e-9
+
+_SUMMARIES: dict[str, Callable[[Spread, float], float]] = {
+    "mean": lambda s, _: s.mean,
+    "sum": lambda s, _: s.mean * s.count,
+    "min": lambda s, _: s.low,
+    "max": lambda s, _: s.high,
+    "count": lambda s, _: s.count,
+    "sd": lambda s, ddof: s.sd(ddof),
+    "var": lambda s, ddof: s.sd(ddof) ** 2,
+}
 
 
 @dataclass(frozen=True)
@@ -141,27 +159,6 @@ def present(value: Value) -> Array:
             f"its input is infinite in {infinite:,} row(s). Leave them out with subset="
         )
     return values[finite]
-
-
-# Summaries of a column, and the numeric transforms that learn them: scaling and polynomials.
-
-POWER = Function("**", OPERATORS["**"])
-PRODUCT = Function("*", OPERATORS["*"])
-STACK = Function("cbind", stack)
-COLUMN = Function("column", column_of)
-
-# A norm this small beside the range of x is rounding error: the polynomials have run out.
-_NO_NORM = 1e-9
-
-_SUMMARIES: dict[str, Callable[[Spread, float], float]] = {
-    "mean": lambda s, _: s.mean,
-    "sum": lambda s, _: s.mean * s.count,
-    "min": lambda s, _: s.low,
-    "max": lambda s, _: s.high,
-    "count": lambda s, _: s.count,
-    "sd": lambda s, ddof: s.sd(ddof),
-    "var": lambda s, ddof: s.sd(ddof) ** 2,
-}
 
 
 def summary(name: str, x: Any, *, ddof: float = 1, **skipping: Any) -> Any:

@@ -25,7 +25,7 @@ _PRECEDENCE = {"(": 0, ")": 1, "+": 1, "-": 1, "negate": 2, "*": 3, "/": 3, "%in
 
 
 @dataclass
-class Sum:
+class TermSum:
     """An ordered set of terms.
 
     Attributes
@@ -47,11 +47,11 @@ class Sum:
     idle: Variable | None = None
 
     @classmethod
-    def of(cls, variable: Variable) -> Sum:
+    def of(cls, variable: Variable) -> TermSum:
         """Return a lone operand."""
         return cls({term_key((variable,)): (variable,)}, single=variable)
 
-    def add(self, terms: Iterable[Term]) -> Sum:
+    def add(self, terms: Iterable[Term]) -> TermSum:
         """Append the terms that are new."""
         most = limits.WIDE if self.has_dot else limits.TERMS
         for term in terms:
@@ -70,7 +70,7 @@ class Power(NamedTuple):
 
 
 # What one side of a formula is made of: operands, powers, and operators and brackets as text.
-Piece: TypeAlias = Sum | Power | str
+Piece: TypeAlias = TermSum | Power | str
 
 
 def _too_many(most: int = limits.TERMS) -> FormulaError:
@@ -89,12 +89,12 @@ class Expansion:
         self._by_tree: dict[Expression, Variable] = {}
         self._labels: set[str] = set()
 
-    def of(self, pieces: Sequence[Piece]) -> Sum:
+    def of(self, pieces: Sequence[Piece]) -> TermSum:
         """Return the terms of a well-formed run of pieces, by the shunting-yard algorithm."""
-        sums: list[Sum] = []
+        sums: list[TermSum] = []
         waiting = ["("]
         for piece in (*pieces, ")"):
-            if isinstance(piece, Sum):
+            if isinstance(piece, TermSum):
                 sums.append(self._known(piece))
             elif isinstance(piece, Power):
                 # Nothing binds more tightly, so a power never waits.
@@ -104,7 +104,7 @@ class Expansion:
             else:
                 while _PRECEDENCE[waiting[-1]] >= _PRECEDENCE[piece]:
                     operator, right = waiting.pop(), sums.pop()
-                    left = Sum() if operator == "negate" else sums.pop()
+                    left = TermSum() if operator == "negate" else sums.pop()
                     sums.append(self._combine(operator, left, right))
                 if piece == ")":
                     waiting.pop()
@@ -112,7 +112,7 @@ class Expansion:
                     waiting.append(piece)
         return sums.pop()
 
-    def _known(self, operand: Sum) -> Sum:
+    def _known(self, operand: TermSum) -> TermSum:
         """Give each expression one label, however it is spelt, and each label one expression."""
         variables = []
         for (variable,) in operand.terms.values():
@@ -126,11 +126,11 @@ class Expansion:
                 )
             variables.append(self._by_tree[variable.tree])
         if operand.single:
-            return Sum.of(variables[0])
-        known = Sum(intercept=operand.intercept, has_dot=operand.has_dot)
+            return TermSum.of(variables[0])
+        known = TermSum(intercept=operand.intercept, has_dot=operand.has_dot)
         return known.add((variable,) for variable in variables)
 
-    def _combine(self, operator: str, left: Sum, right: Sum) -> Sum:
+    def _combine(self, operator: str, left: TermSum, right: TermSum) -> TermSum:
         if operator in ("-", "negate"):
             return self._subtract(left, right)
         if operator != "+":
@@ -142,20 +142,20 @@ class Expansion:
             left.has_dot |= right.has_dot
             total = left.add(theirs)
         elif operator == "*":
-            total = Sum().add([*ours, *theirs]).add(self._cross(ours, theirs))
+            total = TermSum().add([*ours, *theirs]).add(self._cross(ours, theirs))
         elif operator == "/":
             total = left.add(self._cross([_merged(ours)], theirs))
         elif operator == "%in%":
-            total = Sum().add(self._cross(ours, [_merged(theirs)]))
+            total = TermSum().add(self._cross(ours, [_merged(theirs)]))
         else:
-            total = Sum().add([*theirs] if left.intercept else [])
+            total = TermSum().add([*theirs] if left.intercept else [])
             total.add([*ours] if right.intercept else []).add(self._cross(ours, theirs))
         total.intercept = intercept
         total.has_dot = left.has_dot or right.has_dot
         total.idle = left.idle or right.idle
         return total
 
-    def _subtract(self, left: Sum, right: Sum) -> Sum:
+    def _subtract(self, left: TermSum, right: TermSum) -> TermSum:
         for key, term in right.terms.items():
             if left.terms.pop(key, None) is None:
                 _check_harmless(term)
@@ -167,9 +167,9 @@ class Expansion:
         left.single = None
         return left
 
-    def _raise(self, base: Sum, exponent: float, origin: Token) -> Sum:
+    def _raise(self, base: TermSum, exponent: float, origin: Token) -> TermSum:
         if base.single is not None:
-            return self._known(Sum.of(power(base.single, exponent)))
+            return self._known(TermSum.of(power(base.single, exponent)))
         _check_not_arithmetic(base)
         is_shifted_variable = len(base.terms) < 2 and base.intercept is not None
         if exponent < 1 or exponent % 1 or is_shifted_variable:
@@ -194,7 +194,7 @@ class Expansion:
                 yield first + tuple([v for v in second if v.label not in labels])
 
 
-def _check_not_arithmetic(operand: Sum) -> None:
+def _check_not_arithmetic(operand: TermSum) -> None:
     """Refuse ``(x - mean(x))^2`` and ``(x - m):z``, which R would read as ``x`` and ``x:z``."""
     if operand.idle:
         raise FormulaError(

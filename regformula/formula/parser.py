@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from regformula import limits
 from regformula.errors import FormulaError
-from regformula.formula.algebra import DOT, INFIX, Expansion, Piece, Power, Sum
+from regformula.formula.algebra import DOT, INFIX, Expansion, Piece, Power, TermSum
 from regformula.formula.expressions import Literal, Name, Operation, literal, read
 from regformula.formula.terms import (
     Formula,
@@ -322,7 +322,7 @@ def _groups(tokens: list[Token]) -> tuple[Term, ...]:
     return groups
 
 
-def _enclosed(tokens: Sequence[Token]) -> Sum:
+def _enclosed(tokens: Sequence[Token]) -> TermSum:
     """Return ``(x | g)`` or ``[x ~ z]`` as an operand, so that '+' and '-' apply to it."""
     opener, inner = tokens[0], list(tokens[1:-1])
     sides = split(inner, "|" if opener.text == "(" else "~")
@@ -331,14 +331,14 @@ def _enclosed(tokens: Sequence[Token]) -> Sum:
         raise opener.error(f"A term in these brackets has the form {form}.")
     if opener.text == "[":
         bracket = _further_part(_Section(*sides), Expansion())
-        return Sum().add([(_standing_for(bracket, f"[{bracket}]"),)])
+        return TermSum().add([(_standing_for(bracket, f"[{bracket}]"),)])
     effects = _part(sides[0], Expansion(), None)
     if effects.offsets or effects.grouped or effects.brackets or DOT in effects.variables:
         raise opener.error("The effects before this '|' must be plain terms.")
     effects = replace(effects, terms=in_order(effects.terms))
     correlated = not inner[len(sides[0])].is_double_bar
     terms = [Grouped(effects, group, correlated) for group in _groups(sides[1])]
-    return Sum().add((_standing_for(term, str(term)),) for term in terms)
+    return TermSum().add((_standing_for(term, str(term)),) for term in terms)
 
 
 def _standing_for(enclosed: Grouped | Formula, code: str) -> Variable:
@@ -442,19 +442,19 @@ def _operand_end(tokens: Sequence[Token], start: int) -> int:
     return end
 
 
-def _read_operand(tokens: Sequence[Token], dot: tuple[str, ...] | None) -> Sum:
+def _read_operand(tokens: Sequence[Token], dot: tuple[str, ...] | None) -> TermSum:
     """Return what some tokens add to a formula: a variable, the columns of ``.``, or 0 or 1."""
     first = tokens[0]
     if len(tokens) == 1 and first.text == ".":
         variables = [DOT] if dot is None else map(column, dot)
-        return Sum(has_dot=True).add((variable,) for variable in variables)
+        return TermSum(has_dot=True).add((variable,) for variable in variables)
     if len(tokens) == 1 and first.kind == "number":
         if (value := literal(first).value) not in (0, 1):
             raise first.error(
                 "Only 0 and 1 are terms. Put arithmetic in I(), as in I(2 * x), "
                 "and a name that starts with a digit in backticks."
             )
-        return Sum(intercept=bool(value))
+        return TermSum(intercept=bool(value))
     if len(tokens) == 1 and first.kind == "string":
         raise first.error("A name goes in backticks or in Q(), not in bare quotes.")
     variable = read_variable(tokens)
@@ -462,7 +462,7 @@ def _read_operand(tokens: Sequence[Token], dot: tuple[str, ...] | None) -> Sum:
         variable = replace(variable, label=variable.label[1:-1])
     elif first.text != "!" and any(t.text in _ARITHMETIC for _, t in outermost(tokens)):
         variable = replace(variable, code=f"({variable.code})")
-    return Sum.of(variable)
+    return TermSum.of(variable)
 
 
 def read_variable(tokens: Sequence[Token]) -> Variable:

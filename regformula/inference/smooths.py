@@ -19,7 +19,7 @@ import pandas as pd
 from regformula.core.capabilities import Penalised, Residuals
 from regformula.core.fit import Fit
 from regformula.data.values import Array
-from regformula.design.binding import Monomial
+from regformula.design.layout import Monomial
 from regformula.design.rows import InMemory, Rows
 from regformula.design.smooths import Smooth, SmoothFunction, smooth_functions
 from regformula.errors import Error, listing

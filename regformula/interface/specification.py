@@ -23,7 +23,7 @@ from regformula.design.panel import expand_ranges
 from regformula.design.request import Needs, Request, expand, other_columns, unsupported
 from regformula.design.smooths import smooth_variables
 from regformula.errors import DataError, Error, FormulaError, closest, warn
-from regformula.expressions.levels import SeenLevels, recode
+from regformula.expressions.levels import groups_of
 from regformula.expressions.scope import Scope
 from regformula.formula.algebra import DOT
 from regformula.formula.expressions import Literal, Operation
@@ -178,15 +178,7 @@ def group_codes(source: Frame, role: str, by: Any, rows: Array) -> tuple[Array, 
         values = {name: source.read(name) for name in by}
     else:
         values = {getattr(by, "name", None) or role: source.attach(f"{role}=", by).read(f"{role}=")}
-    factors = [as_factor(value)[rows] for value in values.values()]
-    levels = [SeenLevels.of(factor).in_order() for factor in factors]
-    codes = np.array([recode(*pair) for pair in zip(factors, levels, strict=True)], dtype=np.intp)
-    is_known, shape = (codes >= 0).all(axis=0), [max(len(known), 1) for known in levels]
-    found = np.full(len(rows), -1)
-    found[is_known], cells = pd.factorize(
-        np.ravel_multi_index(codes[:, is_known], shape), sort=True
-    )
-    parts = [known[at] for known, at in zip(levels, np.unravel_index(cells, shape), strict=True)]
+    found, parts = groups_of([as_factor(value)[rows] for value in values.values()])
     labels = pd.MultiIndex.from_arrays(parts, names=list(values))
     return found, labels if len(parts) > 1 else labels.get_level_values(0)
 

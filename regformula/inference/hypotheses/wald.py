@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -23,15 +24,23 @@ from regformula.core.fit import Fit
 from regformula.core.quantities import Quantities, Wald
 from regformula.data.values import Array
 from regformula.errors import Error, FormulaError, closest, listing
+from regformula.expressions.chain_rules import partial_derivatives
 from regformula.formula.expressions import Call, Expression, Literal, Name, Operation
 from regformula.formula.parser import parse_expression
 from regformula.inference.estimability import check_testable
 
-_FUNCTIONS: dict[str, tuple[Callable[[float], float], Callable[[float], float]]] = {
-    "log": (math.log, lambda x: 1 / x),
-    "exp": (math.exp, math.exp),
-    "sqrt": (math.sqrt, lambda x: 0.5 / math.sqrt(x)),
-    "abs": (abs, lambda x: math.copysign(1, x)),
+# What a hypothesis may compute, under the names that `partial_derivatives` knows.
+_FUNCTIONS: dict[str, Callable[..., float]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "**": math.pow,
+    "negate": operator.neg,
+    "log": math.log,
+    "exp": math.exp,
+    "sqrt": math.sqrt,
+    "abs": abs,
 }
 
 
@@ -283,7 +292,7 @@ def _from_text(text: str, names: Sequence[str], params: Array) -> Restrictions:
             except (FormulaError, ArithmeticError, ValueError) as error:
                 reason = unmask(str(error).split("\n")[0])
                 raise Error(f"Cannot test {labels[-1]!r}. {reason}") from None
-    gaps = [left - right for left, right in rows]
+    gaps = [_applied("-", left, right) for left, right in rows]
     effects = [
         gap.gradient @ params if gap.degree == 1 else left.value if right.degree == 0 else gap.value
         for gap, (left, right) in zip(gaps, rows, strict=True)
@@ -318,53 +327,24 @@ class _Dual:
     degree: int
     at_zero: float
 
-    def __add__(self, other: _Dual) -> _Dual:
-        degree = max(self.degree, other.degree)
-        return _Dual(
-            self.value + other.value,
-            self.gradient + other.gradient,
-            degree,
-            self.at_zero + other.at_zero,
-        )
 
-    def __neg__(self) -> _Dual:
-        return _Dual(-self.value, -self.gradient, self.degree, -self.at_zero)
-
-    def __sub__(self, other: _Dual) -> _Dual:
-        return self + -other
-
-    def __mul__(self, other: _Dual) -> _Dual:
-        gradient = self.gradient * other.value + other.gradient * self.value
-        return _Dual(
-            self.value * other.value,
-            gradient,
-            self.degree + other.degree,
-            self.at_zero * other.at_zero,
-        )
-
-    def __truediv__(self, other: _Dual) -> _Dual:
-        return self * other.through(lambda x: 1 / x, lambda x: -1 / x**2)
-
-    def __pow__(self, other: _Dual) -> _Dual:
-        if other.degree:
-            return (self.through(*_FUNCTIONS["log"]) * other).through(*_FUNCTIONS["exp"])
-        k = other.value
-        return self.through(lambda x: math.pow(x, k), lambda x: k * math.pow(x, k - 1))
-
-    def through(self, function: Callable[[float], float], slope: Callable[[float], float]) -> _Dual:
-        value = function(self.value)
-        if not self.degree:
-            return _Dual(value, 0.0, 0, value)
-        return _Dual(value, slope(self.value) * self.gradient, 2, 0.0)
-
-
-_OPERATORS = {
-    "+": _Dual.__add__,
-    "-": _Dual.__sub__,
-    "*": _Dual.__mul__,
-    "/": _Dual.__truediv__,
-    "**": _Dual.__pow__,
-}
+def _applied(name: str, *operands: _Dual) -> _Dual:
+    """Return a function of some values, with its gradient by the chain rule."""
+    function, values = _FUNCTIONS[name], [operand.value for operand in operands]
+    value, degrees = function(*values), [operand.degree for operand in operands]
+    if not any(degrees):
+        return _Dual(value, 0.0, 0, value)
+    with np.errstate(all="ignore"):
+        slopes = partial_derivatives("fabs" if name == "abs" else name, *np.array(values))
+    moving = [(slope, u.gradient) for slope, u in zip(slopes, operands, strict=True) if u.degree]
+    if np.isfinite(values).all() and not np.isfinite([slope for slope, _ in moving]).all():
+        raise ArithmeticError("It has no derivative at the estimates.")
+    with np.errstate(invalid="ignore"):
+        gradient = sum(slope * gradient for slope, gradient in moving)
+    is_scaling = sum(degrees) == 1 and (name == "*" or (name == "/" and degrees[0]))
+    if is_scaling or (name in ("+", "-", "negate") and max(degrees) == 1):
+        return _Dual(value, gradient, 1, function(*(operand.at_zero for operand in operands)))
+    return _Dual(value, gradient, 2, 0.0)
 
 
 @dataclass(frozen=True)
@@ -380,11 +360,11 @@ class _HypothesisParser:
                 i = int(found[1])
                 return _Dual(float(self.params[i]), np.eye(1, len(self.names), i)[0], 1, 0.0)
             case Operation("negate", (operand,)):
-                return -self.value(operand)
-            case Operation(symbol, operands) if symbol in _OPERATORS:
-                return reduce(_OPERATORS[symbol], map(self.value, operands))
+                return _applied("negate", self.value(operand))
+            case Operation(symbol, operands) if symbol in ("+", "-", "*", "/", "**"):
+                return reduce(partial(_applied, symbol), map(self.value, operands))
             case Call(Name(text, _), (operand,), ()) if text.removeprefix("np.") in _FUNCTIONS:
-                return self.value(operand).through(*_FUNCTIONS[text.removeprefix("np.")])
+                return _applied(text.removeprefix("np."), self.value(operand))
             case Name(text, _):
                 raise Error(f"There is no coefficient {text!r}. {closest(text, self.names)}")
         raise Error(f"Use arithmetic on the coefficients {listing(self.names, 12)}.")
