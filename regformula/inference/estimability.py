@@ -1,14 +1,17 @@
 """Whether the data determine a quantity: the one test behind slopes, means, predictions and tests.
 
 A *free direction* is a change of the coefficients that changes no fitted row. A quantity is
-estimable if it does not *drift*: if its derivative along every free direction is zero (Searle,
-Linear Models, 1971, section 5.4). There are these kinds, for each linear predictor:
+estimable if its derivative along every free direction is zero (Searle, Linear Models, 1971, section
+5.4). These derivatives are its *departures* from estimability. `Linearised` carries them, and the
+gradient, through every step of a slope or a mean by the chain rule.
+
+Each linear predictor has these kinds of free direction:
 
 - **Aliased columns.** Each null vector v has Z v = 0, for the shifted columns Z. An empty cell and
   a nested factor give these. With absorbed factors Z is taken within their levels, so a column
-  that they explain gives one too. A quantity that drifts is NaN.
-- **Separation.** The likelihood keeps rising along these. A linear quantity that drifts goes to
-  its limit, and any other is NaN.
+  that they explain gives one too. A quantity that depends on one is NaN.
+- **Separation.** The likelihood keeps rising along these. A linear quantity that depends on them
+  goes to its limit, and any other is NaN.
 - **Absorbed effects** and **rows at a limit** have estimates but no standard errors. A quantity
   that depends on them keeps its value and has no error. One arbitrary change of the absorbed
   effects stands for all, since a quantity that depends on any is almost sure to move with it.
@@ -32,11 +35,64 @@ from regformula.data.values import Array
 from regformula.design.block import Block, Stack
 from regformula.errors import Error, listing, warn
 
-# Functions of the coefficients, with their first derivatives, and arithmetic that keeps both.
-#
-# A slope, a mean or a ratio of two is a function q(θ). Its standard error needs the gradient of q,
-# and `regformula.inference.estimability` needs its derivatives along the directions that the data
-# leave free. Both follow the chain rule, so both are carried through every step.
+# A departure this small beside its own terms is what rounding leaves when they cancel.
+_CANCELLED = 1e-7
+_NOT_DETERMINED = (
+    "The data does not determine {}, which is NaN: it rests on a column that is aliased, "
+    "separated or constant within absorbed levels, or on a cell that has no rows."
+)
+_RESTS_ON_ABSORBED = (
+    "The standard error of {} is NaN, since it depends on the absorbed effects, whose errors are "
+    "not estimated. To get it, write the factors as C() terms."
+)
+
+
+def inferred(fit: Fit, found: Linearised, labels: list[str], are_linear: bool) -> Quantities:
+    """Return quantities with standard errors, or NaN where the data do not determine them."""
+    judged = fit.once(Estimability.of).judged(found, labels, are_linear)
+    return fit.infer(judged.values, judged.gradients)
+
+
+def _warn_of(labels: Sequence[str], chosen: Array, message: str) -> None:
+    if chosen.any():
+        names = dict.fromkeys(labels[i] for i in np.flatnonzero(chosen).tolist())
+        warn(message.format(listing(names, quote=False)))
+
+
+def estimable_linear(fit: Fit, stack: Stack) -> Array:
+    """Return the linear predictors of new rows: NaN where they rest on an aliased column."""
+    eta = fit.working.linear(stack)
+    for values, free, block in zip(eta, fit.once(Estimability.of).each, stack.blocks, strict=True):
+        if free.predictor.null:
+            values[free.are_undetermined(free.cleaned(free.of_rows(block)))] = np.nan
+    return eta
+
+
+def check_testable(fit: Fit, weights: Array, is_linear: bool) -> None:
+    """Raise if hypotheses use a coefficient that has no estimate, unless they are estimable.
+
+    ``weights`` has a row for each hypothesis and a column for each reported parameter. If
+    z = 2x is aliased, ``x + 2*z`` can be tested although ``z`` cannot.
+    """
+    working, lost = fit.working, (weights != 0) & ~np.isfinite(fit.params)
+    if is_linear and lost.any() and working.jacobian is None and not working.is_separated:
+        on_all = np.zeros((len(weights), len(working.params)))
+        on_all[:, fit.shown] = weights
+        is_excused, start = np.zeros(on_all.shape, dtype=bool), 0
+        for predictor in working.predictors:
+            own = on_all[:, start : start + len(predictor.names)]
+            if predictor.null:
+                vectors = predictor.null.raw()
+                departs = _is_beyond_rounding(own @ vectors, np.abs(own) @ np.abs(vectors))
+                is_excused[np.ix_(~departs.any(axis=1), start + predictor.null.columns)] = True
+            start += own.shape[1]
+        lost &= ~is_excused[:, fit.shown]
+    if lost.any():
+        raise Error(f"{listing(fit.names[lost.any(axis=0)])} has no finite estimate to test.")
+
+
+def _is_beyond_rounding(departures: Array, sizes: Array) -> Array:
+    return np.asarray(np.abs(departures) > _CANCELLED * sizes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,16 +104,16 @@ class Linearised:
     values : ndarray
     gradients : ndarray
         Their derivatives in the working coefficients θ.
-    drifts : ndarray
+    departures : ndarray
         Their derivatives along the free directions.
-    drift_sizes : ndarray
-        The sum of the absolute terms of each drift, which tells whether they have cancelled.
+    departure_sizes : ndarray
+        The sum of the absolute terms of each departure, which tells whether they have cancelled.
     """
 
     values: Array
     gradients: Array
-    drifts: Array
-    drift_sizes: Array
+    departures: Array
+    departure_sizes: Array
 
     @classmethod
     def join(cls, parts: Sequence[Linearised]) -> Linearised:
@@ -67,8 +123,8 @@ class Linearised:
         return cls(
             np.concatenate([part.values for part in parts]),
             np.concatenate([part.gradients for part in parts]),
-            np.concatenate([part.drifts for part in parts]),
-            np.concatenate([part.drift_sizes for part in parts]),
+            np.concatenate([part.departures for part in parts]),
+            np.concatenate([part.departure_sizes for part in parts]),
         )
 
     def __len__(self) -> int:
@@ -76,15 +132,18 @@ class Linearised:
 
     def __getitem__(self, rows: Array | slice) -> Linearised:
         return Linearised(
-            self.values[rows], self.gradients[rows], self.drifts[rows], self.drift_sizes[rows]
+            self.values[rows],
+            self.gradients[rows],
+            self.departures[rows],
+            self.departure_sizes[rows],
         )
 
     def __add__(self, other: Linearised) -> Linearised:
         return Linearised(
             self.values + other.values,
             self.gradients + other.gradients,
-            self.drifts + other.drifts,
-            self.drift_sizes + other.drift_sizes,
+            self.departures + other.departures,
+            self.departure_sizes + other.departure_sizes,
         )
 
     def __sub__(self, other: Linearised) -> Linearised:
@@ -99,7 +158,10 @@ class Linearised:
         """Return a function of each quantity, given its values and its derivatives."""
         slopes = slopes[:, None]
         return Linearised(
-            values, slopes * self.gradients, slopes * self.drifts, np.abs(slopes) * self.drift_sizes
+            values,
+            slopes * self.gradients,
+            slopes * self.departures,
+            np.abs(slopes) * self.departure_sizes,
         )
 
     def times(self, other: Linearised) -> Linearised:
@@ -118,15 +180,9 @@ class Linearised:
         return Linearised(
             values,
             weights @ np.nan_to_num(self.gradients),
-            weights @ np.nan_to_num(self.drifts),
-            np.abs(weights) @ np.nan_to_num(self.drift_sizes),
+            weights @ np.nan_to_num(self.departures),
+            np.abs(weights) @ np.nan_to_num(self.departure_sizes),
         )
-
-
-# Whether the data determine a quantity: the one test behind slopes, means, predictions and tests.
-
-# A drift this small beside its own terms is what rounding leaves when they cancel.
-_CANCELLED = 1e-7
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,32 +225,34 @@ class FreeDirections:
         return [random.uniform(1, 2, len(table)) for table in self.predictor.basis.effects]
 
     def of_rows(self, block: Block) -> Array:
-        """Return each row's drift along each direction, with its rounding error."""
+        """Return each row's departure along each direction, with its rounding error."""
         if not self.count:
             return np.empty((0, block.size))
-        drifts = block.shifted_dot(self.vectors)
+        departures = block.shifted_dot(self.vectors)
         if self.predictor.absorbs:
             for changes, cells in zip(self._absorbed_changes, block.rows.cells, strict=True):
-                drifts[-1] += changes[cells]
-        return drifts
+                departures[-1] += changes[cells]
+        return departures
 
-    def cleaned(self, drifts: Array) -> Array:
-        """Return the drifts of rows, or of a move of a typical size, without rounding error."""
-        predictor, drifts = self.predictor, drifts.copy()
+    def cleaned(self, departures: Array) -> Array:
+        """Return the departures of rows, or of a typical move, without rounding error."""
+        predictor, departures = self.predictor, departures.copy()
         if predictor.null:
-            drifts[self.aliased] = predictor.null.cleaned(drifts[self.aliased])
+            departures[self.aliased] = predictor.null.cleaned(departures[self.aliased])
         if predictor.separation:
-            drifts[self.separating] = predictor.separation.null.cleaned(drifts[self.separating])
-        return drifts
+            departures[self.separating] = predictor.separation.null.cleaned(
+                departures[self.separating]
+            )
+        return departures
 
-    def limits(self, drifts: Array, values: Array) -> Array:
+    def limits(self, departures: Array, values: Array) -> Array:
         """Return linear quantities with the limits that separation drives them to."""
         separation = self.predictor.separation
-        return separation.limits(drifts[self.separating], values) if separation else values
+        return separation.limits(departures[self.separating], values) if separation else values
 
-    def are_undetermined(self, drifts: Array) -> Array:
-        """Return which quantities rest on aliased columns, given a column of drifts for each."""
-        return np.asarray(drifts[self.aliased].any(axis=0))
+    def are_undetermined(self, departures: Array) -> Array:
+        """Return which quantities rest on aliased columns, given their departures in columns."""
+        return np.asarray(departures[self.aliased].any(axis=0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,7 +278,7 @@ class Estimability:
 
     @property
     def count(self) -> int:
-        """How many drifts a quantity has."""
+        """How many departures a quantity has."""
         return int(self.spans[-1].stop + (1 if self.has_limits else 0))
 
     def judged(self, quantities: Linearised, labels: Sequence[str], is_linear: bool) -> Linearised:
@@ -230,81 +288,23 @@ class Estimability:
         """
         if not self.count:
             return quantities
-        has_drift = _has_drift(quantities.drifts, quantities.drift_sizes)
-        drifts = np.where(has_drift, quantities.drifts, 0.0).T
+        departs = _is_beyond_rounding(quantities.departures, quantities.departure_sizes)
+        departures = np.where(departs, quantities.departures, 0.0).T
         values, rests_on_absorbed = quantities.values.copy(), np.zeros(len(quantities), dtype=bool)
         for directions, span in zip(self.each, self.spans, strict=True):
             if is_linear:
-                values = directions.limits(drifts[span], values)
+                values = directions.limits(departures[span], values)
             else:
-                values[drifts[span][directions.separating].any(axis=0)] = np.nan
-            values[directions.are_undetermined(drifts[span])] = np.nan
+                values[departures[span][directions.separating].any(axis=0)] = np.nan
+            values[directions.are_undetermined(departures[span])] = np.nan
             if directions.predictor.absorbs:
-                rests_on_absorbed |= drifts[span][-1] != 0
+                rests_on_absorbed |= departures[span][-1] != 0
         has_no_error = rests_on_absorbed | ~np.isfinite(values)
         if self.has_limits:
             # With no gradient at all, every row that matters is at a limit.
-            rests_on_limits = (drifts[-1] != 0) | ~quantities.gradients.any(axis=1)
+            rests_on_limits = (departures[-1] != 0) | ~quantities.gradients.any(axis=1)
             has_no_error |= rests_on_limits
         _warn_of(labels, np.isnan(values), _NOT_DETERMINED)
         _warn_of(labels, rests_on_absorbed & ~np.isnan(values), _RESTS_ON_ABSORBED)
         gradients = np.where(has_no_error[:, None], np.nan, quantities.gradients)
-        return Linearised(values, gradients, quantities.drifts, quantities.drift_sizes)
-
-
-def estimable_linear(fit: Fit, stack: Stack) -> Array:
-    """Return the linear predictors of new rows: NaN where they rest on an aliased column."""
-    eta = fit.working.linear(stack)
-    for values, free, block in zip(eta, fit.once(Estimability.of).each, stack.blocks, strict=True):
-        if free.predictor.null:
-            values[free.are_undetermined(free.cleaned(free.of_rows(block)))] = np.nan
-    return eta
-
-
-def check_testable(fit: Fit, weights: Array, is_linear: bool) -> None:
-    """Raise if hypotheses use a coefficient that has no estimate, unless they do not drift.
-
-    ``weights`` has a row for each hypothesis and a column for each reported parameter. If
-    z = 2x is aliased, ``x + 2*z`` can be tested although ``z`` cannot.
-    """
-    working, lost = fit.working, (weights != 0) & ~np.isfinite(fit.params)
-    if is_linear and lost.any() and working.jacobian is None and not working.is_separated:
-        on_all = np.zeros((len(weights), len(working.params)))
-        on_all[:, fit.shown] = weights
-        is_excused, start = np.zeros(on_all.shape, dtype=bool), 0
-        for predictor in working.predictors:
-            own = on_all[:, start : start + len(predictor.names)]
-            if predictor.null:
-                vectors = predictor.null.raw()
-                has_drift = _has_drift(own @ vectors, np.abs(own) @ np.abs(vectors))
-                is_excused[np.ix_(~has_drift.any(axis=1), start + predictor.null.columns)] = True
-            start += own.shape[1]
-        lost &= ~is_excused[:, fit.shown]
-    if lost.any():
-        raise Error(f"{listing(fit.names[lost.any(axis=0)])} has no finite estimate to test.")
-
-
-def _has_drift(drifts: Array, sizes: Array) -> Array:
-    return np.asarray(np.abs(drifts) > _CANCELLED * sizes)
-
-
-def inferred(fit: Fit, found: Linearised, labels: list[str], are_linear: bool) -> Quantities:
-    """Return quantities with their errors, or NaN where the data do not determine them."""
-    judged = fit.once(Estimability.of).judged(found, labels, are_linear)
-    return fit.infer(judged.values, judged.gradients)
-
-
-_NOT_DETERMINED = (
-    "The data does not determine {}, which is NaN: it rests on a column that is aliased, "
-    "separated or constant within absorbed levels, or on a cell that has no rows."
-)
-_RESTS_ON_ABSORBED = (
-    "The standard error of {} is NaN, since it depends on the absorbed effects, whose errors are "
-    "not estimated. To get it, write the factors as C() terms."
-)
-
-
-def _warn_of(labels: Sequence[str], chosen: Array, message: str) -> None:
-    if chosen.any():
-        names = dict.fromkeys(labels[i] for i in np.flatnonzero(chosen).tolist())
-        warn(message.format(listing(names, quote=False)))
+        return Linearised(values, gradients, quantities.departures, quantities.departure_sizes)

@@ -24,13 +24,7 @@ from regformula.design.block import times
 from regformula.design.design import Design
 from regformula.errors import ConvergenceError, DataError, Error, count
 from regformula.inference.covariances.cluster_shares import cluster_shares
-from regformula.inference.covariances.sandwich import (
-    FEW_CLUSTERS,
-    by_label,
-    cluster_levels,
-    describe_clusters,
-    one_way,
-)
+from regformula.inference.covariances.sandwich import cluster_levels, one_way, with_clusters_counted
 from regformula.numerics.absorbed.factors import is_nested
 
 # Leaving out more resamples than this would misstate the spread.
@@ -47,11 +41,8 @@ def bootstrap(
     _check_groups_stay_whole(fit)
     if fit.schema.inputs.clusters:
         codes, clusters = one_way(fit, "The bootstrap")
-        describe_clusters(fit, [clusters])
         draw, unit = partial(_by_cluster, fit.design, codes, clusters), count(clusters, "cluster")
-        covariance = replace(
-            covariance, df=clusters - 1, reason=FEW_CLUSTERS, clusters=by_label(fit, [clusters])
-        )
+        covariance = with_clusters_counted(fit, [clusters])
         if few_clusters:
             covariance = replace(covariance, shares=cluster_shares(fit, cluster_levels(fit), 1.0))
     else:

@@ -18,7 +18,7 @@ from regformula.inference.covariances.cluster_shares import (
     allowing_for_few_clusters,
     allowing_for_few_rows,
 )
-from regformula.inference.covariances.few_clusters import leverage_adjusted
+from regformula.inference.covariances.leverage_adjusted import leverage_adjusted
 from regformula.inference.covariances.sandwich import clustered, heteroskedastic
 from regformula.inference.covariances.survey import linearised
 from regformula.numerics.linear_algebra import is_positive_definite

@@ -34,51 +34,12 @@ from regformula.design.rows import InMemory
 from regformula.errors import DataError, listing
 from regformula.numerics.absorbed.factors import is_nested
 
-# The absorbed factors that cross the clusters, as columns: they add to each one's leverage.
-
-# The most levels of absorbed factors that cross the clusters, and the most levels times rows.
-_MOST_LEVELS, _MOST_CROSSING_ENTRIES = 2000, 10**8
+# The most levels of absorbed factors that cross the clusters, for CR2 and the wild bootstrap.
+_MOST_LEVELS = 2000
+# The most such levels times rows.
+_MOST_CROSSING_ENTRIES = 10**8
 # A combination of dummies that keeps less of its sum of squares than this is redundant.
 _REDUNDANT = 1e-10
-
-
-def crossing_columns(fit: Fit, clusters: Array, weights: Array | None, need: str) -> Array:
-    """Return what the absorbed factors add to the design, as columns orthonormal under weights.
-
-    The finest factor that lies within the clusters needs none: it acts on each cluster by itself,
-    and the design and the residuals are already free of it.
-    """
-    rows = fit.design.held(need)
-    nested = [codes for codes in rows.cells if is_nested(codes, clusters)]
-    finest = max(nested, key=np.max, default=None)
-    crossing = [codes for codes in rows.cells if finest is None or not is_nested(finest, codes)]
-    levels = [np.flatnonzero(np.bincount(codes)) for codes in crossing]
-    width = sum(map(len, levels))
-    if not width:
-        return np.empty((rows.size, 0))
-    if width > _MOST_LEVELS or width * rows.size > _MOST_CROSSING_ENTRIES:
-        raise DataError(
-            f"{need} needs a column for each absorbed level that crosses the clusters. There are "
-            f"{width:,} in {rows.size:,} rows, and the limit is {_MOST_LEVELS:,} levels or "
-            f'{_MOST_CROSSING_ENTRIES:,} entries. Use cov_type="cluster".'
-        )
-    pairs = zip(crossing, levels, strict=True)
-    columns = np.hstack([codes[:, None] == used for codes, used in pairs], dtype=float)
-    weights = np.ones(rows.size) if weights is None else weights
-    columns /= np.sqrt(weights @ columns)
-    if finest is not None:
-        totals = np.bincount(finest, weights)
-        means = quotient(1, totals, 0.0)[:, None] * (
-            summing(finest, len(totals), weights) @ columns
-        )
-        columns -= means[finest]
-    squares, axes = np.linalg.eigh(columns.T @ (weights[:, None] * columns))
-    is_new = squares > _REDUNDANT
-    return np.asarray(columns @ (axes[:, is_new] / np.sqrt(squares[is_new])))
-
-
-# Measure each cluster's information, from which `regformula.core.effective_clusters` judges tests.
-
 # A cluster is heavy if it may have more than this share of some quantity's variance.
 _HEAVY = 0.05
 # With no more clusters than this, forming every H_g takes less time than choosing among them.
@@ -205,7 +166,7 @@ def _dispersions(fit: Fit) -> Array | None:
     return found if found.any() else None
 
 
-class _Sums(NamedTuple):
+class _ClusterInformation(NamedTuple):
     """The codes of some clusters with their H_g, V_g and rows; then ΣV_g and the rows of all."""
 
     codes: Array
@@ -216,7 +177,9 @@ class _Sums(NamedTuple):
     all_rows: int
 
 
-def _shares(root: Array, sums: _Sums, leverages: Array, correction: float) -> ClusterShares:
+def _shares(
+    root: Array, sums: _ClusterInformation, leverages: Array, correction: float
+) -> ClusterShares:
     """Keep the heavy clusters, and pool the others."""
     is_heavy = (sums.information**2).sum(axis=(1, 2)) > _HEAVY**2
     rest = np.delete(leverages, sums.codes[is_heavy])
@@ -265,7 +228,7 @@ class _Information:
         if len(self._bases) > 1:
             owners = np.repeat(range(len(products)), [len(basis.kept) for basis in self._bases])
             self._products = products[np.ix_(owners, owners)]
-        self.root = _inverse_root(total * self._products)
+        self.root = inverse_root(total * self._products)
 
     def sampled(self) -> _Information | None:
         """Return that of a random sample, if the rows are many and it misses no direction."""
@@ -338,12 +301,12 @@ class _Information:
         # A block's results must not far outweigh its rows.
         return tuple(self._design.reduce(sums, wide=True, least=max(sizes) // 8))
 
-    def of_clusters(self, way: int, size: int, chosen: Array) -> _Sums:
+    def of_clusters(self, way: int, size: int, chosen: Array) -> _ClusterInformation:
         """Return the sums of the chosen clusters of one way, in the columns that `root` makes."""
         (width, rank), count = self.root.shape, len(chosen)
         if not count:
             empty = np.empty((0, rank, rank))
-            return _Sums(chosen, empty, empty, chosen, np.eye(rank), 0)
+            return _ClusterInformation(chosen, empty, empty, chosen, np.eye(rank), 0)
         # Small integers are sorted in linear time. The other clusters come last.
         places = np.full(size, count, dtype=np.min_scalar_type(count))
         places[chosen] = np.arange(count)
@@ -383,10 +346,10 @@ class _Information:
             information, shared = whitened(information), whitened(shared)
         correlated = information + shared
         all_correlated = np.eye(rank) + whitened(totals.T @ totals)
-        return _Sums(chosen, information, correlated, lengths, all_correlated, rows)
+        return _ClusterInformation(chosen, information, correlated, lengths, all_correlated, rows)
 
 
-def _inverse_root(matrix: Array) -> Array:
+def inverse_root(matrix: Array) -> Array:
     """Return U with U' M U = I, leaving out the directions in which M is zero."""
     if not np.isfinite(matrix).all():
         return matrix[:, :0]
@@ -394,3 +357,41 @@ def _inverse_root(matrix: Array) -> Array:
     values, axes = np.linalg.eigh(matrix * scales * scales[:, None])
     kept = values > _RANK_TOLERANCE
     return np.asarray(scales[:, None] * axes[:, kept] / np.sqrt(values[kept]))
+
+
+# The absorbed factors that cross the clusters, as columns: they add to each one's leverage
+
+
+def crossing_columns(fit: Fit, clusters: Array, weights: Array | None, need: str) -> Array:
+    """Return what the absorbed factors add to the design, as columns orthonormal under weights.
+
+    The finest factor that lies within the clusters needs none: it acts on each cluster by itself,
+    and the design and the residuals are already free of it.
+    """
+    rows = fit.design.held(need)
+    nested = [codes for codes in rows.cells if is_nested(codes, clusters)]
+    finest = max(nested, key=np.max, default=None)
+    crossing = [codes for codes in rows.cells if finest is None or not is_nested(finest, codes)]
+    levels = [np.flatnonzero(np.bincount(codes)) for codes in crossing]
+    width = sum(map(len, levels))
+    if not width:
+        return np.empty((rows.size, 0))
+    if width > _MOST_LEVELS or width * rows.size > _MOST_CROSSING_ENTRIES:
+        raise DataError(
+            f"{need} needs a column for each absorbed level that crosses the clusters. There are "
+            f"{width:,} in {rows.size:,} rows, and the limit is {_MOST_LEVELS:,} levels or "
+            f'{_MOST_CROSSING_ENTRIES:,} entries. Use cov_type="cluster".'
+        )
+    pairs = zip(crossing, levels, strict=True)
+    columns = np.hstack([codes[:, None] == used for codes, used in pairs], dtype=float)
+    weights = np.ones(rows.size) if weights is None else weights
+    columns /= np.sqrt(weights @ columns)
+    if finest is not None:
+        totals = np.bincount(finest, weights)
+        means = quotient(1, totals, 0.0)[:, None] * (
+            summing(finest, len(totals), weights) @ columns
+        )
+        columns -= means[finest]
+    squares, axes = np.linalg.eigh(columns.T @ (weights[:, None] * columns))
+    is_new = squares > _REDUNDANT
+    return np.asarray(columns @ (axes[:, is_new] / np.sqrt(squares[is_new])))

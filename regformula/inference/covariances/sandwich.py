@@ -21,7 +21,7 @@ from regformula.errors import DataError, count
 from regformula.inference.covariances.cluster_shares import cluster_shares, with_confined_columns
 from regformula.inference.residuals import check_has_leverage, leverage, room_left
 
-FEW_CLUSTERS = (
+_FEW_CLUSTERS = (
     "too few clusters bear on it, as when a regressor marks one cluster or there are more "
     "restrictions than clusters can test"
 )
@@ -43,13 +43,17 @@ class Scored:
         return Stack(block, self._bases), np.atleast_2d(self._scores.weights(self.fit, block))
 
     def around(self, meat: Array, description: str) -> Covariance:
-        """Return the sandwich."""
-        covariance = replace(self.fit.covariance, description=description)
+        """Return the covariance that has this meat."""
+        matrix = self.matrix_around(meat)
+        return replace(self.fit.covariance, matrix=matrix, description=description)
+
+    def matrix_around(self, meat: Array) -> Array:
+        """Return B M B'."""
         # With no residual variation the scores are rounding error, and the classical answer stands.
         if self.fit.is_perfect:
-            return covariance
+            return self.fit.covariance.matrix
         bread = self._scores.bread(self.fit)
-        return replace(covariance, matrix=bread @ meat @ bread.T)
+        return np.asarray(bread @ meat @ bread.T)
 
 
 def small_sample(fit: Fit, numerator: float, regained: int = 0) -> float:
@@ -140,22 +144,26 @@ def cluster_levels(fit: Fit) -> list[int]:
     return [len(fit.schema.levels[item]) for item in fit.schema.inputs.clusters]
 
 
-def by_label(fit: Fit, counts: Sequence[int]) -> dict[str, int]:
-    """Return the number of clusters under the label of each way of clustering."""
+def with_clusters_counted(fit: Fit, counts: Sequence[int]) -> Covariance:
+    """Return the covariance with G - 1 degrees of freedom, given the G of each way of clustering.
+
+    It is described as in "clustered by firm (50 clusters)".
+    """
     ways = zip(fit.schema.inputs.clusters, counts, strict=False)
-    return {item.label: int(groups) for item, groups in ways}
-
-
-def describe_clusters(fit: Fit, counts: Sequence[int]) -> str:
-    """Return words such as "firm (50 clusters)", or raise if a way has only one cluster."""
-    words = []
-    for item, groups in zip(fit.schema.inputs.clusters, counts, strict=False):
-        if groups < 2:
+    clusters = {item.label: int(size) for item, size in ways}
+    for label, size in clusters.items():
+        if size < 2:
             raise DataError(
-                f"{item.label} has one cluster in the fitted rows, and at least two are needed."
+                f"{label} has one cluster in the fitted rows, and at least two are needed."
             )
-        words.append(f"{item.label} ({count(groups, 'cluster')})")
-    return " and ".join(words)
+    words = " and ".join(f"{label} ({count(size, 'cluster')})" for label, size in clusters.items())
+    return replace(
+        fit.covariance,
+        description=f"clustered by {words}",
+        df=min(counts) - 1,
+        reason=_FEW_CLUSTERS,
+        clusters=clusters,
+    )
 
 
 def one_way(fit: Fit, need: str) -> tuple[Array, int]:
@@ -184,7 +192,7 @@ def clustered(
     sizes = cluster_levels(fit)
     totals = [sums for _, sums in sums_by_cluster(scored, sizes)]
     counts = [len(total) for total in totals]
-    description = f"clustered by {describe_clusters(fit, counts)}"
+    covariance = with_clusters_counted(fit, counts)
     factors = [1.0] * len(counts)
     if use_correction or (use_correction is None and fit.conventions.corrects_clusters):
         nested = absorbed.nested_rank(fit.design.held("Absorbing factors")) if absorbed else 0
@@ -196,16 +204,17 @@ def clustered(
         factors = [groups / (groups - 1) for groups in counts]
     meats = [factor * (total.T @ total) for factor, total in zip(factors, totals, strict=True)]
     if len(meats) == 1:
-        covariance = scored.around(meats[0], description)
+        matrix, reserve = scored.matrix_around(meats[0]), None
     else:
         first, second, crossed = meats
-        reserve = scored.around(first + second, description).matrix
-        covariance = replace(scored.around(first + second - crossed, description), reserve=reserve)
-    df = min(counts) - 1 if df_correction else covariance.df
+        matrix, reserve = (
+            scored.matrix_around(first + second - crossed),
+            scored.matrix_around(first + second),
+        )
+    df = covariance.df if df_correction else fit.covariance.df
     shares = cluster_shares(fit, sizes, max(factors)) if few_clusters else ()
     shares = tuple(map(with_confined_columns, shares, totals))
-    clusters = by_label(fit, counts)
-    return replace(covariance, df=df, reason=FEW_CLUSTERS, clusters=clusters, shares=shares)
+    return replace(covariance, matrix=matrix, reserve=reserve, df=df, shares=shares)
 
 
 def default_lags(periods: int) -> int:

@@ -20,13 +20,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
-from scipy import linalg
 
 from regformula.core.capabilities import Deviance, Lacks, Leverage, Scores
 from regformula.core.fit import Covariance, Fit
 from regformula.data.values import Array
 from regformula.design.block import Block, Stack, times
 from regformula.errors import Error
+from regformula.inference.covariances.cluster_shares import inverse_root
 from regformula.inference.covariances.sandwich import heteroskedastic, small_sample
 
 NO_LIKELIHOOD = (
@@ -43,8 +43,6 @@ _SMALL_SHARE = 0.1
 _FEW_ROWS = 10
 # If the weights alone leave this many effective rows, the columns are not looked at.
 _PLENTY = 1000
-# Eigenvalues of the scaled cross-products below this are rounding error.
-_RANK_TOLERANCE = 1e-12
 
 
 def as_sample(fit: Fit) -> Fit:
@@ -107,13 +105,9 @@ def _effective_rows(fit: Fit) -> float:
         return cross, each.sum(), (each**2 / frequencies).sum()
 
     cross, total, squares = fit.design.reduce(sums)
-    varies = cross.diagonal() > 0
-    if not varies.any() or total**2 > _PLENTY * squares:
+    if total**2 > _PLENTY * squares or not (root := inverse_root(cross)).size:
         return np.inf
-    units = np.sqrt(np.where(varies, cross.diagonal(), 1))
-    values, axes = linalg.eigh(cross / units / units[:, None])
-    kept = values > _RANK_TOLERANCE
-    root, rank = axes[:, kept] / np.sqrt(values[kept]) / units[:, None], int(kept.sum())
+    rank = root.shape[1]
 
     def squared_leverages(block: Block) -> float:
         each, frequencies = variances(block)

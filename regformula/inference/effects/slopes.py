@@ -374,14 +374,14 @@ class Effects:
             present = [i for i, atom in enumerate(atoms) if atom in among]
             columns = [groups[among[atoms[i]][0]].positions[0] for i in present]
             values, gradients = np.zeros(len(atoms)), np.zeros((len(atoms), width))
-            drifts = np.zeros((len(atoms), free.count))
+            departures = np.zeros((len(atoms), free.count))
             values[present] = equation.forms[columns, 0]
             gradients[present, equation.span] = equation.to_shifted[columns]
             if equation.directions.count:
                 sizes = np.array([typical_change(fitted.atoms[atoms[i]]) for i in present])
                 typical = equation.directions.cleaned(equation.forms[columns, 1:].T * sizes)
-                drifts[present, equation.drift_span] = (typical / sizes).T
-            changes.append(Linearised(values, gradients, drifts, np.abs(drifts)))
+                departures[present, equation.departure_span] = (typical / sizes).T
+            changes.append(Linearised(values, gradients, departures, np.abs(departures)))
         sensitivities = self.averager.sensitivities()
         enters = np.array([change.gradients.any(axis=1) for change in changes]).T
         unknown = sensitivities[0].scaled(np.nan)

@@ -9,7 +9,7 @@ from statsmodels.stats.multitest import multipletests
 from support import close, reference, repeated
 
 import regformula as rf
-from regformula.inference.effects import contrasts
+from regformula.inference.effects import multiplicity
 
 
 def one_way(levels, size):
@@ -23,12 +23,12 @@ def one_way(levels, size):
 def test_the_tail_of_pairs_is_the_studentised_range(means, df):
     t = np.array([0.3, 2, 3.3, 6])
     expected = stats.studentized_range.sf(np.sqrt(2) * t, means, df)
-    close(contrasts.of_pairs(means).tail(t, df), expected, atol=1e-10)
+    close(multiplicity.of_pairs(means).tail(t, df), expected, atol=1e-10)
 
 
 def test_the_far_tail_of_one_pair_is_that_of_t():
     t = np.array([5, 8, 14])
-    close(contrasts.of_pairs(2).tail(t, 30), 2 * stats.t.sf(t, 30))
+    close(multiplicity.of_pairs(2).tail(t, 30), 2 * stats.t.sf(t, 30))
 
 
 def test_all_pairs_of_fifty_levels():
@@ -42,7 +42,7 @@ def test_all_pairs_of_fifty_levels():
 def test_two_hundred_independent_contrasts_follow_sidak():
     z = np.array([2, 3, 4, 7])
     expected = -np.expm1(200 * np.log1p(-2 * stats.norm.sf(z)))
-    close(contrasts.of_contrasts(np.eye(200)).tail(z, np.inf), expected, 1e-8)
+    close(multiplicity.of_contrasts(np.eye(200)).tail(z, np.inf), expected, 1e-8)
 
 
 @pytest.mark.parametrize(

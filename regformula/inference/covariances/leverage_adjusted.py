@@ -31,12 +31,10 @@ from regformula.design.block import Block, summing, times
 from regformula.errors import Error, count
 from regformula.inference.covariances.cluster_shares import cluster_shares, crossing_columns
 from regformula.inference.covariances.sandwich import (
-    FEW_CLUSTERS,
     Scored,
-    by_label,
     cluster_levels,
-    describe_clusters,
     one_way,
+    with_clusters_counted,
 )
 from regformula.inference.residuals import room_left
 from regformula.records import FEWEST_ROWS, record
@@ -123,16 +121,9 @@ def _axes(fit: Fit) -> _Axes:
 def leverage_adjusted(fit: Fit, few_clusters: bool = True) -> Covariance:
     """Return CR2 with Satterthwaite's degrees of freedom, or CR3 with G - 1."""
     name, axes, root = fit.covariance.name, _axes(fit), fit.working.triangle
-    clusters = len(axes.scores)
-    description = f"clustered by {describe_clusters(fit, [clusters])} and adjusted by {name}"
-    covariance = replace(
-        fit.covariance,
-        description=description,
-        df=clusters - 1,
-        use_t=True,
-        reason=FEW_CLUSTERS,
-        clusters=by_label(fit, [clusters]),
-    )
+    covariance = with_clusters_counted(fit, [len(axes.scores)])
+    description = f"{covariance.description} and adjusted by {name}"
+    covariance = replace(covariance, description=description, use_t=True)
     if fit.is_perfect:
         return covariance
     if few_clusters:
