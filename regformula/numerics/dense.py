@@ -1,4 +1,7 @@
-"""A design written out in memory, for the fits that are not sums over rows."""
+"""A design written out in memory, for the fits that are not sums over rows.
+
+Quantile and robust regression are such fits: they need all residuals at once, to order them.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,8 @@ from regformula.numerics.factorization import Factorization, factorize
 
 # So many rows of a few columns stay in the cache of the processor.
 _SLICE = 2048
+# The share of their total that rounding may leave in a running sum of fractional frequencies.
+_ROUNDING = 1e-13
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,17 +81,12 @@ def gram(x: Array, weights: Array | None) -> Array:
     return total
 
 
-# Sample quantiles of values that may each stand for several repeats.
-#
-# The q-th quantile of n sorted values lies at the place q (n - 1), counted from 0, and is linear
-# between them: type 7 of Hyndman and Fan (1996), which is R's and NumPy's default.
-
-# The share of their total that rounding may leave in a running sum of fractional frequencies.
-_ROUNDING = 1e-13
-
-
 def quantile(values: Array, q: float, frequencies: Array | None = None) -> float:
-    """Return ``np.quantile`` of the values, each repeated as often as its frequency says."""
+    """Return ``np.quantile`` of the values, each repeated as often as its frequency says.
+
+    The q-th quantile of n sorted values lies at the place q (n - 1), counted from 0, and is linear
+    between them: type 7 of Hyndman and Fan (1996), which is R's and NumPy's default.
+    """
     size = len(values) if frequencies is None else float(frequencies.sum())
     below, share = divmod(q * max(size - 1, 0), 1)
     if frequencies is None:

@@ -30,9 +30,10 @@ from regformula.design.design import Design
 from regformula.design.inputs import check_magnitude
 from regformula.errors import ConvergenceError, DataError
 
-# By how much a column's regression on the earlier ones may amplify rounding error. The
-# cross-products of dummies are counts, which have none of their own.
-_AMPLIFICATION, _AMPLIFICATION_OF_DUMMIES = 3e3, 1e6
+# By how much a column's regression on the earlier ones may amplify rounding error.
+_AMPLIFICATION = 3e3
+# The same for a dummy. The cross-products of dummies are counts, with no error of their own.
+_AMPLIFICATION_OF_DUMMIES = 1e6
 # The share of its terms below which a pivot is lost in rounding.
 _RESOLUTION = 1e-13
 # Cancellation beyond this is done in extended precision.
@@ -46,12 +47,14 @@ _ROUNDS = 12
 _SAFE_SQUARES = 1e-280, 1e280
 # A combination is among dummies alone if its numeric terms have less than this share of squares.
 _ONLY_DUMMIES = 1e-20
-# A row lies on a vanishing combination if it misses by less than this share of the terms, plus this
-# multiple of the root mean square of rounding, which allows for the worst row.
-_ON_THE_PLANE, _WORST_ROW = 1e-8, 30
-# A weight in such a combination is shown as 0 only if it is below the second share of its fellows,
-# and always if it is below the first.
-_SURELY_NOISE, _POSSIBLY_NOISE = 1e-9, 1e-3
+# A combination vanishes in a row if it is less than this share of its terms there,
+_ON_THE_PLANE = 1e-8
+# plus this multiple of the root mean square of rounding, which allows for the worst row.
+_WORST_ROW = 30
+# A weight in such a combination is always shown as 0 if it is below this share of the others.
+_SURELY_NOISE = 1e-9
+# It never is if it is above this share.
+_POSSIBLY_NOISE = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,16 +194,17 @@ def factorize(
 
 
 def _in_order(design: Design, floor: Array | None, moments: Array) -> Factorization:
+    """Factorise the columns in their order, so that of collinear ones the last is aliased."""
     moments = _checked(design, moments)
-    columns, basis = _Columns.of(design, moments, floor), design.basis
+    columns, basis = _ColumnNorms.of(design, moments, floor), design.basis
     root = inverse_root(moments[:-1, :-1])
-    if (
-        root is not None
-        and not len(basis.replaced)
-        and is_well_conditioned(moments[:-1, :-1], root, columns.limits[basis.kept])
-        and (columns.noise[basis.kept] @ np.abs(root) < 1).all()
-    ):
-        return Factorization(design, moments, root, None)
+    if root is not None and not len(basis.replaced):
+        is_above_noise = (columns.noise[basis.kept] @ np.abs(root) < 1).all()
+        limits = columns.limits[basis.kept]
+        if is_above_noise and is_well_conditioned(moments[:-1, :-1], root, limits):
+            return Factorization(design, moments, root, None)
+
+    # Each round drops the aliased columns, and replaces the ill-conditioned ones by residuals.
     aliased: list[int] = []
     vectors: list[Array] = []
     for _ in range(_ROUNDS):
@@ -208,19 +212,19 @@ def _in_order(design: Design, floor: Array | None, moments: Array) -> Factorizat
         sweep = _sweep(basis, moments[:-1, :-1], columns)
         aliased += basis.kept[sweep.aliased].tolist()
         vectors += list(sweep.shifted[:, sweep.aliased].T)
-        keep = ~sweep.aliased
-        change = _to_replace(sweep, moments.diagonal()[:-1], columns.limits[basis.kept])
+        is_kept = ~sweep.aliased
+        is_replaced = _to_replace(sweep, moments.diagonal()[:-1], columns.limits[basis.kept])
         precise = basis.precise or _cancels(sweep, basis, columns)
-        residuals = sweep.weights[:, change]
+        residuals = sweep.weights[:, is_replaced]
         if precise:
             terms = residuals**2 * moments.diagonal()[:-1, None]
-            is_minor = terms * len(terms) < _MINOR_TERMS * sweep.residuals[change] ** 2
+            is_minor = terms * len(terms) < _MINOR_TERMS * sweep.residuals[is_replaced] ** 2
             residuals = np.where(is_minor, 0.0, residuals)
-        design = design.with_basis(basis.changed(keep, change, residuals, precise))
-        if change.any() or precise != basis.precise:
+        design = design.with_basis(basis.changed(is_kept, is_replaced, residuals, precise))
+        if is_replaced.any() or precise != basis.precise:
             moments = design.moments()
             continue
-        with_response = np.append(keep, True)
+        with_response = np.append(is_kept, True)
         moments = moments[np.ix_(with_response, with_response)]
         if (root := inverse_root(moments[:-1, :-1])) is None:
             break
@@ -239,7 +243,7 @@ def _checked(design: Design, moments: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class _Columns:
+class _ColumnNorms:
     """For each shifted column: its norm, the norm of its rounding error, and if it is a dummy."""
 
     norms: Array
@@ -247,7 +251,7 @@ class _Columns:
     is_dummy: Array
 
     @classmethod
-    def of(cls, design: Design, moments: Array, floor: Array | None) -> _Columns:
+    def of(cls, design: Design, moments: Array, floor: Array | None) -> _ColumnNorms:
         layout, basis = design.layout, design.basis
         norms = np.zeros(len(layout.names))
         norms[basis.kept] = np.sqrt(moments.diagonal()[:-1])
@@ -287,7 +291,7 @@ class _Sweep:
     aliased: Array
 
 
-def _sweep(basis: Basis, gram: Array, columns: _Columns) -> _Sweep:
+def _sweep(basis: Basis, gram: Array, columns: _ColumnNorms) -> _Sweep:
     """Eliminate column by column, passing over those that are aliased or not yet resolved."""
     size, squares = len(gram), gram.diagonal()
     root, weights = np.zeros((size, size), order="F"), np.eye(size, order="F")
@@ -299,11 +303,12 @@ def _sweep(basis: Basis, gram: Array, columns: _Columns) -> _Sweep:
         weights[:, j] -= root[:, :j] @ projection
         shifted[:, j] = basis.to_shifted(weights[:, j])
         terms = squares * weights[:, j] ** 2
-        pivot, doubt = max(squares[j] - projection @ projection, 0), _RESOLUTION * terms.sum()
-        residuals[j] = np.sqrt(pivot + doubt)
+        pivot = max(squares[j] - projection @ projection, 0)
+        rounding = _RESOLUTION * terms.sum()
+        residuals[j] = np.sqrt(pivot + rounding)
         if residuals[j] <= columns.noise @ np.abs(shifted[:, j]):
             aliased[j] = True
-        elif pivot > doubt:
+        elif pivot > rounding:
             root[:, j], amplification[j] = weights[:, j] / np.sqrt(pivot), terms.sum() / pivot
         else:
             # Among dummies alone there is no "nearly", so no second look is needed.
@@ -318,6 +323,7 @@ def _to_replace(sweep: _Sweep, squares: Array, limits: Array) -> Array:
     """
     replaced, squares = np.zeros(len(squares), dtype=bool), squares.copy()
     for j in np.flatnonzero(~sweep.aliased & (sweep.amplification >= limits)):
+        # Its weights on the columns as they will be, with the earlier ones replaced.
         weights = sweep.weights[:, j].copy()
         for i in np.flatnonzero(replaced)[::-1]:
             weights[:i] -= weights[i] * sweep.weights[:i, i]
@@ -328,7 +334,7 @@ def _to_replace(sweep: _Sweep, squares: Array, limits: Array) -> Array:
     return replaced
 
 
-def _cancels(sweep: _Sweep, basis: Basis, columns: _Columns) -> bool:
+def _cancels(sweep: _Sweep, basis: Basis, columns: _ColumnNorms) -> bool:
     """Return whether the residual of some numeric column needs extended precision."""
     is_resolved = ~sweep.aliased & (sweep.amplification < np.inf)
     is_small = columns.norms @ np.abs(sweep.shifted) > _CANCELLATION * sweep.residuals
@@ -336,7 +342,7 @@ def _cancels(sweep: _Sweep, basis: Basis, columns: _Columns) -> bool:
 
 
 def _null_space(
-    design: Design, aliased: list[int], vectors: list[Array], columns: _Columns
+    design: Design, aliased: list[int], vectors: list[Array], columns: _ColumnNorms
 ) -> NullSpace | None:
     if not aliased:
         return None

@@ -33,9 +33,12 @@ _CHEAP = 100_000
 _CANCELLATION = 1e-4
 # Refinement ends when a correction explains this share of the residual sum of squares.
 _REFINED = 1e-20
+# The most refinements in extended precision.
 _MOST_REFINEMENTS = 4
 # A coefficient within this many standard errors of zero may be exactly zero.
 _NEARLY_ZERO = 1e-3
+# In up to this many rows, every doubtful coefficient is refined.
+_FEW_ROWS = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,16 +122,18 @@ def _is_accurate(
     factors: Factorization, coef: Array, params: Array, ssr: float, size: float
 ) -> bool:
     """Estimate, for each coefficient, what rounding in the cross-products has done to it."""
+    # The residual sum of squares is a difference, and must keep its digits too.
     if not 2 * EPSILON * size**2 < _TOLERANCE * ssr:
         return False
     basis, root, rows = factors.design.basis, factors.root, factors.design.table.tally.rows
+    # Rounding reaches a coefficient through the inverse cross-products, and as the shift is undone.
     sensitivity = np.square(_to_raw(factors, root @ root.T))
     error = 2 * EPSILON * size * np.sqrt(np.dot(sensitivity, factors.moments.diagonal()[:-1]))
     error += EPSILON * basis.shift.to_raw(np.abs(basis.to_shifted(coef)), absolute=True)
     doubtful = error > _TOLERANCE * np.abs(params)
     if not doubtful.any():
         return True
-    if rows <= 100:
+    if rows <= _FEW_ROWS:
         return False
     # A coefficient that is merely near zero needs its digits on the scale of the data, not its own.
     natural_size = np.linalg.norm(_to_raw(factors, root)[doubtful], axis=1) * np.sqrt(ssr)

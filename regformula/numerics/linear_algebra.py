@@ -1,4 +1,9 @@
-"""Small pieces of linear algebra that many modules use."""
+"""Small pieces of linear algebra that many modules use, and those of a Wald test.
+
+With V the covariance of θ, the Wald statistic of R θ = q is (R θ - q)' (R V R')⁻¹ (R θ - q). The
+rows of R are first made `orthonormal`, which finds those that the others imply and keeps R V R'
+well conditioned. The statistic is then the sum of squares of the `standardised` differences.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +15,12 @@ from regformula.errors import Error
 
 # The distance from 1 to the next float.
 EPSILON = 2.0**-52
+# A conditional variance below this share of the marginal one is rounding error.
+_SINGULAR = 1e-11
+# What is left of a restriction, as a share of the terms that cancelled, if others imply it.
+_IMPLIED = 1e-10
+# The same for its target. Targets are typed with few digits, so more is allowed.
+_CONTRADICTORY = 1e-8
 
 
 def complement(vectors: Array) -> Array:
@@ -20,19 +31,6 @@ def complement(vectors: Array) -> Array:
 def quadratic_forms(matrix: Array, rows: Array) -> Array:
     """Return r M r' for each row r: the diagonal of R M R', without the rest of it."""
     return np.asarray(np.einsum("ij,ij->i", rows @ matrix, rows))
-
-
-# The linear algebra of a Wald test of R θ = q.
-#
-# With V the covariance of θ, the statistic is (R θ - q)' (R V R')⁻¹ (R θ - q). The rows of R are
-# first made orthonormal, which finds those that the others imply and keeps R V R' well conditioned.
-
-# A conditional variance below this share of the marginal one is rounding error.
-_SINGULAR = 1e-11
-# What is left of a restriction, as a share of the terms that cancelled, if others imply it.
-_IMPLIED = 1e-10
-# The same for its target. Targets are typed with few digits, so more is allowed.
-_CONTRADICTORY = 1e-8
 
 
 def standardised(values: Array, cov: Array) -> Array:

@@ -52,7 +52,7 @@ LOST_EIGENVALUE = 1e-14
 _MOST_STEPS = 500
 
 
-class Iterate(Protocol):
+class HasNewtonStep(Protocol):
     """What the iteration reads of its current point. Most models use `Point`."""
 
     @property
@@ -72,7 +72,7 @@ class Iterate(Protocol):
         """The decrement that rounding error alone may cause."""
 
 
-T = TypeVar("T", bound=Iterate)
+T = TypeVar("T", bound=HasNewtonStep)
 Reason = Literal["converged", "paused", "out of steps", "no better point"]
 
 
@@ -137,15 +137,15 @@ class StoppingRule:
     unit: float = 1.0
     rows: float = np.inf
 
-    def unit_at(self, point: Iterate) -> float:
+    def unit_at(self, point: HasNewtonStep) -> float:
         """Return one row's share of the deviance."""
         return max(self.unit, point.deviance / self.rows)
 
-    def is_met(self, point: Iterate) -> bool:
+    def is_met(self, point: HasNewtonStep) -> bool:
         """Return whether the next step is negligible, or no more than rounding error."""
         return bool(point.decrement <= self.tolerance * self.unit_at(point) + point.rounding)
 
-    def is_nearly_met(self, point: Iterate) -> bool:
+    def is_nearly_met(self, point: HasNewtonStep) -> bool:
         """Return whether a point will do, if it cannot be improved."""
         return bool(point.decrement < self.stalled * self.unit_at(point))
 

@@ -1,1 +1,5 @@
-"""Absorbed factors: their levels and effects, their projection, and their rank."""
+"""Absorbed factors, which get no columns of their own.
+
+`factors` has their levels and effects, `projection` takes them out of the other columns, and `rank`
+counts the degrees of freedom that they use.
+"""

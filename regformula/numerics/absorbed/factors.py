@@ -1,8 +1,13 @@
 """Absorbed factors: their levels, the degrees of freedom that they take, and their effects.
 
-`absorb` numbers each term's levels, drops the rows that a level fits perfectly (`pruning`), and
-projects the factors out of the columns (`projection`). The estimate keeps an `Absorbed`, which
-holds no rows.
+`absorb` numbers each term's levels, drops the rows that a level fits perfectly, and projects the
+factors out of the columns (see `projection`). The estimate keeps an `Absorbed`, with no rows.
+
+The dropped rows say nothing about the other coefficients, but would count as rows and as clusters
+(Correia 2015, "Singletons, cluster-robust standard errors and fixed effects: a bad mix"). There are
+two kinds, as in fixest. A *singleton* is alone in its level. A *saturated* level has all its
+responses at one end of their range, such as counts that are all 0, so that its effect is infinite.
+Each drop may cause another.
 """
 
 from __future__ import annotations
@@ -25,125 +30,55 @@ from regformula.formula.terms import Term, term_label
 from regformula.numerics.absorbed.projection import TOLERANCE, Dummies, Projection, within
 from regformula.numerics.absorbed.rank import connected_sets, rank_of
 
-# Drop the rows that an absorbed level's own effect fits perfectly.
-#
-# They say nothing about the other coefficients, but would count as rows and as clusters (Correia
-# 2015, "Singletons, cluster-robust standard errors and fixed effects: a bad mix"). There are two
-# kinds, as in fixest. A *singleton* is alone in its level. A *saturated* level has all its
-# responses at one end of their range, such as counts that are all 0, so that its effect is
-# infinite. Each drop may cause another.
-
-
-@dataclass(frozen=True, eq=False)
-class Pruning:
-    """The rows that are kept, each factor's levels that have some, and how many rows went."""
-
-    kept: Array
-    used: list[Array]
-    singletons: int
-    saturated: int
-    saturated_levels: int
-
-
-def prune(rows: Rows, dummies: Dummies, ends: Sequence[float], kept: Array) -> Pruning:
-    """Drop what must go of the ``kept`` rows. ``ends`` are the responses that need η = ±∞."""
-    kept = kept.copy()
-    singletons = saturated = saturated_levels = 0
-    insides = [rows.response != end for end in ends if not np.isnan(end)]
-    while True:
-        counts = dummies.totals(None if kept.all() else kept)
-        singletons += _drop_singletons(rows, dummies, counts, kept)
-        is_saturated = np.zeros(rows.size, dtype=bool)
-        for inside in insides:
-            totals = dummies.totals(inside & kept)
-            for codes, size, total in zip(rows.cells, counts, totals, strict=True):
-                if (levels := (size > 0) & (total == 0)).any():
-                    is_saturated |= levels.take(codes) & kept
-                    saturated_levels += int(np.count_nonzero(levels))
-        if not is_saturated.any():
-            used = [count > 0 for count in counts]
-            return Pruning(kept, used, singletons, saturated, saturated_levels)
-        saturated += int(np.count_nonzero(is_saturated))
-        kept &= ~is_saturated
-
-
-def _drop_singletons(rows: Rows, dummies: Dummies, counts: list[Array], kept: Array) -> int:
-    """Take singletons out of ``kept`` and of the levels' ``counts``, and return how many went."""
-    lone = [np.flatnonzero(count == 1) for count in counts]
-    if not any(map(len, lone)):
-        return 0
-    # With one row left in a level, the sum of its rows' numbers is that row's number. So each
-    # round costs only what it drops, even where a long chain unravels row by row.
-    numbers = np.where(kept, np.arange(rows.size, dtype=float), 0.0)
-    owners, dropped = dummies.totals(numbers), 0
-    while any(map(len, lone)):
-        found = []
-        for owner, size, levels in zip(owners, counts, lone, strict=True):
-            found.append(owner[levels[size[levels] == 1]])
-        drop = np.unique(np.concatenate(found)).astype(np.intp)
-        if rows.frequencies is not None:
-            drop = drop[rows.frequencies[drop] == 1]
-        kept[drop] = False
-        dropped += len(drop)
-        lone = [codes[drop] for codes in rows.cells]
-        for owner, size, levels in zip(owners, counts, lone, strict=True):
-            np.subtract.at(size, levels, 1)
-            np.subtract.at(owner, levels, drop)
-    return dropped
-
-
-# Absorbed factors: their levels, the degrees of freedom that they take, and their effects.
-
 # Effects of about 1 that cancel in every fitted row add up to less than this in a row that the
 # fit can place. The solver's error is far smaller.
 _CANCELS = 1e-6
 
 
-@dataclass(frozen=True, eq=False)
-class Cells:
-    """The levels of one absorbed term, each a combination of its variables' codes.
+def absorb(
+    design: Design, ends: Sequence[float] = (), leave_out: Array | None = None
+) -> Absorption:
+    """Absorb the factors that a design's formula names.
 
-    Attributes
-    ----------
-    parts : list of int
-        Which absorbed variables it crosses.
-    keys : pd.Index, optional
-        If those are several, the `Crossing`'s keys of the combinations that occur.
+    A level is dropped if its responses all equal one of ``ends``. So are the rows in ``leave_out``.
     """
+    rows, schema = design.held("Absorbing factors"), design.schema
+    found = [Cells.of(term, schema, rows) for term in schema.formula.absorbed]
+    cells, sizes = [item for item, _ in found], [len(item) for item, _ in found]
+    rows = replace(rows, cells=[codes for _, codes in found])
+    wanted = np.ones(rows.size, dtype=bool) if leave_out is None else ~leave_out
+    dummies = Dummies(rows.cells, sizes)
+    pruning = _prune(rows, dummies, ends, wanted)
+    if not pruning.kept.any():
+        raise _nothing_left(schema.response, is_separated=pruning.singletons < rows.size)
+    design = _with_rows(design, rows)
+    if pruning.saturated or leave_out is not None:
+        design = _with_kept(design, pruning.kept)
+        rows = design.held("Absorbing factors")
+        dummies = Dummies(rows.cells, sizes)
+        projection = within(_with_rows(design, rows), dummies)
+    else:
+        # A singleton is fitted exactly, so it may stay for the projection, which spares a copy.
+        projection = within(design, dummies)
+        if pruning.singletons:
+            projection = replace(projection, design=_with_kept(projection.design, pruning.kept))
+            dummies = Dummies([codes[pruning.kept] for codes in rows.cells], sizes)
+    components, rank, redundancy = _overlaps(dummies, pruning.used)
+    constant, notes = int(design.layout.has_intercept), _notes(cells, pruning, schema.response)
+    absorbed = Absorbed(cells, pruning.used, components, redundancy, rank, constant, notes)
+    return Absorption(**vars(projection), absorbed=absorbed, dummies=dummies)
 
-    label: str
-    parts: list[int]
-    crossing: Crossing
-    keys: pd.Index | None
 
-    @classmethod
-    def of(cls, term: Term, schema: Schema, rows: Rows) -> tuple[Cells, Array]:
-        """Return a term's cells that occur in the rows, and each row's cell."""
-        inputs, names = schema.inputs.absorbed, [variable.label for variable in term]
-        parts = [[item.label for item in inputs].index(name) for name in names]
-        crossing = Crossing(names, [schema.levels[inputs[part]] for part in parts])
-        if len(parts) == 1:
-            codes = rows.absorbed[parts[0]].astype(np.intp, copy=False)
-            return cls(term_label(term), parts, crossing, None), codes
-        keys = crossing.keys_of_codes([rows.absorbed[part] for part in parts])
-        codes, found = pd.factorize(keys, sort=True)
-        return cls(term_label(term), parts, crossing, pd.Index(found)), codes
+@dataclass(frozen=True, eq=False)
+class Absorption(Projection):
+    """The projection of the rows that are kept, with the factors and those rows' dummies."""
 
-    def __len__(self) -> int:
-        return len(self.crossing.levels[0] if self.keys is None else self.keys)
+    absorbed: Absorbed
+    dummies: Dummies
 
-    def find(self, rows: Rows) -> Array:
-        """Return the cell of each new row, or -1."""
-        codes = [rows.absorbed[part] for part in self.parts]
-        if self.keys is None:
-            return codes[0].astype(np.intp)
-        return np.asarray(self.keys.get_indexer(self.crossing.keys_of_codes(codes)))
-
-    def index(self) -> pd.Index:
-        """Return the cells' labels."""
-        if self.keys is None:
-            return pd.Index(self.crossing.levels[0])
-        return self.crossing.labels(self.keys.to_numpy())
+    def error_in_residuals(self, shifted: Array) -> float:
+        """Return the norm that the projection leaves in a perfect fit with these coefficients."""
+        return float(self.errors @ np.append(np.abs(shifted), 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -225,6 +160,53 @@ class Absorbed:
         }
 
 
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """The levels of one absorbed term, each a combination of its variables' codes.
+
+    Attributes
+    ----------
+    parts : list of int
+        Which absorbed variables it crosses.
+    keys : pd.Index, optional
+        If those are several, the `Crossing`'s keys of the combinations that occur.
+    """
+
+    label: str
+    parts: list[int]
+    crossing: Crossing
+    keys: pd.Index | None
+
+    @classmethod
+    def of(cls, term: Term, schema: Schema, rows: Rows) -> tuple[Cells, Array]:
+        """Return a term's cells that occur in the rows, and each row's cell."""
+        inputs, names = schema.inputs.absorbed, [variable.label for variable in term]
+        parts = [[item.label for item in inputs].index(name) for name in names]
+        crossing = Crossing(names, [schema.levels[inputs[part]] for part in parts])
+        if len(parts) == 1:
+            codes = rows.absorbed[parts[0]].astype(np.intp, copy=False)
+            return cls(term_label(term), parts, crossing, None), codes
+        keys = crossing.keys_of_codes([rows.absorbed[part] for part in parts])
+        codes, found = pd.factorize(keys, sort=True)
+        return cls(term_label(term), parts, crossing, pd.Index(found)), codes
+
+    def __len__(self) -> int:
+        return len(self.crossing.levels[0] if self.keys is None else self.keys)
+
+    def find(self, rows: Rows) -> Array:
+        """Return the cell of each new row, or -1."""
+        codes = [rows.absorbed[part] for part in self.parts]
+        if self.keys is None:
+            return codes[0].astype(np.intp)
+        return np.asarray(self.keys.get_indexer(self.crossing.keys_of_codes(codes)))
+
+    def index(self) -> pd.Index:
+        """Return the cells' labels."""
+        if self.keys is None:
+            return pd.Index(self.crossing.levels[0])
+        return self.crossing.labels(self.keys.to_numpy())
+
+
 def is_nested(inner: Array, outer: Array) -> bool:
     """Return whether rows that share an ``inner`` code always share an ``outer`` one."""
     owner = np.empty(int(inner.max()) + 1, dtype=outer.dtype)
@@ -233,49 +215,61 @@ def is_nested(inner: Array, outer: Array) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Absorption(Projection):
-    """The projection of the rows that are kept, with the factors and those rows' dummies."""
+class _Pruning:
+    """The rows that are kept, each factor's levels that have some, and how many rows went."""
 
-    absorbed: Absorbed
-    dummies: Dummies
+    kept: Array
+    used: list[Array]
+    singletons: int
+    saturated: int
+    saturated_levels: int
 
-    def error_in_residuals(self, shifted: Array) -> float:
-        """Return the norm that the projection leaves in a perfect fit with these coefficients."""
-        return float(self.errors @ np.append(np.abs(shifted), 1))
+
+def _prune(rows: Rows, dummies: Dummies, ends: Sequence[float], kept: Array) -> _Pruning:
+    """Drop what must go of the ``kept`` rows. ``ends`` are the responses that need η = ±∞."""
+    kept = kept.copy()
+    singletons = saturated = saturated_levels = 0
+    insides = [rows.response != end for end in ends if not np.isnan(end)]
+    while True:
+        counts = dummies.totals(None if kept.all() else kept)
+        singletons += _drop_singletons(rows, dummies, counts, kept)
+        is_saturated = np.zeros(rows.size, dtype=bool)
+        for inside in insides:
+            totals = dummies.totals(inside & kept)
+            for codes, size, total in zip(rows.cells, counts, totals, strict=True):
+                if (levels := (size > 0) & (total == 0)).any():
+                    is_saturated |= levels.take(codes) & kept
+                    saturated_levels += int(np.count_nonzero(levels))
+        if not is_saturated.any():
+            used = [count > 0 for count in counts]
+            return _Pruning(kept, used, singletons, saturated, saturated_levels)
+        saturated += int(np.count_nonzero(is_saturated))
+        kept &= ~is_saturated
 
 
-def absorb(
-    design: Design, ends: Sequence[float] = (), leave_out: Array | None = None
-) -> Absorption:
-    """Absorb the factors that a design's formula names.
-
-    A level is dropped if its responses all equal one of ``ends``. So are the rows in ``leave_out``.
-    """
-    rows, schema = design.held("Absorbing factors"), design.schema
-    found = [Cells.of(term, schema, rows) for term in schema.formula.absorbed]
-    cells, sizes = [item for item, _ in found], [len(item) for item, _ in found]
-    rows = replace(rows, cells=[codes for _, codes in found])
-    wanted = np.ones(rows.size, dtype=bool) if leave_out is None else ~leave_out
-    dummies = Dummies(rows.cells, sizes)
-    pruning = prune(rows, dummies, ends, wanted)
-    if not pruning.kept.any():
-        raise _nothing_left(schema.response, is_separated=pruning.singletons < rows.size)
-    design = _with_rows(design, rows)
-    if pruning.saturated or leave_out is not None:
-        design = _with_kept(design, pruning.kept)
-        rows = design.held("Absorbing factors")
-        dummies = Dummies(rows.cells, sizes)
-        projection = within(_with_rows(design, rows), dummies)
-    else:
-        # A singleton is fitted exactly, so it may stay for the projection, which spares a copy.
-        projection = within(design, dummies)
-        if pruning.singletons:
-            projection = replace(projection, design=_with_kept(projection.design, pruning.kept))
-            dummies = Dummies([codes[pruning.kept] for codes in rows.cells], sizes)
-    components, rank, redundancy = _overlaps(dummies, pruning.used)
-    constant, notes = int(design.layout.has_intercept), _notes(cells, pruning, schema.response)
-    absorbed = Absorbed(cells, pruning.used, components, redundancy, rank, constant, notes)
-    return Absorption(**vars(projection), absorbed=absorbed, dummies=dummies)
+def _drop_singletons(rows: Rows, dummies: Dummies, counts: list[Array], kept: Array) -> int:
+    """Take singletons out of ``kept`` and of the levels' ``counts``, and return how many went."""
+    lone = [np.flatnonzero(count == 1) for count in counts]
+    if not any(map(len, lone)):
+        return 0
+    # With one row left in a level, the sum of its rows' numbers is that row's number. So each
+    # round costs only what it drops, even where a long chain unravels row by row.
+    numbers = np.where(kept, np.arange(rows.size, dtype=float), 0.0)
+    owners, dropped = dummies.totals(numbers), 0
+    while any(map(len, lone)):
+        found = []
+        for owner, size, levels in zip(owners, counts, lone, strict=True):
+            found.append(owner[levels[size[levels] == 1]])
+        drop = np.unique(np.concatenate(found)).astype(np.intp)
+        if rows.frequencies is not None:
+            drop = drop[rows.frequencies[drop] == 1]
+        kept[drop] = False
+        dropped += len(drop)
+        lone = [codes[drop] for codes in rows.cells]
+        for owner, size, levels in zip(owners, counts, lone, strict=True):
+            np.subtract.at(size, levels, 1)
+            np.subtract.at(owner, levels, drop)
+    return dropped
 
 
 def _table(design: Design) -> InMemory:
@@ -321,7 +315,7 @@ def _overlaps(
     return components, exact, [a - b for a, b in zip(arbitrary, found, strict=True)]
 
 
-def _notes(cells: Sequence[Cells], pruning: Pruning, response: str) -> tuple[str, ...]:
+def _notes(cells: Sequence[Cells], pruning: _Pruning, response: str) -> tuple[str, ...]:
     sized = [
         f"{item.label} ({count(used.sum(), 'level')})"
         for item, used in zip(cells, pruning.used, strict=True)

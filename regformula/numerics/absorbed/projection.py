@@ -1,4 +1,8 @@
-"""Weighted least squares on the dummies of several factors, which are never formed.
+"""Project absorbed factors out of a design, by least squares on dummies that are never formed.
+
+Each column x is regressed on the factors' dummies D, and x - Dα takes its place. Least squares on
+those *within* columns has the coefficients and residuals of the model with the dummies (Frisch and
+Waugh 1933; Lovell 1963). Only the effects α are kept, and a block subtracts them as it is built.
 
 Let D₁ be the dummies of the factor with the most levels, D₂ those of all others, and Λ the
 weights. The effects α of a column x solve the normal equations
@@ -35,22 +39,129 @@ from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.errors import ConvergenceError
 
-# Conjugate gradients get as many steps as would take as long as factorising, within these limits.
-_FEW_STEPS, _MANY_STEPS = 40, 1000
-# Factorising a full S of order m takes about as long as visiting m³ / 100 cells of C. A sparse S is
-# sure to be quick only up to the second order.
-_FACTORISING, _SMALL = 100, 2000
-# From so many cells of C, two threads share the columns.
+# The level means that are left in a column, as a share of its norm.
+TOLERANCE = 1e-12
+# The share of a column that usually hides behind those means.
+_USUAL_ERROR = 1e-11
+# The share that may at worst.
+_WORST_ERROR = 1e-8
+# The rounding error of x - Dα, as a share of the terms.
+_PROJECTED_ROUNDING = 4 * 2.0**-52
+# A column that keeps less than this share of its norm is projected again, so that its error is
+# small beside what is left of it, and not only beside what it was.
+_LITTLE_LEFT = 1e-3
+# If every column keeps this share of its terms, x'Λx - (D'Λx)'α loses under two digits.
+_MUCH_LEFT = 0.15
+# That formula spares a pass, which is worth it for a design of this many numbers.
+_WORTH_A_PASS = 500_000
+# Blocks are made longer for the sake of the level sums, but hold no more numbers than this.
+_LARGEST_BLOCK = 2**24
+
+# Conjugate gradients get as many steps as would take as long as factorising S, but at least these,
+_FEW_STEPS = 40
+# and at most these.
+_MANY_STEPS = 1000
+# Factorising a full S of order m takes about as long as visiting m³ cells of C, over this.
+_FACTORISING = 100
+# Factorising a sparse S is sure to be quick only up to this order.
+_SMALL = 2000
+# From this many cells of C, two threads share the columns.
 _WORTH_THREADS = 20_000
 # S is not multiplied out if it may have more entries than this.
 _MOST_ENTRIES = 2e8
 # The share of each level's weight that is added to S to make it regular. It must exceed the
-# rounding error of summing a million weights, and is removed again by refinement.
-_RIDGE, _REFINEMENTS = 1e-11, 200
+# rounding error of summing a million weights.
+_RIDGE = 1e-11
+# The most refinements that remove the ridge's effect again.
+_REFINEMENTS = 200
 # The rounding error of a residual, as a share of the effects that it is computed from.
 _ROUNDING = 16 * 2.0**-52
 # Rows in the same cell are worth adding up if this share of neighbours are.
 _REPEATS = 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """A design in its shifted columns, less the intercept, within some factors.
+
+    Attributes
+    ----------
+    floor : ndarray
+        For each column, the norm that the projection may leave if the factors explain all of it.
+    errors : ndarray
+        The norm of the error that it usually leaves: in each column and, last, in the response.
+    moments : ndarray, optional
+        The design's cross-products, if they follow accurately from those before the projection.
+    """
+
+    design: Design
+    floor: Array
+    errors: Array
+    moments: Array | None
+
+
+def within(design: Design, dummies: Dummies) -> Projection:
+    """Project some factors out of a design in memory, whose rows have their cells."""
+    basis, constant = Basis.of(design.basis.shift), int(design.layout.has_intercept)
+    design = design.with_basis(basis)
+    equations = dummies.equations(design.held("Absorbing factors").weights)
+    moments, totals = _sums(design, dummies)
+    norms = np.sqrt(moments.diagonal())
+    effects = equations.solve(totals, TOLERANCE * norms)
+    explained = sum(total.T @ effect for total, effect in zip(totals, effects, strict=True))
+    moments = moments - explained
+
+    # The norm of each column as it was when last projected, to which its error is in proportion.
+    projected = norms.copy()
+    again = moments.diagonal() < (_LITTLE_LEFT * norms) ** 2
+    again[:constant] = False
+    if again.any():
+        left, totals = _sums(design.with_basis(replace(basis, effects=tuple(effects))), dummies)
+        projected[again] = np.sqrt(left.diagonal()[again])
+        corrections = equations.solve([t[:, again] for t in totals], TOLERANCE * projected[again])
+        for effect, correction in zip(effects, corrections, strict=True):
+            effect[:, again] += correction
+
+    terms = norms + _effect_norms(equations, effects)
+    floor = (_WORST_ERROR * projected + _PROJECTED_ROUNDING * terms)[:-1] + basis.shift.noise(
+        norms[:-1]
+    )
+    moments = (moments + moments.T)[constant:, constant:] / 2
+    cancels = (moments.diagonal() <= (_MUCH_LEFT * terms[constant:]) ** 2).any()
+    return Projection(
+        design.with_basis(replace(basis, kept=basis.kept[constant:], effects=tuple(effects))),
+        floor,
+        _USUAL_ERROR * projected + _PROJECTED_ROUNDING * terms,
+        None if cancels or design.entries < _WORTH_A_PASS else moments,
+    )
+
+
+def block_length(design: Design, dummies: Dummies) -> int:
+    """Return how many rows a block needs, so that they outweigh its sums for every level."""
+    return min(max(dummies.sizes), _LARGEST_BLOCK // design.basis.slots.height)
+
+
+def level_sums(block: Block, dummies: Dummies, weights: Array | None) -> tuple[Array, ...]:
+    """Return D'Λx for the working columns and the response, factor by factor."""
+    factors = zip(block.rows.cells, dummies.sizes, strict=True)
+    return tuple(block.sums_by(codes, size, weights) for codes, size in factors)
+
+
+def _sums(design: Design, dummies: Dummies) -> tuple[Array, tuple[Array, ...]]:
+    """Return the cross-products of the columns and the response, and their `level_sums`."""
+
+    def sums(block: Block) -> tuple[Any, ...]:
+        weights = block.rows.weights
+        return block.moments(weights), level_sums(block, dummies, weights)
+
+    moments, totals = design.reduce(sums, least=block_length(design, dummies))
+    return moments.matrix(design.basis.slots), totals
+
+
+def _effect_norms(equations: NormalEquations, effects: list[Array]) -> Array:
+    """Return the norms of the factors' parts of Dα, added up. They may far exceed that of Dα."""
+    pairs = zip(equations.counts, effects, strict=True)
+    return np.asarray(sum(np.sqrt(counts @ effect**2) for counts, effect in pairs))
 
 
 class Dummies:
@@ -66,11 +177,11 @@ class Dummies:
         self.needs_factorising = False
 
     @cached
-    def crossings(self) -> dict[tuple[int, int], _Crossing]:
+    def crossings(self) -> dict[tuple[int, int], _CrossTable]:
         """The cells of each pair of factors, with the larger one first."""
         codes, sizes = self.codes, self.sizes
         pairs = itertools.combinations([self.first, *self.others], 2)
-        return {(i, j): _Crossing(codes[i], codes[j], (sizes[i], sizes[j])) for i, j in pairs}
+        return {(i, j): _CrossTable(codes[i], codes[j], (sizes[i], sizes[j])) for i, j in pairs}
 
     def dot(self, effects: Sequence[Array]) -> Array:
         """Return Dα."""
@@ -100,7 +211,7 @@ class Dummies:
         return [effect[:, 0] for effect in self.equations(weights).solve(totals, limit)]
 
 
-class _Crossing:
+class _CrossTable:
     """Where each row falls in the cross-tabulation of two factors."""
 
     def __init__(self, first: Array, second: Array, shape: tuple[int, int]) -> None:
@@ -140,13 +251,13 @@ class NormalEquations:
     def __init__(self, dummies: Dummies, weights: Array | None, counts: list[Array]) -> None:
         self._first, self._others = first, others = dummies.first, dummies.others
         self._dummies, self.counts = dummies, counts
-        self._inverse = quotient(1, self.counts[first], 0.0)[:, None]
+        self._inverse = quotient(1, self.counts[first], 0.0)[:, None]  # N₁⁻¹
         if not others:
             return
         tables = {pair: crossing.table(weights) for pair, crossing in dummies.crossings.items()}
         self._diagonal = np.concatenate([self.counts[j] for j in others], dtype=float)
-        self._among = sparse.diags_array(self._diagonal, format="csr")
-        self._across = tables[first, others[0]]
+        self._among = sparse.diags_array(self._diagonal, format="csr")  # N₂
+        self._across = tables[first, others[0]]  # C
         if len(others) > 1:
             empty = {(j, j): sparse.csr_array((dummies.sizes[j],) * 2) for j in others}
             blocks = [[(tables | empty).get((i, j)) for j in others] for i in others]
@@ -178,7 +289,6 @@ class NormalEquations:
         if not others:
             return [means]
         right = np.vstack([totals[j] for j in others])
-
         has_factorised: list[bool] = []
 
         def solve_some(columns: slice) -> tuple[Array, Array]:
@@ -291,106 +401,3 @@ class NormalEquations:
 def _dots(first: Array, second: Array) -> Array:
     """Return the inner products of matching columns."""
     return np.asarray(np.einsum("ij,ij->j", first, second))
-
-
-# Project absorbed factors out of a design's columns and its response.
-#
-# Each column x is regressed on the factors' dummies D, and x - Dα takes its place. Least squares on
-# those *within* columns has the coefficients and residuals of the model with the dummies (Frisch
-# and Waugh 1933; Lovell 1963). Only the effects α are kept, and a block subtracts them as it is
-# built.
-
-# The level means that are left in a column, as a share of its norm.
-TOLERANCE = 1e-12
-# The share of a column that may hide behind those means: usually, and at worst.
-_USUAL_ERROR, _WORST_ERROR = 1e-11, 1e-8
-# A column that keeps less than this share of its norm is projected again, so that its error is
-# small beside what is left of it, and not only beside what it was.
-_LITTLE_LEFT = 1e-3
-# If every column keeps this share of its terms, x'Λx - (D'Λx)'α loses under two digits. That spares
-# a pass, which is worth it for a design of so many numbers.
-_MUCH_LEFT, _WORTH_A_PASS = 0.15, 500_000
-# The rounding error of x - Dα, as a share of the terms.
-_PROJECTED_ROUNDING = 4 * 2.0**-52
-# The level sums of a block have at most so many numbers for it to be worth making blocks longer.
-_LARGEST_BLOCK = 2**24
-
-
-@dataclass(frozen=True, eq=False)
-class Projection:
-    """A design in its shifted columns, less the intercept, within some factors.
-
-    Attributes
-    ----------
-    floor : ndarray
-        For each column, the norm that the projection may leave if the factors explain all of it.
-    errors : ndarray
-        The norm of the error that it usually leaves: in each column and, last, in the response.
-    moments : ndarray, optional
-        The design's cross-products, if they follow accurately from those before the projection.
-    """
-
-    design: Design
-    floor: Array
-    errors: Array
-    moments: Array | None
-
-
-def within(design: Design, dummies: Dummies) -> Projection:
-    """Project some factors out of a design in memory, whose rows have their cells."""
-    basis, constant = Basis.of(design.basis.shift), int(design.layout.has_intercept)
-    design = design.with_basis(basis)
-    equations = dummies.equations(design.held("Absorbing factors").weights)
-    moments, totals = _sums(design, dummies)
-    norms = np.sqrt(moments.diagonal())
-    effects, projected = equations.solve(totals, TOLERANCE * norms), norms.copy()
-    explained = sum(total.T @ effect for total, effect in zip(totals, effects, strict=True))
-    moments = moments - explained
-    again = moments.diagonal() < (_LITTLE_LEFT * norms) ** 2
-    again[:constant] = False
-    if again.any():
-        left, totals = _sums(design.with_basis(replace(basis, effects=tuple(effects))), dummies)
-        projected[again] = np.sqrt(left.diagonal()[again])
-        corrections = equations.solve([t[:, again] for t in totals], TOLERANCE * projected[again])
-        for effect, correction in zip(effects, corrections, strict=True):
-            effect[:, again] += correction
-    terms = norms + _effect_norms(equations, effects)
-    floor = (_WORST_ERROR * projected + _PROJECTED_ROUNDING * terms)[:-1] + basis.shift.noise(
-        norms[:-1]
-    )
-    moments = (moments + moments.T)[constant:, constant:] / 2
-    cancels = (moments.diagonal() <= (_MUCH_LEFT * terms[constant:]) ** 2).any()
-    return Projection(
-        design.with_basis(replace(basis, kept=basis.kept[constant:], effects=tuple(effects))),
-        floor,
-        _USUAL_ERROR * projected + _PROJECTED_ROUNDING * terms,
-        None if cancels or design.entries < _WORTH_A_PASS else moments,
-    )
-
-
-def block_length(design: Design, dummies: Dummies) -> int:
-    """Return how many rows a block needs, so that they outweigh its sums for every level."""
-    return min(max(dummies.sizes), _LARGEST_BLOCK // design.basis.slots.height)
-
-
-def level_sums(block: Block, dummies: Dummies, weights: Array | None) -> tuple[Array, ...]:
-    """Return D'Λx for the working columns and the response, factor by factor."""
-    factors = zip(block.rows.cells, dummies.sizes, strict=True)
-    return tuple(block.sums_by(codes, size, weights) for codes, size in factors)
-
-
-def _sums(design: Design, dummies: Dummies) -> tuple[Array, tuple[Array, ...]]:
-    """Return the cross-products of the columns and the response, and their `level_sums`."""
-
-    def sums(block: Block) -> tuple[Any, ...]:
-        weights = block.rows.weights
-        return block.moments(weights), level_sums(block, dummies, weights)
-
-    moments, totals = design.reduce(sums, least=block_length(design, dummies))
-    return moments.matrix(design.basis.slots), totals
-
-
-def _effect_norms(equations: NormalEquations, effects: list[Array]) -> Array:
-    """Return the norms of the factors' parts of Dα, added up. They may far exceed that of Dα."""
-    pairs = zip(equations.counts, effects, strict=True)
-    return np.asarray(sum(np.sqrt(counts @ effect**2) for counts, effect in pairs))

@@ -77,10 +77,10 @@ class GlmLikelihood:
     tally: Callable[[Block, FamilyRows], Array] | None = None
 
     @property
-    def columns(self) -> Columns:
+    def columns(self) -> GlmColumns:
         """What the coefficients multiply."""
         if self.dummies is None:
-            return Columns(self.design)
+            return GlmColumns(self.design)
         return ColumnsAndFactors(self.design, self.dummies, is_damped=self.link.power is None)
 
     def fitted(self, coef: Array) -> Callable[[Block], FamilyRows]:
@@ -176,7 +176,7 @@ class GlmPoint(Point):
 
 
 @dataclass(frozen=True, eq=False)
-class Columns:
+class GlmColumns:
     """η = Wβ, for the working columns W of a design."""
 
     design: Design
@@ -242,7 +242,7 @@ class AbsorbedPoint(GlmPoint):
 
 
 @dataclass(frozen=True, eq=False)
-class ColumnsAndFactors(Columns):
+class ColumnsAndFactors(GlmColumns):
     """η = Wβ + Dα. The coefficients are β, and then each factor's α.
 
     A level whose rows are all far out in a tail has next to no information, and its step would be
