@@ -19,12 +19,19 @@ SUITES = [
     "methods",
     "costs",
     "streams",
+    "startup",
     "accuracy",
     "calibration",
 ]
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"some of {', '.join(SUITES)}; by default all")
-parser.add_argument("--match", nargs="*", default=[], help="only rows whose title has all these")
+parser.add_argument(
+    "--match",
+    nargs="*",
+    action="append",
+    default=[],
+    help="only rows whose title has all these; repeat it for more rows",
+)
 parser.add_argument("--peers", nargs="*", help="only these peers")
 parser.add_argument("--shrink", type=int, default=1, help="divide the large sizes by this")
 parser.add_argument("--write", action="store_true", help="rewrite the tables in docs/")

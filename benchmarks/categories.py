@@ -3,7 +3,7 @@
 scikit-learn is spared the formula and the errors.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -21,8 +21,8 @@ COLUMNS = [f"x{i}" for i in range(10)]
 FORMULA = "y ~ " + " + ".join(COLUMNS)
 
 
-def labels(random, x):
-    utilities = x @ random.normal(0, 0.3, (10, 5)) + random.gumbel(size=(len(x), 5))
+def labels(random, x, classes=5):
+    utilities = x @ random.normal(0, 0.3, (10, classes)) + random.gumbel(size=(len(x), classes))
     return utilities.argmax(axis=1)
 
 
@@ -147,7 +147,20 @@ def contest(case, rows, is_large):
     )
 
 
+def narrow_multinomial(rows):
+    """Return a multinomial logit with fewer classes and columns, where statsmodels does better."""
+    formula = "y ~ " + " + ".join(COLUMNS[:8])
+    return Contest(
+        f"Multinomial, 4 classes, {rows:,} × 8",
+        partial(replace(CASES[0], draw=partial(labels, classes=4)).data, rows),
+        lambda data: of_x1(rf.mnlogit(formula, data).fit()),
+        {"statsmodels": lambda data: of_x1(smf.mnlogit(formula, data).fit(disp=0))},
+        {"statsmodels": 10},
+    )
+
+
 def run(options):
     contests = [contest(case, 300, is_large=False) for case in CASES]
     contests += [contest(case, options.size(200_000), is_large=True) for case in CASES]
+    contests.append(narrow_multinomial(options.size(240_000)))
     run_contests("categories", contests, ["statsmodels", "sklearn", "R"], options)

@@ -12,10 +12,23 @@ from functools import partial
 from pathlib import Path
 
 import pandas as pd
-from measure import BUDGET, SLOW, duration, peak_megabytes, publish, ratio, show, table, timed
+from measure import (
+    BUDGET,
+    SLOW,
+    duration,
+    in_turns,
+    peak_megabytes,
+    publish,
+    ratio,
+    show,
+    table,
+    timed,
+)
 from statsmodels import formula
 
 RSCRIPT = os.environ.get("RSCRIPT") or shutil.which("Rscript")
+# Fits to fewer rows than this are timed in turns with each peer.
+SMALL = 1000
 formula.options.formula_engine = "patsy"
 
 
@@ -80,7 +93,7 @@ def measure(contest, options):
     data = contest.data()
     call = partial(contest.ours, data)
     seconds, answer = timed(call)
-    found, peers_in_r = {}, {}
+    found, peers_in_r, ours_beside = {}, {}, {}
     for name, peer in contest.peers.items():
         if options.peers is not None and name not in options.peers:
             continue
@@ -89,7 +102,11 @@ def measure(contest, options):
         else:
             if contest.rehearsal:
                 peer(contest.rehearsal())
-            found[name] = timed(partial(peer, data))
+            if len(data) < SMALL:
+                ours_beside[name], their_seconds = in_turns(call, partial(peer, data))
+                found[name] = their_seconds, peer(data)
+            else:
+                found[name] = timed(partial(peer, data))
     if RSCRIPT and peers_in_r:
         found |= in_r(peers_in_r, data)
     # Timing ours again after the peers evens out drift in the machine's speed.
@@ -97,7 +114,7 @@ def measure(contest, options):
     ratios, cells = {}, {}
     for name, (their_seconds, their_answer) in found.items():
         if agrees(contest, answer, their_answer):
-            ratios[name] = their_seconds / seconds
+            ratios[name] = their_seconds / ours_beside.get(name, seconds)
             cells[name] = ratio(ratios[name])
         else:
             cells[name] = options.disagree(contest.title, name, answer, their_answer)

@@ -1,6 +1,7 @@
 """Time least squares and GLMs beside the peers."""
 
 import math
+from functools import partial
 
 import pandas as pd
 import statsmodels.formula.api as smf
@@ -15,16 +16,16 @@ PEERS = ["statsmodels", "pyfixest", "glum", "sklearn", "R", "fixest"]
 M = 1_000_000
 MEDIUM = {"statsmodels": 10, "fastest": 2}
 CASES = [
-    Case("ols", 333, 4, (3,), goals={"statsmodels": 10, "R": 1}),
-    Case("ols", 333, 4, (3,), strings=True, first_use=True, goals={"statsmodels": 5}),
-    Case("ols", 333, 4, (3,), strings=True, summary=True, goals={"statsmodels": 10}),
+    Case("ols", 400, 4, (3,), goals={"statsmodels": 10, "R": 1}),
+    Case("ols", 400, 4, (3,), strings=True, first_use=True, goals={"statsmodels": 5}),
+    Case("ols", 400, 4, (3,), strings=True, summary=True, goals={"statsmodels": 10}),
     Case("ols", 400, 3, (14,), strings=True, goals={"statsmodels": 10}),
-    Case("logit", 333, 4, (3,), strings=True, goals={"statsmodels": 5}),
+    Case("logit", 333, 4, (3,), strings=True, goals={"statsmodels": 7}),
     Case("ols", 30_000, 10, goals=MEDIUM),
     Case("ols", 30_000, 10, (20,), goals=MEDIUM),
     Case("logit", 30_000, 10, goals=MEDIUM),
     Case("logit", 30_000, 10, (20,), strings=True, goals=MEDIUM),
-    Case("ols", 200_000, 5, (500,), goals={"glum": 3}, without=("sklearn", "R")),
+    Case("ols", 250_000, 6, (420,), goals={"glum": 3}, without=("sklearn", "R")),
     Case("ols", 20_000, 500, goals={"fastest": 2}, without=("fixest",)),
     Case("ols", M, 20, goals={"sklearn": 5}),
     Case("ols", M, 20, missing=0.05),
@@ -37,6 +38,7 @@ CASES = [
     Case("ols", 10 * M, 20, without=("glum",)),
     Case("logit", 10 * M, 20, without=("glum",)),
 ]
+SPLINES = ["ns(x0, df=5)", "bs(x0, df=5)", "cr(x0, df=5, constraints='center')"]
 
 
 def by_group(groups):
@@ -58,13 +60,28 @@ def by_group(groups):
         lambda: case.data().assign(g=lambda data: data.index % groups),
         ours,
         {"statsmodels": loop},
-        {"statsmodels": 20},
+        {"statsmodels": 25},
+    )
+
+
+def spline(term, rows):
+    """Return the fit of one spline and a further column. patsy has no ns()."""
+    formula = f"y ~ {term} + x1"
+
+    def fit(library, data):
+        result = library.ols(formula, data).fit()
+        return result.params["x1"], result.bse["x1"]
+
+    peers = {} if term.startswith("ns") else {"statsmodels": partial(fit, smf)}
+    return Contest(
+        f"ols, {rows:,} rows, spline {term[:2]}", Case("ols", rows, 2).data, partial(fit, rf), peers
     )
 
 
 def run(options):
     contests = [contest(case, options) for case in CASES]
     contests.append(by_group(options.size(60_000) // 60))
+    contests += [spline(term, options.size(M)) for term in SPLINES]
     results = run_contests("fits", contests, PEERS, options)
     if options.write:
         chart(results)

@@ -1,7 +1,9 @@
 """Timing, memory and the writing of tables into the docs."""
 
+import gc
 import statistics
 import time
+import timeit
 import tracemalloc
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,14 +19,14 @@ _SMALL = 10_000
 class Options:
     """What the command line asked for, and the answers that were found to differ."""
 
-    match: list[str]
+    match: list[list[str]]
     peers: list[str] | None
     shrink: int
     write: bool
     disagreements: list[str] = field(default_factory=list)
 
     def wants(self, title):
-        return all(word in title for word in self.match)
+        return not self.match or any(all(w in title for w in words) for words in self.match)
 
     def size(self, rows):
         return max(rows // self.shrink, min(rows, _SMALL))
@@ -51,6 +53,17 @@ def timed(call, prepare=tuple):
         if seconds[-1] > SLOW:
             return seconds[-1], value
     return statistics.median(seconds[1:]), value
+
+
+def in_turns(*calls):
+    """Return each call's median seconds, when the others have run since it last did.
+
+    Repeated alone, a small fit stays in the processor's cache, as it never does in real use.
+    """
+    rounds, begun = [], time.perf_counter()
+    while len(rounds) < 6 or time.perf_counter() - begun < len(calls) * BUDGET:
+        rounds.append([timeit.timeit(call, gc.enable, number=1) for call in calls])
+    return [statistics.median(seconds) for seconds in zip(*rounds[1:], strict=True)]
 
 
 def peak_megabytes(call):

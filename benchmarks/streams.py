@@ -1,11 +1,8 @@
 """Time and peak memory of fits from files, and the time to a first fit; each in a new process."""
 
-import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -37,11 +34,6 @@ LOAD = "sum(len(pq.read_table(name)) for name in pathlib.Path(path).iterdir())"
 USED = ["y", *NAMES[:5]]
 POISSON = f"str(rf.poisson('y ~ {' + '.join(USED[1:])}', {{}}).fit(cov_type='HC1').summary2())"
 READ_CSV = f"pd.concat(pd.read_csv(f, usecols={USED}) for f in pathlib.Path(path).iterdir())"
-FIRST_FIT = """
-import {} as api, pandas as pd
-data = pd.DataFrame(dict(y=[1, 3, 2, 5, 4], x=[1, 2, 3, 4, 7], g=list("ababa")))
-api.ols("y ~ x + g", data).fit().bse
-"""
 
 
 def write_files(folder, files, rows):
@@ -89,14 +81,6 @@ def child(statement, path):
     return seconds, kilobytes / 1000
 
 
-def first_fit(module):
-    # The first run, which is not counted, caches the bytecode.
-    caching = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-c", FIRST_FIT.format(module)], check=True, env=caching)
-    return time.perf_counter() - start
-
-
 def run(options):
     rows, in_file = [], options.size(ROWS_IN_FILE)
     for files in (1, 10):
@@ -122,13 +106,6 @@ def run(options):
         ["Rows", "Fit", "Reading in batches", "Ratio", "pq.read_table", "Ratio", "Peak MB"], rows
     )
     text += "\n\n" + text_table(options)
-    pairs = [(first_fit("regformula"), first_fit("statsmodels.formula.api")) for _ in range(6)]
-    ours, theirs = map(statistics.median, zip(*pairs[1:], strict=True))
-    start = (
-        f"Starting Python, importing and fitting once takes {duration(ours)}, which is "
-        f"{theirs / ours:.2f}× quicker than with statsmodels."
-    )
-    print(text, start, sep="\n")
+    print(text)
     if options.write:
         publish("speed.md", "streams", text)
-        publish("speed.md", "start", start)
