@@ -1,8 +1,13 @@
-"""The methods and attributes of statsmodels' results that scripts and its own tools use."""
+"""What scripts written for statsmodels, and its own tools, expect of a result and of its model.
+
+Some of those tools check a result's type, or refit its model by calling that model's class. So a
+least-squares fit, and no other, reports a made-up ``__class__`` that passes for statsmodels' own.
+"""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, Self
@@ -32,7 +37,25 @@ _MODELS: WeakKeyDictionary[Fit, Any] = WeakKeyDictionary()
 _LEAST_SQUARES_TOOLS = ("statsmodels.stats.anova", "statsmodels.stats.diagnostic")
 
 
-class StatsmodelsMethods:
+class _Disguised:
+    """Has another ``__class__`` if its fit is by least squares. ``isinstance`` consults that."""
+
+    _disguise: Callable[[type], type]
+
+    if not TYPE_CHECKING:
+
+        @property
+        def __class__(self) -> type:
+            fit = vars(self).get("_fit")
+            is_least_squares = fit and has_sums_of_squares(fit) and fit.find(NewObservations)
+            return self._disguise(type(self)) if is_least_squares else type(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default would name the made-up class.
+        return object.__new__, (type(self),), vars(self)
+
+
+class StatsmodelsMethods(_Disguised):
     """The part of a `Result` that is there for code written for statsmodels."""
 
     _fit: Fit
@@ -170,21 +193,29 @@ class StatsmodelsMethods:
         with quietly():
             return maybe_unwrap_results(counterpart.recipe.run(_statsmodels_model(counterpart)))
 
-    if not TYPE_CHECKING:
-
-        @property
-        def __class__(self) -> type:
-            # Some of statsmodels' tools, such as linear_reset, refuse by isinstance what they can
-            # use. That consults __class__, and by then statsmodels is imported.
-            fit = vars(self).get("_fit")
-            is_linear = fit and has_sums_of_squares(fit) and fit.find(NewObservations)
-            return _also_statsmodels(type(self)) if is_linear else type(self)
+    @staticmethod
+    def _disguise(ours: type) -> type:
+        """Pass for statsmodels' results, which tools such as ``linear_reset`` insist on."""
+        # If one of its tools is asking, statsmodels has been imported.
+        module = sys.modules.get("statsmodels.regression.linear_model")
+        wrapper = getattr(module, "RegressionResultsWrapper", None)
+        return ours if wrapper is None else _subclass_of(ours, wrapper)
 
 
-def _also_statsmodels(cls: type) -> type:
-    module = sys.modules.get("statsmodels.regression.linear_model")
-    wrapper = getattr(module, "RegressionResultsWrapper", None)
-    return cls if wrapper is None else _subclass_of(cls, wrapper)
+class StatsmodelsModel(_Disguised):
+    """The part of a `Model` that is there for statsmodels' tools."""
+
+    @staticmethod
+    def _disguise(ours: type) -> type:
+        """Make statsmodels' OLS when called with arrays, as its tools do to refit a model."""
+        return _subclass_of(ours, _MakesOLS)
+
+
+class _MakesOLS:
+    def __new__(cls, *arrays: object, **keywords: object) -> Any:
+        import statsmodels.api as sm
+
+        return sm.OLS(*arrays, **keywords)
 
 
 @cache
@@ -219,13 +250,6 @@ def check_reader(fit: Fit, name: str) -> None:
         )
 
 
-def model_of_arrays(*args: object, **kwargs: object) -> object:
-    """Return statsmodels' OLS. Its tools refit a model by calling its class with arrays."""
-    import statsmodels.api as sm
-
-    return sm.OLS(*args, **kwargs)
-
-
 def model_attribute(fit: Fit, name: str) -> Any:
     """Return an attribute of statsmodels' model of our columns, in our order."""
     if name not in ("family", "cdf", "pdf"):
@@ -236,11 +260,8 @@ def model_attribute(fit: Fit, name: str) -> Any:
         except Error as error:
             raise AttributeError(f"This model has no {name}. {error}") from None
     model = _MODELS[fit]
-    if (
-        name in ("pinv_wexog", "normalized_cov_params", "rank")
-        and getattr(model, name, None) is None
-    ):
-        # statsmodels' least squares sets these as it fits.
+    is_set_by_fit = name in ("pinv_wexog", "normalized_cov_params", "rank")
+    if is_set_by_fit and getattr(model, name, None) is None:
         with quietly():
             model.fit()
     return getattr(model, name)

@@ -19,9 +19,9 @@ from regformula.compat import validation
 from regformula.compat.methods import (
     MODEL_ATTRIBUTES,
     StatsmodelsMethods,
+    StatsmodelsModel,
     check_reader,
     model_attribute,
-    model_of_arrays,
 )
 from regformula.core.fit import Fit
 from regformula.data.values import Array
@@ -40,7 +40,7 @@ from regformula.interface.methods.testing import TestingMethods
 from regformula.interface.specification import Specification
 
 
-class Model:
+class Model(StatsmodelsModel):
     """A formula compiled on its data, ready to fit. Make one with `ols`, `logit` and the like.
 
     Attributes
@@ -52,12 +52,6 @@ class Model:
     """
 
     _fit: Fit | None = None
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """Make a model; or, given arrays, statsmodels' own, as its tools do to refit one."""
-        if args and not isinstance(args[0], Specification):
-            return model_of_arrays(*args, **kwargs)
-        return super().__new__(cls)
 
     def __init__(self, specification: Specification) -> None:
         self.formula, self.estimator = specification.formula, specification.estimator
@@ -281,10 +275,6 @@ class Result(
         from regformula import saving
 
         saving.save(saving.Saved(self._fit, self.model.formula, self._date), path)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The default would name __class__, which may be made up for statsmodels' type checks.
-        return object.__new__, (type(self),), vars(self)
 
 
 def result_of(fit: Fit, formula: str, date: datetime | None = None) -> Result:

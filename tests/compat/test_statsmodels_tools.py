@@ -85,7 +85,15 @@ def test_tools_that_check_the_type(pair, data):
     close(*(linear_harvey_collier(res) for res in fits))
     for again in (pickle.loads(pickle.dumps(pair[0])), copy.deepcopy(pair[0])):
         assert type(again) is rf.Result
+        assert type(again.model) is rf.Model
         close(again.params, pair[0].params)
+
+
+def test_only_least_squares_passes_for_statsmodels_own(data):
+    linear, logit = rf.ols("y ~ x", data).fit(), rf.logit("y > y.median() ~ z", data).fit()
+    assert type(linear.model.__class__(linear.model.endog, linear.model.exog)) is sm.OLS
+    assert logit.__class__ is rf.Result
+    assert logit.model.__class__ is rf.Model
 
 
 @pytest.mark.parametrize(
