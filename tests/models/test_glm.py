@@ -165,6 +165,15 @@ def test_firth_matches_logistf(d, case):
     close(res.conf_int(method="profile").T, [case["low"], case["high"]], 1e-6)
 
 
+def test_firth_has_the_sandwich_of_any_glm(d):
+    model = rf.logit("b ~ x", d)
+    res = model.fit(method="firth")
+    scores = model.exog * (d.b - res.predict()).to_numpy()[:, None]
+    bread = res.cov_params().to_numpy()
+    sandwich = model.fit(method="firth", cov_type="HC0").cov_params()
+    close(sandwich, bread @ scores.T @ scores @ bread)
+
+
 def test_partial_separation(d):
     d.loc[d.g == "c", "b"] = 1
     with pytest.warns(rf.RegressionWarning, match=r"Separation: 3 rows.*g\[T.c\]"):

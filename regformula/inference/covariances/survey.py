@@ -51,8 +51,7 @@ def as_sample(fit: Fit) -> Fit:
     if weights is None:
         return fit
     estimate = fit.estimate
-    lacking = [item.kind for item in estimate.capabilities if isinstance(item, Lacks)]
-    if fit.has_covariance and (fit.find(Scores) is None or Scores in lacking):
+    if fit.has_covariance and fit.find(Scores) is None:
         raise Error(
             f"This {fit.name} fit does not take sampling_weights ({weights.label}), since it has "
             "no scores to base their standard errors on. For inverse variances give var_weights=, "

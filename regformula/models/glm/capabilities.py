@@ -1,4 +1,8 @@
-"""What a GLM can do: scores, residuals, likelihood-ratio tests, profiles and diagnostics."""
+"""What a GLM can do: scores, residuals, tests, profiles, diagnostics and statistics.
+
+The log-likelihood is that of a perfect fit less D / 2φ, where D is the deviance. The null model has
+a constant and the offset alone.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +58,10 @@ class Distribution:
 
 @dataclass(frozen=True)
 class GLMScores(Scores, Leverage):
-    """Σ w_i (y_i - μ_i) μ_i' x_i / V(μ_i) = 0."""
+    """The terms of Σ w_i (y_i - μ_i) μ_i' x_i / V(μ_i) = 0.
+
+    A fit by Firth's method has the same scores, without the share of its penalty.
+    """
 
     distribution: Distribution
 
@@ -121,7 +128,7 @@ class GLMProfile(Profile):
     firth: bool
 
     def objective(self, fit: Fit) -> Objective:
-        """Return it as a function of the working coefficients."""
+        """Return the deviance as a function of the working coefficients."""
         design, working = fit.design, fit.working
         if working.main.separation:
             design = design.restricted(lambda b: np.isfinite(working.main.values(b, working.coef)))
@@ -170,11 +177,6 @@ def overdispersion_cautions(family: Family, sums: Array, fit: Fit) -> list[str]:
     return overdispersion_warnings(sums, fit.df_resid / fit.design.nobs, remedy)
 
 
-# A GLM's deviances and likelihoods, against the model with a constant and the offset alone.
-#
-# The log-likelihood is that of a perfect fit less D / 2φ, where D is the deviance.
-
-
 def of(distribution: Distribution) -> dict[str, Any]:
     """Return the statistics of a family and link, each as a function of the fit."""
     functions: dict[str, Callable[[Distribution, Fit], float | None]] = {
@@ -214,6 +216,7 @@ def _null_deviance(distribution: Distribution, fit: Fit) -> float:
 
     if not design.schema.inputs.offsets:
         return float(design.reduce(at_the_mean))
+    # With an offset, the constant has to be searched for.
     offset = design.reduce(lambda block: block.total(block.rows.offset)) / weight
     likelihood = GlmLikelihood(design.constant(), family, link)
     start = likelihood(np.array([level - offset])) or likelihood(np.array([level]))

@@ -1,8 +1,14 @@
-"""The estimate of a GLM: g(μ) = Xβ + offset, with Var(y_i) = φ V(μ_i) / w_i.
+"""Generalised linear models: g(μ) = η = Xβ + offset, with Var(y_i) = φ V(μ_i) / w_i.
 
-The family gives the variance function V, and the link is g (McCullagh and Nelder 1989). β is found
-by maximum likelihood, or with Firth's penalty. Where the dispersion φ is not 1, it is Pearson's χ²
-over the residual degrees of freedom.
+The family gives the variance function V, and the link is g (McCullagh and Nelder 1989). With
+μ′ = dμ/dη, the maximum-likelihood estimate solves
+
+    Σ w (y − μ) μ′ / V(μ) x = 0,    and its covariance is φ (X'WX)⁻¹ with W = w μ′² / V(μ).
+
+In a logit, μ = 1 / (1 + exp(−η)) and μ′ = V = μ (1 − μ), so that is Σ w (y − μ) x = 0 with φ = 1.
+Newton's method finds β, and each of its steps is a least-squares fit with the weights W: see
+`regformula.numerics.glm.irls`. Firth's method adds ½ log |X'WX| to the log-likelihood. Where the
+dispersion φ is not 1, it is Pearson's χ² over the residual degrees of freedom.
 """
 
 from __future__ import annotations
@@ -21,7 +27,6 @@ from regformula.core.capabilities import (
     Conventions,
     Lacks,
     Profile,
-    Scores,
 )
 from regformula.core.fit import ROW_OPTIONS, Estimate
 from regformula.core.losses import HeldOutDeviance
@@ -59,11 +64,13 @@ from regformula.report.layout import MAXIMUM_LIKELIHOOD, METHOD, SummaryLayout
 
 # statsmodels' optimisers all aim at the same maximum, so their names all mean ours.
 _METHODS = ["newton", "irls", "bfgs", "lbfgs", "nm", "powell", "cg", "ncg", "firth"]
-# Firth's iteration converges only linearly.
-_MAXITER, _FIRTH_MAXITER = 200, 1000
-# Below so many observations for each absorbed level, the bias of a logit is 3% or more.
+# The most Newton steps, by default.
+_MAXITER = 200
+# The same for Firth's method, which converges only linearly.
+_FIRTH_MAXITER = 1000
+# Below this many observations for each absorbed level, the bias of a logit is 3% or more.
 _SHORT_PANEL = 30
-# A factor with so many dummies is taken for the units of a panel.
+# A factor with this many dummies is taken for the units of a panel.
 _MANY_LEVELS = 30
 # Pearson's χ², as a share of the same sum for the means, below which it is rounding error.
 _PERFECT = 1e-28
@@ -77,263 +84,6 @@ _LAYOUT = SummaryLayout(
     labels={**METHOD, "family_name": Label("Model Family", "%s", in_glance=False)},
 )
 _NO_PROFILE = "Profile intervals are not available with absorbed factors. Add them with C()."
-_NO_SANDWICH = 'Sandwich errors are not defined for Firth\'s method. Use cov_type="bootstrap".'
-
-
-@dataclass(frozen=True)
-class GLM:
-    """A generalised linear model.
-
-    Parameters
-    ----------
-    name : str
-        "GLM", or the statsmodels class whose conventions it follows: "Logit", "Probit" or
-        "Poisson".
-    estimates_alpha : bool
-        Whether the negative binomial's dispersion is estimated.
-    """
-
-    family: Family
-    link: Link
-    name: str = "GLM"
-    estimates_alpha: bool = False
-
-    supports = ROW_OPTIONS | {"absorbed"}
-
-    def needs(self, formula: Formula) -> Needs:
-        """Return the needs: a binomial response may be successes and failures."""
-        return Needs(formula, self.family.response_kind)
-
-    def fit(
-        self,
-        design: Design,
-        method: str | None = None,
-        maxiter: int | None = None,
-        tol: float = 1.0,
-        scale: str | None = None,
-    ) -> Estimate:
-        """Estimate the coefficients.
-
-        A ``tol`` can only tighten the default. statsmodels' ``scale="X2"`` means the quasi-family.
-        """
-        method = (method or "newton").lower()
-        choose("method", method, _METHODS)
-        choose("scale", scale and str(scale).upper(), [None, "X2"])
-        firth, absorbs = method == "firth", bool(design.schema.inputs.absorbed)
-        if firth and (scale or self.family.has_scale or self.family.alpha is not None):
-            raise Error('method="firth" is for binomial and Poisson models.')
-        if firth and absorbs:
-            raise Error('method="firth" is not available with absorbed factors. Add them with C().')
-        if maxiter is None:
-            maxiter = _FIRTH_MAXITER if firth else _MAXITER
-        with own_threads(design.entries):
-            is_checked = not (scale or firth) and _may_be_overdispersed(self.family, design.schema)
-            tally = dispersion_tally if is_checked else None
-            likelihood = GlmLikelihood(design.shifted(), self.family, self.link, firth, tally=tally)
-            search = (AbsorbedSearch if absorbs else GlmSearch)(likelihood, maxiter, tol)
-            likelihood, point = search.run()
-            if self.estimates_alpha:
-                likelihood, point = estimate_alpha(likelihood, point, search.maximise)
-            glm = self
-            if scale:
-                # The dispersion changes the errors, but not the estimates.
-                likelihood = replace(likelihood, family=likelihood.family.with_scale())
-                glm = replace(self, name="GLM")
-            optimum = search.optimum(likelihood, point, observed=glm.name == "Probit")
-            return glm._estimate(optimum, firth)
-
-    def _estimate(self, optimum: GlmOptimum, firth: bool) -> Estimate:
-        design, family, absorbed = optimum.design, optimum.family, optimum.absorbed
-        distribution = Distribution(family, self.link, observed=self.name == "Probit")
-        predictor = LinearPredictor(
-            design.basis, null=optimum.null, separation=optimum.separation, absorbed=absorbed
-        )
-        root, df_resid = optimum.root, design.nobs - optimum.rank
-        working = Working.of([predictor], optimum.coef, root @ root.T, root=root)
-        if family.has_scale:
-            working = replace(
-                working, scale=pearson_dispersion(distribution, working, design, df_resid)
-            )
-        values = {
-            "deviance": optimum.deviance,
-            "iterations": optimum.iterations,
-            "converged": True,
-            "method": "Firth" if firth else "MLE",
-            "k_params": working.rank + int(self.estimates_alpha),
-            "alpha": family.alpha,
-            "var_power": family.var_power,
-            "family_name": family.title if self.name == "GLM" else None,
-        }
-        if firth:
-            values["deviance"] = design.reduce(
-                lambda block: float(distribution.at(working, block).deviance.sum())
-            )
-        bias_notes, bias_warnings = self._incidental_bias(optimum, firth)
-        return Estimate.of(
-            working,
-            df_resid,
-            link=self.link,
-            use_t=family.has_scale,
-            name=self.name,
-            statistics=statistics.of(distribution) | values,
-            notes=[*self._notes(family, firth), *bias_notes],
-            warnings=self._warnings(family, working, df_resid) + bias_warnings,
-            capabilities=self._capabilities(distribution, firth, optimum),
-            conventions=self._conventions(family, design.schema),
-            comparable=comparable_as(family, self.link, self.estimates_alpha, firth),
-            fitted_on=design if absorbed else None,
-        )
-
-    def _notes(self, family: Family, firth: bool) -> list[str]:
-        if firth:
-            return [
-                "Estimated with Firth's penalty. The likelihood and deviance shown are unpenalised."
-            ]
-        if family.var_power is not None:
-            return [f"The variance is scale * mu^{family.var_power:g}."]
-        if family.alpha is None:
-            return []
-        how = "estimated, and held fixed for the errors" if self.estimates_alpha else "given"
-        return [f"The variance is mu + alpha * mu^2, with alpha = {family.alpha:.6g} ({how})."]
-
-    def _incidental_bias(self, optimum: GlmOptimum, firth: bool) -> tuple[list[str], list[str]]:
-        """Return a note or a warning of Neyman and Scott's incidental-parameter bias.
-
-        With G levels in n observations the bias is of order G / n and a standard error of order
-        1 / √n, so it is a warning if G > √n.
-        """
-        design, absorbed, schema = optimum.design, optimum.absorbed, optimum.design.schema
-        is_binomial = optimum.family.is_binomial
-        if firth or not (is_binomial or self.estimates_alpha):
-            return [], []
-        sizes = [len(schema.levels[factor]) for factor in schema.inputs.factors]
-        levels = max(absorbed.sizes if absorbed else sizes, default=0)
-        if not absorbed and levels < _MANY_LEVELS:
-            return [], []
-        trials = design.nobs
-        if schema.inputs.weights_are_counts or schema.inputs.trials:
-            trials = design.reduce(lambda block: block.total(np.ones(block.size)))
-        length = trials / levels
-        if length >= _SHORT_PANEL:
-            return [], []
-        what = "the coefficients away from 0" if is_binomial else "alpha towards 0"
-        tools = "rf.poisson with clustered errors has no such bias."
-        if is_binomial:
-            tools = (
-                "rf.ols with the same formula has no such bias, nor has rf.mixedglm if the levels' "
-                "effects are unrelated to the other terms."
-            )
-        message = (
-            f"With {length:.3g} observations for each {'absorbed ' if absorbed else ''}level, "
-            f"incidental-parameter bias pushes {what}, by a share of order 1/{length:.3g}. More "
-            f"levels do not help. {tools}"
-        )
-        return ([], [message]) if levels**2 > trials else ([message] if absorbed else [], [])
-
-    def _warnings(self, family: Family, working: Working, df_resid: float) -> list[str]:
-        warnings, predictor = [], working.main
-        if not working.scale > 0:
-            warnings.append(perfect_fit(df_resid, is_constant=False))
-        if self.estimates_alpha and not family.alpha:
-            warnings.append("The counts are not overdispersed, so this is the Poisson fit.")
-        if separation := predictor.separation:
-            diverging = np.flatnonzero(separation.coefficient_signs(predictor.null) != 0)
-            first = predictor.absorbed.constant if predictor.absorbed else 0
-            names = listing([predictor.names[i] for i in diverging if i >= first], quote=False)
-            way_out = 'fit(method="firth") gives finite ones.'
-            if predictor.absorbed:
-                way_out = "Those rows were dropped."
-            warnings.append(
-                f"Separation: {count(separation.rows, 'row')} can be predicted perfectly, so "
-                f"there is no finite estimate for {names} (NaN if even the sign is open). "
-                f"The other estimates are their limits. {way_out}"
-            )
-        return warnings
-
-    def _conventions(self, family: Family, schema: Schema) -> Conventions:
-        likelihood_of = "densities" if family.has_scale else "probabilities"
-        conventions = Conventions(event=event_of(family, schema), likelihood_of=likelihood_of)
-        if self.name == "GLM":
-            return conventions
-        headings = ("predicted", "se", "ci_lower", "ci_upper")
-        return replace(conventions, fittedvalues="linear", prediction_columns=headings)
-
-    def _capabilities(
-        self, distribution: Distribution, firth: bool, optimum: GlmOptimum
-    ) -> list[Capability]:
-        schema = optimum.design.schema
-        family, is_discrete = distribution.family, self.name != "GLM"
-        profile: Capability = GLMProfile(distribution, firth)
-        if schema.inputs.absorbed:
-            profile = Lacks(Profile, _NO_PROFILE)
-        recipe = partial(
-            twins.glm,
-            family=family,
-            observed=distribution.observed,
-            firth=firth,
-            estimates_alpha=self.estimates_alpha,
-            is_discrete=is_discrete,
-        )
-        capabilities: list[Capability] = [
-            MAXIMUM_LIKELIHOOD if is_discrete else _LAYOUT,
-            residuals_of(distribution),
-            profile,
-            GLMDiagnostics(family),
-            twins.Twin(recipe),
-            GLMScores(distribution),
-            HeldOutDeviance.of_fit(family, self.link, self.estimates_alpha),
-        ]
-        if isinstance(optimum.tally, np.ndarray):
-            capabilities.append(Cautions(partial(overdispersion_cautions, family, optimum.tally)))
-        if firth:
-            return [Lacks(Scores, _NO_SANDWICH), *capabilities]
-        # As in R, a negative binomial's dispersion stays at the full model's when terms are tested.
-        fixed = replace(self, family=family, estimates_alpha=False)
-        return [*capabilities, GLMDeviance(distribution, fixed, self.estimates_alpha)]
-
-
-def comparable_as(
-    family: Family, link: Link, estimates_alpha: bool, firth: bool = False
-) -> Comparable:
-    """Return what nested GLMs share. With α to estimate, the Poisson model is a special case."""
-    if estimates_alpha:
-        poisson = ("poisson", link.name, None, None, firth)
-        return Comparable((family.name, *poisson[1:]), (poisson,))
-    return Comparable((family.name, link.name, family.alpha, family.var_power, firth))
-
-
-def pearson_dispersion(
-    distribution: Distribution, working: Working, design: Design, df_resid: float
-) -> float:
-    """Return Pearson's χ² over the residual df; 0 in a perfect fit, and NaN with no df."""
-
-    def sums(block: Block) -> tuple[float, float]:
-        at = distribution.at(working, block)
-        size = at.over_variance(times(at.weights, at.mean**2))
-        return float((at.pearson**2).sum()), float(size.sum())
-
-    if df_resid <= 0:
-        return np.nan
-    chi2, size = design.reduce(sums)
-    return float(chi2 / df_resid) if chi2 > _PERFECT * size else 0.0
-
-
-def _may_be_overdispersed(family: Family, schema: Schema) -> bool:
-    """Return whether the response is counts whose variance the family fixes by their mean."""
-    is_counted = bool(schema.inputs.trials) if family.is_binomial else family.name == "poisson"
-    return is_counted and not family.has_scale
-
-
-def event_of(family: Family, schema: Schema) -> str | None:
-    """Return which outcome counts as 1, in a binomial model."""
-    if schema.event or not family.is_binomial:
-        return schema.event
-    if schema.inputs.trials:
-        return f"the first count in {schema.response}"
-    return f"{schema.response} = 1"
-
-
-# Generalised linear models: the logit, probit and Poisson, and any family with any link.
 
 
 @model_function
@@ -442,6 +192,272 @@ def glm(
     >>> res.predict({"species": ["Adelie", "Gentoo"]}).round().tolist()
     [3701.0, 5076.0]
     """
-    distribution, function = family_of(family or "gaussian", link, alpha, var_power)
-    is_open = distribution.alpha == 0 and alpha is None and isinstance(family, str)
-    return make_model(formula, data, GLM(distribution, function, estimates_alpha=is_open), options)
+    distribution, link_function = family_of(family or "gaussian", link, alpha, var_power)
+    estimates_alpha = distribution.alpha == 0 and alpha is None and isinstance(family, str)
+    estimator = GLM(distribution, link_function, estimates_alpha=estimates_alpha)
+    return make_model(formula, data, estimator, options)
+
+
+@dataclass(frozen=True)
+class GLM:
+    """A generalised linear model.
+
+    Parameters
+    ----------
+    name : str
+        "GLM", or the statsmodels class whose conventions it follows: "Logit", "Probit" or
+        "Poisson".
+    estimates_alpha : bool
+        Whether the negative binomial's dispersion is estimated.
+    """
+
+    family: Family
+    link: Link
+    name: str = "GLM"
+    estimates_alpha: bool = False
+
+    supports = ROW_OPTIONS | {"absorbed"}
+
+    def needs(self, formula: Formula) -> Needs:
+        """Return the needs: a binomial response may be successes and failures."""
+        return Needs(formula, self.family.response_kind)
+
+    def fit(
+        self,
+        design: Design,
+        method: str | None = None,
+        maxiter: int | None = None,
+        tol: float = 1.0,
+        scale: str | None = None,
+    ) -> Estimate:
+        """Estimate the coefficients.
+
+        A ``tol`` can only tighten the default. statsmodels' ``scale="X2"`` means the quasi-family.
+        """
+        method = (method or "newton").lower()
+        choose("method", method, _METHODS)
+        choose("scale", scale and str(scale).upper(), [None, "X2"])
+        firth, absorbs = method == "firth", bool(design.schema.inputs.absorbed)
+        if firth:
+            self._check_firth(design.schema, has_scale=bool(scale))
+        if maxiter is None:
+            maxiter = _FIRTH_MAXITER if firth else _MAXITER
+        with own_threads(design.entries):
+            is_checked = not (scale or firth) and _may_be_overdispersed(self.family, design.schema)
+            tally = dispersion_tally if is_checked else None
+            likelihood = GlmLikelihood(design.shifted(), self.family, self.link, firth, tally=tally)
+            search = (AbsorbedSearch if absorbs else GlmSearch)(likelihood, maxiter, tol)
+            likelihood, point = search.run()
+            if self.estimates_alpha:
+                likelihood, point = estimate_alpha(likelihood, point, search.maximise)
+            glm = self
+            if scale:
+                # The dispersion changes the errors, but not the estimates.
+                likelihood = replace(likelihood, family=likelihood.family.with_scale())
+                glm = replace(self, name="GLM")
+            optimum = search.optimum(likelihood, point, observed=glm.name == "Probit")
+            return glm._estimate(optimum, firth)
+
+    def _check_firth(self, schema: Schema, has_scale: bool) -> None:
+        if has_scale or self.family.has_scale or self.family.alpha is not None:
+            raise Error('method="firth" is for binomial and Poisson models.')
+        if schema.inputs.absorbed:
+            raise Error('method="firth" is not available with absorbed factors. Add them with C().')
+        if schema.inputs.sampling_weights:
+            raise Error(
+                'method="firth" does not take sampling_weights, since its penalty is that of a '
+                "likelihood. For repeats give freq_weights=."
+            )
+
+    def _estimate(self, optimum: GlmOptimum, firth: bool) -> Estimate:
+        design, family, absorbed = optimum.design, optimum.family, optimum.absorbed
+        distribution = Distribution(family, self.link, observed=self.name == "Probit")
+        predictor = LinearPredictor(
+            design.basis, null=optimum.null, separation=optimum.separation, absorbed=absorbed
+        )
+        root, df_resid = optimum.root, design.nobs - optimum.rank
+        working = Working.of([predictor], optimum.coef, root @ root.T, root=root)
+        if family.has_scale:
+            scale = pearson_dispersion(distribution, working, design, df_resid)
+            working = replace(working, scale=scale)
+        values = {
+            "deviance": optimum.deviance,
+            "iterations": optimum.iterations,
+            "converged": True,
+            "method": "Firth" if firth else "MLE",
+            "k_params": working.rank + int(self.estimates_alpha),
+            "alpha": family.alpha,
+            "var_power": family.var_power,
+            "family_name": family.title if self.name == "GLM" else None,
+        }
+        if firth:
+            # The search's deviance includes the penalty.
+            values["deviance"] = design.reduce(
+                lambda block: float(distribution.at(working, block).deviance.sum())
+            )
+        bias_notes, bias_warnings = self._incidental_bias(optimum, firth)
+        return Estimate.of(
+            working,
+            df_resid,
+            link=self.link,
+            use_t=family.has_scale,
+            name=self.name,
+            statistics=statistics.of(distribution) | values,
+            notes=[*self._notes(family, firth), *bias_notes],
+            warnings=self._warnings(family, working, df_resid) + bias_warnings,
+            capabilities=self._capabilities(distribution, firth, optimum),
+            conventions=self._conventions(family, design.schema),
+            comparable=comparable_as(family, self.link, self.estimates_alpha, firth),
+            fitted_on=design if absorbed else None,
+        )
+
+    def _notes(self, family: Family, firth: bool) -> list[str]:
+        if firth:
+            return [
+                "Estimated with Firth's penalty. The likelihood and deviance shown are unpenalised."
+            ]
+        if family.var_power is not None:
+            return [f"The variance is scale * mu^{family.var_power:g}."]
+        if family.alpha is None:
+            return []
+        how = "estimated, and held fixed for the errors" if self.estimates_alpha else "given"
+        return [f"The variance is mu + alpha * mu^2, with alpha = {family.alpha:.6g} ({how})."]
+
+    def _incidental_bias(self, optimum: GlmOptimum, firth: bool) -> tuple[list[str], list[str]]:
+        """Return a note or a warning of Neyman and Scott's incidental-parameter bias.
+
+        With G levels in n observations the bias is of order G / n and a standard error of order
+        1 / √n, so it is a warning if G > √n.
+        """
+        design, absorbed, schema = optimum.design, optimum.absorbed, optimum.design.schema
+        is_binomial = optimum.family.is_binomial
+        if firth or not (is_binomial or self.estimates_alpha):
+            return [], []
+        sizes = [len(schema.levels[factor]) for factor in schema.inputs.factors]
+        levels = max(absorbed.sizes if absorbed else sizes, default=0)
+        if not absorbed and levels < _MANY_LEVELS:
+            return [], []
+        trials = design.nobs
+        if schema.inputs.weights_are_counts or schema.inputs.trials:
+            trials = design.reduce(lambda block: block.total(np.ones(block.size)))
+        length = trials / levels
+        if length >= _SHORT_PANEL:
+            return [], []
+        what = "the coefficients away from 0" if is_binomial else "alpha towards 0"
+        tools = "rf.poisson with clustered errors has no such bias."
+        if is_binomial:
+            tools = (
+                "rf.ols with the same formula has no such bias, nor has rf.mixedglm if the levels' "
+                "effects are unrelated to the other terms."
+            )
+        message = (
+            f"With {length:.3g} observations for each {'absorbed ' if absorbed else ''}level, "
+            f"incidental-parameter bias pushes {what}, by a share of order 1/{length:.3g}. More "
+            f"levels do not help. {tools}"
+        )
+        if levels**2 > trials:
+            return [], [message]
+        return [message] if absorbed else [], []
+
+    def _warnings(self, family: Family, working: Working, df_resid: float) -> list[str]:
+        warnings, predictor = [], working.main
+        if not working.scale > 0:
+            warnings.append(perfect_fit(df_resid, is_constant=False))
+        if self.estimates_alpha and not family.alpha:
+            warnings.append("The counts are not overdispersed, so this is the Poisson fit.")
+        if separation := predictor.separation:
+            diverging = np.flatnonzero(separation.coefficient_signs(predictor.null) != 0)
+            first = predictor.absorbed.constant if predictor.absorbed else 0
+            names = listing([predictor.names[i] for i in diverging if i >= first], quote=False)
+            way_out = 'fit(method="firth") gives finite ones.'
+            if predictor.absorbed:
+                way_out = "Those rows were dropped."
+            warnings.append(
+                f"Separation: {count(separation.rows, 'row')} can be predicted perfectly, so "
+                f"there is no finite estimate for {names} (NaN if even the sign is open). "
+                f"The other estimates are their limits. {way_out}"
+            )
+        return warnings
+
+    def _conventions(self, family: Family, schema: Schema) -> Conventions:
+        likelihood_of = "densities" if family.has_scale else "probabilities"
+        conventions = Conventions(event=event_of(family, schema), likelihood_of=likelihood_of)
+        if self.name == "GLM":
+            return conventions
+        headings = ("predicted", "se", "ci_lower", "ci_upper")
+        return replace(conventions, fittedvalues="linear", prediction_columns=headings)
+
+    def _capabilities(
+        self, distribution: Distribution, firth: bool, optimum: GlmOptimum
+    ) -> list[Capability]:
+        schema = optimum.design.schema
+        family, is_discrete = distribution.family, self.name != "GLM"
+        profile: Capability = GLMProfile(distribution, firth)
+        if schema.inputs.absorbed:
+            profile = Lacks(Profile, _NO_PROFILE)
+        recipe = partial(
+            twins.glm,
+            family=family,
+            observed=distribution.observed,
+            firth=firth,
+            estimates_alpha=self.estimates_alpha,
+            is_discrete=is_discrete,
+        )
+        capabilities: list[Capability] = [
+            MAXIMUM_LIKELIHOOD if is_discrete else _LAYOUT,
+            residuals_of(distribution),
+            profile,
+            GLMDiagnostics(family),
+            twins.Twin(recipe),
+            GLMScores(distribution),
+            HeldOutDeviance.of_fit(family, self.link, self.estimates_alpha),
+        ]
+        if isinstance(optimum.tally, np.ndarray):
+            capabilities.append(Cautions(partial(overdispersion_cautions, family, optimum.tally)))
+        if firth:
+            # The penalty differs from model to model, so their deviances do not compare.
+            return capabilities
+        # As in R, a negative binomial's dispersion stays at the full model's when terms are tested.
+        fixed = replace(self, family=family, estimates_alpha=False)
+        return [*capabilities, GLMDeviance(distribution, fixed, self.estimates_alpha)]
+
+
+def comparable_as(
+    family: Family, link: Link, estimates_alpha: bool, firth: bool = False
+) -> Comparable:
+    """Return what nested GLMs share. With α to estimate, the Poisson model is a special case."""
+    if estimates_alpha:
+        poisson = ("poisson", link.name, None, None, firth)
+        return Comparable((family.name, *poisson[1:]), (poisson,))
+    return Comparable((family.name, link.name, family.alpha, family.var_power, firth))
+
+
+def pearson_dispersion(
+    distribution: Distribution, working: Working, design: Design, df_resid: float
+) -> float:
+    """Return Pearson's χ² over the residual df; 0 in a perfect fit, and NaN with no df."""
+
+    def sums(block: Block) -> tuple[float, float]:
+        at = distribution.at(working, block)
+        size = at.over_variance(times(at.weights, at.mean**2))
+        return float((at.pearson**2).sum()), float(size.sum())
+
+    if df_resid <= 0:
+        return np.nan
+    chi2, size = design.reduce(sums)
+    return float(chi2 / df_resid) if chi2 > _PERFECT * size else 0.0
+
+
+def _may_be_overdispersed(family: Family, schema: Schema) -> bool:
+    """Return whether the response is counts whose variance the family fixes by their mean."""
+    is_counted = bool(schema.inputs.trials) if family.is_binomial else family.name == "poisson"
+    return is_counted and not family.has_scale
+
+
+def event_of(family: Family, schema: Schema) -> str | None:
+    """Return which outcome counts as 1, in a binomial model."""
+    if schema.event or not family.is_binomial:
+        return schema.event
+    if schema.inputs.trials:
+        return f"the first count in {schema.response}"
+    return f"{schema.response} = 1"

@@ -69,7 +69,7 @@ from regformula.design.schema import Schema
 from regformula.errors import Error, listing, warn
 from regformula.formula.terms import column
 from regformula.inference.covariances.choice import alike, with_covariance
-from regformula.models.iv.two_stage import INSTRUMENTS, ROUNDING, CrossProducts, TwoStages
+from regformula.models.iv.two_stage import INSTRUMENTS, ROUNDING, JointColumns, TwoStages
 from regformula.models.linear.least_squares import LeastSquares
 from regformula.numerics.linear_algebra import complement
 
@@ -409,7 +409,7 @@ class _Auxiliary(Scores, Leverage):
         Its residuals, as a combination, to which y is added if ``has_response``.
     """
 
-    data: CrossProducts
+    data: JointColumns
     regressors: Array
     root: Array
     effects: Array
@@ -438,7 +438,7 @@ class _Auxiliary(Scores, Leverage):
         return block.rows.weights
 
 
-def _on_instruments(data: CrossProducts, regressors: Array, with_y: bool) -> _Auxiliary:
+def _on_instruments(data: JointColumns, regressors: Array, with_y: bool) -> _Auxiliary:
     """Return the regression on Z of Q_x times some coordinates, plus y if ``with_y``."""
     effects, total = data.cosines @ regressors, regressors @ regressors
     if with_y:

@@ -71,7 +71,7 @@ class WorkingColumns:
 
 
 @dataclass(frozen=True, eq=False)
-class CrossProducts:
+class JointColumns:
     """All that two-stage least squares needs of the data. It holds no rows.
 
     Attributes
@@ -116,7 +116,7 @@ class TwoStages:
         The upper triangle whose product with its transpose is (W_x' P W_x)⁻¹.
     """
 
-    columns: CrossProducts
+    columns: JointColumns
     endogenous: dict[str, Array]
     excluded: Array
     theta: Array
@@ -180,7 +180,7 @@ def solve(design: Design) -> tuple[Design, TwoStages]:
     return design, TwoStages(columns, endogenous, excluded, theta, root, float(ssr), df_resid)
 
 
-def _cross_products(design: Design) -> tuple[Design, CrossProducts]:
+def _cross_products(design: Design) -> tuple[Design, JointColumns]:
     """Return the rows that are fitted, in the working columns of X, and their cross-products."""
     shifts = [Shift.of(design.layout, response=True), Shift.of(design.parts[INSTRUMENTS], False)]
     joint_shift, places = _joined(shifts)
@@ -220,7 +220,7 @@ def _cross_products(design: Design) -> tuple[Design, CrossProducts]:
     else:
         cross = moments[np.ix_(places[1][z.basis.kept], places[0][x.basis.kept])]
     cosines = z.root.T @ cross @ x.root
-    columns = CrossProducts(x, z, basis, cosines, float(moments[-1, -1]), absorbed, errors)
+    columns = JointColumns(x, z, basis, cosines, float(moments[-1, -1]), absorbed, errors)
     return replace(joint, basis=x.basis, parts=design.parts), columns
 
 
@@ -259,13 +259,13 @@ def _basis_of(joint: Basis, combinations: Array) -> Basis:
     return replace(joint, kept=largest, replaced=replaced, combinations=combinations[:, replaced].T)
 
 
-def _unexplained(columns: CrossProducts, coordinates: Array) -> Array:
+def _unexplained(columns: JointColumns, coordinates: Array) -> Array:
     """Return the share that Z leaves unexplained of some combinations of Q_x."""
     explained = np.square(columns.cosines @ coordinates).sum(axis=0)
     return np.asarray(1 - explained / np.square(coordinates).sum(axis=0))
 
 
-def _split_regressors(columns: CrossProducts) -> tuple[dict[str, Array], Array]:
+def _split_regressors(columns: JointColumns) -> tuple[dict[str, Array], Array]:
     """Return, in the coordinates of Q_x, each endogenous column and the span of the others."""
     x, z = columns.x, columns.z
     if not x.rank:
@@ -287,7 +287,7 @@ def _split_regressors(columns: CrossProducts) -> tuple[dict[str, Array], Array]:
     return endogenous, complement(to_raw[~is_exogenous].T)
 
 
-def _check_identified(columns: CrossProducts, endogenous: list[str]) -> None:
+def _check_identified(columns: JointColumns, endogenous: list[str]) -> None:
     """Raise unless the order and rank conditions hold."""
     x, z = columns.x, columns.z
     if z.rank < x.rank:
@@ -306,7 +306,7 @@ def _check_identified(columns: CrossProducts, endogenous: list[str]) -> None:
         )
 
 
-def redundant_instruments(columns: CrossProducts) -> list[str]:
+def redundant_instruments(columns: JointColumns) -> list[str]:
     """Return the excluded instruments that are combinations of the others, or are absorbed."""
     z, regressors = columns.z, set(columns.x.basis.layout.names)
     aliased = [z.basis.layout.names[i] for i in z.null.columns.tolist()] if z.null else []
@@ -314,7 +314,7 @@ def redundant_instruments(columns: CrossProducts) -> list[str]:
 
 
 def _residual_products(
-    design: Design, columns: CrossProducts, theta: Array
+    design: Design, columns: JointColumns, theta: Array
 ) -> tuple[Array, Array, float]:
     """Return Q_x' e, Q_z' e and e'e, with the residuals e computed from the rows."""
     coef, instruments = columns.x.root @ theta, columns.z.basis
