@@ -17,23 +17,52 @@ import numpy as np
 from scipy import special
 
 from regformula.errors import Error, choose, listing
+from regformula.numerics.tails import ErrorDistribution, ExtremeValue, Logistic, Normal
 
 # A function of a number, or of an array of them.
 Curve = Callable[[Any], Any]
 
 # exp overflows a little above this.
 _LARGEST_EXPONENT = 700.0
-# A link object is recognised by its means at these values of η, where every link is defined, to
-# the accuracy that any implementation has there.
-_PROBES, _SAME_MEAN = np.array([0.2, 0.7, 1.6]), 1e-10
+# A link object is recognised by its means at these values of η, where every link is defined.
+_PROBES = np.array([0.2, 0.7, 1.6])
+# Any implementation has this relative accuracy there.
+_SAME_MEAN = 1e-10
 
 
 class Logarithms(NamedTuple):
-    """log μ and log(1 - μ), log μ', and μ''/μ', for where μ or 1 - μ underflows."""
+    """A link in logarithms, for where μ or 1 - μ underflows.
+
+    Attributes
+    ----------
+    tails : callable
+        log μ and log(1 - μ).
+    slope : callable
+        log μ'.
+    relative_curvature : callable
+        μ'' / μ'.
+    """
 
     tails: Curve
     slope: Curve
-    bend: Curve
+    relative_curvature: Curve
+
+    @classmethod
+    def of(cls, distribution: ErrorDistribution) -> Logarithms:
+        """Return those of the link whose μ is a distribution function."""
+        return cls(
+            lambda eta: (distribution.lower_tail(eta)[0], distribution.upper_tail(eta)[0]),
+            lambda eta: distribution.density(eta)[0],
+            lambda eta: distribution.density(eta)[1],
+        )
+
+    def mirrored(self) -> Logarithms:
+        """Return those of the link whose mean is 1 - μ(-η)."""
+        return Logarithms(
+            lambda eta: self.tails(-eta)[::-1],
+            lambda eta: self.slope(-eta),
+            lambda eta: -self.relative_curvature(-eta),
+        )
 
 
 @dataclass(frozen=True)
@@ -123,12 +152,6 @@ def _gumbel_tails(eta: Any) -> tuple[Any, Any]:
     return -np.expm1(-hazard), np.exp(-hazard)
 
 
-def _gumbel_log_tails(eta: Any) -> tuple[Any, Any]:
-    # Where the hazard underflows, it equals μ to all digits.
-    hazard = _hazard(eta)
-    return np.where(eta < -_LARGEST_EXPONENT, eta, np.log(-np.expm1(-hazard))), -hazard
-
-
 def _gumbel_density(eta: Any) -> Any:
     hazard = _hazard(eta)
     return hazard * np.exp(-hazard)
@@ -153,7 +176,9 @@ _ALL = [
         tails=lambda eta: (np.exp(eta), -np.expm1(eta)),
         limits=(0, np.nan),
         logarithms=Logarithms(
-            tails=lambda eta: (eta, np.log(-np.expm1(eta))), slope=np.positive, bend=np.ones_like
+            tails=lambda eta: (eta, np.log(-np.expm1(eta))),
+            slope=np.positive,
+            relative_curvature=np.ones_like,
         ),
     ),
     Link(
@@ -164,11 +189,7 @@ _ALL = [
         slope=lambda eta: np.multiply(*_logistic(eta)),
         curvature=_logistic_curvature,
         tails=_logistic,
-        logarithms=Logarithms(
-            tails=lambda eta: (special.log_expit(eta), special.log_expit(-eta)),
-            slope=lambda eta: special.log_expit(eta) + special.log_expit(-eta),
-            bend=lambda eta: -np.tanh(eta / 2),
-        ),
+        logarithms=Logarithms.of(Logistic()),
     ),
     Link(
         "probit",
@@ -178,11 +199,7 @@ _ALL = [
         slope=_normal_density,
         curvature=lambda eta: -eta * _normal_density(eta),
         tails=lambda eta: (special.ndtr(eta), special.ndtr(-eta)),
-        logarithms=Logarithms(
-            tails=lambda eta: (special.log_ndtr(eta), special.log_ndtr(-eta)),
-            slope=lambda eta: -(eta * eta + np.log(2 * np.pi)) / 2,
-            bend=np.negative,
-        ),
+        logarithms=Logarithms.of(Normal()),
     ),
     Link(
         "cauchit",
@@ -201,11 +218,7 @@ _ALL = [
         slope=_gumbel_density,
         curvature=_gumbel_curvature,
         tails=_gumbel_tails,
-        logarithms=Logarithms(
-            tails=_gumbel_log_tails,
-            slope=lambda eta: eta - _hazard(eta),
-            bend=lambda eta: 1 - _hazard(eta),
-        ),
+        logarithms=Logarithms.of(ExtremeValue()),
     ),
     # The mirror image of the last: μ(η) here is 1 - μ(-η) there.
     Link(
@@ -216,11 +229,7 @@ _ALL = [
         slope=lambda eta: _gumbel_density(-eta),
         curvature=lambda eta: -_gumbel_curvature(-eta),
         tails=lambda eta: _gumbel_tails(-eta)[::-1],
-        logarithms=Logarithms(
-            tails=lambda eta: _gumbel_log_tails(-eta)[::-1],
-            slope=lambda eta: -eta - _hazard(-eta),
-            bend=lambda eta: _hazard(-eta) - 1,
-        ),
+        logarithms=Logarithms.of(ExtremeValue()).mirrored(),
     ),
 ]
 LINKS = {link.name: link for link in _ALL}

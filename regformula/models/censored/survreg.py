@@ -35,14 +35,11 @@ from regformula.models.censored.likelihood import (
     OBSERVED,
     RIGHT,
     CensoredLikelihood,
-    ErrorDistribution,
-    ExtremeValue,
-    Logistic,
-    Normal,
     fit_censored,
     scale_of,
 )
 from regformula.numerics.links import IDENTITY, Link, link_of
+from regformula.numerics.tails import ErrorDistribution, ExtremeValue, Logistic, Normal
 from regformula.records import record
 from regformula.report.layout import SummaryLayout
 

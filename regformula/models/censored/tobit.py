@@ -37,10 +37,10 @@ from regformula.models.censored.likelihood import (
     OBSERVED,
     RIGHT,
     CensoredLikelihood,
-    Normal,
     fit_censored,
     scale_of,
 )
+from regformula.numerics.tails import Normal
 from regformula.records import record
 from regformula.report.layout import SummaryLayout
 

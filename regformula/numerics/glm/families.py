@@ -206,7 +206,7 @@ class FamilyRows:
         gain_slope = self.over_variance(self.link.curvature(self.eta))
         if self._outliers:
             rows, logarithms = self._outliers
-            gain_slope[rows] = self.gain[rows] * logarithms.bend(self.eta[rows])
+            gain_slope[rows] = self.gain[rows] * logarithms.relative_curvature(self.eta[rows])
         gain_slope -= self.gain * (self.gain * self.family.variance_slope(self.mean))
         return times(self.weights, information - self.residual * gain_slope)
 
