@@ -30,7 +30,8 @@ critical value is that of Hotelling's T² (Pustejovsky and Tipton 2018).
 Both r are quadratic forms in t, and G* ≥ 1 / (1 - r) since L_g ≤ |H_g t|. So a saved fit that may
 not keep the H_g can still tell from sums over all clusters that the usual test holds.
 
-`regformula.inference.covariances.cluster_shares` finds the H_g and V_g.
+`regformula.inference.covariances.cluster_shares` finds the H_g and V_g. In the code, t is a
+``direction``, H_g t is ``weighted``, G* is ``effective``, r is ``seen`` and 1 - r is ``unseen``.
 """
 
 from __future__ import annotations
@@ -47,11 +48,11 @@ from regformula.records import record
 
 # The level at which tests are judged.
 _ALPHA = 0.05
-# The usual test is replaced if it would reject more true nulls than this.
+# The usual test is replaced if it would reject a larger share of true nulls than this.
 _MOST_REJECTED = 0.09
-# With fewer effective clusters than this, the limit below applies instead.
+# With fewer effective clusters than this, the level is harder to predict.
 _FEW = 10
-# That limit. It is stricter, since the level is then harder to foresee.
+# So with those few, the usual test is replaced from this share of true nulls on.
 _MOST_REJECTED_OF_FEW = 0.06
 # With fewer degrees of freedom there is no test. Two treated clusters give about 1, and one 0.03.
 _FEWEST_DF = 0.75
@@ -69,7 +70,7 @@ _FEWEST_ROWS_TO_SAVE = 10
 _ROWS_PER_COLUMN_TO_SAVE = 2
 # Sums over fewer heavy clusters than this could be solved for each one's cross-products.
 _FEWEST_CLUSTERS_TO_SUM = 10
-# Where residuals miss less of a variance than this, no cluster that shows none can spoil it.
+# If 1 - r is below this, the clusters that show nothing must have less than `_MOST_UNSEEN`.
 _SAFELY_UNSEEN = (1 - _UNSEEN) * _MOST_UNSEEN
 
 
@@ -153,19 +154,21 @@ class ClusterShares:
         else:
             df[:] = self._of_equal_clusters(1)
         if self.dispersions is not None:
-            df[~gradients[:, ~self.dispersions].any(axis=1) & (df > 2 * _FEWEST_DF)] /= 2
+            is_dispersion = ~gradients[:, ~self.dispersions].any(axis=1)
+            df[is_dispersion & (df > 2 * _FEWEST_DF)] /= 2
         return df
 
     def _unit_directions(self, gradients: Array) -> tuple[Array, Array, Array]:
-        """Return the df that need no measuring, and the positions and the t of the others."""
+        """Return the df known at once, then the positions and the t of those that remain."""
         df = np.full(len(gradients), np.inf)
         directions = gradients @ self.root
         lengths = np.sqrt(_dots(directions, directions))
-        is_open = np.isfinite(lengths) & (lengths > 0)
+        remains = np.isfinite(lengths) & (lengths > 0)
         if self.confined is not None:
-            df[is_open & ~gradients[:, ~self.confined].any(axis=1)] = np.nan
-            is_open &= ~np.isnan(df)
-        return df, np.flatnonzero(is_open), directions[is_open] / lengths[is_open, None]
+            is_confined = ~gradients[:, ~self.confined].any(axis=1)
+            df[remains & is_confined] = np.nan
+            remains &= ~is_confined
+        return df, np.flatnonzero(remains), directions[remains] / lengths[remains, None]
 
     def _recalled(self, gradients: Array, known: Array, known_df: Array) -> Array:
         """Return `each` in a saved fit that has no H_g, or refuse."""
@@ -188,17 +191,17 @@ class ClusterShares:
         if self.known is not None:
             self._require_usual_test(directions[None])
             return np.inf
-        moved = directions @ self._information
-        unseen, axes = np.linalg.eigh(np.tensordot(self._repeats, moved @ moved.mT, 1))
-        if np.isnan(self._of_directions(axes[:, -1:].T @ directions)[0]):
+        weighted = directions @ self._information
+        unseen, axes = np.linalg.eigh(np.tensordot(self._repeats, weighted @ weighted.mT, 1))
+        least_seen_direction = axes[:, -1:].T @ directions
+        if np.isnan(self._of_directions(least_seen_direction)[0]):
             return np.nan
-        shares = moved @ directions.T
+        shares = weighted @ directions.T
         spread = (shares**2).sum(axis=(1, 2)) + np.trace(shares, axis1=1, axis2=2) ** 2
-        clusters = rank * (rank + 1) / (self._repeats @ spread)
+        effective = rank * (rank + 1) / (self._repeats @ spread)
         seen_if_correlated = self._seen_if_correlated(axes.T @ directions).mean()
-        return float(
-            self._df(rank, *np.atleast_1d(clusters, 1 - unseen.mean(), seen_if_correlated))[0]
-        )
+        seen = 1 - unseen.mean()
+        return float(self._df(rank, *np.atleast_1d(effective, seen, seen_if_correlated))[0])
 
     def without_rows(self, gradients: Array, reveals_a_row: bool) -> ClusterShares:
         """Return what a saved fit may keep, given the gradients of its parameters.
@@ -284,37 +287,37 @@ class ClusterShares:
 
     def _of_directions(self, directions: Array) -> Array:
         """Return `each` for the rows t."""
-        moved = directions @ self._information
-        shares, unseen = _dots(moved, directions), _dots(moved, moved)
-        clusters = 1 / (self._repeats @ shares**2)
+        weighted = directions @ self._information
+        shares, unseen = _dots(weighted, directions), _dots(weighted, weighted)
+        effective = 1 / (self._repeats @ shares**2)
         seen = np.maximum(1 - self._repeats @ unseen, _TINY)
         shows_nothing = shares - unseen < _UNSEEN * shares
         is_lost = self._repeats @ (shares * shows_nothing) > _MOST_UNSEEN
-        is_lost |= seen * clusters < _FEWEST_DF
+        is_lost |= seen * effective < _FEWEST_DF
         df, kept = np.full(len(directions), np.nan), ~is_lost
         seen_if_correlated = self._seen_if_correlated(directions[kept])
-        df[kept] = self._df(1, clusters[kept], seen[kept], seen_if_correlated)
+        df[kept] = self._df(1, effective[kept], seen[kept], seen_if_correlated)
         return df
 
     def _seen_if_correlated(self, directions: Array) -> Array:
         """Return r under the V_g, for each row t."""
-        moved, weighted = directions @ self._information, directions @ self.correlated
+        weighted, correlated = directions @ self._information, directions @ self.correlated
         total = np.tensordot(self._repeats, self.correlated, 1)
-        unseen = self._repeats @ _dots(2 * weighted - moved @ total, moved)
+        unseen = self._repeats @ _dots(2 * correlated - weighted @ total, weighted)
         return np.asarray(np.maximum(1 - unseen / _dots(directions @ total, directions), _TINY))
 
-    def _df(self, rank: int, clusters: Array, seen: Array, seen_if_correlated: Array) -> Array:
+    def _df(self, rank: int, effective: Array, seen: Array, seen_if_correlated: Array) -> Array:
         """Return the df of tests of so many restrictions, given each one's G* and r."""
-        df = np.full(len(clusters), np.inf)
+        df = np.full(len(effective), np.inf)
         if not self.sets_df:
             return df
-        is_lost = seen * clusters - rank + 1 < _FEWEST_DF
+        is_lost = seen * effective - rank + 1 < _FEWEST_DF
         df[is_lost] = np.nan
         least_seen = np.minimum(seen, seen_if_correlated)
-        few = ~is_lost & ~self._usual_test_holds(rank, clusters, least_seen)
+        few = ~is_lost & ~self._usual_test_holds(rank, effective, least_seen)
         if few.any():
-            for_spread = _hotelling_critical(rank, (seen * clusters)[few])
-            for_bias = _hotelling_critical(rank, clusters[few]) / self._bias(least_seen[few])
+            for_spread = _hotelling_critical(rank, (seen * effective)[few])
+            for_bias = _hotelling_critical(rank, effective[few]) / self._bias(least_seen[few])
             own = special.fdtridfd(rank, 1 - _ALPHA, np.maximum(for_spread, for_bias))
             df[few] = np.where(own < self.usual_df, own, np.inf)
         return df
@@ -323,15 +326,17 @@ class ClusterShares:
         """Return the mean of the estimated variance over the true one, but at most 1."""
         return np.asarray(np.minimum(seen * self.correction, 1))
 
-    def _usual_test_holds(self, rank: int, clusters: Array | float, seen: Array | float) -> Array:
+    def _usual_test_holds(self, rank: int, effective: Array | float, seen: Array | float) -> Array:
         """Return whether the usual test of so many restrictions is near enough to its level."""
         if np.isinf(self.usual_df):
             critical = special.chdtri(rank, _ALPHA) / rank
         else:
             critical = special.fdtri(rank, self.usual_df, 1 - _ALPHA)
-        df = np.maximum(seen * clusters - rank + 1, _FEWEST_DF)
+        df = np.maximum(seen * effective - rank + 1, _FEWEST_DF)
         level = special.fdtrc(rank, df, critical * self._bias(seen) * df / (df + rank - 1))
-        return np.asarray(level <= np.where(clusters < _FEW, _MOST_REJECTED_OF_FEW, _MOST_REJECTED))
+        return np.asarray(
+            level <= np.where(effective < _FEW, _MOST_REJECTED_OF_FEW, _MOST_REJECTED)
+        )
 
 
 def _hotelling_critical(rank: int, wishart_df: Array) -> Array:

@@ -120,39 +120,46 @@ def with_covariance(
     if cov_type == "nonrobust" and use_t is None:
         return fit if fit.covariance.is_own else replace(fit, covariance=own)
     options = {"cov_type": cov_type, "use_t": use_t, **keywords}
-    judges_rows = keywords.get("few_clusters", True)
-    if cov_type in _BY_ROW:
-        keywords.pop("few_clusters", None)
-    if fit.options.get("cov_type") == cov_type:
-        # The estimator was asked for this type itself.
-        covariance = own
-        if fit.estimate.own_covariance is None:
-            covariance = replace(own, name=cov_type, description=f"of type {cov_type}")
-    else:
-        if cov_type != "nonrobust":
-            own = replace(own, name=cov_type, is_own=False, degrees=own.bread_degrees)
-        covariance = _TYPES[cov_type].compute(replace(fit, covariance=own), **keywords)
-        if not (covariance.is_own or fit.is_perfect):
-            covariance = _judged(fit, _with_bias_of_smoothing(fit, covariance))
+    covariance = _computed(replace(fit, covariance=own), cov_type, keywords)
     # CR2 has degrees of freedom of its own, and the caller may have chosen the distribution.
     has_own_df = covariance.degrees and not covariance.bread_degrees
-    sets_df = not has_own_df and use_t is not False and keywords.get("df_correction", True)
+    sets_df = bool(not has_own_df and use_t is not False and keywords.get("df_correction", True))
     use_t = covariance.use_t if use_t is None else use_t
     fit = replace(fit, covariance=replace(covariance, use_t=use_t, options=options))
     if covariance.shares:
-        return allowing_for_few_clusters(fit, bool(sets_df))
-    if judges_rows and cov_type == "survey":
-        return allowing_for_few_rows(fit, sets_df=True) if sets_df else fit
-    if judges_rows and cov_type in _MISS_LONE_ROWS and _may_miss_a_row(fit):
+        return allowing_for_few_clusters(fit, sets_df)
+    if not keywords.get("few_clusters", True):
+        return fit
+    if cov_type == "survey" and sets_df:
+        return allowing_for_few_rows(fit, sets_df=True)
+    if cov_type in _MISS_LONE_ROWS and _may_miss_a_row(fit):
         return allowing_for_few_rows(fit, sets_df=False)
     return fit
+
+
+def _computed(fit: Fit, cov_type: str, keywords: Mapping[str, Any]) -> Covariance:
+    """Return one type of covariance, given the fit under its own."""
+    own = fit.covariance
+    if fit.options.get("cov_type") == cov_type:
+        # The estimator was asked for this type itself.
+        is_named = fit.estimate.own_covariance is not None
+        return own if is_named else replace(own, name=cov_type, description=f"of type {cov_type}")
+    if cov_type != "nonrobust":
+        own = replace(own, name=cov_type, is_own=False, degrees=own.bread_degrees)
+    if cov_type in _BY_ROW:
+        keywords = {name: value for name, value in keywords.items() if name != "few_clusters"}
+    covariance = _TYPES[cov_type].compute(replace(fit, covariance=own), **keywords)
+    if covariance.is_own or fit.is_perfect:
+        return covariance
+    return _judged(fit, _with_bias_of_smoothing(fit, covariance))
 
 
 def _may_miss_a_row(fit: Fit) -> bool:
     """Return whether a sandwich is singular, or as small as a dummy for one row would make it."""
     covariance, working = fit.covariance, fit.working
-    if covariance.floor is not None or not working.main.absorbed:
-        return covariance.floor is not None
+    is_singular = covariance.floor is not None
+    if is_singular or not fit.absorbs:
+        return is_singular
     shares = quotient(covariance.matrix.diagonal(), working.scale * working.bread.diagonal(), 1.0)
     # Overdispersion raises all the shares, so each is also held against the largest.
     return bool((shares < _SUSPECT_SHARE * shares.max(initial=1)).any())
