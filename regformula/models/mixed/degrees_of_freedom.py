@@ -87,7 +87,7 @@ def covariance_slopes(fit: Fit) -> Array:
     problem = LinearProblem.of(fit.design, fit.statistic("reml"))
     point = point_at(problem.criterion, effects_in(fit).parameters)
     criterion, units = point.criterion, point.parameters.units
-    curvatures = np.abs(point.information + point.bend).diagonal()
+    curvatures = np.abs(point.information + point.second_order_term).diagonal()
     # A parameter's natural size is its scale or, if that is near zero, its standard error.
     natural = np.maximum(point.parameters.sizes, 1 / np.maximum(np.sqrt(curvatures), 1 / units))
     sizes = natural * max(_STEP, np.cbrt(point.system.rounding))

@@ -61,7 +61,7 @@ from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.block import times
 from regformula.models.mixed.optimiser import (
-    Point,
+    CriterionPoint,
     Slopes,
     curved_directions,
     distance_to_minimum,
@@ -153,7 +153,7 @@ class _NoMode(ArithmeticError):
     """The conditional mode cannot be found at the given parameters."""
 
 
-class LaplacePoint(Point):
+class LaplacePoint(CriterionPoint):
     """The model at given β, Σ and α, with its effects at their conditional mode.
 
     Attributes

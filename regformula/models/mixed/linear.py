@@ -28,7 +28,7 @@ import numpy as np
 
 from regformula.caching import cached
 from regformula.data.values import Array, quotient
-from regformula.models.mixed.optimiser import Point, Slopes
+from regformula.models.mixed.optimiser import CriterionPoint, Slopes
 from regformula.models.mixed.parameters import Parameters, RelativeCovariance
 from regformula.models.mixed.structure import Blocks, Effects, Structure, outer
 from regformula.models.mixed.system import System, total_inner
@@ -87,7 +87,9 @@ class LinearCriterion:
             covariances.append(RelativeCovariance.of(np.diag(np.sqrt(variances))))
         return Parameters(covariances, np.empty(0))
 
-    def __call__(self, parameters: Parameters, near: Point | None = None) -> LinearPoint | None:
+    def __call__(
+        self, parameters: Parameters, near: CriterionPoint | None = None
+    ) -> LinearPoint | None:
         """Return the criterion, or None if the variances are so large that it is lost."""
         try:
             return LinearPoint(self, parameters)
@@ -95,7 +97,7 @@ class LinearCriterion:
             return None
 
 
-class LinearPoint(Point):
+class LinearPoint(CriterionPoint):
     """The linear mixed model at given variances.
 
     Attributes

@@ -79,7 +79,7 @@ _FAILURE = (
 Slopes: TypeAlias = tuple[list[Array], Array]
 
 
-class Point(ABC):
+class CriterionPoint(ABC):
     """The criterion's ``value`` at some ``parameters``. Derivatives are computed on demand.
 
     ``noise`` is how much rounding may have changed the value, if that is more than usual.
@@ -113,16 +113,16 @@ class Point(ABC):
         return chained(self.parameters, self.slopes)
 
     @cached
-    def bend(self) -> Array:
+    def second_order_term(self) -> Array:
         """What `information` lacks because each Σ is quadratic in a step."""
         at = self.parameters
-        bend = np.zeros((at.size, at.size))
+        term = np.zeros((at.size, at.size))
         for cov, span, slope in zip(at.covariances, at.spans, self.slopes[0], strict=True):
-            bend[span, span] = cov.bend(slope)
-        return bend
+            term[span, span] = cov.bend(slope)
+        return term
 
 
-P = TypeVar("P", bound=Point)
+P = TypeVar("P", bound=CriterionPoint)
 # Of the parameters and a point nearby to start from. It gives None where it cannot be computed.
 Criterion = Callable[[Parameters, P | None], P | None]
 
@@ -147,7 +147,7 @@ def lowest_minimum(criterion: Criterion[P], start: Parameters, rows: int, maxite
     return next(point for point in found if point.value <= lowest + _SAME_MINIMUM)
 
 
-def _is_sharp(point: Point) -> bool:
+def _is_sharp(point: CriterionPoint) -> bool:
     """Return whether every scale is well away from zero, in standard errors."""
     curvatures = point.information.diagonal()
     for cov, span in zip(point.parameters.covariances, point.parameters.spans, strict=True):
@@ -168,12 +168,12 @@ def minimise(criterion: Criterion[P], point: P, maxiter: int = MAXITER) -> P:
     return _onto_boundary(criterion, best.point)
 
 
-def _within_noise(point: Point, decrement: float) -> float:
+def _within_noise(point: CriterionPoint, decrement: float) -> float:
     """Return a bound on the decrement, raised if the criterion is too noisy to reach it."""
     return float(np.clip(point.noise / 2, decrement, _STALLED_IF_NOISY))
 
 
-def _stopping_rule(point: Point) -> StoppingRule:
+def _stopping_rule(point: CriterionPoint) -> StoppingRule:
     return StoppingRule(_TOLERANCE, _within_noise(point, _STALLED))
 
 
@@ -235,16 +235,16 @@ class _Iterate(Generic[P]):
         return vectors @ lengths * units, float(decrement)
 
 
-def distance_to_minimum(point: Point) -> float:
+def distance_to_minimum(point: CriterionPoint) -> float:
     """Return the length of Newton's step by the average information, in standard errors."""
     return float(np.sqrt(_Iterate(point, _approximate_hessian).decrement))
 
 
-def _approximate_hessian(point: Point) -> Array:
-    return np.asarray(point.information + point.bend)
+def _approximate_hessian(point: CriterionPoint) -> Array:
+    return np.asarray(point.information + point.second_order_term)
 
 
-def _with_secant(before: Parameters, slopes: Slopes, point: Point) -> Array:
+def _with_secant(before: Parameters, slopes: Slopes, point: CriterionPoint) -> Array:
     """Return `_approximate_hessian`, corrected by BFGS to agree with the ``slopes`` of before."""
     at = point.parameters
     pairs = zip(at.covariances, before.covariances, strict=True)

@@ -16,7 +16,14 @@ import numpy as np
 
 from regformula.data.values import Array
 from regformula.errors import ConvergenceError
-from regformula.models.mixed.optimiser import Criterion, P, Point, Slopes, chained, minimise
+from regformula.models.mixed.optimiser import (
+    Criterion,
+    CriterionPoint,
+    P,
+    Slopes,
+    chained,
+    minimise,
+)
 from regformula.models.mixed.parameters import Parameters
 
 # K makes staying at the estimate cost this many times the rise sought, so ψ ends near its target.
@@ -77,7 +84,7 @@ class Quantity:
         return float(value), slopes, in_free
 
 
-class _Penalised(Point, Generic[P]):
+class _Penalised(CriterionPoint, Generic[P]):
     """The deviance plus K(ψ − t)²."""
 
     def __init__(self, inner: P, quantity: Quantity, target: float, stiffness: float) -> None:
