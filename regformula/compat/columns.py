@@ -149,12 +149,13 @@ def _engines_term(term: Term) -> Any:
     """Return a term as an object of the formula engine that statsmodels is set to use."""
     import patsy
     import statsmodels.formula
-    from formulaic.parser import types
 
     # Before statsmodels 0.15 there is no choice of engine.
     options = getattr(statsmodels.formula, "options", None)
     labels = [variable.label for variable in term]
     if options and options.formula_engine == "formulaic":
+        from formulaic.parser import types
+
         return types.Term(types.Factor(label) for label in labels or ["1"])
     return patsy.Term(map(patsy.LookupFactor, labels))
 

@@ -577,9 +577,14 @@ class Fit:
         """Their tests and intervals."""
         if not self.has_covariance:
             return Quantities(self.params, self.bse, np.inf, use_t=False)
-        own_df = self._small_sample_df_of_params[self.shown]
-        own_df = np.where(np.isfinite(self.params), own_df, np.inf)
-        found = self._quantities(self.params, self.bse, self.gradients, own_df)
+        covariance = self.covariance
+        if covariance.shares or covariance.bread_degrees or covariance.degrees:
+            own_df = self._small_sample_df_of_params[self.shown]
+            own_df = np.where(np.isfinite(self.params), own_df, np.inf)
+            found = self._quantities(self.params, self.bse, self.gradients, own_df)
+        else:
+            # All have the same degrees of freedom, so their gradients are not needed.
+            found = Quantities(self.params, self.bse, covariance.df, covariance.use_t)
         if positive := self.estimate.positive:
             return replace(found, are_positive=self.names.isin(positive))
         return found

@@ -23,7 +23,7 @@ from regformula.design.inputs import Input, Tally
 from regformula.design.layout import Group, Layout, typical
 from regformula.design.plans import bind_by_plan
 from regformula.design.request import Request
-from regformula.design.rows import InMemory, NoRows, Rows, Streamed, Table
+from regformula.design.rows import InMemory, NoRows, Rows, RowTable, Streamed
 from regformula.design.schema import Schema, learn_schema
 from regformula.design.smooths import (
     Penalty,
@@ -84,7 +84,7 @@ class Design:
         The layout of each further part, by name.
     """
 
-    table: Table
+    table: RowTable
     basis: Basis
     origin: Origin | None = None
     where: Callable[[Block], Array] | None = None
@@ -107,7 +107,7 @@ class Design:
         if request.weights or request.sampling_weights:
             request, binding = _settle_weights(request, binding)
         source, schema = binding.whole, learn_schema(binding, request.may_be_wide)
-        table: Table
+        table: RowTable
         head = None
         if has_smooths and not isinstance(source, Frame):
             raise DataError(

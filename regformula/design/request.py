@@ -172,6 +172,8 @@ class Request:
 
     def weighted_like(self, other: Request) -> Request:
         """Return the request with another's weights."""
+        if not any(r.weights or r.frequencies or r.sampling_weights for r in (self, other)):
+            return self
         return replace(
             self,
             weights=other.weights,

@@ -99,7 +99,7 @@ class Rows:
         return Rows(**vars(self) | {"size": len(positions), "positions": positions})
 
 
-class Table(Protocol):
+class RowTable(Protocol):
     """All the rows of a design."""
 
     @property

@@ -22,6 +22,7 @@ from regformula.formula.terms import (
     Term,
     Variable,
     column,
+    column_label,
     in_order,
     is_call,
     is_enclosed,
@@ -470,6 +471,6 @@ def read_variable(tokens: Sequence[Token]) -> Variable:
     first = tokens[0]
     if len(tokens) == 1 and first.kind in ("name", "quoted"):
         name = first.text.strip("`")
-        return Variable(column(name).label, first.text, Name(name, first.kind != "name"))
+        return Variable(column_label(name), first.text, Name(name, first.kind != "name"))
     code = spell(tokens)
     return Variable(code, code, read(tokens))

@@ -37,8 +37,12 @@ Term: TypeAlias = tuple[Variable, ...]
 
 def column(name: str) -> Variable:
     """Return the variable that stands for a column, whatever characters its name has."""
-    label = "`Intercept`" if name == "Intercept" else name
-    return Variable(label, quote(name), Name(name, quoted=True))
+    return Variable(column_label(name), quote(name), Name(name, quoted=True))
+
+
+def column_label(name: str) -> str:
+    """Return a column's name in tables, where it must differ from the intercept's."""
+    return "`Intercept`" if name == "Intercept" else name
 
 
 def power(variable: Variable, exponent: float) -> Variable:

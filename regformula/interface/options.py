@@ -12,7 +12,7 @@ import pandas as pd
 from regformula.data.frame import Frame
 from regformula.data.source import Source
 from regformula.design.request import Request
-from regformula.design.rows import InMemory, Table
+from regformula.design.rows import InMemory, RowTable
 from regformula.errors import DataError, Error, choose, listing
 from regformula.formula.expressions import Operation
 from regformula.formula.parser import parse_expression, parse_groups
@@ -141,7 +141,7 @@ def _as_mask(subset: Any, source: Source) -> Any:
 
 
 def with_clusters(
-    request: Request, source: Source, table: Table, clusters: Any
+    request: Request, source: Source, table: RowTable, clusters: Any
 ) -> tuple[Request, Source]:
     """Add one or two clusterings: names, arrays, or the columns of a table."""
     if isinstance(clusters, pd.DataFrame):
@@ -167,7 +167,7 @@ def with_clusters(
     return replace(request, clusters=tuple(terms)), source
 
 
-def _on_all_rows(values: Any, source: Source, table: Table) -> Any:
+def _on_all_rows(values: Any, source: Source, table: RowTable) -> Any:
     """Spread values for the fitted rows alone, as statsmodels requires them, over all rows."""
     if isinstance(values, str) or not isinstance(table, InMemory) or not isinstance(source, Frame):
         return values

@@ -80,7 +80,7 @@ def _listed(fit: Fit) -> list[int]:
 
 def _names(fit: Fit, style: Style) -> list[str]:
     if not style.labels:
-        return list(fit.names.tolist())
+        return list(fit.plain_names)
     return [label_of(parameter, style.labels) for parameter in parameters_of(fit)]
 
 

@@ -64,7 +64,7 @@ from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.design.inputs import Tally
 from regformula.design.layout import Layout
-from regformula.design.rows import InMemory, Rows, Streamed, Table
+from regformula.design.rows import InMemory, Rows, RowTable, Streamed
 from regformula.design.schema import Schema
 from regformula.errors import Error, listing, warn
 from regformula.formula.terms import column
@@ -343,7 +343,7 @@ def first_stage(fit: Fit, name: str) -> Fit:
     """Return the first stage of one endogenous column, under the fit's type of covariance."""
     design, schema = fit.design, _schema(fit.schema, fit.design.parts[INSTRUMENTS], name)
     as_response = _AsResponse(Basis.of(Shift(design.layout)), design.layout.names.index(name))
-    table: Table = design.table
+    table: RowTable = design.table
     if isinstance(table, InMemory):
         table = replace(table, rows=as_response.of(table.rows))
     elif isinstance(table, Streamed):
