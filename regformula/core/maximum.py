@@ -31,7 +31,7 @@ from regformula.numerics.separation import at_limits, combine
 
 MAXITER = 200
 # statsmodels' optimisers all aim at the same maximum, so their names all mean ours.
-_METHODS = ["newton", "bfgs", "lbfgs", "nm", "powell", "cg", "ncg"]
+METHODS = ["newton", "bfgs", "lbfgs", "nm", "powell", "cg", "ncg"]
 
 
 def maximize(
@@ -96,7 +96,7 @@ def maximize(
 
 def check_method(method: str, tol: float) -> None:
     """Accept statsmodels' options. The search ends at rounding error, so it meets any tol."""
-    choose("method", str(method).lower(), _METHODS)
+    choose("method", str(method).lower(), METHODS)
     if not tol > 0:
         raise Error(f"tol must be above 0, not {tol}.")
 

@@ -6,6 +6,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import ClassVar
 
+# The headings of predictions in statsmodels' discrete models, such as Logit.
+DISCRETE_PREDICTION_COLUMNS = ("predicted", "se", "ci_lower", "ci_upper")
+
 
 class Setting:
     """The value of a field of `Estimate`. It may also be listed among the ``capabilities``."""

@@ -65,6 +65,13 @@ class Rows:
     sampling_weights: Array | None = None
 
     @property
+    def unit_weights(self) -> Array | float:
+        """The weight of one of the observations that a row's frequency counts."""
+        if self.weights is None:
+            return 1.0
+        return self.weights if self.frequencies is None else self.weights / self.frequencies
+
+    @property
     def repeats(self) -> Array | None:
         """How many like it each row stands for: its frequency times its sampling weight."""
         if self.frequencies is None or self.sampling_weights is None:

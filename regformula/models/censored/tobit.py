@@ -44,7 +44,7 @@ from regformula.numerics.tails import Normal
 from regformula.records import record
 from regformula.report.layout import SummaryLayout
 
-# So many standard deviations out, the normal density is 0 in floating point.
+# This many standard deviations out, the normal density is 0 in floating point.
 _FAR = 40.0
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _LAYOUT = SummaryLayout(

@@ -16,6 +16,7 @@ from regformula.core.capabilities import Comparable, Conventions, Deviance
 from regformula.core.fit import ROW_OPTIONS, Estimate, Fit
 from regformula.core.maximum import check_method, maximize
 from regformula.core.predictor import ThroughLink
+from regformula.core.settings import DISCRETE_PREDICTION_COLUMNS
 from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.design.request import Needs
@@ -106,9 +107,7 @@ class NegativeBinomial:
             # That of the Poisson GLM, which is this model at α = 0.
             comparable=Comparable(("poisson", "log", None, None, False)),
             conventions=Conventions(
-                "linear",
-                ("predicted", "se", "ci_lower", "ci_upper"),
-                likelihood_of="probabilities",
+                "linear", DISCRETE_PREDICTION_COLUMNS, likelihood_of="probabilities"
             ),
         )
 

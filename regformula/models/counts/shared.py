@@ -1,4 +1,4 @@
-"""What the models for counts share: checks of the response, the zero model, and predictions.
+"""What the models for counts share: checks of the response, the estimate, and predictions.
 
 In each of them the positive counts have the probabilities of a Poisson or negative binomial
 distribution f, with mean μ and dispersion α, times a factor c. The zeros get what is left. So
@@ -12,32 +12,22 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from regformula import limits
-from regformula.core.capabilities import Capability, Cautions, Comparable, Residuals
+from regformula.core.capabilities import Capability, Comparable, Residuals
 from regformula.core.fit import Estimate, Fit
 from regformula.core.losses import HeldOutDeviance
 from regformula.core.maximum import Maximum
 from regformula.core.predictor import Predictor
 from regformula.core.working import Working
 from regformula.data.values import Array
-from regformula.design.block import Block, Stack, times
+from regformula.design.block import Block, Stack
 from regformula.design.design import Design
-from regformula.design.request import Needs
-from regformula.errors import DataError, choose
-from regformula.formula.terms import Formula, in_order
-from regformula.inference.diagnostics.assumptions import (
-    Diagnostics,
-    Test,
-    dispersion_sums,
-    overdispersion_warnings,
-    pearson_test,
-)
+from regformula.errors import DataError
 from regformula.models.counts.distributions import dispersion, log_probability
 from regformula.numerics.glm.families import POISSON
 from regformula.numerics.likelihood import Derivatives, Equation, RowLikelihood
@@ -45,16 +35,12 @@ from regformula.numerics.links import LINKS
 from regformula.records import record
 from regformula.report.layout import MAXIMUM_LIKELIHOOD
 
-# The part of the design that has the zero model's columns.
-ZERO = "zero"
 # The dispersion never starts below this, since its logarithm climbs back only slowly.
 _LEAST_START = 0.1
 # At this size a linear predictor acts as an infinite one, but makes no NaN.
-_FAR = 800.0
+FAR = 800.0
 # With a log mean below this, a truncated count is 1 for certain, and f(0) could round to 1.
 LEAST_LOG_MEAN = -400.0
-# The variance of such a count is rounding error below this.
-_LEAST_VARIANCE = 1e-12
 
 
 class Counts(NamedTuple):
@@ -150,27 +136,6 @@ class CountRows(RowLikelihood):
         return [Equation.positive("alpha")] if self.has_alpha else []
 
 
-def log_sum(first: Array | float, second: Array) -> Array:
-    """Return log(exp(first) + exp(second)), several times faster than NumPy's logaddexp."""
-    return np.asarray(np.maximum(first, second) + np.log1p(np.exp(-np.abs(first - second))))
-
-
-def has_alpha(family: str) -> bool:
-    """Return whether a family, as a user names it, is the negative binomial."""
-    choose("family", family, ["poisson", "negative_binomial"])
-    return family == "negative_binomial"
-
-
-def with_zero_model(formula: Formula) -> Needs:
-    """Take the zero model from after the bar. As in pscl, it is otherwise the whole right side."""
-    if formula.bars and not formula.bars[0].left:
-        main, zero = replace(formula, bars=formula.bars[1:]), formula.bars[0]
-    else:
-        main, zero = formula, Formula(None, formula.terms, formula.offsets)
-    zero = replace(zero, terms=in_order(zero.terms))
-    return Needs(main, "counts", parts={ZERO: zero}, predicts_with=[ZERO])
-
-
 def count_estimate(
     maximum: Maximum,
     rows: CountRows,
@@ -213,63 +178,13 @@ def count_estimate(
     )
 
 
-def dispersion_checks(rows: CountRows, function: str) -> list[Capability]:
-    """Return the test and the warning of overdispersion, for the zero model ``function``."""
-    return [CountDiagnostics(rows), Cautions(partial(_overdispersion, rows, function))]
-
-
-def _overdispersion(rows: CountRows, function: str, fit: Fit) -> list[str]:
-    if rows.has_alpha or not fit.covariance.is_own:
-        return []
-    sums = fit.design.reduce(lambda block: dispersion_sums(*_positive_counts(rows, fit, block)))
-    remedy = f'Use {function}(..., family="negative_binomial"), or fit(cov_type="HC0").'
-    return overdispersion_warnings(sums, fit.df_resid / fit.design.nobs, remedy)
-
-
-def _positive_counts(rows: CountRows, fit: Fit, block: Block) -> tuple[Array, Array, Array]:
-    """Return the residuals, variances and repeats of the counts above zero, given that they are.
-
-    These follow the truncated f whatever the zero model, so excess zeros cannot hide their spread.
-    """
-    is_positive, stack = block.response > 0, fit.stack(block)
-    eta = np.clip(fit.working.where_stopped(stack)[:, is_positive], -_FAR, _FAR)
-    alpha = dispersion(eta[-1]) if rows.has_alpha else 0.0
-    mean = np.exp(rows.log_positive_mean(eta))
-    variance = np.maximum(mean * (1 + (1 + alpha) * np.exp(eta[0]) - mean), _LEAST_VARIANCE)
-    ones = np.ones(block.size)
-    repeats = times(block.rows.frequencies, ones)[is_positive]
-    precision = times(block.rows.weights, ones)[is_positive] / repeats
-    return (block.response[is_positive] - mean) * np.sqrt(precision), variance, repeats
-
-
-@dataclass(frozen=True)
-class CountDiagnostics(Diagnostics):
-    """Pearson's test of the spread of the counts above zero."""
-
-    rows: CountRows
-
-    def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
-        """Return the test."""
-
-        def sums(block: Block) -> tuple[float, float]:
-            residuals, variances, repeats = _positive_counts(self.rows, fit, block)
-            return float(repeats @ (residuals**2 / variances)), float(repeats.sum())
-
-        chi2, size = fit.design.reduce(sums)
-        test = pearson_test(chi2, size - fit.working.main.rank - self.rows.has_alpha)
-        question = "Is Pearson chi2 / df of the positive counts above 1?"
-        return {"Overdispersion": test._replace(description=question)}
-
-
 def _pearson(fit: Fit) -> Array:
     mean, variance = fit.predictor("mean"), fit.predictor("var")
 
     def of_block(block: Block) -> Array:
         rows, stack = block.rows, fit.stack(block)
         eta = variance.at_limits(fit.working.linear(stack), fit.working, stack)
-        weights = 1.0 if rows.weights is None else rows.weights
-        weights = weights if rows.frequencies is None else weights / rows.frequencies
-        errors = (block.response - mean.values(eta)[0]) * np.sqrt(weights)
+        errors = (block.response - mean.values(eta)[0]) * np.sqrt(rows.unit_weights)
         deviations = np.sqrt(variance.values(eta)[0])
         # A separated row has no variance, and no residual either.
         return np.asarray(errors / np.where(deviations == 0, 1, deviations))
@@ -299,7 +214,7 @@ class _CountPredictor(Predictor):
             # enough out for both to be at their limits, but knows their product.
             far = working.where_stopped(stack)
             eta[0], eta[-1] = np.where(eta[0] == -np.inf, far[0], eta[0]), far[-1]
-        return np.clip(eta, -_FAR, _FAR)
+        return np.clip(eta, -FAR, FAR)
 
 
 @record("counts.mean")

@@ -29,31 +29,46 @@ models"). With q = f(0) / (1 - f(0)), the truncation T = -log(1 - f(0)) has
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Unpack
 
 import numpy as np
 from scipy import special
 
 from regformula.compat import twins
-from regformula.core.fit import ROW_OPTIONS, Estimate
+from regformula.core.capabilities import Capability, Cautions
+from regformula.core.fit import ROW_OPTIONS, Estimate, Fit
 from regformula.core.maximum import check_method, maximize
 from regformula.core.predictor import Predictor, ThroughLink
 from regformula.core.settings import Conventions
 from regformula.data.values import Array
+from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.design.request import Needs
-from regformula.formula.terms import Formula
+from regformula.errors import choose
+from regformula.formula.terms import Formula, in_order
+from regformula.inference.diagnostics.assumptions import (
+    Diagnostics,
+    Test,
+    dispersion_sums,
+    overdispersion_warnings,
+    pearson_test,
+)
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
-from regformula.models.counts import shared
-from regformula.models.counts.shared import LEAST_LOG_MEAN, ZERO, CountRows, Counts
+from regformula.models.counts.distributions import dispersion
+from regformula.models.counts.shared import FAR, LEAST_LOG_MEAN, CountRows, Counts, count_estimate
 from regformula.numerics.likelihood import Derivatives, Equation, Start
 from regformula.numerics.links import LINKS
 from regformula.records import record
 
 _LOGIT = LINKS["logit"]
+# The part of the design that has the zero model's columns.
+_ZERO = "zero"
+# The variance of a truncated count is rounding error below this.
+_LEAST_VARIANCE = 1e-12
 # In a sample this small, a few rows can make a local maximum of their own.
 _SMALL_SAMPLE = 5000
 # So this many more starts are tried there.
@@ -84,7 +99,7 @@ def zeroinfl(
     >>> res.params.round(2).to_dict()
     {'Intercept': 1.37, 'inflate_Intercept': -0.04}
     """
-    return make_model(formula, data, ZeroInflated(shared.has_alpha(family)), options)
+    return make_model(formula, data, ZeroInflated(_has_alpha(family)), options)
 
 
 @model_function
@@ -111,20 +126,30 @@ def hurdle(
     >>> res.params.round(2).to_dict()
     {'Intercept': 1.37, 'zero_Intercept': 1.1}
     """
-    return make_model(formula, data, Hurdle(shared.has_alpha(family)), options)
+    return make_model(formula, data, Hurdle(_has_alpha(family)), options)
 
 
 @dataclass(frozen=True)
-class ZeroInflated:
-    """The estimator of `zeroinfl`."""
+class _WithZeroModel:
+    """What the two estimators share. With α, f is the negative binomial."""
 
     has_alpha: bool
 
     supports = ROW_OPTIONS
 
     def needs(self, formula: Formula) -> Needs:
-        """Read the zero model from after the bar."""
-        return shared.with_zero_model(formula)
+        """Take the zero model from after the bar. As in pscl, it is otherwise the right side."""
+        if formula.bars and not formula.bars[0].left:
+            main, zero = replace(formula, bars=formula.bars[1:]), formula.bars[0]
+        else:
+            main, zero = formula, Formula(None, formula.terms, formula.offsets)
+        zero = replace(zero, terms=in_order(zero.terms))
+        return Needs(main, "counts", parts={_ZERO: zero}, predicts_with=[_ZERO])
+
+
+@dataclass(frozen=True)
+class ZeroInflated(_WithZeroModel):
+    """The estimator of `zeroinfl`."""
 
     def fit(
         self, design: Design, method: str = "newton", maxiter: int | None = None, tol: float = 1.0
@@ -132,13 +157,13 @@ class ZeroInflated:
         """Estimate β, γ and α."""
         check_method(method, tol)
         response, rows = Counts.of(design, must_be_whole=True), ZeroInflatedRows(self.has_alpha)
-        equations = [Equation(), Equation("inflate", part=ZERO), *rows.alpha_equations]
+        equations = [Equation(), Equation("inflate", part=_ZERO), *rows.alpha_equations]
         restarts = _RESTARTS if design.nobs <= _SMALL_SAMPLE else 0
         maximum = maximize(rows, design, equations, self._starts(response), maxiter, restarts)
         warnings = []
         if not response.zeros:
             warnings.append(f"{design.schema.response} is never 0, so there is nothing to inflate.")
-        return shared.count_estimate(
+        return count_estimate(
             maximum,
             rows,
             response,
@@ -146,7 +171,7 @@ class ZeroInflated:
             notes=["The coefficients inflate_... are log odds of a zero for certain."],
             warnings=warnings,
             capabilities=[
-                *shared.dispersion_checks(rows, "rf.zeroinfl"),
+                *_dispersion_checks(rows, "rf.zeroinfl"),
                 twins.if_comparable(twins.zero_inflated, design, maximum.working),
             ],
             conventions=Conventions(
@@ -184,7 +209,7 @@ class ZeroInflatedRows(CountRows):
         pi, not_pi = _LOGIT.tails(zeta)
         loglik, r, not_r = f.loglik.copy(), np.ones(len(y)), np.zeros(len(y))
         # P(0) = (1 - π) (f(0) + exp ζ). The factor 1 - π is common to all rows, and comes last.
-        loglik[zeros] = shared.log_sum(f.loglik[zeros], zeta[zeros])
+        loglik[zeros] = _log_sum(f.loglik[zeros], zeta[zeros])
         r[zeros], not_r[zeros] = _LOGIT.tails(f.loglik[zeros] - zeta[zeros])
         r_variance = r * not_r
         score = [r * f.score[0], not_r - pi]
@@ -198,7 +223,7 @@ class ZeroInflatedRows(CountRows):
             hessian[0, 2] = r * f.hessian[0, 1] + r_variance * f.score[0] * f.score[1]
             hessian[1, 2] = -r_variance * f.score[1]
             hessian[2, 2] = r * f.hessian[1, 1] + r_variance * f.score[1] * f.score[1]
-        return Derivatives(loglik - shared.log_sum(0.0, zeta), score, hessian)
+        return Derivatives(loglik - _log_sum(0.0, zeta), score, hessian)
 
     def is_never_positive(self, eta: Array) -> Array:
         """Return where π is 1."""
@@ -206,11 +231,11 @@ class ZeroInflatedRows(CountRows):
 
     def log_mean(self, eta: Array) -> Array:
         """Return the logarithm of (1 - π) μ."""
-        return np.asarray(eta[0] - shared.log_sum(0.0, eta[1]))
+        return np.asarray(eta[0] - _log_sum(0.0, eta[1]))
 
     def log_positive(self, eta: Array) -> Array:
         """Return the logarithm of (1 - π) (1 - f(0))."""
-        return np.asarray(self.log_untruncated(eta) - shared.log_sum(0.0, eta[1]))
+        return np.asarray(self.log_untruncated(eta) - _log_sum(0.0, eta[1]))
 
 
 @record("zeroinfl.count")
@@ -226,16 +251,8 @@ class ProbabilityOfCount(Predictor):
 
 
 @dataclass(frozen=True)
-class Hurdle:
+class Hurdle(_WithZeroModel):
     """The estimator of `hurdle`."""
-
-    has_alpha: bool
-
-    supports = ROW_OPTIONS
-
-    def needs(self, formula: Formula) -> Needs:
-        """Read the zero model from after the bar."""
-        return shared.with_zero_model(formula)
 
     def fit(
         self, design: Design, method: str = "newton", maxiter: int | None = None, tol: float = 1.0
@@ -243,19 +260,19 @@ class Hurdle:
         """Estimate β, γ and α."""
         check_method(method, tol)
         response, rows = Counts.of(design, must_be_whole=True), HurdleRows(self.has_alpha)
-        equations = [Equation(where=_is_positive), Equation("zero", ZERO), *rows.alpha_equations]
+        equations = [Equation(where=_is_positive), Equation("zero", _ZERO), *rows.alpha_equations]
         maximum = maximize(rows, design, equations, self._starts(response), maxiter)
         warnings = []
         if not response.zeros:
             warnings.append(f"{design.schema.response} is never 0, so there is no hurdle.")
-        return shared.count_estimate(
+        return count_estimate(
             maximum,
             rows,
             response,
             "HurdleNegativeBinomial" if self.has_alpha else "HurdlePoisson",
             notes=["The coefficients zero_... are log odds of a count above zero."],
             warnings=warnings,
-            capabilities=shared.dispersion_checks(rows, "rf.hurdle"),
+            capabilities=_dispersion_checks(rows, "rf.hurdle"),
             conventions=Conventions(
                 likelihood_of="probabilities",
                 left_sides=("log(mu)", f"logit(P({design.schema.response} > 0))"),
@@ -287,7 +304,7 @@ class HurdleRows(CountRows):
         """Return log P(y) with its derivatives."""
         is_positive, zeta = y > 0, eta[1]
         p, not_p = _LOGIT.tails(zeta)
-        loglik = -shared.log_sum(0.0, np.where(is_positive, -zeta, zeta))
+        loglik = -_log_sum(0.0, np.where(is_positive, -zeta, zeta))
         score, hessian = np.zeros(eta.shape), {(1, 1): -p * not_p}
         score[1] = np.where(is_positive, not_p, -p)
         if is_positive.any():
@@ -330,4 +347,63 @@ class HurdleRows(CountRows):
 
     def log_positive(self, eta: Array) -> Array:
         """Return log p."""
-        return -shared.log_sum(0.0, -eta[1])
+        return -_log_sum(0.0, -eta[1])
+
+
+def _has_alpha(family: str) -> bool:
+    """Return whether a family, as a user names it, is the negative binomial."""
+    choose("family", family, ["poisson", "negative_binomial"])
+    return family == "negative_binomial"
+
+
+def _log_sum(first: Array | float, second: Array) -> Array:
+    """Return log(exp(first) + exp(second)), several times faster than NumPy's logaddexp."""
+    return np.asarray(np.maximum(first, second) + np.log1p(np.exp(-np.abs(first - second))))
+
+
+def _dispersion_checks(rows: CountRows, function: str) -> list[Capability]:
+    """Return the test and the warning of overdispersion, for the zero model ``function``."""
+    return [_CountDiagnostics(rows), Cautions(partial(_overdispersion, rows, function))]
+
+
+def _overdispersion(rows: CountRows, function: str, fit: Fit) -> list[str]:
+    if rows.has_alpha or not fit.covariance.is_own:
+        return []
+    sums = fit.design.reduce(lambda block: dispersion_sums(*_positive_counts(rows, fit, block)))
+    remedy = f'Use {function}(..., family="negative_binomial"), or fit(cov_type="HC0").'
+    return overdispersion_warnings(sums, fit.df_resid / fit.design.nobs, remedy)
+
+
+def _positive_counts(rows: CountRows, fit: Fit, block: Block) -> tuple[Array, Array, Array]:
+    """Return the residuals, variances and repeats of the counts above zero, given that they are.
+
+    These follow the truncated f whatever the zero model, so excess zeros cannot hide their spread.
+    """
+    is_positive, stack = block.response > 0, fit.stack(block)
+    eta = np.clip(fit.working.where_stopped(stack)[:, is_positive], -FAR, FAR)
+    alpha = dispersion(eta[-1]) if rows.has_alpha else 0.0
+    mean = np.exp(rows.log_positive_mean(eta))
+    variance = np.maximum(mean * (1 + (1 + alpha) * np.exp(eta[0]) - mean), _LEAST_VARIANCE)
+    ones = np.ones(block.size)
+    repeats = times(block.rows.frequencies, ones)[is_positive]
+    precision = times(block.rows.weights, ones)[is_positive] / repeats
+    return (block.response[is_positive] - mean) * np.sqrt(precision), variance, repeats
+
+
+@dataclass(frozen=True)
+class _CountDiagnostics(Diagnostics):
+    """Pearson's test of the spread of the counts above zero."""
+
+    rows: CountRows
+
+    def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
+        """Return the test."""
+
+        def sums(block: Block) -> tuple[float, float]:
+            residuals, variances, repeats = _positive_counts(self.rows, fit, block)
+            return float(repeats @ (residuals**2 / variances)), float(repeats.sum())
+
+        chi2, size = fit.design.reduce(sums)
+        test = pearson_test(chi2, size - fit.working.main.rank - self.rows.has_alpha)
+        question = "Is Pearson chi2 / df of the positive counts above 1?"
+        return {"Overdispersion": test._replace(description=question)}

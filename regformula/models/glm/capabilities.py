@@ -249,10 +249,9 @@ def _log_likelihood(
         return np.nan
 
     def perfect(block: Block) -> float:
-        rows, repeats = block.rows, block.rows.frequencies
-        weights = 1.0 if rows.weights is None else rows.weights
-        weights = weights if repeats is None else weights / repeats
-        terms = times(repeats, saturated(block.response, weights, rows.trials, scale))
+        rows = block.rows
+        each = saturated(block.response, rows.unit_weights, rows.trials, scale)
+        terms = times(rows.frequencies, each)
         return float(terms.sum() if np.ndim(terms) else terms * block.size)
 
     return float(fit.design.reduce(perfect) - deviance / (2 * scale))

@@ -30,6 +30,8 @@ from regformula.core.capabilities import (
 )
 from regformula.core.fit import ROW_OPTIONS, Estimate
 from regformula.core.losses import HeldOutDeviance
+from regformula.core.maximum import METHODS
+from regformula.core.settings import DISCRETE_PREDICTION_COLUMNS
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.threads import own_threads
@@ -62,8 +64,6 @@ from regformula.numerics.glm.negative_binomial import estimate_alpha
 from regformula.numerics.links import Link
 from regformula.report.layout import MAXIMUM_LIKELIHOOD, METHOD, SummaryLayout
 
-# statsmodels' optimisers all aim at the same maximum, so their names all mean ours.
-_METHODS = ["newton", "irls", "bfgs", "lbfgs", "nm", "powell", "cg", "ncg", "firth"]
 # The most Newton steps, by default.
 _MAXITER = 200
 # The same for Firth's method, which converges only linearly.
@@ -235,7 +235,7 @@ class GLM:
         A ``tol`` can only tighten the default. statsmodels' ``scale="X2"`` means the quasi-family.
         """
         method = (method or "newton").lower()
-        choose("method", method, _METHODS)
+        choose("method", method, [*METHODS, "irls", "firth"])
         choose("scale", scale and str(scale).upper(), [None, "X2"])
         firth, absorbs = method == "firth", bool(design.schema.inputs.absorbed)
         if firth:
@@ -384,8 +384,9 @@ class GLM:
         conventions = Conventions(event=event_of(family, schema), likelihood_of=likelihood_of)
         if self.name == "GLM":
             return conventions
-        headings = ("predicted", "se", "ci_lower", "ci_upper")
-        return replace(conventions, fittedvalues="linear", prediction_columns=headings)
+        return replace(
+            conventions, fittedvalues="linear", prediction_columns=DISCRETE_PREDICTION_COLUMNS
+        )
 
     def _capabilities(
         self, distribution: Distribution, firth: bool, optimum: GlmOptimum

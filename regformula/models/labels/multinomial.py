@@ -24,6 +24,7 @@ from regformula.core.capabilities import Comparable, Conventions
 from regformula.core.fit import Estimate
 from regformula.core.maximum import check_method, maximize
 from regformula.core.predictor import Predictor
+from regformula.core.settings import DISCRETE_PREDICTION_COLUMNS
 from regformula.core.working import Working
 from regformula.data.values import Array
 from regformula.design.block import Stack
@@ -35,7 +36,6 @@ from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
 from regformula.models.labels.shared import (
-    PREDICTION_COLUMNS,
     RESIDUALS,
     LevelProbabilities,
     level_names,
@@ -123,7 +123,7 @@ class Multinomial:
             ],
             conventions=Conventions(
                 "log-odds",
-                PREDICTION_COLUMNS,
+                DISCRETE_PREDICTION_COLUMNS,
                 likelihood_of="probabilities",
                 outcomes=tuple(names),
                 left_sides=tuple(f"log(P({response} = {k}) / P({base}))" for k in names),

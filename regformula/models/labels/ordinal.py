@@ -32,6 +32,7 @@ from regformula.core.capabilities import Comparable, Conventions
 from regformula.core.fit import ROW_OPTIONS, Estimate, Fit
 from regformula.core.maximum import check_method, maximize
 from regformula.core.predictor import Predictor
+from regformula.core.settings import DISCRETE_PREDICTION_COLUMNS
 from regformula.core.working import Working
 from regformula.data.values import Array
 from regformula.design.block import Block, Stack, times
@@ -45,7 +46,6 @@ from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
 from regformula.models.labels.shared import (
-    PREDICTION_COLUMNS,
     RESIDUALS,
     LevelProbabilities,
     level_names,
@@ -144,7 +144,7 @@ class Ordinal:
                 OrdinalDiagnostics(),
             ],
             conventions=Conventions(
-                prediction_columns=PREDICTION_COLUMNS,
+                prediction_columns=DISCRETE_PREDICTION_COLUMNS,
                 likelihood_of="probabilities",
                 left_sides=(f"cut_j - {self.link.name}(P({design.schema.response} <= j))",),
                 has_intercept_on_left=True,

@@ -17,8 +17,6 @@ from regformula.errors import SeparationError, listing
 from regformula.inference.prediction import fitted
 from regformula.numerics.links import LINKS
 
-# As in statsmodels' discrete models.
-PREDICTION_COLUMNS = ("predicted", "se", "ci_lower", "ci_upper")
 # Beyond this logit a probability has rounded to 0 or 1.
 _FAR = 800.0
 

@@ -327,16 +327,18 @@ def _llf(fit: Fit) -> float:
     if fit.is_perfect:
         return np.nan
 
-    def log_weights(block: Block) -> float:
-        weights, repeats = block.rows.weights, block.rows.frequencies
-        if weights is None:
-            return 0.0
-        unit_weights = weights if repeats is None else weights / repeats
-        return float(times(repeats, np.log(unit_weights)).sum())
-
     n = fit.design.nobs
-    constant_term = fit.design.reduce(log_weights) if fit.schema.inputs.weights else 0.0
+    constant_term = sum_of_log_weights(fit.design) if fit.schema.inputs.weights else 0.0
     return float(constant_term - n * np.log(2 * np.pi * fit.statistic("ssr") / n) - n) / 2
+
+
+def sum_of_log_weights(design: Design) -> float:
+    """Return Σ log w over the observations, which is a constant of the normal log-likelihood."""
+
+    def total(block: Block) -> float:
+        return float(np.sum(times(block.rows.frequencies, np.log(block.rows.unit_weights))))
+
+    return float(design.reduce(total))
 
 
 def _condition_number(fit: Fit) -> float:

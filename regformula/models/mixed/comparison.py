@@ -31,7 +31,7 @@ from regformula.records import record
 
 # The share of a probe that a larger model may leave unexplained by rounding alone.
 _ROUNDING = 1e-7
-# With so many points, the error of a likelihood is small beside AIC's penalty.
+# With this many points, the error of a likelihood is small beside AIC's penalty.
 _ACCURATE_POINTS = 11
 _REFITTED = (
     "The models were fitted again by ML, since REML likelihoods compare only between REML fits "

@@ -395,7 +395,7 @@ class NormalEffects(MixedEffects):
 
     def row_variance(self, fit: Fit) -> float:
         """Return the mean of σ²/w."""
-        return fit.scale * mean_over_rows(fit, lambda block: 1 / _unit_weights(block.rows))
+        return fit.scale * mean_over_rows(fit, lambda block: 1 / block.rows.unit_weights)
 
     def draw(self, fit: Fit, eta: Array, random: np.random.Generator) -> Array:
         """Add normal errors."""
@@ -416,7 +416,7 @@ class NormalEffects(MixedEffects):
         if kind == "response":
             return residuals
         scale = fit.scale if kind == "pearson" else 1
-        return np.asarray(residuals * np.sqrt(_unit_weights(rows) / scale))
+        return np.asarray(residuals * np.sqrt(rows.unit_weights / scale))
 
 
 @record("mixedglm.effects", left_out=("parameters", "family", "effective_df"))
@@ -475,15 +475,11 @@ class GeneralisedEffects(MixedEffects):
         """Return the family's response, deviance or Pearson residuals."""
         rows, eta = fit.design.held("A mixed model"), self.fitted_linear(fit)
         with np.errstate(all="ignore"):
-            at = FamilyRows(self.family, fit.link, rows.response, eta, _unit_weights(rows))
+            weights = np.broadcast_to(rows.unit_weights, rows.size)
+            at = FamilyRows(self.family, fit.link, rows.response, eta, weights)
             if kind == "deviance":
                 return np.asarray(np.sign(at.residual) * np.sqrt(np.maximum(at.deviance, 0)))
             return np.asarray(at.residual if kind == "response" else at.pearson)
-
-
-def _unit_weights(rows: Rows) -> Array:
-    """Return the weight of one repeat of each row."""
-    return np.asarray(times(rows.weights, np.ones(rows.size)) / times(rows.frequencies, 1.0))
 
 
 def mean_over_rows(fit: Fit, function: Callable[[Block], Array | float]) -> float:

@@ -26,6 +26,7 @@ from regformula.core.capabilities import (
 )
 from regformula.core.fit import ROW_OPTIONS, Estimate, Estimator, Fit
 from regformula.core.losses import HeldOutDeviance
+from regformula.core.maximum import METHODS
 from regformula.core.working import Working
 from regformula.data.threads import own_threads
 from regformula.design.design import Design
@@ -56,8 +57,6 @@ from regformula.models.mixed.twin import mixed_lm
 from regformula.numerics.glm.families import Family, family_of
 from regformula.numerics.links import Link
 
-# statsmodels' optimisers all aim at the same maximum, so their names all mean ours.
-_METHODS = ["newton", "bfgs", "lbfgs", "cg", "ncg", "nm", "powell"]
 # A standard deviation of the linear predictor past which a binomial fit is not to be trusted.
 _SATURATING = 10.0
 # A bias of the estimates, in standard errors, at which a 95% interval covers 92%.
@@ -199,7 +198,7 @@ class LinearMixedModel:
         """Estimate the variances by REML or ML, and the fixed effects given them."""
         choose("value for reml=", reml, [True, False])
         for name in [method] if isinstance(method, str) else method:
-            choose("method", name.lower(), _METHODS)
+            choose("method", name.lower(), METHODS)
         if cov_type:
             return _bootstrapped(self, design, cov_kwds or {}, reml=reml, maxiter=maxiter)
         with own_threads(design.entries), np.errstate(all="ignore"):

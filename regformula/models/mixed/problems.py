@@ -15,6 +15,7 @@ from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.errors import ConvergenceError, DataError, Error
 from regformula.models.glm.estimator import GLM
+from regformula.models.linear.least_squares import sum_of_log_weights
 from regformula.models.mixed.laplace import (
     LaplaceCriterion,
     LaplacePoint,
@@ -98,7 +99,7 @@ class LinearProblem(Problem):
         moments = np.diag([*np.ones(len(coef)), regression.ssr])
         check_not_fixed(random, gram, [batch[:, :-1] for batch in sums])
 
-        constant = 0.0 if weights is None else -design.reduce(_log_weights)
+        constant = 0.0 if weights is None else -sum_of_log_weights(design)
         if reml:
             # The criterion is that of the formula's own columns. They differ from the working ones
             # by a triangle with a unit diagonal, which leaves a determinant as it is.
@@ -120,14 +121,6 @@ class LinearProblem(Problem):
             )
         root, coef = self.root @ point.root, self.coef + self.root @ point.coef
         return point, Working.of([self.predictor], coef, root @ root.T, float(point.scale), root)
-
-
-def _log_weights(block: Block) -> float:
-    """Return a block's share of log |W|."""
-    weights, frequencies = block.rows.weights, block.rows.frequencies
-    if frequencies is None:
-        return float(np.log(times(weights, 1.0)).sum())
-    return float(frequencies @ np.log(weights / frequencies))
 
 
 def _sums_by_level(design: Design, random: RandomDesign, weights: Array | None) -> Effects:

@@ -53,6 +53,8 @@ from regformula.report.plots import Plots, canvas
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+# The summary's hint on which answers include the groups' effects.
 _POPULATION = (
     "predict(), slopes, means and plots are for the population: a group whose random effects are "
     "0. fittedvalues, resid and predict(groups=True) include each group's effects."

@@ -62,7 +62,7 @@ Matrix: TypeAlias = "Array | csr_array"
 # BLAS multiplies some 200 times as many numbers in a second as a sparse product, whose work goes
 # with the square of the share of filled cells. The two break even near this share.
 _SPARSE_BELOW = 0.07
-# A matrix of so many numbers fits in the processor's cache.
+# A matrix of this many numbers fits in the processor's cache.
 _CACHED = 2**17
 # An entry of I − H⁻¹ that is below this has lost too many digits.
 _CANCELS = 1e-2

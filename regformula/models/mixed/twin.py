@@ -18,7 +18,7 @@ from regformula.errors import Error
 from regformula.models.mixed.effects import Component, effects_in
 from regformula.models.mixed.structure import Partition
 
-# Crossed effects make all rows one group, and past so many MixedLM takes minutes.
+# Crossed effects make all rows one group, and past this many rows MixedLM takes minutes.
 _MOST_CROSSED_ROWS = 1_000
 # Past this condition number it fails on the effects' own columns, and gets an equivalent basis.
 _ILL_CONDITIONED = 1e3
