@@ -60,6 +60,8 @@ _MODULE_OF = {
     "polynomial": "models.linear.polynomial",
     "lasso": "models.penalized",
     "ridge": "models.penalized",
+    "nls": "models.nonlinear.estimator",
+    "betareg": "models.beta",
     "quantreg": "models.quantile.estimator",
     "rlm": "models.robust",
     "zeroinfl": "models.counts.zeros",
@@ -72,6 +74,7 @@ if TYPE_CHECKING:
     from regformula.checking import check_estimator
     from regformula.compat.backend import Statsmodels
     from regformula.core.maximum import maximize
+    from regformula.models.beta import betareg
     from regformula.models.censored.survreg import survreg
     from regformula.models.censored.tobit import tobit
     from regformula.models.counts.negative_binomial import negativebinomial
@@ -86,6 +89,7 @@ if TYPE_CHECKING:
     from regformula.models.linear.partitioned import partitioned
     from regformula.models.linear.polynomial import polynomial
     from regformula.models.mixed.estimator import mixedglm, mixedlm
+    from regformula.models.nonlinear.estimator import nls
     from regformula.models.penalized import lasso, ridge
     from regformula.models.quantile.estimator import quantreg
     from regformula.models.robust import rlm
@@ -138,6 +142,7 @@ __all__ = [
     "Statsmodels",
     "Working",
     "anova",
+    "betareg",
     "check_estimator",
     "compare",
     "coxph",
@@ -156,6 +161,7 @@ __all__ = [
     "mnlogit",
     "model",
     "negativebinomial",
+    "nls",
     "ols",
     "ordinal",
     "partitioned",

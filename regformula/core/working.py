@@ -19,7 +19,7 @@ from regformula.design.basis import Basis, Shift
 from regformula.design.block import Block, Stack, spans_of
 from regformula.design.layout import Group, Layout
 from regformula.design.rows import Rows
-from regformula.errors import listing
+from regformula.errors import Error, listing
 from regformula.numerics.absorbed.factors import Absorbed
 from regformula.numerics.factorization import NullSpace
 from regformula.numerics.separation import Separation, combine
@@ -225,6 +225,19 @@ class Working:
     def main(self) -> LinearPredictor:
         """The first predictor, which in most models is the only one."""
         return self.predictors[0]
+
+    @property
+    def has_inputs(self) -> bool:
+        """Whether some predictors have no columns, and only pass data on to a nonlinear mean."""
+        return any(p.part and not p.basis.layout.names for p in self.predictors)
+
+    def require_terms(self, need: str) -> None:
+        """Raise if the parameters are not the coefficients of terms, which ``need`` is about."""
+        if self.has_inputs:
+            raise Error(
+                f"{need} is about a model's terms, and a nonlinear curve has parameters instead. "
+                'See summary2(), f_test(), slopes() and plot("fit"), or rf.anova for two curves.'
+            )
 
     @cached
     def bases(self) -> list[Basis]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import pandas as pd
 
 from regformula.data.values import Factor, Value, from_array, from_pandas, is_missing, to_pandas
 from regformula.errors import FormulaError
-from regformula.expressions.nodes import Function
+from regformula.expressions.nodes import Apply, Function, Kind, Node
 from regformula.expressions.operations import keep_gaps
 
 # pandas methods and NumPy functions that deal with gaps themselves, or move values between rows.
@@ -61,6 +61,14 @@ INDEX = Member("__getitem__", is_called=True)
 def as_list(*items: Any) -> list[Any]:
     """Return a list that holds columns, as ``np.select`` takes."""
     return list(items)
+
+
+def with_column_keys(node: Apply) -> Apply:
+    """Return a foreign call that tells `call` which of its arguments are columns."""
+    keyed: dict[int | str, Node] = dict([*enumerate(node.args), *node.keywords.items()])
+    column_keys = tuple(key for key, child in keyed.items() if child.columns)
+    function = Function(node.function.name, partial(node.function.call, column_keys), Kind.WHOLE)
+    return replace(node, function=function)
 
 
 def call(

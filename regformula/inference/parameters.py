@@ -181,6 +181,7 @@ def tidy(fit: Fit, alpha: float, exponentiate: bool, standardize: bool) -> pd.Da
     """Return each reported parameter with its test and interval."""
     if not (exponentiate or standardize):
         return fit.coefficients.table(fit.names, alpha)
+    fit.working.require_terms("standardize=" if standardize else "exponentiate=")
     notes, quantities = [], fit.coefficients
     if standardize:
         factors, note = _standardising_factors(fit, parameters_of(fit))

@@ -52,6 +52,7 @@ def step(
     choose("criterion", criterion, ["aic", "bic"])
     choose("direction", direction, ["backward", "both", "forward"])
     fit.design.held("step()")
+    fit.working.require_terms("step()")
     check_smaller_models_have_rows(fit)
     # A smaller model could use rows that the full one dropped, and its criterion would not compare.
     has_dropped = bool(fit.design.table.tally.missing)

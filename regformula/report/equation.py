@@ -47,6 +47,7 @@ class _Line(NamedTuple):
 
 def equation(fit: Fit, digits: int) -> Equation:
     """Return an equation for each linear predictor, with so many significant digits."""
+    fit.working.require_terms("equation()")
     texts, typeset = [], []
     for line in _lines(fit):
         texts.append(

@@ -360,6 +360,7 @@ def pearson_test(chi2: float, df: float) -> Test:
 def vif(fit: Fit) -> pd.DataFrame:
     """Return each term's factor, its degrees of freedom, and the factor's root per column."""
     fit.require_covariance("variances to inflate")
+    fit.working.require_terms("vif()")
     predictor, root = _information_root(fit)
     layout, kept = predictor.basis.layout, predictor.basis.kept
     # V = F F' with F triangular, so V⁻¹ = G'G with G the inverse of F.

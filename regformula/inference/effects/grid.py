@@ -32,7 +32,7 @@ from regformula.data.values import (
 from regformula.design.binding import Numeric
 from regformula.design.block import Block
 from regformula.design.inputs import Input, Inputs
-from regformula.design.rows import InMemory, Rows
+from regformula.design.rows import InMemory, Rows, offset_name
 from regformula.design.schema import Schema
 from regformula.errors import DataError, FormulaError, closest, listing
 from regformula.expressions.derivatives import is_two_valued
@@ -96,9 +96,16 @@ class FittedData:
 
     @cached
     def names(self) -> list[str]:
-        """The columns that the terms use, in the order of the formula."""
+        """The columns that the terms use, in the order of the formula.
+
+        A part that has only an offset is an input of a nonlinear predictor, and counts as a term.
+        """
         labels = dict.fromkeys(variable.label for term in self.terms for variable in term)
-        return list(dict.fromkeys(name for label in labels for name in self.columns_of(label)))
+        names = [name for label in labels for name in self.columns_of(label)]
+        for part in self.parts:
+            if not self.schema.parts[part].terms:
+                names += self.inputs.numbers[offset_name(part)].node.columns
+        return list(dict.fromkeys(names))
 
     @cached
     def stratifying(self) -> set[str]:

@@ -236,6 +236,7 @@ class _Row(NamedTuple):
 def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
     """Test each term: after earlier ones (1), after all that do not contain it (2), or last (3)."""
     fit.require_covariance("tests")
+    fit.working.require_terms("anova()")
     choose("ANOVA type", kind, _TYPES)
     kind = _TYPES[kind]
     focus, has_smooths = fit.estimate.focus, fit.statistic("smooths") is not None

@@ -61,6 +61,11 @@ def compare_nested(fits: Sequence[Fit]) -> pd.DataFrame:
     for pair in itertools.pairwise(fits):
         check_nested(*sorted(pair, key=_size))
         _check_same_groups(*pair)
+    return compare_in_turn(fits)
+
+
+def compare_in_turn(fits: Sequence[Fit]) -> pd.DataFrame:
+    """Return the table of `compare_nested`, for models that are known to be nested."""
     largest = max(fits, key=_size)
     deviance = largest.find(Deviance)
     scale = dispersion_of(largest)
@@ -155,8 +160,8 @@ def same_rows(first: Fit, second: Fit) -> bool:
     return one.nobs == other.nobs and one.index.equals(other.index)
 
 
-def check_nested(small: Fit, big: Fit) -> None:
-    """Raise unless ``small`` is ``big`` with restrictions, on the same rows."""
+def check_same_rows(small: Fit, big: Fit) -> None:
+    """Raise unless two fits have the same rows, response and weights."""
     first, second = _written(small), _written(big)
     if not same_rows(small, big):
         raise DataError(
@@ -166,6 +171,11 @@ def check_nested(small: Fit, big: Fit) -> None:
     for role in ("response", "weights"):
         if not np.allclose(getattr(small.design, role), getattr(big.design, role), _ROUNDING, 0):
             raise DataError(f"The models differ in their {role}, so they are not nested.")
+
+
+def check_nested(small: Fit, big: Fit) -> None:
+    """Raise unless ``small`` is ``big`` with restrictions, on the same rows."""
+    check_same_rows(small, big)
     comparable = big.estimate.comparable
     if _key(small) not in (_key(big), *(comparable.special_cases if comparable else ())):
         raise Error("The models differ in family, link or estimator, so they are not nested.")
@@ -173,8 +183,8 @@ def check_nested(small: Fit, big: Fit) -> None:
     is_nested = len(small.working.predictors) <= len(big.working.predictors)
     if not (is_nested and _spans_all(big, small)):
         raise Error(
-            f"{first} is not nested in {second}. Compare models that are not nested by AIC, "
-            "with rf.compare()."
+            f"{_written(small)} is not nested in {_written(big)}. Compare models that are not "
+            "nested by AIC, with rf.compare()."
         )
 
 

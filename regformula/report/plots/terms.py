@@ -78,6 +78,7 @@ class _Panel:
 
 def draw(fit: Fit, ax: Axes | None, options: PlotOptions) -> Figure:
     """Draw the panels: a curve, a point for each level, a curve for each level, or a surface."""
+    fit.working.require_terms("This plot")
     panels = _panels(FittedData(fit, "A plot of the terms"), options)
     if not 0 < len(panels) <= (_MOST_PANELS if ax is None else 1):
         raise Error(

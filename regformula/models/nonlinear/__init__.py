@@ -1,0 +1,1 @@
+"""Nonlinear least squares: a curve with named parameters, its starting values, and its fit."""

@@ -1,0 +1,259 @@
+"""Minimise S(θ) = Σ w (y − f(θ, u))², within any bounds.
+
+SciPy's trust-region solver (Branch, Coleman and Li 1999) takes the steps. It needs the Jacobian J
+and the residuals r only through J'J, J'r and r'r, so it is handed the triangle of the QR
+factorisation of [J r] in their place. That is built block by block, which keeps every digit, and
+makes the solver's own work independent of the number of rows.
+
+The search has converged when the Gauss-Newton step is a negligible share of a standard error: the
+relative offset of Bates and Watts (1988, "Nonlinear Regression Analysis", section 2.2.3).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import lapack
+
+from regformula.data.source import Chunk
+from regformula.data.values import Array
+from regformula.design.block import Block, times
+from regformula.design.design import Design
+from regformula.errors import ConvergenceError, listing
+from regformula.models.nonlinear.curve import Curve
+
+# The Gauss-Newton step, in standard errors, at which the search stops.
+_EXACT = 1e-7
+# The longest such step that is accepted where rounding lets the search go no further.
+_ACCEPTABLE = 1e-3
+# Residuals below this share of the response's length are rounding error.
+_ROUNDING = 1e-14
+# With columns of unit length, a singular value of J below this leaves a direction undetermined.
+_SINGULAR = 1e-9
+# The most Gauss-Newton steps that finish the solver's work.
+_MOST_FINAL_STEPS = 30
+# With ten times this many rows, the search first finds the minimum of a sample of this size.
+_SAMPLE = 3000
+
+
+def rows_of(curve: Curve, theta: Array, block: Block) -> Chunk:
+    """Return a block of rows at given parameters."""
+    return curve.at([*theta, *map(block.rows.offset_of, curve.inputs)], block.size)
+
+
+def residuals_of(curve: Curve, rows: Chunk, block: Block) -> Array:
+    """Return y − f."""
+    return np.asarray(block.response - curve.height(rows))
+
+
+@dataclass(frozen=True, eq=False)
+class Linearisation:
+    """The tangent plane at some parameters.
+
+    Attributes
+    ----------
+    triangle : ndarray
+        R, where R'R = [J r]' W [J r]. It is NaN where the curve or a derivative is not finite.
+    """
+
+    theta: Array
+    triangle: Array
+
+    @classmethod
+    def at(cls, curve: Curve, design: Design, theta: Array) -> Linearisation:
+        """Make one pass over the rows."""
+        size = len(theta) + 1
+
+        def of_block(block: Block) -> list[Array]:
+            rows = rows_of(curve, theta, block)
+            with np.errstate(all="ignore"):
+                residuals = residuals_of(curve, rows, block)
+                if not np.isfinite(residuals @ residuals):
+                    return [np.full((size, size), np.nan)]
+                columns = np.array(
+                    [*(curve.derivative(k, rows) for k in curve.parameters), residuals]
+                )
+                roots = None if block.rows.weights is None else np.sqrt(block.rows.weights)
+                return [_triangle(times(roots, columns).T)]
+
+        return cls(theta, _triangle(np.vstack([*design.reduce(of_block), np.zeros((size, size))])))
+
+    @property
+    def jacobian(self) -> Array:
+        """What stands in for J."""
+        return self.triangle[:, :-1]
+
+    @property
+    def residuals(self) -> Array:
+        """What stands in for r."""
+        return self.triangle[:, -1]
+
+    @property
+    def ssr(self) -> float:
+        """S, which is infinite where the curve is not finite."""
+        return (
+            float(self.residuals @ self.residuals) if np.isfinite(self.triangle).all() else np.inf
+        )
+
+    @property
+    def lengths(self) -> Array:
+        """The lengths of the columns of J, with 1 in place of 0."""
+        lengths = np.linalg.norm(self.jacobian, axis=0)
+        return np.where(lengths > 0, lengths, 1.0)
+
+    def undetermined(self) -> Array:
+        """Return the directions that do not move the curve, one in each row, in those units."""
+        _, values, directions = np.linalg.svd(self.jacobian / self.lengths)
+        return np.asarray(directions[values < _SINGULAR])
+
+    def step(self, is_free: Array) -> Array:
+        """Return the Gauss-Newton step in some of the parameters."""
+        step, scaled = np.zeros(len(self.theta)), self.jacobian / self.lengths
+        step[is_free] = np.linalg.lstsq(scaled[:, is_free], self.residuals, rcond=_SINGULAR)[0]
+        return np.asarray(step / self.lengths)
+
+
+def _triangle(matrix: Array) -> Array:
+    return np.triu(lapack.dgeqrf(matrix, overwrite_a=True)[0][: matrix.shape[1]])
+
+
+@dataclass(frozen=True, eq=False)
+class SumOfSquares:
+    """A curve, its rows and its bounds.
+
+    Attributes
+    ----------
+    rounding : float
+        The length of residuals that are only rounding error.
+    """
+
+    curve: Curve
+    design: Design
+    lower: Array
+    upper: Array
+    rounding: float
+
+    @classmethod
+    def of(cls, curve: Curve, design: Design, lower: Array, upper: Array) -> SumOfSquares:
+        """Measure the response."""
+        length = np.sqrt(design.reduce(lambda block: block.total(block.response**2)))
+        return cls(curve, design, lower, upper, _ROUNDING * length)
+
+    def at(self, theta: Array) -> Linearisation:
+        """Return the tangent plane at some parameters."""
+        return Linearisation.at(self.curve, self.design, theta)
+
+    def minimum(self, start: Array, maxiter: int) -> Linearisation:
+        """Return the tangent plane at the least sum of squares."""
+        if (point := self._from_sample(start, maxiter)) is not None:
+            return point
+        first = self.at(start)
+        if first.ssr == np.inf:
+            raise ConvergenceError(
+                f"The curve or its derivatives are not finite at {self._named(start)}. "
+                "Give other values in start=."
+            )
+        # The trust region's shape is a guess. If one leads onto a plateau, the other may not.
+        ends = []
+        for units in ("jac", np.where(start != 0, np.abs(start), 1.0)):
+            ends.append(point := self._finished(self._trust_region(first, units, maxiter)))
+            if self._has_converged(point) and not len(point.undetermined()):
+                return point
+        best = min(ends, key=lambda point: point.ssr)
+        if not self._has_converged(best) or self._is_plateau(best, first):
+            raise ConvergenceError(
+                f"The search found no minimum, and ended at {self._named(best.theta)}. Try other "
+                "values in start=, or bounds=. If a parameter has run far off, the data may not "
+                "show that part of the curve: use one with fewer parameters."
+            )
+        return best
+
+    def is_at_bound(self, point: Linearisation) -> Array:
+        """Return which parameters a bound holds back."""
+        downhill = point.residuals @ point.jacobian
+        at_lower, at_upper = point.theta <= self.lower, point.theta >= self.upper
+        return np.asarray(at_lower & (downhill <= 0) | at_upper & (downhill >= 0))
+
+    def _from_sample(self, start: Array, maxiter: int) -> Linearisation | None:
+        """Return the minimum of many rows, if a few steps reach it from that of a sample."""
+        if not self.design.table.tally.rows >= 10 * _SAMPLE or self.design.entries == np.inf:
+            return None
+        rows = self.design.held("A sample")
+        chosen = np.random.default_rng(0).integers(rows.size, size=_SAMPLE)
+        sample = self.design.with_rows(rows.select(chosen))
+        try:
+            near = SumOfSquares.of(self.curve, sample, self.lower, self.upper).minimum(
+                start, maxiter
+            )
+        except ConvergenceError:
+            return None
+        point = self._finished(self.at(near.theta))
+        return point if self._has_converged(point) and not len(point.undetermined()) else None
+
+    def _trust_region(
+        self, first: Linearisation, units: Array | str, maxiter: int
+    ) -> Linearisation:
+        from scipy.optimize import least_squares
+
+        known = {first.theta.tobytes(): first}
+
+        def at(theta: Array) -> Linearisation:
+            if theta.tobytes() not in known:
+                known[theta.tobytes()] = self.at(theta.copy())
+            return known[theta.tobytes()]
+
+        with np.errstate(all="ignore"):
+            solution = least_squares(
+                lambda theta: np.where(at(theta).ssr < np.inf, at(theta).residuals, np.inf),
+                first.theta,
+                lambda theta: -at(theta).jacobian,
+                bounds=(self.lower, self.upper),
+                x_scale=units,
+                # Its test of the gradient depends on the units of the response.
+                gtol=None,
+                ftol=1e-12,
+                xtol=1e-12,
+                max_nfev=maxiter,
+            )
+        # The solver stays strictly inside the bounds, however near it comes.
+        end = at(solution.x)
+        near = _ACCEPTABLE * np.sqrt(end.ssr / self.design.nobs) / end.lengths
+        theta = np.where(end.theta - self.lower < near, self.lower, end.theta)
+        on_bounds = at(np.where(self.upper - theta < near, self.upper, theta))
+        return on_bounds if on_bounds.ssr < np.inf else end
+
+    def _finished(self, point: Linearisation) -> Linearisation:
+        """Take Gauss-Newton steps while they shrink. They go on where S is flat to rounding."""
+        for _ in range(_MOST_FINAL_STEPS):
+            if point.ssr == np.inf or (offset := self._offset(point)) <= _EXACT:
+                break
+            step = point.step(~self.is_at_bound(point))
+            trial = self.at(np.clip(point.theta + step, self.lower, self.upper))
+            is_no_worse = np.sqrt(trial.ssr) <= np.sqrt(point.ssr) + self.rounding
+            if not (is_no_worse and self._offset(trial) < offset):
+                break
+            point = trial
+        return point
+
+    def _offset(self, point: Linearisation) -> float:
+        """Return the length of the Gauss-Newton step in standard errors."""
+        change = float(np.linalg.norm(point.jacobian @ point.step(~self.is_at_bound(point))))
+        deviation = np.sqrt(point.ssr / self.design.nobs)
+        return change / deviation if change > self.rounding / 100 else 0.0
+
+    def _has_converged(self, point: Linearisation) -> bool:
+        if point.ssr == np.inf:
+            return False
+        is_rounding = self._offset(point) * np.sqrt(point.ssr / self.design.nobs) <= self.rounding
+        return bool(is_rounding or self._offset(point) <= _ACCEPTABLE)
+
+    def _is_plateau(self, point: Linearisation, first: Linearisation) -> bool:
+        """Return whether directions are flat only because the parameters have run off."""
+        nudged = self.at(first.theta + 1e-3 * (1 + np.arange(len(first.theta))) / first.lengths)
+        general = [each for each in (first, nudged) if each.ssr < np.inf]
+        return len(point.undetermined()) > min(len(each.undetermined()) for each in general)
+
+    def _named(self, theta: Array) -> str:
+        pairs = zip(self.curve.parameters, theta, strict=True)
+        return listing([f"{name} = {value:.4g}" for name, value in pairs], 12, quote=False)

@@ -1,0 +1,187 @@
+"""Nonlinear least squares and beta regression, against R (reference/nonlinear.R) and NIST."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from scipy import optimize
+from statsmodels.othermod.betareg import BetaModel
+from support import close, reference
+
+import regformula as rf
+
+R = reference("nonlinear")
+CURVE, START = "rate ~ Vm * conc / (K + conc)", {"Vm": 200, "K": 0.05}
+BY_STATE = 'rate ~ (Vm + extra * (state == "treated")) * conc / (K + conc)'
+
+
+@pytest.fixture(scope="module")
+def enzyme():
+    return rf.datasets.load("datasets::Puromycin")
+
+
+def table_of(res):
+    return np.column_stack([res.params, res.bse])
+
+
+def test_every_nist_set_from_both_starts(reference_data):
+    folder = Path(reference_data, "nist-nonlinear")
+    for name, case in json.loads((folder / "certified.json").read_text()).items():
+        for start in case["starts"]:
+            res = rf.nls(case["formula"], folder / f"{name}.csv", start).fit()
+            # Lanczos1's residuals are near 1e-13, so float64 holds three digits of its errors.
+            digits = 1e-2 if name == "Lanczos1" else 1e-6
+            np.testing.assert_allclose(res.params, case["coef"], 1e-6, err_msg=name)
+            np.testing.assert_allclose(res.bse, case["se"], digits, err_msg=name)
+
+
+@pytest.mark.parametrize("name", R["curves"])
+@pytest.mark.parametrize("unit", [1, 1e-6])
+def test_self_starting_curves(name, unit):
+    case = R["curves"][name]
+    data, response = pd.DataFrame(case["data"]), case["formula"].split()[0]
+    res = rf.nls(case["formula"], data.assign(**{response: data[response] * unit})).fit()
+    if unit == 1:
+        close(table_of(res), case["table"], 1e-5)
+    else:
+        close(res.predict() / unit, rf.nls(case["formula"], data).fit().predict(), 1e-6, 1e-9)
+
+
+def test_weights_bounds_and_robust_errors(enzyme):
+    r = R["puromycin"]
+    plain, weighted = (rf.nls(CURVE, enzyme, START, weights=w) for w in (None, "1 / sqrt(conc)"))
+    close(table_of(plain.fit()), r["plain"], 1e-6)
+    close(table_of(weighted.fit()), r["weighted"], 1e-6)
+    close([plain.fit().llf, weighted.fit().llf], r["llf"])
+    close(weighted.fit(cov_type="HC0").bse, r["hc0"], 1e-6)
+    with pytest.warns(rf.RegressionWarning, match="K is at its bound"):
+        res = rf.nls("rate ~ SSmicmen(conc, Vm, K)", enzyme, bounds={"K": (0.1, None)}).fit()
+    close(table_of(res), r["bounded"], 1e-5)
+
+
+def test_profile_intervals_and_f_tests(enzyme):
+    plain = rf.nls(CURVE, enzyme, START).fit()
+    # R interpolates its profile.
+    close(plain.conf_int(method="profile"), R["puromycin"]["profile"], 1e-3)
+    by_state = rf.nls(BY_STATE, enzyme, START | {"extra": 0}).fit()
+    close(rf.anova(plain, by_state).loc[1, ["F", "Pr(>F)"]], R["puromycin"]["f_test"], 1e-6)
+    with pytest.raises(rf.Error, match="not nested"):
+        rf.anova(plain, rf.nls("rate ~ SSasympOrig(conc, A, lrc)", enzyme).fit())
+
+
+@pytest.mark.parametrize("weights", [{}, {"weights": "w"}, {"freq_weights": "f"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"cov_type": "HC1"}, {"cluster": "firm"}], ids=str)
+def test_a_straight_line_is_least_squares(panel, weights, options):
+    start = dict.fromkeys(["b0", "b1", "b2"], 1)
+    curve = rf.nls("y ~ b0 + b1 * x + b2 * x * z", panel, start, **weights).fit(**options)
+    line = rf.ols("y ~ x + x:z", panel, **weights).fit(**options)
+    close(curve.tidy(), line.tidy(), 1e-7)
+    close(curve.slopes(), line.slopes(), 1e-6)
+    new = panel.dropna()[:3]
+    close(*(res.get_prediction(new).summary_frame() for res in (curve, line)), 1e-7)
+    if not options:
+        close(curve.conf_int(method="profile"), line.conf_int(), 1e-6)
+        close(curve.aic, line.aic)
+
+
+def test_a_slope_and_its_standard_error(enzyme):
+    res = rf.nls(CURVE, enzyme, START).fit()
+    expected = res.t_test("Vm * K / (K + 0.1) ** 2 = 0")
+    slope = res.slopes("conc", at={"conc": 0.1})
+    close(slope[["estimate", "std_error"]], [[expected.effect[0], expected.sd[0]]], 1e-7)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")  # curve_fit tries negative values
+def test_a_dose_of_zero_under_a_power():
+    dose = np.repeat([0, 0.1, 0.3, 1, 3, 10], 3)
+
+    def hill(dose, top, half, power):
+        return top / (1 + (dose / half) ** power)
+
+    data = {"dose": dose, "y": hill(dose, 8, 1, 1.5) + np.sin(np.arange(18)) / 4}
+    params, cov = optimize.curve_fit(hill, dose, data["y"], [5, 2, 1], xtol=1e-13, ftol=1e-13)
+    for right in ("top / (1 + (dose / half)^power)", "hill(dose, top, half, power)"):
+        res = rf.nls(f"y ~ {right}", data, {"top": 5, "half": 2, "power": 1}).fit()
+        close(table_of(res), np.column_stack([params, np.sqrt(cov.diagonal())]), 1e-5)
+
+
+def test_parameters_that_are_not_identified(enzyme):
+    with pytest.warns(rf.RegressionWarning, match="do not determine a, b"):
+        res = rf.nls("rate ~ a * b * conc / (K + conc)", enzyme, {"a": 9, "b": 9, "K": 1}).fit()
+    plain = rf.nls(CURVE, enzyme, START).fit()
+    assert res.tidy()[:2].isna().all(axis=None)
+    close(table_of(res)[2], R["puromycin"]["plain"][1], 1e-6)
+    close(*(each.get_prediction(enzyme).summary_frame() for each in (res, plain)), 1e-6)
+
+
+def test_a_curve_with_no_minimum_raises():
+    line = {"x": [1, 2, 3, 4, 5], "y": [0.9, 2, 3, 4.1, 5.3]}
+    with pytest.raises(rf.ConvergenceError, match="run far off"):
+        rf.nls("y ~ SSmicmen(x, Vm, K)", line).fit()
+    with pytest.raises(rf.ConvergenceError, match="not finite at a = -9"):
+        rf.nls("y ~ log(x + a)", line, {"a": -9}).fit()
+
+
+def test_many_rows_chunks_and_groups_agree():
+    random = np.random.default_rng(0)
+    x = random.uniform(0, 5, 40_000)
+    data = pd.DataFrame({"x": x, "y": 3 * np.exp(-x / 2) + random.normal(size=len(x)), "g": x * 0})
+    expected = optimize.curve_fit(lambda x, a, b: a * np.exp(b * x), x, data.y, [1, -1], ftol=1e-14)
+    for source in (data, lambda: [data[:100], data[100:]]):
+        res = rf.nls("y ~ a * exp(b * x)", source, {"a": 1, "b": -1}).fit()
+        close(res.params, expected[0], 1e-6)
+    model = rf.nls("y ~ a * exp(b * x)", data, {"a": 1, "b": -1})
+    close(model.fit_by("g")[0].params, expected[0], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("formula", "arguments", "message"),
+    [
+        (CURVE, {}, r'start=\{"Vm": 1, "K": 1\}'),
+        (CURVE, {"start": START | {"z": 1}}, "'z', which the formula does not use"),
+        (CURVE, {"start": {"Vm": [1, 2], "K": 1}}, "differs by group"),
+        (CURVE, {"start": START | {"conc": 1}}, "both a parameter and a column"),
+        (CURVE, {"start": START, "bounds": {"K": (1, 2)}}, "outside its bounds"),
+        (CURVE, {"start": START, "offset": "conc"}, "offset"),
+        ("rate ~ SSmicmen(conc, Vm)", {}, "takes input, Vm, K"),
+    ],
+)
+def test_bad_calls(enzyme, formula, arguments, message):
+    with pytest.raises(rf.Error, match=message):
+        rf.nls(formula, enzyme, **arguments)
+
+
+@pytest.mark.parametrize("method", ["anova", "step", "vif", "equation"])
+def test_a_curve_has_no_terms(enzyme, method):
+    with pytest.raises(rf.Error, match="has parameters instead"):
+        getattr(rf.nls(CURVE, enzyme, START).fit(), method)()
+
+
+def test_the_plot_draws_the_curve(enzyme):
+    res = rf.nls(CURVE, enzyme, START).fit()
+    x, y = max((line.get_xydata() for line in res.plot().axes[0].lines), key=len).T
+    close(y, res.params["Vm"] * x / (res.params["K"] + x))
+    assert len(res.plot("diagnostics").axes) == 2
+
+
+@pytest.mark.parametrize(("case", "precision"), [("constant", "1"), ("varying", "persons")])
+def test_beta_regression(case, precision):
+    food = pd.DataFrame(R["food"]["data"])
+    formula = "I(food / income) ~ income + persons"
+    res = rf.betareg(f"{formula} | {precision}", food).fit()
+    close(res.params, np.array(R["food"][case]["table"])[:, 0], 1e-6)
+    close(res.llf, R["food"][case]["llf"])
+    # R's standard errors come from the expected information, and statsmodels' from the observed.
+    matrix = smf.ols(f"food ~ {precision}", food).exog
+    model = BetaModel.from_formula(formula, food, exog_precision=matrix)
+    theirs = model.fit(res.params.to_numpy(), method="newton", disp=0)
+    close(res.bse, theirs.bse, 1e-6)
+    close(res.prsquared, theirs.prsquared, 1e-5)
+
+
+def test_beta_regression_refuses_the_ends():
+    with pytest.raises(rf.DataError, match="is not in 1 row"):
+        rf.betareg("y ~ 1", {"y": [0, 0.2, 0.5]}).fit()
