@@ -44,12 +44,13 @@ from regformula.inference.smooths import basis_size_remarks, smooth_table
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
-from regformula.models.glm import capabilities as statistics
 from regformula.models.glm.capabilities import (
     Distribution,
     GLMScores,
+    dispersion_tally,
     overdispersion_cautions,
     residuals_of,
+    statistics_of,
 )
 from regformula.models.glm.estimator import event_of, pearson_dispersion
 from regformula.models.linear.least_squares import perfect_fit
@@ -250,7 +251,7 @@ class GAM:
             link=self.link,
             use_t=family.has_scale,
             name="GAM",
-            statistics=statistics.of(distribution) | values,
+            statistics=statistics_of(distribution) | values,
             notes=notes,
             warnings=[
                 *_lacking_levels(design),
@@ -292,7 +293,7 @@ class GAM:
             capabilities.append(NewObservations())
         is_counted = schema.inputs.trials if family.is_binomial else family.name == "poisson"
         if is_counted and not family.has_scale:
-            capabilities.append(Cautions(partial(overdispersion_cautions, distribution)))
+            capabilities.append(Cautions(partial(_overdispersion, distribution)))
         return capabilities
 
 
@@ -322,6 +323,12 @@ def _scale(
 
     divisor = max(1 + design.reduce(skewness) / design.nobs, 1 / _LARGEST_CORRECTION)
     return float(pearson_dispersion(distribution, working, design, df_resid) / divisor)
+
+
+def _overdispersion(distribution: Distribution, fit: Fit) -> list[str]:
+    """Warn as a GLM does, from a pass over the rows."""
+    sums = fit.design.reduce(lambda b: dispersion_tally(b, distribution.at(fit.working, b)))
+    return overdispersion_cautions(distribution.family, sums, fit)
 
 
 def _lacking_levels(design: Design) -> list[str]:

@@ -177,7 +177,7 @@ def overdispersion_cautions(family: Family, sums: Array, fit: Fit) -> list[str]:
     return overdispersion_warnings(sums, fit.df_resid / fit.design.nobs, remedy)
 
 
-def of(distribution: Distribution) -> dict[str, Any]:
+def statistics_of(distribution: Distribution) -> dict[str, Any]:
     """Return the statistics of a family and link, each as a function of the fit."""
     functions: dict[str, Callable[[Distribution, Fit], float | None]] = {
         "pearson_chi2": _pearson_chi2,

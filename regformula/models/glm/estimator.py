@@ -44,7 +44,6 @@ from regformula.formula.terms import Formula
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
-from regformula.models.glm import capabilities as statistics
 from regformula.models.glm.capabilities import (
     Distribution,
     GLMDeviance,
@@ -54,6 +53,7 @@ from regformula.models.glm.capabilities import (
     dispersion_tally,
     overdispersion_cautions,
     residuals_of,
+    statistics_of,
 )
 from regformula.models.linear.least_squares import perfect_fit
 from regformula.numerics.glm.absorbed import AbsorbedSearch
@@ -302,7 +302,7 @@ class GLM:
             link=self.link,
             use_t=family.has_scale,
             name=self.name,
-            statistics=statistics.of(distribution) | values,
+            statistics=statistics_of(distribution) | values,
             notes=[*self._notes(family, firth), *bias_notes],
             warnings=self._warnings(family, working, df_resid) + bias_warnings,
             capabilities=self._capabilities(distribution, firth, optimum),
