@@ -1,7 +1,8 @@
-"""What each reported parameter is: a coefficient of which column, term and equation, if any.
+"""The reported parameters: what each is, how they are labelled, and their table.
 
-Tables and plots need this to line up several models, to choose terms, and to leave thresholds and
-dispersions as they are where coefficients become ratios.
+A parameter is a coefficient of some column, term and equation, or of none. Tables and plots need to
+know which, to line up several models, to choose terms, and to leave thresholds and dispersions as
+they are where coefficients become ratios.
 """
 
 from __future__ import annotations
@@ -24,6 +25,9 @@ from regformula.errors import Error, listing, warn
 from regformula.formula.terms import Term, term_label
 from regformula.inference.annotated import AnnotatedFrame
 from regformula.inference.survival import ProportionalHazards, SurvivalCurves
+
+# A deviation below this share of the mean is the rounding of the mean of a constant column.
+_CONSTANT = 1e-14
 
 
 @dataclass(frozen=True)
@@ -171,10 +175,35 @@ def ratio_name(fit: Fit) -> str | None:
     return "Rate ratio" if fit.schema.inputs.offsets or fit.scale == 1 else "Ratio of means"
 
 
-# The table of coefficients: as they are, as ratios, or in standard deviations.
+# Their labels: a list, or a table with a column for each outcome
 
-# A deviation below this share of the mean is the rounding of the mean of a constant column.
-_CONSTANT = 1e-14
+
+def labelled(fit: Fit, values: Array) -> pd.Series | pd.DataFrame:
+    """Return a copy of one value for each parameter, with its labels."""
+    outcomes = fit.conventions.outcomes
+    if not outcomes:
+        return pd.Series(values.copy(), fit.names.view(), copy=False)
+    table = values.reshape(len(outcomes), -1).T
+    return pd.DataFrame(table, fit.working.main.basis.layout.names, copy=True)
+
+
+def index_of(fit: Fit) -> pd.Index:
+    """Return the labels of the parameters, one after another."""
+    outcomes = fit.conventions.outcomes
+    if not outcomes:
+        return fit.names
+    levels = [outcomes, fit.working.main.basis.layout.names]
+    return pd.MultiIndex.from_product(levels, names=[fit.schema.response, None])
+
+
+def labelled_ends(fit: Fit, ends: pd.DataFrame) -> pd.DataFrame:
+    """Return confidence intervals under the labels that go with the parameters' shape."""
+    if not fit.conventions.outcomes:
+        return ends
+    return pd.DataFrame(ends.to_numpy(), index_of(fit), ["lower", "upper"])
+
+
+# Their table: as they are, as ratios, or in standard deviations
 
 
 def tidy(fit: Fit, alpha: float, exponentiate: bool, standardize: bool) -> pd.DataFrame:

@@ -15,7 +15,7 @@ from regformula.core.fit import Fit
 from regformula.core.statistics import LABELS, Statistics
 from regformula.data.values import Array
 from regformula.errors import Error, closest
-from regformula.inference import partial, prediction, shapes
+from regformula.inference import parameters, partial, prediction
 from regformula.inference.covariances.choice import with_covariance
 from regformula.inference.covariances.survey import LIKELIHOOD_STATISTICS, NO_LIKELIHOOD
 from regformula.inference.residuals import kinds_of
@@ -74,7 +74,7 @@ class Attributes(Statistics):
     # Parameters
 
     def _labelled(self, values: Array) -> pd.Series:
-        return shapes.labelled(self._fit, values)
+        return parameters.labelled(self._fit, values)
 
     def _uncertain(self, name: str, values: Array) -> pd.Series:
         if not self._fit.has_covariance:

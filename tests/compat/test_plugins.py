@@ -189,3 +189,16 @@ def test_a_predictor_of_a_second_equation_reads_its_columns(noise):
     close(res.get_prediction(noise[["x"]]).se_mean, res.get_prediction().se_mean)
     with pytest.raises(rf.DataError, match="no column"):
         res.predict(noise[["x"]], which="sd")
+
+
+def test_settings_may_stand_among_the_capabilities():
+    listed = [
+        rf.Exemptions({"scores": "they are steps"}),
+        rf.Deviance(),
+        rf.OwnCovariance("jackknife", "from the jackknife"),
+        rf.OwnCovariance("later", "not this one"),
+    ]
+    estimate = rf.Estimate([1.0], [[1.0]], 5, capabilities=listed)
+    assert estimate.exemptions == {"scores": "they are steps"}
+    assert estimate.own_covariance.name == "jackknife"
+    assert estimate.capabilities == [listed[1]]

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from regformula.compat.methods import with_given_covariance
 from regformula.core.fit import Fit
-from regformula.inference import intervals, shapes, survival
+from regformula.inference import intervals, parameters, survival
 from regformula.inference.diagnostics import assumptions
 from regformula.inference.hypotheses import anova, wald, wild
 from regformula.inference.smooths import smooths
@@ -126,11 +126,11 @@ class TestingMethods:
             From the standard errors, or from the profile likelihood. Some models have others.
             "auto" is "wald", but on the log scale for an imprecise dispersion such as ``alpha``.
         """
-        return shapes.labelled_ends(self._fit, intervals.intervals(self._fit, alpha, method))
+        return parameters.labelled_ends(self._fit, intervals.intervals(self._fit, alpha, method))
 
     def cov_params(self) -> pd.DataFrame:
         """Return the covariance matrix of the coefficients."""
-        labels = shapes.index_of(self._fit)
+        labels = parameters.index_of(self._fit)
         return pd.DataFrame(self._fit.cov_params, labels, labels, copy=True)
 
     def boxcox(self) -> BoxCox:
