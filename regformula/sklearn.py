@@ -217,7 +217,7 @@ class FormulaClassifier(ClassifierMixin, _FormulaEstimator):  # type: ignore[mis
             with warnings.catch_warnings(record=True) as held:
                 warnings.simplefilter("always", rf.RegressionWarning)
                 result = self._fitted(model, table, responses[classes], **weights)
-            is_separable = any(p.separation for p in fit_of(result).working.predictors)
+            is_separable = fit_of(result).working.is_separated
         except rf.SeparationError:
             is_separable = True
         if is_separable:

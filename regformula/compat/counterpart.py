@@ -63,7 +63,7 @@ class Counterpart:
         with quietly():
             self.recipe = twin.recipe(fit)
         self.used = np.ones(self.rows.size, dtype=bool)
-        if len(fit.working.predictors) == 1 and fit.working.main.separation:
+        if len(fit.working.predictors) == 1 and fit.working.is_separated:
             self.used = np.isfinite(fit.design.collect(fit.linear)[0])
 
     def covariance_arguments(self) -> dict[str, Any] | None:
@@ -74,7 +74,7 @@ class Counterpart:
         if covariance.name not in self.recipe.sandwiches:
             return None
         main = fit.working.main
-        is_plain = not (main.absorbs or main.separation or rows.frequencies is not None)
+        is_plain = not (main.absorbs or main.is_separated or rows.frequencies is not None)
         is_as_computed = covariance.unknown is None and not covariance.warnings
         if not (is_plain and is_as_computed):
             return None

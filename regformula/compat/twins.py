@@ -172,7 +172,7 @@ def glm(
         offset = getattr(model, "offset", None)
         target = eta[np.isfinite(eta)] - (0 if offset is None else offset)
         start = np.linalg.lstsq(model.exog, target)[0]
-        if main.separation or main.absorbs:
+        if main.is_separated or main.absorbs:
             model.df_resid = fit.df_resid
         if has_discrete_class:
             return model.fit(start, disp=0, tol=1e-12, maxiter=200, **options)

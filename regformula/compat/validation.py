@@ -152,7 +152,7 @@ class _Comparison:
         self.fit, self.main, self.counterpart = fit, fit.working.main, Counterpart(fit, twin)
         self.recipe = self.counterpart.recipe
         self.departures = list(self.recipe.departures)
-        if self.main.separation:
+        if self.main.is_separated:
             reason = "separated terms are infinite, so their rows are left out"
             self.departures.append(Departure(reason, skipped=("aic", "df_resid")))
         if self.main.absorbs:
@@ -268,7 +268,7 @@ class _Comparison:
         df = getattr(results, "df_resid_inference", getattr(results, "df_resid", np.inf))
         errors = np.sqrt(variances[fit.shown])
         theirs = replace(fit.coefficients, values=params[fit.shown], errors=errors, df=df)
-        is_degenerate = any(p.null or p.separation for p in fit.working.predictors)
+        is_degenerate = any(p.null or p.is_separated for p in fit.working.predictors)
         found, largest = [], np.abs(fit.params[np.isfinite(fit.params)]).max(initial=0)
         rows = zip(fit.names, fit.coefficients.columns(0.05), theirs.columns(0.05), strict=True)
         for name, (value, error, _, p, *_), (other, other_error, _, other_p, *_) in rows:

@@ -27,7 +27,7 @@ from regformula.numerics.likelihood import Equation, Likelihood, RowLikelihood, 
 from regformula.numerics.multistart import LikelihoodSearch
 from regformula.numerics.newton import Objective, Point, safe_root
 from regformula.numerics.recession import separations
-from regformula.numerics.separation import at_limits, combine
+from regformula.numerics.separation import separation_warning
 
 MAXITER = 200
 # statsmodels' optimisers all aim at the same maximum, so their names all mean ours.
@@ -176,15 +176,8 @@ class Maximum:
 
     def combined(self, matrix: Array) -> Maximum:
         """Return the same maximum with ``matrix @ coefficients`` as its parameters."""
-        working = self.working
-        params = matrix @ working.to_params(working.coef)
-        separations = [p.separation for p in working.predictors if p.separation]
-        if separations:
-            width = separations[0].null.vectors.shape[1]
-            vectors = np.vstack([_raw_directions(p, width) for p in working.predictors])
-            params = at_limits(params, separations[0].signs(combine(matrix, vectors)))
-        params[matrix[:, _aliased(working)].any(axis=1)] = np.nan
-        return replace(self, working=working.reported_as(params, matrix))
+        params = self.working.combined_coefficients(matrix)
+        return replace(self, working=self.working.reported_as(params, matrix))
 
     def estimate(self, **fields: Any) -> Estimate:
         """Return the estimate. ``fields`` are arguments of `Estimate`, such as ``link``.
@@ -233,37 +226,16 @@ class Maximum:
             return []
         is_lost = ~np.isfinite(self.working.params)
         if self.working.jacobian is None:
-            is_lost[_aliased(working)] = False
+            is_lost[working.aliased] = False
         else:
-            is_lost[self.working.jacobian[:, _aliased(working)].any(axis=1)] = False
+            is_lost[self.working.jacobian[:, working.aliased].any(axis=1)] = False
         warnings = [
             f"{names[i]} is 0, the edge of its range, so it has no standard error."
             for i in np.flatnonzero(is_lost & (working.params == 0)).tolist()
         ]
         if lost := [names[i] for i in np.flatnonzero(is_lost & (working.params != 0)).tolist()]:
-            warnings.append(
-                "Separation: the likelihood peaks only at infinity, so there is no finite "
-                f"estimate for {listing(lost, quote=False)} (NaN if even the sign is open). "
-                "The other estimates are their limits."
-            )
+            warnings.append(separation_warning("the likelihood peaks only at infinity", lost))
         return warnings
-
-
-def _aliased(working: Working) -> list[int]:
-    """Return the positions of the aliased columns among all raw coefficients."""
-    positions, start = [], 0
-    for predictor in working.predictors:
-        if predictor.null:
-            positions += (start + predictor.null.columns).tolist()
-        start += len(predictor.names)
-    return positions
-
-
-def _raw_directions(predictor: LinearPredictor, width: int) -> Array:
-    """Return how each of the flat directions moves a predictor's raw coefficients."""
-    if predictor.separation is None:
-        return np.zeros((len(predictor.names), width))
-    return predictor.separation.raw_directions(predictor.null)
 
 
 def _df_model(fit: Fit) -> float:

@@ -17,12 +17,13 @@ from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.design.basis import Basis, Shift
 from regformula.design.block import Block, Stack, spans_of
+from regformula.design.design import Design
 from regformula.design.layout import Group, Layout
 from regformula.design.rows import Rows
 from regformula.errors import Error, listing
 from regformula.numerics.absorbed.factors import Absorbed
 from regformula.numerics.factorization import NullSpace
-from regformula.numerics.separation import Separation, combine
+from regformula.numerics.separation import Separation, at_limits, combine
 
 # How many equations a warning of aliasing spells out, and how many terms each may have.
 _MOST_SHOWN = 8
@@ -111,9 +112,39 @@ class LinearPredictor:
             eta += offset
         if self.absorbed:
             eta += block.explained[-1]
-        if self.separation:
-            return self.separation.limits(self.separation.null.departures(block), eta)
-        return eta
+        return self.limits(self.separating.departures(block), eta) if self.separating else eta
+
+    @property
+    def is_separated(self) -> bool:
+        """Whether some of its coefficients have no finite estimate."""
+        return self.separation is not None
+
+    @property
+    def separated_rows(self) -> int:
+        """How many rows are predicted perfectly."""
+        return self.separation.rows if self.separation else 0
+
+    @property
+    def separating(self) -> NullSpace | None:
+        """The directions that the other rows leave undetermined."""
+        return self.separation.null if self.separation else None
+
+    @property
+    def separated_names(self) -> list[str]:
+        """The names of the coefficients that separation leaves without a finite estimate."""
+        if self.separation is None:
+            return []
+        first = self.absorbed.constant if self.absorbed else 0
+        diverging = np.flatnonzero(self.separation.coefficient_signs(self.null) != 0)
+        return [self.names[i] for i in diverging if i >= first]
+
+    def limits(self, moves: Array, values: Array) -> Array:
+        """Return linear functions of η at their limits, given their moves along `separating`."""
+        return self.separation.limits(moves, values) if self.separation else values
+
+    def without_limits(self) -> LinearPredictor:
+        """Return the predictor with the finite values at which the search ended."""
+        return replace(self, separation=None) if self.separation else self
 
     def with_net_effects(self, coef: Array) -> LinearPredictor:
         """Return the same η, with one effect for each absorbed level.
@@ -122,8 +153,7 @@ class LinearPredictor:
         The η of a row needs only their sum with the coefficients, and the level's place along
         the directions that have no estimate. The columns that are not kept carry those places.
         """
-        spaces = [self.null, self.separation.null if self.separation else None]
-        free = [null for null in spaces if null]
+        free = [null for null in (self.null, self.separating) if null]
         spare = np.delete(np.arange(len(self.basis.layout.names)), self.basis.kept)
         shifted, tables = self.basis.to_shifted(coef), []
         for table in self.basis.effects:
@@ -156,8 +186,7 @@ class LinearPredictor:
         """Return raw coefficients with NaN or an infinity for those that have no estimate."""
         raw = raw.copy()
         if self.separation:
-            signs = self.separation.coefficient_signs(self.null)
-            raw[signs != 0] = signs[signs != 0] * np.inf
+            raw = at_limits(raw, self.separation.coefficient_signs(self.null))
         if self.null:
             raw[self.null.columns] = np.nan
         if self.absorbed:
@@ -271,11 +300,18 @@ class Working:
     @property
     def is_separated(self) -> bool:
         """Whether the coefficients of any predictor are infinite."""
-        return any(predictor.separation for predictor in self.predictors)
+        return any(predictor.is_separated for predictor in self.predictors)
+
+    def without_separated_rows(self, design: Design) -> Design:
+        """Return the fitted design on the rows whose first linear predictor is finite."""
+        if not self.main.is_separated:
+            return design
+        coef = self.coef[self.spans[0]]
+        return design.restricted(lambda block: np.isfinite(self.main.values(block, coef)))
 
     def where_stopped(self, stack: Stack) -> Array:
         """Return `linear` with the large finite values at which the search ended."""
-        finite = tuple(replace(predictor, separation=None) for predictor in self.predictors)
+        finite = tuple(predictor.without_limits() for predictor in self.predictors)
         return replace(self, predictors=finite).linear(stack)
 
     def combinations(self, stack: Stack, matrix: Array) -> Array:
@@ -284,22 +320,45 @@ class Working:
         Under separation, a difference of two infinite predictors may be finite.
         """
         values = matrix @ self.where_stopped(stack)
-        separation, moves = None, {}
+        moves = {}
         for k, (predictor, block) in enumerate(zip(self.predictors, stack.blocks, strict=True)):
             if predictor.null:
                 values[np.ix_(matrix[:, k] != 0, predictor.null.departures(block).any(0))] = np.nan
-            if predictor.separation:
-                separation, moves[k] = (
-                    predictor.separation,
-                    predictor.separation.null.departures(block),
-                )
-        if separation is None:
+            if predictor.separating:
+                moves[k] = predictor.separating.departures(block)
+        if not moves:
             return np.asarray(values)
-        departures = np.array(list(moves.values()))
+        # The predictors share one cone of directions, so any of them can give the limits.
+        separated, departures = self.predictors[min(moves)], np.array(list(moves.values()))
         for line, weights in zip(values, matrix[:, list(moves)], strict=True):
-            limits = separation.limits(combine(weights, departures), line)
+            limits = separated.limits(combine(weights, departures), line)
             line[:] = np.where(np.isnan(line), np.nan, limits)
         return np.asarray(values)
+
+    def combined_coefficients(self, matrix: Array) -> Array:
+        """Return ``matrix @`` the raw coefficients at its limits; NaN where it is not estimable."""
+        values = matrix @ self.to_params(self.coef)
+        if shared := next((p.separation for p in self.predictors if p.separation), None):
+            width = shared.null.vectors.shape[1]
+            moves = [
+                p.separation.raw_directions(p.null)
+                if p.separation
+                else np.zeros((len(p.names), width))
+                for p in self.predictors
+            ]
+            values = at_limits(values, shared.signs(combine(matrix, np.vstack(moves))))
+        values[matrix[:, self.aliased].any(axis=1)] = np.nan
+        return np.asarray(values)
+
+    @property
+    def aliased(self) -> list[int]:
+        """The positions of the aliased columns among all raw coefficients."""
+        positions, start = [], 0
+        for predictor in self.predictors:
+            if predictor.null:
+                positions += (start + predictor.null.columns).tolist()
+            start += len(predictor.names)
+        return positions
 
     def to_params(self, change: Array) -> Array:
         """Map a change of θ, or a matrix with one in each column, to the parameters."""

@@ -200,8 +200,8 @@ class FreeDirections:
     @cached
     def separating(self) -> slice:
         """Which of them come from separation."""
-        separation, start = self.predictor.separation, self.aliased.stop
-        return slice(start, start + (separation.null.vectors.shape[1] if separation else 0))
+        null, start = self.predictor.separating, self.aliased.stop
+        return slice(start, start + (null.vectors.shape[1] if null else 0))
 
     @cached
     def count(self) -> int:
@@ -215,8 +215,8 @@ class FreeDirections:
         vectors = np.zeros((len(predictor.basis.layout.names), self.count))
         if predictor.null:
             vectors[:, self.aliased] = predictor.null.vectors
-        if predictor.separation:
-            vectors[:, self.separating] = predictor.separation.null.vectors
+        if predictor.separating:
+            vectors[:, self.separating] = predictor.separating.vectors
         return vectors
 
     @cached
@@ -239,16 +239,13 @@ class FreeDirections:
         predictor, departures = self.predictor, departures.copy()
         if predictor.null:
             departures[self.aliased] = predictor.null.cleaned(departures[self.aliased])
-        if predictor.separation:
-            departures[self.separating] = predictor.separation.null.cleaned(
-                departures[self.separating]
-            )
+        if predictor.separating:
+            departures[self.separating] = predictor.separating.cleaned(departures[self.separating])
         return departures
 
     def limits(self, departures: Array, values: Array) -> Array:
         """Return linear quantities with the limits that separation drives them to."""
-        separation = self.predictor.separation
-        return separation.limits(departures[self.separating], values) if separation else values
+        return self.predictor.limits(departures[self.separating], values)
 
     def are_undetermined(self, departures: Array) -> Array:
         """Return which quantities rest on aliased columns, given their departures in columns."""
@@ -274,7 +271,7 @@ class Estimability:
     @cached
     def has_limits(self) -> bool:
         """Whether some rows are at a limit."""
-        return any(directions.predictor.separation for directions in self.each)
+        return any(directions.predictor.is_separated for directions in self.each)
 
     @property
     def count(self) -> int:

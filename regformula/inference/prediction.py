@@ -117,7 +117,7 @@ def _points(
 
 
 def _warn_of_unknown(fit: Fit, points: Points, values: Array) -> None:
-    if not any(predictor.null or predictor.separation for predictor in fit.working.predictors):
+    if not any(predictor.null or predictor.is_separated for predictor in fit.working.predictors):
         return
     unknown = np.isnan(values if points.positions is None else values[:, points.positions]).any(0)
     if unknown.any():

@@ -241,7 +241,7 @@ def _plain_coefficients(fit: Fit, terms: list[Term]) -> tuple[Array, Array, dict
     """Return the coefficients, their covariance, and the terms' places if all is identified."""
     main = fit.working.main
     spans = main.basis.layout.spans
-    is_plain = not (main.null or main.separation or fit.is_perfect)
+    is_plain = not (main.null or main.is_separated or fit.is_perfect)
     places = {
         term: spans[term_label(term)] for term in terms if is_plain and term_label(term) in spans
     }

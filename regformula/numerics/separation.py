@@ -14,7 +14,8 @@ Two questions are asked of it, and each is a linear programme:
    even its sign is determined. By Farkas' lemma, v·d ≥ 0 on C exactly if v = R'λ for some λ ≥ 0.
 
 Nothing here knows the model. Each search finds its own rays (`glm.separated_rows`, `recession`, and
-Cox's), and hands back a `Separation`, which answers for all limits from then on.
+Cox's), and hands back a `Separation`. The estimate's `LinearPredictor` keeps that, and all other
+code asks it, or `Working`, for the limits.
 
 See Albert and Anderson (1984), "On the existence of maximum likelihood estimates in logistic
 regression models", and Geyer (2009), "Likelihood inference in exponential families and directions
@@ -23,6 +24,7 @@ of recession".
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,6 +122,14 @@ def combine(weights: Array, moves: Array) -> Array:
     """Return weighted sums of moves along the flat directions, and 0 where they cancel."""
     sums = np.tensordot(weights, moves, 1)
     return np.where(np.abs(sums) < NOISE * np.tensordot(np.abs(weights), np.abs(moves), 1), 0, sums)
+
+
+def separation_warning(cause: str, names: Sequence[str]) -> str:
+    """Return the warning that the named estimates are not finite, for a reason of the model's."""
+    return (
+        f"Separation: {cause}, so there is no finite estimate for {listing(names, quote=False)} "
+        "(NaN if even the sign is open). The other estimates are their limits."
+    )
 
 
 def complete_separation(

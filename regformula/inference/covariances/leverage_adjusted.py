@@ -91,7 +91,7 @@ def _axes(fit: Fit) -> _Axes:
 
     table = scored.design.collect(of_block, wide=True)
     weights, scores = table[:2]
-    if weights.min() < 0 or fit.working.main.separation:
+    if weights.min() < 0 or fit.working.is_separated:
         raise Error(
             f"{name} is undefined for a separated fit, or where a row has negative information. "
             'Use cov_type="cluster".'

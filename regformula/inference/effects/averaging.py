@@ -96,8 +96,7 @@ class ShiftedPredictor:
     @cached
     def finite(self) -> LinearPredictor:
         """The predictor before separation drives it to a limit."""
-        is_separated = self.predictor.separation is not None
-        return replace(self.predictor, separation=None) if is_separated else self.predictor
+        return self.predictor.without_limits()
 
     @cached
     def groups_of_atom(self) -> dict[int, list[int]]:

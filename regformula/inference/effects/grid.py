@@ -356,7 +356,7 @@ def _completed(fit: Fit) -> Fit:
     needs_anchor = lost[dropped] | (fit.linear(block)[0] != wanted)
     # An anchor explains all of its row's columns, and what is left of its η.
     columns = block.shifted_dot(np.eye(len(main.names)))
-    left_over = wanted - replace(main, separation=None).values(block, 0 * fit.working.coef)
+    left_over = wanted - main.without_limits().values(block, 0 * fit.working.coef)
     effects = np.vstack([columns, left_over]).T[needs_anchor]
     anchors = np.zeros(rows.size, dtype=np.intp)
     anchors[dropped[needs_anchor]] = np.arange(len(effects)) + 1

@@ -279,7 +279,7 @@ def term_test(fit: Fit, label: str) -> Wald:
 
 def check_smaller_models_have_rows(fit: Fit) -> None:
     """Raise if the fit dropped rows that only some of its terms predict perfectly."""
-    if fit.absorbs and fit.working.main.separation:
+    if fit.absorbs and fit.working.is_separated:
         raise Error(
             "The separated rows were dropped, and a model without the separating terms would "
             "need them. Remove those rows or terms, or test with a robust covariance."
@@ -428,7 +428,7 @@ def _wald_test(fit: Fit, row: _Row, kind: int, cov: Array | None) -> Wald:
 
 def _is_separated(fit: Fit, row: _Row) -> bool:
     for predictor, span in _readers(fit, row.part):
-        if predictor.separation:
+        if predictor.is_separated:
             params = predictor.params(fit.working.coef[span])
             if not np.isfinite(params[predictor.basis.layout.spans[row.label]]).all():
                 return True

@@ -256,7 +256,7 @@ def _wald(small: Fit, big: Fit) -> Wald:
     if len(inner) != len(outer):
         raise Error(_MORE_THAN_COEFFICIENTS)
     sizes = [[p.absorbed and p.absorbed.sizes for p in predictors] for predictors in (inner, outer)]
-    if sizes[0] != sizes[1] or any(predictor.separation for predictor in (*inner, *outer)):
+    if sizes[0] != sizes[1] or small.working.is_separated or big.working.is_separated:
         raise Error("With this covariance, the models must absorb the same and not be separated.")
     parts = [_restrictions(big, p, small, q) for p, q in zip(outer, inner, strict=True)]
     rows, targets = zip(*parts, strict=True)

@@ -204,7 +204,7 @@ class Baseline(_StepCurves):
 
     def _along_free_directions(self, main: LinearPredictor) -> list[Array]:
         """Return each cohort's mean along the aliased directions, and the separating ones."""
-        spaces = [main.null, main.separation.null if main.separation else None]
+        spaces = [main.null, main.separating]
         return [self.means @ null.vectors if null else self.means[:, :0] for null in spaces]
 
     def without_rows(self, fit: Fit) -> RoundedBaseline:
@@ -217,7 +217,7 @@ class Baseline(_StepCurves):
         aliased, separating = self._along_free_directions(main)
         # The last cohort holds the rows that are never at risk.
         is_hidden = ~np.isin(np.arange(len(self.means)), self.cohorts)
-        if main.null or main.separation:
+        if main.null or main.is_separated:
             # The mean of a small cohort would be its rows' own values, so its curve is given up.
             is_hidden |= self._sizes(fit) < FEWEST_ROWS
         aliased[is_hidden], separating[is_hidden] = 0, 0
@@ -312,8 +312,8 @@ def _at_limits(
     def departures(null: NullSpace, of_cohorts: Array) -> Array:
         return null.cleaned(row.shifted_dot(null.vectors) - of_cohorts.T)
 
-    if main.separation:
-        eta = main.separation.limits(departures(main.separation.null, separating), eta)
+    if main.separating:
+        eta = main.limits(departures(main.separating, separating), eta)
     if main.null:
         eta[departures(main.null, aliased).any(axis=0)] = np.nan
     return eta

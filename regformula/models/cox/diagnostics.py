@@ -65,7 +65,7 @@ class FittedRisks(NamedTuple):
 def fitted_risks(fit: Fit) -> FittedRisks:
     """Sort the rows into risk sets again, since an estimate keeps none. Use with ``fit.once``."""
     sample = CoxSample.of(fit.design, fit.statistic("ties"))
-    limit = limit_of(sample) if fit.working.main.separation else sample
+    limit = limit_of(sample) if fit.working.is_separated else sample
     return FittedRisks(sample, limit, limit.likelihood.at(fit.working.coef))
 
 

@@ -31,6 +31,7 @@ from regformula.models.cox import diagnostics
 from regformula.models.cox.baseline import Baseline
 from regformula.models.cox.sample import CoxSample
 from regformula.models.cox.search import maximise, separation_of
+from regformula.numerics.separation import separation_warning
 from regformula.report.layout import SummaryLayout
 from regformula.report.plots import Plots
 
@@ -233,16 +234,12 @@ def _time_warnings(sample: CoxSample) -> list[str]:
 
 
 def _monotone_warnings(working: Working) -> list[str]:
-    main = working.main
-    if main.separation is None:
+    if not working.is_separated:
         return []
-    signs = main.separation.coefficient_signs(main.null)
-    names = [main.names[i] for i in np.flatnonzero(signs != 0) if i]
-    return [
-        "Separation: the partial likelihood is monotone, as when a group has no events, so there "
-        f"is no finite estimate for {listing(names, quote=False)} (NaN if even the sign is open). "
-        "The other estimates are their limits."
-    ]
+    # The first column is the intercept, whose place the baseline hazard takes.
+    names = [name for name in working.main.separated_names if name != working.main.names[0]]
+    cause = "the partial likelihood is monotone, as when a group has no events"
+    return [separation_warning(cause, names)]
 
 
 def _aliasing_warnings(sample: CoxSample, predictor: LinearPredictor) -> list[str]:

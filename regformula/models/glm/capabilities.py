@@ -50,7 +50,7 @@ class Distribution:
     def at(self, working: Working, block: Block) -> FamilyRows:
         """Return the family at the estimate, in a block of the fitted rows."""
         eta = working.main.values(block, working.coef)
-        if working.main.separation:
+        if working.is_separated:
             eta = np.nan_to_num(eta, posinf=_FAR, neginf=-_FAR)
         with np.errstate(over="ignore"):
             return FamilyRows(self.family, self.link, block.response, eta, block.rows.weights)
@@ -129,9 +129,7 @@ class GLMProfile(Profile):
 
     def objective(self, fit: Fit) -> Objective:
         """Return the deviance as a function of the working coefficients."""
-        design, working = fit.design, fit.working
-        if working.main.separation:
-            design = design.restricted(lambda b: np.isfinite(working.main.values(b, working.coef)))
+        design = fit.working.without_separated_rows(fit.design)
         return GlmLikelihood(design, self.distribution.family, self.distribution.link, self.firth)
 
 

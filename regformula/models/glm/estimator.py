@@ -39,7 +39,7 @@ from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.design.request import Needs
 from regformula.design.schema import Schema
-from regformula.errors import Error, choose, count, listing
+from regformula.errors import Error, choose, count
 from regformula.formula.terms import Formula
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
@@ -62,6 +62,7 @@ from regformula.numerics.glm.families import Family, family_of
 from regformula.numerics.glm.irls import GlmOptimum, GlmSearch
 from regformula.numerics.glm.negative_binomial import estimate_alpha
 from regformula.numerics.links import Link
+from regformula.numerics.separation import separation_warning
 from regformula.report.layout import MAXIMUM_LIKELIHOOD, METHOD, SummaryLayout
 
 # The most Newton steps, by default.
@@ -365,18 +366,12 @@ class GLM:
             warnings.append(perfect_fit(df_resid, is_constant=False))
         if self.estimates_alpha and not family.alpha:
             warnings.append("The counts are not overdispersed, so this is the Poisson fit.")
-        if separation := predictor.separation:
-            diverging = np.flatnonzero(separation.coefficient_signs(predictor.null) != 0)
-            first = predictor.absorbed.constant if predictor.absorbed else 0
-            names = listing([predictor.names[i] for i in diverging if i >= first], quote=False)
+        if predictor.is_separated:
+            cause = f"{count(predictor.separated_rows, 'row')} can be predicted perfectly"
             way_out = 'fit(method="firth") gives finite ones.'
-            if predictor.absorbed:
+            if predictor.absorbs:
                 way_out = "Those rows were dropped."
-            warnings.append(
-                f"Separation: {count(separation.rows, 'row')} can be predicted perfectly, so "
-                f"there is no finite estimate for {names} (NaN if even the sign is open). "
-                f"The other estimates are their limits. {way_out}"
-            )
+            warnings.append(f"{separation_warning(cause, predictor.separated_names)} {way_out}")
         return warnings
 
     def _conventions(self, family: Family, schema: Schema) -> Conventions:

@@ -31,7 +31,7 @@ from regformula.core.working import Working
 from regformula.data.threads import own_threads
 from regformula.design.design import Design
 from regformula.design.request import Needs
-from regformula.errors import Error, choose, count, listing
+from regformula.errors import Error, choose, count
 from regformula.formula.terms import Formula
 from regformula.inference.random_effects import parametric_covariance
 from regformula.interface.functions import make_model, model_function
@@ -56,6 +56,7 @@ from regformula.models.mixed.terms import needs_of
 from regformula.models.mixed.twin import mixed_lm
 from regformula.numerics.glm.families import Family, family_of
 from regformula.numerics.links import Link
+from regformula.numerics.separation import separation_warning
 
 # A standard deviation of the linear predictor past which a binomial fit is not to be trusted.
 _SATURATING = 10.0
@@ -332,13 +333,9 @@ class GeneralisedMixedModel:
             )
         if self.has_alpha and not family.alpha:
             warnings.append("Within groups the counts are not overdispersed: alpha is exactly 0.")
-        if separation := predictor.separation:
-            diverging = np.flatnonzero(separation.coefficient_signs(predictor.null) != 0)
-            names = listing([predictor.names[i] for i in diverging], quote=False)
-            warnings.append(
-                f"Separation: the fixed effects predict {count(separation.rows, 'row')} perfectly, "
-                f"so there is no finite estimate for {names}. The other estimates are their limits."
-            )
+        if predictor.is_separated:
+            cause = f"the fixed effects predict {count(predictor.separated_rows, 'row')} perfectly"
+            warnings.append(separation_warning(cause, predictor.separated_names))
         return warnings
 
 

@@ -179,9 +179,7 @@ class GeneralisedProblem(Problem):
         """Gather the rows. Those that the fixed effects separate tell nothing, and are left out."""
         held_densely(design, "A mixed GLM")
         plain = Fit.of(GLM(family, link), design)
-        design, predictor = plain.design, plain.working.main
-        if predictor.separation:
-            design = design.restricted(lambda block: np.isfinite(plain.linear(block)[0]))
+        design, predictor = plain.working.without_separated_rows(plain.design), plain.working.main
         response, weights = design.response, design.weights
         random = RandomDesign.of(design, squares=weights.sum())
         structure = random.structure

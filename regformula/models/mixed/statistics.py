@@ -119,7 +119,7 @@ def _variances(fit: Fit) -> _Variances | None:
 
     centre = mean_over_rows(fit, lambda block: block.dot(coef))
     fixed = mean_over_rows(fit, lambda block: (block.dot(coef) - centre) ** 2) * nobs / (nobs - 1)
-    if fit.working.main.separation:
+    if fit.working.is_separated:
         fixed = np.nan
     return _Variances(fixed, mean_over_rows(fit, of_groups), residual)
 
