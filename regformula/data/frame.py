@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from operator import methodcaller
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -26,6 +26,8 @@ from regformula.errors import DataError, count, listing, require
 T = TypeVar("T")
 
 _COPY_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
+# From this many rows, the copy of a column is worth a thread.
+_PARALLEL_ROWS = 200_000
 # The size of a dict of arrays before any of them is read.
 _UNKNOWN = -1
 
@@ -146,21 +148,17 @@ class Frame:
             return {name: value.copy() for name, value in columns.items()}
         is_pandas = isinstance(self._table, pd.DataFrame)
         is_guarded = _COPY_ON_WRITE if is_pandas else not isinstance(self._table, dict)
-
-        def secured(name: str) -> Value:
-            value = columns[name]
-            if not (is_guarded and sharing.can_share(value)):
-                return value.copy()
-            return sharing.Shared(name, value, sharing.checksum(value))
-
-        is_long = self.size >= sharing.PARALLEL_ROWS
-        kept = in_parallel(secured, names) if is_long else map(secured, names)
-        for name, value in zip(names, kept, strict=True):
-            if isinstance(value, sharing.Shared):
-                self.shared.append(replace(value, owner=self._table[keys[name]]))
-            else:
-                columns[name] = value
-        return columns
+        shared = [name for name in names if is_guarded and sharing.can_share(columns[name])]
+        sums = dict(zip(shared, sharing.checksums([columns[name] for name in shared]), strict=True))
+        for name, checksum in sums.items():
+            self.shared.append(
+                sharing.Shared(name, columns[name], checksum, self._table[keys[name]])
+            )
+        others = [name for name in names if name not in sums]
+        copy = methodcaller("copy")
+        values = [columns[name] for name in others]
+        copies = in_parallel(copy, values) if self.size >= _PARALLEL_ROWS else map(copy, values)
+        return columns | dict(zip(others, copies, strict=True))
 
     def _value_of(self, name: str, keys: Mapping[str, Any]) -> Value:
         """Return a column of the user's table as it is now, perhaps sharing its memory."""

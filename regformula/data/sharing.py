@@ -7,6 +7,7 @@ of a large fit, so such a column is shared, and its checksum is compared before 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,16 +16,16 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from regformula.data.threads import in_parallel
+from regformula.data.threads import cores, in_parallel
 from regformula.data.values import Array
 from regformula.errors import DataError
 
 # Below this many rows a copy costs no more than the checksums would.
 LEAST_ROWS = 20_000
-# From this many rows, columns are worth a thread each.
-PARALLEL_ROWS = 200_000
-# A column that is strided in memory is copied for its checksum, this many rows at a time.
-_RUN = 65_536
+# From this many numbers, checksums take longer than starting threads for them does.
+_WORTH_THREADS = 4_000_000
+# Columns that are interleaved in memory are read this many rows at a time.
+_INTERLEAVED_ROWS = 4096
 _is_checked: ContextVar[bool] = ContextVar("is_checked", default=False)
 
 
@@ -54,21 +55,29 @@ def can_share(values: object) -> bool:
     return len(values) >= LEAST_ROWS and values.dtype.kind in "fiu"
 
 
-def checksum(values: Array) -> int:
-    """Return a hash of a column's bytes. Unlike in a sum, no edits cancel each other."""
-    digest = xxhash.xxh3_64()
-    for start in range(0, len(values), _RUN):
-        digest.update(np.ascontiguousarray(values[start : start + _RUN]).data)
-    return digest.intdigest()
+def checksums(columns: Sequence[Array]) -> list[int]:
+    """Return a hash of each column's bytes. Unlike in a sum, no edits cancel each other."""
+    threads = cores() if sum(map(len, columns)) >= _WORTH_THREADS else 1
+    cuts = [len(columns) * i // threads for i in range(threads + 1)]
+    shares = [columns[start:stop] for start, stop in itertools.pairwise(cuts) if start < stop]
+    return [value for share in in_parallel(_checksums, shares) for value in share]
+
+
+def _checksums(columns: Sequence[Array]) -> list[int]:
+    digests, size = [xxhash.xxh3_64() for _ in columns], len(columns[0])
+    # Going by blocks of rows reads interleaved columns from memory only once.
+    step = size if all(values.flags.contiguous for values in columns) else _INTERLEAVED_ROWS
+    for start in range(0, size, step):
+        for digest, values in zip(digests, columns, strict=True):
+            digest.update(np.ascontiguousarray(values[start : start + step]).data)
+    return [digest.intdigest() for digest in digests]
 
 
 def check_unchanged(columns: Sequence[Shared]) -> None:
     """Raise if a shared column has been edited."""
     if not columns or _is_checked.get():
         return
-    arrays = [column.values for column in columns]
-    is_long = len(arrays[0]) >= PARALLEL_ROWS
-    sums = in_parallel(checksum, arrays) if is_long else map(checksum, arrays)
+    sums = checksums([column.values for column in columns])
     for column, now in zip(columns, sums, strict=True):
         if column.checksum != now:
             raise DataError(

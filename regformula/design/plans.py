@@ -119,4 +119,4 @@ def _input_types(binding: Binding, head: Chunk) -> list[Hashable]:
 def _type_of(value: Value) -> Hashable:
     if isinstance(value, Factor):
         return value.kind
-    return type(value), value.dtype, value.shape[1:]
+    return type(value).__name__, value.dtype, value.shape[1:]

@@ -103,7 +103,8 @@ class Rows:
     def select(self, rows: Array) -> Rows:
         """Return the rows at the given places, which may repeat."""
         positions = rows if self.positions is None else self.positions[rows]
-        return Rows(**vars(self) | {"size": len(positions), "positions": positions})
+        fields: dict[str, Any] = {**vars(self), "size": len(positions), "positions": positions}
+        return Rows(**fields)
 
 
 class RowTable(Protocol):
