@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,9 @@ import pandas as pd
 from regformula import limits
 from regformula.data.source import Chunk, Source
 from regformula.errors import DataError, FormulaError
-from regformula.expressions.foreign import Handle
+from regformula.expressions.foreign import Handle, with_column_keys
 from regformula.expressions.indicators import split_indicators
-from regformula.expressions.nodes import Apply, Column, Constant, Function, Kind, Node, evaluate
+from regformula.expressions.nodes import Apply, Column, Constant, Kind, Node, evaluate
 from regformula.expressions.operations import ARITHMETIC
 from regformula.expressions.transforms import Sample
 from regformula.expressions.vocabulary import WHOLE_METHODS
@@ -104,11 +103,7 @@ class Learner:
         return Constant(result)
 
     def _foreign(self, node: Apply) -> Node:
-        keyed: dict[int | str, Node] = dict([*enumerate(node.args), *node.keywords.items()])
-        column_keys = tuple(key for key, child in keyed.items() if child.columns)
-        name = node.function.name
-        function = Function(name, partial(node.function.call, column_keys), Kind.WHOLE)
-        node = replace(node, function=function)
+        node, name = with_column_keys(node), node.function.name
         if node.columns and not self.source.in_memory:
             raise DataError(
                 f"{name}() may look at other rows, so it cannot be computed chunk by chunk. "

@@ -36,7 +36,7 @@ from regformula.design.rows import InMemory, Rows, offset_name
 from regformula.design.schema import Schema
 from regformula.errors import DataError, FormulaError, closest, listing
 from regformula.expressions.derivatives import is_two_valued
-from regformula.expressions.levels import SeenLevels, recode
+from regformula.expressions.levels import SeenLevels, groups_of, recode
 from regformula.expressions.nodes import Column, blaming
 from regformula.formula.terms import Term
 from regformula.inference.effects.averaging import Shares
@@ -210,15 +210,12 @@ class FittedData:
         counts = self.counts if weights is None else self._counts_with(self._weights(weights))
         if not by:
             return Shares(counts / counts.sum()), [{}]
-        codes, groups = np.zeros(self.rows.size, dtype=np.intp), [dict[str, Any]()]
-        for name in by:
-            factor = as_factor(self.column(name))
+        factors = [as_factor(self.column(name)) for name in by]
+        for name, factor in zip(by, factors, strict=True):
             if (factor.codes < 0).any():
                 raise DataError(f"by={name!r} is missing in some fitted rows. Fill those first.")
-            levels = SeenLevels.of(factor).in_order()
-            codes, used = pd.factorize(codes * len(levels) + recode(factor, levels), sort=True)
-            pairs = zip(*np.divmod(used, len(levels)), strict=True)
-            groups = [groups[group] | {name: levels[level]} for group, level in pairs]
+        codes, labels = groups_of(factors)
+        groups = [dict(zip(by, group, strict=True)) for group in zip(*labels, strict=True)]
         totals = np.bincount(codes, counts)
         if not totals.all():
             raise DataError(f"The weights are all zero where {groups[totals.argmin()]}.")
