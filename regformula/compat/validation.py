@@ -70,13 +70,13 @@ def validate(fit: Fit, formula: str) -> Validation:
     return Validation(title, [table], notes, ok=not failures)
 
 
-def _row(check: Check) -> list[str]:
+def _row(check: Agreement) -> list[str]:
     digits = "" if np.isnan(check.digits) else f"{check.digits:.1f}"
     return [check.name, f"{check.ours:.10g}", f"{check.theirs:.10g}", digits, check.verdict]
 
 
 @dataclass(frozen=True)
-class Check:
+class Agreement:
     """One quantity. It is measured against ``floor`` where it is smaller than that."""
 
     name: str
@@ -104,7 +104,7 @@ class Check:
         )
 
 
-def checks(fit: Fit, formula: str) -> tuple[list[Check], list[str]]:
+def checks(fit: Fit, formula: str) -> tuple[list[Agreement], list[str]]:
     """Return the comparisons, and notes on how they were made."""
     fit.design.held("validate()")
     with quietly():
@@ -114,7 +114,7 @@ def checks(fit: Fit, formula: str) -> tuple[list[Check], list[str]]:
         return _against_likely_twins(fit, formula)
 
 
-def _against_likely_twins(fit: Fit, formula: str) -> tuple[list[Check], list[str]]:
+def _against_likely_twins(fit: Fit, formula: str) -> tuple[list[Agreement], list[str]]:
     """Compare a plug-in with the maximum-likelihood fit of each family that suits its link."""
     likely = {"gaussian": Twin(twins.least_squares)}
     if fit.link.name != "identity":
@@ -192,7 +192,7 @@ class _Comparison:
     def _depart(self, reason: str) -> None:
         self.departures.append(Departure(reason))
 
-    def run(self, formula: str) -> tuple[list[Check], list[str]]:
+    def run(self, formula: str) -> tuple[list[Agreement], list[str]]:
         """Compare through the formula where that is possible, and else on our own columns."""
         working, built = self.fit.working, self.counterpart.from_formula(formula)
         can_standardise = len(working.predictors) == 1 and working.jacobian is None
@@ -209,12 +209,12 @@ class _Comparison:
         notes += dict.fromkeys(f"Departure: {departure.reason}." for departure in self.departures)
         return [replace(check, needed=needed) for check in found], notes
 
-    def _checks_of(self, built: Built) -> list[Check]:
+    def _checks_of(self, built: Built) -> list[Agreement]:
         results = self.recipe.run(built.model, **self.arguments)
         params, cov = self.counterpart.estimates(results, built.columns)
         return self._coefficients(results, params, cov.diagonal()) + self._measures(results)
 
-    def _on_raw_columns(self, built: Built, can_standardise: bool) -> list[Check] | str:
+    def _on_raw_columns(self, built: Built, can_standardise: bool) -> list[Agreement] | str:
         """Return the checks, or the reason to make them on standardised columns instead."""
         if not can_standardise:
             return self._checks_of(built)
@@ -228,7 +228,7 @@ class _Comparison:
                 return "the raw columns are so ill-conditioned that it may lose digits"
         return found
 
-    def _on_standardised_columns(self) -> list[Check]:
+    def _on_standardised_columns(self) -> list[Agreement]:
         """Return the checks on orthonormal columns, whose estimates map back to ours."""
         fit = self.fit
         design, predictor, root = fit.design, self.main, fit.working.root
@@ -250,7 +250,7 @@ class _Comparison:
         variances = quadratic_forms(cov, to_raw)
         return self._coefficients(results, params, variances) + self._measures(results) + balance
 
-    def _balance(self) -> Check:
+    def _balance(self) -> Agreement:
         """Check the effects of absorbed factors, which statsmodels is handed ready-made."""
         fit, scores = self.fit, self.fit.require(Scores, "scores")
         values = fit.design.collect(lambda block: scores.weights(fit, block)).ravel()
@@ -258,12 +258,12 @@ class _Comparison:
         means = [np.bincount(codes, values) / np.bincount(codes).clip(1) for codes in cells]
         # In a perfect fit the scores are rounding error, which is on the scale of the response.
         size = float(np.std(values)) + _PERFECT * float(np.linalg.norm(fit.design.response))
-        return Check("largest mean score", max(np.abs(m).max() for m in means), 0.0, size)
+        return Agreement("largest mean score", max(np.abs(m).max() for m in means), 0.0, size)
 
     def _is_excused(self, name: str) -> bool:
         return any(name in departure.excused for departure in self.departures)
 
-    def _coefficients(self, results: Any, params: Array, variances: Array) -> list[Check]:
+    def _coefficients(self, results: Any, params: Array, variances: Array) -> list[Agreement]:
         fit = self.fit
         df = getattr(results, "df_resid_inference", getattr(results, "df_resid", np.inf))
         errors = np.sqrt(variances[fit.shown])
@@ -277,13 +277,15 @@ class _Comparison:
             no_error = self._is_excused("bse") or bool(np.isnan([error, other_error]).all())
             floor = largest if fit.is_perfect else other_error
             found += [
-                Check(f"params[{name}]", value, other, floor, self._is_excused("params")),
-                Check(f"bse[{name}]", error, other_error, 0.0, no_error),
-                Check(f"pvalues[{name}]", p, other_p, 0.1, no_error or self._is_excused("pvalues")),
+                Agreement(f"params[{name}]", value, other, floor, self._is_excused("params")),
+                Agreement(f"bse[{name}]", error, other_error, 0.0, no_error),
+                Agreement(
+                    f"pvalues[{name}]", p, other_p, 0.1, no_error or self._is_excused("pvalues")
+                ),
             ]
         return found
 
-    def _measures(self, results: Any) -> list[Check]:
+    def _measures(self, results: Any) -> list[Agreement]:
         # Where statsmodels fitted other rows or other columns, some are of another model.
         skipped = {name for departure in self.departures for name in departure.skipped}
         found = []
@@ -293,5 +295,7 @@ class _Comparison:
             if ours is None or not (np.isfinite(ours) or is_excused):
                 continue
             if not np.isnan(theirs := float(np.squeeze(getattr(results, name, np.nan)))):
-                found.append(Check(name, float(ours), theirs, _FLOORS.get(name, 0.0), is_excused))
+                found.append(
+                    Agreement(name, float(ours), theirs, _FLOORS.get(name, 0.0), is_excused)
+                )
         return found

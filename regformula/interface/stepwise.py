@@ -24,11 +24,11 @@ from regformula.errors import Error, RegressionWarning, choose, count
 from regformula.formula.terms import Term, term_label
 from regformula.inference.hypotheses.anova import (
     check_smaller_models_have_rows,
-    constituents,
     has_sums_of_squares,
     term_test,
 )
 from regformula.inference.hypotheses.nesting import likelihood_ratio, shares_dispersion
+from regformula.inference.hypotheses.terms import constituents
 from regformula.interface.specification import Specification, declared_needs
 from regformula.numerics.linear_algebra import is_positive_definite, standardised
 

@@ -20,9 +20,9 @@ from regformula.report.layout import layout_of, notes_of, relabelled, shown_stat
 from regformula.report.report import Report
 from regformula.report.table import Style, Table, statistic
 from regformula.report.terms import (
+    CoefficientRow,
     Estimates,
     Patterns,
-    Row,
     as_patterns,
     factor_name,
     lined_up,
@@ -57,7 +57,7 @@ class Comparison(Report):
     """A `Report` of several models, which can also be drawn."""
 
     _models: Sequence[Estimates] = field(default=(), kw_only=True)
-    _rows: Sequence[Row] = field(default=(), kw_only=True)
+    _rows: Sequence[CoefficientRow] = field(default=(), kw_only=True)
     _choices: Choices = field(kw_only=True)
 
     def plot(self, ax: Axes | None = None) -> Figure:
@@ -129,7 +129,7 @@ def _for_each(exponentiate: bool | Sequence[bool] | None, size: int) -> list[boo
     return [bool(each) for each in exponentiate]
 
 
-def _not_exponentiated(rows: Sequence[Row], ratios: list[bool]) -> list[str]:
+def _not_exponentiated(rows: Sequence[CoefficientRow], ratios: list[bool]) -> list[str]:
     """Return the further parameters of models whose coefficients are ratios."""
     further = [row for row in rows if row.parameter.column is None]
     return [row.label for row in further if any(ratios[model] for model in row.positions)]
@@ -146,7 +146,9 @@ def _table(blocks: list[list[Line]], names: Sequence[str]) -> Table:
     return Table(rows, "l" + "d" * len(names), ["", *names], breaks=tuple(breaks))
 
 
-def _lines_of(row: Row, models: Sequence[Estimates], shown: list[str], style: Style) -> list[Line]:
+def _lines_of(
+    row: CoefficientRow, models: Sequence[Estimates], shown: list[str], style: Style
+) -> list[Line]:
     """Return a parameter's estimates, and a line for each thing that is shown under them."""
     columns = []
     for i, model in enumerate(models):

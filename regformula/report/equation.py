@@ -21,7 +21,7 @@ _SYMBOLS = {c: "\\" + c for c in "&%#_{}$"} | {
 }
 
 
-class Equation(str):
+class FittedEquation(str):
     """The fitted equation. It is a string, and a notebook typesets it."""
 
     latex: str
@@ -45,7 +45,7 @@ class _Line(NamedTuple):
     others: list[str]
 
 
-def equation(fit: Fit, digits: int) -> Equation:
+def equation(fit: Fit, digits: int) -> FittedEquation:
     """Return an equation for each linear predictor, with so many significant digits."""
     fit.working.require_terms("equation()")
     texts, typeset = [], []
@@ -56,7 +56,7 @@ def equation(fit: Fit, digits: int) -> Equation:
         terms = _terms(line, digits, _as_math, r"\,", _number_as_math)
         right = r" \\ &\quad ".join(" ".join(terms[i : i + 3]) for i in range(0, len(terms), 3))
         typeset.append(f"{_as_math(line.left)} &= {right}")
-    result, body = Equation("\n".join(texts)), r" \\ ".join(typeset)
+    result, body = FittedEquation("\n".join(texts)), r" \\ ".join(typeset)
     result.latex = rf"\begin{{aligned}} {body} \end{{aligned}}"
     return result
 

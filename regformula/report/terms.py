@@ -21,7 +21,7 @@ Patterns: TypeAlias = str | Sequence[str] | None
 
 
 @dataclass(frozen=True, eq=False)
-class Row:
+class CoefficientRow:
     """One parameter across several models.
 
     Attributes
@@ -40,7 +40,7 @@ class Row:
     names: set[str]
 
 
-def lined_up(fits: Sequence[Fit], labels: Mapping[str, str]) -> list[Row]:
+def lined_up(fits: Sequence[Fit], labels: Mapping[str, str]) -> list[CoefficientRow]:
     """Return a row for each parameter of any model: equation by equation, further ones last."""
     found: dict[Hashable, dict[int, tuple[int, Parameter]]] = {}
     for model, parameters in enumerate(told_apart(fits)):
@@ -52,10 +52,10 @@ def lined_up(fits: Sequence[Fit], labels: Mapping[str, str]) -> list[Row]:
         first = next((each for each in spellings if each.name in labels), spellings[0])
         label = label_of(first, labels) + first.against
         names = {label}.union(*map(_names_of, spellings))
-        rows.append(Row(first, label, {k: i for k, (i, _) in in_models.items()}, names))
+        rows.append(CoefficientRow(first, label, {k: i for k, (i, _) in in_models.items()}, names))
     equations = list(dict.fromkeys(["", *(row.parameter.equation for row in rows)]))
 
-    def place(row: Row) -> tuple[bool, int]:
+    def place(row: CoefficientRow) -> tuple[bool, int]:
         return row.parameter.column is None, equations.index(row.parameter.equation)
 
     return sorted(rows, key=place)
@@ -112,13 +112,15 @@ def as_patterns(patterns: Patterns) -> list[str]:
     return [patterns] if isinstance(patterns, str) else [str(pattern) for pattern in patterns]
 
 
-def matching(rows: Sequence[Row], patterns: Patterns, argument: str) -> list[Row]:
+def matching(
+    rows: Sequence[CoefficientRow], patterns: Patterns, argument: str
+) -> list[CoefficientRow]:
     """Return the rows that some patterns name, pattern by pattern.
 
     A pattern is the name of a coefficient, a term or an equation, or a label. If it is none of
     those, it is a regular expression. Each must match something.
     """
-    chosen: list[Row] = []
+    chosen: list[CoefficientRow] = []
     for pattern in as_patterns(patterns):
         found = [row for row in rows if pattern in row.names] or _searched(rows, pattern)
         if not found:
@@ -131,7 +133,7 @@ def matching(rows: Sequence[Row], patterns: Patterns, argument: str) -> list[Row
     return list(dict.fromkeys(chosen))
 
 
-def _searched(rows: Sequence[Row], pattern: str) -> list[Row]:
+def _searched(rows: Sequence[CoefficientRow], pattern: str) -> list[CoefficientRow]:
     try:
         expression = re.compile(pattern)
     except re.error:
@@ -144,7 +146,9 @@ def _searched(rows: Sequence[Row], pattern: str) -> list[Row]:
     ]
 
 
-def selected(rows: Sequence[Row], keep: Patterns, drop: Patterns, order: Patterns) -> list[Row]:
+def selected(
+    rows: Sequence[CoefficientRow], keep: Patterns, drop: Patterns, order: Patterns
+) -> list[CoefficientRow]:
     """Return the rows that are kept and not dropped, with those in ``order`` first."""
     kept = set(rows if keep is None else matching(rows, keep, "keep"))
     kept -= set(matching(rows, drop, "drop"))

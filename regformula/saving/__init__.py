@@ -12,7 +12,7 @@ from typing import NamedTuple
 from regformula.core.fit import Fit
 from regformula.errors import Error, FormulaError
 from regformula.saving import catalogue, consistency, file, functions, upgrades
-from regformula.saving.codec import Reader, Writer
+from regformula.saving.codec import Decoder, Encoder
 from regformula.saving.snapshot import Snapshot
 
 __all__ = ["Saved", "catalogue", "load", "save", "without_rows"]
@@ -30,7 +30,7 @@ def save(saved: Saved, path: file.FilePath) -> None:
     """Write a fit to a file, after checking that it can be read back."""
     snapshot = Snapshot.of(saved.fit)
     source, env = functions.source_of(saved.fit.design, saved.formula)
-    model = {**source, "date": saved.date.isoformat(), "fit": Writer().write(snapshot)}
+    model = {**source, "date": saved.date.isoformat(), "fit": Encoder().write(snapshot)}
     try:
         _read(model, file.VERSION, env, "This fit")
     except FormulaError as error:
@@ -56,7 +56,7 @@ def _read(model: file.Json, version: int, env: Mapping[str, object], name: str) 
         allowed = functions.Functions(
             model["formula"], model["expressions"], model["columns"], model["constants"], env
         )
-        snapshot = Reader(allowed).read(upgrades.upgrade(model["fit"], version))
+        snapshot = Decoder(allowed).read(upgrades.upgrade(model["fit"], version))
         if not isinstance(snapshot, Snapshot):
             raise ValueError("it holds no fit")
         saved = Saved(

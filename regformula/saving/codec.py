@@ -44,7 +44,7 @@ _REQUIRED = dataclasses.MISSING
 _ZONE_FILE = re.compile(r"tzfile\('(?:.*/zoneinfo/)?([^/].*)'\)")
 
 
-class Writer:
+class Encoder:
     """Turns one model into JSON."""
 
     def __init__(self) -> None:
@@ -98,7 +98,7 @@ class Writer:
         return {name: self.write(value) for name, value in values.items()}
 
 
-class Reader:
+class Decoder:
     """Builds one model from JSON. What is malformed raises one of Python's own errors."""
 
     def __init__(self, functions: Functions) -> None:

@@ -17,7 +17,7 @@ import regformula as rf
 from regformula.interface.model import fit_of
 from regformula.records import RECORD_OF
 from regformula.saving import file
-from regformula.saving.codec import Reader
+from regformula.saving.codec import Decoder
 from regformula.saving.functions import Functions
 from regformula.saving.snapshot import Snapshot
 from regformula.saving.upgrades import upgrade
@@ -192,7 +192,7 @@ def contents(path):
     """Return the records in a file, as they were read."""
     model, version = file.read(path)
     names = (model[key] for key in ("formula", "expressions", "columns", "constants"))
-    return Reader(Functions(*names, {})).read(upgrade(model["fit"], version))
+    return Decoder(Functions(*names, {})).read(upgrade(model["fit"], version))
 
 
 @pytest.mark.parametrize("name", FITS | AWKWARD)

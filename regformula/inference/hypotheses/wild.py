@@ -103,7 +103,7 @@ def wild_test(fit: Fit, hypothesis: object, reps: int, seed: int, weights: str) 
     fit.explain([test])
     pvalue = np.nan
     if np.isfinite(statistic):
-        sums = _Sums.of(fit, codes, clusters, rows, targets)
+        sums = _RestrictedScores.of(fit, codes, clusters, rows, targets)
         observed = sums.statistics(np.ones((1, clusters)))[0]
         step = max(_BATCH // (clusters * test.rank), 1)
         extreme = 0
@@ -126,7 +126,7 @@ def _draws(choices: int, clusters: int, reps: int, seed: int | None, step: int) 
 
 
 @dataclass(frozen=True, eq=False)
-class _Sums:
+class _RestrictedScores:
     """All that the draws need: R, the s_g in rows, and the T_g by restriction and cluster."""
 
     directions: Array
@@ -134,7 +134,9 @@ class _Sums:
     responses: Array
 
     @classmethod
-    def of(cls, fit: Fit, codes: Array, clusters: int, rows: Array, targets: Array) -> _Sums:
+    def of(
+        cls, fit: Fit, codes: Array, clusters: int, rows: Array, targets: Array
+    ) -> _RestrictedScores:
         scored, root, held = Scored(fit), fit.working.triangle, fit.design.held(_NEED)
         directions, gaps = orthonormal(rows @ root, rows @ fit.working.coef - targets)
         crossing = crossing_columns(fit, codes, held.weights, _NEED)

@@ -12,7 +12,7 @@ from regformula.compat.columns import labels_from
 from regformula.core.fit import Fit
 from regformula.inference import parameters
 from regformula.report import layout, summary
-from regformula.report.equation import Equation, equation
+from regformula.report.equation import FittedEquation, equation
 from regformula.report.report import Report
 from regformula.report.table import Style
 
@@ -114,7 +114,7 @@ class OutputMethods:
             self._fit, self._date, Style(alpha, float_format, stars, title, labels), slim
         )
 
-    def equation(self, digits: int = 4) -> Equation:
+    def equation(self, digits: int = 4) -> FittedEquation:
         """Return the fitted equation: a string that a notebook typesets."""
         return equation(self._fit, digits)
 

@@ -137,7 +137,7 @@ class _Plot:
         points = None
         if is_discrete(data, along) or len(self.at.get(along, ())) == 1:
             points = self.at.get(along) or data.levels(along)
-        scale = Scale(along, data.chunk.columns[along], points)
+        scale = HorizontalAxis(along, data.chunk.columns[along], points)
         has_panels = bool(by and self.outcomes)
         panels = self._panels(ax, len(self.outcomes) if has_panels else 1, scale)
         series = len(levels) if by else max(len(self.outcomes), 1)
@@ -165,7 +165,7 @@ class _Plot:
         self._describe(panels, scale, self._held({along, by}))
         return canvas.figure_of(panels[0])
 
-    def _describe(self, panels: list[Any], scale: Scale, title: str) -> None:
+    def _describe(self, panels: list[Any], scale: HorizontalAxis, title: str) -> None:
         """Name the axes, and the outcome of each panel if there are several."""
         for panel in panels:
             scale.finish(panel, self.options)
@@ -178,7 +178,7 @@ class _Plot:
                 panel.set_title(self.options.label(outcome), fontsize=10)
         canvas.say_if_sampled(panels[-1], self.data.chunk.size if self.with_data else 0)
 
-    def _panels(self, ax: Axes | None, count: int, scale: Scale) -> list[Any]:
+    def _panels(self, ax: Axes | None, count: int, scale: HorizontalAxis) -> list[Any]:
         if count == 1:
             # Only the names of levels may need more room than the fixed margins give.
             return [ax or (canvas.axes(layout="constrained") if scale.levels else canvas.axes())]
@@ -217,7 +217,7 @@ class _Plot:
         return ax.plot(x, mean, "o-" if is_joined else "o", color=colour, markeredgecolor=edge)[0]
 
     def _scatter(
-        self, ax: Axes, scale: Scale, chosen: Array, colour: str, dodge: float, series: int
+        self, ax: Axes, scale: HorizontalAxis, chosen: Array, colour: str, dodge: float, series: int
     ) -> None:
         size = self.data.chunk.size
         rows = canvas.some_rows(size)
@@ -228,7 +228,13 @@ class _Plot:
         ax.scatter(x, self.fit.design.response[rows], color=colour, **canvas.dots(size))
 
     def _shares(
-        self, ax: Axes, scale: Scale, chosen: Array, outcome: int, colour: str, dodge: float
+        self,
+        ax: Axes,
+        scale: HorizontalAxis,
+        chosen: Array,
+        outcome: int,
+        colour: str,
+        dodge: float,
     ) -> None:
         """Mark how often an outcome was seen: at each level, or in bins with equally many rows."""
         x = scale.places(scale.column)
@@ -329,7 +335,7 @@ def moderator_values(data: FittedData, name: str) -> list[Any]:
 
 
 @dataclass(frozen=True, eq=False)
-class Scale:
+class HorizontalAxis:
     """Where the values of a column lie. If it is drawn as ``levels``, they lie at 0, 1, ..."""
 
     name: str

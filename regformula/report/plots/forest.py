@@ -15,7 +15,7 @@ from regformula.errors import Error, require
 from regformula.inference.parameters import ratio_name
 from regformula.report.plots import canvas
 from regformula.report.plots.canvas import PlotOptions, literal
-from regformula.report.terms import Estimates, Row, lined_up, matching
+from regformula.report.terms import CoefficientRow, Estimates, lined_up, matching
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -39,7 +39,7 @@ def draw_one(fit: Fit, ax: Axes | None, options: PlotOptions) -> Figure:
     return draw(models, rows, ax)
 
 
-def usual(rows: Sequence[Row]) -> Sequence[Row]:
+def usual(rows: Sequence[CoefficientRow]) -> Sequence[CoefficientRow]:
     """Leave out what means little beside the slopes, unless nothing else is left."""
     coefficients = [row for row in rows if row.parameter.column is not None]
     slopes = [row for row in coefficients if row.parameter.column != "Intercept"]
@@ -47,14 +47,16 @@ def usual(rows: Sequence[Row]) -> Sequence[Row]:
     return plain or slopes or coefficients or rows
 
 
-def on_best_scale(models: Sequence[Estimates], rows: Sequence[Row]) -> Sequence[Estimates]:
+def on_best_scale(
+    models: Sequence[Estimates], rows: Sequence[CoefficientRow]
+) -> Sequence[Estimates]:
     """Return the models as ratios if all have them, and all the rows are coefficients."""
     if all(ratio_name(model.fit) for model in models) and all(r.parameter.column for r in rows):
         return [replace(model, as_ratios=True) for model in models]
     return models
 
 
-def draw(models: Sequence[Estimates], rows: Sequence[Row], ax: Axes | None) -> Figure:
+def draw(models: Sequence[Estimates], rows: Sequence[CoefficientRow], ax: Axes | None) -> Figure:
     """Draw a line for each row, with the models side by side on it."""
     if not rows:
         raise Error("There is no coefficient to draw.")
@@ -99,7 +101,7 @@ def _drawn_values(model: Estimates, positions: list[int | None]) -> Array:
     return values.clip(1 / _LARGEST_RATIO, _LARGEST_RATIO) if model.as_ratios else values
 
 
-def _row_label(row: Row, models: Sequence[Estimates]) -> str:
+def _row_label(row: CoefficientRow, models: Sequence[Estimates]) -> str:
     """Return a row's label, with the reason if no model has a point on it."""
     values = [models[i].fit.params[position] for i, position in row.positions.items()]
     if np.isfinite(values).any():
