@@ -306,8 +306,10 @@ class Working:
         """Return the fitted design on the rows whose first linear predictor is finite."""
         if not self.main.is_separated:
             return design
-        coef = self.coef[self.spans[0]]
-        return design.restricted(lambda block: np.isfinite(self.main.values(block, coef)))
+        # A block may be in other columns, such as those of a further part of the formula.
+        return design.restricted(
+            lambda block: np.isfinite(self.linear(Stack(block, self.bases))[0])
+        )
 
     def where_stopped(self, stack: Stack) -> Array:
         """Return `linear` with the large finite values at which the search ended."""

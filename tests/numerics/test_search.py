@@ -10,6 +10,7 @@ from support import close
 
 import regformula as rf
 from regformula.numerics import warm_start
+from regformula.numerics.newton import Point, StoppingRule, iterate, moves_on
 from regformula.numerics.separation import Cone, distinct_rays
 
 
@@ -38,6 +39,31 @@ def test_the_warm_start_changes_nothing(monkeypatch, kind, name, seeds=range(2))
     for model, res in zip(models, quick, strict=True):
         full = model.fit()
         close([res.params, res.bse], [full.params, full.bse], 1e-7)
+
+
+@pytest.mark.parametrize("kind", ["plain", "skewed", "a pattern"])
+def test_a_warm_multinomial_is_statsmodels_fit_of_repeated_rows(kind):
+    data = awkward(kind, "poisson", 0)
+    data = data.assign(y=np.minimum(data.y, 2), repeats=1 + np.arange(len(data)) % 2)
+    ours = rf.mnlogit("y ~ x + z", data, freq_weights="repeats").fit()
+    repeated = data.loc[data.index.repeat(data.repeats)]
+    start = 0.99 * ours.params.to_numpy().ravel(order="F")
+    theirs = smf.mnlogit("y ~ x + z", repeated).fit(start, disp=0, tol=1e-13)
+    close([ours.params, ours.bse], [theirs.params, theirs.bse], 1e-8)
+
+
+def test_newton_pauses_on_the_way_to_infinity():
+    """Each step on the deviance 2 exp(-b) adds 1 to b, and leaves 1/e of the decrement."""
+
+    def objective(coef):
+        mean = np.exp(-coef)
+        return Point(coef, 2 * mean[0], mean, np.diag(mean), np.diag(mean**-0.5))
+
+    start, rule = objective(np.zeros(1)), StoppingRule(1e-15)
+    paused = iterate(moves_on(objective), start, rule, maxiter=100, pause_below=1e-3)
+    assert (paused.reason, paused.steps, paused.has_converged) == ("paused", 7, False)
+    close(paused.point.coef, [7])
+    assert iterate(moves_on(objective), start, rule, maxiter=5).reason == "out of steps"
 
 
 @pytest.mark.filterwarnings("ignore:overflow")
