@@ -1,4 +1,14 @@
-"""The columns of the fitted data that a prediction varies with, and copies set to chosen values."""
+"""The columns of the fitted data that a prediction varies with, and copies set to chosen values.
+
+An average must also count the rows that absorbing dropped from a GLM. A row is dropped if its
+absorbed effects fit it perfectly: it is alone in a level, or the response never varies in one. That
+selects on the response, so an average without those rows is biased: in a logit of rare events, they
+are the ones whose slopes are 0. With dummies they would stay in the fit, with
+η = g(y), which is often infinite.
+
+To give them that η, each gets a level of its own in one further absorbed factor, its *anchor*.
+The other rows share the anchor 0, which has no effect.
+"""
 
 from __future__ import annotations
 
@@ -315,15 +325,7 @@ def as_list(names: str | Iterable[str] | None) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-# The rows that absorbing dropped from a GLM, put back for averages over the rows.
-#
-# A row is dropped if its absorbed effects fit it perfectly: it is alone in a level, or the response
-# never varies in one. That selects on the response, so an average without those rows is biased: in
-# a logit of rare events, they are the ones whose slopes are 0. With dummies they would stay in the
-# fit, with η = g(y), which is often infinite.
-#
-# To give them that η, each gets a level of its own in one further absorbed factor, its *anchor*.
-# The other rows share the anchor 0, which has no effect.
+# The rows that absorbing dropped
 
 
 def with_dropped_rows(fit: Fit, predictor: Predictor) -> Fit:
