@@ -301,6 +301,11 @@ class Covariance(CovarianceMatrix):
     shares: tuple[ClusterShares, ...] = ()
 
     @property
+    def t_df(self) -> float:
+        """``df``, or infinity for the normal distribution."""
+        return self.df if self.use_t else np.inf
+
+    @property
     def bread_degrees(self) -> BreadDegrees | None:
         """``degrees``, if they are those of the bread."""
         return self.degrees if isinstance(self.degrees, BreadDegrees) else None
@@ -385,6 +390,11 @@ class Fit:
         """Fit other rows or other columns in the same way, under the estimator's covariance."""
         estimator = self.estimate.refitted_by or self.estimator
         return Fit.of(estimator, design.with_layout(design.layout), **self.options)
+
+    @property
+    def estimation_options(self) -> dict[str, Any]:
+        """The ``options`` that bear on the coefficients, and not only on their covariance."""
+        return {k: v for k, v in self.options.items() if k not in ("cov_type", "cov_kwds")}
 
     def own_covariance(self) -> Covariance:
         """Return the covariance that the estimator gave."""

@@ -28,6 +28,7 @@ class Quantities:
     Attributes
     ----------
     values, errors : ndarray
+        The estimates and their standard errors.
     df : float or ndarray
         The degrees of freedom of t, for all or for each.
     use_t : bool
@@ -44,8 +45,13 @@ class Quantities:
     are_positive: bool | Array = False
 
     @property
+    def t_df(self) -> float | Array:
+        """``df``, or infinity for the normal distribution, which is t in that limit."""
+        return self.df if self.use_t else np.inf
+
+    @property
     def statistics(self) -> Array:
-        """The t or z values; NaN where the error is zero."""
+        """The t or z values; NaN where the standard error is zero."""
         return quotient(self.values, self.errors, np.nan)
 
     @property
@@ -72,7 +78,7 @@ class Quantities:
         return ends.T
 
     def columns(self, alpha: float) -> Array:
-        """Return the values, errors, statistics, p-values and ends, as the columns of `BROOM`."""
+        """Return the columns that `BROOM` names, as an array."""
         tests = [self.values, self.errors, self.statistics, self.p_values]
         return np.array([*tests, *self.intervals(alpha).T]).T
 

@@ -150,19 +150,20 @@ class LinearPredictor:
         """Return the same η, with one effect for each absorbed level.
 
         The fit has each level's mean of every column, which for a level with one row is that row.
-        The η of a row needs only their sum with the coefficients, and the level's place along
-        the directions that have no estimate. The columns that are not kept carry those places.
+        A prediction needs only two things of them: the level's effect, ȳ - x̄'b, and the products
+        x̄'v with the null vectors v, which tell whether it is estimable. So the means become zero,
+        but for values in the aliased columns that give the same products.
         """
         free = [null for null in (self.null, self.separating) if null]
-        spare = np.delete(np.arange(len(self.basis.layout.names)), self.basis.kept)
+        aliased = np.delete(np.arange(len(self.basis.layout.names)), self.basis.kept)
         shifted, tables = self.basis.to_shifted(coef), []
         for table in self.basis.effects:
             means, net = table[:, :-1], np.zeros(table.shape)
             net[:, -1] = table[:, -1] - means @ shifted
             if free:
-                places = np.vstack([null.cleaned((means @ null.vectors).T) for null in free])
-                vectors = np.hstack([null.vectors[spare] for null in free])
-                net[:, spare] = np.linalg.lstsq(vectors.T, places, rcond=None)[0].T
+                products = np.vstack([null.cleaned((means @ null.vectors).T) for null in free])
+                vectors = np.hstack([null.vectors[aliased] for null in free])
+                net[:, aliased] = np.linalg.lstsq(vectors.T, products, rcond=None)[0].T
             tables.append(net)
         return replace(self, basis=replace(self.basis, effects=tuple(tables)))
 

@@ -60,7 +60,7 @@ def annotated(
     adjust: str = "none",
 ) -> AnnotatedFrame:
     """Return a table of estimates with each row's setting in front, and a note on its tests."""
-    dfs = np.atleast_1d(quantities.df) if quantities.use_t else np.array([np.inf])
+    dfs = np.atleast_1d(quantities.t_df)
     if not fit.has_covariance:
         df, tests = np.nan, fit.lack_of("standard errors")
     elif not len(dfs) or np.isinf(dfs).all():

@@ -281,7 +281,7 @@ class Prediction:
                         columns[span] = 0
                 found = fit.infer(value, columns.T)
                 errors = np.where(is_lost, np.nan, found.errors)
-                df = np.broadcast_to(found.df if found.use_t else np.inf, block.size)
+                df = np.broadcast_to(found.t_df, block.size)
                 rows += [value, errors, df]
             return np.array(rows)
 
@@ -289,7 +289,7 @@ class Prediction:
         _warn_of_unknown(fit, points, collected[:, 0])
         values, errors, df = (collected[:, i].T.ravel() for i in range(3))
         covariance = fit.covariance
-        if covariance.degrees or (df < (covariance.df if covariance.use_t else np.inf)).any():
+        if covariance.degrees or (df < covariance.t_df).any():
             return Quantities(values, errors, df, use_t=bool(np.isfinite(df).any()))
         return Quantities(values, errors, covariance.df, covariance.use_t)
 

@@ -77,8 +77,7 @@ def _refits(
         raise Error("The parametric bootstrap draws each row anew, so repeat the rows themselves.")
     if fit.working.is_separated:
         raise Error("Separated estimates cannot be bootstrapped. Merge the levels that separate.")
-    options = {k: v for k, v in fit.options.items() if k not in ("cov_type", "cov_kwds")}
-    model = replace(fit, options=options)
+    model = replace(fit, options=fit.estimation_options)
 
     def of_new_response(random: np.random.Generator) -> Array:
         simulated = replace(rows, response=grouped.simulate(fit, random))

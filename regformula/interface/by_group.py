@@ -61,8 +61,7 @@ class Results(Mapping[Hashable, R]):
         each = [fit.coefficients for fit in fits]
         index = self._index().repeat([len(own.values) for own in each]).to_frame(index=False)
         index["term"] = _term_names(fits)
-        # The normal distribution is t with infinitely many degrees of freedom.
-        dfs = [np.full(len(own.values), own.df if own.use_t else np.inf) for own in each]
+        dfs = [np.full(len(own.values), own.t_df) for own in each]
         together = Quantities(
             np.concatenate([own.values for own in each]),
             np.concatenate([own.errors for own in each]),

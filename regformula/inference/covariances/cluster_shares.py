@@ -78,7 +78,7 @@ def allowing_for_few_clusters(fit: Fit, sets_df: bool) -> Fit:
     tests stay the usual ones.
     """
     covariance = fit.covariance
-    usual_df = covariance.df if covariance.use_t else np.inf
+    usual_df = covariance.t_df
     shares = [replace(way, usual_df=usual_df, sets_df=sets_df) for way in covariance.shares]
     covariance = replace(covariance, shares=tuple(shares))
     judged = replace(fit, covariance=covariance)

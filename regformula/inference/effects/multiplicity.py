@@ -84,7 +84,7 @@ def adjusted(
         p_values[order] = np.maximum.accumulate((count - np.arange(count)) * plain[order])
         return np.minimum(p_values, 1), widest
 
-    dfs = np.broadcast_to(tests.df if tests.use_t else np.inf, count)
+    dfs = np.broadcast_to(tests.t_df, count)
     narrowest = np.broadcast_to(tests.critical(alpha), count)
     largest = of_pairs(means) if adjust == "tukey" else of_contrasts(cov)
     p_values, critical = bounds.copy(), np.empty(count)

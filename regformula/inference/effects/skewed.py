@@ -56,12 +56,12 @@ def _on_scale(link: Link, averages: Linearised) -> Linearised:
     return averages.mapped(eta, 1 / link.slope(eta))
 
 
-def _errors(fit: Fit, gradients: Array) -> Array:
+def _standard_errors(fit: Fit, gradients: Array) -> Array:
     return np.asarray(np.sqrt(fit.covariance.variances(gradients)[0]))
 
 
 def _statistics(fit: Fit, estimates: Linearised) -> Array:
-    return np.asarray(estimates.values / _errors(fit, estimates.gradients))
+    return np.asarray(estimates.values / _standard_errors(fit, estimates.gradients))
 
 
 def _is_skewed(link: Link, eta: Array, errors: Array) -> Array:
@@ -107,18 +107,18 @@ class _FunctionsOfTwo(ABC):
     def ends(self, critical: Array) -> Array:
         """Return the function's range over each ellipse, given the critical values of all rows."""
         first, second = self.first, self.second
-        of_first, of_second = (
-            _errors(self.fit, first.gradients),
-            _errors(self.fit, second.gradients),
+        first_se, second_se = (
+            _standard_errors(self.fit, first.gradients),
+            _standard_errors(self.fit, second.gradients),
         )
-        standardised = first.gradients / of_first[:, None] - second.gradients / of_second[:, None]
+        standardised = first.gradients / first_se[:, None] - second.gradients / second_se[:, None]
         # The correlation is the cosine of this angle.
-        phase = 2 * np.arcsin(np.minimum(_errors(self.fit, standardised) / 2, 1))
+        phase = 2 * np.arcsin(np.minimum(_standard_errors(self.fit, standardised) / 2, 1))
         radius, angles = critical[self.rows], _ANGLES[:, None]
         with np.errstate(over="ignore", invalid="ignore"):
             values = self.function(
-                first.values + radius * of_first * np.cos(angles),
-                second.values + radius * of_second * np.cos(angles + phase),
+                first.values + radius * first_se * np.cos(angles),
+                second.values + radius * second_se * np.cos(angles + phase),
             )
         return np.column_stack([values.min(axis=0), values.max(axis=0)])
 
@@ -143,7 +143,7 @@ class SkewedDifferences(_FunctionsOfTwo):
         """Find them, given the two averages and the standard error of each difference."""
         with np.errstate(all="ignore"):
             first, second = _on_scale(link, first), _on_scale(link, second)
-            spreads = np.array([_errors(fit, eta.gradients) for eta in (first, second)])
+            spreads = np.array([_standard_errors(fit, eta.gradients) for eta in (first, second)])
             is_skewed = _is_skewed(link, np.array([first.values, second.values]), spreads)
         is_testable = (errors > 0) & (np.isfinite(spreads) & (spreads > 0)).all(axis=0)
         rows = np.flatnonzero(is_testable & is_skewed.any(axis=0))

@@ -147,8 +147,7 @@ def _key(fit: Fit) -> Hashable:
     """Return all that two nested models must share besides their rows."""
     if comparable := fit.estimate.comparable:
         return comparable.key
-    settings = {k: v for k, v in fit.options.items() if k not in ("cov_type", "cov_kwds")}
-    return fit.name, fit.link.name, repr(sorted(settings.items()))
+    return fit.name, fit.link.name, repr(sorted(fit.estimation_options.items()))
 
 
 def same_rows(first: Fit, second: Fit) -> bool:
