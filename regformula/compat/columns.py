@@ -15,7 +15,7 @@ from regformula.errors import DataError, Error, listing, warn
 from regformula.formula.terms import Term, term_label
 
 
-def terms_in_patsy_order(fit: Fit) -> list[Term]:
+def _terms_in_patsy_order(fit: Fit) -> list[Term]:
     """Return the terms in groups that share their numeric variables, those with none first."""
     variables = fit.schema.variables
     groups: dict[frozenset[str], list[Term]] = {frozenset(): []}
@@ -27,11 +27,11 @@ def terms_in_patsy_order(fit: Fit) -> list[Term]:
 
 def _columns_in_patsy_order(fit: Fit) -> list[str]:
     layout = fit.design.layout
-    spans = [layout.spans[term_label(term)] for term in terms_in_patsy_order(fit)]
+    spans = [layout.spans[term_label(term)] for term in _terms_in_patsy_order(fit)]
     return [layout.names[i] for span in spans for i in span]
 
 
-def names_in_patsy_order(fit: Fit) -> list[str]:
+def _names_in_patsy_order(fit: Fit) -> list[str]:
     """Return the names of the reported parameters, in the order that statsmodels has them."""
     columns = [name for name in _columns_in_patsy_order(fit) if name in fit.names]
     return columns + [name for name in fit.names if name not in columns]
@@ -55,7 +55,7 @@ def labels_from(fit: Fit, xname: Sequence[str] | None, yname: str | None) -> dic
     labels = {} if yname is None else {fit.schema.response: yname}
     if xname is None or sorted(xname) == sorted(fit.names):
         return labels
-    names = names_in_patsy_order(fit)
+    names = _names_in_patsy_order(fit)
     if len(xname) != len(names):
         raise Error(f"xname has {len(xname)} names, and needs one for each of {listing(names)}.")
     if names != list(fit.names):
@@ -76,7 +76,7 @@ def as_design_matrix(fit: Fit, exog: Any) -> pd.DataFrame:
         return exog[ours]
     if exog.shape[1] != len(ours):
         raise DataError(f"With transform=False, give a column for each of {listing(ours)}.")
-    if names_in_patsy_order(fit) != list(fit.names):
+    if _names_in_patsy_order(fit) != list(fit.names):
         raise DataError(
             "statsmodels has these columns in another order, so a matrix without their names is "
             f"ambiguous. Give a DataFrame with the columns {listing(ours)}."
@@ -98,7 +98,7 @@ class DesignInfo:
     def of(cls, fit: Fit) -> DesignInfo:
         """Describe a fit's columns."""
         layout = fit.design.layout
-        spans = {term: layout.spans[term_label(term)] for term in terms_in_patsy_order(fit)}
+        spans = {term: layout.spans[term_label(term)] for term in _terms_in_patsy_order(fit)}
         return cls(list(layout.names), spans)
 
     @property
@@ -162,7 +162,7 @@ def _engines_term(term: Term) -> Any:
 
 def effects(fit: Fit) -> Array:
     """Return the response's coordinates as each column is added in patsy's order, in our places."""
-    order = fit.names.get_indexer(names_in_patsy_order(fit))
+    order = fit.names.get_indexer(_names_in_patsy_order(fit))
     # R with R'R = X'X in that order is the inverse of the covariance's upper triangular root.
     root = (fit.gradients @ fit.working.triangle)[order]
     triangle = np.linalg.qr(np.linalg.inv(root)).R

@@ -256,3 +256,10 @@ def test_term_plots_draw_each_terms_part_of_the_prediction():
     assert len(fitted("te").plot().axes) == 2
     assert len(fitted("by_factor").plot().axes[1].collections) == 3
     pyplot.close("all")
+
+
+def test_overdispersed_counts_are_pointed_out():
+    random = np.random.default_rng(0)
+    data = {"x": random.random(400), "y": random.negative_binomial(1, 0.2, 400)}
+    with pytest.warns(rf.RegressionWarning, match="overdispersed"):
+        rf.gam("y ~ s(x)", data, family="poisson").fit()

@@ -25,7 +25,7 @@ from regformula.formula.terms import Formula
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
-from regformula.models.counts.shared import CountRows, Counts, count_estimate
+from regformula.models.counts.distributions import CountRows, Counts, count_estimate
 from regformula.numerics.likelihood import Derivatives, Equation
 from regformula.numerics.links import LINKS
 from regformula.records import record

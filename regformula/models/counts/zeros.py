@@ -58,8 +58,14 @@ from regformula.inference.diagnostics.assumptions import (
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
-from regformula.models.counts.distributions import dispersion
-from regformula.models.counts.shared import FAR, LEAST_LOG_MEAN, CountRows, Counts, count_estimate
+from regformula.models.counts.distributions import (
+    FAR,
+    LEAST_LOG_MEAN,
+    CountRows,
+    Counts,
+    count_estimate,
+    dispersion,
+)
 from regformula.numerics.likelihood import Derivatives, Equation, Start
 from regformula.numerics.links import LINKS
 from regformula.records import record

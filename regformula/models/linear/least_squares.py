@@ -117,10 +117,10 @@ class LeastSquares:
         """Estimate the coefficients. statsmodels' names for its methods both mean ours."""
         choose("least-squares method", method, ["pinv", "qr"])
         with own_threads(design.entries):
-            return estimate_of(regress(design))
+            return _estimate_of(regress(design))
 
 
-def estimate_of(regression: Regression) -> Estimate:
+def _estimate_of(regression: Regression) -> Estimate:
     """Return a regression with all that a linear model can do."""
     design, absorbed, root = regression.design, regression.absorbed, regression.root
     predictor = LinearPredictor(design.basis, null=regression.null, absorbed=absorbed)
