@@ -33,3 +33,7 @@ QUADRATURE_POINTS = 100
 SAVED_BYTES = 100_000_000
 SAVED_VALUES = 20_000_000
 SAVED_NESTING = 250
+# The causes of competing events.
+CAUSES = 100
+# In a set of a conditional logit, its rows times its cases, or its controls if those are fewer.
+SET_STATES = 20_000_000

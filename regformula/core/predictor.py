@@ -16,7 +16,9 @@ import numpy as np
 from regformula.core.working import Working
 from regformula.data.values import Array
 from regformula.design.block import Stack
+from regformula.errors import Error
 from regformula.numerics.links import IDENTITY, Link
+from regformula.records import record
 
 # Near the fifth root of the machine precision, where a five-point difference is most accurate.
 _STEP = 2.0**-10
@@ -99,6 +101,18 @@ class ThroughLink(Predictor):
     def index_curvature(self, eta: Array, direction: Array) -> Array:
         """Return 0, since the index is linear."""
         return np.broadcast_to(0.0, (1, *eta.shape))
+
+
+@record("predictor.none")
+@dataclass(frozen=True)
+class NoPrediction(Predictor):
+    """Stands for a prediction that has no meaning in a model. Any use of it gives the reason."""
+
+    reason: str
+
+    def index(self, eta: Array) -> Array:
+        """Refuse."""
+        raise Error(self.reason)
 
 
 def _derivative(function: Callable[[Array], Array], eta: Array, direction: Array) -> Array:

@@ -17,7 +17,7 @@ from regformula.formula.parser import as_groups, parse
 from regformula.formula.terms import Formula, Term, Variable, term_code, term_key, term_label
 
 ResponseKind: TypeAlias = Literal[
-    "numbers", "counts", "limited", "trials", "labels", "ordered", "censored"
+    "numbers", "counts", "limited", "trials", "labels", "ordered", "censored", "competing"
 ]
 
 
@@ -35,7 +35,7 @@ class Needs:
     ----------
     formula : Formula
         The response, and the terms and offsets of the main design.
-    response : {"numbers", "counts", "limited", "trials", "labels", "ordered", "censored"}
+    response : str
         How to read the left side, and so what ``design.response`` holds and ``weights=`` means.
 
         - "numbers": measurements, or 0 and 1 for booleans or two labels.
@@ -47,6 +47,8 @@ class Needs:
         - "censored": the time of ``Surv(time, event)``. The row column "event" is 1 or 0, and
           ``Surv(start, stop, event)`` adds "start". ``design.schema.censoring`` is "right",
           "left" or "counting".
+        - "competing": the same, but the event may also be a factor whose first level is censoring.
+          "event" is then 0, or 1, 2, ... for the labels in ``design.schema.causes``.
     parts : mapping of str to Formula or str
         Further designs on the same rows, such as a second equation: ``design.part(name)``.
     groups : mapping of str to Term, str or array

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from regformula import limits
 from regformula.data.source import Chunk, Source
-from regformula.data.values import Array, Factor, Value, as_float
+from regformula.data.values import Array, Factor, Value, as_factor, as_float, label_array
 from regformula.design.inputs import Input, columns_of
 from regformula.design.request import ResponseKind
-from regformula.errors import DataError, FormulaError, count, listing
-from regformula.expressions.levels import SeenLevels
+from regformula.errors import DataError, FormulaError, count, listing, warn
+from regformula.expressions.levels import SeenLevels, recode
 from regformula.expressions.nodes import Apply, Column, Function, Node, blaming, evaluate
 from regformula.formula import expressions
 from regformula.formula.parser import arguments
@@ -28,6 +28,8 @@ Censoring: TypeAlias = Literal["right", "left", "counting"]
 Learn: TypeAlias = Callable[[Variable], tuple[Node, Value]]
 
 _SURV_FORMS = "Surv(time), Surv(time, event) or Surv(start, stop, event)"
+# How labels begin that plainly mean censoring.
+_CENSORING_WORDS = ("cens", "alive", "no", "event-free", "event free")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +42,8 @@ class Response:
         Further row columns: the event and the start of a censored time.
     event : str, optional
         Which outcome counts as 1, if the response is booleans.
+    causes : tuple
+        The labels of competing events.
     """
 
     kind: ResponseKind
@@ -49,19 +53,20 @@ class Response:
     event: str | None = None
     censoring: Censoring | None = None
     notes: tuple[str, ...] = ()
+    causes: tuple[Any, ...] = ()
 
 
 def response_variables(variable: Variable | None, kind: ResponseKind) -> list[Variable | None]:
     """Return the variables that a left side reads."""
     if variable is None:
         return []
-    if kind == "censored":
+    if kind in ("censored", "competing"):
         surv = _read_surv(variable)
         return [surv.start, surv.time, surv.event]
     if is_call(variable, "Surv"):
         raise FormulaError(
             f"{variable.label} is a censored time, which this model does not take. "
-            "Use rf.coxph or rf.survreg."
+            "Use rf.survfit, rf.coxph or rf.survreg."
         )
     return [variable]
 
@@ -72,8 +77,8 @@ def bind_response(
     """Return the inputs of a left side. ``whole`` is the data before any subset."""
     if variable is None:
         return Response(kind)
-    if kind == "censored":
-        return _censored(_read_surv(variable), learn, whole)
+    if kind in ("censored", "competing"):
+        return _censored(_read_surv(variable), learn, whole, may_compete=kind == "competing")
     node, value = learn(variable)
     label = variable.label
     columns = _columns(variable, kind, node, value)
@@ -198,22 +203,64 @@ def _read_surv(call: Variable) -> _Surv:
             return surv
     raise FormulaError(
         f'In {call.label}: type must be "right" or "left" with one time, and "counting" with two. '
-        "Interval censoring and competing events are not supported."
+        "Interval censoring is not supported. For competing events write Surv(time, factor(cause))."
     )
 
 
-def _censored(surv: _Surv, learn: Learn, whole: Source) -> Response:
+def _censored(surv: _Surv, learn: Learn, whole: Source, may_compete: bool) -> Response:
     time = Input(surv.time.label, learn(surv.time)[0])
+    causes: tuple[Any, ...] = ()
     if surv.event is None:
         event = Input(time.label, Apply(Function("event", _all_events), (time.node,)))
         note = "Every time is an event; none is censored."
     else:
-        event, note = _event(surv.event, *learn(surv.event), whole)
+        node, first = learn(surv.event)
+        if may_compete and isinstance(first, Factor) and first.kind != "logical":
+            event, note, causes = _competing_events(surv.event, node, whole)
+        else:
+            event, note = _event(surv.event, node, first, whole)
     columns = {"event": event}
     if surv.start is not None:
         start = Apply(Function("start", _start), (learn(surv.start)[0], time.node))
         columns["start"] = Input(f"{surv.start.label} < {time.label}", start)
-    return Response("censored", time, columns=columns, censoring=surv.censoring, notes=(note,))
+    return Response(
+        "censored", time, columns=columns, censoring=surv.censoring, notes=(note,), causes=causes
+    )
+
+
+def _competing_events(
+    variable: Variable, node: Node, whole: Source
+) -> tuple[Input, str, tuple[Any, ...]]:
+    """Return the event as 0 for censoring and 1, 2, ... for its causes, a note, and the causes.
+
+    As in R, the first level is censoring. That is decided on all rows, and a declared first level
+    counts even if no row has it.
+    """
+    label = variable.label
+    with blaming(label):
+        seen = whole.reduce(node.columns, lambda c: SeenLevels.of(as_factor(evaluate(node, c))))
+        levels = [] if seen is None else seen.in_order().tolist()
+    if seen is not None and seen.like.kind == "category" and seen.like.reference is None:
+        levels = list(dict.fromkeys([*seen.like.levels[:1].tolist(), *levels]))
+    if not 2 <= len(levels) <= limits.CAUSES + 1:
+        raise DataError(
+            f"The event {label} has {count(len(levels), 'level')} ({listing(levels, 4)}). It needs "
+            f"one for censoring, and one for each of up to {limits.CAUSES} causes."
+        )
+    note = f"In {label}, {levels[0]!r} is censored, and the causes are {listing(levels[1:])}."
+    is_plain = levels[0] in (0, "0") or str(levels[0]).lower().startswith(_CENSORING_WORDS)
+    if not is_plain and "levels" not in variable.code and levels == sorted(levels, key=str):
+        warn(
+            f"{note} That is only because {levels[0]!r} comes first. If it is not censoring, give "
+            "the order as in factor(cause, levels=[...]). The first level need not occur."
+        )
+    codes = Apply(Function("event", partial(_cause_codes, label_array(levels))), (node,))
+    return Input(label, codes), note, tuple(levels[1:])
+
+
+def _cause_codes(levels: Array, value: Value) -> Array:
+    codes = recode(as_factor(value), levels)
+    return np.where(codes < 0, np.nan, codes)
 
 
 def _event(variable: Variable, node: Node, first: Value, whole: Source) -> tuple[Input, str]:
@@ -230,6 +277,7 @@ def _event(variable: Variable, node: Node, first: Value, whole: Source) -> tuple
         raise DataError(
             f"The event {label} holds labels ({listing(first.levels.tolist(), 4)}). Say which "
             f"is the event, as in Surv(time, {variable.code} == {first.levels.tolist()[-1]!r})."
+            f"{_if_competing(variable.code) if len(first.levels) > 2 else ''}"
         )
 
     def distinct(chunk: Chunk) -> list[float]:
@@ -247,6 +295,16 @@ def _event(variable: Variable, node: Node, first: Value, whole: Source) -> tuple
         f"The event {label} must be 0 and 1, 1 and 2, or booleans, but it holds "
         f"{listing([f'{value:g}' for value in sorted(values)], quote=False)}. Say which is the "
         f"event, as in Surv(time, {variable.code} == {max(values):g})."
+        f"{_if_competing(f'factor({variable.code})') if len(values) > 2 else ''}"
+    )
+
+
+def _if_competing(factor: str) -> str:
+    return (
+        " If the other events compete with it, that suits only the cause-specific hazard ratios of "
+        "rf.coxph: one less its survival overstates the risk. For risks write "
+        f"Surv(time, {factor}), with censoring as the first level, in rf.survfit for the "
+        "cumulative incidence or in rf.finegray for a regression."
     )
 
 

@@ -59,6 +59,8 @@ class Schema:
     formats : mapping
         Which columns are text, and how a text file wrote the others, such as "%d/%m/%Y". A few new
         rows may not show it: their labels may all be digits, or their days all below 13.
+    causes : tuple
+        The labels of competing events, if the response has them.
     """
 
     formula: Formula
@@ -74,6 +76,7 @@ class Schema:
     crossings: Mapping[Input, Crossing]
     censoring: Censoring | None
     formats: Mapping[str, str] = field(default_factory=dict)
+    causes: tuple[Any, ...] = ()
 
     @property
     def outcomes(self) -> list[Any]:
@@ -217,6 +220,7 @@ def learn_schema(binding: Binding, may_be_wide: bool = False) -> Schema:
         layouts=layouts,
         crossings=binding.crossings,
         censoring=response.censoring,
+        causes=response.causes,
         formats={
             **binding.whole.formats,
             **{k: TEXT for k, v in head.columns.items() if _is_text(v)},
@@ -342,8 +346,7 @@ def _own_time(binding: Binding) -> list[str]:
         f"The time {response.values.label} is also on the right side, in "
         f"{listing(leaks, quote=False)}, so it predicts itself and the estimates mean nothing. To "
         "test whether an effect changes with time, use proportional_hazards() of rf.coxph. To "
-        "model the change, split the rows at fixed times, write Surv(start, stop, event), and "
-        "use start in the term."
+        "model the change, write x + tt(x) there, with tt=lambda x, t: x * np.log(t)."
     ]
 
 

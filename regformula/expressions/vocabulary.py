@@ -188,6 +188,7 @@ UNSUPPORTED = {
     **dict.fromkeys(["l", "f", "d"], 'For lags, give the model panel=("id", "year")'),
     "sunab": "For cohort-by-period effects write i(period, i.cohort), with ref= and ref2=",
     "Error": 'For repeated measures use rf.mixedlm, as in "y ~ x + (1 | subject)"',
+    "tt": "It must stand as a term of its own, in rf.coxph",
     "strata": "It belongs in rf.coxph. Elsewhere, absorb the factor after |",
 }
 

@@ -51,6 +51,8 @@ class SummaryLayout(Capability):
         How to show the statistics that only this model has. ``glance`` has them too.
     hints : tuple of str
         Notes on how to use the result. The summaries print them, and ``compare`` does not.
+    lists_parameters : bool
+        Whether the summaries have a table of the parameters. A model's own table may replace it.
     """
 
     summary2: str = (
@@ -64,6 +66,7 @@ class SummaryLayout(Capability):
     classic_title: str | None = None
     labels: Mapping[str, Label] = field(default_factory=dict)
     hints: tuple[str, ...] = ()
+    lists_parameters: bool = True
 
     def label(self, name: str) -> Label:
         """Return how to show a statistic."""

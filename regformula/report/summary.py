@@ -36,10 +36,9 @@ def summary2(fit: Fit, date: datetime, style: Style) -> Report:
     """Return the summary with the blocks, labels and digits of statsmodels' ``summary2``."""
     layout = layout_of(fit)
     lines = _Lines(fit, layout, date, style, is_classic=False)
-    blocks = [
-        Table.of_pairs(lines.of(layout.summary2), "ll"),
-        _coefficients(fit, style, ("Coef.", "Std.Err."), "%.4f"),
-    ]
+    blocks = [Table.of_pairs(lines.of(layout.summary2), "ll")]
+    if layout.lists_parameters:
+        blocks.append(_coefficients(fit, style, ("Coef.", "Std.Err."), "%.4f"))
     if footer := lines.of(layout.footer):
         blocks.append(Table.of_pairs(footer, "ll"))
     title = f"Results: {layout.title or fit.name}" if style.title is None else style.title
@@ -51,10 +50,9 @@ def classic(fit: Fit, date: datetime, style: Style, slim: bool = False) -> Repor
     layout = layout_of(fit)
     lines = _Lines(fit, layout, date, style, is_classic=True)
     left, right = lines.of(layout.left), lines.of(layout.right)
-    blocks = [
-        Table.of_pairs(left + right, "lr", len(left)),
-        _coefficients(fit, style, ("coef", "std err"), "%.3f"),
-    ]
+    blocks = [Table.of_pairs(left + right, "lr", len(left))]
+    if layout.lists_parameters:
+        blocks.append(_coefficients(fit, style, ("coef", "std err"), "%.3f"))
     if not slim and (footer := lines.of(layout.footer)):
         blocks.append(Table.of_pairs(footer, "lr"))
     name = layout.classic_title or fit.name
