@@ -29,6 +29,7 @@ nav:
       - Inference: inference.md
       - Choosing a model: selection.md
       - Lasso and ridge: lasso.md
+      - Nonlinear curves: nonlinear.md
       - Tables and plots: output.md
       - Files: files.md
       - Saved models: saving.md
@@ -45,6 +46,7 @@ nav:
       - ISLR: gallery/islr.ipynb
       - ISLR, curves: gallery/islr-curves.ipynb
       - The lasso in ISLR: gallery/islr-lasso.ipynb
+      - A dose-response curve: gallery/dose-response.ipynb
       - Wooldridge: gallery/wooldridge.ipynb
       - Card and Mroz: gallery/instruments.ipynb
       - A gravity model: gallery/gravity.ipynb

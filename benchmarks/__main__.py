@@ -16,6 +16,7 @@ SUITES = [
     "mixed",
     "additive",
     "penalized",
+    "nonlinear",
     "methods",
     "costs",
     "streams",

@@ -21,7 +21,7 @@ from regformula.saving.file import replace_file
 
 _MODELS = (
     "ols wls partitioned polynomial iv quantreg rlm logit probit poisson glm mnlogit ordinal "
-    "negativebinomial zeroinfl hurdle tobit survreg coxph mixedlm mixedglm lasso ridge"
+    "negativebinomial zeroinfl hurdle tobit survreg coxph mixedlm mixedglm lasso ridge betareg"
 ).split()
 # The options that only some models take. Without --model, such an option implies the first.
 _OWNERS = {

@@ -59,6 +59,8 @@ BUILT_IN = {
     "coxph": lambda d: rf.coxph("Surv(time, event) ~ x + strata(g)", d),
     "quantreg": lambda d: rf.quantreg("y ~ x + z", d),
     "rlm": lambda d: rf.rlm("y ~ x + g", d),
+    "nls": lambda d: rf.nls("y ~ a + m * exp(r * x)", d, {"a": -5, "m": 5, "r": 0.1}),
+    "betareg": lambda d: rf.betareg("I(time / (1 + time)) ~ x + g | z", d),
     "mixedlm": lambda d: rf.mixedlm("y ~ x + (1 | unit)", d),
     "mixedglm": lambda d: rf.mixedglm("b ~ x + (1 | unit)", d, family="binomial"),
 }

@@ -93,6 +93,12 @@ def test_islr():
     close(n["gender"].params, [means["Male"], means["Female"] - means["Male"]])
 
 
+def test_dose_response():
+    """The values are from R's nls, whose profile is interpolated."""
+    n = notebook("dose-response")
+    close(n["ec50"], [3.718682, 5.950882], 1e-3)
+
+
 def test_islr_lasso():
     """The values are from glmnet 5.0."""
     n = notebook("islr-lasso")
@@ -150,7 +156,7 @@ def test_examples_run_and_print_what_the_page_shows(page, capsys, monkeypatch, t
     run(re.findall(r"```python\n(.*?)```", text, re.S))
 
     def undated(output):
-        return re.sub(r"\d{4}-\d\d-\d\d \d\d:\d\d", "", output).strip()
+        return re.sub(r"\d{4}-\d\d-\d\d \d\d:\d\d| +(?=\n)", "", output).strip()
 
     printed = undated(capsys.readouterr().out)
     shown = re.findall(r"```text\n(.*?)```", text, re.S)

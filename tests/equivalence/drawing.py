@@ -40,6 +40,12 @@ MIXED = {"tolerance": 2e-4, "refuses": ("sampling_weights",)}
 PENALISED = {"unlike": ("origin", "reference_level", "response_units")}
 # Smooths refuse chunks. As in mgcv they are centred over rows, so grouping moves the intercept.
 SMOOTH = {"tolerance": 2e-4, "unlike": ("chunks", "sampled_chunks", "grouped_counts")}
+CURVE = {
+    "terms": ("exp(a + `of x` * x + bt * treated + bg * (g == 'b'))",),
+    "refuses": ("offset",),
+    "tolerance": 1e-5,
+    "unlike": ("two_labels", "response_units"),
+}
 KINDS = {
     "ols": Kind(rf.ols, "y ~ {}"),
     "wls": Kind(rf.wls, "y ~ {}", {"var_weights": "w"}),
@@ -71,6 +77,10 @@ KINDS = {
     ),
     "quantreg": Kind(rf.quantreg, "y ~ {}", fit={"q": 0.37}),
     "rlm": Kind(rf.rlm, "y ~ {}"),
+    "betareg": Kind(rf.betareg, "I(time / (1 + time)) ~ {} | v", unlike=("response_units",)),
+    "nls": Kind(
+        rf.nls, "time ~ {}", {"start": dict.fromkeys(["a", "of x", "bt", "bg"], 0)}, **CURVE
+    ),
     "mixedlm": Kind(rf.mixedlm, "y ~ {} + (1 | site)", **MIXED),
     "mixedglm": Kind(rf.mixedglm, "event ~ {} + (1 | site)", **MIXED),
 }

@@ -130,6 +130,10 @@ FITS = {
     "survreg-loglogistic": lambda d: rf.survreg("Surv(t, e) ~ x", d, dist="loglogistic").fit(),
     "coxph": lambda d: rf.coxph("Surv(t, e) ~ x + z + strata(g)", d).fit(),
     "lasso": lambda d: rf.lasso("y ~ x + z + g", d, unpenalized="g").fit(cluster="h"),
+    "nls": lambda d: rf.nls(
+        "t ~ a * exp(r * x) + s * (g == 'b')", d, {"a": 5, "r": 0, "s": 0}
+    ).fit(),
+    "betareg": lambda d: rf.betareg("I(t / (1 + t)) ~ x + g | z", d).fit(),
     "ridge": lambda d: rf.ridge("b ~ x + z + g", d, family="binomial").fit(penalty=0.1),
     "quantreg": lambda d: rf.quantreg("y ~ x", d).fit(q=0.71),
     "quantreg-several": lambda d: rf.quantreg("y ~ x", d).fit(q=[0.26, 0.71]),
