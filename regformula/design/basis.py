@@ -244,9 +244,10 @@ class Basis:
 
 @dataclass(frozen=True, eq=False)
 class Slots:
-    """The dense columns, then combinations of columns, the response, and each run of indicators.
+    """Where a block stores each column: in slots, which are places in its storage.
 
-    A slot is a place in that storage. For ``y ~ x + C(g)`` with ten levels of ``g``:
+    First come the dense columns, then combinations of columns, the response, and each run of
+    indicators. For ``y ~ x + C(g)`` with ten levels of ``g``:
 
         slot   0          1   2          3 ... 11            12
         holds  Intercept  x   response   the nine indicators  rows at the reference level

@@ -83,6 +83,9 @@ def inputs_of(
 class Binding:
     """A formula whose variables are tied to a source.
 
+    `regformula.design.plans` keeps those that have learned nothing from the data's values, and must
+    know of each way in which one can.
+
     Attributes
     ----------
     variables : dict

@@ -66,7 +66,7 @@ def bind_by_plan(request: Request, source: Source, scope: Scope) -> Binding:
     if type(source) is not Frame or request.subset or request.panel or request.parts:
         return bind(request, source, scope)
     # The parser returns one object for one text, and a plan keeps that object alive.
-    key = id(request.formula), request.response, request.weights, request.clusters
+    key = id(request.formula), request.response, request.weights, len(request.clusters)
     plan = _plans.get(key)
     if plan and plan.request == request and (binding := plan.bound_to(source, scope)):
         return binding

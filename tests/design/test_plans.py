@@ -105,6 +105,20 @@ def test_options_and_models_may_change():
             np.testing.assert_allclose(ours.fit().params, theirs.fit().params, rtol=1e-7)
 
 
+def test_clusters_and_events_may_change():
+    for seed, change in enumerate([relabelled("a", "b", "c"), relabelled("x", "y", "y")]):
+        data = change(sample(seed)).assign(h=np.arange(40) % (10 + seed), e=1 + seed)
+        data.loc[::3, "e"] -= 1
+        for cluster in ["h", "g^h"]:
+            seen, unseen = (
+                rf.ols(text, data).fit(cluster=cluster)
+                for text in ["y ~ x", "y ~ x" + " " * next(_spaces)]
+            )
+            pd.testing.assert_series_equal(seen.bse, unseen.bse)
+        coded_0_1 = rf.coxph("Surv(w, I(e == max(e))) ~ x", data).fit()
+        np.testing.assert_allclose(rf.coxph("Surv(w, e) ~ x", data).fit().params, coded_0_1.params)
+
+
 def test_the_callers_names_are_looked_up_each_time():
     data = sample()
     for env, column in [
