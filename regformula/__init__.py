@@ -32,6 +32,7 @@ from regformula.errors import (
     SeparationError,
 )
 from regformula.interface.model import Model, Result
+from regformula.interface.survey import Survey
 
 # These are imported on first use, so that a script pays only for the models that it fits.
 _MODULE_OF = {
@@ -140,6 +141,7 @@ __all__ = [
     "Scores",
     "SeparationError",
     "Statsmodels",
+    "Survey",
     "Working",
     "anova",
     "betareg",

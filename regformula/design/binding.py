@@ -16,9 +16,10 @@ from regformula.data.values import Array, Factor, Value, as_float, is_temporal
 from regformula.design.inputs import Crossing, Input, Inputs, as_column, columns_of
 from regformula.design.layout import Layout, Monomial, multiply
 from regformula.design.panel import Panel, PanelResolver
-from regformula.design.request import Request, unsupported
+from regformula.design.request import ONLY_WEIGHTS, Request, SurveyRequest, unsupported
 from regformula.design.response import Response, bind_response, response_variables
 from regformula.design.rows import offset_name
+from regformula.design.survey import equal_weights, survey_nodes
 from regformula.errors import DataError, FormulaError
 from regformula.expressions.derivatives import restores_sign
 from regformula.expressions.indicators import Indicators, split_indicators
@@ -135,6 +136,8 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
     left = response_variables(formula.response, request.response)
     is_left_labels = request.response in ("labels", "ordered")
     for_labels = [*(left if is_left_labels else ()), *itertools.chain(*groups)]
+    survey = request.survey or ONLY_WEIGHTS
+    for_labels += [survey.strata] if survey.strata else []
     for_values = [
         *(() if is_left_labels else left),
         *in_terms,
@@ -142,7 +145,7 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
         *(offset for part in formulas for offset in part.offsets),
         *(variable for part in formulas for variable in _removed_calls(part)),
         *(request.weights, request.frequencies, request.sampling_weights),
-        *(*request.offsets, *request.columns.values()),
+        *(*request.offsets, *request.columns.values(), survey.fpc, *survey.replicates),
     ]
     read = [variable for variable in (*left, *for_values, *for_labels) if variable]
     # What follows a minus is not read, but must not be misspelt.
@@ -192,10 +195,13 @@ class _Binder:
         self.factors: list[Input] = []
         self.crossings: dict[Input, Crossing] = {}
         self.notes: list[str] = []
+        self.of_survey: dict[Variable, Node] = {}
 
     def binding(self, chosen: Array | None, whole: Source, panel: Panel | None) -> Binding:
         """Bind everything. ``whole`` is the data before any subset."""
         request = self.request
+        if request.survey:
+            self.of_survey = survey_nodes(request.survey, self.nodes, whole)
         formula = self._bind_terms(request.formula)
         parts = {name: self._bind_terms(part) for name, part in request.parts.items()}
         response = bind_response(formula.response, request.response, self._learned, whole)
@@ -227,6 +233,8 @@ class _Binder:
             panel=panel,
             sampling_weights=self._input(sampling) if sampling else None,
         )
+        if request.survey:
+            inputs = self._with_survey(inputs, request.survey)
         if panel:
             self.notes.append(panel.note)
         return Binding(
@@ -242,6 +250,18 @@ class _Binder:
             parts,
             self.crossings,
             self.nodes,
+        )
+
+    def _with_survey(self, inputs: Inputs, survey: SurveyRequest) -> Inputs:
+        weights = inputs.sampling_weights
+        if any_part := survey.strata or survey.clusters or survey.fpc:
+            weights = weights or equal_weights(self._input(any_part))
+        return replace(
+            inputs,
+            sampling_weights=weights,
+            survey=survey.method,
+            strata=self._input(survey.strata, is_factor=True) if survey.strata else None,
+            replicates=[self._input(variable) for variable in survey.replicates],
         )
 
     def _bind_terms(self, formula: Formula) -> Formula:
@@ -296,7 +316,7 @@ class _Binder:
 
     def _learned(self, variable: Variable) -> tuple[Node, Any]:
         with blaming(variable.label):
-            node = self.learner.learn(self.nodes[variable])
+            node = self.of_survey.get(variable) or self.learner.learn(self.nodes[variable])
             if not node.columns:
                 raise FormulaError("it is the same in every row. Use it inside an expression")
             return node, as_column(evaluate(node, self.head), self.head.size)

@@ -34,6 +34,7 @@ from regformula.design.smooths import (
     with_smooths,
     without_smooths,
 )
+from regformula.design.survey import count_units
 from regformula.errors import DataError, Error, FormulaError, choose, needs_rows
 from regformula.expressions.nodes import Apply, Kind, walk
 from regformula.expressions.scope import Resolver, Scope
@@ -104,7 +105,7 @@ class Design:
                 "fewer, or rf.lasso or rf.ridge, which take more."
             )
         binding = bind_by_plan(request, source, scope)
-        if request.weights or request.sampling_weights:
+        if request.weights or binding.inputs.sampling_weights:
             request, binding = _settle_weights(request, binding)
         source, schema = binding.whole, learn_schema(binding, request.may_be_wide)
         table: RowTable
@@ -416,6 +417,9 @@ def _settle_weights(request: Request, binding: Binding) -> tuple[Request, Bindin
         request = replace(request, weights_are="variances")
     if inputs.sampling_weights:
         inputs = replace(inputs, mean_sampling_weight=_mean(binding, inputs.sampling_weights))
+        if not inputs.replicates:
+            units = count_units(request.survey, inputs, binding.nodes, binding.whole)
+            inputs = replace(inputs, units=units)
     return request, replace(binding, inputs=inputs)
 
 
@@ -428,7 +432,7 @@ def _is_proportion_or_rate(binding: Binding) -> bool:
 
 
 def _check_are_sampling_weights(request: Request, binding: Binding, weights: Input) -> None:
-    if request.sampling_weights:
+    if binding.inputs.sampling_weights:
         raise Error(
             "For this response, weights= would be sampling weights too. If they are repeats, "
             "give them as freq_weights=."

@@ -18,6 +18,7 @@ from regformula.data.source import Chunk, Source
 from regformula.data.threads import map_reduce, own_threads
 from regformula.data.values import Array, Factor, Value, as_factor, as_float, is_missing
 from regformula.design.panel import Panel
+from regformula.design.request import SurveyMethod
 from regformula.errors import DataError, FormulaError, count, listing
 from regformula.expressions.foreign import Handle
 from regformula.expressions.levels import SeenLevels, recode
@@ -112,6 +113,15 @@ class Tally:
 
 
 @dataclass(frozen=True, eq=False)
+class SampledUnits:
+    """Each stratum's label, its number of sampling units, and their share of its population."""
+
+    strata: pd.Index
+    counts: Array
+    fractions: Array
+
+
+@dataclass(frozen=True, eq=False)
 class Inputs:
     """Every input of a model, by role. One mask covers them all.
 
@@ -133,6 +143,10 @@ class Inputs:
     weights_are_counts : bool
         Whether ``weights`` are the trials of a proportion or the exposure of a rate, which
         averages over the rows count, as they do not count inverse variances.
+    survey : SurveyMethod, optional
+        Set if a survey has more than weights. Its sampling units are then the ``clusters``.
+    units : SampledUnits, optional
+        With sampling weights, the units in all the data's rows, fitted or not.
     """
 
     atoms: Sequence[Input]
@@ -153,6 +167,10 @@ class Inputs:
     sampling_weights: Input | None = None
     mean_sampling_weight: float = 1.0
     weights_are_counts: bool = False
+    survey: SurveyMethod | None = None
+    strata: Input | None = None
+    replicates: Sequence[Input] = ()
+    units: SampledUnits | None = None
 
     @cached
     def weightings(self) -> list[Input]:
@@ -166,6 +184,7 @@ class Inputs:
         response = [self.response] if self.response else []
         in_terms = [item for item in (*self.atoms, *self.factors) if item not in self.skipped]
         others = [*self.offsets, *self.absorbed, *self.weightings, *self.clusters]
+        others += [self.strata] if self.strata else self.replicates
         return [*response, *in_terms, *others, *self.groups.values(), *self.numbers.values()]
 
     @cached

@@ -142,6 +142,38 @@ def unsupported(formula: Formula) -> FormulaError:
 
 
 @dataclass(frozen=True)
+class SurveyMethod:
+    """The settings of a survey's covariance, as `regformula.Survey` describes them.
+
+    Attributes
+    ----------
+    name, factors
+        How the replicates were made, and what multiplies each one's squared deviation.
+    """
+
+    lonely: str = "fail"
+    df: float | None = None
+    name: str = ""
+    factors: tuple[float, ...] = ()
+    mse: bool = False
+
+
+@dataclass(frozen=True)
+class SurveyRequest:
+    """What a `regformula.Survey` has besides its weights, with all text parsed."""
+
+    method: SurveyMethod
+    strata: Variable | None = None
+    clusters: Variable | None = None
+    fpc: Variable | None = None
+    replicates: tuple[Variable, ...] = ()
+
+
+# That of a sample with nothing but weights.
+ONLY_WEIGHTS = SurveyRequest(SurveyMethod())
+
+
+@dataclass(frozen=True)
 class Request:
     """A formula with its weights, offsets, clusters and subset, and what its model needs.
 
@@ -170,6 +202,7 @@ class Request:
     panel: tuple[Term, Variable] | None = None
     sampling_weights: Variable | None = None
     weights_are: Literal["variances", "counts", "unsettled"] = "variances"
+    survey: SurveyRequest | None = None
     may_be_wide: bool = False
 
     def weighted_like(self, other: Request) -> Request:

@@ -35,6 +35,8 @@ class Rows:
         The product of the variance weights, ``trials``, ``frequencies`` and ``sampling_weights``.
     sampling_weights : ndarray, optional
         Inverse probabilities, scaled to a mean of 1 over all fitted observations.
+    strata, replicates
+        The codes of a survey's strata, and its replicate weights, scaled like ``sampling_weights``.
     absorbed, cells : sequence of ndarray
         The codes of the absorbed variables, and of their terms once those are absorbed.
     tangents : dict
@@ -63,6 +65,8 @@ class Rows:
     groups: dict[str, Array] = field(default_factory=dict)
     columns: dict[str, Array] = field(default_factory=dict)
     sampling_weights: Array | None = None
+    strata: Array | None = None
+    replicates: Sequence[Array] = ()
 
     @property
     def unit_weights(self) -> Array | float:

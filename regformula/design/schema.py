@@ -154,6 +154,11 @@ class Schema:
             groups={name: codes(item) for name, item in inputs.groups.items()},
             columns={name: as_float(item.read(chunk)) for name, item in inputs.numbers.items()},
             sampling_weights=sampling,
+            strata=codes(inputs.strata) if inputs.strata else None,
+            replicates=[
+                as_float(item.read(chunk)) / inputs.mean_sampling_weight
+                for item in inputs.replicates
+            ],
         )
 
 

@@ -41,6 +41,9 @@ freq_weights : str or array_like, optional
 sampling_weights : str or array_like, optional
     Inverse probabilities, as in a survey. Their scale changes nothing, standard errors are
     robust, and averages are weighted.
+survey : Survey, optional
+    A survey's weights with its strata and clusters, or with its replicate weights. ``subset`` and
+    dropped rows then make a domain.
 offset, exposure : str or array_like, optional
     Added to the linear predictor; the exposure as its logarithm.
 subset : str or array_like, optional

@@ -11,12 +11,13 @@ import pandas as pd
 
 from regformula.data.frame import Frame
 from regformula.data.source import Source
-from regformula.design.request import Request
+from regformula.design.request import ONLY_WEIGHTS, Request, SurveyRequest
 from regformula.design.rows import InMemory, RowTable
 from regformula.errors import DataError, Error, choose, listing
 from regformula.formula.expressions import Operation
 from regformula.formula.parser import parse_expression, parse_groups
 from regformula.formula.terms import Formula, Term, Variable, column
+from regformula.interface.survey import Survey
 
 WEIGHTS = ("weights", "var_weights", "freq_weights", "sampling_weights")
 
@@ -28,6 +29,7 @@ class Options(TypedDict, total=False):
     var_weights: Any
     freq_weights: Any
     sampling_weights: Any
+    survey: Survey | None
     offset: Any
     exposure: Any
     subset: Any
@@ -68,9 +70,51 @@ def make_request(formula: Formula, source: Source, options: Options) -> tuple[Re
         sampling_weights=found.get("sampling_weights"),
         weights_are="unsettled" if "weights" in found else "variances",
     )
+    if (survey := options.get("survey")) is not None:
+        request, source = _with_survey(request, source, survey)
     if (panel := options.get("panel")) is not None:
         request, source = _with_panel(request, source, panel)
     return replace(request, missing=missing), source
+
+
+def _with_survey(request: Request, source: Source, survey: Survey) -> tuple[Request, Source]:
+    """Add a survey. Its clusters, crossed with its strata, become those of the request."""
+    if not isinstance(survey, Survey):
+        raise TypeError('survey= takes an rf.Survey, as in rf.Survey(weights="w", strata="s").')
+    if request.sampling_weights:
+        raise Error("Give the sampling weights once, as Survey(weights=).")
+    found: dict[str, Variable] = {}
+    for role in ("weights", "fpc"):
+        if (value := getattr(survey, role)) is not None:
+            found[role], source = as_variable(
+                role.replace("weights", "sampling_weights"), value, source
+            )
+    for role in ("strata", "clusters"):
+        if (value := getattr(survey, role)) is not None:
+            terms, source = as_groups(f"survey {role}", value, source)
+            if len(terms) > 1 or len(terms[0]) > 1:
+                raise Error(
+                    f"Survey({role}=) takes one variable, not {value!r}. Of several stages give "
+                    "the first, and to combine columns write interaction(a, b)."
+                )
+            found[role] = terms[0][0]
+    weights, replicates = found.pop("weights", None), []
+    for number, value in enumerate(survey.replicate_columns(source.names), 1):
+        variable, source = as_variable(f"replicate {number}", value, source)
+        if weights and not survey.combined:
+            label = f"{variable.label} * {weights.label}"
+            variable = Variable(label, label, Operation("*", (variable.tree, weights.tree)))
+        replicates.append(variable)
+    method = survey.variance_method(len(replicates))
+    parsed = SurveyRequest(method, replicates=tuple(replicates), **found)
+    unit = tuple(found[role] for role in ("strata", "clusters") if role in found)
+    request = replace(
+        request,
+        sampling_weights=weights,
+        survey=None if parsed == ONLY_WEIGHTS else parsed,
+        clusters=(unit,) if parsed.clusters else (),
+    )
+    return request, source
 
 
 def _with_panel(request: Request, source: Source, panel: Any) -> tuple[Request, Source]:

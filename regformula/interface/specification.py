@@ -88,8 +88,13 @@ class Specification:
         cluster = keywords.pop("groups", cluster)
         own_types = set(getattr(self.estimator, "supports", ())) - _FEATURES
         is_clustered = cluster is not None or bool(design.schema.inputs.clusters)
+        if design.schema.inputs.survey:
+            _check_keeps_survey(cov_type, cluster)
+            is_clustered = False
         is_chosen = is_clustered or cov_type is not None
         asks_for_errors = cov_type is not None or use_t is not None or bool(keywords)
+        if design.schema.inputs.sampling_weights and not is_chosen:
+            cov_type = "survey"
         cov_type = choose_type(cov_type, keywords, is_clustered, own_types)
         if cov_type in own_types:
             options |= {"cov_type": cov_type} | ({"cov_kwds": keywords} if keywords else {})
@@ -153,6 +158,13 @@ class Specification:
             return self.compile(self.formula, self.estimator, request, origin.source, origin.scope)
         origin = replace(origin, request=replace(origin.request, subset=subset))
         return Specification(self.formula, self.estimator, request, replace(design, origin=origin))
+
+
+def _check_keeps_survey(cov_type: str | None, cluster: Any) -> None:
+    if cluster is not None:
+        raise Error("With survey=, give the clusters as Survey(clusters=), and not to fit().")
+    if cov_type is not None and str(cov_type).lower() != "survey":
+        raise Error(f"cov_type={cov_type!r} would ignore the survey's design. Leave it out.")
 
 
 # Groups of rows
@@ -226,6 +238,8 @@ def declared_needs(estimator: object, formula: Formula) -> Needs:
 def _with_needs(request: Request, needs: Needs, source: Source) -> tuple[Request, Source]:
     """Add the needs to a request, with text parsed and arrays attached to the source."""
     main = needs.formula
+    if request.survey and needs.clusters:
+        raise FormulaError("With survey=, give the clusters as Survey(clusters=), not as a term.")
     if DOT in main.variables:
         # The estimator has added terms of its own.
         absorbed = [variable for term in needs.absorbed for variable in term]
@@ -280,10 +294,10 @@ def _check_supported(estimator: object, request: Request) -> None:
     supports, name = getattr(estimator, "supports", ()), type(estimator).__name__
     offsets = request.offsets or request.formula.offsets
     used = {"weights": request.weights, "freq_weights": request.frequencies, "offset": offsets}
-    if request.sampling_weights and "weights" not in supports:
+    if (request.sampling_weights or request.survey) and "weights" not in supports:
         raise Error(
-            f"The estimator {name} does not take sampling_weights. For those it needs 'weights' "
-            "in its `supports`, and Scores."
+            f"The estimator {name} does not take sampling_weights or survey. For those it needs "
+            "'weights' in its `supports`, and Scores."
         )
     if "penalties" not in supports and (smooths := smooth_variables(request.formula)):
         raise FormulaError(

@@ -198,7 +198,7 @@ def _covariance_note(fit: Fit) -> str:
     else:
         tests = f"t with {round(covariance.df, 1):,.10g} degrees of freedom"
     if covariance.shares and not covariance.degrees and np.ndim(fit.coefficients.df):
-        units = "rows" if covariance.name == "survey" else "clusters"
+        units = "rows" if covariance.name == "survey" and not covariance.clusters else "clusters"
         tests += f", or where few {units} bear on a coefficient, t with its effective df"
     return f"Standard errors are {covariance.description}; tests use {tests}."
 

@@ -61,7 +61,9 @@ record(
     "formula", left_out=("removed", "bars", "brackets", "grouped", "left", "has_caret", "spanned")
 )(Formula)
 record("input")(Input)
-record("inputs", left_out=("may_drop", "skipped"))(Inputs)
+record("inputs", left_out=("may_drop", "skipped", "survey", "strata", "replicates", "units"))(
+    Inputs
+)
 record("numeric", suffixes="[columns]", monomials="[columns]")(Numeric)
 record(
     "crossing",

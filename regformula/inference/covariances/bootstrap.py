@@ -50,7 +50,7 @@ def bootstrap(
 
     way_out = "Merge rare levels, or use a sandwich covariance."
     draws, warnings = replicate(
-        lambda random: _refitted(fit, draw(random)), reps, seed, progress, way_out
+        lambda random: refitted(fit, draw(random)), reps, seed, progress, way_out
     )
     return replace(
         covariance,
@@ -112,7 +112,7 @@ def _check_groups_stay_whole(fit: Fit) -> None:
             )
 
 
-def _refitted(fit: Fit, design: Design) -> Array:
+def refitted(fit: Fit, design: Design) -> Array:
     """Return a resample's working coefficients, or raise if it lacks any."""
     again = fit.refit(design).working
     is_finite = np.isfinite(fit.working.params)

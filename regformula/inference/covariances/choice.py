@@ -20,7 +20,7 @@ from regformula.inference.covariances.cluster_shares import (
 )
 from regformula.inference.covariances.leverage_adjusted import leverage_adjusted
 from regformula.inference.covariances.sandwich import clustered, heteroskedastic
-from regformula.inference.covariances.survey import linearised
+from regformula.inference.covariances.survey import design_based
 from regformula.numerics.linear_algebra import is_positive_definite
 
 # The share of the classical variance, or of its own if that is larger, that rounding may leave in
@@ -58,7 +58,7 @@ def _as_it_is(fit: Fit) -> Covariance:
 
 
 # The types that have no clusters, and whose own functions so do not take ``few_clusters``.
-_BY_ROW = ("HC0", "HC1", "survey")
+_BY_ROW = ("HC0", "HC1")
 # The textbook's tests stand under these, unless a row has its own dummy.
 _MISS_LONE_ROWS = ("HC0", "HC1", "HAC", "hac-panel")
 # With absorbed factors, such a dummy seldom keeps as much of its classical variance as this.
@@ -68,7 +68,7 @@ _TYPES = {
     "nonrobust": _Type(_as_it_is),
     **dict.fromkeys(["HC0", "HC1"], _Type(heteroskedastic, ("few_clusters",))),
     **dict.fromkeys(["HC2", "HC3"], _Type(heteroskedastic)),
-    "survey": _Type(linearised, ("df_correction", "few_clusters")),
+    "survey": _Type(design_based, ("df_correction", "few_clusters", "refit")),
     "cluster": _Type(clustered, ("use_correction", "df_correction", "few_clusters"), True, True),
     **dict.fromkeys(["CR2", "CR3"], _Type(leverage_adjusted, ("few_clusters",), True, True)),
     "HAC": _Type(newey_west, _LAGS),
@@ -130,7 +130,7 @@ def with_covariance(
         return allowing_for_few_clusters(fit, sets_df)
     if not keywords.get("few_clusters", True):
         return fit
-    if cov_type == "survey" and sets_df:
+    if cov_type == "survey" and sets_df and not covariance.clusters:
         return allowing_for_few_rows(fit, sets_df=True)
     if cov_type in _MISS_LONE_ROWS and _may_miss_a_row(fit):
         return allowing_for_few_rows(fit, sets_df=False)

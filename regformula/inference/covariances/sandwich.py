@@ -42,6 +42,11 @@ class Scored:
         """Return a block's columns, and the weights that make them its scores."""
         return Stack(block, self._bases), np.atleast_2d(self._scores.weights(self.fit, block))
 
+    @property
+    def bread(self) -> Array:
+        """What turns a sum of scores into a change of the coefficients."""
+        return self._scores.bread(self.fit)
+
     def around(self, meat: Array, description: str) -> Covariance:
         """Return the covariance that has this meat."""
         matrix = self.matrix_around(meat)
@@ -52,7 +57,7 @@ class Scored:
         # With no residual variation the scores are rounding error, and the classical answer stands.
         if self.fit.is_perfect:
             return self.fit.covariance.matrix
-        bread = self._scores.bread(self.fit)
+        bread = self.bread
         return np.asarray(bread @ meat @ bread.T)
 
 
@@ -63,6 +68,13 @@ def small_sample(fit: Fit, numerator: float, regained: int = 0) -> float:
         # A further parameter counts here, even if df_resid follows a convention that omits it.
         remaining = min(remaining, fit.design.nobs - fit.working.rank)
     return numerator / (remaining + regained) if remaining > 0 else np.nan
+
+
+def squared_scores(stack: Stack, weights: Array, factors: Array | None) -> Array:
+    """Return Σ factor score score' over a block's rows, given what `Scored.of` returns."""
+    scaled = weights if factors is None else weights * factors
+    pairs = itertools.combinations_with_replacement(range(len(weights)), 2)
+    return stack.cross({(i, j): weights[i] * scaled[j] for i, j in pairs})
 
 
 def heteroskedastic(fit: Fit) -> Covariance:
@@ -81,9 +93,7 @@ def heteroskedastic(fit: Fit) -> Covariance:
             if (is_pinned := np.isnan(room)).any():
                 pinned, room[is_pinned] = [block.dense()[:, is_pinned]], np.inf
             divisor = room**power if divisor is None else divisor * room**power
-        shares = weights if divisor is None else weights / divisor
-        pairs = itertools.combinations_with_replacement(range(len(weights)), 2)
-        return stack.cross({(i, j): weights[i] * shares[j] for i, j in pairs}), pinned
+        return squared_scores(stack, weights, None if divisor is None else 1 / divisor), pinned
 
     meat, pinned = scored.design.reduce(sums, wide=bool(power))
     factor = small_sample(fit, fit.design.nobs) if name == "HC1" else 1

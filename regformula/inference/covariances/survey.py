@@ -1,13 +1,16 @@
 """Inference from a sample whose rows were drawn with unequal probabilities.
 
 Each row's score u is multiplied by its sampling weight, so that their sum estimates the
-population's. The covariance is that of a total in sampling with replacement, between two breads:
+population's. The covariance is that of a total, between two breads:
 
-    B (n / (n - 1) Σ u u') B'
+    B M B',        M = Σ_h c_h (Σ u u' - t_h t_h' / n_h),        c_h = (1 - f_h) n_h / (n_h - 1)
 
-(Binder 1983, "On the variances of asymptotically normal estimators from complex surveys"). It is
-what R's survey package gives for ``svydesign(ids=~1)``. The weighted likelihood is not the
-probability of the sample, so its ratios are not χ² and it gives no information criterion.
+(Binder 1983, "On the variances of asymptotically normal estimators from complex surveys"). Stratum
+h has n_h sampling units, which are the fraction f_h of its population. The inner sum is over their
+sums of scores u, whose total is t_h. A unit with no fitted row has u = 0, but counts in n_h. The
+design's degrees of freedom are the units that have fitted rows, less their strata. All this is as
+in R's survey package. The weighted likelihood is not the probability of the sample, so its ratios
+are not χ² and it gives no information criterion.
 
 A few large weights may make up most of that sum, which is then as uncertain as in a tiny sample.
 Let v be the rows' leverages in the variance of the k scores. In a direction drawn at random, a
@@ -17,17 +20,32 @@ is k (k + 2) / (3 Σ v²), and where that is small it sets the degrees of freedo
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from regformula.core.capabilities import Deviance, Lacks, Leverage, Scores
 from regformula.core.fit import Covariance, Fit
-from regformula.data.values import Array
-from regformula.design.block import Block, Stack, times
-from regformula.errors import Error
-from regformula.inference.covariances.cluster_shares import inverse_root
-from regformula.inference.covariances.sandwich import heteroskedastic, small_sample
+from regformula.data.values import Array, quotient
+from regformula.design.block import Block, Stack, summing, times
+from regformula.design.inputs import Input, SampledUnits
+from regformula.design.request import SurveyMethod
+from regformula.errors import DataError, Error, count, listing
+from regformula.inference.covariances.cluster_shares import (
+    cluster_shares,
+    inverse_root,
+    with_confined_columns,
+)
+from regformula.inference.covariances.replicates import replicated
+from regformula.inference.covariances.sandwich import (
+    Scored,
+    cluster_levels,
+    small_sample,
+    squared_scores,
+    sums_by_cluster,
+    with_clusters_counted,
+)
 
 NO_LIKELIHOOD = (
     "With sampling weights there is no likelihood. Test terms with anova() or wald_test(), take "
@@ -50,6 +68,8 @@ def as_sample(fit: Fit) -> Fit:
     weights = fit.schema.inputs.sampling_weights
     if weights is None:
         return fit
+    if fit.schema.inputs.replicates:
+        fit.require_covariance("use for replicate weights")
     estimate = fit.estimate
     if fit.has_covariance and fit.find(Scores) is None:
         raise Error(
@@ -68,23 +88,156 @@ def as_sample(fit: Fit) -> Fit:
     return replace(fit, estimate=estimate, covariance=replace(fit.covariance, use_t=True))
 
 
-def linearised(fit: Fit, df_correction: bool = True) -> Covariance:
-    """Return Binder's covariance.
+def design_based(
+    fit: Fit, df_correction: bool = True, few_clusters: bool = True, refit: bool | None = None
+) -> Covariance:
+    """Return the covariance that a survey's design calls for, with its degrees of freedom.
+
+    ``refit=False`` approximates each replicate's estimate from the scores.
+    """
+    inputs = fit.schema.inputs
+    method = inputs.survey or SurveyMethod()
+    if inputs.replicates:
+        covariance, design_df = replicated(fit, method, refit is not False)
+    elif refit:
+        raise Error("refit in cov_kwds is for a survey with replicate weights.")
+    elif inputs.survey and inputs.clusters:
+        covariance, design_df = _between_clusters(fit, few_clusters)
+    else:
+        covariance, design_df = _between_rows(fit)
+    if inputs.survey:
+        if design_df < 1 and method.df is None:
+            raise DataError(
+                "The fitted rows leave the survey's design no degrees of freedom: they lie in one "
+                "sampling unit of each stratum. Use more rows, or merge strata."
+            )
+        covariance = replace(covariance, df=method.df or _residual_df(fit, design_df))
+    judges_weights = df_correction and not covariance.clusters and method.df is None
+    if judges_weights and (rows := _effective_rows(fit)) < min(_FEW_ROWS, covariance.df):
+        df = max(round(rows) - 1, 1)
+        description = f"{covariance.description} that in effect has only {df + 1} rows"
+        return replace(covariance, description=description, df=df)
+    return covariance
+
+
+def _residual_df(fit: Fit, design_df: float) -> float:
+    """Return the design's df less one for each slope, as R does; or all, if none would be left."""
+    main = fit.working.main
+    columns = fit.df_taken[0] - (main.absorbed.rank - 1 if main.absorbed else 0)
+    # An ordinal model's thresholds stand for its intercept.
+    has_thresholds = len(fit.working.predictors) > 1 and not main.basis.layout.has_intercept
+    residual_df = design_df + 1 - columns - has_thresholds
+    return float(min(residual_df, design_df) if residual_df >= 1 else design_df)
+
+
+@dataclass(frozen=True, eq=False)
+class _Strata:
+    """The strata that have fitted rows, by their codes.
+
+    Attributes
+    ----------
+    units, factors : ndarray
+        The n_h and the c_h.
+    is_lonely : ndarray
+        Which have one unit, of a population that has more.
+    description : str
+        Their words in the summary.
+    """
+
+    units: Array
+    factors: Array
+    is_lonely: Array
+    description: str
+
+    @classmethod
+    def of(cls, fit: Fit) -> _Strata:
+        inputs = fit.schema.inputs
+        sampled = inputs.units
+        if sampled is None:
+            sampled = SampledUnits(pd.Index([0]), np.array([fit.design.nobs]), np.zeros(1))
+        labels = fit.schema.labels(inputs.strata) if inputs.strata else sampled.strata
+        places = sampled.strata.get_indexer(labels)
+        units, left = sampled.counts[places], 1 - sampled.fractions[places]
+        factors = left * quotient(units, units - 1, 1.0)
+        is_lonely = (units == 1) & (left > 0)
+        description = f" in {len(units):,} {'strata' if len(units) > 1 else 'stratum'}"
+        description = f"{description} ({inputs.strata.label})" if inputs.strata else ""
+        if sampled.fractions.any():
+            description += ", with a finite-population correction"
+        if inputs.survey and is_lonely.any():
+            lonely = inputs.survey.lonely
+            if lonely == "fail" or is_lonely.all():
+                raise _lonely_error(inputs.strata, labels[is_lonely])
+            description += f', {is_lonely.sum():,} with one unit (lonely="{lonely}")'
+            if lonely != "adjust":
+                factors[is_lonely] = 0
+            if lonely == "average":
+                factors /= 1 - is_lonely.mean()
+        return cls(units, factors, is_lonely, description)
+
+    def meat(self, squares: Array, totals: Array) -> Array:
+        """Return M, given Σ c_h u u' over all units and the strata's totals t_h in rows."""
+        # A lonely unit is measured from the mean of all units, and that is zero.
+        weights = np.where(self.is_lonely, 0, self.factors / self.units)
+        return np.asarray(squares - (totals.T * weights) @ totals)
+
+
+def _lonely_error(strata: Input | None, labels: pd.Index) -> DataError:
+    if strata is None:
+        return DataError("The survey has one sampling unit, and at least two are needed.")
+    return DataError(
+        f"There is only one sampling unit where {strata.label} is {listing(labels.tolist(), 5)}, "
+        "so the variance there is unknown. If you left rows out, give them all and use subset=. "
+        'Otherwise merge such a stratum with a similar one, or give Survey(lonely="adjust"), which '
+        'is conservative, "average", or "certainty" if the unit was certain to be drawn.'
+    )
+
+
+def _between_clusters(fit: Fit, few_clusters: bool) -> tuple[Covariance, float]:
+    """Return Binder's covariance where the units are clusters, and the design's df."""
+    scored, strata, schema = Scored(fit), _Strata.of(fit), fit.schema
+    sizes, [unit] = cluster_levels(fit), schema.inputs.clusters
+    [(codes, sums)] = sums_by_cluster(scored, sizes)
+    owners, label = np.zeros(len(codes), dtype=np.intp), unit.label
+    if schema.inputs.strata:
+        pairs = schema.labels(unit)
+        owners = schema.labels(schema.inputs.strata).get_indexer(pairs.get_level_values(0))[codes]
+        label = str(pairs.names[1])
+    totals = summing(owners, len(strata.units), None) @ sums
+    meat = strata.meat((sums.T * strata.factors[owners]) @ sums, totals)
+    clusters = len(codes)
+    words = f"for a survey of {count(clusters, 'cluster')} ({label}){strata.description}"
+    covariance = replace(
+        with_clusters_counted(fit, [clusters]), matrix=scored.matrix_around(meat), description=words
+    )
+    if few_clusters:
+        shares = cluster_shares(fit, sizes, clusters / (clusters - 1))
+        covariance = replace(covariance, shares=tuple(map(with_confined_columns, shares, [sums])))
+    return covariance, clusters - len(np.unique(owners))
+
+
+def _between_rows(fit: Fit) -> tuple[Covariance, float]:
+    """Return Binder's covariance where each row is a unit, and the design's df.
 
     With k parameters the residuals are too small by about (n - k) / n. Where that matters, as with
     a dummy for each person, n - k takes the place of n - 1.
     """
-    nobs = fit.design.nobs
+    scored, strata, nobs = Scored(fit), _Strata.of(fit), fit.design.nobs
+    size = len(strata.units)
+
+    def sums(block: Block) -> tuple[Array, Array]:
+        (stack, scores), codes = scored.of(block), block.rows.strata
+        factors = strata.factors[0 if codes is None else codes]
+        # In a single stratum the total is zero, since that is the equation of the estimate.
+        totals = np.zeros((1, 1)) if codes is None else stack.sums_by(codes, size, scores)
+        # A row that counts f times has f times the score, but only f times the square.
+        repeats = 1 if block.rows.frequencies is None else block.rows.frequencies
+        return squared_scores(stack, scores, factors / repeats), totals
+
+    meat = strata.meat(*scored.design.reduce(sums))
     if fit.df_resid <= 0 or nobs - fit.df_resid > max(_FEW_PARAMETERS, _SMALL_SHARE * nobs):
-        factor = small_sample(fit, nobs)
-    else:
-        factor = nobs / (nobs - 1)
-    covariance = heteroskedastic(fit)
-    description, df = "robust, for a weighted sample", covariance.df
-    if df_correction and (rows := _effective_rows(fit)) < min(_FEW_ROWS, df):
-        df = max(round(rows) - 1, 1)
-        description += f" that in effect has only {df + 1} rows"
-    return replace(covariance, matrix=factor * covariance.matrix, description=description, df=df)
+        meat *= small_sample(fit, nobs - 1)
+    return scored.around(meat, f"robust, for a weighted sample{strata.description}"), nobs - size
 
 
 def _effective_rows(fit: Fit) -> float:

@@ -66,7 +66,13 @@ def independent_score_test(rows: Rows, contributions: Array) -> tuple[float, flo
     if sums:
         directions = directions @ _whitening(np.vstack(sums) @ directions)
     counts = [np.count_nonzero(np.bincount(codes)) for codes in rows.clusters]
-    if not rank or directions.shape[1] < rank or min(counts, default=np.inf) <= rank:
+    # Replicate weights stand for clusters that are not known.
+    if (
+        rows.replicates
+        or not rank
+        or directions.shape[1] < rank
+        or min(counts, default=np.inf) <= rank
+    ):
         return np.nan, rank, np.nan
     effects = contributions.sum(axis=0) @ directions
     statistic = float(effects @ effects)

@@ -86,6 +86,8 @@ def wild_test(fit: Fit, hypothesis: object, reps: int, seed: int, weights: str) 
             f"{_NEED} is for least squares, not {fit.name}. Use "
             'fit(cov_type="bootstrap") or, in a GLM, fit(cov_type="CR2", cluster=...).'
         )
+    if fit.schema.inputs.survey:
+        raise Error(f"{_NEED} would ignore the survey's design. Use wald_test().")
     codes, clusters = one_way(fit, _NEED)
     found, rows, targets = restrictions(fit, hypothesis)
     if not found.is_linear:

@@ -26,6 +26,7 @@ from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.rows import NoRows
 from regformula.errors import DataError, listing
+from regformula.inference.covariances.replicates import ratios
 from regformula.inference.survival import Curve, SurvivalCurves
 from regformula.models.cox.diagnostics import fitted_risks
 from regformula.models.cox.partial_likelihood import Risks
@@ -190,7 +191,7 @@ class Baseline(_StepCurves):
             gradients = grid.cumulative(risk[:, None] * step_gradients)
             given_baseline = fit.infer(cumulative_hazard, gradients)
             baseline_variance = grid.cumulative(risk**2 * self.variance[events])
-            if is_log_log and fit.covariance.clusters:
+            if is_log_log and (fit.covariance.clusters or fit.schema.inputs.replicates):
                 baseline_variance *= fit.once(_design_effect)
             std_errors = np.sqrt(baseline_variance + given_baseline.errors**2)
 
@@ -296,7 +297,10 @@ def _design_effect(fit: Fit) -> float:
     rows, expected = sample.rows, risks.expected
     resid = sample.likelihood.weights * (sample.follow_up.event - expected)
     by_row = resid @ (resid if rows.frequencies is None else resid / rows.frequencies)
-    by_cluster = max(np.sum(np.bincount(codes, resid) ** 2) for codes in rows.clusters)
+    if rows.replicates and (survey := fit.schema.inputs.survey):
+        by_cluster = np.dot(survey.factors, ((ratios(rows) - 1) @ resid) ** 2)
+    else:
+        by_cluster = max(np.sum(np.bincount(codes, resid) ** 2) for codes in rows.clusters)
     return float(max(by_cluster / by_row, 1)) if by_row > 0 else 1.0
 
 

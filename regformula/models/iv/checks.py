@@ -168,11 +168,14 @@ def overidentification(stages: TwoStages, fit: Fit) -> InstrumentTest | None:
     columns = data.z.combined(surplus)
     regression = _Auxiliary(data, columns, np.eye(rank), effects, residuals, True, stages.ssr)
     options = _covariance_like(fit)
-    if options["cov_type"].startswith(("HC", "survey")):
+    name = options["cov_type"]
+    if name == "survey" and not fit.schema.inputs.replicates:
+        name = "CR" if fit.covariance.clusters else "HC"
+    if name.startswith("HC"):
         options = {"cov_type": "HC0"}
-    elif options["cov_type"].startswith("CR"):
+    elif name.startswith("CR"):
         options = {"cov_type": "cluster", "use_correction": False}
-    else:
+    elif name != "survey":
         options["use_correction"] = False
     # These scores are not centred, so with few clusters χ² is conservative as it stands.
     moments = _fitted_under(fit, regression, options)
@@ -453,7 +456,9 @@ def _covariance_like(fit: Fit) -> dict[str, Any]:
     """Return the arguments for a fit's covariance. A sandwich stands in for the bootstrap."""
     if fit.covariance.name == "bootstrap":
         return {"cov_type": "cluster" if fit.schema.inputs.clusters else "HC1"}
-    return {"cov_type": fit.covariance.name, **fit.covariance.options}
+    options = {"cov_type": fit.covariance.name, **fit.covariance.options}
+    # An auxiliary regression holds its sums, and so cannot be fitted under other weights.
+    return options | {"refit": False} if fit.schema.inputs.replicates else options
 
 
 def _fitted_under(fit: Fit, regression: _Auxiliary, options: dict[str, Any] | None = None) -> Fit:
