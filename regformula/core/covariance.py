@@ -134,7 +134,7 @@ class CovarianceMatrix:
             return WaldStatistic(np.nan, rank, basis, None)
         # Each z is independent of those before it, so the χ² of the given ones drops out.
         z = standardised(basis @ working.coef - values, cov)
-        chi2 = z[n_given:] @ z[n_given:]
+        chi2 = float(z[n_given:] @ z[n_given:])
         if self.unbounded is not None:
             # What a move along that direction could explain is no evidence.
             moves = (basis @ self.unbounded)[:, 0] * _depend_on(self.unbounded, basis, working)

@@ -19,6 +19,7 @@ MODELS = {
 }
 
 
+@pytest.mark.filterwarnings(r"ignore:The variance of C\(firm\).*a dummy marks one row")
 @pytest.mark.parametrize("case", MODELS)
 def test_each_result_is_that_of_the_group_alone(panel, case):
     panel = panel[panel.state.isin(panel.state.unique()[:3])]

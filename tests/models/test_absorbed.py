@@ -7,7 +7,9 @@ import statsmodels.formula.api as smf
 from support import R, close
 
 import regformula as rf
+from regformula.interface.model import fit_of
 from regformula.numerics.absorbed import projection
+from regformula.numerics.linear_algebra import is_positive_definite
 
 
 @pytest.mark.filterwarnings("ignore:The two-way")
@@ -28,7 +30,7 @@ def test_matches_fixest(panel, case):
     for name, expected in case["errors"].items():
         options = {"iid": {}, "HC1": {"cov_type": "HC1"}}.get(name, {"cluster": name})
         res = model.fit(**options)
-        if "+" in name and any("not positive" in note for note in res.summary2().notes):
+        if "+" in name and not is_positive_definite(fit_of(res).covariance.matrix):
             continue  # fixest's repair depends on the units; test_singular.py checks ours.
         close(res.bse, expected["bse"], 1e-7)
         close(res.pvalues, expected["pvalues"], 1e-5)
