@@ -14,13 +14,7 @@ from regformula.data import sharing
 from regformula.data.arrow import as_table, from_arrow, from_series, is_polars_categorical
 from regformula.data.source import Chunk, Source
 from regformula.data.threads import in_parallel
-from regformula.data.values import (
-    Factor,
-    Value,
-    from_array,
-    from_pandas,
-    is_same,
-)
+from regformula.data.values import Factor, Value, from_array, from_pandas, is_same
 from regformula.errors import DataError, count, listing, require
 
 T = TypeVar("T")

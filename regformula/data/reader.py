@@ -122,7 +122,7 @@ class Reader:
         uses = _uses_of(columns, [*labels, *self.clusters]) or _uses_of(self.names[:1], ())
         kept = self.read(uses, VALUES_IN_MEMORY)
         if kept.spill is None:
-            return Loaded(self, uses, kept.whole())
+            return _Loaded(self, uses, kept.whole())
         return _Spilled(self, uses, kept.spill, kept.decoded)
 
     def read(self, uses: Uses, most_values: float, reading: Reading | None = None) -> Kept:
@@ -184,7 +184,7 @@ class Kept:
     """The chunks of one reading, which move to a temporary file once they are too many."""
 
     def __init__(self, label: str, columns: list[str], most_values: float) -> None:
-        self.spill: Spill | None = None
+        self.spill: _Spill | None = None
         self.lookups: Lookups = {}
         self._label, self._columns = label, columns
         self._most_rows = most_values / max(len(columns), 1)
@@ -199,7 +199,7 @@ class Kept:
         self._held.append(self._types.conform(chunk, self._label))
         self._held_rows += chunk.size
         if self.spill is None and self._held_rows > self._most_rows:
-            self.spill = Spill(self._label)
+            self.spill = _Spill(self._label)
         if self.spill is not None and self._held_rows >= min(CHUNK_ROWS, self._most_rows):
             self.finish()
 
@@ -248,7 +248,7 @@ def _join(parts: list[Value]) -> Value:
     return concatenate(parts)
 
 
-class Loaded(Frame):
+class _Loaded(Frame):
     """The columns of a file or a query that are in use, in memory. Others are read when needed."""
 
     def __init__(self, reader: Reader, uses: Uses, chunk: Chunk) -> None:
@@ -294,7 +294,7 @@ class _Spilled(Stream):
     """The columns of a file or a query that are in use, in a temporary file."""
 
     def __init__(
-        self, reader: Reader, uses: Uses, spill: Spill, decode: Callable[[Chunk], Chunk]
+        self, reader: Reader, uses: Uses, spill: _Spill, decode: Callable[[Chunk], Chunk]
     ) -> None:
         super().__init__(reader.label, reader.names)
         self.size = spill.rows
@@ -321,7 +321,7 @@ class _Spilled(Stream):
         return [piece(start) for start in range(0, len(self._spill), _CHUNKS_IN_PIECE)]
 
 
-class Spill:
+class _Spill:
     """Chunks on disk, which any number of threads may read.
 
     The file has no name, so the system frees it however the process ends, and no other program

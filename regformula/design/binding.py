@@ -24,15 +24,7 @@ from regformula.errors import DataError, FormulaError
 from regformula.expressions.derivatives import restores_sign
 from regformula.expressions.indicators import Indicators, split_indicators
 from regformula.expressions.learning import Learner
-from regformula.expressions.nodes import (
-    Apply,
-    Column,
-    Constant,
-    Function,
-    Node,
-    blaming,
-    evaluate,
-)
+from regformula.expressions.nodes import Apply, Column, Constant, Function, Node, blaming, evaluate
 from regformula.expressions.scope import Resolver, Scope
 from regformula.expressions.transforms import POWER, PRODUCT
 from regformula.formula.expressions import Call
@@ -120,6 +112,12 @@ class Binding:
     crossings: dict[Input, Crossing]
     nodes: dict[Variable, Node]
     layouts: dict[str, Layout] = field(default_factory=dict)
+
+    def reduce(self, function: Callable[[Chunk], T]) -> T | None:
+        """Merge a function over the subset's chunks. In memory, no input is computed again."""
+        if self.source.in_memory:
+            return function(self.head)
+        return self.source.reduce(self.inputs.columns, function)
 
 
 def bind(request: Request, source: Source, scope: Scope) -> Binding:

@@ -36,7 +36,6 @@ from regformula.design.smooths import (
 )
 from regformula.design.survey import count_units
 from regformula.errors import DataError, Error, FormulaError, choose, needs_rows
-from regformula.expressions.nodes import Apply, Kind, walk
 from regformula.expressions.scope import Resolver, Scope
 from regformula.formula.terms import Formula, Variable
 
@@ -381,10 +380,7 @@ def learned_variables(origin: Origin) -> list[Variable]:
     ]
 
     def learns(variable: Variable) -> bool:
-        if is_smooth(variable):
-            return True
-        nodes = walk(resolver.variable(variable.tree))
-        return any(isinstance(node, Apply) and node.function.kind != Kind.ROW for node in nodes)
+        return is_smooth(variable) or not resolver.variable(variable.tree).rowwise
 
     return [variable for variable in dict.fromkeys(variables) if variable and learns(variable)]
 
@@ -473,9 +469,6 @@ def _summed(
             return float(function(values, np.ones(len(values)))), tally
         return float(function(values, as_float(inputs.frequencies.read(chunk))[fitted])), tally
 
-    if binding.source.in_memory:
-        total, tally = look(binding.head)
-    else:
-        total, tally = binding.source.reduce(inputs.columns, look) or (0.0, Tally())
+    total, tally = binding.reduce(look) or (0.0, Tally())
     tally.check_not_empty()
     return total, tally

@@ -282,17 +282,12 @@ def _occurring(binding: Binding, levels: Mapping[Input, Array], codings: Codings
         found = combination_of(codings, codes)
         return [pd.unique(found if positions is None else found[positions])]
 
-    if binding.source.in_memory:
-        found = look(binding.head)
-    else:
-        found = binding.source.reduce(inputs.columns, look) or []
-    return np.setdiff1d(np.concatenate(found), [width_of(codings)])
+    return np.setdiff1d(np.concatenate(binding.reduce(look) or []), [width_of(codings)])
 
 
 def _is_text(value: Value) -> bool:
-    if not isinstance(value, Factor) or not len(value.levels):
-        return False
-    return all(isinstance(level, str) for level in value.levels)
+    levels = value.levels if isinstance(value, Factor) else ()
+    return len(levels) > 0 and all(isinstance(level, str) for level in levels)
 
 
 def _has_form(value: Value) -> bool:
@@ -310,12 +305,9 @@ def _seen_levels(binding: Binding) -> dict[Input, SeenLevels]:
         values = (item.read(chunk) for item in factors)
         return tally, tuple(SeenLevels.of(v if positions is None else v[positions]) for v in values)
 
-    if binding.source.in_memory:
-        tally, seen = look(binding.head)
-    elif factors:
-        tally, seen = binding.source.reduce(inputs.columns, look) or (Tally(), ())
-    else:
+    if not (factors or binding.source.in_memory):
         return {}
+    tally, seen = binding.reduce(look) or (Tally(), ())
     tally.check_not_empty()
     return dict(zip(factors, seen, strict=True))
 

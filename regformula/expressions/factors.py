@@ -110,8 +110,7 @@ def _factor(value: Value, levels: Any, labels: Any, ordered: bool) -> Factor:
 def _renamed(source: Factor, labels: list[Any]) -> Factor:
     if len(labels) != len(source.levels):
         raise FormulaError(f"there are {len(source.levels)} levels but {len(labels)} labels")
-    codes, levels = pd.factorize(label_array(labels))
-    return replace(source, codes=source.spread(codes, -1), levels=levels)
+    return source.renamed(labels)
 
 
 def relevel(x: Sample, ref: Any) -> Node:
