@@ -62,8 +62,9 @@ _plans: dict[Hashable, _Plan] = {}
 
 def bind_by_plan(request: Request, source: Source, scope: Scope) -> Binding:
     """Return what `bind` would, from a kept plan if there is one that holds."""
-    # A file's frame is left out too, since its columns are read according to their use.
-    if type(source) is not Frame or request.subset or request.panel or request.parts:
+    is_plain = not (request.subset or request.panel or request.parts or request.survey)
+    # The frame of a file is of another type, and reads each column according to its use.
+    if type(source) is not Frame or not is_plain:
         return bind(request, source, scope)
     # The parser returns one object for one text, and a plan keeps that object alive.
     key = id(request.formula), request.response, request.weights, len(request.clusters)
