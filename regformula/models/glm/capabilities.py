@@ -105,7 +105,7 @@ class GLMDeviance(Deviance):
 
     def on_columns(self, fit: Fit, design: Design) -> tuple[float, float]:
         """Return the deviance and the residual degrees of freedom with fewer columns."""
-        if design.layout.names or fit.working.main.absorbed:
+        if design.layout.names or fit.absorbs:
             smaller = Fit.of(self.smaller, design)
             return self.of(smaller), smaller.df_resid
         family, link = self.distribution.family, self.distribution.link
@@ -168,7 +168,7 @@ def overdispersion_cautions(family: Family, sums: Array, fit: Fit) -> list[str]:
     if not fit.covariance.is_own:
         return []
     tool = 'family="quasibinomial" in rf.glm' if family.is_binomial else "rf.negativebinomial"
-    if fit.working.main.absorbed:
+    if fit.absorbs:
         remedy = 'Use fit(cluster=...) or fit(cov_type="HC1").'
     else:
         remedy = f'Use {tool}, or fit(cov_type="HC0").'
