@@ -74,20 +74,29 @@ def in_days(value: Any) -> Numbers:
 
 def _by_row(*values: Numbers) -> list[Numbers]:
     """Let single columns apply to each column of a matrix, as they do in arithmetic."""
-    if any(np.ndim(value) == 2 for value in values):
+    if any(getattr(value, "ndim", 0) == 2 for value in values):
         return [value[:, None] if np.ndim(value) == 1 else value for value in values]
     return list(values)
 
 
 def _chain(partial_derivative: Numbers, change: Numbers) -> Numbers:
     """Return ∂f/∂u · du/dx. A u that does not depend on x adds nothing, whatever ∂f/∂u is."""
-    if np.ndim(change) == 0 and change == 0:
+    if _is(change, 0):
         return 0.0
-    return np.multiply(*_by_row(partial_derivative, change))
+    if _is(change, 1):
+        return partial_derivative
+    return (
+        change if _is(partial_derivative, 1) else np.multiply(*_by_row(partial_derivative, change))
+    )
+
+
+def _is(value: Numbers, number: float) -> bool:
+    """Return whether a value is the same given number in every row, which spares a pass."""
+    return isinstance(value, int | float) and value == number
 
 
 def _total(parts: Sequence[Numbers]) -> Numbers:
-    return reduce(np.add, _by_row(*parts))
+    return reduce(np.add, _by_row(*[part for part in parts if not _is(part, 0)] or [0.0]))
 
 
 def partial_derivatives(name: str, *operands: Numbers) -> tuple[Numbers, ...]:
@@ -97,8 +106,11 @@ def partial_derivatives(name: str, *operands: Numbers) -> tuple[Numbers, ...]:
 
 
 def _from_partials(call: CallOnRows, changes: list[Numbers]) -> Numbers:
-    found = partial_derivatives(call.node.function.name, *_by_row(*call.operands))
-    return _total([_chain(slope, change) for slope, change in zip(found, changes, strict=True)])
+    # They are the same whichever variable moves, so the derivatives in several share them.
+    memo, key = call.chunk.memo, (call.node, "partial derivatives")
+    if key not in memo:
+        memo[key] = partial_derivatives(call.node.function.name, *_by_row(*call.operands))
+    return _total([_chain(*pair) for pair in zip(memo[key], changes, strict=True)])
 
 
 def _sum(call: CallOnRows, changes: list[Numbers]) -> Numbers:

@@ -27,6 +27,8 @@ from regformula.models.nonlinear.curve import Curve
 _EXACT = 1e-7
 # The longest such step that is accepted where rounding lets the search go no further.
 _ACCEPTABLE = 1e-3
+# A step that changes no parameter by more than this share leaves the tangent plane as it is.
+_SAME_PLANE = 1e-8
 # Residuals below this share of the response's length are rounding error.
 _ROUNDING = 1e-14
 # With columns of unit length, a singular value of J below this leaves a direction undetermined.
@@ -35,6 +37,8 @@ _SINGULAR = 1e-9
 _MOST_FINAL_STEPS = 30
 # With ten times this many rows, the search first finds the minimum of a sample of this size.
 _SAMPLE = 3000
+# Blocks this long spread the cost of walking the curve's expression.
+_BLOCK = 50_000
 
 
 def rows_of(curve: Curve, theta: Array, block: Block) -> Chunk:
@@ -77,7 +81,10 @@ class Linearisation:
                 roots = None if block.rows.weights is None else np.sqrt(block.rows.weights)
                 return [_triangle(times(roots, columns).T)]
 
-        return cls(theta, _triangle(np.vstack([*design.reduce(of_block), np.zeros((size, size))])))
+        return cls(
+            theta,
+            _triangle(np.vstack([*design.reduce(of_block, least=_BLOCK), np.zeros((size, size))])),
+        )
 
     @property
     def jacobian(self) -> Array:
@@ -106,6 +113,11 @@ class Linearisation:
         """Return the directions that do not move the curve, one in each row, in those units."""
         _, values, directions = np.linalg.svd(self.jacobian / self.lengths)
         return np.asarray(directions[values < _SINGULAR])
+
+    def moved_to(self, theta: Array) -> Linearisation:
+        """Return the same plane at parameters nearby, with no pass over the rows."""
+        residuals = self.residuals - self.jacobian @ (theta - self.theta)
+        return Linearisation(theta, np.column_stack([self.jacobian, residuals]))
 
     def step(self, is_free: Array) -> Array:
         """Return the Gauss-Newton step in some of the parameters."""
@@ -229,7 +241,10 @@ class SumOfSquares:
             if point.ssr == np.inf or (offset := self._offset(point)) <= _EXACT:
                 break
             step = point.step(~self.is_at_bound(point))
-            trial = self.at(np.clip(point.theta + step, self.lower, self.upper))
+            theta = np.clip(point.theta + step, self.lower, self.upper)
+            if offset <= _ACCEPTABLE and (np.abs(step) <= _SAME_PLANE * np.abs(theta)).all():
+                return point.moved_to(theta)
+            trial = self.at(theta)
             is_no_worse = np.sqrt(trial.ssr) <= np.sqrt(point.ssr) + self.rounding
             if not (is_no_worse and self._offset(trial) < offset):
                 break
