@@ -1,0 +1,105 @@
+"""Hausman's test: does an efficient estimate differ from one that is consistent either way?
+
+If both are consistent, their difference d = b - B has the covariance V_b - V_B, and
+
+    H = d' (V_b - V_B)⁻ d
+
+is χ² with the rank of that matrix (Hausman 1978, "Specification tests in econometrics").
+
+Each V has its own estimate of the residual variance, so in a sample their difference need not be
+positive definite. It also hides that some coefficients, such as those of year dummies, add nothing
+to the rank. In those two cases both take the efficient fit's variance (Wooldridge 2010,
+"Econometric Analysis of Cross Section and Panel Data", section 10.7.3).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy import linalg, special
+
+from regformula.core.fit import Fit
+from regformula.errors import Error
+
+# A share of the variance that the efficient fit saves is rounding error below this.
+_NO_GAIN = 1e-7
+
+
+@dataclass(frozen=True, eq=False)
+class HausmanTest:
+    """Hausman's test. A small p-value says that the efficient estimate is not consistent.
+
+    Attributes
+    ----------
+    statistic, pvalue : float
+    df : int
+    table : DataFrame
+        The coefficients that were compared, and their differences.
+    has_common_scale : bool
+        Whether both covariances took the efficient fit's residual variance.
+    """
+
+    statistic: float
+    pvalue: float
+    df: int
+    table: pd.DataFrame
+    has_common_scale: bool
+
+    def __repr__(self) -> str:
+        note = ", with one residual variance for both fits" if self.has_common_scale else ""
+        result = f"chi2({self.df}) = {self.statistic:.4g}, p = {self.pvalue:.4g}"
+        return f"{self.table}\nHausman's test: {result}{note}."
+
+
+def hausman(consistent: Fit, efficient: Fit) -> HausmanTest:
+    """Compare the coefficients that both fits estimate, other than the intercept."""
+    _check_comparable(consistent, efficient)
+    fits = consistent, efficient
+    both = pd.concat([pd.Series(fit.params, fit.names) for fit in fits], axis=1, join="inner")
+    table = both[np.isfinite(both).all(axis=1)].drop(index="Intercept", errors="ignore")
+    if table.empty:
+        raise Error("The two fits share no coefficient but the intercept, so nothing is compared.")
+    table = table.set_axis(["consistent", "efficient"], axis=1)
+    table["difference"] = table["consistent"] - table["efficient"]
+    places = [fit.names.get_indexer(table.index) for fit in fits]
+    wide, narrow = (fit.cov_params[np.ix_(at, at)] for fit, at in zip(fits, places, strict=True))
+
+    # The eigenvalues are the shares of the variance that the efficient fit saves.
+    rescaled = wide * efficient.scale / consistent.scale
+    gains, axes = linalg.eigh(rescaled - narrow, rescaled)
+    if gains.max() < _NO_GAIN or gains.min() < -gains.max():
+        raise Error(
+            "The second fit is no more precise than the first. Give first the one that is "
+            "consistent either way, such as fixed effects or instruments."
+        )
+    own_gains, own_axes = linalg.eigh(wide - narrow, wide)
+    has_own_scales = min(gains.min(), own_gains.min()) > _NO_GAIN
+    if has_own_scales:
+        gains, axes = own_gains, own_axes
+    is_tested = gains > _NO_GAIN
+    differences = table["difference"].to_numpy() @ axes[:, is_tested]
+    statistic, df = float(np.sum(differences**2 / gains[is_tested])), int(is_tested.sum())
+    pvalue = float(special.chdtrc(df, statistic))
+    return HausmanTest(statistic, pvalue, df, table, not has_own_scales)
+
+
+def _check_comparable(consistent: Fit, efficient: Fit) -> None:
+    for fit in (consistent, efficient):
+        fit.require_covariance("Hausman test")
+        if fit.covariance.is_robust:
+            raise Error(
+                f"Hausman's test needs the models' own covariances, not {fit.covariance.name}. "
+                "For a robust test of random effects, add each unit's means of the predictors to "
+                "rf.ols, cluster by unit, and test those means with wald_test()."
+            )
+        if fit.is_perfect:
+            raise Error("Hausman's test needs residual variation, but one fit is perfect.")
+    responses = [fit.schema.response for fit in (consistent, efficient)]
+    if responses[0] != responses[1] or consistent.link != efficient.link:
+        raise Error(f"The fits need one response and one link, but are of {' and '.join(responses)}.")
+    # Absorbing a factor drops rows that say nothing of its coefficients.
+    rows = [fit.design.nobs for fit in (consistent, efficient)]
+    if rows[0] > rows[1] or (rows[0] < rows[1] and not consistent.absorbs):
+        raise Error(f"The fits need the same rows, but have {rows[0]:,.0f} and {rows[1]:,.0f}.")
