@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from regformula import datasets
-from regformula.api import anova, compare, design_matrix, load, model
+from regformula.api import anova, compare, design_matrix, hausman, load, model
 from regformula.core.capabilities import (
     Capability,
     DegreesOfFreedom,
@@ -39,6 +39,7 @@ _MODULE_OF = {
     "check_estimator": "checking",
     "Statsmodels": "compat.backend",
     "maximize": "core.maximum",
+    "heckman": "models.censored.heckman",
     "survreg": "models.censored.survreg",
     "tobit": "models.censored.tobit",
     "coxph": "models.cox.estimator",
@@ -76,6 +77,7 @@ if TYPE_CHECKING:
     from regformula.compat.backend import Statsmodels
     from regformula.core.maximum import maximize
     from regformula.models.beta import betareg
+    from regformula.models.censored.heckman import heckman
     from regformula.models.censored.survreg import survreg
     from regformula.models.censored.tobit import tobit
     from regformula.models.counts.negative_binomial import negativebinomial
@@ -152,6 +154,8 @@ __all__ = [
     "design_matrix",
     "gam",
     "glm",
+    "hausman",
+    "heckman",
     "hurdle",
     "iv",
     "lasso",

@@ -15,6 +15,7 @@ from regformula.design.design import Design
 from regformula.design.request import expand
 from regformula.errors import Error, FormulaError, warn
 from regformula.expressions.scope import Scope
+from regformula.inference.hypotheses import hausman as hausman_test
 from regformula.inference.hypotheses.nesting import compare_nested
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model, Result, fit_of, result_of
@@ -110,6 +111,24 @@ def anova(*results: Result) -> pd.DataFrame:
         If the models are not nested, or were fitted on different rows.
     """
     return compare_nested([fit_of(result) for result in results])
+
+
+def hausman(consistent: Result, efficient: Result) -> hausman_test.HausmanTest:
+    """Test whether two fits' common coefficients differ by more than chance.
+
+    Parameters
+    ----------
+    consistent : Result
+        The fit that holds either way, such as fixed effects or instruments.
+    efficient : Result
+        The one that is more precise if its assumption holds: random effects, or least squares.
+
+    Returns
+    -------
+    HausmanTest
+        With ``statistic``, ``df``, ``pvalue``, and a ``table`` of the coefficients.
+    """
+    return hausman_test.hausman(fit_of(consistent), fit_of(efficient))
 
 
 def compare(

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from regformula.expressions import contrasts, factors, indicators, splines, transforms
+from regformula.expressions import cohorts, contrasts, factors, indicators, splines, transforms
 from regformula.expressions import operations as ops
 from regformula.expressions.nodes import Function, Kind
 
@@ -156,6 +156,7 @@ NAMES: dict[str, Any] = {
             "interaction": factors.interaction,
             "cut": factors.cut,
             "i": indicators.indicators,
+            "sunab": cohorts.sunab,
         },
     ),
     "I": IDENTITY,
@@ -186,7 +187,6 @@ UNSUPPORTED = {
         "Fit each model with update(), and set them side by side with rf.compare",
     ),
     **dict.fromkeys(["l", "f", "d"], 'For lags, give the model panel=("id", "year")'),
-    "sunab": "For cohort-by-period effects write i(period, i.cohort), with ref= and ref2=",
     "Error": 'For repeated measures use rf.mixedlm, as in "y ~ x + (1 | subject)"',
     "tt": "It must stand as a term of its own, in rf.coxph",
     "strata": "It belongs in rf.coxph. Elsewhere, absorb the factor after |",

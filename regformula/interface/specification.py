@@ -36,6 +36,7 @@ from regformula.inference.covariances.choice import (
     with_covariance,
 )
 from regformula.inference.covariances.survey import as_sample
+from regformula.inference.effects.staggered import with_adoption
 from regformula.interface.options import as_groups, as_variable, with_clusters
 
 # What an estimator may name in its ``supports``, besides covariance types of its own.
@@ -102,7 +103,7 @@ class Specification:
         with already_checked():
             if cluster is not None:
                 design = self._clustered(cluster)
-            fit = as_sample(Fit.of(self.estimator, design, **options))
+            fit = with_adoption(as_sample(Fit.of(self.estimator, design, **options)))
             if not is_chosen:
                 cov_type = default_type(fit)
             given = {"cov_type": cov_type, "cov_kwds": keywords, "cluster": cluster, "use_t": use_t}

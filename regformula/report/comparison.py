@@ -59,15 +59,22 @@ class Comparison(Report):
     _models: Sequence[Estimates] = field(default=(), kw_only=True)
     _rows: Sequence[CoefficientRow] = field(default=(), kw_only=True)
     _choices: Choices = field(kw_only=True)
+    _labels: Mapping[str, str] | None = field(default=None, kw_only=True)
 
-    def plot(self, ax: Axes | None = None) -> Figure:
+    def plot(self, kind: str = "coefficients", ax: Axes | None = None) -> Figure:
         """Draw the table's coefficients with their intervals, in a colour for each model.
 
         Unless ``keep=`` chose them, the intercept, spline bases and further parameters are left
         out. Unless ``exponentiate=`` said, ratios are drawn if all the models have them.
+        ``kind="event"`` draws their event studies instead.
         """
-        from regformula.report.plots import canvas, forest
+        from regformula.report.plots import canvas, event, forest
 
+        choose("kind of plot", kind, ["coefficients", "event"])
+        if kind == "event":
+            fits = [(model.name, model.fit) for model in self._models]
+            options = canvas.PlotOptions(labels=self._labels, alpha=self._models[0].alpha)
+            return canvas.shown_once(event.draw_several(fits, ax, options))
         rows = self._rows if self._choices.keep is not None else forest.usual(self._rows)
         models = self._models
         if self._choices.exponentiate is None:
@@ -117,7 +124,9 @@ def comparison(
         notes += _cautions(fits, list(statistics)) + _model_notes(fits, names, style)
     elif choices.notes:
         notes += as_patterns(choices.notes)
-    report = Comparison(style.title or "", [_table(blocks, names)], _choices=choices)
+    report = Comparison(
+        style.title or "", [_table(blocks, names)], _choices=choices, _labels=style.labels
+    )
     return replace(report, notes=[note for note in notes if note], _models=models, _rows=rows)
 
 

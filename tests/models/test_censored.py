@@ -165,3 +165,25 @@ def test_limits_in_a_float32_column():
     )
     assert (narrow.left_censored, narrow.right_censored) == (sum(y == 0.1), sum(y == 1.3))
     close(narrow.params, wide.params, 1e-6)
+
+
+@pytest.mark.parametrize(("unit", "right"), [(1, None), (1e6, None), (1e-6, 5)])
+def test_a_tobits_uncensored_share_and_mean(unit, right):
+    tobin = rf.datasets.load("survival::tobin").assign(y=lambda d: d.durable * unit)
+    res = rf.tobit("y ~ age + quant", tobin, right=right and right * unit).fit()
+
+    def expected(shift):
+        mean = res.fittedvalues + shift * res.params["age"]
+        low, high = -mean / res.scale, ((right or np.inf) * unit - mean) / res.scale
+        return {
+            "probability": stats.norm.cdf(high) - stats.norm.cdf(low),
+            "conditional": stats.truncnorm.mean(low, high, mean, res.scale),
+        }
+
+    for which, values in expected(0).items():
+        close(res.predict(tobin, which=which), values)
+        slope = np.mean(expected(1e-3)[which] - expected(-1e-3)[which]) / 2e-3
+        found = res.slopes("age", which=which, interval="wald").iloc[0]
+        close(found["estimate"], slope, 1e-6)
+        step = res.slopes({"age": 1e-4}, which=which, interval="wald").iloc[0]
+        close(found["std_error"], step["std_error"] / 1e-4, 1e-4)

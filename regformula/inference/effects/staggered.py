@@ -79,7 +79,9 @@ class Cohorts(Capability):
             free[:, estimability.each[0].aliased] = main.null.raw()
         if main.separation:
             free[:, estimability.each[0].separating] = main.separation.raw_directions(main.null)
-        found = Linearised(gradients @ fit.working.coef, gradients, shares @ free, shares @ abs(free))
+        found = Linearised(
+            gradients @ fit.working.coef, gradients, shares @ free, shares @ abs(free)
+        )
         return groups, labels, estimability.judged(found, labels, is_linear=True)
 
 
@@ -186,12 +188,13 @@ def _staggered_warning(fit: Fit) -> str | None:
         return None
     for label, unit, time, is_staggered in adoptions(table.rows.part(0, table.rows.size)):
         if is_staggered:
-            units, periods = factors[unit].label, factors[time].label
+            units, periods = (", ".join(factors[i].node.columns) for i in (unit, time))
             return (
                 f"{label} is a staggered treatment: it starts at different values of {periods} in "
                 f"different levels of {units}. If its effect differs over time or between them, "
                 "two-way fixed effects are biased, and may have the wrong sign. Replace it by "
-                f"sunab(cohort, {periods}), where cohort is the first treated period, and use att()."
+                f"sunab(cohort, {periods}), where cohort is the first treated period, and "
+                "use att()."
             )
     return None
 

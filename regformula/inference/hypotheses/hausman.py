@@ -1,4 +1,4 @@
-"""Hausman's test: does an efficient estimate differ from one that is consistent either way?
+"""Hausman's test of an efficient estimate against one that is consistent either way.
 
 If both are consistent, their difference d = b - B has the covariance V_b - V_B, and
 
@@ -98,7 +98,9 @@ def _check_comparable(consistent: Fit, efficient: Fit) -> None:
             raise Error("Hausman's test needs residual variation, but one fit is perfect.")
     responses = [fit.schema.response for fit in (consistent, efficient)]
     if responses[0] != responses[1] or consistent.link != efficient.link:
-        raise Error(f"The fits need one response and one link, but are of {' and '.join(responses)}.")
+        raise Error(
+            f"The fits need one response and one link, but are of {' and '.join(responses)}."
+        )
     # Absorbing a factor drops rows that say nothing of its coefficients.
     rows = [fit.design.nobs for fit in (consistent, efficient)]
     if rows[0] > rows[1] or (rows[0] < rows[1] and not consistent.absorbs):

@@ -12,7 +12,7 @@ from regformula.compat.columns import check_positions
 from regformula.core.fit import Fit
 from regformula.errors import Error
 from regformula.inference import random_effects
-from regformula.inference.effects import means, slopes
+from regformula.inference.effects import means, slopes, staggered
 from regformula.report.margins import Margins
 
 
@@ -63,6 +63,21 @@ class EffectMethods:
         return slopes.slopes(
             self._fit, variable, at, by, alpha, comparison, weights, which, interval
         )
+
+    def att(self, by: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
+        """Return the average effect on the treated, from a model with a ``sunab()`` term.
+
+        It is on the scale of the linear predictor, so in a Poisson model a log rate ratio.
+
+        Parameters
+        ----------
+        by : {"period", "cohort"}, optional
+            Average within each period since adoption, the earlier ones included, or within each
+            cohort from its adoption on. By default, over all treated rows.
+        alpha : float
+            0.05 gives 95% intervals.
+        """
+        return staggered.att(self._fit, by, alpha)
 
     def get_margeff(
         self,

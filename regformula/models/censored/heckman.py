@@ -44,10 +44,10 @@ from regformula.formula.terms import Formula
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
-from regformula.models.censored.likelihood import Normal
 from regformula.numerics.factorization import factorize, inverse_root, is_well_conditioned
 from regformula.numerics.likelihood import Derivatives, Equation, RowLikelihood, Start
 from regformula.numerics.links import link_of
+from regformula.numerics.tails import Normal
 from regformula.records import record
 from regformula.report.layout import SummaryLayout
 from regformula.report.plots import Plots
@@ -401,7 +401,9 @@ class SelectedMean(Predictor):
         is_two_step = len(eta) == _MILLS + 1
         rho_sigma = eta[_MILLS] if is_two_step else np.exp(eta[_LOG_SIGMA]) * np.tanh(eta[-1])
         mean = eta[_MEAN] + rho_sigma * _inverse_mills(eta[_INDEX])[0]
-        return np.asarray(mean * special.ndtr(eta[_INDEX]) if self.times_probability else mean)[None]
+        return np.asarray(mean * special.ndtr(eta[_INDEX]) if self.times_probability else mean)[
+            None
+        ]
 
 
 class _ObservedError(PredictionLoss):

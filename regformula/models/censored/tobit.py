@@ -5,6 +5,9 @@ limit U. With l = (L − μ) / σ and u = (U − μ) / σ, the mean of what is r
 
     E y = L Φ(l) + U Φ(−u) + μ (Φ(u) − Φ(l)) + σ (φ(l) − φ(u)).
 
+A row is uncensored with the probability P = Φ(u) − Φ(l), and then has the mean
+μ + σ (φ(l) − φ(u)) / P.
+
 See Wooldridge (2010), "Econometric Analysis of Cross Section and Panel Data", chapter 17.
 """
 
@@ -40,6 +43,7 @@ from regformula.models.censored.likelihood import (
     fit_censored,
     scale_of,
 )
+from regformula.numerics.links import link_of
 from regformula.numerics.tails import Normal
 from regformula.records import record
 from regformula.report.layout import SummaryLayout
@@ -70,7 +74,9 @@ def tobit(
 ) -> Model:
     """Make a tobit model, as R's ``AER::tobit`` does.
 
-    Its predictions are the latent mean. ``which="observed"`` gives the mean of what is recorded.
+    Its predictions are the latent mean. ``which="observed"`` gives the mean of what is recorded,
+    ``"probability"`` the chance of being uncensored, P(y > 0), and ``"conditional"`` the mean of
+    the uncensored, E[y | y > 0].
 
     Parameters
     ----------
@@ -143,7 +149,12 @@ class Tobit:
             },
             notes=[f"Values {' or '.join(limits)} are censored."] if limits else [],
             warnings=warnings,
-            predictors={"latent": ThroughLink(), "observed": ObservedMean(self.left, self.right)},
+            predictors={
+                "latent": ThroughLink(),
+                "observed": ObservedMean(self.left, self.right),
+                "probability": UncensoredProbability(self.left, self.right),
+                "conditional": UncensoredMean(self.left, self.right),
+            },
             capabilities=[*CAPABILITIES, ObservedError(self.left, self.right), _LAYOUT],
             conventions=Conventions(
                 corrects_clusters=False,
@@ -194,6 +205,53 @@ class ObservedMean(Predictor):
         with np.errstate(over="ignore"):
             limits = np.clip((np.array([[self.left], [self.right]]) - mean) / scale, -_FAR, _FAR)
         return scale, limits, np.exp(Normal().density(limits)[0])
+
+
+@dataclass(frozen=True)
+class _Uncensored(Predictor):
+    """A prediction about the values between the limits, as a function of μ and log σ."""
+
+    left: float
+    right: float
+
+    def units(self, eta: Array) -> Array:
+        """Return σ for μ, and 1 for log σ."""
+        return np.array([np.exp(eta[1]), np.ones(eta.shape[1])])
+
+    def _within(self, eta: Array) -> tuple[Array, Array, Array]:
+        """Return l, u and log P."""
+        low, high = (np.array([[self.left], [self.right]]) - eta[0]) * np.exp(-eta[1])
+        # P is also Φ(−l) − Φ(−u), and the difference between small tails keeps its digits.
+        larger = special.log_ndtr(np.where(low > 0, -low, high))
+        smaller = special.log_ndtr(np.where(low > 0, -high, low))
+        return low, high, larger + np.log1p(-np.exp(smaller - larger))
+
+
+@record("tobit.uncensored-probability")
+@dataclass(frozen=True)
+class UncensoredProbability(_Uncensored):
+    """P, whose interval is symmetric on the probit scale."""
+
+    link = link_of("probit")
+
+    def index(self, eta: Array) -> Array:
+        """Return Φ⁻¹(P), from the smaller of P and 1 − P."""
+        low, high, log_within = self._within(eta)
+        log_outside = np.logaddexp(special.log_ndtr(low), special.log_ndtr(-high))
+        tail = special.ndtri_exp(np.minimum(log_within, log_outside))
+        return np.where(log_within < log_outside, tail, -tail)[None]
+
+
+@record("tobit.uncensored-mean")
+@dataclass(frozen=True)
+class UncensoredMean(_Uncensored):
+    """The mean of the normal distribution truncated at the limits."""
+
+    def index(self, eta: Array) -> Array:
+        """Return μ + σ (φ(l) − φ(u)) / P."""
+        low, high, log_within = self._within(eta)
+        ratios = np.exp(Normal().density(np.array([low, high]))[0] - log_within)
+        return np.asarray(eta[:1] + np.exp(eta[1]) * (ratios[0] - ratios[1]))
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
-"""The event-study plot: the coefficients of ``i(time, ...)`` along time."""
+"""The event-study plot: the coefficients of ``i(time, ...)``, or the averages of ``sunab()``."""
 
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from regformula.data.values import Array
 from regformula.design.schema import Schema
 from regformula.errors import Error, choose, listing
 from regformula.expressions.indicators import split_indicators
+from regformula.inference.effects.staggered import Cohorts
 from regformula.inference.parameters import parameters_of
 from regformula.report.plots import canvas
 from regformula.report.plots.canvas import PlotOptions
@@ -27,60 +29,133 @@ if TYPE_CHECKING:
 # treated", such as -1000, and no time.
 _FAR = 3
 _MOST_TICKS = 16
+# The estimate and the ends of its interval, among the columns of a table of estimates.
+_DRAWN = [0, 4, 5]
+
+
+@dataclass(frozen=True, eq=False)
+class _Study:
+    """One line of the plot.
+
+    Attributes
+    ----------
+    values : dict
+        For each time in order, the estimate and the ends of its interval. None for a reference.
+    gradients : dict
+        Those of the finite estimates, by time.
+    lacking : dict
+        Why the others have none, by time.
+    """
+
+    name: str
+    time: str
+    values: dict[Any, Array | None]
+    gradients: dict[Any, Array]
+    lacking: dict[Any, str]
 
 
 def draw(fit: Fit, ax: Axes | None, options: PlotOptions) -> Figure:
-    """Draw each period's estimate and interval, with the references at zero."""
+    """Draw each period's estimate and interval, and test those before the reference."""
+    studies = _studies(fit, options)
+    ax = _draw_studies(studies, _effect_label(fit, options), ax, options)
+    times, base = list(studies[0].values), _base_period(studies[0])
+    before = times[: max(base, 0)]
+    if earlier := [s.gradients[time] for s in studies for time in before if time in s.gradients]:
+        title = _test(fit, np.array(earlier), options.label(times[base]))
+        ax.set_title(title, loc="left", fontsize=9)
+    return canvas.figure_of(ax)
+
+
+def draw_several(fits: Sequence[tuple[str, Fit]], ax: Axes | None, options: PlotOptions) -> Figure:
+    """Draw the event studies of some named fits side by side."""
+    studies = []
+    for name, fit in fits:
+        own = _studies(fit, options)
+        studies += [replace(s, name=f"{name}, {s.name}" if len(own) > 1 else name) for s in own]
+    labels = {_effect_label(fit, options) for _, fit in fits}
+    label = labels.pop() if len(labels) == 1 else "Effect"
+    return canvas.figure_of(_draw_studies(studies, label, ax, options))
+
+
+def _effect_label(fit: Fit, options: PlotOptions) -> str:
+    scale = "" if fit.link.name == "identity" else f" ({fit.link.name} scale)"
+    return f"Effect on {options.label(fit.schema.response)}{scale}"
+
+
+def _studies(fit: Fit, options: PlotOptions) -> list[_Study]:
+    """Return the averages of a fit's ``sunab()``, or else its ``i()`` in each equation."""
+    if (cohorts := fit.find(Cohorts)) and options.variable in (None, cohorts.time):
+        return [_by_period(fit, cohorts, options.alpha)]
     term = _chosen(event_terms(fit.schema), options.variable)
-    columns = _without_codes(term) if _are_numbers(term) else term.columns
-    times, is_reference = list(columns), np.array([name is None for name in columns.values()])
-    x = np.array(times, dtype=float) if _are_numbers(term) else np.arange(len(times), dtype=float)
+    columns = _without_codes(term) if _are_numbers(term.columns) else term.columns
     positions = {(each.equation, each.column): i for i, each in enumerate(parameters_of(fit))}
-    estimated = [name for name in columns.values() if name is not None]
-    equations = [equation for equation, column in positions if column == estimated[0]]
+    estimated = {time: name for time, name in columns.items() if name is not None}
+    equations = [equation for equation, column in positions if column in estimated.values()]
     if not equations:
         raise Error(f"The coefficients of {term.time} are controls here, and are not reported.")
-    table = fit.coefficients.columns(options.alpha)
-    table[~np.isfinite(fit.params)] = np.nan
-    base = _base_period(is_reference)
-    is_earlier = np.arange(len(times))[~is_reference] < base
+    table = fit.coefficients.columns(options.alpha)[:, _DRAWN]
+    studies = []
+    for equation in dict.fromkeys(equations):
+        rows = {time: positions[equation, name] for time, name in estimated.items()}
+        is_finite = {time: np.isfinite(fit.params[row]) for time, row in rows.items()}
+        values = {time: table[rows[time]] if time in rows else None for time in columns}
+        gradients = {time: fit.gradients[row] for time, row in rows.items() if is_finite[time]}
+        lacking = {
+            time: _why_lacking(fit, row) for time, row in rows.items() if not is_finite[time]
+        }
+        studies.append(_Study(equation or "main", term.time, values, gradients, lacking))
+    return studies
 
+
+def _by_period(fit: Fit, cohorts: Cohorts, alpha: float) -> _Study:
+    periods, _, found = cohorts.averages(fit, "period")
+    table = fit.infer(found.values, found.gradients).columns(alpha)[:, _DRAWN]
+    estimated, is_finite = dict(zip(periods, table, strict=True)), np.isfinite(found.values)
+    values = {t: estimated.get(t) for t in sorted([*periods, *cohorts.contrast.references])}
+    gradients = dict(compress(zip(periods, found.gradients, strict=True), is_finite))
+    lacking = dict.fromkeys(compress(periods, ~is_finite), "no finite estimate")
+    return _Study("", f"{cohorts.time} since adoption", values, gradients, lacking)
+
+
+def _draw_studies(
+    studies: Sequence[_Study], effect: str, ax: Axes | None, options: PlotOptions
+) -> Axes:
+    """Draw the estimates with their intervals, and the references at zero."""
+    times = list(dict.fromkeys(time for study in studies for time in study.values))
+    are_numbers = _are_numbers(times)
+    times = sorted(times) if are_numbers else times
+    x = np.array(times, dtype=float) if are_numbers else np.arange(len(times), dtype=float)
     ax = ax or canvas.axes(layout="constrained")
     ax.axhline(0, **canvas.GUIDE)
     handles: list[Line2D] = []
-    earlier, lacking = [], {}
-    for i, equation in enumerate(equations):
-        rows = np.array([positions[equation, name] for name in estimated])
-        values = np.zeros((len(times), 3))
-        values[~is_reference] = table[rows][:, [0, 4, 5]]
-        dodged = x + 0.4 * np.diff(x).min(initial=1) * ((i + 0.5) / len(equations) - 0.5)
+    lacking = {}
+    for i, study in enumerate(studies):
+        dodged = x + 0.4 * np.diff(x).min(initial=1) * ((i + 0.5) / len(studies) - 0.5)
+        places = dodged[[times.index(time) for time in study.values]]
+        is_reference = np.array([own is None for own in study.values.values()])
+        values = np.array([np.zeros(3) if own is None else own for own in study.values.values()])
+        values[~np.isfinite(values[:, 0])] = np.nan
         estimate, low, high = values.T
-        ax.vlines(dodged[~is_reference], low[~is_reference], high[~is_reference], color=f"C{i}")
-        handles += ax.plot(dodged, estimate, "o", color=f"C{i}")
-        ax.plot(dodged[is_reference], estimate[is_reference], "o", color=f"C{i}", mfc="white")
-        earlier += [row for row in rows[is_earlier].tolist() if np.isfinite(fit.params[row])]
-        for place, row in zip(dodged[~is_reference], rows, strict=True):
-            if not np.isfinite(fit.params[row]):
-                lacking[place] = _why_lacking(fit, row)
+        ax.vlines(places[~is_reference], low[~is_reference], high[~is_reference], color=f"C{i}")
+        handles += ax.plot(places, estimate, "o", color=f"C{i}")
+        ax.plot(places[is_reference], estimate[is_reference], "o", color=f"C{i}", mfc="white")
+        lacking |= {dodged[times.index(time)]: reason for time, reason in study.lacking.items()}
     _mark_lacking(ax, lacking)
-    if base >= 0:
+    if (base := _base_period(studies[0])) >= 0:
+        base = times.index(list(studies[0].values)[base])
         ax.axvline((x[base] + x[base + 1]) / 2, **{**canvas.GUIDE, "linestyle": ":"})
-    if earlier:
-        ax.set_title(_test(fit, earlier, options.label(times[base])), loc="left", fontsize=9)
-    if not _are_numbers(term):
+    if not are_numbers:
         canvas.name_ticks(ax, [options.label(time) for time in times])
     elif len(times) <= _MOST_TICKS:
         ax.set_xticks(x[:: 1 if sum(len(str(time)) for time in times) < 50 else 2])
         ax.ticklabel_format(axis="x", useOffset=False)
     else:
         ax.locator_params(axis="x", integer=True)
-    if len(equations) > 1:
-        canvas.legend(ax, handles, [options.label(name or "main") for name in equations])
-    response, level = options.label(fit.schema.response), 100 * (1 - options.alpha)
-    scale = "" if fit.link.name == "identity" else f" ({fit.link.name} scale)"
-    ylabel = f"Effect on {response}{scale}, with {level:g}% interval"
-    ax.set(xlabel=options.label(term.time), ylabel=ylabel)
-    return canvas.figure_of(ax)
+    if len(studies) > 1:
+        canvas.legend(ax, handles, [options.label(study.name) for study in studies])
+    ylabel = f"{effect}, with {100 * (1 - options.alpha):g}% interval"
+    ax.set(xlabel=options.label(studies[0].time), ylabel=ylabel)
+    return ax
 
 
 def _why_lacking(fit: Fit, row: int) -> str:
@@ -104,7 +179,7 @@ def _mark_lacking(ax: Axes, reasons: Mapping[float, str]) -> None:
 
 def _chosen(terms: Mapping[str, EventTerm], variable: str | None) -> EventTerm:
     if not terms:
-        raise Error("An event plot needs a term such as i(time, treated, ref=-1).")
+        raise Error("An event plot needs a term such as i(time, treated, ref=-1) or sunab().")
     found = [k for k, term in terms.items() if variable in (None, k, term.time)]
     if not found:
         choose("term for variable=", variable, terms)
@@ -113,8 +188,8 @@ def _chosen(terms: Mapping[str, EventTerm], variable: str | None) -> EventTerm:
     return terms[found[0]]
 
 
-def _are_numbers(term: EventTerm) -> bool:
-    return all(isinstance(time, numbers.Real) for time in term.columns)
+def _are_numbers(times: Iterable[Any]) -> bool:
+    return all(isinstance(time, numbers.Real) for time in times)
 
 
 def _without_codes(term: EventTerm) -> dict[Any, str | None]:
@@ -125,15 +200,16 @@ def _without_codes(term: EventTerm) -> dict[Any, str | None]:
     return {t: term.columns[t] for t in sorted(term.columns) if low - reach < t < high + reach}
 
 
-def _base_period(is_reference: Array) -> int:
+def _base_period(study: _Study) -> int:
     """Return the last reference that an estimate follows, or -1 if there is none."""
+    is_reference = np.array([own is None for own in study.values.values()])
     last_estimate = np.flatnonzero(~is_reference)[-1]
     return int(np.flatnonzero(is_reference[:last_estimate]).max(initial=-1))
 
 
-def _test(fit: Fit, earlier: list[int], base: str) -> str:
-    """Return in words the Wald test that some coefficients are all zero."""
-    test, use_f = fit.wald(fit.gradients[earlier]), fit.covariance.use_t
+def _test(fit: Fit, earlier: Array, base: str) -> str:
+    """Return in words the Wald test that the estimates with these gradients are all zero."""
+    test, use_f = fit.wald(earlier), fit.covariance.use_t
     start = f"Joint test of the periods before {base}:"
     if np.isnan(test.chi2):
         return f"{start} not available, as their covariance is singular"
@@ -179,4 +255,4 @@ def is_event_study(terms: Mapping[str, EventTerm]) -> bool:
     if len(terms) != 1:
         return False
     (term,) = terms.values()
-    return _are_numbers(term) and None in list(term.columns.values())[1:-1]
+    return _are_numbers(term.columns) and None in list(term.columns.values())[1:-1]

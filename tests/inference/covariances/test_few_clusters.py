@@ -143,3 +143,24 @@ def test_a_wild_p_value_counts_the_sample_among_its_draws(panel):
     """With an effect that no draw matches it is 1 / (draws + 1) (Phipson and Smyth 2010)."""
     res = rf.ols("y ~ x", panel).fit(cluster="firm")
     close(res.wild_test("x = 5", reps=99).pvalue, 1 / 100)
+
+
+@pytest.mark.parametrize("name", ["plain", "both"])
+def test_the_wild_interval_holds_the_values_that_are_not_rejected(name):
+    function, formula, weights = MODELS[name]
+    res = function(formula, fatalities(), weights=weights).fit(cluster="state")
+    low, high = res.wild_test("2 * beertax - unemp = 1", reps=499).conf_int(0.1)
+    step = 1e-6 * (high - low)
+    values = [low - step, low + step, high - step, high + step]
+    pvalues = [res.wild_test(f"2 * beertax - unemp = {v:.12f}", reps=499).pvalue for v in values]
+    assert [p > 0.1 for p in pvalues] == [False, True, True, False]
+    with pytest.raises(rf.Error, match="one quantity"):
+        res.wild_test("beertax, unemp", reps=99).conf_int()
+
+
+def test_too_few_clusters_give_an_unbounded_wild_interval():
+    data = fatalities()
+    res = rf.ols("rate ~ unemp", data[data.state.isin(data.state.unique()[:4])]).fit(
+        cluster="state"
+    )
+    assert res.wild_test("unemp").conf_int() == (-np.inf, np.inf)
