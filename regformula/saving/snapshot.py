@@ -46,6 +46,7 @@ from regformula.errors import Error, RegressionWarning, needs_rows
 from regformula.expressions.nodes import Apply, Column, Function
 from regformula.expressions.scope import Scope
 from regformula.inference.diagnostics.assumptions import Diagnostics
+from regformula.inference.effects.staggered import Cohorts
 from regformula.inference.intervals import Intervals
 from regformula.inference.prediction import parts_read
 from regformula.inference.survival import ProportionalHazards, SurvivalCurves
@@ -125,9 +126,10 @@ class Snapshot:
         if np.array_equal(covariance.matrix, working.scale * working.bread):
             covariance = replace(covariance, matrix=np.empty((0, 0)))
         reveals_a_row = clusters_reveal_a_row(fit)
-        shares = tuple(
-            way.without_rows(working.gradients, reveals_a_row) for way in covariance.shares
-        )
+        tested = working.gradients
+        if cohorts := fit.find(Cohorts):
+            tested = np.vstack([tested, cohorts.gradients(fit)])
+        shares = tuple(way.without_rows(tested, reveals_a_row) for way in covariance.shares)
         degrees = _saved_degrees(fit, reveals_a_row)
         statistics = {k: _statistic(fit, k) for k in {**estimate.statistics, **DERIVED}}
         # A joint test may need what the file leaves out.

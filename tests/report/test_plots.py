@@ -259,7 +259,7 @@ def test_partial(d):
 def test_an_event_study_marks_an_aliased_period():
     d = pd.DataFrame({"unit": np.repeat(range(40), 10), "t": np.tile(range(10), 40)})
     d["since"], d["y"] = d.t - 3 - d.unit % 4, np.random.default_rng(0).normal(size=400)
-    with pytest.warns(rf.RegressionWarning, match="since::6"):
+    with pytest.warns(rf.RegressionWarning, match="since::6|staggered"):
         res = rf.ols("y ~ i(since, ref=-1) | unit + t", d).fit()
     (mark,) = res.plot("event").axes[0].texts
     assert (mark.get_position()[0], mark.get_text()) == (6, "aliased: held at 0")

@@ -59,14 +59,11 @@ class Cohorts(Capability):
         """The name of the period."""
         return self.contrast.selections[0].name
 
-    def averages(self, fit: Fit, by: str | None) -> tuple[list[float], list[str], Linearised]:
-        """Return the periods or cohorts, their labels, and the average effect in each."""
+    def _unjudged(self, fit: Fit, by: str | None) -> tuple[list[float], Linearised]:
         periods, main = np.array(self.periods), fit.working.main
         counts = np.ones(len(periods), dtype=bool) if by == "period" else periods >= 0
         keys = {"period": self.periods, "cohort": self.cohorts, None: (0,) * len(periods)}[by]
         groups = sorted(set(itertools.compress(keys, counts)))
-        name_of = self.contrast.selections[by == "cohort"].name_of
-        labels = [name_of(group) if by else "ATT" for group in groups]
         weights = np.equal.outer(groups, keys) * counts * self.weights
         shares = np.zeros((len(groups), len(main.names)))
         shares[:, self.columns] = weights / weights.sum(axis=1, keepdims=True)
@@ -82,7 +79,20 @@ class Cohorts(Capability):
         found = Linearised(
             gradients @ fit.working.coef, gradients, shares @ free, shares @ abs(free)
         )
-        return groups, labels, estimability.judged(found, labels, is_linear=True)
+        return groups, found
+
+    def averages(self, fit: Fit, by: str | None) -> tuple[list[float], list[str], Linearised]:
+        """Return the periods or cohorts, their labels, and the average effect in each."""
+        groups, found = self._unjudged(fit, by)
+        name_of = self.contrast.selections[by == "cohort"].name_of
+        labels = [name_of(group) if by else "ATT" for group in groups]
+        return groups, labels, fit.once(Estimability.of).judged(found, labels, is_linear=True)
+
+    def gradients(self, fit: Fit) -> Array:
+        """Return those of all averages, so that a saved fit can keep their degrees of freedom."""
+        return np.vstack(
+            [self._unjudged(fit, by)[1].gradients for by in (None, "period", "cohort")]
+        )
 
 
 def att(fit: Fit, by: str | None, alpha: float) -> pd.DataFrame:
