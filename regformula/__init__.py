@@ -53,6 +53,7 @@ _MODULE_OF = {
     "iv": "models.iv.estimator",
     "ols": "models.linear.least_squares",
     "wls": "models.linear.least_squares",
+    "gls": "models.mixed.gls",
     "mixedglm": "models.mixed.estimator",
     "mixedlm": "models.mixed.estimator",
     "mnlogit": "models.labels.multinomial",
@@ -92,6 +93,7 @@ if TYPE_CHECKING:
     from regformula.models.linear.partitioned import partitioned
     from regformula.models.linear.polynomial import polynomial
     from regformula.models.mixed.estimator import mixedglm, mixedlm
+    from regformula.models.mixed.gls import gls
     from regformula.models.nonlinear.estimator import nls
     from regformula.models.penalized import lasso, ridge
     from regformula.models.quantile.estimator import quantreg
@@ -154,6 +156,7 @@ __all__ = [
     "design_matrix",
     "gam",
     "glm",
+    "gls",
     "hausman",
     "heckman",
     "hurdle",

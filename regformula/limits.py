@@ -29,6 +29,18 @@ CURVE_POINTS = 20_000_000
 CROSSED_EFFECTS = 8_000
 EFFECTS_PER_LEVEL = 30
 QUADRATURE_POINTS = 100
+# The rows of a group whose residuals have a dense correlation matrix.
+CORRELATED_ROWS = 2_000
+# The entries of all such matrices that differ.
+CORRELATIONS = 50_000_000
+# The positions of an unstructured correlation, which then has 435 parameters.
+UNSTRUCTURED_POSITIONS = 30
+# The levels that may each have a residual variance.
+VARIANCE_LEVELS = 200
+# Each order of ARMA residuals.
+ARMA_ORDER = 24
+# The steps between the first and the last row of a group under them.
+ARMA_LAG = 20_000
 # A saved model: its size, the values that it unfolds into, and how deeply they nest.
 SAVED_BYTES = 100_000_000
 SAVED_VALUES = 20_000_000

@@ -21,6 +21,7 @@ from regformula.data.values import Array
 from regformula.design.basis import Basis
 from regformula.design.block import Block
 from regformula.design.design import Design
+from regformula.errors import Error
 from regformula.numerics.newton import Objective
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "Residuals",
     "Scores",
     "TermHypotheses",
+    "dependent_groups",
     "group_effects",
 ]
 
@@ -75,6 +77,10 @@ class Scores(Capability, ABC):
     def columns(self, fit: Fit) -> tuple[Design, Sequence[Basis]]:
         """Return the rows, and the columns that each row of `weights` multiplies."""
         return fit.design, fit.working.bases
+
+    def groups(self, fit: Fit) -> list[str]:
+        """Return the names of the groups within which scores are correlated by the model itself."""
+        return []
 
 
 class Leverage(Capability, ABC):
@@ -183,6 +189,14 @@ class NewObservations(Capability):
         """Return the variance of observations that have these weights."""
         return fit.scale / weights
 
+    def inputs(self, fit: Fit) -> list[str]:
+        """Return the groups and row columns that `relative_variance` reads."""
+        return []
+
+    def relative_variance(self, fit: Fit, block: Block, means: Array) -> Array:
+        """Return what multiplies that variance in some rows, which have these predictions."""
+        return np.ones(block.size)
+
 
 @dataclass(frozen=True, eq=False)
 class Penalised(Capability):
@@ -241,6 +255,24 @@ class GroupEffects(Capability, ABC):
         """Return what the effects add to each row's predictor. A new group, coded -1, adds 0."""
 
     @abstractmethod
+    def only(self, names: Sequence[str]) -> GroupEffects:
+        """Return the effects of some of the groups or terms alone, or raise for an unknown name."""
+
+    @abstractmethod
+    def variance(self, fit: Fit, block: Block) -> Array:
+        """Return the variance of what the effects of new groups add. It reads only the parts."""
+
+    def prediction_errors(self, fit: Fit, new: Design, noise: Array) -> tuple[Array, Array]:
+        """Return the variances of predictions that include these effects, and their df.
+
+        Each has a line for the rows' means, and one for observations with this ``noise`` variance.
+        """
+        raise Error(
+            f"This {fit.name} fit has intervals only for the population. See predict(groups=True) "
+            "and group_effects()."
+        )
+
+    @abstractmethod
     def effects(self, fit: Fit) -> pd.DataFrame:
         """Return the columns estimate and std_error, indexed by group, term and level."""
 
@@ -255,6 +287,13 @@ class GroupEffects(Capability, ABC):
     @abstractmethod
     def simulate(self, fit: Fit, random: np.random.Generator) -> Array:
         """Return a new response for the fitted rows, from new effects and new errors."""
+
+
+def dependent_groups(fit: Fit) -> list[str]:
+    """Return the names of the groups whose rows depend on each other under the model."""
+    effects, scores = fit.find(GroupEffects), fit.find(Scores)
+    names = [*(effects.inputs if effects else ()), *(scores.groups(fit) if scores else ())]
+    return [name for name in names if name in fit.schema.inputs.groups]
 
 
 def group_effects(fit: Fit) -> GroupEffects:

@@ -5,9 +5,9 @@ An interval is symmetric on the scale of the predictor's link, with an error by 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -27,6 +27,9 @@ from regformula.design.rows import Rows
 from regformula.errors import DataError, Error, choose, count, listing, warn
 from regformula.inference.estimability import estimable_linear
 from regformula.inference.residuals import residuals
+
+# Whose random effects a prediction includes: all, none, or those of the named groups or terms.
+Groups: TypeAlias = bool | str | Sequence[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +75,17 @@ class Points:
             positions = np.flatnonzero(~lost) if positions is None else positions[~lost]
         return cls(fit.design.with_rows(rows), size, positions, is_new=True)
 
+    @property
+    def places(self) -> Array | slice:
+        """Where the design's rows are among all."""
+        return slice(None) if self.positions is None else self.positions
+
+    def spread(self, values: Array) -> Array:
+        """Return values for the design's rows, along the last axis, with NaN for the others."""
+        result = np.full((*values.shape[:-1], self.size), np.nan)
+        result[..., self.places] = values
+        return result
+
     def collect(self, function: Callable[[Block], Array], height: int = 1) -> Array:
         """Return ``height`` values for each row."""
         if self.positions is None and self.size:
@@ -107,13 +121,14 @@ def _points(
     arrays: Mapping[str, ArrayLike],
     also: Collection[str] = (),
     unseen: str = "raise",
+    quiet: bool = False,
 ) -> tuple[Points, pd.Index]:
     if data is None:
         if arrays:
             raise Error(f"{listing(arrays, quote=False)} goes with new data.")
         return Points.fitted(fit), fit.design.index
     chunk, index = read_new(fit.design, data, arrays, also)
-    return Points.of(fit, chunk, also=also, unseen=unseen), index
+    return Points.of(fit, chunk, quiet, also, unseen), index
 
 
 def _warn_of_unknown(fit: Fit, points: Points, values: Array) -> None:
@@ -128,9 +143,22 @@ def _warn_of_unknown(fit: Fit, points: Points, values: Array) -> None:
         )
 
 
-def _warn_of_new_groups(points: Points) -> None:
+def _chosen_effects(fit: Fit, groups: Groups) -> GroupEffects | None:
+    """Return the random effects that ``groups=`` asks for."""
+    if isinstance(groups, (bool, np.bool_)):
+        return group_effects(fit) if groups else None
+    names = [groups] if isinstance(groups, str) else groups
+    if not (isinstance(names, (list, tuple)) and names and all(isinstance(n, str) for n in names)):
+        raise Error(
+            'groups= is True or False, or names groups or terms, such as "school". The new rows\' '
+            "groups are among their columns."
+        )
+    return group_effects(fit).only(names)
+
+
+def _warn_of_new_groups(points: Points, effects: GroupEffects) -> None:
     for name, codes in points.design.held("Predicting").groups.items():
-        if new := np.count_nonzero(codes < 0):
+        if name in effects.inputs and (new := np.count_nonzero(codes < 0)):
             warn(
                 f"In {count(new, 'row')}, {name} has a level that was not fitted. Its effects "
                 "are taken as 0, the population's mean."
@@ -162,7 +190,7 @@ def predict(
     data: Any,
     which: str,
     arrays: Mapping[str, ArrayLike],
-    groups: bool = False,
+    groups: Groups = False,
     unseen: str = "raise",
 ) -> pd.Series | pd.DataFrame:
     """Return the predictions of new data or of the fitted rows; a column for each outcome.
@@ -171,14 +199,12 @@ def predict(
     random effects of each row's groups.
     """
     choose("value for unseen=", unseen, ["raise", "nan"])
-    if not isinstance(groups, (bool, np.bool_)):
-        raise Error("groups= is True or False. The new rows' groups are among their columns.")
-    outcomes, effects = fit.predictor(which).outcomes, group_effects(fit) if groups else None
+    outcomes, effects = fit.predictor(which).outcomes, _chosen_effects(fit, groups)
     also = [*parts_read(fit, which), *(effects.inputs if effects else ())]
     points, index = _points(fit, data, arrays, also, unseen)
     values = _values(fit, points, which, effects)
     if effects and points.is_new:
-        _warn_of_new_groups(points)
+        _warn_of_new_groups(points, effects)
     _warn_of_unknown(fit, points, values)
     if data is None and (weightless := weightless_rows(fit.design)):
         others = _values(fit, Points.located(fit, weightless.rows, weightless.size), which, effects)
@@ -242,12 +268,16 @@ class Prediction:
         arrays: Mapping[str, ArrayLike],
         weights: Any,
         which: str = "mean",
+        groups: Groups = False,
     ) -> None:
         fit.require_covariance("intervals for its predict()")
         if fit.absorbs:
             raise Error("Intervals need the errors of the absorbed effects. Use predict(), or C().")
         self._fit, self._which, self._predictor = fit, which, fit.predictor(which)
-        points, self._index = _points(fit, data, arrays, parts_read(fit, which))
+        effects, also = _chosen_effects(fit, groups), parts_read(fit, which)
+        if effects:
+            also += [*effects.inputs, *self._read_for_observations]
+        points, self._index = _points(fit, data, arrays, also)
         self._on_link_scale = self._estimate(points)
         self._weights: Array | float = 1.0
         if weights is None and data is None and fit.schema.inputs.weights:
@@ -255,6 +285,15 @@ class Prediction:
             weights = fit.design.weights / (1 if repeats is None else repeats)
         if weights is not None:
             self._weights = _new_weights(weights, data, self._index)
+        self._observations: Quantities | DataError | None = None
+        if effects:
+            self._on_link_scale, self._observations = self._in_groups(points, effects)
+        elif self._has_observations:
+            try:
+                self._observations = self._in_new_groups(points, data, arrays)
+            except DataError as error:
+                # The means need no column that only the variance depends on.
+                self._observations = error
         link, index = self._predictor.link, self._on_link_scale
         with np.errstate(all="ignore"):
             means = link.inverse(index.values)
@@ -302,13 +341,59 @@ class Prediction:
         return self._fit.find(NewObservations) is not None and self._which in ("mean", "linear")
 
     @property
+    def _read_for_observations(self) -> list[str]:
+        """The parts, groups and columns that the variance of an observation depends on."""
+        fit = self._fit
+        errors, effects = fit.find(NewObservations), fit.find(GroupEffects)
+        parts = [name for name in effects.inputs if name in fit.design.parts] if effects else []
+        return [*parts, *(errors.inputs(fit) if errors else ())]
+
+    def _noise(self, points: Points, means: Array) -> Array:
+        """Return the variance of each row's residual."""
+        errors = self._fit.find(NewObservations) or NewObservations()
+        variance = errors.variance(self._fit, self._weights) + np.zeros(len(means))
+        if type(errors).relative_variance is NewObservations.relative_variance:
+            return np.asarray(variance)
+        block = Block(points.design.held("Predicting"), points.design.basis)
+        relative = errors.relative_variance(self._fit, block, means[points.places])
+        return np.asarray(variance * points.spread(relative))
+
+    def _in_new_groups(
+        self, points: Points, data: Any, arrays: Mapping[str, ArrayLike]
+    ) -> Quantities:
+        """Return the predictions of observations. In a mixed model, they are of new groups."""
+        fit, means = self._fit, self._on_link_scale
+        if also := self._read_for_observations:
+            points = _points(fit, data, arrays, also, quiet=True)[0]
+        variances = means.errors**2 + self._noise(points, means.values)
+        if effects := fit.find(GroupEffects):
+            variances += points.collect(lambda block: effects.variance(fit, block))[0]
+        return replace(means, errors=np.sqrt(variances))
+
+    def _in_groups(self, points: Points, effects: GroupEffects) -> tuple[Quantities, Quantities]:
+        """Return the predictions of means and of observations, with some groups' effects."""
+        fit, means = self._fit, _values(self._fit, points, "linear", effects)[0]
+        if points.is_new:
+            _warn_of_new_groups(points, effects)
+        noise = self._noise(points, means)[points.places]
+        variances, df = map(points.spread, effects.prediction_errors(fit, points.design, noise))
+        errors = np.where(np.isnan(self._on_link_scale.errors), np.nan, np.sqrt(variances))
+        of_means, of_rows = (
+            Quantities(means, errors[i], df[i], fit.covariance.use_t) for i in (0, 1)
+        )
+        return of_means, of_rows
+
+    def _of_observations(self) -> Quantities:
+        if self._observations is None:
+            raise Error("Only a linear model has intervals for a new observation.")
+        if isinstance(self._observations, DataError):
+            raise self._observations
+        return self._observations
+
+    @property
     def se_obs(self) -> Array:
         """The standard error of a new observation, in a linear model."""
-        errors = self._fit.find(NewObservations)
-        if errors is None or not self._has_observations:
-            raise Error("Only a linear model has intervals for a new observation.")
-        variance = errors.variance(self._fit, self._weights)
-        return np.asarray(np.sqrt(self._on_link_scale.errors**2 + variance))
+        return self._of_observations().errors
 
     def conf_int(self, obs: bool = False, alpha: float = 0.05) -> Array:
         """Return the interval of each mean, or with ``obs`` of each new observation.
@@ -316,7 +401,7 @@ class Prediction:
         With several outcomes, each row of data has a row here for each.
         """
         index, link = self._on_link_scale, self._predictor.link
-        ends = (replace(index, errors=self.se_obs) if obs else index).intervals(alpha)
+        ends = (self._of_observations() if obs else index).intervals(alpha)
         if link.needs_positive or link.name == "inverse":
             # These links turn round at zero, where the interval ends.
             side = np.sign(index.values)[:, None]
@@ -328,7 +413,9 @@ class Prediction:
         """Return the predictions as a table, with statsmodels' columns for this kind of model."""
         values = [self.predicted_mean.ravel(), self.se_mean.ravel(), self.conf_int(alpha=alpha)]
         columns, index = list(self._fit.conventions.prediction_columns), self._index
-        if self._has_observations:
+        if isinstance(self._observations, DataError):
+            warn(f"There is no interval for a new observation. {self._observations}")
+        elif self._has_observations:
             values.append(self.conf_int(obs=True, alpha=alpha))
             columns += ["obs_ci_lower", "obs_ci_upper"]
         if outcomes := self._predictor.outcomes:

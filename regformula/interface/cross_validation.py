@@ -8,6 +8,7 @@ e_i to e_i / (1 - h_i), where h_i is its leverage (Allen 1974), and no refit is 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from regformula.core.capabilities import GroupEffects, Leverage, PredictionLoss
+from regformula.core.capabilities import Leverage, PredictionLoss, dependent_groups
 from regformula.core.fit import Fit
 from regformula.core.losses import HeldOutDeviance
 from regformula.data.source import Chunk
@@ -71,7 +72,7 @@ def cross_validate(model: Specification, fit: Fit, folds: Any, seed: int) -> pd.
     rows = fit.design.held(_NEED)
     if fit.schema.censoring:
         raise Error("A censored response has no squared error. Compare the models by AIC.")
-    plan, losses = folds_of(fit.design, folds, seed, fit.find(GroupEffects)), _losses_of(fit)
+    plan, losses = folds_of(fit.design, folds, seed, dependent_groups(fit)), _losses_of(fit)
     size = len(plan.labels)
     if size == len(plan.rows) == rows.size and _has_closed_form(fit):
         hat = plan.left_out * fit.design.collect(partial(leverage, fit), wide=True)[plan.rows]
@@ -113,8 +114,8 @@ def _frequencies(rows: Rows) -> Array:
 # The folds
 
 
-def folds_of(design: Design, folds: Any, seed: int, effects: GroupEffects | None = None) -> _Folds:
-    """Return the folds that ``folds=`` asks for. Clusters, or the groups of effects, stay whole."""
+def folds_of(design: Design, folds: Any, seed: int, groups: Sequence[str] = ()) -> _Folds:
+    """Return the folds that ``folds=`` asks for. Clusters, or else the named groups, stay whole."""
     rows = design.held(_NEED)
     is_each = isinstance(folds, str) and folds == "loo"
     if not (is_each or folds is None or isinstance(folds, (int, np.integer))):
@@ -123,7 +124,7 @@ def folds_of(design: Design, folds: Any, seed: int, effects: GroupEffects | None
         if (codes < 0).any() or len(labels) < 2:
             raise DataError("folds= needs a label in every fitted row, and two labels or more.")
         return _Folds.of_whole_rows(rows, codes, labels, "The folds are as given.")
-    units, unit = _units(design, rows, effects)
+    units, unit = _units(design, rows, groups)
     # Each repeat is an observation. A table of counts would otherwise lose whole cells.
     deals_repeats = unit == "row" and rows.frequencies is not None
     deals_repeats = deals_repeats and not (_frequencies(rows) % 1).any()
@@ -154,7 +155,7 @@ def deal_repeats(frequencies: Array, folds: int, random: np.random.Generator) ->
     return np.bincount(cells, minlength=size * folds).reshape(size, folds)
 
 
-def _units(design: Design, rows: Rows, effects: GroupEffects | None) -> tuple[Array, str]:
+def _units(design: Design, rows: Rows, names: Sequence[str]) -> tuple[Array, str]:
     """Return a code for each set of rows that must stay together, and what to call one.
 
     The rows of a cluster or a group are alike, so one of them in a fit would flatter the
@@ -162,7 +163,6 @@ def _units(design: Design, rows: Rows, effects: GroupEffects | None) -> tuple[Ar
     """
     if rows.clusters:
         return pd.factorize(rows.clusters[0])[0], "cluster"
-    names = [name for name in effects.inputs if name in rows.groups] if effects else []
     if not names:
         return np.arange(rows.size), "row"
     groups = {

@@ -362,7 +362,7 @@ def test_binary_outcomes_must_vary_within_groups(sleep, group):
 
 
 def test_options_that_do_not_apply_are_refused(sleep):
-    with pytest.raises(rf.Error, match="no sandwich errors"):
+    with pytest.raises(rf.Error, match="no HC1 errors"):
         rf.mixedlm(SLOPES, sleep).fit(cov_type="HC1")
     with pytest.raises(rf.Error, match="needs a single random effect"):
         rf.mixedglm("Reaction > 290 ~ (Days | Subject)", sleep).fit(points=5)

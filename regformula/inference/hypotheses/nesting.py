@@ -172,13 +172,17 @@ def check_same_rows(small: Fit, big: Fit) -> None:
             raise DataError(f"The models differ in their {role}, so they are not nested.")
 
 
-def check_nested(small: Fit, big: Fit) -> None:
-    """Raise unless ``small`` is ``big`` with restrictions, on the same rows."""
+def check_nested(small: Fit, big: Fit, same_columns: bool = True) -> None:
+    """Raise unless ``small`` is ``big`` with restrictions, on the same rows.
+
+    With ``same_columns``, the further numbers that the models read of each row must agree too.
+    """
     check_same_rows(small, big)
     comparable = big.estimate.comparable
     if _key(small) not in (_key(big), *(comparable.special_cases if comparable else ())):
         raise Error("The models differ in family, link or estimator, so they are not nested.")
-    _check_same_columns(small, big)
+    if same_columns:
+        _check_same_columns(small, big)
     is_nested = len(small.working.predictors) <= len(big.working.predictors)
     if not (is_nested and _spans_all(big, small)):
         raise Error(

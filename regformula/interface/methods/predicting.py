@@ -27,7 +27,7 @@ class PredictionMethods:
         offset: ArrayLike | None = None,
         exposure: ArrayLike | None = None,
         transform: bool = True,
-        groups: bool = False,
+        groups: prediction.Groups = False,
         unseen: str = "raise",
     ) -> pd.Series:
         """Predict one value for each row, NaN where an input is missing.
@@ -41,9 +41,10 @@ class PredictionMethods:
             outcomes, the result is a DataFrame with a column for each.
         offset, exposure : array_like, optional
             For the new rows, if the fit was given them as arrays.
-        groups : bool
-            In a mixed model, add the effects of each row's groups. By default the prediction is for
-            the population, and so it is for a group that was not fitted.
+        groups : bool, str or list of str
+            In a mixed model, add the effects of each row's groups: of all, or of those that are
+            named, as ``"school"`` or ``"(1 | school)"``. By default the prediction is for the
+            population, and so it is for a group that was not fitted.
         unseen : {"raise", "nan"}
             What to do with a level that was not fitted. "nan" counts such rows in a warning.
         transform : bool
@@ -62,14 +63,16 @@ class PredictionMethods:
         weights: ArrayLike | None = None,
         offset: ArrayLike | None = None,
         exposure: ArrayLike | None = None,
+        groups: prediction.Groups = False,
     ) -> prediction.Prediction:
         """Return predictions with errors and intervals; see its ``summary_frame()``.
 
         ``weights`` are the new rows' own, for the interval of an observation; by default 1.
+        In a linear mixed model that observation is in a new group, unless ``groups`` names it.
         `predict` describes the other arguments.
         """
         return prediction.Prediction(
-            self._fit, exog, self._arrays(offset, exposure), weights, which
+            self._fit, exog, self._arrays(offset, exposure), weights, which, groups
         )
 
     def survival(

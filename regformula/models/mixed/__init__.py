@@ -10,5 +10,7 @@ A fit goes through these steps:
 3. `optimiser` minimises the criterion by Newton's method.
 4. `estimator` returns the estimate, with the variances and the groups' `effects`.
 
-`degrees_of_freedom`, `profile`, `comparison`, `statistics` and `twin` answer questions about a fit.
+`residual` gives the residuals a covariance of their own, and `gls` is that without random terms.
+`degrees_of_freedom`, `prediction`, `profile`, `comparison`, `statistics` and `twin` answer
+questions about a fit.
 """

@@ -25,6 +25,8 @@ from regformula.inference.annotated import AnnotatedFrame
 from regformula.inference.hypotheses.nesting import check_nested, same_rows
 from regformula.models.mixed.effects import effects_in
 from regformula.models.mixed.parameters import Parameters
+from regformula.models.mixed.residual.fitted import ResidualCovariance
+from regformula.models.mixed.residual.terms import ResidualTerms
 from regformula.models.mixed.structure import premultiplied
 from regformula.models.mixed.terms import RandomDesign
 from regformula.records import record
@@ -109,7 +111,7 @@ class LikelihoodRatios(Comparisons):
 
 def _parameters(fit: Fit) -> int:
     """Count the parameters. Unlike a mixed model, least squares leaves out its σ²."""
-    lacks_scale = not fit.design.parts and fit.covariance.use_t
+    lacks_scale = fit.find(LikelihoodRatios) is None and fit.covariance.use_t
     return int(fit.statistic("k_params")) + (1 if lacks_scale else 0)
 
 
@@ -165,7 +167,14 @@ def _likelihoods_compare(fits: Sequence[Fit]) -> bool:
 
 
 def _check_nested(small: Fit, big: Fit) -> None:
-    check_nested(small, big)
+    check_nested(small, big, same_columns=False)
+    covariances = [fit.find(ResidualCovariance) for fit in (small, big)]
+    own, others = (found.terms if found else ResidualTerms() for found in covariances)
+    if not own.is_within(others):
+        raise Error(
+            f"Residuals with {own} are not nested in those with {others or 'neither keyword'}. "
+            "Compare models that are not nested by AIC, with rf.compare()."
+        )
     if not _is_within(small.design, big.design):
         first, second = (" + ".join(fit.design.parts) or "none" for fit in (small, big))
         raise Error(

@@ -50,12 +50,12 @@ from regformula.core.capabilities import DegreesOfFreedom, TermHypotheses
 from regformula.core.fit import Fit
 from regformula.core.working import Working
 from regformula.data.values import Array, quotient
-from regformula.models.mixed.effects import effects_in
 from regformula.models.mixed.laplace import LaplacePoint
 from regformula.models.mixed.linear import LinearPoint
 from regformula.models.mixed.optimiser import curved_directions, neighbour
 from regformula.models.mixed.parameters import RelativeCovariance
-from regformula.models.mixed.problems import LinearProblem, point_at
+from regformula.models.mixed.problems import point_at
+from regformula.models.mixed.residual.fitted import covariance_in, criterion_of
 from regformula.models.mixed.structure import sandwiched
 from regformula.models.mixed.system import System, total_inner
 from regformula.numerics.linear_algebra import quadratic_forms
@@ -64,6 +64,8 @@ from regformula.records import record, row_free
 # The name of the statistic that holds the Dₖ, so that they are computed when first needed.
 SLOPES = "cov_params_slopes"
 row_free(SLOPES)
+# The name of the statistic that holds a factor by which a fit has raised C.
+INFLATION = "cov_params_factor"
 # The least relative step of a central difference, whose error is about the square of this.
 _STEP = 1e-4
 # Within this relative error of a whole number, df are the exact ones of a balanced design.
@@ -84,9 +86,9 @@ _UPPER = 0.975
 
 def covariance_slopes(fit: Fit) -> Array:
     """Return the Dₖ of the working coefficients along the first axis, by central differences."""
-    problem = LinearProblem.of(fit.design, fit.statistic("reml"))
-    point = point_at(problem.criterion, effects_in(fit).parameters)
-    criterion, units = point.criterion, point.parameters.units
+    problem, criterion = criterion_of(fit, fit.statistic("reml"))
+    point = point_at(criterion, covariance_in(fit).parameters)
+    units = point.parameters.units
     curvatures = np.abs(point.information + point.second_order_term).diagonal()
     # A parameter's natural size is its scale or, if that is near zero, its standard error.
     natural = np.maximum(point.parameters.sizes, 1 / np.maximum(np.sqrt(curvatures), 1 / units))
@@ -98,12 +100,15 @@ def covariance_slopes(fit: Fit) -> Array:
         hessian.append((gradient_above - gradient_below) / (2 * size))
         slopes.append((_covariance(above) - _covariance(below)) / (2 * size))
     # These directions, times √2, are the parameters that are uncorrelated and have unit variance.
-    root = curved_directions((np.array(hessian) + np.array(hessian).T) / 2, units)
-    of_covariances = np.sqrt(2) * np.tensordot(root.T, np.array(slopes), 1)
+    every = []
+    if slopes:
+        root = curved_directions((np.array(hessian) + np.array(hessian).T) / 2, units)
+        every = list(np.sqrt(2) * np.tensordot(root.T, np.array(slopes), 1))
     # σ² follows the other parameters in the above. Given them, its relative variance is 2/ν.
-    of_scale = np.sqrt(2 / criterion.df) * _covariance(point)
-    every = np.concatenate([of_covariances, of_scale[None]])
-    return np.asarray(problem.root @ every @ problem.root.T)
+    every.append(np.sqrt(2 / problem.criterion.df) * _covariance(point))
+    # A fit may have raised C by a factor, which changes no degrees of freedom.
+    factor = fit.statistic(INFLATION) or 1.0
+    return np.asarray(factor * problem.root @ np.array(every) @ problem.root.T)
 
 
 def _covariance(point: LinearPoint) -> Array:

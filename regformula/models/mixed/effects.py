@@ -20,13 +20,21 @@ from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.design.rows import NoRows, Rows
-from regformula.errors import Error, listing, warn
+from regformula.errors import Error, choose, listing, warn
 from regformula.models.mixed.laplace import LaplacePoint
 from regformula.models.mixed.linear import LinearPoint
 from regformula.models.mixed.optimiser import Criterion, P, minimise
 from regformula.models.mixed.parameters import Parameters
-from regformula.models.mixed.problems import GeneralisedProblem, LinearProblem, Problem, point_at
+from regformula.models.mixed.prediction import prediction_errors
+from regformula.models.mixed.problems import GeneralisedProblem, Problem, point_at
 from regformula.models.mixed.profile import Quantity, interval
+from regformula.models.mixed.residual import fitted
+from regformula.models.mixed.residual.fitted import (
+    covariance_in,
+    criterion_of,
+    draw_residuals,
+    row_variances,
+)
 from regformula.models.mixed.structure import premultiplied, sandwiched, transposed
 from regformula.models.mixed.terms import RandomDesign, label_of
 from regformula.numerics.glm.families import Family, FamilyRows, negative_binomial
@@ -255,6 +263,26 @@ class MixedEffects(GroupEffects):
         """Return the terms of one group."""
         return [component for component in self.components if component.group == group]
 
+    def only(self, names: Sequence[str]) -> MixedEffects:
+        """Return the effects of some groups, such as "school", or terms, such as "(1 | school)"."""
+        known = [name for c in self.components for name in (c.group, c.label, c.part)]
+        tight = {name.replace(" ", ""): name for name in known}
+        names = [tight.get(str(name).replace(" ", ""), name) for name in names]
+        for name in names:
+            choose("group or term for groups=", name, dict.fromkeys(known))
+        chosen, kept = [c for c in self.components if {c.group, c.label, c.part} & {*names}], []
+        for levels in self.levels:
+            own = [c in chosen for c in self.of_group(levels.group) for _ in c.names]
+            if any(own):
+                covariances = levels.covariances[own][:, own]
+                kept.append(LevelEffects(levels.group, levels.modes[own], covariances))
+        return replace(self, components=chosen, levels=kept)
+
+    def variance(self, fit: Fit, block: Block) -> Array:
+        """Return each row's z'Σz."""
+        spreads = [c.root.T @ c.columns(fit.design, block.rows) for c in self.components]
+        return np.asarray(np.square(np.vstack(spreads)).sum(axis=0))
+
     def linear(self, fit: Fit, block: Block) -> Array:
         """Return Zb at the conditional modes."""
         effects = self._times_z(fit, block, [levels.modes for levels in self.levels])
@@ -349,6 +377,7 @@ class MixedEffects(GroupEffects):
         """Return the profile intervals of the `entries`, given Z, the deviance and its minimum."""
         to_raw = [coding.to_raw for coding in random.codings]
         rise, has_sigma = float(special.chdtri(1, alpha)), bool(self.own_variances(fit))
+        origin = covariance_in(fit).function.origin if has_sigma else 0.0
         found: dict[tuple[int | None, tuple[int, ...]], Array] = {}
         with own_threads(fit.design.entries), np.errstate(all="ignore"):
             for entry in self.entries(fit):
@@ -363,7 +392,7 @@ class MixedEffects(GroupEffects):
                     # Beside a variance of zero, any correlation gives the same likelihood.
                     ends = np.array([-1.0, 1.0])
                 else:
-                    quantity = Quantity(term, rows, has_sigma)
+                    quantity = Quantity(term, rows, has_sigma, origin)
                     ends = interval(criterion, best, quantity, rise)
                     if np.isnan(ends).any():
                         warn(f"The profile of {entry.group} {entry.label} could not be followed.")
@@ -391,32 +420,37 @@ class NormalEffects(MixedEffects):
 
     def own_variances(self, fit: Fit) -> list[Entry]:
         """Return σ²."""
-        return [Entry("Residual", "", fit.scale)]
+        return [Entry("Residual", "", fit.statistic("scale"))]
 
     def row_variance(self, fit: Fit) -> float:
-        """Return the mean of σ²/w."""
-        return fit.scale * mean_over_rows(fit, lambda block: 1 / block.rows.unit_weights)
+        """Return the mean of the residuals' variances."""
+        return fit.scale * mean_over_rows(fit, lambda block: row_variances(fit, block))
 
     def draw(self, fit: Fit, eta: Array, random: np.random.Generator) -> Array:
         """Add normal errors."""
-        return random.normal(eta, np.sqrt(fit.scale / fit.design.weights))
+        return np.asarray(eta + draw_residuals(fit, random))
 
     def intervals(self, fit: Fit, alpha: float) -> Array:
         """Return the ends by the profile of the ML deviance, as lme4 does even after REML."""
-        problem = LinearProblem.of(fit.design, reml=False)
-        criterion = problem.criterion
+        problem, criterion = criterion_of(fit, reml=False)
         best = minimise(criterion, point_at(criterion, self.parameters))
-        with_sigma = replace(best.parameters, free=np.array([np.log(best.scale) / 2]))
+        free = np.append(np.log(best.scale) / 2, best.parameters.free)
+        with_sigma = replace(best.parameters, free=free)
         return self.profiled(fit, problem.random, criterion, point_at(criterion, with_sigma), alpha)
 
     def residuals(self, kind: str, fit: Fit) -> Array:
-        """Return y − Xβ − Zb: as it is, times √w, or for Pearson's also over σ."""
-        rows = fit.design.held("A mixed model")
-        residuals = np.asarray(rows.response - self.fitted_linear(fit))
-        if kind == "response":
-            return residuals
-        scale = fit.scale if kind == "pearson" else 1
-        return np.asarray(residuals * np.sqrt(rows.unit_weights / scale))
+        """Return y − Xβ − Zb, or a multiple of it."""
+        return fitted.residuals(kind, fit)
+
+    def prediction_errors(self, fit: Fit, new: Design, noise: Array) -> tuple[Array, Array]:
+        """Return Henderson's variances, with degrees of freedom that allow for estimated Σ."""
+        rows, every = new.held("Predicting"), effects_in(fit).components
+        fit.design.held("An interval for a known group")
+        columns = [component.columns(fit.design, rows) for component in every]
+        with np.errstate(all="ignore"):
+            return prediction_errors(
+                fit, new, columns, [c in self.components for c in every], noise
+            )
 
 
 @record("mixedglm.effects", left_out=("parameters", "family", "effective_df"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -50,8 +50,17 @@ from regformula.models.mixed.effects import (
     warnings_of,
 )
 from regformula.models.mixed.laplace import LaplacePoint
+from regformula.models.mixed.linear import LinearPoint
 from regformula.models.mixed.optimiser import MAXITER
 from regformula.models.mixed.problems import GeneralisedProblem, LinearProblem, Problem
+from regformula.models.mixed.residual.fitted import (
+    GroupScores,
+    ResidualCovariance,
+    ResidualReport,
+    residuals,
+)
+from regformula.models.mixed.residual.problem import ResidualProblem
+from regformula.models.mixed.residual.terms import ResidualTerms
 from regformula.models.mixed.terms import needs_of
 from regformula.models.mixed.twin import mixed_lm
 from regformula.numerics.glm.families import Family, family_of
@@ -66,13 +75,17 @@ _FEW_GROUPS = (
     "The groups are too few for z tests, so each test has the degrees of freedom in df_params. "
     "fit(use_t=False) gives z."
 )
+_RESIDUALS = ("response", "whitened", "pearson", "deviance")
+_NO_SANDWICH = (
+    "A mixed GLM has no sandwich errors: its random effects already describe how rows depend on "
+    'each other. Use cov_type="bootstrap", or rf.glm with cluster=.'
+)
 _LACKS = (
     Lacks(
-        Scores,
-        "A mixed model has no sandwich errors: its random effects already describe how rows "
-        'depend on each other. Use cov_type="bootstrap", or rf.ols or rf.glm with cluster=.',
+        Leverage,
+        "A mixed model has no leverages, and so no influence measures, HC2, HC3, CR2 or CR3. See "
+        'resid and plot("groups"), and for robust errors of a linear model use fit(cluster=).',
     ),
-    Lacks(Leverage, 'A mixed model has no influence measures. See resid and plot("groups").'),
     Lacks(
         Profile,
         'The fixed effects have no profile intervals. See variances(method="profile") for those '
@@ -89,6 +102,8 @@ def mixedlm(
     *,
     groups: str | ArrayLike | None = None,
     vc_formula: None = None,
+    correlation: str | None = None,
+    variance: str | None = None,
     **options: Unpack[Options],
 ) -> Model:
     """Make a linear mixed model, with random terms as lme4 writes them.
@@ -108,6 +123,8 @@ def mixedlm(
         name can ``predict(new, groups=True)`` find the groups of new rows.
     vc_formula : None
         Refused. Write statsmodels' ``{"f": "0 + C(f)"}`` as the term ``(1 | g:f)``.
+    correlation, variance : str, optional
+        The covariance of the residuals, as for `gls`: ``"ar1(t | id)"`` and ``"by(arm)"``, say.
     **options
 
     Examples
@@ -123,7 +140,8 @@ def mixedlm(
             "Write vc_formula as random terms of the formula. With the groups g, "
             '"0 + C(f)" is (1 | g:f), and "0 + x" is (0 + x | g).'
         )
-    return make_model(formula, data, LinearMixedModel(groups, re_formula), options)
+    estimator = LinearMixedModel(groups, re_formula, ResidualTerms.parse(correlation, variance))
+    return make_model(formula, data, estimator, options)
 
 
 @model_function
@@ -180,12 +198,13 @@ class LinearMixedModel:
 
     groups: str | ArrayLike | None = None
     re_formula: str | None = None
+    residuals: ResidualTerms = field(default_factory=ResidualTerms)
 
     supports = ROW_OPTIONS | {"bootstrap"}
 
     def needs(self, formula: Formula) -> Needs:
         """Take the random terms out of the formula."""
-        return needs_of(formula, "numbers", self.groups, self.re_formula)
+        return self.residuals.added_to(needs_of(formula, "numbers", self.groups, self.re_formula))
 
     def fit(
         self,
@@ -197,40 +216,67 @@ class LinearMixedModel:
         cov_kwds: Mapping[str, Any] | None = None,
     ) -> Estimate:
         """Estimate the variances by REML or ML, and the fixed effects given them."""
-        choose("value for reml=", reml, [True, False])
+        check_linear(design, reml, "MixedLM")
         for name in [method] if isinstance(method, str) else method:
             choose("method", name.lower(), METHODS)
         if cov_type:
             return _bootstrapped(self, design, cov_kwds or {}, reml=reml, maxiter=maxiter)
+        point: LinearPoint
         with own_threads(design.entries), np.errstate(all="ignore"):
-            problem = LinearProblem.of(design, reml)
-            point, working = problem.solve(maxiter)
+            if terms := self.residuals.in_design(design):
+                whole, point = ResidualProblem.of(design, reml, terms).solved(design, maxiter)
+                problem, working = whole.plain, whole.working(point)
+                report = ResidualReport.of(whole, point, design)
+            else:
+                problem = LinearProblem.of(design, reml)
+                point, working = problem.solve(maxiter)
+                report = ResidualReport(
+                    ResidualCovariance.independent(point.parameters), {}, {}, [], 0
+                )
             effects = NormalEffects(
                 components_of(problem, point, working.scale),
                 effects_of(problem, point, working.scale, design),
                 point.parameters,
             )
-        statistics = {
-            "method": "REML" if reml else "ML",
-            "reml": bool(reml),
-            "reml_criterion" if reml else "deviance": float(point.value),
-            "scale": working.scale,
-            degrees_of_freedom.SLOPES: degrees_of_freedom.covariance_slopes,
-        }
-        capabilities = [
-            degrees_of_freedom.Satterthwaite(),
-            degrees_of_freedom.EstimableFunctions(),
-            mixed_statistics.LINEAR_LAYOUT,
-            Twin(mixed_lm),
-        ]
         estimate = _estimate(design, problem, working, effects, point.value, dispersions=1)
-        estimate = replace(
-            estimate,
-            name="MixedLM",
-            comparable=Comparable(("gaussian", "identity")),
-            exemptions={"weights against repeats": "weights scale only the residual variance"},
+        twin = Lacks(Twin, f"statsmodels has no {terms}. Use nlme.") if terms else Twin(mixed_lm)
+        estimate = _extended(
+            replace(estimate, name="MixedLM"), {}, [mixed_statistics.LINEAR_LAYOUT, twin]
         )
-        return _extended(estimate, statistics, capabilities)
+        return report.added_to(linear_estimate(estimate, point, reml))
+
+
+def check_linear(design: Design, reml: bool, name: str) -> None:
+    """Raise for what no linear model of dependent rows takes."""
+    choose("value for reml=", reml, [True, False])
+    if weights := design.schema.inputs.sampling_weights:
+        raise Error(
+            f"This {name} fit does not take sampling_weights ({weights.label}), since its "
+            "variances would be biased. Use rf.ols with cluster=. For inverse variances give "
+            "var_weights=."
+        )
+
+
+def linear_estimate(estimate: Estimate, point: LinearPoint, reml: bool) -> Estimate:
+    """Return a `shared_estimate` with what a linear model adds, mixed or not."""
+    statistics = {
+        "method": "REML" if reml else "ML",
+        "reml": bool(reml),
+        "reml_criterion" if reml else "deviance": float(point.value),
+        "scale": float(point.scale),
+        degrees_of_freedom.SLOPES: degrees_of_freedom.covariance_slopes,
+    }
+    capabilities = [
+        degrees_of_freedom.Satterthwaite(),
+        degrees_of_freedom.EstimableFunctions(),
+        Residuals({kind: partial(residuals, kind) for kind in (*_RESIDUALS, "normalized")}),
+        GroupScores(),
+    ]
+    return replace(
+        _extended(estimate, statistics, capabilities),
+        comparable=Comparable(("gaussian", "identity")),
+        exemptions={"weights against repeats": "weights scale only the residual variance"},
+    )
 
 
 @dataclass(frozen=True)
@@ -287,6 +333,8 @@ class GeneralisedMixedModel:
             "alpha": point.family.alpha,
         }
         capabilities = [
+            Residuals({kind: partial(effects.residuals, kind) for kind in _RESIDUALS}),
+            Lacks(Scores, _NO_SANDWICH),
             Cautions(mixed_statistics.overdispersion),
             HeldOutDeviance.of_fit(self.family, self.link, self.has_alpha),
             *([degrees] if degrees else []),
@@ -339,6 +387,23 @@ class GeneralisedMixedModel:
         return warnings
 
 
+def shared_estimate(design: Design, working: Working, criterion: float, count: int) -> Estimate:
+    """Return what the models of this package share, given the ``count`` of their parameters."""
+    statistics = {
+        "df_params": mixed_statistics.df_params,
+        "llf": float(-criterion / 2),
+        "k_params": count,
+        "converged": True,
+    }
+    return Estimate.of(
+        working,
+        design.nobs - working.rank,
+        statistics=statistics,
+        capabilities=[LikelihoodRatios(), mixed_statistics.MixedDiagnostics()],
+        own_covariance=OwnCovariance("nonrobust", "model-based"),
+    )
+
+
 def _estimate(
     design: Design,
     problem: Problem,
@@ -347,29 +412,15 @@ def _estimate(
     criterion: float,
     dispersions: int,
 ) -> Estimate:
-    """Return what all mixed models share. ``dispersions`` counts σ² or α among the parameters."""
-    statistics = {
-        **mixed_statistics.STATISTICS,
-        "llf": float(-criterion / 2),
-        "k_params": working.rank + problem.identification.count + dispersions,
-        "converged": True,
-    }
-    kinds = ("response", "whitened", "pearson", "deviance")
-    return Estimate.of(
-        working,
-        design.nobs - working.rank,
-        statistics=statistics,
-        warnings=warnings_of(problem, effects.components),
+    """Return what those with random terms share. ``dispersions`` counts σ² or α."""
+    parameters = working.rank + problem.identification.count + dispersions
+    estimate = shared_estimate(design, working, criterion, parameters)
+    return replace(
+        _extended(
+            estimate, mixed_statistics.STATISTICS, [effects, mixed_statistics.PLOTS, *_LACKS]
+        ),
+        warnings=[*warnings_of(problem, effects.components), *estimate.warnings],
         tables={"Random effects": mixed_statistics.variance_table},
-        capabilities=[
-            effects,
-            Residuals({kind: partial(effects.residuals, kind) for kind in kinds}),
-            LikelihoodRatios(),
-            mixed_statistics.PLOTS,
-            mixed_statistics.MixedDiagnostics(),
-            *_LACKS,
-        ],
-        own_covariance=OwnCovariance("nonrobust", "model-based"),
     )
 
 

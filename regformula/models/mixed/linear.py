@@ -108,6 +108,10 @@ class LinearPoint(CriterionPoint):
         A matrix R with RR' = (X'V⁻¹X)⁻¹.
     squares, scale : float
         r² and σ².
+    combinations : ndarray
+        What turns [X y] into XR and, last, the residuals y − Xβ.
+    solved : Effects
+        The spherical effects u that fit each of those.
     """
 
     def __init__(self, criterion: LinearCriterion, parameters: Parameters) -> None:
@@ -115,7 +119,8 @@ class LinearPoint(CriterionPoint):
         self.system = System(criterion.structure, criterion.gram, parameters.covariances)
         scaled = self.system.scaled(criterion.sums)
         solved = self.system.factors.solve(scaled)
-        generalised_moments = criterion.moments - total_inner(scaled, solved)  # [X y]'V⁻¹[X y]
+        # [X y]'V⁻¹[X y]
+        generalised_moments = criterion.moments - (total_inner(scaled, solved) if scaled else 0)
 
         # Generalised least squares. The inverse of the Cholesky factor is [[R, −β/r], [0, 1/r]].
         factor = np.linalg.cholesky(generalised_moments)
@@ -123,11 +128,11 @@ class LinearPoint(CriterionPoint):
         inverse[:, -1] *= factor[-1, -1]
         self.root, self.coef = inverse[:-1, :-1], -inverse[:-1, -1]
         self.squares = float(factor[-1, -1] ** 2)
-        # The spherical effects u that fit each column of XR, and last the residuals y − Xβ.
-        self._solved = [inverse.T @ batch for batch in solved]
+        self.combinations, self.solved = inverse, [inverse.T @ batch for batch in solved]
 
-        has_sigma = len(parameters.free) > 0
-        self.scale = np.exp(2 * parameters.free[0]) if has_sigma else self.squares / criterion.df
+        self.has_sigma = len(parameters.free) > 0
+        best = self.squares / criterion.df
+        self.scale = np.exp(2 * parameters.free[0]) if self.has_sigma else best
         self.value = criterion.constant + self.system.factors.log_determinant
         self.value += criterion.df * np.log(2 * np.pi * self.scale) + self.squares / self.scale
         self.noise = 4 * criterion.nobs * self.system.rounding
@@ -137,33 +142,33 @@ class LinearPoint(CriterionPoint):
     @property
     def spherical(self) -> Effects:
         """The conditional modes of the spherical effects u."""
-        return [batch[:, -1:] for batch in self._solved]
+        return [batch[:, -1:] for batch in self.solved]
 
     @cached
-    def _scores(self) -> tuple[Effects, Effects]:
+    def scores(self) -> tuple[Effects, Effects]:
         """Z'V⁻¹XR, and a."""
-        scores = self.system.scores(self._solved)
+        scores = self.system.scores(self.solved)
         return [batch[:, :-1] for batch in scores], [batch[:, -1:] for batch in scores]
 
     def derivatives(self) -> Slopes:
         """Return the derivatives in each Σ, and in log σ if that is free."""
         slopes = self.system.determinant_slopes()
-        for slope, of_fixed, of_residuals in zip(slopes, *self._scores, strict=True):
+        for slope, of_fixed, of_residuals in zip(slopes, *self.scores, strict=True):
             slope -= outer(of_residuals, of_residuals) / self.scale
             if self.criterion.reml:
                 slope -= outer(of_fixed, of_fixed)
         in_sigma = 2 * (self.criterion.df - self.squares / self.scale)
-        return slopes, np.full(len(self.parameters.free), in_sigma)
+        return slopes, np.full(int(self.has_sigma), in_sigma)
 
     def average_information(self) -> Array:
         """Return the average of the observed and the expected information, c'Z'PZc/σ²."""
-        of_fixed, of_residuals = self._scores
+        of_fixed, of_residuals = self.scores
         shifts = self.system.shifts(of_residuals)
         explained = total_inner(of_fixed, shifts)
         information = (self.system.information(shifts) - explained.T @ explained) / self.scale
         with_sigma = 2 * total_inner(of_residuals, shifts) / self.scale
         of_sigma = np.full((1, 1), 4 * self.squares / self.scale)
-        if len(self.parameters.free):
+        if self.has_sigma:
             return np.block([[information, with_sigma.T], [with_sigma, of_sigma]])
         # σ takes its best value at each Σ, which leaves the Schur complement.
         return np.asarray(information - with_sigma.T @ with_sigma / of_sigma)

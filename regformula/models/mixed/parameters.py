@@ -96,7 +96,8 @@ class RelativeCovariance:
 class Parameters:
     """The Σ of each term, and any ``free`` parameters, which a step has last.
 
-    In a mixed GLM those are β. A linear model has none, except log σ when that is profiled.
+    In a mixed GLM those are β. A linear model has log σ when that is profiled, and then the
+    parameters of its residuals' covariance.
     """
 
     covariances: list[RelativeCovariance]
@@ -121,12 +122,12 @@ class Parameters:
     @property
     def free_span(self) -> slice:
         """Where the free parameters are in a step."""
-        return slice(self.spans[-1].stop, None)
+        return slice(self.size - len(self.free), None)
 
     @property
     def size(self) -> int:
         """The length of a step."""
-        return int(self.spans[-1].stop) + len(self.free)
+        return sum(span.stop - span.start for span in self.spans) + len(self.free)
 
     @cached
     def sizes(self) -> Array:

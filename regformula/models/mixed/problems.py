@@ -95,7 +95,8 @@ class LinearProblem(Problem):
         # From the working columns and the response to X and the residuals.
         change = np.eye(len(coef) + 1)
         change[:-1] = np.column_stack([root, -coef])
-        sums = [change.T @ batch for batch in _sums_by_level(design, random, weights)]
+        by_level = _sums_by_level(design, random, weights) if gram else []
+        sums = [change.T @ batch for batch in by_level]
         moments = np.diag([*np.ones(len(coef)), regression.ssr])
         check_not_fixed(random, gram, [batch[:, :-1] for batch in sums])
 
@@ -113,6 +114,10 @@ class LinearProblem(Problem):
     def solve(self, maxiter: int) -> tuple[LinearPoint, Working]:
         """Return the minimum, and the fixed effects there."""
         point = lowest_minimum(self.criterion, self.criterion.start(), self.rows, maxiter)
+        return point, self.working(point)
+
+    def working(self, point: LinearPoint) -> Working:
+        """Return the fixed effects at a minimum."""
         if point.squares < _EXACT_FIT * self.criterion.moments[-1, -1]:
             raise ConvergenceError(
                 "The fixed and random effects fit the response exactly, or to five digits, so the "
@@ -120,7 +125,7 @@ class LinearProblem(Problem):
                 "groups, keep one row of each and use rf.ols."
             )
         root, coef = self.root @ point.root, self.coef + self.root @ point.coef
-        return point, Working.of([self.predictor], coef, root @ root.T, float(point.scale), root)
+        return Working.of([self.predictor], coef, root @ root.T, float(point.scale), root)
 
 
 def _sums_by_level(design: Design, random: RandomDesign, weights: Array | None) -> Effects:

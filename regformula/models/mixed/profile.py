@@ -49,12 +49,14 @@ def interval(criterion: Criterion[P], best: P, quantity: Quantity, rise: float) 
 class Quantity:
     """The variance of a combination of a term's effects, or with two of them their correlation.
 
-    Without a ``term`` it is σ². If the model ``has_sigma``, log σ is its one free parameter.
+    Without a ``term`` it is σ². If the model ``has_sigma``, log σ is its first free parameter.
+    A variance function may report σ where it is exp(``origin`` γ) times that, with γ the last.
     """
 
     term: int | None
     combinations: Array
     has_sigma: bool
+    origin: float = 0.0
 
     @property
     def is_correlation(self) -> bool:
@@ -79,6 +81,9 @@ class Quantity:
                 return float(rho), slopes, in_free
             slopes[self.term] = scale * self.combinations.T @ self.combinations
             value = scale * (roots[0] @ roots[0])
+        if self.term is None and self.origin:
+            value *= np.exp(2 * self.origin * parameters.free[-1])
+            in_free[-1] = 2 * self.origin * value
         if self.has_sigma:
             in_free[0] = 2 * value
         return float(value), slopes, in_free

@@ -26,8 +26,7 @@ from scipy.linalg import block_diag
 
 from regformula.core.fit import Fit
 from regformula.core.statistics import Label
-from regformula.data.values import Array
-from regformula.design.block import Block, times
+from regformula.design.block import times
 from regformula.errors import Error, choose
 from regformula.inference import random_effects
 from regformula.inference.diagnostics.assumptions import (
@@ -110,18 +109,13 @@ def _variances(fit: Fit) -> _Variances | None:
     if residual is None:
         return None
 
-    def of_groups(block: Block) -> Array:
-        total = np.zeros(block.size)
-        for component in effects.components:
-            columns = component.columns(fit.design, block.rows)
-            total += ((component.root.T @ columns) ** 2).sum(axis=0)
-        return total
-
     centre = mean_over_rows(fit, lambda block: block.dot(coef))
     fixed = mean_over_rows(fit, lambda block: (block.dot(coef) - centre) ** 2) * nobs / (nobs - 1)
     if fit.working.is_separated:
         fixed = np.nan
-    return _Variances(fixed, mean_over_rows(fit, of_groups), residual)
+    return _Variances(
+        fixed, mean_over_rows(fit, lambda block: effects.variance(fit, block)), residual
+    )
 
 
 def _icc(fit: Fit) -> float | None:
@@ -192,14 +186,14 @@ def _bse_fe(fit: Fit) -> pd.Series:
 
 
 @named("mixed.df-params")
-def _df_params(fit: Fit) -> pd.Series | None:
+def df_params(fit: Fit) -> pd.Series | None:
+    """Return the degrees of freedom of each coefficient's t, or None if tests use z."""
     if not fit.covariance.use_t:
         return None
     return pd.Series(fit.coefficients.df, fit.names).where(np.isfinite(fit.params))
 
 
 STATISTICS = {
-    "df_params": _df_params,
     "icc": _icc,
     "rsquared_marginal": _rsquared_marginal,
     "rsquared_conditional": _rsquared_conditional,
@@ -224,8 +218,8 @@ class MixedDiagnostics(Diagnostics):
         effects = fit.find(GeneralisedEffects)
         if effects is None or (effects.family.is_binomial and is_binary(fit)):
             raise Error(
-                "The usual diagnostic tests take the rows as independent, which a mixed model's "
-                'are not. See plot("diagnostics") and plot("groups").'
+                "The usual diagnostic tests take the rows as independent, unlike this model. "
+                'See plot("diagnostics"), and compare models with rf.anova.'
             )
         squares = times(
             fit.design.held("A mixed model").frequencies, effects.residuals("pearson", fit) ** 2
@@ -323,7 +317,8 @@ def _diagnostics(
     left, right = canvas.axes(1, 2, size=(9.6, 4.2))
     left.scatter(fitted[rows], resid[rows], **style)
     left.axhline(0, **_GUIDE)
-    left.set(xlabel="Fitted values, with the groups' effects", ylabel="Pearson residuals")
+    with_effects = ", with the groups' effects" if fit.design.parts else ""
+    left.set(xlabel=f"Fitted values{with_effects}", ylabel="Pearson residuals")
     right.scatter(quantiles[rows], resid[rows], **style)
     right.axline((0, 0), slope=resid.std(), **_GUIDE)
     right.set(xlabel="Normal quantiles")
@@ -332,3 +327,15 @@ def _diagnostics(
 
 
 PLOTS = Plots({"groups": _caterpillar, "diagnostics": _diagnostics})
+# How a fit with no random terms is shown.
+OF_GLS = (
+    SummaryLayout(
+        "model response date nobs method scale reml_criterion deviance llf aic bic",
+        left="response model method date time cov",
+        right="nobs scale reml_criterion deviance llf aic bic",
+        title="Generalized least squares",
+        classic_title="GLS",
+        labels={name: _LABELS[name] for name in ("method", "reml_criterion")},
+    ),
+    Plots({"diagnostics": _diagnostics}),
+)

@@ -160,7 +160,14 @@ class Structure:
                 if terms[nested[-1]].levels.is_nested_in(terms[f].levels):
                     nested.append(f)
             candidates.append(cls(terms, nested, [f for f in finest_first if f not in nested]))
-        return min(candidates, key=lambda candidate: candidate.dense_size)
+        return min(candidates, key=lambda candidate: candidate.dense_size, default=cls([], [], []))
+
+    def with_columns(self, columns: Sequence[Array]) -> Structure:
+        """Return the same levels and cells, with other columns for each term."""
+        terms = [Term(term.levels, own) for term, own in zip(self.terms, columns, strict=True)]
+        structure = Structure(terms, self.nested, self.crossed)
+        vars(structure)["cells"] = self.cells
+        return structure
 
     @property
     def is_single(self) -> bool:

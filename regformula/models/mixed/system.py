@@ -84,8 +84,8 @@ class System:
     @cached
     def rounding(self) -> float:
         """The relative error of what H is used for. Large variances make its terms cancel."""
-        largest = max(float(self._scaled[f, f].max()) for f in range(len(self.covariances)))
-        return EPSILON * (1 + largest)
+        sizes = [float(self._scaled[f, f].max()) for f in range(len(self.covariances))]
+        return EPSILON * (1 + max(sizes, default=0.0))
 
     @property
     def effective_df(self) -> float:

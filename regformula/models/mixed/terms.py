@@ -139,6 +139,8 @@ class RandomDesign:
         """Build Z so that each of its terms' columns has a given weighted sum of ``squares``."""
         partitions, present = {}, {}
         for group, labels in design.schema.groups.items():
+            if not any(part.endswith(f"| {group})") for part in design.parts):
+                continue
             codes = design.group(group).astype(np.intp, copy=False)
             is_present = np.zeros(len(labels), dtype=bool)
             is_present[codes] = True

@@ -1,0 +1,456 @@
+"""The residuals' correlations within groups, as functions of parameters φ that have no bounds.
+
+For two rows of a group whose positions are d apart:
+
+    ar1            ρ^d
+    arma           the autocorrelation at lag d of a stationary and invertible ARMA(p, q) process
+    cs             ρ
+    unstructured   a correlation for each pair of positions
+    exp            exp(−d/r)
+    gauss          exp(−(d/r)²)
+    spherical      1 − 1.5 d/r + 0.5 (d/r)³, and 0 past the range r
+
+A nugget n multiplies the last three by 1 − n. Every function of φ here also takes complex numbers,
+which gives its derivatives to rounding error.
+
+References
+----------
+Pinheiro and Bates (2000). Mixed-Effects Models in S and S-PLUS, section 5.3.
+Jones (1980). Maximum likelihood fitting of ARMA models to time series with missing observations.
+Technometrics 22, 389-395.
+"""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from regformula import limits
+from regformula.data.values import Array
+from regformula.design.design import Design
+from regformula.design.groups import WholeGroups
+from regformula.errors import DataError
+from regformula.formula.terms import term_label
+from regformula.models.mixed.residual.terms import SPATIAL, CorrelationTerm, as_text
+from regformula.numerics.correlation import (
+    Batch,
+    Blockwise,
+    CorrelationMatrix,
+    Exchangeable,
+    Identity,
+    Markov,
+)
+
+# The step along the imaginary axis that gives a derivative.
+_COMPLEX_STEP = 1e-30
+# A pattern of positions that this many groups have is worth a batch of its own.
+_SHARED = 12
+# The most entries in the matrices of a batch of rarer patterns.
+_BATCH_ENTRIES = 2**15
+# The ranges at which a search starts, as quantiles of the distances.
+_STARTING_RANGES = (0.0, 0.05, 0.2, 0.5, 0.85)
+# A search starts with a correlation between neighbours that is no weaker than this,
+_WEAKEST_START = 0.1
+# and no stronger than this.
+_STRONGEST_START = 0.99
+
+
+def derivatives(function: Callable[[Array], Array], at: Array) -> Array:
+    """Return a function's derivatives by complex steps, with a line for each parameter."""
+    if not len(at):
+        return np.empty((0, 0))
+    steps = at + 1j * _COMPLEX_STEP * np.eye(len(at))
+    return np.array([function(step).imag for step in steps]) / _COMPLEX_STEP
+
+
+@dataclass(frozen=True, eq=False)
+class Places:
+    """Each row's group and ``positions``, which have a column for each coordinate."""
+
+    term: CorrelationTerm
+    groups: WholeGroups
+    positions: Array
+    labels: list[str]
+
+    @classmethod
+    def of(cls, term: CorrelationTerm, design: Design) -> Places:
+        """Read them from a design. ``labels`` name the positions of an unstructured correlation."""
+        rows, names, labels = design.held("A model of correlated rows"), term.position_names, []
+        if rows.frequencies is not None:
+            raise DataError(
+                f"With {term.text} a row cannot stand for several, so freq_weights= has no "
+                "meaning. Give each repeat its own row and position."
+            )
+        codes = rows.groups[term.text] if term.group else np.zeros(rows.size, dtype=np.intp)
+        columns = [{**rows.groups, **rows.columns}[name] for name in names]
+        groups = WholeGroups.of(codes, columns[0] if columns else None)
+        if groups.largest < 2:
+            raise DataError(f"No group of {term.text} has two rows, so no correlation is known.")
+        if not columns:
+            columns = [np.empty(rows.size)]
+            for batch in groups.batches:
+                columns[0][batch] = np.arange(batch.shape[1])
+        if term.kind in ("unstructured", "us"):
+            used, columns[0] = np.unique(columns[0].astype(np.intp), return_inverse=True)
+            labels = as_text(design.schema.groups[names[0]][used] if names else used + 1)
+        places = cls(term, groups, np.column_stack(columns).astype(float), labels)
+        if names and not term.nugget and term.kind != "cs" and len(names) == 1:
+            places._check_distinct(design, codes)
+        return places
+
+    def _check_distinct(self, design: Design, codes: Array) -> None:
+        for batch in self.groups.batches:
+            if (repeats := batch[:, 1:][np.diff(self.positions[batch, 0]) == 0]).size:
+                value, term = self.positions[repeats[0], 0], self.term
+                where = f"{term.positions[0].label} = "
+                where += self.labels[int(value)] if self.labels else f"{value:.12g}"
+                if term.group:
+                    [label] = as_text(design.schema.groups[term.text][codes[repeats[:1]]])
+                    where += f" where {term_label(term.group)} is {label}"
+                raise DataError(
+                    f"Two rows have {where}, so under {term.text} their residuals would be equal. "
+                    "Remove or average duplicates, or name finer groups, as in id^period."
+                )
+
+    def gaps(self) -> Array:
+        """Return each row's distance from the one before it in its group, or 0 for the first."""
+        by_group = [self.positions[batch, 0] for batch in self.groups.batches]
+        return np.concatenate([np.diff(t, prepend=t[:, :1]) for t in by_group], axis=None)
+
+
+class Correlation(ABC):
+    """C as a function of φ, for the rows in the ``order`` of their groups."""
+
+    order: Array | slice
+    names: list[str]
+
+    @abstractmethod
+    def starts(self, neighbours: float) -> list[Array]:
+        """Return some φ to search from, given the correlation of each row with the next."""
+
+    @abstractmethod
+    def natural(self, phi: Array) -> Array:
+        """Return the parameters that `names` lists."""
+
+    def table(self, phi: Array) -> Array:
+        """Return the distinct correlations."""
+        return self.natural(phi)
+
+    @abstractmethod
+    def matrix(self, phi: Array) -> CorrelationMatrix:
+        """Return C, factorised."""
+
+
+class Independent(Correlation):
+    """No correlation."""
+
+    def __init__(self) -> None:
+        self.order, self.names = slice(None), []
+
+    def starts(self, neighbours: float) -> list[Array]:
+        """Return the empty φ."""
+        return [np.empty(0)]
+
+    def natural(self, phi: Array) -> Array:
+        """Return none."""
+        return phi
+
+    def matrix(self, phi: Array) -> CorrelationMatrix:
+        """Return I."""
+        return Identity()
+
+
+def _moderate(correlation: float) -> float:
+    return float(np.clip(correlation, _WEAKEST_START, _STRONGEST_START))
+
+
+class CompoundSymmetry(Correlation):
+    """φ is the log of the ratio of the two eigenvalues in the largest group."""
+
+    def __init__(self, places: Places) -> None:
+        self.order, self.names = places.groups.order, ["rho"]
+        self._sizes, self._largest = places.groups.sizes, places.groups.largest
+
+    def starts(self, neighbours: float) -> list[Array]:
+        """Return one start."""
+        rho = _moderate(neighbours)
+        return [np.log([1 + self._largest * rho / (1 - rho)])]
+
+    def natural(self, phi: Array) -> Array:
+        """Return ρ."""
+        return np.asarray((np.exp(phi) - 1) / (np.exp(phi) + self._largest - 1))
+
+    def matrix(self, phi: Array) -> CorrelationMatrix:
+        """Return C."""
+        return Exchangeable(self.table(phi), self._sizes)
+
+
+class Autoregression(Correlation):
+    """AR(1). ρ is for one unit of the positions, and may be negative only if those are whole.
+
+    The search is in a unit of the data's own, so that seconds do as well as years.
+    """
+
+    def __init__(self, places: Places) -> None:
+        self.order, self.names = places.groups.order, ["rho"]
+        gaps = places.gaps()
+        self._index, distinct = pd.factorize(gaps)  # The first is the 0 that starts a group.
+        steps, shortest = distinct[1:], distinct[1:].min()
+        self._is_signed = shortest % 2 == 1 and not (steps % shortest).any()
+        typical = float(np.median(gaps[gaps > 0]))
+        self._unit = shortest if self._is_signed else typical
+        self._steps, self._typical_steps = steps / self._unit, typical / self._unit
+
+    def starts(self, neighbours: float) -> list[Array]:
+        """Return a start, and one of the other sign if gaps may hide that."""
+        rho = _moderate(abs(neighbours)) ** (1 / self._typical_steps)
+        if not self._is_signed:
+            return [np.log([-1 / np.log(rho)])]
+        signs = [np.copysign(1, neighbours)] if self._typical_steps == 1 else [1, -1]
+        return [np.arctanh([sign * rho]) for sign in signs]
+
+    def _power(self, phi: Array, steps: Array) -> Array:
+        if not self._is_signed:
+            return np.asarray(np.exp(-steps / np.exp(phi)))
+        sign = np.copysign(1, phi.real)
+        return np.asarray((sign * np.tanh(phi)) ** steps * np.where(steps % 2 == 0, 1, sign))
+
+    def natural(self, phi: Array) -> Array:
+        """Return ρ."""
+        return self._power(phi, np.array([1 / self._unit]))
+
+    def table(self, phi: Array) -> Array:
+        """Return the correlation across each gap."""
+        return np.append(0, self._power(phi, self._steps))
+
+    def matrix(self, phi: Array) -> CorrelationMatrix:
+        """Return C."""
+        return Markov(self.table(phi), self._index)
+
+
+class _Dense(Correlation):
+    """A structure with a dense matrix for each pattern of positions.
+
+    Attributes
+    ----------
+    keys : ndarray
+        The distinct values of `between` that the pairs of rows have, in order.
+    """
+
+    def __init__(self, places: Places, positions: list[Array]) -> None:
+        """``positions`` has those of each batch of groups, by group, row and coordinate."""
+        term, parts = places.term, []
+        if places.groups.largest > limits.CORRELATED_ROWS:
+            raise DataError(
+                f"{term.text} has a group of {places.groups.largest:,} rows, and the limit for its "
+                f"dense correlation matrix is {limits.CORRELATED_ROWS:,}. Name smaller groups "
+                "after the bar, or use ar1() or cs(), which take any number."
+            )
+        for rows, own in zip(places.groups.batches, positions, strict=True):
+            parts += _by_pattern(rows, own)
+        entries = sum(len(own) * own.shape[1] ** 2 for _, own in parts)
+        if entries > limits.CORRELATIONS:
+            raise DataError(
+                f"The groups' matrices in {term.text} have {entries:,} entries, and the limit is "
+                f"{limits.CORRELATIONS:,}. Use ar1() or cs(), or round the positions so that "
+                "groups share them."
+            )
+        pairs = [self.between(own[:, :, None], own[:, None]) for _, own in parts]
+        for batch in pairs:
+            batch[:, *np.diag_indices(batch.shape[1])] = -1  # The table starts with the 1.
+        codes, keys = pd.factorize(np.concatenate(pairs, axis=None), sort=True)
+        indices = np.split(codes, np.cumsum([batch.size for batch in pairs])[:-1])
+        ends = np.cumsum([rows.size for rows, _ in parts]).tolist()
+        self.order, self.keys = np.concatenate([rows for rows, _ in parts], axis=None), keys[1:]
+        self._batches = [
+            Batch(slice(*span), index.reshape(batch.shape))
+            for span, index, batch in zip(
+                itertools.pairwise([0, *ends]), indices, pairs, strict=True
+            )
+        ]
+
+    def between(self, first: Array, second: Array) -> Array:
+        """Return what the correlation of two positions depends on: by default, their distance."""
+        return np.asarray(np.sqrt(np.square(first - second).sum(axis=-1)))
+
+    @abstractmethod
+    def at_keys(self, phi: Array) -> Array:
+        """Return the correlation for each of the `keys`."""
+
+    def table(self, phi: Array) -> Array:
+        """Return 1, and then those."""
+        return np.append(1, self.at_keys(phi))
+
+    def matrix(self, phi: Array) -> CorrelationMatrix:
+        """Return C."""
+        return Blockwise(self.table(phi), self._batches)
+
+
+def _by_pattern(rows: Array, positions: Array) -> list[tuple[Array, Array]]:
+    """Split groups of one size into batches, each with one pattern of positions or one for each."""
+    lines = np.ascontiguousarray(positions).reshape(len(rows), -1)
+    patterns = np.unique(lines.view(f"V{lines[0].nbytes}").ravel(), return_inverse=True)[1]
+    counts, parts = np.bincount(patterns), []
+    for pattern in np.flatnonzero(counts >= _SHARED):
+        members = np.flatnonzero(patterns == pattern)
+        parts.append((rows[members], positions[members[:1]]))
+    rare = np.flatnonzero(counts[patterns] < _SHARED)
+    step = max(_BATCH_ENTRIES // rows.shape[1] ** 2, 1)
+    pieces = [rare[start : start + step] for start in range(0, len(rare), step)]
+    return parts + [(rows[members], positions[members]) for members in pieces]
+
+
+def _from_first(places: Places) -> list[Array]:
+    """Return the positions less each group's first, so that more groups share a pattern."""
+    positions = places.positions
+    return [positions[batch] - positions[batch[:, :1]] for batch in places.groups.batches]
+
+
+class Unstructured(_Dense):
+    """C = LL', where L is a unit triangle filled with φ whose rows are then scaled to length 1."""
+
+    def __init__(self, places: Places) -> None:
+        self.labels, self._size = places.labels, len(places.labels)
+        if self._size > limits.UNSTRUCTURED_POSITIONS:
+            raise DataError(
+                f"{places.term.text} has {self._size:,} distinct positions, and the limit is "
+                f"{limits.UNSTRUCTURED_POSITIONS}. Use the planned visits, or ar1() or exp()."
+            )
+        super().__init__(places, [places.positions[batch] for batch in places.groups.batches])
+        self._pairs, self._entries = np.triu_indices(self._size, 1), self.keys.astype(np.intp)
+        self.names = [f"{a}, {b}" for a, b in itertools.combinations(self.labels, 2)]
+
+    def between(self, first: Array, second: Array) -> Array:
+        """Return the place of a pair in the flattened upper triangle."""
+        low, high = np.minimum(first, second)[..., 0], np.maximum(first, second)[..., 0]
+        return np.asarray(low * self._size + high)
+
+    def starts(self, neighbours: float) -> list[Array]:
+        """Return a start between compound symmetry and AR(1)."""
+        rho, visits = _moderate(neighbours), np.arange(self._size)
+        root = np.linalg.cholesky(rho ** np.sqrt(np.abs(visits - visits[:, None])))
+        return [(root.T / root.diagonal())[self._pairs]]
+
+    def _whole(self, phi: Array) -> Array:
+        upper = np.eye(self._size, dtype=phi.dtype)
+        upper[self._pairs] = phi
+        upper /= np.sqrt((upper * upper).sum(axis=0))
+        return np.asarray(upper.T @ upper)
+
+    def natural(self, phi: Array) -> Array:
+        """Return the correlation of each pair."""
+        return np.asarray(self._whole(phi)[self._pairs])
+
+    def at_keys(self, phi: Array) -> Array:
+        """Return those of the pairs that occur."""
+        return np.asarray(self._whole(phi).take(self._entries))
+
+
+class Arma(_Dense):
+    """eₜ = Σ aᵢeₜ₋ᵢ + uₜ + Σ bⱼuₜ₋ⱼ. The tanh φ are the partial autocorrelations of each side."""
+
+    def __init__(self, places: Places) -> None:
+        super().__init__(places, _from_first(places))
+        term = places.term
+        if (self.keys % 1).any() or self.keys[-1] > limits.ARMA_LAG:
+            raise DataError(
+                f"{term.text} needs positions that are whole steps apart, and at most "
+                f"{limits.ARMA_LAG:,} steps. Number the periods, or use ar1() or exp()."
+            )
+        self._p, self._q, self._lags = term.p, term.q, self.keys.astype(np.intp)
+        if np.gcd.reduce(self._lags) > 1:
+            raise DataError(
+                f"The positions in {term.text} are all multiples of {np.gcd.reduce(self._lags)} "
+                "apart, but its lags are steps of 1. Divide them by that."
+            )
+        self.names = [f"ar{i + 1}" for i in range(term.p)] + [f"ma{j + 1}" for j in range(term.q)]
+
+    def starts(self, neighbours: float) -> list[Array]:
+        """Return a start at the first lag alone, and two where both sides partly cancel."""
+        starts = np.zeros((3 if self._p and self._q else 1, len(self.names)))
+        starts[0, 0] = np.copysign(np.arctanh(_moderate(abs(neighbours))), neighbours)
+        if len(starts) > 1:
+            starts[1:, [0, self._p]] = [[1.3, -0.6], [-1.0, 0.6]]
+        return list(starts)
+
+    def natural(self, phi: Array) -> Array:
+        """Return the a and the b."""
+        return np.append(_from_partial(phi[: self._p]), -_from_partial(-phi[self._p :]))
+
+    def at_keys(self, phi: Array) -> Array:
+        """Return the autocorrelations: those of the AR side, filtered twice by the MA side."""
+        p, q = self._p, self._q
+        ar, ma = np.split(self.natural(phi), [p])
+        # The Yule-Walker equations give the first p, and the recursion the rest.
+        equations = np.eye(p + 1, dtype=phi.dtype)
+        for lag, i in itertools.product(range(1, p + 1), range(p)):
+            equations[lag, abs(lag - i - 1)] -= ar[i]
+        of_ar = np.zeros(self._lags[-1] + p + q + 1, dtype=phi.dtype)
+        of_ar[: p + 1] = np.linalg.solve(equations, np.eye(p + 1)[0])
+        for lag in range(p + 1, len(of_ar) if p else 0):
+            of_ar[lag] = ar @ of_ar[lag - 1 : lag - p - 1 : -1]
+        ma = np.append(1, ma)
+        lags = np.abs(np.append(0, self._lags)[:, None] + np.arange(-q, q + 1))
+        covariances = of_ar[lags] @ np.convolve(ma, ma[::-1])
+        return np.asarray(covariances[1:] / covariances[0])
+
+
+def _from_partial(phi: Array) -> Array:
+    """Return the coefficients of a stationary autoregression, by Durbin and Levinson."""
+    coefficients = phi[:0]
+    for partial in np.tanh(phi):
+        coefficients = np.append(coefficients - partial * coefficients[::-1], partial)
+    return coefficients
+
+
+class Spatial(_Dense):
+    """φ is the log of the range, and then the root of the nugget's odds, so that 0 is in reach."""
+
+    def __init__(self, places: Places) -> None:
+        super().__init__(places, _from_first(places))
+        term = places.term
+        if self.keys[-1] == 0 or (self.keys[0] == 0 and not term.nugget):
+            raise DataError(
+                f"In {term.text} some rows of a group have the same position, so their residuals "
+                "would be equal. Average them or, if others lie apart, add nugget=True."
+            )
+        self._kind, self.names = term.kind, ["range", "nugget"][: 1 + term.nugget]
+
+    def starts(self, neighbours: float) -> list[Array]:
+        """Return starts at several ranges, since the likelihood may have several peaks."""
+        ranges = np.quantile(self.keys[self.keys > 0], _STARTING_RANGES)
+        # Up to the shortest distance, a spherical correlation is 0 and has no slope.
+        ranges *= 1.5 if self._kind == "spherical" else 1
+        return [np.array([np.log(r), 0.5][: len(self.names)]) for r in np.unique(ranges)]
+
+    def natural(self, phi: Array) -> Array:
+        """Return the range, and the nugget."""
+        return np.append(np.exp(phi[0]), phi[1:] ** 2 / (1 + phi[1:] ** 2))
+
+    def at_keys(self, phi: Array) -> Array:
+        """Return the correlation at each distance."""
+        d = self.keys * np.exp(-phi[0])
+        if self._kind == "spherical":
+            correlations = np.where(d.real < 1, 1 - 1.5 * d + 0.5 * d**3, 0)
+        else:
+            correlations = np.exp(-d * d if self._kind == "gauss" else -d)
+        return np.asarray(correlations / (1 + np.sum(phi[1:] ** 2)))
+
+
+_STRUCTURES: dict[str, Callable[[Places], Correlation]] = {
+    "ar1": Autoregression,
+    "arma": Arma,
+    "cs": CompoundSymmetry,
+    **dict.fromkeys(["unstructured", "us"], Unstructured),
+    **dict.fromkeys(SPATIAL, Spatial),
+}
+
+
+def correlation_of(term: CorrelationTerm | None, design: Design) -> Correlation:
+    """Return a term's structure on the rows of a design."""
+    return Independent() if term is None else _STRUCTURES[term.kind](Places.of(term, design))

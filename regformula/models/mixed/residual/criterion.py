@@ -1,0 +1,247 @@
+"""The ML and REML criteria with residuals e ~ N(0, σ²R), with or without random effects.
+
+With R = DLL'D, the rows L⁻¹D⁻¹[X y Z] have independent residuals. So the criterion is that of
+`regformula.models.mixed.linear` on those rows, plus log |R|. Each group of correlated rows lies
+within one level of each random term, so Z keeps its pattern. Without random terms, this is
+generalised least squares.
+
+In R's parameters, the derivatives are those of log |R| + tr(R⁻¹E) with E held fixed, where
+
+    E = ee'/σ² + ZΛH⁻¹Λ'Z'    [+ FF' for REML].
+
+Here e = y − Xβ − Zb, and F is what the random effects leave of X(X'V⁻¹X)^(-1/2).
+
+References
+----------
+Pinheiro and Bates (2000). Mixed-Effects Models in S and S-PLUS, sections 5.1 and 5.4.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from regformula.caching import cached
+from regformula.data.values import Array
+from regformula.design.block import times
+from regformula.errors import ConvergenceError
+from regformula.models.mixed.linear import LinearCriterion, LinearPoint
+from regformula.models.mixed.optimiser import CriterionPoint, Slopes, lowest_minimum
+from regformula.models.mixed.parameters import Parameters
+from regformula.models.mixed.residual.correlations import Correlation, derivatives
+from regformula.models.mixed.structure import Effects, Structure, product, transposed
+from regformula.models.mixed.system import total_inner
+
+# In up to this many rows a search is made from every start, and in more only from the best.
+_FEW_ROWS = 700
+_FAILURE = (
+    "The covariance of the residuals did not converge. It may have more parameters than the groups "
+    "can determine, or tend to a correlation of 1 or a variance of 0, as when the terms fit a "
+    "level of by() exactly. Use a simpler structure, such as ar1() or cs(), or add a nugget."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class ResidualCriterion:
+    """The criterion. The free parameters are log σ if that is one, then the φ of C and the γ of D.
+
+    Attributes
+    ----------
+    plain : LinearCriterion
+        That of independent residuals.
+    structure, columns
+        Z and [X y], times the roots of the weights. Like all here, in the correlation's order.
+    covariates : ndarray
+        H, which gives log D = γ'H.
+    frequencies : ndarray or None
+        How often each row counts. Correlated rows count once.
+    """
+
+    plain: LinearCriterion
+    structure: Structure
+    columns: Array
+    correlation: Correlation
+    covariates: Array
+    frequencies: Array | None
+
+    @property
+    def df(self) -> float:
+        """ν, the degrees of freedom of σ²."""
+        return self.plain.df
+
+    def split(self, free: Array) -> list[Array]:
+        """Return log σ, φ and γ."""
+        gamma = len(free) - len(self.covariates)
+        phi = gamma - len(self.correlation.names)
+        return [free[:phi], free[phi:gamma], free[gamma:]]
+
+    @cached
+    def covariate_totals(self) -> Array:
+        """The derivatives of log |D| in γ."""
+        return np.asarray(times(self.frequencies, self.covariates).sum(axis=1))
+
+    def __call__(
+        self, parameters: Parameters, near: CriterionPoint | None = None
+    ) -> ResidualPoint | None:
+        """Return the criterion, or None where a covariance is singular."""
+        try:
+            point = ResidualPoint(self, parameters)
+        except np.linalg.LinAlgError:
+            return None
+        return point if np.isfinite(point.value) else None
+
+    def starts(self) -> list[Parameters]:
+        """Return where to search from. Random effects take a part of the rows' correlation."""
+        residuals, has_effects = self.columns[-1], bool(self.structure.terms)
+        covariances = self.plain.start().covariances if has_effects else []
+        neighbours = residuals[1:] @ residuals[:-1] / (residuals @ residuals)
+        guesses = [neighbours / 2, (1 + neighbours) / 2] if has_effects else [neighbours]
+        phis = {phi.tobytes(): phi for r in guesses for phi in self.correlation.starts(r)}
+        gamma = np.zeros(len(self.covariates))
+        return [Parameters(covariances, np.append(phi, gamma)) for phi in phis.values()]
+
+    def minimum(self, starts: list[Parameters], maxiter: int) -> ResidualPoint:
+        """Return the lowest minimum that is found from some starts."""
+        rows, found = self.columns.shape[1], []
+        if rows > _FEW_ROWS and len(starts) > 1:
+            starts = sorted(starts, key=lambda start: getattr(self(start), "value", np.inf))
+        for start in starts:
+            if not start.size:
+                return ResidualPoint(self, start)
+            with suppress(ConvergenceError):
+                found.append(lowest_minimum(self, start, rows, maxiter))
+                if rows > _FEW_ROWS:
+                    break
+        if not found:
+            raise ConvergenceError(_FAILURE)
+        return min(found, key=lambda point: point.value)
+
+
+class ResidualPoint(LinearPoint):
+    """The model at given parameters. Its ``criterion`` is that of the whitened rows.
+
+    Attributes
+    ----------
+    phi, gamma : ndarray
+        The parameters of C and of D.
+    matrix : CorrelationMatrix
+        C.
+    """
+
+    def __init__(self, owner: ResidualCriterion, parameters: Parameters) -> None:
+        self.owner = owner
+        log_sigma, self.phi, self.gamma = owner.split(parameters.free)
+        self.matrix = owner.correlation.matrix(self.phi)
+        self._inverse_d = np.exp(-self.gamma @ owner.covariates) if len(self.gamma) else None
+        self._columns = times(self._inverse_d, owner.columns)
+        self._z = [times(self._inverse_d, term.columns) for term in owner.structure.terms]
+        self._whitened = self.matrix.whiten(self._columns)
+        structure = owner.structure.with_columns([self.matrix.whiten(z) for z in self._z])
+        log_determinant = self.matrix.log_determinant + 2 * self.gamma @ owner.covariate_totals
+        criterion = replace(
+            owner.plain,
+            structure=structure,
+            gram=structure.gram(None),
+            sums=structure.tdot(self._whitened),
+            moments=np.dot(self._whitened, self._whitened.T),
+            constant=owner.plain.constant + log_determinant,
+        )
+        super().__init__(criterion, replace(parameters, free=log_sigma))
+        self.parameters = parameters
+
+    def _less_effects(self, columns: Array, z: list[Array]) -> Array:
+        """Return F and, last, e/σ, given [X y] and Z on some scale."""
+        left = self.combinations.T @ columns
+        effects = self.system.effects(self.solved)
+        for term, own, batch in zip(self.owner.structure.terms, z, effects, strict=True):
+            for column, by_level in zip(own, batch, strict=True):
+                left -= column * term.levels.expand(by_level)
+        left[-1] /= np.sqrt(self.scale)
+        return np.asarray(left)
+
+    @cached
+    def _standardised(self) -> Array:
+        """F and e/σ, over D."""
+        return self._less_effects(self._columns, self._z)
+
+    def residuals(self) -> Array:
+        """Return e, times the roots of the weights."""
+        return np.asarray(self._standardised[-1] * np.sqrt(self.scale) / times(self._inverse_d, 1))
+
+    def solve(self, vector: Array) -> Array:
+        """Return V⁻¹v for one line v."""
+        left, structure = (
+            self.matrix.whiten(times(self._inverse_d, vector)),
+            self.criterion.structure,
+        )
+        if self._z:
+            left = left - structure.dot(
+                self.system.effects(self.system.solve(structure.tdot(left)))
+            )
+        return np.asarray(times(self._inverse_d, self.matrix.whiten(left, transposed=True)))
+
+    @cached
+    def _directions(self) -> Array:
+        return derivatives(self.owner.correlation.table, self.phi)
+
+    def _z_times_covariance(self) -> list[Array]:
+        """Return each row's z, times the covariance of its levels' effects given the data."""
+        result = [np.zeros(z.shape) for z in self._z]
+        for (f, g), block in self.system.covariance().items():
+            by_row = self.owner.structure.cells[f, g].rows.expand(block)
+            result[f] += product(by_row, self._z[g][:, None])[:, 0]
+            if f != g:
+                result[g] += product(transposed(by_row), self._z[f][:, None])[:, 0]
+        return result
+
+    def derivatives(self) -> Slopes:
+        """Return the derivatives in each Σ, and in the free parameters."""
+        in_covariances, in_sigma = super().derivatives()
+        # Within a group, D⁻¹ED⁻¹ is the sum of the products of these lines.
+        left = right = self._standardised if self.criterion.reml else self._standardised[-1:]
+        if self._z:
+            left, right = (
+                np.vstack([left, *self._z]),
+                np.vstack([left, *self._z_times_covariance()]),
+            )
+        in_phi, in_gamma = self._directions @ self.matrix.slopes(left, right), self.gamma
+        if len(self.gamma):
+            by_row = np.einsum("ji,ji->i", left, self.matrix.solve(right))
+            in_gamma = 2 * (self.owner.covariate_totals - self.owner.covariates @ by_row)
+        return in_covariances, np.concatenate([in_sigma, in_phi, in_gamma])
+
+    def _shifts(self) -> Array:
+        """Return c = (∂V)V⁻¹(y − Xβ)/σ for each parameter but log σ, whitened."""
+        matrix, covariates, e = self.matrix, self.owner.covariates, self._standardised[-1:]
+        shifts = [matrix.whiten(matrix.changes(self._directions, e))] if len(self.phi) else []
+        if len(self.gamma):
+            shifts.append(matrix.whiten(covariates * e))
+            shifts[-1] += matrix.colour(covariates * matrix.solve(e), transposed=True)
+        if self._z:
+            by_level: Effects = self.system.shifts(self.scores[1])
+            each = [
+                [batch[:, i : i + 1] for batch in by_level] for i in range(by_level[0].shape[1])
+            ]
+            of_effects = [self.criterion.structure.dot(effects) for effects in each]
+            shifts.insert(0, np.array(of_effects) / np.sqrt(self.scale))
+        return np.vstack(shifts) if shifts else e[:0]
+
+    def average_information(self) -> Array:
+        """Return c'Pc, the average of the observed and the expected information."""
+        shifts, structure = self._shifts(), self.criterion.structure
+        left = self._less_effects(self._whitened, [term.columns for term in structure.terms])
+        products = left @ shifts.T
+        explained, with_sigma = products[:-1], 2 * products[-1]
+        information = shifts @ shifts.T - explained.T @ explained
+        if self._z:
+            scaled = self.system.scaled(structure.tdot(shifts))
+            information -= total_inner(scaled, self.system.factors.solve(scaled))
+        of_sigma = 4 * self.squares / self.scale
+        if not self.has_sigma:
+            # σ takes its best value, which leaves the Schur complement.
+            return np.asarray(information - np.outer(with_sigma, with_sigma) / of_sigma)
+        place = self.parameters.free_span.start
+        information = np.insert(information, place, with_sigma, axis=0)
+        return np.insert(information, place, np.insert(with_sigma, place, of_sigma), axis=1)

@@ -1,0 +1,276 @@
+"""What a fit knows of its residuals' covariance, and the clustered errors that do without it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from regformula.core.capabilities import GroupEffects, NewObservations, Scores, dependent_groups
+from regformula.core.fit import Estimate, Fit
+from regformula.data.values import Array
+from regformula.design.basis import Basis
+from regformula.design.block import Block, times
+from regformula.design.design import Design
+from regformula.errors import DataError, Error, listing
+from regformula.models.mixed.optimiser import Criterion
+from regformula.models.mixed.parameters import Parameters
+from regformula.models.mixed.problems import LinearProblem, point_at
+from regformula.models.mixed.residual.correlations import Unstructured
+from regformula.models.mixed.residual.criterion import ResidualPoint
+from regformula.models.mixed.residual.problem import ResidualProblem
+from regformula.models.mixed.residual.terms import COVARIATE, ResidualTerms, VarianceTerm
+from regformula.models.mixed.residual.variances import VarianceFunction, covariate_in
+from regformula.numerics.absorbed.factors import is_nested
+from regformula.records import record, row_free
+
+row_free("correlation_params", "variance_params", "cov_resid")
+# The row column in which the scores travel.
+_SCORES = "scores="
+_NO_INFORMATION = (
+    "Many values give the same likelihood, as when no group has both of two positions."
+)
+_NO_RANGE = (
+    "The likelihood is highest as the range goes to 0 or to infinity. At infinity the residuals "
+    "have a trend, so contrasts can be estimated but not the overall level or the scale: add the "
+    "positions as terms."
+)
+
+
+@record("residual.covariance", left_out=("terms", "parameters"), gamma="float[parameters]")
+@dataclass(frozen=True, eq=False)
+class ResidualCovariance(NewObservations):
+    """The residuals' covariance in a linear model, mixed or not.
+
+    Attributes
+    ----------
+    gamma : ndarray
+        The parameters of the variance ``function``.
+    parameters : Parameters
+        The minimum in the criterion's own terms, from which further questions start.
+    """
+
+    function: VarianceFunction
+    gamma: Array
+    terms: ResidualTerms
+    parameters: Parameters
+
+    @classmethod
+    def independent(cls, parameters: Parameters) -> ResidualCovariance:
+        """Return that of residuals which are all alike."""
+        return cls(VarianceFunction.of(None, np.empty(0)), np.empty(0), ResidualTerms(), parameters)
+
+    def inputs(self, fit: Fit) -> list[str]:
+        """Return the covariate's name, unless there is none or it is the fitted value."""
+        inputs = fit.schema.inputs
+        return [COVARIATE] if COVARIATE in {**inputs.groups, **inputs.numbers} else []
+
+    def relative_variance(self, fit: Fit, block: Block, means: Array) -> Array:
+        """Return d²."""
+        with np.errstate(all="ignore"):
+            covariates = self.function.columns(covariate_in(block.rows, means))
+            return np.asarray(np.exp(2 * self.gamma @ covariates))
+
+
+def covariance_in(fit: Fit) -> ResidualCovariance:
+    """Return the residuals' covariance in a linear model's fit."""
+    return fit.require(ResidualCovariance, "covariance of its residuals")
+
+
+def _with_effects(fit: Fit, block: Block) -> Array:
+    effects = fit.find(GroupEffects)
+    return np.asarray(fit.linear(block)[0] + (effects.linear(fit, block) if effects else 0))
+
+
+def _problem_of(fit: Fit, reml: bool) -> ResidualProblem:
+    """Return a fit's problem again."""
+    fitted = fit.design.collect(lambda block: _with_effects(fit, block))
+    return ResidualProblem.of(fit.design, reml, covariance_in(fit).terms, fitted)
+
+
+def criterion_of(fit: Fit, reml: bool) -> tuple[LinearProblem, Criterion[Any]]:
+    """Return a fit's problem with independent residuals, and the criterion with its own."""
+    if covariance_in(fit).terms:
+        problem = _problem_of(fit, reml)
+        return problem.plain, problem.criterion
+    plain = LinearProblem.of(fit.design, reml)
+    return plain, plain.criterion
+
+
+def minimum_of(fit: Fit) -> tuple[ResidualProblem, ResidualPoint]:
+    """Return a fit's problem, and the point that solves it."""
+    problem = _problem_of(fit, fit.statistic("reml"))
+    return problem, point_at(problem.criterion, covariance_in(fit).parameters)
+
+
+def row_variances(fit: Fit, block: Block) -> Array:
+    """Return the variance of one repeat of each fitted row's residual, over σ²."""
+    relative = covariance_in(fit).relative_variance(fit, block, _with_effects(fit, block))
+    return np.asarray(relative / block.rows.unit_weights)
+
+
+def _in_data_order(problem: ResidualProblem, values: Array) -> Array:
+    result = np.empty(len(values))
+    result[problem.criterion.correlation.order] = values
+    return result
+
+
+def residuals(kind: str, fit: Fit) -> Array:
+    """Return y − Xβ − Zb as it is, or over its standard deviation, or uncorrelated too.
+
+    Those are "response", "pearson" and, as nlme calls it, "normalized". Others are at σ = 1.
+    """
+    errors = fit.design.collect(lambda block: block.response - _with_effects(fit, block))
+    if kind == "response":
+        return errors
+    errors = errors / np.sqrt(fit.design.collect(lambda block: row_variances(fit, block)))
+    if kind == "normalized":
+        problem, point = fit.once(minimum_of)
+        in_order = errors[None, problem.criterion.correlation.order]
+        errors = _in_data_order(problem, point.matrix.whiten(in_order)[0])
+    return np.asarray(errors / np.sqrt(fit.scale) if kind in ("pearson", "normalized") else errors)
+
+
+def draw_residuals(fit: Fit, random: np.random.Generator) -> Array:
+    """Return new residuals for the fitted rows."""
+    draws = random.standard_normal(fit.design.table.tally.rows)
+    if covariance_in(fit).terms.correlation:
+        problem, point = fit.once(minimum_of)
+        draws = _in_data_order(problem, point.matrix.colour(draws[None])[0])
+    variances = fit.design.collect(lambda block: row_variances(fit, block))
+    return np.asarray(draws * np.sqrt(fit.scale * variances))
+
+
+class GroupScores(Scores):
+    """The terms of X'V⁻¹(y − Xβ). Only their sums over whole groups are independent."""
+
+    def columns(self, fit: Fit) -> tuple[Design, tuple[Basis, ...]]:
+        """Return the rows with their V⁻¹(y − Xβ), or raise if a covariance would split groups."""
+        self._check(fit)
+        rows = fit.design.held("Clustering")
+        columns = {**rows.columns, _SCORES: fit.once(_solved_residuals)}
+        return fit.design.with_rows(replace(rows, columns=columns)), tuple(fit.working.bases)
+
+    def groups(self, fit: Fit) -> list[str]:
+        """Return the groups of the correlation."""
+        term = covariance_in(fit).terms.correlation
+        return [term.text] if term and term.group else []
+
+    def bread(self, fit: Fit) -> Array:
+        """Return (X'V⁻¹X)⁻¹, whatever factor the fit's own covariance has."""
+        problem, point = fit.once(minimum_of)
+        return problem.working(point).bread
+
+    def weights(self, fit: Fit, block: Block) -> Array:
+        """Return V⁻¹(y − Xβ)."""
+        if _SCORES not in block.rows.columns:
+            raise Error(f"This {fit.name} fit has scores only for its own rows, all at once.")
+        return block.rows.columns[_SCORES]
+
+    def _check(self, fit: Fit) -> None:
+        name, rows = fit.covariance.name, fit.design.held("Clustering")
+        if fit.covariance.is_own:
+            return
+        term = covariance_in(fit).terms.correlation
+        if term and not term.group:
+            raise Error(f"Under {term.text} all rows are one group, so there are no {name} errors.")
+        for group in dependent_groups(fit):
+            label, codes = fit.schema.inputs.groups[group].label, rows.groups[group]
+            if name != "cluster":
+                raise Error(
+                    f"The rows of each {label} depend on each other, so there are no {name} errors."
+                    f' For errors that do not rest on the model use fit(cluster="{label}").'
+                )
+            if not any(is_nested(codes, clusters) for clusters in rows.clusters):
+                raise DataError(
+                    f"The rows of each {label} depend on each other, so a cluster must hold all of "
+                    f'them. Use cluster="{label}", or clusters that contain it.'
+                )
+
+
+def _solved_residuals(fit: Fit) -> Array:
+    problem, point = fit.once(minimum_of)
+    errors = fit.design.collect(lambda block: block.response - fit.linear(block)[0])
+    weighted = times(problem.roots, errors[None, problem.criterion.correlation.order])
+    return _in_data_order(problem, times(problem.roots, point.solve(weighted)[0]))
+
+
+class ResidualReport(NamedTuple):
+    """What an estimate gains by the terms of its residuals."""
+
+    covariance: ResidualCovariance
+    statistics: dict[str, Any]
+    tables: dict[str, pd.DataFrame]
+    warnings: list[str]
+    count: int
+
+    @classmethod
+    def of(cls, problem: ResidualProblem, point: ResidualPoint, design: Design) -> ResidualReport:
+        """Return the parameters as users see them. σ² is where the variance function is 1."""
+        terms, function, correlation = (
+            problem.terms,
+            problem.function,
+            problem.criterion.correlation,
+        )
+        is_unknown, flat = problem.unidentified(point)
+        values = np.where(is_unknown, np.nan, problem.natural(point.parameters.free))
+        of_correlation, of_variance = np.split(values, [len(point.phi)])
+        if function.kind == "by":
+            of_variance = np.append(1.0, of_variance)
+        scale = point.scale * np.exp(2 * function.origin * point.gamma.sum())
+        statistics: dict[str, Any] = {"scale": float(scale)}
+        tables, warnings = {}, []
+        if term := terms.correlation:
+            found = pd.Series(of_correlation, correlation.names)
+            statistics["correlation_params"] = found
+            tables[f"Correlation: {term.text}"] = found.to_frame("Estimate")
+            if not term.positions and term.kind != "cs" and design.table.tally.missing:
+                warnings.append(
+                    f"{term.text} numbers the rows that are left, so those after a dropped row "
+                    "have moved up. Give the time in place of the 1 to keep the gaps."
+                )
+        if terms.variance:
+            found = pd.Series(of_variance, function.names(design))
+            statistics["variance_params"] = found
+            by_level = {"Ratio": found, "Std.Dev.": found * np.sqrt(scale)}
+            table = pd.DataFrame(by_level if function.kind == "by" else {"Estimate": found})
+            tables[f"Variance: {terms.variance.text}"] = table
+        if term and isinstance(correlation, Unstructured):
+            labels, matrix = correlation.labels, np.eye(len(correlation.labels))
+            matrix[np.triu_indices(len(labels), 1)] = of_correlation
+            matrix += np.triu(matrix, 1).T
+            lower = np.where(np.tri(len(labels), k=-1, dtype=bool), matrix, None)
+            tables[f"Correlation: {term.text}"] = pd.DataFrame(lower, labels, labels).iloc[1:, :-1]
+            is_by_visit = terms.variance == VarianceTerm("by", term.positions)
+            if is_by_visit or function.kind == "constant":
+                ratios = np.outer(of_variance, of_variance) if is_by_visit else 1.0
+                statistics["cov_resid"] = pd.DataFrame(scale * ratios * matrix, labels, labels)
+        if flat:
+            names = [*correlation.names, *function.names(design)[function.kind == "by" :]]
+            unknown = np.array(names)[is_unknown].tolist()
+            cause = _NO_RANGE if "range" in unknown else _NO_INFORMATION
+            warnings.append(
+                f"In {terms}, these are not identified (NaN): {listing(unknown)}. {cause}"
+            )
+        covariance = ResidualCovariance(function, point.gamma, terms, point.parameters)
+        return cls(covariance, statistics, tables, warnings, len(values) - flat)
+
+    def added_to(self, estimate: Estimate) -> Estimate:
+        """Return an estimate with all this."""
+        k_params = estimate.statistics["k_params"] + self.count
+        term, exemptions = self.covariance.terms.correlation, {}
+        if term:
+            with_repeats = ["frequency weights against repeats", "holding no rows"]
+            exemptions |= dict.fromkeys(with_repeats, "a correlated row cannot be repeated")
+        if term and not term.positions and term.kind != "cs":
+            exemptions["row order"] = "the positions are the order of the rows"
+        return replace(
+            estimate,
+            statistics={**estimate.statistics, **self.statistics, "k_params": k_params},
+            tables={**estimate.tables, **self.tables},
+            warnings=[*estimate.warnings, *self.warnings],
+            capabilities=[*estimate.capabilities, self.covariance],
+            exemptions={**estimate.exemptions, **exemptions},
+        )
