@@ -254,8 +254,11 @@ class _Comparison:
         """Check the effects of absorbed factors, which statsmodels is handed ready-made."""
         fit, scores = self.fit, self.fit.require(Scores, "scores")
         values = fit.design.collect(lambda block: scores.weights(fit, block)).ravel()
-        cells = self.counterpart.rows.cells
-        means = [np.bincount(codes, values) / np.bincount(codes).clip(1) for codes in cells]
+        rows = self.counterpart.rows
+        means = [
+            np.bincount(codes, values * rows.multipliers.get(term, 1)) / np.bincount(codes).clip(1)
+            for term, codes in enumerate(rows.cells)
+        ]
         # In a perfect fit the scores are rounding error, which is on the scale of the response.
         size = float(np.std(values)) + _PERFECT * float(np.linalg.norm(fit.design.response))
         return Agreement("largest mean score", max(np.abs(m).max() for m in means), 0.0, size)

@@ -130,7 +130,7 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
         raise unsupported(formula)
     formulas = [formula, *request.parts.values()]
     in_terms = [variable for part in formulas for variable in part.variables]
-    groups = (*formula.absorbed, *request.clusters, *request.groups.values())
+    groups = (*_absorbed_factors(formula), *request.clusters, *request.groups.values())
     left = response_variables(formula.response, request.response)
     is_left_labels = request.response in ("labels", "ordered")
     for_labels = [*(left if is_left_labels else ()), *itertools.chain(*groups)]
@@ -139,6 +139,7 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
     for_values = [
         *(() if is_left_labels else left),
         *in_terms,
+        *(variable for _, variable in formula.absorbed_slopes),
         *(variable.base for variable in in_terms),
         *(offset for part in formulas for offset in part.offsets),
         *(variable for part in formulas for variable in _removed_calls(part)),
@@ -174,6 +175,10 @@ def resolve_each(variables: Iterable[Variable], resolver: Resolver) -> dict[Vari
         with blaming(variable.label):
             nodes[variable] = resolver.variable(variable.tree)
     return nodes
+
+
+def _absorbed_factors(formula: Formula) -> list[Term]:
+    return [*formula.absorbed, *(factor for factor, _ in formula.absorbed_slopes)]
 
 
 def _removed_calls(formula: Formula) -> list[Variable]:
@@ -212,7 +217,8 @@ class _Binder:
             if part.offsets:
                 numbers[offset_name(name)] = self._total(part.offsets)
                 read_for[name].append(numbers[offset_name(name)])
-        absorbed = dict.fromkeys(variable for term in formula.absorbed for variable in term)
+        absorbed = dict.fromkeys(itertools.chain(*_absorbed_factors(formula)))
+        slopes = [self._slope(variable) for _, variable in formula.absorbed_slopes]
         sampling = request.sampling_weights
         inputs = Inputs(
             atoms=[item for _, item in self.atoms.values()],
@@ -227,7 +233,8 @@ class _Binder:
             may_drop=request.missing == "drop",
             groups=groups,
             numbers=numbers,
-            on_request=self._on_request(formula, read_for) if read_for else {},
+            on_request=self._on_request(formula, read_for, slopes) if read_for else {},
+            absorbed_slopes=tuple(slopes),
             panel=panel,
             sampling_weights=self._input(sampling) if sampling else None,
         )
@@ -287,14 +294,25 @@ class _Binder:
         return inputs_of(formula.variables, self.variables, atoms, self.factors)
 
     def _on_request(
-        self, formula: Formula, read_for: dict[str, list[Input]]
+        self, formula: Formula, read_for: dict[str, list[Input]], slopes: Sequence[int]
     ) -> dict[str, list[Input]]:
         always = set(self._inputs_of(formula))
+        always.update(item for atom, item in self.atoms.values() if atom in slopes)
         for name in self.request.predicts_with:
             always.update(read_for[name])
         return {
             name: [item for item in items if item not in always] for name, items in read_for.items()
         }
+
+    def _slope(self, variable: Variable) -> int:
+        """Return the atom that an absorbed slope is on."""
+        node, value = self._learned(variable)
+        if (isinstance(value, Factor) and value.kind != "logical") or getattr(value, "ndim", 1) > 1:
+            raise FormulaError(
+                f"An absorbed slope needs one column of numbers, which {variable.label} is not. "
+                "Cross two factors as id^g, and give several slopes as id[t, I(t**2)]."
+            )
+        return self._atom(variable.label, node)
 
     def _group(self, term: Term) -> Input:
         """Return the factor whose levels are the combinations of a term's variables."""
@@ -362,9 +380,12 @@ class _Binder:
                     inner = self._monomial(label, node.args[0])
                     if all(k * exponent <= limits.DEGREE for _, k in inner):
                         return tuple((atom, k * int(exponent)) for atom, k in inner)
+        return ((self._atom(label, node), 1),)
+
+    def _atom(self, label: str, node: Node) -> int:
         if node not in self.atoms:
             self.atoms[node] = (len(self.atoms), Input(label, node))
-        return ((self.atoms[node][0], 1),)
+        return self.atoms[node][0]
 
 
 @named("transform.add-up")

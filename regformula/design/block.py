@@ -199,10 +199,7 @@ class Block:
     @cached
     def explained(self) -> Array:
         """What the absorbed factors explain of Z' and, last, of the response."""
-        pairs = zip(self.basis.effects, self.rows.cells, strict=True)
-        return np.asarray(
-            reduce(operator.iadd, (table.take(codes, axis=0) for table, codes in pairs)).T
-        )
+        return self.rows.absorbed_part(self.basis.effects).T
 
     @cached
     def _buffer(self) -> Array:

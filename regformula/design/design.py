@@ -372,6 +372,7 @@ def learned_variables(origin: Origin) -> list[Variable]:
     request, resolver = origin.request, Resolver(origin.source, origin.scope)
     formulas = [request.formula, *request.parts.values()]
     terms = [*request.formula.absorbed, *request.clusters, *request.groups.values()]
+    terms += [(*factor, variable) for factor, variable in request.formula.absorbed_slopes]
     variables = [
         *(request.formula.response, request.weights, request.frequencies, request.sampling_weights),
         *(*request.offsets, *request.columns.values()),

@@ -140,6 +140,8 @@ class Inputs:
         How rows are placed in time, and which of the columns that are read are lags.
     mean_sampling_weight : float
         The mean in the fitted rows. Sampling weights are divided by it, so their scale is lost.
+    absorbed_slopes : sequence of int
+        The atom of each of the formula's absorbed slopes.
     weights_are_counts : bool
         Whether ``weights`` are the trials of a proportion or the exposure of a rate, which
         averages over the rows count, as they do not count inverse variances.
@@ -167,6 +169,7 @@ class Inputs:
     sampling_weights: Input | None = None
     mean_sampling_weight: float = 1.0
     weights_are_counts: bool = False
+    absorbed_slopes: Sequence[int] = ()
     survey: SurveyMethod | None = None
     strata: Input | None = None
     replicates: Sequence[Input] = ()
@@ -205,6 +208,7 @@ class Inputs:
             groups={name: item for name, item in self.groups.items() if item not in skipped},
             numbers={name: item for name, item in self.numbers.items() if item not in skipped},
             skipped=frozenset(skipped),
+            absorbed_slopes=self.absorbed_slopes,
         )
 
     def screen(self, chunk: Chunk) -> tuple[Array | None, Tally]:

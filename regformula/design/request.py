@@ -203,6 +203,7 @@ class Request:
     sampling_weights: Variable | None = None
     weights_are: Literal["variances", "counts", "unsettled"] = "variances"
     survey: SurveyRequest | None = None
+    singletons: str | None = None
     may_be_wide: bool = False
 
     def weighted_like(self, other: Request) -> Request:

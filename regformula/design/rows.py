@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, Protocol
 
 import numpy as np
@@ -23,6 +25,20 @@ def offset_name(part: str) -> str:
     return f"{part} offset"
 
 
+def sum_of_effects(
+    effects: Sequence[Array], cells: Sequence[Array], multipliers: Mapping[int, Array]
+) -> Array:
+    """Return each row's total of its levels' effects, which may have several columns."""
+
+    def of_term(term: int) -> Array:
+        own = effects[term].take(cells[term], axis=0)
+        if term in multipliers:
+            np.multiply(own.T, multipliers[term], out=own.T)
+        return own
+
+    return reduce(operator.iadd, map(of_term, range(len(cells))))
+
+
 @dataclass(frozen=True, eq=False)
 class Rows:
     """The evaluated inputs of some rows.
@@ -39,6 +55,8 @@ class Rows:
         The codes of a survey's strata, and its replicate weights, scaled like ``sampling_weights``.
     absorbed, cells : sequence of ndarray
         The codes of the absorbed variables, and of their terms once those are absorbed.
+    multipliers : dict
+        For each of the ``cells`` that is a slope, by its number, what multiplies its effects.
     tangents : dict
         For slopes, the derivatives that are not zero: of atoms by their number, and of the offset
         under -1.
@@ -67,6 +85,7 @@ class Rows:
     sampling_weights: Array | None = None
     strata: Array | None = None
     replicates: Sequence[Array] = ()
+    multipliers: dict[int, Array] = field(default_factory=dict)
 
     @property
     def unit_weights(self) -> Array | float:
@@ -81,6 +100,10 @@ class Rows:
         if self.frequencies is None or self.sampling_weights is None:
             return self.sampling_weights if self.frequencies is None else self.frequencies
         return np.asarray(self.frequencies * self.sampling_weights)
+
+    def absorbed_part(self, effects: Sequence[Array]) -> Array:
+        """Return what the effects of the absorbed terms add up to in each row."""
+        return sum_of_effects(effects, self.cells, self.multipliers)
 
     def offset_of(self, part: str) -> Array | None:
         """Return the offset of a further part, if it has one."""

@@ -187,6 +187,7 @@ UNSUPPORTED = {
         "Fit each model with update(), and set them side by side with rf.compare",
     ),
     **dict.fromkeys(["l", "f", "d"], 'For lags, give the model panel=("id", "year")'),
+    "[,]": "Several subscripts, as in id[a, b], are absorbed slopes, which follow the |",
     "Error": 'For repeated measures use rf.mixedlm, as in "y ~ x + (1 | subject)"',
     "tt": "It must stand as a term of its own, in rf.coxph",
     "strata": "It belongs in rf.coxph. Elsewhere, absorb the factor after |",

@@ -249,6 +249,9 @@ class _Reader:
         ahead = [token.text for token in self.tokens[self.position : self.position + 3]]
         if ":" not in ahead[: 2 + (ahead[0] == "-")]:
             index = self.expression()
+            if self.accept(","):
+                # Only absorbed slopes have several subscripts, and they are never evaluated.
+                return Call(Name("[,]"), (index, *self.items("]")))
         else:
             parts = [self.slice_part()]
             while len(parts) < 3 and self.accept(":"):

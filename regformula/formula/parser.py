@@ -152,6 +152,30 @@ def as_groups(part: Formula) -> tuple[Term, ...]:
     return tuple(term for term in part.terms if term)
 
 
+def absorbing(formula: Formula, terms: Sequence[Term]) -> Formula:
+    """Return a formula that absorbs some terms, which may have slopes as in fixest.
+
+    ``id[[t]]`` is a slope on t for each id, ``id[t]`` is ``id + id[[t]]``. ``id[a, b]`` has two.
+    """
+    factors: list[Term] = []
+    slopes: dict[tuple[Term, Variable], None] = {}
+    for term in terms:
+        tokens = tokenize(term[-1].code) if term[-1].code.endswith("]") else []
+        start = next((i for i, token in outermost(tokens) if token.text == "["), 0)
+        if not start or bracket_end(tokens, start) < len(tokens):
+            factors.append(term)
+            continue
+        factor, inner = (*term[:-1], read_variable(tokens[:start])), tokens[start + 1 : -1]
+        if inner[0].text == "[" and bracket_end(inner, 0) == len(inner):
+            inner = inner[1:-1]
+        else:
+            factors.append(factor)
+        if not all(parts := split(inner, ",")):
+            raise FormulaError(f"{term[-1].code} needs a variable for each slope, as in id[t].")
+        slopes |= {(factor, read_variable(part)): None for part in parts}
+    return replace(formula, absorbed=tuple(dict.fromkeys(factors)), absorbed_slopes=tuple(slopes))
+
+
 def arguments(call: Variable) -> tuple[list[Variable], dict[str, Variable]]:
     """Return the positional and the keyword arguments of a call such as ``Surv(t, event=d)``."""
     positional, keywords = [], {}

@@ -60,6 +60,14 @@ def is_call(variable: Variable, function: str) -> bool:
     return isinstance(variable.tree, Call) and variable.tree.function == Name(function)
 
 
+def has_several_subscripts(variable: Variable) -> bool:
+    """Return whether a variable is like ``id[a, b]``, which has a meaning only when absorbed."""
+    match variable.tree:
+        case Operation("index", (_, Call(Name("[,]")))):
+            return True
+    return False
+
+
 def is_enclosed(variable: Variable) -> bool:
     """Return whether a variable stands in for ``(x | g)`` or ``[x ~ z]`` while terms expand."""
     return isinstance(variable.tree, Literal)
@@ -115,6 +123,8 @@ class Formula:
     spanned : tuple of Term
         Terms that the model allows for without columns, as a Cox model does its strata. The other
         terms are coded as they would be beside these.
+    absorbed_slopes : tuple of (Term, Variable)
+        Each factor after ``|`` that has a slope for every level, and on what: ``id[[t]]``.
     """
 
     response: Variable | None
@@ -128,6 +138,7 @@ class Formula:
     left: tuple[Term, ...] = ()
     has_caret: bool = field(default=False, compare=False)
     spanned: tuple[Term, ...] = field(default=(), compare=False)
+    absorbed_slopes: tuple[tuple[Term, Variable], ...] = ()
 
     @property
     def variables(self) -> list[Variable]:

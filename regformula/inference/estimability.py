@@ -230,8 +230,7 @@ class FreeDirections:
             return np.empty((0, block.size))
         departures = block.shifted_dot(self.vectors)
         if self.predictor.absorbs:
-            for changes, cells in zip(self._absorbed_changes, block.rows.cells, strict=True):
-                departures[-1] += changes[cells]
+            departures[-1] += block.rows.absorbed_part(self._absorbed_changes)
         return departures
 
     def cleaned(self, departures: Array) -> Array:

@@ -51,6 +51,9 @@ subset : str or array_like, optional
 panel : (unit, time) or time, optional
     The columns that place each row. The formula can then use ``l(x)``, ``f(x)`` and ``d(x)`` for
     lags, leads and differences, as in ``l(x, 1:3)``, and HAC errors go by time, not by position.
+singletons : {"drop", "keep"}, optional
+    Rows that are alone in a level of an absorbed factor are dropped by default. Kept, they change
+    no coefficient, but count as rows and clusters, and their levels can be predicted.
 missing : {"drop", "raise"}
     What to do with rows that have a missing value.
 env : dict, optional

@@ -160,7 +160,7 @@ class Model(StatsmodelsModel):
     @property
     def _first_column(self) -> int:
         """1 if absorbed factors have taken the intercept's place."""
-        return int(bool(self._shown.schema.formula.absorbed) and self._shown.layout.has_intercept)
+        return int(bool(self._shown.schema.inputs.absorbed) and self._shown.layout.has_intercept)
 
     if not TYPE_CHECKING:
 

@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     exposure: Any
     subset: Any
     panel: Any
+    singletons: str | None
     missing: str
     env: Mapping[str, Any] | None
 
@@ -48,6 +49,8 @@ def make_request(formula: Formula, source: Source, options: Options) -> tuple[Re
     missing = options.get("missing", "drop")
     # statsmodels' "none" promises that nothing is missing, and so is checked like "raise".
     choose("value for missing=", missing, ["drop", "raise", "none"])
+    if (singletons := options.get("singletons")) is not None:
+        choose("value for singletons=", singletons, ["drop", "keep"])
     found: dict[str, Variable] = {}
     for role in (*WEIGHTS, "offset", "exposure", "subset"):
         if (value := options.get(role)) is not None:
@@ -74,7 +77,7 @@ def make_request(formula: Formula, source: Source, options: Options) -> tuple[Re
         request, source = _with_survey(request, source, survey)
     if (panel := options.get("panel")) is not None:
         request, source = _with_panel(request, source, panel)
-    return replace(request, missing=missing), source
+    return replace(request, missing=missing, singletons=singletons), source
 
 
 def _with_survey(request: Request, source: Source, survey: Survey) -> tuple[Request, Source]:

@@ -27,7 +27,7 @@ from regformula.expressions.levels import groups_of
 from regformula.expressions.scope import Scope
 from regformula.formula.algebra import DOT
 from regformula.formula.expressions import Literal, Operation
-from regformula.formula.parser import parse
+from regformula.formula.parser import absorbing, parse
 from regformula.formula.terms import Formula, Variable, column, in_order
 from regformula.inference.covariances.choice import (
     adjusted,
@@ -263,7 +263,7 @@ def _with_needs(request: Request, needs: Needs, source: Source) -> tuple[Request
             columns[name], source = as_variable(name, value, source)
     request = replace(
         request,
-        formula=replace(main, absorbed=needs.absorbed) if needs.absorbed else main,
+        formula=absorbing(main, needs.absorbed) if needs.absorbed else main,
         clusters=request.clusters or needs.clusters,
         response=needs.response,
         parts=parts,
@@ -293,6 +293,8 @@ def _as_part(part: Formula | str, main: Formula, source: Source) -> Formula:
 
 def _check_supported(estimator: object, request: Request) -> None:
     supports, name = getattr(estimator, "supports", ()), type(estimator).__name__
+    if request.singletons and not (request.formula.absorbed or request.formula.absorbed_slopes):
+        raise Error('singletons= is for absorbed factors, as in "y ~ x | id". This model has none.')
     offsets = request.offsets or request.formula.offsets
     used = {"weights": request.weights, "freq_weights": request.frequencies, "offset": offsets}
     if (request.sampling_weights or request.survey) and "weights" not in supports:

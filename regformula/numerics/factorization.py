@@ -97,12 +97,11 @@ class NullSpace:
         """Return the combinations on the raw columns, with rounding error set to zero."""
         vectors = self.vectors if vectors is None else vectors
         terms = np.abs(vectors) * self.sizes[:, None]
-        is_noise = (
-            (terms < self.tolerance)
-            & (terms < _POSSIBLY_NOISE * terms.max(axis=0))
-            & (self.sizes > 0)[:, None]
-        )
-        vectors = np.where(is_noise, 0, vectors)
+        # If absorbed factors explain a column, even the largest of its terms is rounding error.
+        is_noise = terms < self.noise
+        is_noise[self.columns] = False
+        is_noise |= (terms < self.tolerance) & (terms < _POSSIBLY_NOISE * terms.max(axis=0))
+        vectors = np.where(is_noise & (self.sizes > 0)[:, None], 0, vectors)
         raw = self.shift.to_raw(vectors)
         # Undoing the shift cancels terms, and leaves their share of error behind.
         share = self.tolerance / np.maximum(terms.sum(axis=0), _SAFE_SQUARES[0])

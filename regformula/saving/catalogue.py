@@ -23,7 +23,7 @@ from regformula.expressions.nodes import Apply, Column, Constant
 from regformula.expressions.splines import Spline
 from regformula.formula.terms import Formula
 from regformula.inference.intervals import Intervals
-from regformula.numerics.absorbed.factors import Absorbed, Cells
+from regformula.numerics.absorbed.factors import Absorbed, Cells, Slope
 from regformula.numerics.factorization import NullSpace
 from regformula.numerics.separation import Cone, JointSeparation, Separation
 from regformula.records import named, record
@@ -58,7 +58,17 @@ for _type in (bool, int, float, str, np.int32, np.int64, np.float32, np.float64)
 # From the data to the inputs
 
 record(
-    "formula", left_out=("removed", "bars", "brackets", "grouped", "left", "has_caret", "spanned")
+    "formula",
+    left_out=(
+        "removed",
+        "bars",
+        "brackets",
+        "grouped",
+        "left",
+        "has_caret",
+        "spanned",
+        "absorbed_slopes",
+    ),
 )(Formula)
 record("input")(Input)
 record("inputs", left_out=("may_drop", "skipped", "survey", "strata", "replicates", "units"))(
@@ -104,6 +114,7 @@ record(
 record("cone", rays="float[rays, directions]", direction="float[directions]")(Cone)
 record("separation")(Separation)
 record("joint-separation")(JointSeparation)
+record("absorbed-slope")(Slope)
 record("cells")(Cells)
 record("absorbed", cells="[factors]", used="[factors]", is_valid=consistency.of_absorbed)(Absorbed)
 record("linear-predictor", is_valid=consistency.of_predictor)(LinearPredictor)

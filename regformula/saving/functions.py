@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -20,8 +21,8 @@ from regformula.expressions.nodes import Apply, Function, Kind, blaming, walk
 from regformula.expressions.scope import Resolver, Scope, column_in
 from regformula.formula.algebra import DOT
 from regformula.formula.expressions import Name, names
-from regformula.formula.parser import parse, parse_expression
-from regformula.formula.terms import Formula, Variable
+from regformula.formula.parser import absorbing, parse, parse_expression
+from regformula.formula.terms import Formula, Variable, has_several_subscripts
 from regformula.records import NAMED
 from regformula.saving.file import Json
 
@@ -155,9 +156,14 @@ def _variables(formula: Formula) -> Iterator[Variable]:
     """Yield the variables of a formula and of all its parts."""
     terms = (*formula.left, *formula.terms, *formula.absorbed, *formula.removed, formula.offsets)
     yield from dict.fromkeys(v for v in itertools.chain(*terms) if v != DOT)
+    for factor, variable in formula.absorbed_slopes:
+        yield from (*factor, variable)
     if formula.response:
         yield formula.response
     for grouped in formula.grouped:
         yield from grouped.group
     for part in (*formula.bars, *formula.brackets, *(item.effects for item in formula.grouped)):
-        yield from _variables(part)
+        has_slopes = any(map(has_several_subscripts, part.variables))
+        yield from _variables(
+            absorbing(replace(part, terms=()), part.terms) if has_slopes else part
+        )

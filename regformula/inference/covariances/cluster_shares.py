@@ -33,6 +33,7 @@ from regformula.design.design import Design
 from regformula.design.rows import InMemory
 from regformula.errors import DataError, listing
 from regformula.numerics.absorbed.factors import is_nested
+from regformula.numerics.absorbed.projection import TOLERANCE, Dummies
 
 # The most levels of absorbed factors that cross the clusters, for CR2 and the wild bootstrap.
 _MOST_LEVELS = 2000
@@ -365,14 +366,20 @@ def inverse_root(matrix: Array) -> Array:
 def crossing_columns(fit: Fit, clusters: Array, weights: Array | None, need: str) -> Array:
     """Return what the absorbed factors add to the design, as columns orthonormal under weights.
 
-    The finest factor that lies within the clusters needs none: it acts on each cluster by itself,
-    and the design and the residuals are already free of it.
+    The finest factor that lies within the clusters needs none, nor do its slopes: it acts on each
+    cluster by itself, and the design and the residuals are already free of it.
     """
     rows = fit.design.held(need)
-    nested = [codes for codes in rows.cells if is_nested(codes, clusters)]
-    finest = max(nested, key=np.max, default=None)
-    crossing = [codes for codes in rows.cells if finest is None or not is_nested(finest, codes)]
-    levels = [np.flatnonzero(np.bincount(codes)) for codes in crossing]
+    cells, slopes = dict(enumerate(rows.cells)), rows.multipliers
+    nested = [i for i, codes in cells.items() if is_nested(codes, clusters)]
+    inside, spanned = [], []
+    if nested:
+        finest = cells[max(nested, key=lambda i: cells[i].max())]
+        inside = [i for i in nested if np.array_equal(cells[i], finest)]
+        if inside[0] not in slopes:
+            spanned = [i for i in cells if i not in slopes and is_nested(finest, cells[i])]
+    crossing = [i for i in cells if i not in inside + spanned]
+    levels = [np.flatnonzero(np.bincount(cells[i])) for i in crossing]
     width = sum(map(len, levels))
     if not width:
         return np.empty((rows.size, 0))
@@ -383,15 +390,16 @@ def crossing_columns(fit: Fit, clusters: Array, weights: Array | None, need: str
             f'{_MOST_CROSSING_ENTRIES:,} entries. Use cov_type="cluster".'
         )
     pairs = zip(crossing, levels, strict=True)
-    columns = np.hstack([codes[:, None] == used for codes, used in pairs], dtype=float)
+    dummies = [times(cells[i] == used[:, None], slopes.get(i)) for i, used in pairs]
+    columns = np.vstack(dummies, dtype=float).T
     weights = np.ones(rows.size) if weights is None else weights
-    columns /= np.sqrt(weights @ columns)
-    if finest is not None:
-        totals = np.bincount(finest, weights)
-        means = quotient(1, totals, 0.0)[:, None] * (
-            summing(finest, len(totals), weights) @ columns
-        )
-        columns -= means[finest]
+    columns *= quotient(1, np.sqrt(weights @ columns**2), 0.0)
+    if inside:
+        size = int(finest.max()) + 1
+        own_slopes = {k: slopes[i] for k, i in enumerate(inside) if i in slopes}
+        own = Dummies([finest] * len(inside), [size] * len(inside), own_slopes)
+        totals = [summing(finest, size, times(weights, slopes.get(i))) @ columns for i in inside]
+        columns -= own.dot(own.equations(weights).solve(totals, np.full(width, TOLERANCE)))
     squares, axes = np.linalg.eigh(columns.T @ (weights[:, None] * columns))
     is_new = squares > _REDUNDANT
     return np.asarray(columns @ (axes[:, is_new] / np.sqrt(squares[is_new])))

@@ -176,7 +176,10 @@ class FittedData:
     def is_absorbed(self, value: Value) -> bool:
         """Return whether a column is constant within the levels of an absorbed term."""
         values = value.codes if isinstance(value, Factor) else as_float(value)
-        return any(determines(cells, values) for cells in self.rows.cells)
+        factors = (
+            cells for i, cells in enumerate(self.rows.cells) if i not in self.rows.multipliers
+        )
+        return any(determines(cells, values) for cells in factors)
 
     def has_two_values(self, name: str) -> bool:
         """Return whether a column of numbers has exactly two distinct values."""

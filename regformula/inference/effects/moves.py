@@ -105,7 +105,8 @@ class Scenario:
         """
         if move.rows is None or not move.rows.cells or move.changes_cells:
             return move
-        if not any(map(self.data.is_absorbed, fitted)):
+        has_own_slopes = not move.rows.tangents.keys().isdisjoint(self.data.inputs.absorbed_slopes)
+        if not (has_own_slopes or any(map(self.data.is_absorbed, fitted))):
             return move
         return replace(move, rows=replace(move.rows, offset=np.full(move.rows.size, np.nan)))
 
@@ -154,6 +155,7 @@ class Scenario:
             offsets = [as_float(read_input(item, design, chunk)) for item in inputs.offsets]
             rows = replace(rows, offset=np.sum(offsets, axis=0))
         changes_cells = any(item in values for item in inputs.absorbed)
+        changes_cells |= not moved_atoms.isdisjoint(inputs.absorbed_slopes)
         if changes_cells:
             rows = self._in_other_cells(rows)
         move = Move(rows, frozenset(moved_atoms), frozenset(moved_factors))

@@ -241,8 +241,7 @@ def _spans(big: Fit, outer: LinearPredictor, small: Fit, inner: LinearPredictor)
     sizes = np.sqrt(whole.gram().diagonal() / whole.nobs)
     probe = whole.dot(random.normal(size=len(sizes)) / np.where(sizes > 0, sizes, 1))
     if inner.absorbs:
-        for codes in own_rows.cells:
-            probe += random.normal(size=codes.max() + 1)[codes]
+        probe += own_rows.absorbed_part([random.normal(size=c.max() + 1) for c in own_rows.cells])
     offset = _offset(inner, own_rows)
     gap = offset - _offset(outer, rows)
     if np.abs(gap).max() > _OUTSIDE * np.abs(offset).max():

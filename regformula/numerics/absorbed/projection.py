@@ -19,12 +19,16 @@ equations are consistent, and every solution has the same fitted values. Conjuga
 one (Abowd, Creecy and Kramarz 2002, "Computing person and firm effects using linked longitudinal
 employer-employee data"). They are slow if few rows link the levels, but then S is very sparse, and
 is factorised instead.
+
+A slope for each level is a further term, whose dummies are multiplied by a column v. The largest
+factor's own slopes join D₁. They are first made orthogonal within each level, to its dummy and to
+each other, by Gram-Schmidt: ṽ_k = v_k - Σ r_kj ṽ_j over j < k. So N₁ is still diagonal.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,8 +39,9 @@ from regformula.caching import cached
 from regformula.data.threads import in_parallel
 from regformula.data.values import Array, quotient
 from regformula.design.basis import Basis
-from regformula.design.block import Block
+from regformula.design.block import Block, times
 from regformula.design.design import Design
+from regformula.design.rows import sum_of_effects
 from regformula.errors import ConvergenceError
 
 # The level means that are left in a column, as a share of its norm.
@@ -78,6 +83,8 @@ _REFINEMENTS = 200
 _ROUNDING = 16 * 2.0**-52
 # Rows in the same cell are worth adding up if this share of neighbours are.
 _REPEATS = 0.05
+# A level has no slope if less than this share of its Σ v² is orthogonal to its earlier terms.
+_NO_SLOPE = 1e-18
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,11 +107,10 @@ class Projection:
     moments: Array | None
 
 
-def within(design: Design, dummies: Dummies) -> Projection:
+def within(design: Design, equations: NormalEquations) -> Projection:
     """Project some factors out of a design in memory, whose rows have their cells."""
     basis, constant = Basis.of(design.basis.shift), int(design.layout.has_intercept)
-    design = design.with_basis(basis)
-    equations = dummies.equations(design.held("Absorbing factors").weights)
+    design, dummies = design.with_basis(basis), equations.dummies
     moments, totals = _sums(design, dummies)
     norms = np.sqrt(moments.diagonal())
     effects = equations.solve(totals, TOLERANCE * norms)
@@ -143,8 +149,10 @@ def block_length(design: Design, dummies: Dummies) -> int:
 
 def level_sums(block: Block, dummies: Dummies, weights: Array | None) -> tuple[Array, ...]:
     """Return D'Λx for the working columns and the response, factor by factor."""
-    factors = zip(block.rows.cells, dummies.sizes, strict=True)
-    return tuple(block.sums_by(codes, size, weights) for codes, size in factors)
+    return tuple(
+        block.sums_by(codes, size, times(weights, block.rows.multipliers.get(term)))
+        for term, (codes, size) in enumerate(zip(block.rows.cells, dummies.sizes, strict=True))
+    )
 
 
 def _sums(design: Design, dummies: Dummies) -> tuple[Array, tuple[Array, ...]]:
@@ -169,11 +177,26 @@ class Dummies:
 
     What does not depend on the weights is worked out once, for all `equations`. So is whether
     conjugate gradients are too slow for these factors.
+
+    Attributes
+    ----------
+    multipliers : mapping
+        The v of each term that is a slope, by its number.
+    first, leading, others
+        The largest factor; the terms of D₁, which are it and its slopes; and those of D₂.
     """
 
-    def __init__(self, codes: Sequence[Array], sizes: Sequence[int]) -> None:
-        self.codes, self.sizes = codes, sizes
-        self.first, *self.others = sorted(range(len(sizes)), key=lambda i: -sizes[i])
+    def __init__(
+        self,
+        codes: Sequence[Array],
+        sizes: Sequence[int],
+        multipliers: Mapping[int, Array] | None = None,
+    ) -> None:
+        self.codes, self.sizes, self.multipliers = codes, sizes, multipliers or {}
+        self.first, *rest = sorted(range(len(sizes)), key=lambda i: -sizes[i])
+        slopes = [i for i in rest if i in self.multipliers and sizes[i] == sizes[self.first]]
+        own = [i for i in slopes if np.array_equal(codes[i], codes[self.first])]
+        self.leading, self.others = [self.first, *own], [i for i in rest if i not in own]
         self.needs_factorising = False
 
     @cached
@@ -185,30 +208,23 @@ class Dummies:
 
     def dot(self, effects: Sequence[Array]) -> Array:
         """Return Dα."""
-        values = effects[0].take(self.codes[0])
-        for effect, codes in zip(effects[1:], self.codes[1:], strict=True):
-            values += effect.take(codes)
-        return values
+        return sum_of_effects(effects, self.codes, self.multipliers)
 
     def by_factor(self, stacked: Array) -> list[Array]:
         """Split an array that has a row for each level of each factor."""
         return np.split(stacked, np.cumsum(self.sizes)[:-1])
 
-    def totals(self, values: Array | None) -> list[Array]:
-        """Return D'v: the sums in each factor's levels, or with None the numbers of rows."""
-        pairs = zip(self.codes, self.sizes, strict=True)
-        return [np.bincount(codes, values, size) for codes, size in pairs]
+    def totals(self, values: Array | None, power: int = 1) -> list[Array]:
+        """Return the sums of values times a power of v in each term's levels. None stands for 1."""
+        raised = {term: v if power == 1 else v**power for term, v in self.multipliers.items()}
+        return [
+            np.bincount(codes, times(values, raised.get(term)), size)
+            for term, (codes, size) in enumerate(zip(self.codes, self.sizes, strict=True))
+        ]
 
     def equations(self, weights: Array | None) -> NormalEquations:
         """Return the normal equations under some weights, none of them negative."""
-        return NormalEquations(self, weights, self.totals(weights))
-
-    def regress(self, values: Array, weights: Array | None, tolerance: float) -> list[Array]:
-        """Return the effects of one value for each row, to a share of their norm."""
-        weighted = values if weights is None else weights * values
-        totals = [total[:, None] for total in self.totals(weighted)]
-        limit = np.array([tolerance * np.sqrt(weighted @ values)])
-        return [effect[:, 0] for effect in self.equations(weights).solve(totals, limit)]
+        return NormalEquations(self, weights, self.totals(weights, power=2))
 
 
 class _CrossTable:
@@ -249,23 +265,61 @@ class NormalEquations:
     """
 
     def __init__(self, dummies: Dummies, weights: Array | None, counts: list[Array]) -> None:
-        self._first, self._others = first, others = dummies.first, dummies.others
-        self._dummies, self.counts = dummies, counts
-        self._inverse = quotient(1, self.counts[first], 0.0)[:, None]  # N₁⁻¹
-        if not others:
+        self._leading, self._others = dummies.leading, dummies.others
+        self.dummies, self.weights, self.counts = dummies, weights, counts
+        orthogonal, self._regressions, self.pivots = self._orthogonalised()
+        self._inverse = quotient(1, self.pivots, 0.0)[:, None]  # N₁⁻¹
+        if not (others := self._others):
             return
-        tables = {pair: crossing.table(weights) for pair, crossing in dummies.crossings.items()}
+
+        def table(i: int, j: int, v: Array | None) -> sparse.csr_array:
+            products = times(v, dummies.multipliers.get(j))
+            return dummies.crossings[i, j].table(times(weights, products))
+
         self._diagonal = np.concatenate([self.counts[j] for j in others], dtype=float)
         self._among = sparse.diags_array(self._diagonal, format="csr")  # N₂
-        self._across = tables[first, others[0]]  # C
         if len(others) > 1:
-            empty = {(j, j): sparse.csr_array((dummies.sizes[j],) * 2) for j in others}
-            blocks = [[(tables | empty).get((i, j)) for j in others] for i in others]
+            tables = {(j, j): sparse.csr_array((dummies.sizes[j],) * 2) for j in others}
+            for i, j in itertools.combinations(others, 2):
+                tables[i, j] = table(i, j, dummies.multipliers.get(i))
+            blocks = [[tables.get((i, j)) for j in others] for i in others]
             upper = sparse.block_array(blocks, format="csr")
             self._among += upper + upper.T
-            self._across = sparse.hstack([tables[first, j] for j in others], format="csr")
+        across = [[table(dummies.first, j, v) for j in others] for v in orthogonal]
+        is_one_table = len(others) == len(orthogonal) == 1
+        self._across = (
+            across[0][0] if is_one_table else sparse.block_array(across, format="csr")
+        )  # C
         # How many products it takes to multiply out S.
         self._work = np.square(np.diff(self._across.indptr), dtype=float).sum()
+
+    def _orthogonalised(self) -> tuple[list[Array | None], dict[tuple[int, int], Array], Array]:
+        """Return the ṽ_k of the leading terms, each level's r_kj, and the diagonal of N₁."""
+        dummies, regressions = self.dummies, {}
+        first = dummies.multipliers.get(dummies.first)
+        if len(self._leading) == 1:
+            return [first], {}, self.counts[dummies.first]
+
+        codes, size = dummies.codes[dummies.first], dummies.sizes[dummies.first]
+
+        def inner(u: Array | None, v: Array | None) -> Array:
+            return np.bincount(codes, times(self.weights, times(u, v)), size)
+
+        orthogonal, squares, pivots = list[Array | None](), list[Array](), []
+        for k, term in enumerate(self._leading):
+            v = dummies.multipliers.get(term)
+            explained = np.zeros(size)
+            for j, earlier in enumerate(orthogonal):
+                regressions[k, j] = r = quotient(inner(earlier, v), squares[j], 0.0)
+                v = v - times(earlier, r.take(codes))
+                explained += r**2 * squares[j]
+            left = inner(v, v)
+            ridge = self.counts[term] - explained - left
+            orthogonal.append(v)
+            squares.append(np.where(left > _NO_SLOPE * explained, left, 0.0))
+            # A ridge on v_k serves as well on ṽ_k. Without one, this difference is rounding error.
+            pivots.append(squares[k] + np.where(ridge > _RIDGE * self.counts[term], ridge, 0.0))
+        return orthogonal, regressions, np.concatenate(pivots)
 
     @cached
     def schur(self) -> sparse.csr_array:
@@ -284,10 +338,17 @@ class NormalEquations:
         The level means of what the effects leave of a column have a weighted norm below its
         tolerance.
         """
-        first, others = self._first, self._others
-        means = self._inverse * totals[first]
+        leading, others = [totals[term] for term in self._leading], self._others
+        for (k, j), r in self._regressions.items():
+            leading[k] = leading[k] - r[:, None] * leading[j]
+        means = self._inverse * (np.vstack(leading) if len(leading) > 1 else leading[0])
         if not others:
-            return [means]
+            return self._by_term(means, [])
+        if self._regressions:
+            # Slopes that nearly cancel, as a year and its square do, amplify the totals' rounding.
+            counts = np.concatenate([self.counts[term] for term in self._leading])
+            amplification = np.sqrt(np.mean(counts * self._inverse[:, 0]))
+            tolerances = tolerances * max(1.0, _ROUNDING * amplification / TOLERANCE)
         right = np.vstack([totals[j] for j in others])
         has_factorised: list[bool] = []
 
@@ -305,9 +366,23 @@ class NormalEquations:
         parts = [slice(half), slice(half, None)] if is_worth_threads else [slice(None)]
         of_first, of_others = map(np.hstack, zip(*in_parallel(solve_some, parts), strict=True))
         # Noted only now, so that the method does not depend on which thread is first.
-        self._dummies.needs_factorising |= bool(has_factorised) and self._is_sparse
+        self.dummies.needs_factorising |= bool(has_factorised) and self._is_sparse
         cuts = np.cumsum([len(self.counts[j]) for j in others])[:-1]
-        effects = {first: of_first, **dict(zip(others, np.split(of_others, cuts), strict=True))}
+        return self._by_term(of_first, np.split(of_others, cuts))
+
+    def regress(self, values: Array) -> list[Array]:
+        """Return the effects of one value for each row."""
+        weighted = times(self.weights, values)
+        totals = [total[:, None] for total in self.dummies.totals(weighted)]
+        limit = np.array([TOLERANCE * np.sqrt(weighted @ values)])
+        return [effect[:, 0] for effect in self.solve(totals, limit)]
+
+    def _by_term(self, of_first: Array, of_others: list[Array]) -> list[Array]:
+        """Return the effects in the order of the terms, on the v_k and no longer on the ṽ_k."""
+        leading = np.split(of_first, len(self._leading))
+        for (k, j), r in reversed(self._regressions.items()):
+            leading[j] -= r[:, None] * leading[k]
+        effects = dict(zip([*self._leading, *self._others], [*leading, *of_others], strict=True))
         return [effects[i] for i in range(len(effects))]
 
     def _multiply(self, x: Array) -> Array:
@@ -339,7 +414,7 @@ class NormalEquations:
     @property
     def _steps(self) -> int:
         order = len(self._diagonal)
-        if self._dummies.needs_factorising:
+        if self.dummies.needs_factorising:
             return 0
         if self._is_sparse:
             return _FEW_STEPS if order <= _SMALL else _MANY_STEPS

@@ -24,7 +24,7 @@ from scipy import sparse
 from scipy.linalg import lapack
 
 from regformula.data.values import Array
-from regformula.numerics.absorbed.projection import Dummies
+from regformula.numerics.absorbed.projection import Dummies, NormalEquations
 
 # Step 2 takes about a quarter of a second for so many levels beyond the largest factor's.
 _MOST_LEVELS = 2500
@@ -41,6 +41,16 @@ def rank_of(codes: Sequence[Array], sizes: Sequence[int]) -> int:
     """Return the rank of the dummies of some factors. Levels with no rows count for nothing."""
     factors = [_renumbered(levels, size) for levels, size in zip(codes, sizes, strict=True)]
     return sum(size for _, size in factors) - _nullity(factors)
+
+
+def rank_with_slopes(equations: NormalEquations) -> int | None:
+    """Return the rank of terms of any kind by step 2 alone, or None if that is not affordable."""
+    dummies = equations.dummies
+    if sum(dummies.sizes[j] for j in dummies.others) > _MOST_LEVELS:
+        return None
+    return int(np.count_nonzero(equations.pivots)) + (
+        _schur_rank(equations) if dummies.others else 0
+    )
 
 
 def connected_sets(first: Array, second: Array, sizes: tuple[int, int]) -> tuple[Array, Array]:
@@ -99,7 +109,8 @@ def _nullity(factors: list[_Factor]) -> int:
             return _nullity([*factors[:i], merged, *factors[i + 1 :]])
     levels = sum(size for _, size in factors[1:])
     if levels <= _MOST_LEVELS:
-        return levels - _schur_rank(factors)
+        dummies = Dummies([codes for codes, _ in factors], [size for _, size in factors])
+        return levels - _schur_rank(dummies.equations(None))
     batches = _unconnected_rows(factors)
     if len(batches) == 1:
         return _overlaps(factors)
@@ -146,11 +157,10 @@ def _merged(factor: _Factor, others: Sequence[_Factor]) -> _Factor:
     return _shared((cells, count), factor)
 
 
-def _schur_rank(factors: Sequence[_Factor]) -> int:
+def _schur_rank(equations: NormalEquations) -> int:
     """Return the rank that the other factors add to the first, which is the largest."""
-    dummies = Dummies([codes for codes, _ in factors], [size for _, size in factors])
-    equations = dummies.equations(None)
-    norms = np.sqrt(np.concatenate([equations.counts[j] for j in dummies.others]))
+    norms = np.sqrt(np.concatenate([equations.counts[j] for j in equations.dummies.others]))
+    norms[norms == 0] = 1
     scaled = equations.schur.toarray() / norms / norms[:, None]
     if scaled.diagonal().max() < _ZERO_PIVOT:
         return 0

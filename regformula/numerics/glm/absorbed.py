@@ -177,7 +177,7 @@ def _residuals(design: Design, dummies: Dummies, values: Array, used: Array) -> 
     """Return, in every row, what is left of some values by their regression in the used rows."""
     rows = design.held("Absorbing factors")
     rows = replace(rows, response=values, weights=used.astype(float), offset=None)
-    projection = within(design.with_rows(rows), dummies)
+    projection = within(design.with_rows(rows), dummies.equations(rows.weights))
     factors = factorize(projection.design, projection.floor)
     coef = factors.root @ (factors.moments[-1, :-1] @ factors.root)
     return factors.design.collect(lambda block: block.target - block.dot(coef))

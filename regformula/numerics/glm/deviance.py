@@ -263,10 +263,7 @@ class ColumnsAndFactors(GlmColumns):
         slopes, effects = self.split(coef)
 
         def eta(block: Block) -> Array:
-            values = block.dot(slopes)
-            for effect, codes in zip(effects, block.rows.cells, strict=True):
-                values += effect.take(codes)
-            return values
+            return np.asarray(block.dot(slopes) + block.rows.absorbed_part(effects))
 
         return eta
 
@@ -280,10 +277,11 @@ class ColumnsAndFactors(GlmColumns):
             own = terms(block)
             weights = np.ones(block.size) if own.information is None else own.information
             by_level, diagonals = level_sums(block, dummies, own.information), []
-            for totals, codes in zip(by_level, block.rows.cells, strict=True):
+            for term, (totals, codes) in enumerate(zip(by_level, block.rows.cells, strict=True)):
+                v = block.rows.multipliers.get(term)
                 # D's takes the place of the response's sums, after D'ΛW.
-                totals[:, -1] = np.bincount(codes, own.score, len(totals))
-                diagonals.append(np.bincount(codes, weights, len(totals)))
+                totals[:, -1] = np.bincount(codes, times(own.score, v), len(totals))
+                diagonals.append(np.bincount(codes, times(weights, times(v, v)), len(totals)))
             return *_sums(block, own), by_level, np.concatenate(diagonals), [weights]
 
         reduced = design.reduce(sums, wide, least=block_length(design, dummies))

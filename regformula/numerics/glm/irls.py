@@ -30,7 +30,7 @@ from regformula.design.design import Design
 from regformula.errors import ConvergenceError, DataError, Error, count
 from regformula.numerics import warm_start
 from regformula.numerics.absorbed.factors import Absorbed
-from regformula.numerics.absorbed.projection import TOLERANCE, Dummies
+from regformula.numerics.absorbed.projection import Dummies
 from regformula.numerics.factorization import (
     Factorization,
     NullSpace,
@@ -434,7 +434,7 @@ def _regression(
     if dummies is None:
         return slopes
     # The columns are within the factors, so the two regressions are separate.
-    effects = dummies.regress(design.collect(values), design.weights, TOLERANCE)
+    effects = dummies.equations(design.weights).regress(design.collect(values))
     return np.concatenate([slopes, *effects])
 
 
@@ -448,7 +448,10 @@ def _matching_level_means(likelihood: GlmLikelihood, dummies: Dummies) -> list[A
     eta = np.zeros(rows.size) if rows.offset is None else rows.offset
     weighted, effects = times(rows.weights, rows.response), list[Array]()
     with np.errstate(all="ignore"):
-        for codes, size in zip(dummies.codes, dummies.sizes, strict=True):
+        for term, (codes, size) in enumerate(zip(dummies.codes, dummies.sizes, strict=True)):
+            if term in dummies.multipliers:
+                effects.append(np.zeros(size))
+                continue
             weight = np.bincount(codes, rows.weights, size)
             wanted = link.forward(quotient(np.bincount(codes, weighted, size), weight, np.nan))
             if effects or rows.offset is not None:
