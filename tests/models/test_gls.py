@@ -120,6 +120,14 @@ def test_compound_symmetry_is_a_random_intercept():
     close(ours.model.fit(cluster="site").bse, mixed.model.fit(cluster="site").bse, 1e-6)
 
 
+def test_with_neither_keyword_it_is_least_squares():
+    close(fit().pvalues, rf.ols("y ~ x + arm", DATA).fit().pvalues, 1e-6)
+
+
+def test_folds_keep_correlated_rows_together():
+    assert "level of id" in str(fit("ar1(t | id)").cross_validate(folds=2))
+
+
 def test_a_variance_for_each_group_is_welchs_test():
     from scipy.stats import ttest_ind
 
@@ -182,6 +190,8 @@ def test_likelihood_ratios_need_nested_covariances():
         ({"variance": "power(t - 1)"}, "no variance"),
         ({"variance": "by(arm)", "formula": TRIAL}, "whole covariance"),
         ({"correlation": "cs(1 | id)", "formula": "y ~ x + (1 | id)"}, "cannot be told from"),
+        ({"correlation": "cs(1 | id)", "formula": "y ~ x + C(id)"}, "leave nothing to estimate"),
+        ({"variance": "by(x == 3.72)", "formula": "y ~ I(x == 3.72)"}, "leave nothing to estimate"),
         ({"correlation": "cs(1 | site)", "formula": "y ~ x + (1 | id)"}, "different levels of id"),
     ],
 )

@@ -56,10 +56,10 @@ from regformula.models.mixed.problems import GeneralisedProblem, LinearProblem, 
 from regformula.models.mixed.residual.fitted import (
     GroupScores,
     ResidualCovariance,
-    ResidualReport,
     residuals,
 )
 from regformula.models.mixed.residual.problem import ResidualProblem
+from regformula.models.mixed.residual.report import with_residuals
 from regformula.models.mixed.residual.terms import ResidualTerms
 from regformula.models.mixed.terms import needs_of
 from regformula.models.mixed.twin import mixed_lm
@@ -226,24 +226,22 @@ class LinearMixedModel:
             if terms := self.residuals.in_design(design):
                 whole, point = ResidualProblem.of(design, reml, terms).solved(design, maxiter)
                 problem, working = whole.plain, whole.working(point)
-                report = ResidualReport.of(whole, point, design)
             else:
                 problem = LinearProblem.of(design, reml)
                 point, working = problem.solve(maxiter)
-                report = ResidualReport(
-                    ResidualCovariance.independent(point.parameters), {}, {}, [], 0
-                )
             effects = NormalEffects(
                 components_of(problem, point, working.scale),
                 effects_of(problem, point, working.scale, design),
                 point.parameters,
             )
         estimate = _estimate(design, problem, working, effects, point.value, dispersions=1)
-        twin = Lacks(Twin, f"statsmodels has no {terms}. Use nlme.") if terms else Twin(mixed_lm)
-        estimate = _extended(
-            replace(estimate, name="MixedLM"), {}, [mixed_statistics.LINEAR_LAYOUT, twin]
-        )
-        return report.added_to(linear_estimate(estimate, point, reml))
+        estimate = linear_estimate(replace(estimate, name="MixedLM"), point, reml)
+        layout = mixed_statistics.LINEAR_LAYOUT
+        if not terms:
+            covariance = ResidualCovariance.independent(point.parameters)
+            return _extended(estimate, {}, [layout, Twin(mixed_lm), covariance])
+        no_twin = Lacks(Twin, f"statsmodels has no {terms}. Use nlme in R.")
+        return with_residuals(_extended(estimate, {}, [layout, no_twin]), whole, point, design)
 
 
 def check_linear(design: Design, reml: bool, name: str) -> None:
@@ -251,8 +249,8 @@ def check_linear(design: Design, reml: bool, name: str) -> None:
     choose("value for reml=", reml, [True, False])
     if weights := design.schema.inputs.sampling_weights:
         raise Error(
-            f"This {name} fit does not take sampling_weights ({weights.label}), since its "
-            "variances would be biased. Use rf.ols with cluster=. For inverse variances give "
+            f"This {name} fit does not take sampling_weights ({weights.label}) or survey=, since "
+            "its variances would be biased. Use rf.ols, which does. For inverse variances give "
             "var_weights=."
         )
 

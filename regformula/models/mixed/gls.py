@@ -23,8 +23,8 @@ from regformula.models.mixed import statistics as mixed_statistics
 from regformula.models.mixed.degrees_of_freedom import INFLATION
 from regformula.models.mixed.estimator import check_linear, linear_estimate, shared_estimate
 from regformula.models.mixed.optimiser import MAXITER
-from regformula.models.mixed.residual.fitted import ResidualReport
 from regformula.models.mixed.residual.problem import ResidualProblem
+from regformula.models.mixed.residual.report import with_residuals
 from regformula.models.mixed.residual.terms import ResidualTerms
 
 _LACKS = (
@@ -117,7 +117,7 @@ class GeneralisedLeastSquares:
         with own_threads(design.entries), np.errstate(all="ignore"):
             problem = ResidualProblem.of(design, reml, self.residuals.in_design(design))
             problem, point = problem.solved(design, maxiter)
-            report, working = ResidualReport.of(problem, point, design), problem.working(point)
+            working = problem.working(point)
         # As in nlme, the errors allow for the degrees of freedom that ML's σ² ignores.
         factor = 1.0 if reml else design.nobs / (design.nobs - working.rank)
         if not reml:
@@ -129,4 +129,4 @@ class GeneralisedLeastSquares:
             statistics={**estimate.statistics, INFLATION: factor},
             capabilities=[*estimate.capabilities, *mixed_statistics.OF_GLS, *_LACKS],
         )
-        return report.added_to(linear_estimate(estimate, point, reml))
+        return with_residuals(linear_estimate(estimate, point, reml), problem, point, design)

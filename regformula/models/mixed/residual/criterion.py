@@ -39,7 +39,8 @@ _FEW_ROWS = 700
 _FAILURE = (
     "The covariance of the residuals did not converge. It may have more parameters than the groups "
     "can determine, or tend to a correlation of 1 or a variance of 0, as when the terms fit a "
-    "level of by() exactly. Use a simpler structure, such as ar1() or cs(), or add a nugget."
+    "level of by() exactly. Use a simpler structure, such as ar1() or cs(), or add a nugget. "
+    "If a series wanders like a random walk, model its differences."
 )
 
 
@@ -212,8 +213,9 @@ class ResidualPoint(LinearPoint):
             in_gamma = 2 * (self.owner.covariate_totals - self.owner.covariates @ by_row)
         return in_covariances, np.concatenate([in_sigma, in_phi, in_gamma])
 
-    def _shifts(self) -> Array:
-        """Return c = (∂V)V⁻¹(y − Xβ)/σ for each parameter but log σ, whitened."""
+    @cached
+    def shifts(self) -> Array:
+        """C = (∂V)V⁻¹(y − Xβ)/σ for each parameter but log σ, whitened."""
         matrix, covariates, e = self.matrix, self.owner.covariates, self._standardised[-1:]
         shifts = [matrix.whiten(matrix.changes(self._directions, e))] if len(self.phi) else []
         if len(self.gamma):
@@ -230,7 +232,7 @@ class ResidualPoint(LinearPoint):
 
     def average_information(self) -> Array:
         """Return c'Pc, the average of the observed and the expected information."""
-        shifts, structure = self._shifts(), self.criterion.structure
+        shifts, structure = self.shifts, self.criterion.structure
         left = self._less_effects(self._whitened, [term.columns for term in structure.terms])
         products = left @ shifts.T
         explained, with_sigma = products[:-1], 2 * products[-1]

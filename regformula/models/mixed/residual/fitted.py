@@ -3,40 +3,29 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from regformula.core.capabilities import GroupEffects, NewObservations, Scores, dependent_groups
-from regformula.core.fit import Estimate, Fit
+from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.design.basis import Basis
 from regformula.design.block import Block, times
 from regformula.design.design import Design
-from regformula.errors import DataError, Error, listing
+from regformula.errors import DataError, Error
 from regformula.models.mixed.optimiser import Criterion
 from regformula.models.mixed.parameters import Parameters
 from regformula.models.mixed.problems import LinearProblem, point_at
-from regformula.models.mixed.residual.correlations import Unstructured
 from regformula.models.mixed.residual.criterion import ResidualPoint
 from regformula.models.mixed.residual.problem import ResidualProblem
-from regformula.models.mixed.residual.terms import COVARIATE, ResidualTerms, VarianceTerm
+from regformula.models.mixed.residual.terms import COVARIATE, ResidualTerms
 from regformula.models.mixed.residual.variances import VarianceFunction, covariate_in
 from regformula.numerics.absorbed.factors import is_nested
-from regformula.records import record, row_free
+from regformula.records import record
 
-row_free("correlation_params", "variance_params", "cov_resid")
 # The row column in which the scores travel.
 _SCORES = "scores="
-_NO_INFORMATION = (
-    "Many values give the same likelihood, as when no group has both of two positions."
-)
-_NO_RANGE = (
-    "The likelihood is highest as the range goes to 0 or to infinity. At infinity the residuals "
-    "have a trend, so contrasts can be estimated but not the overall level or the scale: add the "
-    "positions as terms."
-)
 
 
 @record("residual.covariance", left_out=("terms", "parameters"), gamma="float[parameters]")
@@ -92,7 +81,7 @@ def _problem_of(fit: Fit, reml: bool) -> ResidualProblem:
 
 def criterion_of(fit: Fit, reml: bool) -> tuple[LinearProblem, Criterion[Any]]:
     """Return a fit's problem with independent residuals, and the criterion with its own."""
-    if covariance_in(fit).terms:
+    if covariance_in(fit).terms or not fit.design.parts:
         problem = _problem_of(fit, reml)
         return problem.plain, problem.criterion
     plain = LinearProblem.of(fit.design, reml)
@@ -195,82 +184,3 @@ def _solved_residuals(fit: Fit) -> Array:
     errors = fit.design.collect(lambda block: block.response - fit.linear(block)[0])
     weighted = times(problem.roots, errors[None, problem.criterion.correlation.order])
     return _in_data_order(problem, times(problem.roots, point.solve(weighted)[0]))
-
-
-class ResidualReport(NamedTuple):
-    """What an estimate gains by the terms of its residuals."""
-
-    covariance: ResidualCovariance
-    statistics: dict[str, Any]
-    tables: dict[str, pd.DataFrame]
-    warnings: list[str]
-    count: int
-
-    @classmethod
-    def of(cls, problem: ResidualProblem, point: ResidualPoint, design: Design) -> ResidualReport:
-        """Return the parameters as users see them. σ² is where the variance function is 1."""
-        terms, function, correlation = (
-            problem.terms,
-            problem.function,
-            problem.criterion.correlation,
-        )
-        is_unknown, flat = problem.unidentified(point)
-        values = np.where(is_unknown, np.nan, problem.natural(point.parameters.free))
-        of_correlation, of_variance = np.split(values, [len(point.phi)])
-        if function.kind == "by":
-            of_variance = np.append(1.0, of_variance)
-        scale = point.scale * np.exp(2 * function.origin * point.gamma.sum())
-        statistics: dict[str, Any] = {"scale": float(scale)}
-        tables, warnings = {}, []
-        if term := terms.correlation:
-            found = pd.Series(of_correlation, correlation.names)
-            statistics["correlation_params"] = found
-            tables[f"Correlation: {term.text}"] = found.to_frame("Estimate")
-            if not term.positions and term.kind != "cs" and design.table.tally.missing:
-                warnings.append(
-                    f"{term.text} numbers the rows that are left, so those after a dropped row "
-                    "have moved up. Give the time in place of the 1 to keep the gaps."
-                )
-        if terms.variance:
-            found = pd.Series(of_variance, function.names(design))
-            statistics["variance_params"] = found
-            by_level = {"Ratio": found, "Std.Dev.": found * np.sqrt(scale)}
-            table = pd.DataFrame(by_level if function.kind == "by" else {"Estimate": found})
-            tables[f"Variance: {terms.variance.text}"] = table
-        if term and isinstance(correlation, Unstructured):
-            labels, matrix = correlation.labels, np.eye(len(correlation.labels))
-            matrix[np.triu_indices(len(labels), 1)] = of_correlation
-            matrix += np.triu(matrix, 1).T
-            lower = np.where(np.tri(len(labels), k=-1, dtype=bool), matrix, None)
-            tables[f"Correlation: {term.text}"] = pd.DataFrame(lower, labels, labels).iloc[1:, :-1]
-            is_by_visit = terms.variance == VarianceTerm("by", term.positions)
-            if is_by_visit or function.kind == "constant":
-                ratios = np.outer(of_variance, of_variance) if is_by_visit else 1.0
-                statistics["cov_resid"] = pd.DataFrame(scale * ratios * matrix, labels, labels)
-        if flat:
-            names = [*correlation.names, *function.names(design)[function.kind == "by" :]]
-            unknown = np.array(names)[is_unknown].tolist()
-            cause = _NO_RANGE if "range" in unknown else _NO_INFORMATION
-            warnings.append(
-                f"In {terms}, these are not identified (NaN): {listing(unknown)}. {cause}"
-            )
-        covariance = ResidualCovariance(function, point.gamma, terms, point.parameters)
-        return cls(covariance, statistics, tables, warnings, len(values) - flat)
-
-    def added_to(self, estimate: Estimate) -> Estimate:
-        """Return an estimate with all this."""
-        k_params = estimate.statistics["k_params"] + self.count
-        term, exemptions = self.covariance.terms.correlation, {}
-        if term:
-            with_repeats = ["frequency weights against repeats", "holding no rows"]
-            exemptions |= dict.fromkeys(with_repeats, "a correlated row cannot be repeated")
-        if term and not term.positions and term.kind != "cs":
-            exemptions["row order"] = "the positions are the order of the rows"
-        return replace(
-            estimate,
-            statistics={**estimate.statistics, **self.statistics, "k_params": k_params},
-            tables={**estimate.tables, **self.tables},
-            warnings=[*estimate.warnings, *self.warnings],
-            capabilities=[*estimate.capabilities, self.covariance],
-            exemptions={**estimate.exemptions, **exemptions},
-        )

@@ -12,7 +12,7 @@ from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.errors import ConvergenceError, DataError
 from regformula.models.mixed.problems import LinearProblem
-from regformula.models.mixed.residual.correlations import correlation_of, derivatives
+from regformula.models.mixed.residual.correlations import Spatial, correlation_of, derivatives
 from regformula.models.mixed.residual.criterion import ResidualCriterion, ResidualPoint
 from regformula.models.mixed.residual.terms import CorrelationTerm, ResidualTerms
 from regformula.models.mixed.residual.variances import VarianceFunction, covariate_in
@@ -30,6 +30,10 @@ _MOST_ROUNDS = 200
 _FLAT = 1e-10
 # A parameter with less than this share in a flat direction is not part of it.
 _UNINVOLVED = 1e-4
+# The length of a trial step along such a direction.
+_PROBE = 1e-4
+# A variance that it changes by more than this share depends on that direction.
+_UNCHANGED = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +124,8 @@ class ResidualProblem:
         free, span = point.parameters.free, point.parameters.free_span
         if not len(free):
             return np.zeros(0, dtype=bool), 0
-        sizes = np.sqrt(np.maximum(point.information.diagonal(), np.finfo(float).tiny))
+        # Each is measured against what it would be if β and b were known.
+        sizes = np.maximum(np.linalg.norm(point.shifts, axis=1), np.sqrt(np.finfo(float).tiny))
         values, vectors = np.linalg.eigh(point.information / sizes / sizes[:, None])
         flat = vectors[:, values < _FLAT]
         if not flat.size:
@@ -136,7 +141,24 @@ class ResidualProblem:
             )
         slopes = derivatives(self.natural, free) / sizes[span, None]
         moves = np.abs(flat[span].T @ slopes).max(axis=0)
-        return moves > _UNINVOLVED * np.abs(slopes).max(axis=0), own
+        is_unknown = moves > _UNINVOLVED * np.abs(slopes).max(axis=0)
+        # An infinite range is a trend. It leaves the contrasts as they are, and gets a warning.
+        if not isinstance(self.criterion.correlation, Spatial):
+            self._check_errors_are_known(point, flat.T / sizes)
+        return is_unknown, own
+
+    def _check_errors_are_known(self, point: ResidualPoint, directions: Array) -> None:
+        """Raise if the coefficients' variances change in a direction that the data leave free."""
+        for direction in directions:
+            step = _PROBE * direction / np.abs(direction).max()
+            moved = self.criterion(point.parameters.moved(step)) or point
+            ratios = np.linalg.svdvals(np.linalg.solve(point.root, moved.root))
+            if np.abs(ratios**2 * moved.scale / point.scale - 1).max() > _UNCHANGED:
+                raise DataError(
+                    f"The fixed effects leave nothing to estimate a part of {self.terms} from, "
+                    "and the standard errors depend on it. That happens if each group, or the one "
+                    "row of a level, has its own coefficient. Remove that term or the keyword."
+                )
 
 
 def _check_within_levels(term: CorrelationTerm, design: Design, random: RandomDesign) -> None:
