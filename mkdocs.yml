@@ -19,6 +19,7 @@ nav:
       - Formulas: grammar.md
       - Models: models.md
       - Weights: weights.md
+      - Surveys: surveys.md
       - Instruments: instruments.md
       - Panels: panels.md
       - Labels and counts: categories.md

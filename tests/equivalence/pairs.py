@@ -125,6 +125,21 @@ def sampled_chunks(plain):
     return chunks(sampled(plain, "w"))
 
 
+def surveyed(plain):
+    survey = rf.Survey("w", strata="wave", clusters="town")
+    return plain.with_keywords(var_weights=None, survey=survey)
+
+
+def survey_domain(plain):
+    """A subset and weights of zero both keep all the design's units."""
+    if "sampling_weights" in plain.kind.refuses:
+        return None
+    inside = plain.data.town > 1
+    domain = surveyed(plain).with_keywords(subset=inside)
+    weightless = replace(surveyed(plain), data=plain.data.assign(w=plain.data.w * inside))
+    return Pair(domain, weightless, one_sided=BY_ROW)
+
+
 # Absorbed factors
 
 
@@ -286,6 +301,7 @@ PAIRS = [
     fractional_weights,
     sampled_frequencies,
     sampled_chunks,
+    survey_domain,
     dummies,
     redundant_factor,
     units,

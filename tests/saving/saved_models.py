@@ -133,6 +133,9 @@ FITS = {
     "nls": lambda d: rf.nls(
         "t ~ a * exp(r * x) + s * (g == 'b')", d, {"a": 5, "r": 0, "s": 0}
     ).fit(),
+    "logit-survey": lambda d: rf.logit(
+        "b ~ x + g", d, survey=rf.Survey("u", "k", "h"), subset="z > -1"
+    ).fit(),
     "betareg": lambda d: rf.betareg("I(t / (1 + t)) ~ x + g | z", d).fit(),
     "ridge": lambda d: rf.ridge("b ~ x + z + g", d, family="binomial").fit(penalty=0.1),
     "quantreg": lambda d: rf.quantreg("y ~ x", d).fit(q=0.71),
