@@ -159,7 +159,7 @@ def absorbing(formula: Formula, terms: Sequence[Term]) -> Formula:
     """
     factors: list[Term] = []
     slopes: dict[tuple[Term, Variable], None] = {}
-    for term in terms:
+    for term in filter(None, terms):
         tokens = tokenize(term[-1].code) if term[-1].code.endswith("]") else []
         start = next((i for i, token in outermost(tokens) if token.text == "["), 0)
         if not start or bracket_end(tokens, start) < len(tokens):

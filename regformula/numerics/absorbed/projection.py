@@ -70,6 +70,8 @@ _MANY_STEPS = 1000
 _FACTORISING = 100
 # Factorising a sparse S is sure to be quick only up to this order.
 _SMALL = 2000
+# Up to this order, forming S from a full C takes less time than a few products with C.
+_NARROW = 50
 # From this many cells of C, two threads share the columns.
 _WORTH_THREADS = 20_000
 # S is not multiplied out if it may have more entries than this.
@@ -144,7 +146,9 @@ def within(design: Design, equations: NormalEquations) -> Projection:
 
 def block_length(design: Design, dummies: Dummies) -> int:
     """Return how many rows a block needs, so that they outweigh its sums for every level."""
-    return min(max(dummies.sizes), _LARGEST_BLOCK // design.basis.slots.height)
+    # Each level has a sum for every slot, and each row a number only for the dense ones.
+    slots = design.basis.slots
+    return min(max(dummies.sizes) * slots.size, _LARGEST_BLOCK) // slots.height
 
 
 def level_sums(block: Block, dummies: Dummies, weights: Array | None) -> tuple[Array, ...]:
@@ -324,6 +328,9 @@ class NormalEquations:
     @cached
     def schur(self) -> sparse.csr_array:
         """S, multiplied out."""
+        if self._is_dense:
+            across = self._across.toarray()
+            return sparse.csr_array(self._among.toarray() - across.T @ (self._inverse * across))
         means = sparse.diags_array(self._inverse[:, 0]) @ self._across
         return (self._among - self._across.T @ means).tocsr()
 
@@ -331,6 +338,12 @@ class NormalEquations:
     def _is_sparse(self) -> bool:
         """Whether so few rows move between levels that S is smaller than its factors."""
         return bool(self._work < 4 * self._across.nnz)
+
+    @property
+    def _is_dense(self) -> bool:
+        """Whether C is narrow and nearly full, as in a short panel, so that S is quick to form."""
+        levels, order = self._across.shape
+        return bool(order <= _NARROW and levels * order < 2 * self._across.nnz)
 
     def solve(self, totals: Sequence[Array], tolerances: Array) -> list[Array]:
         """Return each factor's effects, with a column for each column of its ``totals`` t.
@@ -387,7 +400,7 @@ class NormalEquations:
 
     def _multiply(self, x: Array) -> Array:
         """Return S x."""
-        if self._is_sparse:
+        if self._is_sparse or self._is_dense:
             return np.asarray(self.schur @ x)
         means = self._across @ x
         means *= self._inverse
