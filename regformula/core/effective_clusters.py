@@ -25,7 +25,8 @@ estimate is too low. Where its usual test fails, it takes half those degrees of 
 that was found by simulation.
 
 For q restrictions T, with A_g = T H_g T', G* is q (q + 1) / Σ (tr A_g² + (tr A_g)²), and the
-critical value is that of Hotelling's T² (Pustejovsky and Tipton 2018).
+critical value is that of Hotelling's T² (Pustejovsky and Tipton 2018). Each stratum of a survey
+takes one degree of freedom, which tells in these joint tests, so their G* is less by that share.
 
 Both r are quadratic forms in t, and G* ≥ 1 / (1 - r) since L_g ≤ |H_g t|. So a saved fit that may
 not keep the H_g can still tell from sums over all clusters that the usual test holds.
@@ -86,6 +87,7 @@ _SAFELY_UNSEEN = (1 - _UNSEEN) * _MOST_UNSEEN
     totals="float[sums, axes, axes]",
     is_valid=lambda shares: (
         shares.light >= 1
+        and 0 < shares.left_by_strata <= 1
         and len(shares.correlated) == len(shares.heavy) + 1
         and (shares.known is None) == (shares.known_df is None) == (shares.totals is None)
         and (shares.totals is None or len(shares.totals) == 3)
@@ -122,6 +124,8 @@ class ClusterShares:
         If a saved fit dropped ``heavy``: the parameters' gradients, and their `each`.
     totals : ndarray, optional
         Its three sums over the clusters: of H_g², of 2 H_g V_g - H_g (Σ V) H_g, and of V_g.
+    left_by_strata : float
+        The share of the clusters' degrees of freedom that a survey's strata leave.
     """
 
     root: Array
@@ -137,6 +141,13 @@ class ClusterShares:
     known: Array | None = None
     known_df: Array | None = None
     totals: Array | None = None
+    left_by_strata: float = 1.0
+
+    @classmethod
+    def equal(cls, clusters: float, correction: float) -> ClusterShares:
+        """Return the shares of so many equal clusters."""
+        root, heavy, correlated = np.empty((0, 0)), np.empty((0, 0, 0)), np.empty((1, 0, 0))
+        return cls(root, heavy, correlated, clusters, 0, correction)
 
     def each(self, gradients: Array) -> Array:
         """Return each quantity's df: inf if the usual test holds, and NaN if none does."""
@@ -311,16 +322,20 @@ class ClusterShares:
         df = np.full(len(effective), np.inf)
         if not self.sets_df:
             return df
-        is_lost = seen * effective - rank + 1 < _FEWEST_DF
+        wishart_df = effective * self._left(rank)
+        is_lost = seen * wishart_df - rank + 1 < _FEWEST_DF
         df[is_lost] = np.nan
         least_seen = np.minimum(seen, seen_if_correlated)
         few = ~is_lost & ~self._usual_test_holds(rank, effective, least_seen)
         if few.any():
-            for_spread = _hotelling_critical(rank, (seen * effective)[few])
-            for_bias = _hotelling_critical(rank, effective[few]) / self._bias(least_seen[few])
+            for_spread = _hotelling_critical(rank, (seen * wishart_df)[few])
+            for_bias = _hotelling_critical(rank, wishart_df[few]) / self._bias(least_seen[few])
             own = special.fdtridfd(rank, 1 - _ALPHA, np.maximum(for_spread, for_bias))
             df[few] = np.where(own < self.usual_df, own, np.inf)
         return df
+
+    def _left(self, rank: int) -> float:
+        return self.left_by_strata if rank > 1 else 1.0
 
     def _bias(self, seen: Array | float) -> Array:
         """Return the mean of the estimated variance over the true one, but at most 1."""
@@ -332,7 +347,7 @@ class ClusterShares:
             critical = special.chdtri(rank, _ALPHA) / rank
         else:
             critical = special.fdtri(rank, self.usual_df, 1 - _ALPHA)
-        df = np.maximum(seen * effective - rank + 1, _FEWEST_DF)
+        df = np.maximum(seen * effective * self._left(rank) - rank + 1, _FEWEST_DF)
         level = special.fdtrc(rank, df, critical * self._bias(seen) * df / (df + rank - 1))
         return np.asarray(
             level <= np.where(effective < _FEW, _MOST_REJECTED_OF_FEW, _MOST_REJECTED)

@@ -31,7 +31,8 @@ class Survey:
     ----------
     weights : str or array_like, optional
         Inverse probabilities; by default equal. Like the next three, it takes a column's name, an
-        expression, an array, or a Series, which is matched by label.
+        expression, an array, or a Series, which is matched by label. For strata and clusters,
+        arithmetic goes in ``I()``.
     strata : str or array_like, optional
         The strata of the first stage.
     clusters : str or array_like, optional

@@ -127,10 +127,11 @@ def with_covariance(
     use_t = covariance.use_t if use_t is None else use_t
     fit = replace(fit, covariance=replace(covariance, use_t=use_t, options=options))
     if covariance.shares:
-        return allowing_for_few_clusters(fit, sets_df)
-    if not keywords.get("few_clusters", True):
+        fit = allowing_for_few_clusters(fit, sets_df)
+    is_judged = covariance.clusters or (covariance.shares and cov_type != "survey")
+    if is_judged or not keywords.get("few_clusters", True):
         return fit
-    if cov_type == "survey" and sets_df and not covariance.clusters:
+    if cov_type == "survey" and sets_df:
         return allowing_for_few_rows(fit, sets_df=True)
     if cov_type in _MISS_LONE_ROWS and _may_miss_a_row(fit):
         return allowing_for_few_rows(fit, sets_df=False)

@@ -98,7 +98,7 @@ def allowing_for_few_rows(fit: Fit, sets_df: bool) -> Fit:
         return fit
     rows = _columns(fit)[0].held("Robust errors").size
     shares = cluster_shares(fit, [rows], 1.0, np.arange(rows))
-    covariance = replace(fit.covariance, shares=shares, reason=_FEW_ROWS)
+    covariance = replace(fit.covariance, shares=fit.covariance.shares + shares, reason=_FEW_ROWS)
     judged = allowing_for_few_clusters(replace(fit, covariance=covariance), sets_df)
     df = judged.covariance.few_clusters_df(fit.gradients[np.isfinite(fit.params)])
     return fit if np.isinf(df).all() else judged

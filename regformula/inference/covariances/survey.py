@@ -26,6 +26,7 @@ import numpy as np
 import pandas as pd
 
 from regformula.core.capabilities import Deviance, Lacks, Leverage, Scores
+from regformula.core.effective_clusters import ClusterShares
 from regformula.core.fit import Covariance, Fit
 from regformula.data.values import Array, quotient
 from regformula.design.block import Block, Stack, summing, times
@@ -99,6 +100,10 @@ def design_based(
     method = inputs.survey or SurveyMethod()
     if inputs.replicates:
         covariance, design_df = replicated(fit, method, refit is not False)
+        if few_clusters and design_df > 0:
+            # The units are not known, but joint tests must still allow for how few they are.
+            units = ClusterShares.equal(design_df + 1, correction=1 + 1 / design_df)
+            covariance = replace(covariance, shares=(units,))
     elif refit:
         raise Error("refit in cov_kwds is for a survey with replicate weights.")
     elif inputs.survey and inputs.clusters:
@@ -210,10 +215,14 @@ def _between_clusters(fit: Fit, few_clusters: bool) -> tuple[Covariance, float]:
     covariance = replace(
         with_clusters_counted(fit, [clusters]), matrix=scored.matrix_around(meat), description=words
     )
+    design_df = clusters - len(np.unique(owners))
     if few_clusters:
-        shares = cluster_shares(fit, sizes, clusters / (clusters - 1))
-        covariance = replace(covariance, shares=tuple(map(with_confined_columns, shares, [sums])))
-    return covariance, clusters - len(np.unique(owners))
+        shares = [
+            replace(with_confined_columns(way, sums), left_by_strata=design_df / (clusters - 1))
+            for way in cluster_shares(fit, sizes, clusters / (clusters - 1))
+        ]
+        covariance = replace(covariance, shares=tuple(shares))
+    return covariance, design_df
 
 
 def _between_rows(fit: Fit) -> tuple[Covariance, float]:

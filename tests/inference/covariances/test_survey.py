@@ -162,6 +162,19 @@ def test_saved_and_pickled_fits_keep_the_design(data, tmp_path):
             close(again.predict(data[["x", "h"]]), res.predict(data))
 
 
+@pytest.mark.parametrize("method", [None, "BRR"])
+def test_joint_tests_of_many_restrictions_hold_their_level(data, method):
+    """With 7 restrictions and 16 degrees of freedom, the usual F test rejects about 12%."""
+    data, survey = with_replicates(data, method) if method else (data, FULL)
+    random, rejected = np.random.default_rng(0), 0
+    data = data.assign(group=random.integers(8, size=len(data)))
+    for _ in range(150):
+        rows = data.assign(y=random.normal(size=len(data)))
+        res = rf.ols("y ~ C(group)", rows, survey=survey).fit(cov_kwds={"refit": False})
+        rejected += res.f_pvalue < 0.05
+    assert rejected <= 12
+
+
 def test_stated_degrees_of_freedom(data):
     res = rf.ols("y ~ x + h", data, survey=rf.Survey(**NESTED, df=16)).fit()
     assert res.f_test("x = 0").df_denom == 16
