@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Any, Unpack
+from typing import Any, TypeAlias, Unpack
 
 import pandas as pd
 
 from regformula import models
-from regformula.core.fit import Estimator
+from regformula.core.fit import Estimator, Fit
 from regformula.data.opening import open_source
 from regformula.design.design import Design
 from regformula.design.request import expand
@@ -21,7 +21,11 @@ from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model, Result, fit_of, result_of
 from regformula.interface.options import Options, make_request
 from regformula.report.comparison import Choices, Comparison, comparison
+from regformula.report.effects import EffectTable
+from regformula.report.margins import Margins
 from regformula.report.table import Style
+
+Comparable: TypeAlias = Result | EffectTable | Margins
 
 
 @model_function
@@ -132,7 +136,7 @@ def hausman(consistent: Result, efficient: Result) -> hausman_test.HausmanTest:
 
 
 def compare(
-    results: Sequence[Result] | Mapping[str, Result],
+    results: Sequence[Comparable] | Mapping[str, Comparable],
     names: Sequence[str] | None = None,
     *,
     keep: str | Sequence[str] | None = None,
@@ -154,7 +158,8 @@ def compare(
     Parameters
     ----------
     results : list or dict of Result
-        A dict's keys head the columns.
+        Or of effects, from ``slopes``, ``means``, ``att`` or ``get_margeff``. A dict's keys head
+        the columns.
     names : list of str, optional
         Other headings.
     keep, drop, order : str or list of str, optional
@@ -175,7 +180,7 @@ def compare(
         Mark p < 0.1, 0.05 and 0.01, or below other levels.
     exponentiate : bool or list of bool, optional
         Show odds, rate or hazard ratios: in all models, or in those that a list marks. Further
-        parameters, such as thresholds, stay as they are.
+        parameters, such as thresholds, stay as they are, and so do effects.
     alpha : float
         0.05 gives 95% intervals.
     float_format, title
@@ -183,7 +188,7 @@ def compare(
     notes : bool or list of str
         False leaves only the key to the table. Sentences replace the other notes.
     """
-    if isinstance(results, Result):
+    if isinstance(results, Result | Margins | pd.DataFrame):
         results = [results]
     if isinstance(results, Mapping):
         names = names or list(results.keys())
@@ -193,4 +198,17 @@ def compare(
         raise Error("Give one or more results, and as many names.")
     style = Style(alpha, float_format, stars, title, labels or {})
     choices = Choices(keep, drop, order, statistics, rows or {}, show, exponentiate, notes)
-    return comparison([fit_of(result) for result in results], names, style, choices)
+    return comparison([_compared(result) for result in results], names, style, choices)
+
+
+def _compared(result: Comparable) -> Fit | EffectTable:
+    if isinstance(result, Margins):
+        return result.tidy()
+    if isinstance(result, EffectTable):
+        return result
+    if isinstance(result, pd.DataFrame):
+        raise Error(
+            "compare() takes fits, and the tables of slopes(), means() and att() as they are "
+            "returned. Choose their rows with keep=, and their names with labels=."
+        )
+    return fit_of(result)

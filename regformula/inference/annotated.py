@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,29 @@ from regformula.core.quantities import Quantities
 _LINE = 88
 # Degrees of freedom within this share of each other differ only by rounding.
 _SAME_DF = 1e-9
+# A table of up to this many rows is printed whole, whatever pandas' own limit.
+_MOST_ROWS = 200
+
+
+class Measure(NamedTuple):
+    """What the estimates in a table of effects are.
+
+    Attributes
+    ----------
+    name : str
+        Such as "Average slope".
+    null : float or None
+        The value that means no effect: 0, or 1 for ratios. Means have none.
+    factor : str
+        The factor whose levels label the rows, if they are not labelled by variables.
+    in_label : str
+        A column of settings that only repeats the rows' labels.
+    """
+
+    name: str
+    null: float | None = 0
+    factor: str = ""
+    in_label: str = ""
 
 
 class AnnotatedFrame(pd.DataFrame):  # type: ignore[misc]
@@ -30,23 +53,34 @@ class AnnotatedFrame(pd.DataFrame):  # type: ignore[misc]
 
     _metadata: ClassVar[list[str]] = ["notes"]
     notes: Sequence[str] = ()
+    measure: Measure | None = None
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, notes: Sequence[str], **facts: Any) -> AnnotatedFrame:
+    def of(cls, frame: pd.DataFrame, notes: Sequence[str], **facts: Any) -> Self:
         """Return a frame with notes for readers, and in ``attrs`` the same facts for programs."""
         annotated = cls(frame)
         annotated.notes, annotated.attrs = tuple(notes), facts
         return annotated
 
-    def round(self, *args: Any, **keywords: Any) -> AnnotatedFrame:
+    def round(self, *args: Any, **keywords: Any) -> Self:
         """Round as a DataFrame does, and keep the notes."""
         return self.of(super().round(*args, **keywords), self.notes, **self.attrs)
 
+    def _whole(self) -> Any:
+        """Return a context in which pandas hides no column, and cuts no name short."""
+        rows = None if len(self) <= _MOST_ROWS else pd.get_option("display.max_rows")
+        return pd.option_context(
+            *("display.max_rows", rows, "display.max_columns", None),
+            *("display.max_colwidth", None, "display.expand_frame_repr", False),
+        )
+
     def __repr__(self) -> str:
-        return "\n".join([super().__repr__(), *textwrap.wrap(" ".join(self.notes), _LINE)])
+        with self._whole():
+            return "\n".join([super().__repr__(), *textwrap.wrap(" ".join(self.notes), _LINE)])
 
     def _repr_html_(self) -> str | None:
-        table = super()._repr_html_()
+        with self._whole():
+            table = super()._repr_html_()
         return table and f"{table}\n<p>{html.escape(' '.join(self.notes))}</p>"
 
 
@@ -57,6 +91,7 @@ def annotated(
     settings: Sequence[Mapping[str, Any]],
     notes: Sequence[str],
     scale: str,
+    measure: Measure,
     adjust: str = "none",
 ) -> AnnotatedFrame:
     """Return a table of estimates with each row's setting in front, and a note on its tests."""
@@ -71,7 +106,9 @@ def annotated(
         df, tests, table = np.nan, "t tests with the df shown.", table.assign(df=dfs)
     if any(settings):
         table = pd.concat([pd.DataFrame(settings, table.index), table], axis=1)
-    return AnnotatedFrame.of(table, [*notes, tests], scale=scale, df=df, adjust=adjust)
+    frame = AnnotatedFrame.of(table, [*notes, tests], scale=scale, df=df, adjust=adjust)
+    frame.measure = measure
+    return frame
 
 
 def scale_of(fit: Fit, which: str) -> str:

@@ -16,6 +16,7 @@ from regformula.core.statistics import LABELS, Label
 from regformula.errors import Error, choose, closest, listing
 from regformula.formula.terms import Term, term_label
 from regformula.inference.hypotheses.nesting import same_rows
+from regformula.report.effects import EffectTable, columns_of
 from regformula.report.layout import layout_of, notes_of, relabelled, shown_statistic
 from regformula.report.report import Report
 from regformula.report.table import Style, Table, statistic
@@ -84,20 +85,21 @@ class Comparison(Report):
 
 
 def comparison(
-    fits: Sequence[Fit], names: Sequence[str], style: Style, choices: Choices
+    results: Sequence[Fit | EffectTable], names: Sequence[str], style: Style, choices: Choices
 ) -> Comparison:
     """Return a column for each model: its estimates, what it is, and its measures of fit."""
+    ratios = _for_each(choices.exponentiate, len(results))
+    models = columns_of(results, names, ratios, style.alpha)
+    fits, ratios = [model.fit for model in models], [model.as_ratios for model in models]
     shown = [] if choices.show == "none" else as_patterns(choices.show)
     for kind in shown:
         choose("value for show=", kind, _SHOWN)
     if not any(fit.has_covariance for fit in fits):
         shown, style = [], replace(style, stars=False)
-    ratios = _for_each(choices.exponentiate, len(fits))
-    models = [Estimates(*each, style.alpha) for each in zip(fits, names, ratios, strict=True)]
 
     spreads, groups = random_effects(fits, style)
     described = description(fits, style)
-    if any(ratios):
+    if any(model.scale != "Coefficient" for model in models):
         described.insert(2, Line("Estimates", [model.scale for model in models]))
     described += added(choices.rows, names, style) + covariances(fits, style)
     statistics = _statistic_lines(fits, choices.statistics, style)
@@ -108,7 +110,7 @@ def comparison(
     # What drop= names is either one of those lines, or coefficients.
     dropped = as_patterns(choices.drop)
     labels = {line.label for lines in further for line in lines}
-    every_row = lined_up(fits, style.labels)
+    every_row = lined_up(models, style.labels)
     labels -= {name for row in every_row for name in row.names}
     patterns = [pattern for pattern in dropped if pattern not in labels]
     rows = selected(every_row, choices.keep, patterns, choices.order)
@@ -121,7 +123,7 @@ def comparison(
     if plain := _not_exponentiated(rows, ratios):
         notes.append(f"Not exponentiated: {listing(plain, quote=False)}.")
     if choices.notes is True:
-        notes += _cautions(fits, list(statistics)) + _model_notes(fits, names, style)
+        notes += _cautions(fits, list(statistics)) + _model_notes(models, style)
     elif choices.notes:
         notes += as_patterns(choices.notes)
     report = Comparison(
@@ -229,14 +231,15 @@ def _cautions(fits: Sequence[Fit], statistics: list[str]) -> list[str]:
     return notes
 
 
-def _model_notes(fits: Sequence[Fit], names: Sequence[str], style: Style) -> list[str]:
+def _model_notes(models: Sequence[Estimates], style: Style) -> list[str]:
     """Give each note once, with the models that it is about unless that is all of them.
 
     What the table says in a line of its own is left out.
     """
     owners: dict[str, list[str]] = {}
+    fits = [model.fit for model in models]
     all_alike = len({fit.covariance.description for fit in fits}) == 1
-    for fit, name in zip(fits, names, strict=True):
+    for fit, model in zip(fits, models, strict=True):
         covariance, absorbed = fit.covariance, fit.working.main.absorbed
         notes = [note for note in notes_of(fit)[1:] if not absorbed or note != absorbed.notes[0]]
         is_plain = covariance.description in CLASSICAL or covariance.name == "cluster"
@@ -244,8 +247,8 @@ def _model_notes(fits: Sequence[Fit], names: Sequence[str], style: Style) -> lis
             notes.insert(0, f"There are no standard errors: {covariance.description}.")
         elif not is_plain or (all_alike and not covariance.clusters):
             notes.insert(0, f"Standard errors are {covariance.description}.")
-        for note in notes:
-            owners.setdefault(relabelled(note, style.labels), []).append(name)
+        for note in (*model.notes, *notes):
+            owners.setdefault(relabelled(note, style.labels), []).append(model.name)
     return [
         note if len(who) == len(fits) else f"{', '.join(who)}: {note}"
         for note, who in owners.items()

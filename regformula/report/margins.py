@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,27 +13,20 @@ from regformula.core.fit import Fit
 from regformula.core.quantities import Quantities
 from regformula.data.values import Array
 from regformula.errors import Error
+from regformula.inference.annotated import AnnotatedFrame, Measure, annotated, outcomes_of
 from regformula.inference.effects.slopes import marginal_effects
+from regformula.report.effects import EffectTable, as_coefficient
 from regformula.report.layout import notes_of
 from regformula.report.report import Report
 from regformula.report.summary import coefficient_table
 from regformula.report.table import Style
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 # statsmodels' heading for each method.
 _HEADINGS = {"dydx": "dy/dx", "eyex": "d(lny)/d(lnx)", "dyex": "dy/d(lnx)", "eydx": "d(lny)/dx"}
-
-
-def _as_coefficient(effect: str, columns: list[str]) -> str:
-    """Return a level's effect under its dummy's name: "C(g)[T.b]" for "g[T.b]"."""
-    variable, is_level, level = effect.partition("[T.")
-    if not is_level or effect in columns:
-        return effect
-    for column in columns:
-        factor, _, its_level = column.partition("[T.")
-        is_alone = factor == f"C({variable})" or factor.startswith(f"C({variable}, ")
-        if is_alone and its_level == level:
-            return column
-    return effect
 
 
 class Margins:
@@ -60,7 +53,7 @@ class Margins:
         self._fit, self._at, self._method = fit, at, method
         self._outcomes = list(fit.predictor().outcomes)
         names, self._effects, self._note = marginal_effects(fit, at, method, atexog, dummy, count)
-        self.names = [_as_coefficient(name, fit.design.layout.names) for name in names]
+        self.names = [as_coefficient(name, fit.design.layout.names) for name in names]
         self.margeff = self._shaped(self._effects.values)
         self.margeff_se = self._shaped(self._effects.errors)
 
@@ -86,9 +79,32 @@ class Margins:
         ends = [self._shaped(end) for end in self._effects.intervals(alpha).T]
         return np.stack(ends, axis=-2 if self._outcomes else -1)
 
-    def _by_outcome(self) -> list[Quantities]:
+    def _check_has_table(self) -> None:
         if self._at == "all":
             raise Error('With at="all" there is an effect for each row, and no table. See margeff.')
+
+    def tidy(self, alpha: float = 0.05) -> EffectTable:
+        """Return the effects in the form that `Result.slopes` gives."""
+        self._check_has_table()
+        fit, effects, outcomes = self._fit, self._effects, outcomes_of(self._fit, "mean")
+        labels = [name for name in self.names for _ in outcomes]
+        settings, measure = outcomes * len(self.names), Measure(_HEADINGS[self._method])
+
+        def compute(alpha: float) -> AnnotatedFrame:
+            table = effects.table(labels, alpha)
+            return annotated(fit, table, effects, settings, [self._note], measure.name, measure)
+
+        return EffectTable.computed(fit, compute, alpha)
+
+    def plot(
+        self, ax: Axes | None = None, labels: Mapping[str, str] | None = None, alpha: float = 0.05
+    ) -> Figure:
+        """Draw the effects with their intervals."""
+        figure: Figure = self.tidy(alpha).plot(ax=ax, labels=labels)
+        return figure
+
+    def _by_outcome(self) -> list[Quantities]:
+        self._check_has_table()
         effects, step = self._effects, max(len(self._outcomes), 1)
         df = np.broadcast_to(effects.df, len(effects.values))
         return [

@@ -40,11 +40,11 @@ class CoefficientRow:
     names: set[str]
 
 
-def lined_up(fits: Sequence[Fit], labels: Mapping[str, str]) -> list[CoefficientRow]:
+def lined_up(models: Sequence[Estimates], labels: Mapping[str, str]) -> list[CoefficientRow]:
     """Return a row for each parameter of any model: equation by equation, further ones last."""
     found: dict[Hashable, dict[int, tuple[int, Parameter]]] = {}
-    for model, parameters in enumerate(told_apart(fits)):
-        for position, parameter in enumerate(parameters):
+    for model, coefficients in enumerate(told_apart([each.fit for each in models])):
+        for position, parameter in enumerate(models[model].parameters(coefficients)):
             found.setdefault(parameter.key, {})[model] = position, parameter
     rows = []
     for in_models in found.values():
@@ -103,6 +103,14 @@ def _piece_label(piece: str, variable: Variable, labels: Mapping[str, str]) -> s
     label = labels.get(variable.label, labels.get(factor_name(variable)))
     level = re.fullmatch(r"\[(?:T\.)?(.*)\]", piece.removeprefix(variable.label), re.DOTALL)
     return f"{label}: {level[1]}" if label and level else piece
+
+
+def short(value: object) -> str:
+    """Return a value as text, a number with about four digits."""
+    if isinstance(value, float):
+        # A mean year of 2003.5 is not 2004.
+        return f"{round(value, 1):.10g}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+    return str(value).removesuffix(" 00:00:00")
 
 
 def as_patterns(patterns: Patterns) -> list[str]:
@@ -177,6 +185,25 @@ class Estimates:
         return values
 
     @property
+    def params(self) -> Array:
+        """The estimates before any are exponentiated."""
+        return self.fit.params
+
+    @property
+    def null(self) -> float | None:
+        """The value that means no effect."""
+        return 1 if self.as_ratios else 0
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """What a reader must know of these estimates, besides the fit's own notes."""
+        return ()
+
+    def parameters(self, coefficients: Sequence[Parameter]) -> list[Parameter]:
+        """Return what each row of `values` estimates, given the fit's own parameters."""
+        return list(coefficients)
+
+    @property
     def scale(self) -> str:
         """What the estimates are, such as "Odds ratio"."""
         if not self.as_ratios:
@@ -185,4 +212,4 @@ class Estimates:
 
     def is_absorbed(self, position: int) -> bool:
         """Return whether the absorbed factors leave a coefficient without an estimate."""
-        return bool(self.fit.absorbs and np.isnan(self.fit.params[position]))
+        return bool(self.fit.absorbs and np.isnan(self.params[position]))

@@ -1,11 +1,11 @@
-"""Contrasts between adjusted means: all pairs, each against a control, or the user's own."""
+"""Contrasts between means or slopes: all pairs, each against a control, or the user's own."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,11 +14,12 @@ from regformula.core.fit import Fit
 from regformula.core.quantities import Quantities
 from regformula.data.values import Array
 from regformula.errors import DataError, Error, choose, count, listing
-from regformula.inference.annotated import annotated, scale_of
+from regformula.inference.annotated import AnnotatedFrame, Measure, annotated, scale_of
 from regformula.inference.effects.averaging import is_linear
 from regformula.inference.effects.multiplicity import ADJUSTMENTS, adjusted
 from regformula.inference.effects.skewed import SkewedDifferences, skew_note
 from regformula.inference.estimability import Estimability, Linearised
+from regformula.inference.parameters import exponentiated
 from regformula.numerics.links import Link
 
 _MOST_COMPARED = 200
@@ -38,6 +39,11 @@ class Means:
         Each one's values of ``by=``, and its outcome. Contrasts stay within these.
     which : str
         The prediction that was averaged.
+    factor : str
+        What the labels are levels of.
+    ratio, of : str, optional
+        If the values are logarithms whose contrasts are wanted as ratios: the name of those, such
+        as "Odds ratio", and what they are ratios of.
     """
 
     found: Linearised
@@ -45,6 +51,9 @@ class Means:
     settings: list[dict[str, Any]]
     which: str
     where: str
+    factor: str
+    ratio: str | None = None
+    of: str | None = None
 
 
 def contrast_table(
@@ -54,11 +63,43 @@ def contrast_table(
     adjust: str | None,
     alpha: float,
     link: Link | None,
-) -> pd.DataFrame:
-    """Return contrasts within each setting, each set adjusted as a family of its own.
+) -> AnnotatedFrame:
+    """Return the contrasts of means. ``link`` is the scale on which skewed ones are compared."""
+    are_linear = found.which == "linear" or is_linear(fit.predictor(found.which))
+    compared = within_settings(fit, found, contrasts, adjust, alpha, link, are_linear)
+    table, scale = compared.table, found.of or scale_of(fit, found.which)
+    if found.ratio:
+        table, measure = exponentiated(table), Measure(found.ratio, 1, found.factor)
+        notes = [f"Ratios of {scale}, {found.where}.", "Tests and intervals are on the log scale."]
+    else:
+        name = "Contrast" if isinstance(contrasts, Mapping) else "Difference"
+        measure, notes = Measure(name, 0, found.factor), [f"{name}s in {scale}, {found.where}."]
+    notes += compared.notes
+    return annotated(
+        fit, table, compared.tests, compared.settings, notes, scale, measure, compared.adjust
+    )
 
-    ``link`` gives the scale on which skewed means are compared.
-    """
+
+class Compared(NamedTuple):
+    """Contrasts, with each one's setting, and the adjustment for multiplicity that was made."""
+
+    table: pd.DataFrame
+    tests: Quantities
+    settings: list[dict[str, Any]]
+    notes: list[str]
+    adjust: str
+
+
+def within_settings(
+    fit: Fit,
+    found: Means,
+    contrasts: str | Mapping[str, Sequence[float]],
+    adjust: str | None,
+    alpha: float,
+    link: Link | None,
+    are_linear: bool,
+) -> Compared:
+    """Return contrasts within each setting, each set adjusted as a family of its own."""
     kind = "custom" if isinstance(contrasts, Mapping) else contrasts
     if not isinstance(contrasts, Mapping):
         choose("value for contrasts=", contrasts, _USUAL_ADJUSTMENTS)
@@ -69,10 +110,10 @@ def contrast_table(
     families: dict[tuple[Any, ...], list[int]] = {}
     for row, setting in enumerate(found.settings):
         families.setdefault(tuple(setting.values()), []).append(row)
-    are_linear = found.which == "linear" or is_linear(fit.predictor(found.which))
     tables, settings, dfs, skew_notes = [], [], [], set[str]()
     for rows in families.values():
-        names, weights = _contrast_weights([found.labels[row] for row in rows], contrasts)
+        labels = [found.labels[row] for row in rows]
+        names, weights = _contrast_weights(labels, contrasts, "/" if found.ratio else "-")
         means = found.found[np.array(rows)]
         values = fit.once(Estimability.of).judged(means.combined(weights), names, are_linear)
         tests = fit.infer(values.values, values.gradients)
@@ -82,15 +123,13 @@ def contrast_table(
         tables.append(
             _adjusted_table(fit, tests, values.gradients, weights, names, adjust, alpha, skewed)
         )
-        settings += [found.settings[rows[0]]] * len(names)
+        settings += [dict(found.settings[rows[0]]) for _ in names]
         dfs.append(np.broadcast_to(tests.df, len(names)))
-    scale = scale_of(fit, found.which)
-    notes = [f"{'Contrasts' if kind == 'custom' else 'Differences'} in {scale}, {found.where}."]
     within = " within each group" if len(families) > 1 else ""
     method = ADJUSTMENTS[adjust]
-    notes.append(f"Adjusted by {method}{within}." if method else "Not adjusted for multiplicity.")
+    note = f"Adjusted by {method}{within}." if method else "Not adjusted for multiplicity."
     tests = replace(tests, df=np.concatenate(dfs))
-    return annotated(fit, pd.concat(tables), tests, settings, [*notes, *skew_notes], scale, adjust)
+    return Compared(pd.concat(tables), tests, settings, [note, *skew_notes], adjust)
 
 
 def _skewed(
@@ -104,7 +143,7 @@ def _skewed(
 
 
 def _contrast_weights(
-    labels: list[str], contrasts: str | Mapping[str, Sequence[float]]
+    labels: list[str], contrasts: str | Mapping[str, Sequence[float]], sign: str
 ) -> tuple[list[str], Array]:
     """Return the name of each contrast, and its weights on the means."""
     if isinstance(contrasts, Mapping):
@@ -127,7 +166,7 @@ def _contrast_weights(
     else:
         pairs = [(treated, 0) for treated in range(1, len(labels))]
     identity, (first, second) = np.eye(len(labels)), np.transpose(pairs)
-    return [f"{labels[a]} - {labels[b]}" for a, b in pairs], identity[first] - identity[second]
+    return [f"{labels[a]} {sign} {labels[b]}" for a, b in pairs], identity[first] - identity[second]
 
 
 def _adjusted_table(

@@ -31,7 +31,7 @@ from regformula.design.new_rows import rows_of
 from regformula.errors import DataError, Error, choose
 from regformula.expressions.levels import recode
 from regformula.expressions.nodes import Apply, Constant, Node, spell_node
-from regformula.inference.annotated import annotated, outcomes_of, scale_of
+from regformula.inference.annotated import AnnotatedFrame, Measure, annotated, outcomes_of, scale_of
 from regformula.inference.effects.averaging import Averager, Move, Shares, is_linear
 from regformula.inference.effects.contrasts import Means, contrast_table
 from regformula.inference.effects.grid import (
@@ -44,6 +44,7 @@ from regformula.inference.effects.grid import (
 from regformula.inference.effects.moves import Scenario
 from regformula.inference.effects.skewed import correct_averages, range_link, skew_note
 from regformula.inference.estimability import Linearised, inferred
+from regformula.inference.parameters import ratio_name
 from regformula.inference.survival import ProportionalHazards
 from regformula.numerics.linear_algebra import quadratic_forms
 from regformula.numerics.links import Curve
@@ -76,7 +77,8 @@ def means(
     contrasts: str | Mapping[str, Sequence[float]] | None = None,
     adjust: str | None = None,
     interval: str = "auto",
-) -> pd.DataFrame:
+    exponentiate: bool = False,
+) -> AnnotatedFrame:
     """Return the mean at each level of some factors, or contrasts between those means."""
     choose("value for over=", over, ["grid", "rows"])
     predictor = fit.predictor(which)
@@ -91,25 +93,48 @@ def means(
     averaged = _averaged(predictor, over)
     link = range_link(averaged, interval)
     if contrasts is not None:
+        if exponentiate:
+            found, link = _as_logarithms(fit, found, which), None
         return contrast_table(fit, found, contrasts, adjust, alpha, link)
-    if adjust not in (None, "none"):
-        raise Error('adjust= goes with contrasts, as in pairwise=True or contrasts="control".')
+    if exponentiate or adjust not in (None, "none"):
+        keyword = "exponentiate" if exponentiate else "adjust"
+        raise Error(f'{keyword}= goes with contrasts, as in pairwise=True or contrasts="control".')
 
     quantities = inferred(fit, found.found, found.labels, is_linear(averaged))
     table, scale = quantities.table(found.labels, alpha), scale_of(fit, found.which)
-    back = back_transform(fit, found.which, which)
+    back, measure = back_transform(fit, found.which, which), Measure("Mean", None, found.factor)
     if back is None:
         notes = [f"Estimates of {scale}, {found.where}."]
         if link and correct_averages(table, quantities, link, alpha):
             notes.append(skew_note(link))
-        return annotated(fit, table, quantities, found.settings, notes, scale)
+        return annotated(fit, table, quantities, found.settings, notes, scale, measure)
     notes = [
         f"Estimates of {back.scale}, {found.where}.",
         f"Averages, tests and intervals are on {scale}, and transformed back.",
     ]
     if over == "grid" and np.isinf(quantities.values).any():
         notes.append('One separated cell takes such an average to its limit. See over="rows".')
-    return annotated(fit, transformed(table, back), quantities, found.settings, notes, back.scale)
+    table = transformed(table, back)
+    return annotated(fit, table, quantities, found.settings, notes, back.scale, measure)
+
+
+def _as_logarithms(fit: Fit, found: Means, which: str) -> Means:
+    """Return means on the scale where their differences are the logarithms of ratios.
+
+    What was averaged on the log or the logit scale is there already, as in emmeans.
+    """
+    link = fit.link if which == "linear" else fit.predictor(which).link
+    if found.which == "linear" and link.name in ("log", "logit"):
+        name = (ratio_name(fit) if link == fit.link else None) or "Ratio"
+        of = scale_of(fit, "mean" if which == "linear" else which)
+        if link.name == "logit":
+            name, of = "Odds ratio", f"the odds of {fit.conventions.event or fit.schema.response}"
+        return replace(found, ratio=name, of=of)
+    if which == "linear" and link.name != "identity":
+        raise Error(f'A ratio on the {link.name} scale has no meaning. Leave out which="linear".')
+    back = for_ratios(fit, which) if found.which == which else back_transform(fit, "linear", which)
+    logarithms = on_log_scale(found.found, back, "ratio")
+    return replace(found, found=logarithms, ratio="Ratio of means", of=back.scale if back else None)
 
 
 def _averaged(predictor: Predictor, over: str) -> Predictor:
@@ -142,7 +167,12 @@ def _over_grid(
     labels = [_label(cell, names) for cell in cells for _ in outcomes]
     settings = [{name: cell[name] for name in by} | each for cell in cells for each in outcomes]
     scale = "linear" if predictor != fit.predictor(which) else which
-    return Means(found, labels, settings, scale, "averaged over the reference grid")
+    where = "averaged over the reference grid"
+    # A mean is for one value of an exposure, which nothing else in the table would tell.
+    for name in dict.fromkeys(k for item in data.inputs.offsets for k in item.node.columns):
+        if len(values[name]) == 1 and isinstance(value := values[name][0], int | float):
+            where += f", with {name.removesuffix('=')} = {value:.6g}"
+    return Means(found, labels, settings, scale, where, ":".join(names))
 
 
 def _exact_at_reference(fit: Fit, log_hazards: Linearised) -> Linearised:
@@ -182,7 +212,7 @@ def _over_rows(
                 labels += [_label(level_set, names)] * len(outcomes)
                 settings += [setting | group | outcome for outcome in outcomes]
     where = f"{'' if weights is None else 'weighted and '}averaged over the rows"
-    return Means(Linearised.join(parts), labels, settings, which, where)
+    return Means(Linearised.join(parts), labels, settings, which, where, ":".join(names))
 
 
 def _check_have_levels(data: FittedData, names: list[str], at: Mapping[str, Any] | None) -> None:
@@ -384,10 +414,27 @@ def for_ratios(fit: Fit, which: str) -> BackTransform | None:
     if back is None and is_linear(predictor) and _is_transformed(response.node):
         raise DataError(
             f"A ratio of means of {response.label} is no ratio of the response itself, and only "
-            'logarithms and square roots can be undone. Use comparison="difference", a GLM with '
+            "logarithms and square roots can be undone. Use differences, a GLM with "
             f'link="log", or which="linear" for the ratio of means of {response.label}.'
         )
     return back
+
+
+def on_log_scale(mean: Linearised, back: BackTransform | None, comparison: str) -> Linearised:
+    """Return the logarithms of averages, or of their odds, after transforming them back."""
+    if back:
+        mean = mean.mapped(back.inverse(mean.values), back.slope(mean.values))
+    p = mean.values
+    if (p < 0).any() or (comparison == "odds_ratio" and (p > 1).any()):
+        needed = "positive means" if comparison == "ratio" else "probabilities"
+        raise DataError(
+            f"Each {comparison.replace('_', ' ')} needs {needed}, but the averages run from "
+            f"{np.nanmin(p):g} to {np.nanmax(p):g}. Compare them by their difference."
+        )
+    with np.errstate(all="ignore"):
+        if comparison == "ratio":
+            return mean.mapped(np.log(p), 1 / p)
+        return mean.mapped(np.log(p) - np.log1p(-p), 1 / (p * (1 - p)))
 
 
 def _is_transformed(node: Node) -> bool:

@@ -38,7 +38,7 @@ from regformula.expressions.derivatives import is_two_valued
 from regformula.expressions.levels import recode
 from regformula.expressions.nodes import Column
 from regformula.formula.terms import term_label
-from regformula.inference.annotated import annotated, outcomes_of, scale_of
+from regformula.inference.annotated import AnnotatedFrame, Measure, annotated, outcomes_of, scale_of
 from regformula.inference.effects.averaging import (
     AtAverage,
     Averager,
@@ -48,8 +48,9 @@ from regformula.inference.effects.averaging import (
     is_linear,
     through,
 )
+from regformula.inference.effects.contrasts import Means, within_settings
 from regformula.inference.effects.grid import FittedData, as_list, combinations, with_dropped_rows
-from regformula.inference.effects.means import BackTransform, for_ratios
+from regformula.inference.effects.means import BackTransform, for_ratios, on_log_scale
 from regformula.inference.effects.moves import Scenario, typical_change
 from regformula.inference.effects.skewed import (
     SkewedDifferences,
@@ -63,6 +64,14 @@ from regformula.inference.survival import ProportionalHazards
 from regformula.numerics.links import Link
 
 _COMPARISONS = {"difference": "changes", "ratio": "ratios", "odds_ratio": "odds ratios"}
+# The name of each kind of effect, and of a comparison of two.
+_MEASURES = {
+    "difference": ("Average slope", "Difference of slopes"),
+    "ratio": ("Ratio of means", "Ratio of ratios"),
+    "odds_ratio": ("Marginal odds ratio", "Ratio of odds ratios"),
+}
+# Among settings, the key of the effect's own label. No column's name ends in an equals sign.
+_EFFECT = "effect="
 _PLACES = {
     "overall": "Averaged over the fitted rows",
     "mean": "At the mean of each number and of each dummy",
@@ -82,9 +91,13 @@ def slopes(
     weights: str | ArrayLike | None = None,
     which: str | None = None,
     interval: str = "auto",
-) -> pd.DataFrame:
+    pairwise: bool = False,
+    adjust: str | None = None,
+) -> AnnotatedFrame:
     """Return average slopes and comparisons as a table."""
     choose("comparison", comparison, _COMPARISONS)
+    if not pairwise and adjust not in (None, "none"):
+        raise Error("adjust= goes with pairwise=True.")
     which = _usual_prediction(fit) if which is None else which
     predictor = fit.predictor(which)
     data = FittedData(with_dropped_rows(fit, predictor), "An average slope")
@@ -105,9 +118,20 @@ def slopes(
     labels, settings = [labels[i] for i in rows], [settings[i] for i in rows]
     are_linear = is_linear(predictor) and comparison == "difference"
     found, link = Found.join(parts).select(rows), range_link(predictor, interval)
-    quantities = inferred(fit, found.effects, labels, are_linear)
-    table, scale = quantities.table(labels, alpha), scale_of(fit, which)
-    weighted = "" if weights is None else "weighted "
+    scale, weighted = scale_of(fit, which), "" if weights is None else "weighted "
+    if pairwise:
+        across = as_list(by) or [k for k, values in data.options(at).items() if len(values) > 1]
+        effects = _across(found.effects, labels, settings, across, which, comparison)
+        table, quantities, settings, more, adjust = within_settings(
+            fit, effects, "pairwise", adjust, alpha, None, are_linear
+        )
+        labels = [setting.pop(_EFFECT) for setting in settings]
+        settings = [s | {"contrast": pair} for s, pair in zip(settings, table.index, strict=True)]
+        table, link = table.set_axis(pd.Index(labels, name="term")), None
+        notes += [f"Each row compares those at two values of {effects.factor}.", *more]
+    else:
+        quantities = inferred(fit, found.effects, labels, are_linear)
+        table = quantities.table(labels, alpha)
     if comparison == "difference":
         notes.insert(0, f"Slopes and changes in {scale}, as {weighted}averages over the rows.")
         if link:
@@ -123,7 +147,29 @@ def slopes(
         notes.append("Tests and intervals are on the log scale.")
     if dropped := data.rows.size - fit.design.table.tally.rows:
         notes.append(f"The averages include the {count(dropped, 'row')} that the fit dropped.")
-    return annotated(fit, table, quantities, settings, list(dict.fromkeys(notes)), scale)
+    measure = Measure(_MEASURES[comparison][pairwise], 0 if comparison == "difference" else 1)
+    notes = list(dict.fromkeys(notes))
+    return annotated(fit, table, quantities, settings, notes, scale, measure, adjust or "none")
+
+
+def _across(
+    effects: Linearised,
+    labels: list[str],
+    settings: list[dict[str, Any]],
+    names: list[str],
+    which: str,
+    comparison: str,
+) -> Means:
+    """Return effects ready to be compared across the values of some columns, all else alike."""
+    if not names:
+        raise Error("pairwise=True compares slopes across by=, or across a list of values in at=.")
+    levels = [":".join(str(setting[name]) for name in names) for setting in settings]
+    families = [
+        {_EFFECT: label} | {k: v for k, v in setting.items() if k not in names}
+        for label, setting in zip(labels, settings, strict=True)
+    ]
+    ratio = None if comparison == "difference" else "Ratio"
+    return Means(effects, levels, families, which, "", ":".join(names), ratio)
 
 
 def _usual_prediction(fit: Fit) -> str:
@@ -406,21 +452,7 @@ class Effects:
     def _on_scale(self, mean: Linearised) -> Linearised:
         """Return averages on the scale where the comparison is a difference."""
         comparison, back = self.rules.comparison, self.rules.back
-        if comparison == "difference":
-            return mean
-        if back:
-            mean = mean.mapped(back.inverse(mean.values), back.slope(mean.values))
-        p = mean.values
-        if (p < 0).any() or (comparison == "odds_ratio" and (p > 1).any()):
-            needed = "positive means" if comparison == "ratio" else "probabilities"
-            raise DataError(
-                f'comparison="{comparison}" needs {needed}, but the averages run from '
-                f'{np.nanmin(p):g} to {np.nanmax(p):g}. Use comparison="difference".'
-            )
-        with np.errstate(all="ignore"):
-            if comparison == "ratio":
-                return mean.mapped(np.log(p), 1 / p)
-            return mean.mapped(np.log(p) - np.log1p(-p), 1 / (p * (1 - p)))
+        return mean if comparison == "difference" else on_log_scale(mean, back, comparison)
 
 
 def _is_count(x: Array) -> bool:

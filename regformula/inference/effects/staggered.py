@@ -19,7 +19,6 @@ from functools import partial
 from numbers import Real
 
 import numpy as np
-import pandas as pd
 
 from regformula.core.fit import Capability, Fit
 from regformula.data.values import Array
@@ -28,7 +27,7 @@ from regformula.design.rows import InMemory, Rows
 from regformula.errors import Error, FormulaError, choose, listing
 from regformula.expressions.cohorts import CohortPeriods
 from regformula.expressions.indicators import split_indicators
-from regformula.inference.annotated import annotated, scale_of
+from regformula.inference.annotated import AnnotatedFrame, Measure, annotated, scale_of
 from regformula.inference.estimability import Estimability, Linearised
 from regformula.records import record
 
@@ -95,7 +94,7 @@ class Cohorts(Capability):
         )
 
 
-def att(fit: Fit, by: str | None, alpha: float) -> pd.DataFrame:
+def att(fit: Fit, by: str | None, alpha: float) -> AnnotatedFrame:
     """Return the average effects on the treated as a table."""
     if by is not None:
         choose("value for by=", by, ["period", "cohort"])
@@ -111,7 +110,8 @@ def att(fit: Fit, by: str | None, alpha: float) -> pd.DataFrame:
     where = "in each period since adoption" if by == "period" else "from adoption on"
     note = f"Average effects on {scale} among the treated, {where}."
     settings = [{by: group} if by else {} for group in groups]
-    return annotated(fit, quantities.table(labels, alpha), quantities, settings, [note], scale)
+    table, measure = quantities.table(labels, alpha), Measure("ATT", in_label=by or "")
+    return annotated(fit, table, quantities, settings, [note], scale, measure)
 
 
 def with_adoption(fit: Fit) -> Fit:

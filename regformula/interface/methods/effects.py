@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -13,6 +14,7 @@ from regformula.core.fit import Fit
 from regformula.errors import Error
 from regformula.inference import random_effects
 from regformula.inference.effects import means, slopes, staggered
+from regformula.report.effects import EffectTable
 from regformula.report.margins import Margins
 
 
@@ -32,7 +34,9 @@ class EffectMethods:
         weights: str | ArrayLike | None = None,
         which: str | None = None,
         interval: str = "auto",
-    ) -> pd.DataFrame:
+        pairwise: bool = False,
+        adjust: str | None = None,
+    ) -> EffectTable:
         """Return what a change in a column does to the mean, averaged over the fitted rows.
 
         Parameters
@@ -59,12 +63,24 @@ class EffectMethods:
         interval : {"auto", "wald"}
             By default, a change between imprecise probabilities or positive means is tested on the
             logit or log scale. "wald" always gives the symmetric interval of the delta method.
+        pairwise : bool
+            Return instead the difference between the slopes of each pair of ``by`` groups, or
+            without those, of each pair of values in ``at``. Ratios are compared by their ratio.
+        adjust : {"tukey", "holm", "bonferroni", "none"}, optional
+            For the pairs of each slope. By default Tukey's, as in `means`.
         """
-        return slopes.slopes(
-            self._fit, variable, at, by, alpha, comparison, weights, which, interval
+        compute = partial(
+            partial(slopes.slopes, self._fit, variable, at, by),
+            comparison=comparison,
+            weights=weights,
+            which=which,
+            interval=interval,
+            pairwise=bool(pairwise),
+            adjust=adjust,
         )
+        return EffectTable.computed(self._fit, compute, alpha)
 
-    def att(self, by: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
+    def att(self, by: str | None = None, alpha: float = 0.05) -> EffectTable:
         """Return the average effect on the treated, from a model with a ``sunab()`` term.
 
         It is on the scale of the linear predictor, so in a Poisson model a log rate ratio.
@@ -77,7 +93,7 @@ class EffectMethods:
         alpha : float
             0.05 gives 95% intervals.
         """
-        return staggered.att(self._fit, by, alpha)
+        return EffectTable.computed(self._fit, partial(staggered.att, self._fit, by), alpha)
 
     def get_margeff(
         self,
@@ -121,7 +137,8 @@ class EffectMethods:
         which: str = "mean",
         alpha: float = 0.05,
         interval: str = "auto",
-    ) -> pd.DataFrame:
+        exponentiate: bool = False,
+    ) -> EffectTable:
         """Return the adjusted mean at each level of a factor, or contrasts between those.
 
         Parameters
@@ -150,13 +167,24 @@ class EffectMethods:
             0.05 gives 95% intervals.
         interval : {"auto", "wald"}
             As in `slopes`, for the means and for differences of two.
+        exponentiate : bool
+            Give the contrasts as ratios. On the grid, a logit link makes them odds ratios. All
+            others are ratios of the means, and so over the rows a logit gives risk ratios.
         """
         if pairwise and contrasts is not None:
             raise Error("Give pairwise=True or contrasts=, not both.")
         wanted = "pairwise" if pairwise else contrasts
-        return means.means(
-            self._fit, factor, at, which, alpha, over, by, weights, wanted, adjust, interval
+        compute = partial(
+            partial(means.means, self._fit, factor, at, which),
+            over=over,
+            by=by,
+            weights=weights,
+            contrasts=wanted,
+            adjust=adjust,
+            interval=interval,
+            exponentiate=exponentiate,
         )
+        return EffectTable.computed(self._fit, compute, alpha)
 
     def variances(self, method: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """Return a mixed model's variances, standard deviations and correlations.

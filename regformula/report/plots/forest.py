@@ -31,9 +31,9 @@ _LARGEST_RATIO = 1e100
 
 def draw_one(fit: Fit, ax: Axes | None, options: PlotOptions) -> Figure:
     """Draw the coefficients of one fit: by default as ratios, if its link makes them so."""
-    every = lined_up([fit], options.labels or {})
-    rows = usual(every) if options.terms is None else matching(every, options.terms, "terms")
     models: Sequence[Estimates] = [Estimates(fit, "", bool(options.exponentiate), options.alpha)]
+    every = lined_up(models, options.labels or {})
+    rows = usual(every) if options.terms is None else matching(every, options.terms, "terms")
     if options.exponentiate is None:
         models = on_best_scale(models, rows)
     return draw(models, rows, ax)
@@ -51,7 +51,8 @@ def on_best_scale(
     models: Sequence[Estimates], rows: Sequence[CoefficientRow]
 ) -> Sequence[Estimates]:
     """Return the models as ratios if all have them, and all the rows are coefficients."""
-    if all(ratio_name(model.fit) for model in models) and all(r.parameter.column for r in rows):
+    have_ratios = all(ratio_name(m.fit) if type(m) is Estimates else m.as_ratios for m in models)
+    if have_ratios and all(row.parameter.column for row in rows):
         return [replace(model, as_ratios=True) for model in models]
     return models
 
@@ -62,7 +63,7 @@ def draw(models: Sequence[Estimates], rows: Sequence[CoefficientRow], ax: Axes |
         raise Error("There is no coefficient to draw.")
     as_ratios = models[0].as_ratios
     if any(model.as_ratios != as_ratios for model in models):
-        raise Error("Ratios and coefficients cannot share an axis. Give exponentiate= one value.")
+        raise Error("Ratios and differences cannot share an axis. Draw each kind by itself.")
     if as_ratios and (further := [row.label for row in rows if row.parameter.column is None]):
         raise Error(f"{further[0]} is not a ratio. Leave it out, or use exponentiate=False.")
     total, rows = len(rows), rows[:_MOST_TERMS]
@@ -70,7 +71,8 @@ def draw(models: Sequence[Estimates], rows: Sequence[CoefficientRow], ax: Axes |
         height = 1.2 + len(rows) * (0.2 + 0.12 * len(models))
         width = 5.4 + 0.07 * max(len(row.label) for row in rows)
         ax = canvas.axes(size=(width, max(height, 0.6 + 0.25 * len(models))), layout="constrained")
-    ax.axvline(1 if as_ratios else 0, **canvas.GUIDE)
+    for null in {model.null for model in models if model.null is not None}:
+        ax.axvline(null, **canvas.GUIDE)
     handles: list[Line2D] = []
     for i, model in enumerate(models):
         estimate, low, high = _drawn_values(model, [row.positions.get(i) for row in rows]).T
@@ -79,11 +81,11 @@ def draw(models: Sequence[Estimates], rows: Sequence[CoefficientRow], ax: Axes |
         handles += ax.plot(estimate, places, _MARKERS[i % len(_MARKERS)], color=f"C{i}")
     ax.set_yticks(range(len(rows)), [_row_label(row, models) for row in rows])
     scales = {model.scale for model in models}
-    scale = scales.pop() if len(scales) == 1 else "Ratio"
+    scale = scales.pop() if len(scales) == 1 else "Ratio" if as_ratios else "Estimate"
     xlabel = f"{scale}, with {100 * (1 - models[0].alpha):g}% interval"
     ax.set(ylim=(len(rows) - 0.5, -0.5), xlabel=xlabel)
     if as_ratios:
-        _ratio_axis(ax)
+        ratio_axis(ax)
     if len(models) > 1:
         names = [literal(model.name) for model in models]
         canvas.legend(ax, handles, names, loc="upper left", bbox_to_anchor=(1, 1))
@@ -96,24 +98,25 @@ def _drawn_values(model: Estimates, positions: list[int | None]) -> Array:
     """Return each row's estimate and the ends of its interval, NaN where there is none."""
     values = np.full((len(positions), 3), np.nan)
     for i, position in enumerate(positions):
-        if position is not None and np.isfinite(model.fit.params[position]):
+        if position is not None and np.isfinite(model.params[position]):
             values[i] = model.values[position, [0, 4, 5]]
     return values.clip(1 / _LARGEST_RATIO, _LARGEST_RATIO) if model.as_ratios else values
 
 
 def _row_label(row: CoefficientRow, models: Sequence[Estimates]) -> str:
     """Return a row's label, with the reason if no model has a point on it."""
-    values = [models[i].fit.params[position] for i, position in row.positions.items()]
+    values = [models[i].params[position] for i, position in row.positions.items()]
     if np.isfinite(values).any():
         return literal(row.label)
     return f"{literal(row.label)} ({'not estimated' if np.isnan(values[0]) else values[0]})"
 
 
-def _ratio_axis(ax: Axes) -> None:
-    """Make the axis logarithmic, with a few round ticks whatever its range."""
+def ratio_axis(ax: Axes, which: str = "x") -> None:
+    """Make an axis logarithmic, with a few round ticks whatever its range."""
     ticker = require("matplotlib.ticker", "plot")
-    ax.set_xscale("log")
-    low, high = ax.get_xlim()
+    ax.set(**{f"{which}scale": "log"})
+    axis = ax.xaxis if which == "x" else ax.yaxis
+    low, high = ax.get_xlim() if which == "x" else ax.get_ylim()
     if high / low < 2.5:
         locator = ticker.MaxNLocator(6, steps=[1, 2, 5, 10])
     elif high / low < 12:
@@ -122,6 +125,6 @@ def _ratio_axis(ax: Axes) -> None:
         locator = ticker.LogLocator(subs=(1, 2, 5), numticks=20)
     else:
         locator = ticker.LogLocator(numticks=7)
-    ax.xaxis.set_major_locator(locator)
-    ax.xaxis.set_major_formatter("{x:g}")
-    ax.xaxis.set_minor_locator(ticker.NullLocator())
+    axis.set_major_locator(locator)
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_locator(ticker.NullLocator())
