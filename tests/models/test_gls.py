@@ -120,6 +120,16 @@ def test_compound_symmetry_is_a_random_intercept():
     close(ours.model.fit(cluster="site").bse, mixed.model.fit(cluster="site").bse, 1e-6)
 
 
+def test_few_groups_for_many_correlations_get_wider_intervals():
+    """With one mean for T visits of N people, the excess is about (T - 1)/N of the variance."""
+    complete = DATA.groupby("id").filter(lambda rows: len(rows) == 5).head(5 * 14)
+    model = rf.gls("y ~ 1 + us(t | id)", complete)
+    wide, usual = model.fit(), model.fit(few_groups=False)
+    close(wide.bse, usual.bse)
+    ratio = np.diff(wide.conf_int()).item() / np.diff(usual.conf_int()).item()
+    close(ratio**2, 1 + 2 * 4 / 14, 0.15)
+
+
 def test_with_neither_keyword_it_is_least_squares():
     close(fit().pvalues, rf.ols("y ~ x + arm", DATA).fit().pvalues, 1e-6)
 

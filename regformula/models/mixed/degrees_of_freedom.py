@@ -9,6 +9,12 @@ criterion. In parameters that are uncorrelated and have unit variance, with deri
 
     df = 2 (c'Cc)² / Σₖ (c'Dₖc)².
 
+Unstructured residuals in few groups
+------------------------------------
+Estimating many correlations makes β more variable, and its estimated covariance too small, each by
+the same amount (Kenward and Roger 1997). Where that matters, a test has the degrees of freedom for
+which t gives the 95% interval that allows for both.
+
 Mixed GLMs with few groups
 --------------------------
 Wald's z takes the variances as known, and their ML estimates are too small. With G equal groups
@@ -31,6 +37,8 @@ References
 ----------
 Kuznetsova, Brockhoff and Christensen (2017). lmerTest package: tests in linear mixed effects
 models. Journal of Statistical Software 82(13).
+Kenward and Roger (1997). Small sample inference for fixed effects from restricted maximum
+likelihood. Biometrics 53, 983-997.
 Fai and Cornelius (1996). Approximate F-tests of multiple degree of freedom hypotheses in
 generalized least squares analyses of unbalanced split-plot experiments. Journal of Statistical
 Computation and Simulation 54, 363-378.
@@ -41,6 +49,7 @@ problems. Journal of the American Statistical Association 72, 320-338.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -52,10 +61,13 @@ from regformula.core.working import Working
 from regformula.data.values import Array, quotient
 from regformula.models.mixed.laplace import LaplacePoint
 from regformula.models.mixed.linear import LinearPoint
-from regformula.models.mixed.optimiser import curved_directions, neighbour
+from regformula.models.mixed.optimiser import Criterion, curved_directions, neighbour
 from regformula.models.mixed.parameters import RelativeCovariance
-from regformula.models.mixed.problems import point_at
+from regformula.models.mixed.problems import LinearProblem, point_at
+from regformula.models.mixed.residual.correlations import Unstructured
+from regformula.models.mixed.residual.criterion import ResidualPoint
 from regformula.models.mixed.residual.fitted import covariance_in, criterion_of
+from regformula.models.mixed.residual.problem import ResidualProblem
 from regformula.models.mixed.structure import sandwiched
 from regformula.models.mixed.system import System, total_inner
 from regformula.numerics.linear_algebra import quadratic_forms
@@ -80,6 +92,12 @@ _MOST_DF = 1e4
 _LEAST_SHARE = 1e-6
 # Eigenvalues of the information below this share of the largest are those of flat directions.
 _FLAT = 1e-10
+# With this many times as many groups at each visit as there are visits, C falls short by little.
+_GROUPS_PER_VISIT = 12
+# A variance that falls short by this share gives a 95% interval that covers about 92%.
+_HARMFUL_SHORTFALL = 0.25
+# The most rows times coefficients times parameters for which that is measured.
+_MOST_CHANGES = 50_000_000
 # The quantile of t that is matched.
 _UPPER = 0.975
 
@@ -87,7 +105,12 @@ _UPPER = 0.975
 def covariance_slopes(fit: Fit) -> Array:
     """Return the Dₖ of the working coefficients along the first axis, by central differences."""
     problem, criterion = criterion_of(fit, fit.statistic("reml"))
-    point = point_at(criterion, covariance_in(fit).parameters)
+    slopes = _slopes_at(problem, criterion, point_at(criterion, covariance_in(fit).parameters))
+    # A fit may have raised C by a factor, which changes no degrees of freedom.
+    return np.asarray((fit.statistic(INFLATION) or 1.0) * slopes)
+
+
+def _slopes_at(problem: LinearProblem, criterion: Criterion[Any], point: LinearPoint) -> Array:
     units = point.parameters.units
     curvatures = np.abs(point.information + point.second_order_term).diagonal()
     # A parameter's natural size is its scale or, if that is near zero, its standard error.
@@ -106,9 +129,7 @@ def covariance_slopes(fit: Fit) -> Array:
         every = list(np.sqrt(2) * np.tensordot(root.T, np.array(slopes), 1))
     # σ² follows the other parameters in the above. Given them, its relative variance is 2/ν.
     every.append(np.sqrt(2 / problem.criterion.df) * _covariance(point))
-    # A fit may have raised C by a factor, which changes no degrees of freedom.
-    factor = fit.statistic(INFLATION) or 1.0
-    return np.asarray(factor * problem.root @ np.array(every) @ problem.root.T)
+    return np.asarray(problem.root @ np.array(every) @ problem.root.T)
 
 
 def _covariance(point: LinearPoint) -> Array:
@@ -167,14 +188,14 @@ class EstimableFunctions(TermHypotheses):
 )
 @dataclass(frozen=True, eq=False)
 class FewGroups(Satterthwaite):
-    """The degrees of freedom of a mixed GLM with few groups.
+    """The degrees of freedom of a mixed GLM, or of unstructured residuals, with few groups.
 
     Attributes
     ----------
     slopes : ndarray
         The derivatives of C in parameters that are uncorrelated and have unit variance.
     shortfall : ndarray
-        What C would gain if the variances were estimated by REML.
+        What C falls short by. In a mixed GLM, that is what it would gain by REML.
     """
 
     slopes: Array
@@ -216,6 +237,25 @@ def few_groups(point: LaplacePoint, root: Array, working: Working) -> FewGroups 
     # The first working column is the mean row, on which the groups bear most.
     gradients = np.vstack([working.gradients[np.isfinite(working.params)], np.eye(1, len(root))])
     return degrees if (degrees.under(working.bread, gradients) < _FEW_DF).any() else None
+
+
+def few_for_unstructured(
+    problem: ResidualProblem, point: ResidualPoint, working: Working, factor: float
+) -> FewGroups | None:
+    """Return the degrees of freedom, or None if Satterthwaite's will do. C has this ``factor``."""
+    structure, root = problem.criterion.correlation, problem.plain.root
+    if not isinstance(structure, Unstructured) or not len(root):
+        return None
+    is_large = problem.criterion.columns.size * point.parameters.size > _MOST_CHANGES
+    if is_large or structure.fewest_groups >= _GROUPS_PER_VISIT * len(structure.labels):
+        return None
+    shortfall = 2 * factor * root @ point.excess_covariance() @ root.T
+    gradients = working.gradients[np.isfinite(working.params)]
+    shares = quadratic_forms(shortfall, gradients) / quadratic_forms(working.bread, gradients)
+    if not (shares > _HARMFUL_SHORTFALL).any():
+        return None
+    slopes = _slopes_at(problem.plain, problem.criterion, point)
+    return FewGroups(factor * slopes / point.scale, shortfall)
 
 
 def _off_the_boundary(point: LaplacePoint) -> System:

@@ -14,19 +14,23 @@ from regformula.core.fit import ROW_OPTIONS, Estimate
 from regformula.data.threads import own_threads
 from regformula.design.design import Design
 from regformula.design.request import Needs
-from regformula.errors import Error, FormulaError
+from regformula.errors import Error, FormulaError, choose
 from regformula.formula.terms import Formula
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
 from regformula.models.mixed import statistics as mixed_statistics
-from regformula.models.mixed.degrees_of_freedom import INFLATION
+from regformula.models.mixed.degrees_of_freedom import INFLATION, few_for_unstructured
 from regformula.models.mixed.estimator import check_linear, linear_estimate, shared_estimate
 from regformula.models.mixed.optimiser import MAXITER
 from regformula.models.mixed.residual.problem import ResidualProblem
 from regformula.models.mixed.residual.report import with_residuals
 from regformula.models.mixed.residual.terms import ResidualTerms
 
+_FEW_GROUPS = (
+    "The groups are few for so many correlations, so the standard errors are too small and tests "
+    "have fewer degrees of freedom to make up for it. fit(few_groups=False) gives Satterthwaite's."
+)
 _LACKS = (
     Lacks(
         GroupEffects,
@@ -104,10 +108,15 @@ class GeneralisedLeastSquares:
         design: Design,
         reml: bool = True,
         maxiter: int = MAXITER,
+        few_groups: bool = True,
         cov_type: str | None = None,
         cov_kwds: Mapping[str, Any] | None = None,
     ) -> Estimate:
-        """Estimate the covariance by REML or ML, and the coefficients given it."""
+        """Estimate the covariance by REML or ML, and the coefficients given it.
+
+        ``few_groups=False`` gives Satterthwaite's degrees of freedom however few the groups are.
+        """
+        choose("value for few_groups=", few_groups, [True, False])
         check_linear(design, reml, "GLS")
         if cov_type:
             raise Error(
@@ -122,11 +131,19 @@ class GeneralisedLeastSquares:
         factor = 1.0 if reml else design.nobs / (design.nobs - working.rank)
         if not reml:
             working = replace(working, bread=factor * working.bread, root=None)
+        with own_threads(design.entries), np.errstate(all="ignore"):
+            degrees = few_for_unstructured(problem, point, working, factor) if few_groups else None
         estimate = shared_estimate(design, working, point.value, working.rank + 1)
         estimate = replace(
             estimate,
             name="GLS",
             statistics={**estimate.statistics, INFLATION: factor},
-            capabilities=[*estimate.capabilities, *mixed_statistics.OF_GLS, *_LACKS],
+            notes=[_FEW_GROUPS] if degrees else [],
+            capabilities=[
+                *([degrees] if degrees else []),
+                *estimate.capabilities,
+                *mixed_statistics.OF_GLS,
+                *_LACKS,
+            ],
         )
         return with_residuals(linear_estimate(estimate, point, reml), problem, point, design)

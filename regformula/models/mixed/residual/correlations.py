@@ -322,6 +322,7 @@ class Unstructured(_Dense):
                 f"{limits.UNSTRUCTURED_POSITIONS}. Use the planned visits, or ar1() or exp()."
             )
         super().__init__(places, [places.positions[batch] for batch in places.groups.batches])
+        self.fewest_groups = int(np.bincount(places.positions[:, 0].astype(np.intp)).min())
         self._pairs, self._entries = np.triu_indices(self._size, 1), self.keys.astype(np.intp)
         self.names = [f"{a}, {b}" for a, b in itertools.combinations(self.labels, 2)]
 

@@ -14,6 +14,8 @@ Here e = y − Xβ − Zb, and F is what the random effects leave of X(X'V⁻¹X
 References
 ----------
 Pinheiro and Bates (2000). Mixed-Effects Models in S and S-PLUS, sections 5.1 and 5.4.
+Kackar and Harville (1984). Approximations for standard errors of estimators of fixed and random
+effects in mixed linear models. Journal of the American Statistical Association 79, 853-862.
 """
 
 from __future__ import annotations
@@ -28,7 +30,12 @@ from regformula.data.values import Array
 from regformula.design.block import times
 from regformula.errors import ConvergenceError
 from regformula.models.mixed.linear import LinearCriterion, LinearPoint
-from regformula.models.mixed.optimiser import CriterionPoint, Slopes, lowest_minimum
+from regformula.models.mixed.optimiser import (
+    CriterionPoint,
+    Slopes,
+    curved_directions,
+    lowest_minimum,
+)
 from regformula.models.mixed.parameters import Parameters
 from regformula.models.mixed.residual.correlations import Correlation, derivatives
 from regformula.models.mixed.structure import Effects, Structure, product, transposed
@@ -213,22 +220,42 @@ class ResidualPoint(LinearPoint):
             in_gamma = 2 * (self.owner.covariate_totals - self.owner.covariates @ by_row)
         return in_covariances, np.concatenate([in_sigma, in_phi, in_gamma])
 
+    def _changes(self, line: Array) -> Array:
+        """Return (∂R)R⁻¹v for each of R's parameters, whitened, given one line v over D."""
+        matrix, covariates, changes = self.matrix, self.owner.covariates, [line[:0]]
+        if len(self.phi):
+            changes.append(matrix.whiten(matrix.changes(self._directions, line)))
+        if len(self.gamma):
+            changes.append(matrix.whiten(covariates * line))
+            changes[-1] += matrix.colour(covariates * matrix.solve(line), transposed=True)
+        return np.vstack(changes)
+
     @cached
     def shifts(self) -> Array:
         """C = (∂V)V⁻¹(y − Xβ)/σ for each parameter but log σ, whitened."""
-        matrix, covariates, e = self.matrix, self.owner.covariates, self._standardised[-1:]
-        shifts = [matrix.whiten(matrix.changes(self._directions, e))] if len(self.phi) else []
-        if len(self.gamma):
-            shifts.append(matrix.whiten(covariates * e))
-            shifts[-1] += matrix.colour(covariates * matrix.solve(e), transposed=True)
+        shifts = self._changes(self._standardised[-1:])
         if self._z:
             by_level: Effects = self.system.shifts(self.scores[1])
             each = [
                 [batch[:, i : i + 1] for batch in by_level] for i in range(by_level[0].shape[1])
             ]
             of_effects = [self.criterion.structure.dot(effects) for effects in each]
-            shifts.insert(0, np.array(of_effects) / np.sqrt(self.scale))
-        return np.vstack(shifts) if shifts else e[:0]
+            shifts = np.vstack([np.array(of_effects) / np.sqrt(self.scale), shifts])
+        return shifts
+
+    def excess_covariance(self) -> Array:
+        """Return what estimating R adds to the covariance of β, over σ², with no random terms.
+
+        For parameters that are uncorrelated and have unit variance, and K = R⁻¹X(X'R⁻¹X)⁻¹, that
+        is the sum of K'(∂R)P(∂R)K (Kackar and Harville 1984).
+        """
+        directions = np.sqrt(2) * curved_directions(self.information, self.parameters.units).T
+        changes = np.array([directions @ self._changes(x[None]) for x in self._standardised[:-1]])
+        explained = changes @ self.matrix.whiten(self._standardised[:-1]).T
+        total, within_x = (
+            np.tensordot(part, part, ([1, 2], [1, 2])) for part in (changes, explained)
+        )
+        return np.asarray(self.root @ (total - within_x) @ self.root.T)
 
     def average_information(self) -> Array:
         """Return c'Pc, the average of the observed and the expected information."""
