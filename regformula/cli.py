@@ -14,6 +14,7 @@ import regformula as rf
 from regformula import scoring
 from regformula.core.capabilities import GroupEffects
 from regformula.data.opening import open_source
+from regformula.formula.several import several
 from regformula.interface.functions import expect_clusters
 from regformula.interface.model import fit_of
 from regformula.interface.options import WEIGHTS
@@ -168,6 +169,8 @@ def _run(args: argparse.Namespace) -> str:
     settings: dict[str, Any] = {"method": "firth"} if args.firth else {}
     if levels := options.pop("q", None):
         settings["q"] = levels if len(levels) > 1 else levels[0]
+    if several(args.formula):
+        raise rf.Error("The command fits one formula. Run it once for each.")
     naming_columns = [args.formula, args.controls, args.subset, *(args.cluster or [])]
     naming_columns += [options.get(name) for name in WEIGHTS]
     data = open_source(_data(args.data), " ".join(filter(None, naming_columns)))

@@ -19,6 +19,7 @@ from regformula.core.fit import Fit
 from regformula.data.frame import Frame
 from regformula.data.values import Array, Factor, as_factor, from_array
 from regformula.errors import DataError, Error, FormulaError, choose, count, require, warn
+from regformula.formula.several import several
 from regformula.interface.model import fit_of, result_of
 from regformula.saving import without_rows
 
@@ -82,6 +83,8 @@ class _FormulaEstimator(BaseEstimator):  # type: ignore[misc]
         typed, tilde, _ = right.partition("~")
         if tilde and "|" not in typed and "[" not in typed:
             raise FormulaError(f"The response is the y of fit(X, y). Leave out '{typed}~'.")
+        if several(f"y ~ {right}"):
+            raise FormulaError("An estimator has one formula. For several, use GridSearchCV.")
         features, response = Frame(table), "y"
         if len(y) != features.size:
             raise DataError(f"X has {features.size:,} rows, but y has {len(y):,}.")

@@ -16,7 +16,9 @@ from scipy import special
 
 from regformula.core.working import Working
 from regformula.data.values import Array
+from regformula.design.block import Block
 from regformula.design.design import Design
+from regformula.design.rows import NoRows
 
 T = TypeVar("T")
 
@@ -123,6 +125,21 @@ def _prsquared(fit: Fitted) -> float | None:
     return float(1 - llf / llnull) if llnull else np.nan
 
 
+def _response_mean(fit: Fitted) -> float | None:
+    design, schema = fit.design, fit.design.schema
+    has_no_mean = schema.censoring or (schema.outcomes and schema.event is None)
+    if has_no_mean or isinstance(design.table, NoRows):
+        return None
+
+    def sums(block: Block) -> tuple[float, float]:
+        counts = schema.counts(block.rows)
+        counts = np.ones(block.size) if counts is None else counts
+        return float(counts @ block.response), float(counts.sum())
+
+    total, size = design.reduce(sums)
+    return float(total / size)
+
+
 DERIVED: dict[str, Callable[[Fitted], float | None]] = {
     "nobs": _nobs,
     "df_resid": _df_resid,
@@ -134,4 +151,5 @@ DERIVED: dict[str, Callable[[Fitted], float | None]] = {
     "llr": _llr,
     "llr_pvalue": _llr_pvalue,
     "prsquared": _prsquared,
+    "response_mean": _response_mean,
 }

@@ -67,6 +67,12 @@ class Statistics:
         return float(self._statistic("nobs"))
 
     @property
+    @_shown("Mean of response", in_glance=False)
+    def response_mean(self) -> float:
+        """The mean in the fitted rows, counting frequencies, trials and sampling weights."""
+        return float(self._statistic("response_mean"))
+
+    @property
     @_shown("Df Model", "%d")
     def df_model(self) -> float:
         """The rank of the design, less the constant."""

@@ -183,9 +183,10 @@ UNSUPPORTED = {
         ["t2", "lo", "rcs", "pspline"], "For a curve use ns() or bs(), or s() and te() in rf.gam"
     ),
     **dict.fromkeys(
-        ["sw", "sw0", "csw", "csw0", "mvsw"],
-        "Fit each model with update(), and set them side by side with rf.compare",
+        ["sw", "sw0", "csw", "csw0"],
+        "It must stand in a model's formula, outside all brackets, as in y ~ x + sw(a, b)",
     ),
+    "mvsw": "List the combinations in sw0(), as in sw0(a, b, a + b)",
     **dict.fromkeys(["l", "f", "d"], 'For lags, give the model panel=("id", "year")'),
     "[,]": "Several subscripts, as in id[a, b], are absorbed slopes, which follow the |",
     "Error": 'For repeated measures use rf.mixedlm, as in "y ~ x + (1 | subject)"',

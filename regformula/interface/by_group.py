@@ -80,6 +80,16 @@ class Results(Mapping[Hashable, R]):
         return f"<{count(len(self), 'fit')} by {listing(self._names)}{failed}. See tidy().>"
 
 
+class Estimations(Results[R]):
+    """The fits of several formulas that were written as one, by formula."""
+
+    def __init__(self, results: dict[Hashable, R]) -> None:
+        super().__init__(["formula"], results, {})
+
+    def __repr__(self) -> str:
+        return f"<{count(len(self), 'fit')}: {listing(self, 6)}. See rf.compare or tidy().>"
+
+
 def _term_names(fits: list[Fit]) -> list[str]:
     """Return the names of all the fits' parameters, such that one name is one contrast."""
     # Most groups share their schema, and one of them can stand for all.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import textwrap
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from regformula.core.fit import Estimator
 from regformula.data.opening import open_source
@@ -13,7 +13,8 @@ from regformula.data.reader import Reader
 from regformula.data.source import Source
 from regformula.design.request import expand
 from regformula.expressions.scope import Scope
-from regformula.interface.model import Model
+from regformula.formula.several import several
+from regformula.interface.model import Model, Models
 from regformula.interface.options import Options, as_groups, make_request
 from regformula.interface.specification import Specification
 
@@ -21,7 +22,8 @@ F = TypeVar("F", bound=Callable[..., Model])
 
 _FORMULA_AND_DATA = """\
 formula : str
-    Such as ``"y ~ x + C(g)"``, in R's or patsy's spelling.
+    Such as ``"y ~ x + C(g)"``, in R's or patsy's spelling. With fixest's ``c(y1, y2) ~ csw(a, b)``,
+    ``fit`` returns a mapping of results.
 data : table, dict, path or query
     A pandas, Polars or PyArrow table or a dict of arrays; the path of a file, a folder or a glob;
     a Polars LazyFrame, a DuckDB relation or a Dask DataFrame; or a function that returns an
@@ -64,7 +66,10 @@ _DEFAULTS = {"missing": "drop"}
 
 
 def make_model(formula: str, data: object, estimator: Estimator, options: Options) -> Model:
-    """Return the model of a formula on its data."""
+    """Return the model of a formula on its data, or the `Models` if it stands for several."""
+    if formulas := several(formula):
+        # Typed as one model, so that ordinary formulas need no check by those who use types.
+        return cast(Model, Models({f: make_model(f, data, estimator, options) for f in formulas}))
     subset = options.get("subset")
     source = open_source(data, f"{formula} {subset}" if isinstance(subset, str) else formula)
     request, source = make_request(expand(formula, source), source, options)

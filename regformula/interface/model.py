@@ -6,7 +6,7 @@ A result's values are in `attributes`, and its methods that need only the fit ar
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from os import PathLike
@@ -32,7 +32,7 @@ from regformula.formula import parser
 from regformula.inference import partial
 from regformula.interface import cross_validation, stepwise
 from regformula.interface.attributes import Attributes
-from regformula.interface.by_group import Results, fit_by
+from regformula.interface.by_group import Estimations, Results, fit_by
 from regformula.interface.methods.effects import EffectMethods
 from regformula.interface.methods.output import OutputMethods
 from regformula.interface.methods.predicting import PredictionMethods
@@ -179,6 +179,21 @@ class Model(StatsmodelsModel):
 
     def __repr__(self) -> str:
         return f"<Model {self.formula!r}: call .fit() to estimate it>"
+
+
+class Models(dict[str, Model]):
+    """The models of a formula such as ``c(y1, y2) ~ x + csw(a, b)``, by their own formulas."""
+
+    def fit(self, **options: Any) -> Estimations[Result]:
+        """Fit each as `Model.fit` does, and return a mapping from its formula to its `Result`."""
+        results: dict[Hashable, Result] = {}
+        for formula, model in self.items():
+            try:
+                results[formula] = model.fit(**options)
+            except Error as error:
+                error.add_note(f"The formula was {formula}")
+                raise
+        return Estimations(results)
 
 
 class Result(

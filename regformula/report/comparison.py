@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,10 +18,12 @@ from regformula.core.statistics import LABELS, Label
 from regformula.errors import Error, choose, closest, listing
 from regformula.formula.terms import Term, term_label
 from regformula.inference.hypotheses.nesting import same_rows
+from regformula.inference.parameters import ratio_name
+from regformula.report import medical
 from regformula.report.effects import EffectTable, columns_of
 from regformula.report.layout import layout_of, notes_of, relabelled, shown_statistic
 from regformula.report.report import Report
-from regformula.report.table import Style, Table, statistic
+from regformula.report.table import Span, Style, Table, statistic
 from regformula.report.terms import (
     CoefficientRow,
     Estimates,
@@ -37,6 +41,12 @@ if TYPE_CHECKING:
 CLASSICAL = ("classical (nonrobust)", "model-based")
 _SHOWN = {"se": "standard errors", "t": "test statistics", "p": "p-values", "ci": "intervals"}
 _NO_COMPARISON = "so their measures of fit do not compare."
+_SENTENCE_END = re.compile(r"(?<=\.) ")
+# A sentence that tells the analyst what to call: an imperative, rf.x, a method or a keyword.
+_ADVICE = re.compile(
+    r"^(?:Use|Write|Add|Refit|See|Give|Check|Test|Choose) |\brf\.\w|\w\(\)"
+    r'|\b(?:fit|conf_int|predict|plot)\(|\w=(?:[ .,]|$)| [a-z_]+="\w+"(?!\))'
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,8 @@ class Choices:
     show: Patterns
     exponentiate: bool | Sequence[bool] | None
     notes: bool | str | Sequence[str]
+    spans: Sequence[str | None] | None = None
+    is_medical: bool = False
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -61,21 +73,26 @@ class Comparison(Report):
     _rows: Sequence[CoefficientRow] = field(default=(), kw_only=True)
     _choices: Choices = field(kw_only=True)
     _labels: Mapping[str, str] | None = field(default=None, kw_only=True)
+    _medical: medical.Listing | None = field(default=None, kw_only=True)
 
     def plot(self, kind: str = "coefficients", ax: Axes | None = None) -> Figure:
         """Draw the table's coefficients with their intervals, in a colour for each model.
 
         Unless ``keep=`` chose them, the intercept, spline bases and further parameters are left
         out. Unless ``exponentiate=`` said, ratios are drawn if all the models have them.
-        ``kind="event"`` draws their event studies instead.
+        ``kind="event"`` draws their event studies instead. A medical table draws all its lines,
+        with its numbers beside them.
         """
-        from regformula.report.plots import canvas, event, forest
+        from regformula.report.plots import canvas, event, forest, medical
 
         choose("kind of plot", kind, ["coefficients", "event"])
         if kind == "event":
             fits = [(model.name, model.fit) for model in self._models]
             options = canvas.PlotOptions(labels=self._labels, alpha=self._models[0].alpha)
             return canvas.shown_once(event.draw_several(fits, ax, options))
+        if self._medical:
+            as_ratios = forest.share_ratios(self._models, self._rows)
+            return canvas.shown_once(medical.draw(self._medical, as_ratios, ax))
         rows = self._rows if self._choices.keep is not None else forest.usual(self._rows)
         models = self._models
         if self._choices.exponentiate is None:
@@ -89,6 +106,8 @@ def comparison(
 ) -> Comparison:
     """Return a column for each model: its estimates, what it is, and its measures of fit."""
     ratios = _for_each(choices.exponentiate, len(results))
+    if choices.is_medical and choices.exponentiate is None:
+        ratios = [isinstance(each, Fit) and bool(ratio_name(each)) for each in results]
     models = columns_of(results, names, ratios, style.alpha)
     fits, ratios = [model.fit for model in models], [model.as_ratios for model in models]
     shown = [] if choices.show == "none" else as_patterns(choices.show)
@@ -99,10 +118,16 @@ def comparison(
 
     spreads, groups = random_effects(fits, style)
     described = description(fits, style)
-    if any(model.scale != "Coefficient" for model in models):
+    if any(model.scale != "Coefficient" for model in models) and not choices.is_medical:
         described.insert(2, Line("Estimates", [model.scale for model in models]))
     described += added(choices.rows, names, style) + covariances(fits, style)
-    statistics = _statistic_lines(fits, choices.statistics, style)
+    wanted, counts = choices.statistics, []
+    if choices.is_medical:
+        counts = [fit.once(medical.counts_of) for fit in fits]
+        groups = [Line(*line) for line in medical.totals(counts).items()] + groups
+        if wanted is None:
+            wanted = [] if all(counts) else ["nobs"]
+    statistics = _statistic_lines(fits, wanted, style)
     measured = list(statistics.values())
     after_n = list(statistics).index("nobs") + 1 if "nobs" in statistics else 0
     further = [spreads, described, [*measured[:after_n], *groups, *measured[after_n:]]]
@@ -114,20 +139,33 @@ def comparison(
     labels -= {name for row in every_row for name in row.names}
     patterns = [pattern for pattern in dropped if pattern not in labels]
     rows = selected(every_row, choices.keep, patterns, choices.order)
-    blocks = [[line for row in rows for line in _lines_of(row, models, shown, style)]]
+    blocks = []
     for lines in further:
         kept = [line for line in lines if line.label not in labels.intersection(dropped)]
         blocks.append([Line(style.label(line.label), line.cells) for line in kept])
 
-    notes = [_legend(shown, any(ratios), style)]
+    listed = None
+    if choices.is_medical:
+        rows = medical.usual(rows) if choices.keep is None else rows
+        listed = medical.Listing(models, counts, rows, style)
+        table = listed.table(blocks)
+        notes = [_legend([], False, style), *listed.notes]
+    else:
+        estimates = [line for row in rows for line in _lines_of(row, models, shown, style)]
+        table = Table.of_blocks([estimates, *blocks], "l" + "d" * len(names), ["", *names])
+        notes = [_legend(shown, any(ratios), style)]
+    if choices.spans is not None:
+        edges = listed.edges if listed else range(1, len(names) + 2)
+        table = replace(table, spans=[*_spanning(choices.spans, edges), *table.spans])
     if plain := _not_exponentiated(rows, ratios):
         notes.append(f"Not exponentiated: {listing(plain, quote=False)}.")
     if choices.notes is True:
-        notes += _cautions(fits, list(statistics)) + _model_notes(models, style)
+        notes += map(_for_readers, _cautions(fits, list(statistics)))
+        notes += _model_notes(models, style)
     elif choices.notes:
         notes += as_patterns(choices.notes)
     report = Comparison(
-        style.title or "", [_table(blocks, names)], _choices=choices, _labels=style.labels
+        style.title or "", [table], _choices=choices, _labels=style.labels, _medical=listed
     )
     return replace(report, notes=[note for note in notes if note], _models=models, _rows=rows)
 
@@ -146,15 +184,23 @@ def _not_exponentiated(rows: Sequence[CoefficientRow], ratios: list[bool]) -> li
     return [row.label for row in further if any(ratios[model] for model in row.positions)]
 
 
-def _table(blocks: list[list[Line]], names: Sequence[str]) -> Table:
-    """Return blocks of lines as one table, with a rule between them."""
-    rows: list[list[str]] = []
-    breaks = []
-    for lines in blocks:
-        if rows and lines:
-            breaks.append(len(rows))
-        rows += [[line.label, *line.cells] for line in lines]
-    return Table(rows, "l" + "d" * len(names), ["", *names], breaks=tuple(breaks))
+def _spanning(headings: Sequence[str | None], edges: Sequence[int]) -> list[list[Span]]:
+    """Return a row of headings, each over the neighbouring models that share it, or no row.
+
+    Model i has the columns from ``edges[i]`` up to ``edges[i + 1]``.
+    """
+    size = len(edges) - 1
+    if not isinstance(headings, list | tuple) or len(headings) != size:
+        raise Error(
+            f"spans= takes a list with a heading, or None, for each of {size} models, as in "
+            '["Men", "Men", "Women", "Women"].'
+        )
+    spans = []
+    for heading, run in itertools.groupby(range(size), headings.__getitem__):
+        models = list(run)
+        if heading not in (None, ""):
+            spans.append(Span(str(heading), edges[models[0]], edges[models[-1] + 1]))
+    return [spans] if spans else []
 
 
 def _lines_of(
@@ -170,24 +216,20 @@ def _lines_of(
             columns.append([style.number(model.values[row.positions[i], 0]), *[""] * len(shown)])
             continue
         estimate, error, statistic, p, low, high = model.values[row.positions[i]].tolist()
+        values = [estimate, *[error] * ("se" in shown), *[low, high] * ("ci" in shown)]
+        text, *beside = style.alike(values, model.precision(row.positions[i]))
         under = {
-            "se": style.number(error),
+            "se": "".join(beside[:1]),
             "t": style.plain(statistic),
-            "p": _p_value(p, style),
-            "ci": f"{style.number(low)}, {style.number(high)}",
+            "p": style.p_value(p),
+            "ci": ", ".join(beside[-2:]),
         }
         enclosed = [_enclosure(kind, shown) % under[kind] for kind in shown]
-        columns.append([style.number(estimate) + style.mark(p), *enclosed])
+        columns.append([text + style.mark(p), *enclosed])
     first, *others = map(list, zip(*columns, strict=True))
     if not any(first):
         return []
     return [Line(row.label, first), *(Line("", cells) for cells in others if any(cells))]
-
-
-def _p_value(p: float, style: Style) -> str:
-    """Return "<0.001" in place of "0.000"."""
-    text = style.plain(p)
-    return f"<{text[:-1]}1" if "." in text and not text.strip("0.") else text
 
 
 def _enclosure(kind: str, shown: list[str]) -> str:
@@ -231,6 +273,12 @@ def _cautions(fits: Sequence[Fit], statistics: list[str]) -> list[str]:
     return notes
 
 
+def _for_readers(note: str) -> str:
+    """Return a note without its advice on what to call. Its first sentence is the finding."""
+    finding, *others = _SENTENCE_END.split(note)
+    return " ".join([finding, *(each for each in others if not _ADVICE.search(each))])
+
+
 def _model_notes(models: Sequence[Estimates], style: Style) -> list[str]:
     """Give each note once, with the models that it is about unless that is all of them.
 
@@ -248,7 +296,7 @@ def _model_notes(models: Sequence[Estimates], style: Style) -> list[str]:
         elif not is_plain or (all_alike and not covariance.clusters):
             notes.insert(0, f"Standard errors are {covariance.description}.")
         for note in (*model.notes, *notes):
-            owners.setdefault(relabelled(note, style.labels), []).append(model.name)
+            owners.setdefault(relabelled(_for_readers(note), style.labels), []).append(model.name)
     return [
         note if len(who) == len(fits) else f"{', '.join(who)}: {note}"
         for note, who in owners.items()

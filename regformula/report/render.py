@@ -2,16 +2,17 @@
 
 The LaTeX needs booktabs and no other package.
 
-The numbers of a column are lined up on their decimal points.
-Every format centres such a column, after padding its numbers to the same width on either side of
-the point. In a proportional font, the padding of a number is the very characters that others have
-and it lacks, made invisible: beside "-10.5***", "(2.5)" gets "-0" on its left and "***" on its
-right. An interval's comma stands under the points. Words are only centred, and so are counts
-among numbers with decimals.
+The numbers of a column are lined up on their decimal points. Such a column is centred, after
+padding its numbers to the same width on either side of the point. In a proportional font, the
+padding of a number is the very characters that others have and it lacks, made invisible: beside
+"-10.5***", "(2.5)" gets "-0" on its left and "***" on its right. An interval's comma stands under
+the points. Words are only centred, and so are counts among numbers with decimals. LaTeX, which
+people edit, is padded only on request.
 """
 
 from __future__ import annotations
 
+import math
 import re
 import textwrap
 import unicodedata
@@ -21,10 +22,11 @@ from html import escape
 from typing import NamedTuple
 
 from regformula.errors import Error
-from regformula.report.table import Table
+from regformula.report.table import INDENT, Span, Table
 
 _ONE = r"[-+]?(?:\d+(?:,\d{3})*(?:\.\d*)?(?:e[-+]?\d+)?|inf|NaN)"
 NUMBER = re.compile(rf"\[{_ONE}, {_ONE}\]|[(\[]?<?{_ONE}[)\]]?(?:\\?\*)*")
+_FIGURES = re.compile(rf"{NUMBER.pattern}|{_ONE}\** \({_ONE} to {_ONE}\)|\*+")
 _BEFORE_POINT = re.compile(r".*?(?=, )|.*?(?=[.e*)]|\\[*\]]|\]|\xa0*$)")
 _NO_BREAK = "\N{NO-BREAK SPACE}"
 _LEAST_NOTE_WIDTH = 60
@@ -42,11 +44,14 @@ _CSS = (
     "div.regformula table td,div.regformula table th{padding:.15em .6em;border:0;white-space:pre;"
     "max-width:none;text-align:right}"
     "div.regformula table .l{text-align:left}"
-    "div.regformula table .d{text-align:center}"
+    "div.regformula table .c,div.regformula table .d{text-align:center}"
     "div.regformula .d::before{content:attr(data-left);visibility:hidden}"
     "div.regformula .d::after{content:attr(data-right);visibility:hidden}"
     "div.regformula tbody th{font-weight:normal}"
     "div.regformula table thead tr{border-bottom:1px solid #8886}"
+    "div.regformula table thead tr.spans{border:0}"
+    "div.regformula table thead th[colspan]{text-align:center;"
+    "background:linear-gradient(#8886,#8886) bottom/calc(100% - 1em) 1px no-repeat}"
     "div.regformula table tr.break{border-top:1px solid #8886}"
     ".regformula .title{font-weight:bold;padding:.3em .6em}"
     ".regformula .notes{border-top:1px solid #888;padding:.3em .6em;font-size:90%;opacity:.8;"
@@ -90,10 +95,37 @@ def width(cell: str) -> int:
     return int(wcswidth(cell))
 
 
-def _cells_of(table: Table) -> list[list[str]]:
+def cells_of(table: Table) -> list[list[str]]:
     """Return the header, if there is one, and the rows."""
     rows = table.rows if table.header is None else [table.header, *table.rows]
     return [[printable(cell) for cell in row] for row in rows]
+
+
+def is_figures(cell: str) -> bool:
+    """Return whether a cell is a number or an interval, with any stars."""
+    return bool(_FIGURES.fullmatch(cell))
+
+
+def _across(spans: Sequence[Span], table: Table) -> Iterator[tuple[str, int]]:
+    """Yield the cells of a row of spanning headings, each with its number of columns."""
+    column = 0
+    for text, start, stop in spans:
+        yield from [("", 1)] * (start - column)
+        yield printable(text), stop - start
+        column = stop
+    yield from [("", 1)] * (len(table.align) - column)
+
+
+def column_widths(table: Table) -> list[int]:
+    """Return each column's width in characters, with room for the headings that span it."""
+    grid = spaced(cells_of(table), table)
+    sizes = [max(map(width, column)) for column in zip(*grid, strict=True)]
+    for spans in reversed(table.spans):
+        for text, start, stop in spans:
+            lacking = width(printable(text)) - sum(sizes[start:stop]) - 2 * (stop - start - 1)
+            for j in range(start, stop):
+                sizes[j] += max(0, math.ceil(lacking / (stop - start)))
+    return sizes
 
 
 # Text
@@ -101,23 +133,31 @@ def _cells_of(table: Table) -> list[list[str]]:
 
 def _pad(cell: str, size: int, side: str) -> str:
     space = " " * (size - width(cell))
-    if side == "d":
+    if side in "cd":
         return space[: len(space) // 2] + cell + space[len(space) // 2 :]
     return cell + space if side == "l" else space + cell
 
 
 def text(title: str, tables: Sequence[Table], notes: Sequence[str], rule: str) -> str:
     """Return plain text, with every table spread to the same width."""
-    grids = [spaced(_cells_of(table), table) for table in tables]
-    sizes = [[max(map(width, column)) for column in zip(*grid, strict=True)] for grid in grids]
+    grids = [spaced(cells_of(table), table) for table in tables]
+    sizes = [column_widths(table) for table in tables]
     title = printable(title)
     total = max(width(title), *(sum(row) + 2 * (len(row) - 1) for row in sizes))
     lines = [(" " * ((total - width(title)) // 2) + title)] if title else []
     for i, (table, grid, widths) in enumerate(zip(tables, grids, sizes, strict=True)):
         lines.append((rule if i else "=") * total)
         gap, extra = divmod(total - sum(widths), max(len(widths) - 1, 1))
-        for n, row in enumerate(grid, start=-(table.header is not None)):
-            if n in table.breaks or (n == 0 and table.header is not None):
+        for spans in table.spans:
+            headings = rules = ""
+            for heading, start, stop in spans:
+                left = extra + sum(widths[:start]) + gap * start
+                size = sum(widths[start:stop]) + gap * (stop - start - 1)
+                headings += " " * (left - len(rules)) + _pad(printable(heading), size, "d")
+                rules = rules.ljust(left) + "-" * size
+            lines += [headings.rstrip(), rules]
+        for n, row in enumerate(grid):
+            if n in table.ruled:
                 lines.append("-" * total)
             first, *rest = map(_pad, row, widths, table.align)
             lines.append(
@@ -150,7 +190,7 @@ def html(title: str, tables: Sequence[Table], notes: Sequence[str]) -> str:
 
 
 def _html_table(table: Table) -> str:
-    grid = _cells_of(table)
+    grid = cells_of(table)
     filled, lines = fills(grid, table), ['<table class="block">']
     for i, row in enumerate(grid):
         n, parts = i - (table.header is not None), []
@@ -161,8 +201,17 @@ def _html_table(table: Table) -> str:
                 attributes += f' data-left="{escape(fill.left)}" data-right="{fill.right}"'
             parts.append(f"<{tag}{attributes}>{escape(cell)}</{tag}>")
         line = f"<tr{' class=break' if n in table.breaks else ''}>{''.join(parts)}</tr>"
-        lines.append(f"<thead>{line}</thead>" if n < 0 else line)
+        above = "".join(_html_spans(spans, table) for spans in table.spans) if n < 0 else ""
+        lines.append(f"<thead>{above}{line}</thead>" if n < 0 else line)
     return "\n".join([*lines, "</table>"])
+
+
+def _html_spans(spans: Sequence[Span], table: Table) -> str:
+    cells = (
+        f'<th colspan="{size}">{escape(text)}</th>' if text else "<th></th>"
+        for text, size in _across(spans, table)
+    )
+    return f"<tr class=spans>{''.join(cells)}</tr>"
 
 
 # Markdown
@@ -180,8 +229,10 @@ def _markdown_fill(fill: str) -> str:
 
 def _markdown_cells(table: Table) -> list[list[str]]:
     """Return the escaped cells, with their numbers lined up both as source and when rendered."""
-    grid = [[_escape_markdown(cell) for cell in row] for row in _cells_of(table)]
-    for (i, j), fill in fills(_cells_of(table), table).items():
+    grid = [[_escape_markdown(cell) for cell in row] for row in cells_of(table)]
+    for row in grid:
+        row[0] = re.sub(f"^{INDENT}", _NO_BREAK * 4, row[0])
+    for (i, j), fill in fills(cells_of(table), table).items():
         number = grid[i][j].replace("&lt;", "<")  # Before a digit, it opens no tag.
         grid[i][j] = _markdown_fill(fill.left) + number + _markdown_fill(fill.right)
     return spaced(grid, table)
@@ -190,7 +241,7 @@ def _markdown_cells(table: Table) -> list[list[str]]:
 def markdown(title: str, tables: Sequence[Table], notes: Sequence[str]) -> str:
     """Return Markdown with one pipe table for each table."""
     parts = [f"**{_escape_markdown(title)}**"] if title else []
-    for table in tables:
+    for table in map(Table.flattened, tables):
         grid = _markdown_cells(table)
         if table.header is None:
             grid.insert(0, [""] * len(table.align))
@@ -218,64 +269,91 @@ def _escape_latex(cell: str) -> str:
 
 def _figures(text: str) -> str:
     """Return a number, or a part of one, with true minus signs and raised stars."""
-    text = text.replace("-", "$-$").replace("<", "$<$").replace("[", "{[}")
+    text = text.replace("-", "$-$").replace("<", "$<$")
     return re.sub(r"\*+", r"$^{\g<0>}$", text)
 
 
-def _cell(cell: str, fill: Fill | None, is_label: bool) -> str:
-    is_figures = NUMBER.fullmatch(cell) or set(cell) == {"*"}
-    text = _figures(cell) if is_figures and not is_label else _escape_latex(cell)
-    if fill and fill.left:
-        text = rf"\phantom{{{_figures(fill.left)}}}{text}"
-    if fill and fill.right:
-        text += rf"\phantom{{{_figures(fill.right)}}}"
-    return text
+class LatexWriter(NamedTuple):
+    """Writes LaTeX in which all is escaped but the texts in ``raw``."""
 
+    raw: Sequence[str]
+    align_decimals: bool
 
-def _tabular(table: Table) -> list[str]:
-    grid = _cells_of(table)
-    filled = fills(grid, table)
-    lines = [rf"\begin{{tabular}}{{{table.align.replace('d', 'c')}}}", r"\toprule"]
-    for i, row in enumerate(grid):
-        n = i - (table.header is not None)
-        if n in table.breaks or (n == 0 and table.header is not None):
-            lines.append(r"\midrule")
-        cells = [_cell(cell, filled.get((i, j)), j == 0) for j, cell in enumerate(row)]
-        lines.append(" & ".join(cells) + r" \\")
-    return [*lines, r"\bottomrule", r"\end{tabular}"]
+    def escaped(self, text: str) -> str:
+        """Return text that prints as it is, apart from its raw parts."""
+        if not self.raw:
+            return _escape_latex(text)
+        longest_first = sorted(map(printable, self.raw), key=len, reverse=True)
+        parts = re.split(f"({'|'.join(map(re.escape, longest_first))})", printable(text))
+        parts[::2] = map(_escape_latex, parts[::2])
+        return "".join(parts)
 
+    def _cell(self, cell: str, fill: Fill | None, is_label: bool) -> str:
+        if is_label:
+            return r"\quad " * cell.startswith(INDENT) + self.escaped(cell.removeprefix(INDENT))
+        text = _figures(cell) if is_figures(cell) else self.escaped(cell)
+        if fill and fill.left:
+            text = rf"\phantom{{{_figures(fill.left)}}}{text}"
+        if fill and fill.right:
+            text += rf"\phantom{{{_figures(fill.right)}}}"
+        return text
 
-def _note(note: str) -> str:
-    """Return a note in which the stars of "* p < 0.05" are raised, as those in the table are."""
-    parts = re.split(r"(\*+) p < ", note)
-    parts[::2] = map(_escape_latex, parts[::2])
-    parts[1::2] = (rf"$^{{{stars}}}p<{{}}$" for stars in parts[1::2])
-    return "".join(parts)
+    def tabular(self, table: Table) -> list[str]:
+        """Return the lines of a tabular environment."""
+        grid = cells_of(table)
+        filled = fills(grid, table) if self.align_decimals else {}
+        sides = [side.replace("d", "c") for side in table.align]
+        for j, side in enumerate(table.align):
+            # Bare numbers with the same decimals line up on the right.
+            is_bare = all(re.fullmatch(f"<?{_ONE}|", row[j]) for row in table.rows)
+            if side == "d" and is_bare and not self.align_decimals:
+                sides[j] = "r"
+        lines = [rf"\begin{{tabular}}{{{''.join(sides)}}}", r"\toprule"]
+        for spans in table.spans:
+            cells = [
+                rf"\multicolumn{{{size}}}{{c}}{{{self.escaped(text)}}}" if text else ""
+                for text, size in _across(spans, table)
+            ]
+            rules = (rf"\cmidrule(lr){{{span.start + 1}-{span.stop}}}" for span in spans)
+            lines += [" & ".join(cells) + r" \\", " ".join(rules)]
+        for i, row in enumerate(grid):
+            lines += [r"\midrule"] if i in table.ruled else []
+            cells = [self._cell(cell, filled.get((i, j)), j == 0) for j, cell in enumerate(row)]
+            lines.append(" & ".join(cells) + r" \\")
+        return [*lines, r"\bottomrule", r"\end{tabular}"]
 
+    def _note(self, note: str) -> str:
+        """Return a note in which the stars of "* p < 0.05" are raised, as in the table."""
+        parts = re.split(r"(\*+) p < ", note)
+        parts[::2] = map(self.escaped, parts[::2])
+        parts[1::2] = (rf"$^{{{stars}}}p<{{}}$" for stars in parts[1::2])
+        return "".join(parts)
 
-def latex(caption: str, label: str | None, tables: Sequence[Table], notes: Sequence[str]) -> str:
-    """Return a table environment. The notes of a single table are as wide as it is."""
-    if label is not None and (not label or _NOT_IN_LABEL.search(label)):
-        raise Error(f'LaTeX cannot refer to the label {label!r}. Use one like "tab:wages".')
-    lines = [r"\begin{table}[htbp]", r"\centering\small"]
-    if caption or label:
-        # Without a caption, a label would refer to the section.
-        lines.append(rf"\caption{{{_escape_latex(caption)}}}")
-    if label:
-        lines.append(rf"\label{{{label}}}")
-    if len(tables) == 1:
-        *body, end = _tabular(tables[0])
-        lines += [r"\smallskip\sbox0{%", *body, end + "}", r"\usebox0\par\smallskip"]
-        size = r"\wd0"
-    else:
-        for table in tables:
-            lines += [*_tabular(table), r"\par\medskip"]
-        size = r"0.85\linewidth"
-    if notes:
-        lines.append(rf"\begin{{minipage}}{{{size}}}\footnotesize\raggedright")
-        lines += [rf"{_note(note)}\par" for note in notes]
-        lines.append(r"\end{minipage}")
-    return "\n".join([*lines, r"\end{table}"])
+    def table(
+        self, caption: str, label: str | None, tables: Sequence[Table], notes: Sequence[str]
+    ) -> str:
+        """Return a table environment. The notes of a single table are as wide as it is."""
+        if label is not None and (not label or _NOT_IN_LABEL.search(label)):
+            raise Error(f'LaTeX cannot refer to the label {label!r}. Use one like "tab:wages".')
+        lines = [r"\begin{table}[htbp]", r"\centering\small"]
+        if caption or label:
+            # Without a caption, a label would refer to the section.
+            lines.append(rf"\caption{{{self.escaped(caption)}}}")
+        if label:
+            lines.append(rf"\label{{{label}}}")
+        if len(tables) == 1:
+            *body, end = self.tabular(tables[0])
+            lines += [r"\smallskip\sbox0{%", *body, end + "}", r"\usebox0\par\smallskip"]
+            size = r"\wd0"
+        else:
+            for table in tables:
+                lines += [*self.tabular(table), r"\par\medskip"]
+            size = r"0.85\linewidth"
+        if notes:
+            lines.append(rf"\begin{{minipage}}{{{size}}}\footnotesize\raggedright")
+            lines += [rf"{self._note(note)}\par" for note in notes]
+            lines.append(r"\end{minipage}")
+        return "\n".join([*lines, r"\end{table}"])
 
 
 # Lining up numbers
@@ -322,6 +400,15 @@ def fills(grid: list[list[str]], table: Table) -> dict[tuple[int, int], Fill]:
         rights = _lacking([half.right for half in halves.values()])
         found.update(zip(halves, map(Fill, lefts, rights), strict=True))
     return found
+
+
+def point_shifts(grid: list[list[str]], table: Table) -> dict[tuple[int, int], float]:
+    """Return for each number how many characters its point lies right of its column's middle."""
+    shifts: dict[tuple[int, int], float] = {}
+    for halves in filter(None, _halves(grid, table)):
+        left, right = (max(map(len, side)) for side in zip(*halves.values(), strict=True))
+        shifts |= dict.fromkeys(halves, (left - right) / 2)
+    return shifts
 
 
 def _lacking(texts: list[str]) -> list[str]:

@@ -42,7 +42,7 @@ def summary2(fit: Fit, date: datetime, style: Style) -> Report:
     if footer := lines.of(layout.footer):
         blocks.append(Table.of_pairs(footer, "ll"))
     title = f"Results: {layout.title or fit.name}" if style.title is None else style.title
-    return Report(title, blocks + _own_tables(fit, style), _notes(fit, style))
+    return Report(title, blocks + _own_tables(fit, style), _notes(fit, style), raw=style.raw)
 
 
 def classic(fit: Fit, date: datetime, style: Style, slim: bool = False) -> Report:
@@ -57,7 +57,7 @@ def classic(fit: Fit, date: datetime, style: Style, slim: bool = False) -> Repor
         blocks.append(Table.of_pairs(footer, "lr"))
     name = layout.classic_title or fit.name
     title = f"{name} Regression Results" if style.title is None else style.title
-    return Report(title, blocks + _own_tables(fit, style), _notes(fit, style), rule="=")
+    return Report(title, blocks + _own_tables(fit, style), _notes(fit, style), "=", style.raw)
 
 
 def _coefficients(fit: Fit, style: Style, heads: tuple[str, str], digits: str) -> Table:

@@ -210,6 +210,14 @@ class Estimates:
             return "Coefficient"
         return ratio_name(self.fit) or "exp(Coefficient)"
 
+    def precision(self, position: int) -> float:
+        """Return the size that an estimate's decimals must resolve: its standard error.
+
+        For a ratio, the lower end of its interval may be smaller still.
+        """
+        error, low = self.values[position, [1, 4]].tolist()
+        return float(min(error, low) if self.as_ratios and low > 0 else error)
+
     def is_absorbed(self, position: int) -> bool:
         """Return whether the absorbed factors leave a coefficient without an estimate."""
         return bool(self.fit.absorbs and np.isnan(self.params[position]))

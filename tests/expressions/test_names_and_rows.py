@@ -73,7 +73,7 @@ def test_amounts_stored_as_text_are_refused(d, pattern):
 
 
 @pytest.mark.parametrize(
-    ("term", "advice"), [("rcs(x)", r"ns\("), ("csw(x, z)", "compare"), ("j(x)", "env=")]
+    ("term", "advice"), [("rcs(x)", r"ns\("), ("log(csw(x, z))", "outside"), ("j(x)", "env=")]
 )
 def test_what_is_lacking_is_refused_by_name(d, term, advice):
     with pytest.raises(rf.FormulaError, match=advice):

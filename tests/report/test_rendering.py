@@ -72,7 +72,8 @@ def padded_numbers(table, format):
         )
         cells = [html.unescape(left + cell + right) for left, right, cell in found]
     else:
-        cells = [line.split(" & ")[1] for line in table.as_latex().splitlines() if r"\\" in line]
+        lines = table.as_latex(align_decimals=True).splitlines()
+        cells = [line.split(" & ")[1] for line in lines if r"\\" in line]
         cells = [re.sub(r"\\phantom|[\\{}$^ ]", "", cell) for cell in cells if "." in cell]
     return [re.sub(r"\d", "0", cell) for cell in cells]
 
@@ -88,7 +89,8 @@ def test_latex_has_a_caption_a_label_and_raised_stars(table):
     text = table.as_latex(label="tab:pay_1")
     assert "\\caption{Pay \\& prices}\n\\label{tab:pay_1}" in text
     assert re.search(r"\d\$\^\{\*\*\*\}\$", text)
-    assert r"{[}$<$0.0001]" in text
+    assert r"& [$<$0.0001]" in text
+    assert "phantom" not in text
     assert r"\caption{Other}" in table.as_latex(caption="Other")
     with pytest.raises(rf.Error, match="label"):
         table.as_latex(label=r"a}\input{b")

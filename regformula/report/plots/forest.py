@@ -61,11 +61,7 @@ def draw(models: Sequence[Estimates], rows: Sequence[CoefficientRow], ax: Axes |
     """Draw a line for each row, with the models side by side on it."""
     if not rows:
         raise Error("There is no coefficient to draw.")
-    as_ratios = models[0].as_ratios
-    if any(model.as_ratios != as_ratios for model in models):
-        raise Error("Ratios and differences cannot share an axis. Draw each kind by itself.")
-    if as_ratios and (further := [row.label for row in rows if row.parameter.column is None]):
-        raise Error(f"{further[0]} is not a ratio. Leave it out, or use exponentiate=False.")
+    as_ratios = share_ratios(models, rows)
     total, rows = len(rows), rows[:_MOST_TERMS]
     if ax is None:
         height = 1.2 + len(rows) * (0.2 + 0.12 * len(models))
@@ -100,7 +96,22 @@ def _drawn_values(model: Estimates, positions: list[int | None]) -> Array:
     for i, position in enumerate(positions):
         if position is not None and np.isfinite(model.params[position]):
             values[i] = model.values[position, [0, 4, 5]]
-    return values.clip(1 / _LARGEST_RATIO, _LARGEST_RATIO) if model.as_ratios else values
+    return within_axis(values, model.as_ratios)
+
+
+def within_axis(values: Array, as_ratios: bool) -> Array:
+    """Return values that the axis can hold."""
+    return values.clip(1 / _LARGEST_RATIO, _LARGEST_RATIO) if as_ratios else values
+
+
+def share_ratios(models: Sequence[Estimates], rows: Sequence[CoefficientRow]) -> bool:
+    """Return whether the axis is one of ratios, or raise if only some estimates are ratios."""
+    as_ratios = models[0].as_ratios
+    if any(model.as_ratios != as_ratios for model in models):
+        raise Error("Ratios and differences cannot share an axis. Draw each kind by itself.")
+    if as_ratios and (further := [row.label for row in rows if row.parameter.column is None]):
+        raise Error(f"{further[0]} is not a ratio. Leave it out, or use exponentiate=False.")
+    return as_ratios
 
 
 def _row_label(row: CoefficientRow, models: Sequence[Estimates]) -> str:
