@@ -35,7 +35,7 @@ _VOCABULARY: dict[str, Function] = {
     "(indicators)": indicators.INDICATORS,
 }
 # Calls that give a variable its role, and are gone before a formula is evaluated.
-_MARKERS = ("Surv", "strata", "cluster", "tt", "l", "f", "d", *SMOOTHS)
+_MARKERS = ("Surv", "strata", "cluster", "tt", "us", "l", "f", "d", *SMOOTHS)
 # The start of the tags of the functions that apply what a transform has learned.
 _TRANSFORM = "transform."
 

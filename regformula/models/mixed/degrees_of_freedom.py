@@ -94,8 +94,8 @@ _LEAST_SHARE = 1e-6
 _FLAT = 1e-10
 # With this many times as many groups at each visit as there are visits, C falls short by little.
 _GROUPS_PER_VISIT = 12
-# A variance that falls short by this share gives a 95% interval that covers about 92%.
-_HARMFUL_SHORTFALL = 0.25
+# A variance that falls short by this share gives a 95% interval that covers about 91%.
+_HARMFUL_SHORTFALL = 0.35
 # The most rows times coefficients times parameters for which that is measured.
 _MOST_CHANGES = 50_000_000
 # The quantile of t that is matched.
