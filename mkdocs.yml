@@ -26,6 +26,7 @@ nav:
       - Quantile and robust regression: quantiles.md
       - Survival and censoring: survival.md
       - Mixed models: mixed.md
+      - Repeated measures: repeated.md
       - Curves: additive.md
       - Inference: inference.md
       - Choosing a model: selection.md
@@ -55,6 +56,7 @@ nav:
       - An economics table: gallery/union-wages.ipynb
       - An epidemiological study: gallery/smoking.ipynb
       - Sleep and oats: gallery/mixed.ipynb
+      - A trial with dropouts: gallery/trial.ipynb
   - Evidence:
       - Accuracy: accuracy.md
       - Speed: speed.md

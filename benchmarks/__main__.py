@@ -14,6 +14,7 @@ SUITES = [
     "categories",
     "survival",
     "mixed",
+    "repeated",
     "additive",
     "penalized",
     "nonlinear",

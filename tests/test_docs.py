@@ -57,6 +57,18 @@ def test_mixed():
     close(n["split"].anova()["F"], [37.68565, 1.48534, 0.30282], 2e-5)
 
 
+def test_trial():
+    """Everyone has the first visit, where the MMRM is least squares. The last effect is -4."""
+    n = notebook("trial")
+    first = smf.ols("score ~ baseline + arm", n["trial"].query("week == 2")).fit()
+    close(
+        n["contrasts"].iloc[0][["estimate", "std_error"]],
+        [-first.params.iloc[1], first.bse.iloc[1]],
+        1e-6,
+    )
+    assert n["contrasts"]["conf_low"].iloc[-1] < -4 < n["contrasts"]["conf_high"].iloc[-1]
+
+
 def test_shapes():
     n = notebook("shapes")
     same(n["line"], smf.ols("line ~ x", n["data"]).fit())
