@@ -27,7 +27,7 @@ from regformula.expressions.vocabulary import WHOLE_METHODS
 _TAKE_VECTORS = frozenset(["C", "in", "isin", "map", "replace", "str.startswith", "str.endswith"])
 _COLLECTIONS = frozenset(["list", "dict", "c", "slice", "seq", ":"])
 # The keywords by which a transform may be given its column.
-_COLUMN_KEYWORDS = frozenset(["x", "factor_var", "var"])
+_COLUMN_KEYWORDS = frozenset(["x", "factor_var", "var", "cohort", "period"])
 
 _JOINING = frozenset(["c", "list", "dict", "cbind"])
 _VECTORS = (list, tuple, range, np.ndarray, pd.Series, pd.Index)

@@ -101,7 +101,7 @@ def att(fit: Fit, by: str | None, alpha: float) -> AnnotatedFrame:
     cohorts = fit.find(Cohorts)
     if cohorts is None:
         raise Error(
-            'att() needs sunab() as a term of its own, as in "y ~ sunab(cohort, year) | id + '
+            'att() needs sunab() in no interaction, as in "y ~ sunab(cohort, year) | id + '
             'year". For the average effect of any other column, use slopes().'
         )
     groups, labels, found = cohorts.averages(fit, by)
@@ -144,11 +144,12 @@ def with_adoption(fit: Fit) -> Fit:
 
 def _cohorts_of(fit: Fit) -> Cohorts | None:
     schema, layout = fit.schema, fit.design.layout
+    crossed = {v.label for term in schema.formula.terms if len(term) > 1 for v in term}
     found = [
         (factor, item, call.contrast)
         for factor, item in enumerate(schema.inputs.factors)
         if (call := split_indicators(item.node)) and isinstance(call.contrast, CohortPeriods)
-        if item.label in layout.spans
+        if item.label in layout.spans and item.label not in crossed
     ]
     if not found:
         return None
@@ -157,12 +158,15 @@ def _cohorts_of(fit: Fit) -> Cohorts | None:
     [(factor, item, contrast)] = found
     levels = schema.levels[item].tolist()
     totals = fit.design.reduce(partial(_level_weights, factor, len(levels)))
-    fitted = [code for code, cell in enumerate(levels) if cell and totals[code] > 0]
-    if not fitted:
+    codes = np.array([code for code, cell in enumerate(levels) if cell])
+    columns = np.array([layout.names.index(contrast.name_of(levels[code])) for code in codes])
+    # Separation may drop all of a cell's rows. Its infinite effect still counts, at any weight.
+    params = fit.working.main.params(fit.working.coef[fit.working.spans[0]])
+    weights = np.where(np.isinf(params[columns]), 1.0, totals[codes])
+    if not (counts := weights > 0).any():
         return None
-    columns = np.array([layout.names.index(contrast.name_of(levels[code])) for code in fitted])
-    periods, cohorts = zip(*(levels[code] for code in fitted), strict=True)
-    return Cohorts(contrast, columns, periods, cohorts, totals[fitted].astype(float))
+    periods, cohorts = zip(*(levels[code] for code in codes[counts]), strict=True)
+    return Cohorts(contrast, columns[counts], periods, cohorts, weights[counts])
 
 
 def _level_weights(factor: int, size: int, block: Block) -> Array:

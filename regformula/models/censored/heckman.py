@@ -85,7 +85,7 @@ def heckman(formula: str, data: object, selection: str, **options: Unpack[Option
     formula, data
     selection : str
         A probit's formula, such as ``"works ~ educ + kids"``. Where its left side is 0 or false,
-        the response is not read, and may be missing.
+        the response is not read, and may be missing. For labels write ``I(works == "yes")``.
     **options
 
     Examples
@@ -325,6 +325,8 @@ def _in_two_steps(design: Design, maxiter: int | None, fields: dict[str, Any]) -
     inverse = np.linalg.inv(jacobian)
     working = Working.of(predictors, working.coef, inverse @ meat @ inverse.T)
     fields["statistics"] |= {"sigma": float(np.sqrt(variance)), "rho": float(rho)}
+    constants = sum(predictor.basis.layout.has_intercept for predictor in predictors)
+    fields["statistics"]["df_model"] = float(working.rank - constants)
     fields["capabilities"].append(_BothSteps(inverse))
     return Estimate.of(
         working,

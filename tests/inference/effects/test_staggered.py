@@ -66,6 +66,20 @@ def test_without_controls_there_is_no_estimate():
     assert overall(treated, subset="year < 10").notna().all()
 
 
+def test_a_cell_of_zeros_makes_its_averages_infinite():
+    zeros = DATA.assign(n=DATA.n.mask((DATA.year_treated == 3) & (DATA.year == 5), 0))
+    with pytest.warns(rf.RegressionWarning, match="Separation"):
+        res = rf.poisson("n ~ sunab(cohort=year_treated, period=year) | id + year", zeros).fit()
+    found = res.att("cohort")["estimate"]
+    assert found[~np.isfinite(found)].to_dict() == {"cohort::3": -np.inf}
+
+
+def test_a_covariate_that_the_factors_absorb_changes_nothing():
+    with pytest.warns(rf.RegressionWarning, match="is absorbed by the fixed effects"):
+        found = overall(DATA, FORMULA.replace("|", "+ I(sin(id) + cos(year)) |"))
+    close(found, overall(DATA))
+
+
 def test_units_that_are_always_treated_are_no_controls():
     later = DATA[DATA.year >= 3]
     with pytest.warns(rf.RegressionWarning, match="cohort 2, 3 are dropped"):
@@ -81,6 +95,7 @@ def test_units_that_are_always_treated_are_no_controls():
         ("sunab(year_treated, year, ref.c=77)", "no cohort"),
         ("sunab(C(year_treated), year)", "columns of numbers"),
         ("x1", "needs sunab"),
+        ("sunab(year_treated, year) * x1", "no interaction"),
     ],
 )
 def test_bad_terms_are_refused(term, message):
