@@ -44,8 +44,12 @@ def count_units(
     """Return how many units were drawn in each stratum. For data in chunks, this is a pass."""
     survey = survey or ONLY_WEIGHTS
     learned = survey_nodes(survey, nodes, whole)
-    clusters = survey.clusters and Input(survey.clusters.label, learned[survey.clusters], True)
-    fpc = survey.fpc and Input(survey.fpc.label, learned[survey.fpc])
+
+    def as_input(variable: Variable | None, is_factor: bool = False) -> Input | None:
+        return Input(variable.label, learned[variable], is_factor) if variable else None
+
+    clusters = as_input(survey.clusters, is_factor=True)
+    fpc = as_input(survey.fpc)
     design = (inputs.strata, clusters, fpc, inputs.frequencies)
     items = [item for item in (inputs.sampling_weights, *design) if item]
     columns = list(dict.fromkeys(name for item in items for name in item.node.columns))

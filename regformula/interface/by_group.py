@@ -147,7 +147,7 @@ class _Sharing:
         has_groups = inputs.absorbed or inputs.clusters or inputs.groups or inputs.numbers
         if not isinstance(table, InMemory) or not origin or has_groups or design.schema.notes:
             return
-        if learned_variables(origin):
+        if inputs.survey or learned_variables(origin):
             return
         fitted = codes[table.places]
         sizes = np.bincount(fitted + 1, minlength=size + 1)

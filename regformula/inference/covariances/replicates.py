@@ -47,7 +47,7 @@ _ONE_UNIT = 0.3
 _FEW_UNITS = "too few sampling units bear on it, or there are more restrictions than replicates"
 
 
-def replicated(fit: Fit, method: SurveyMethod, refit: bool) -> tuple[Covariance, int]:
+def replicated(fit: Fit, method: SurveyMethod, refit: bool) -> tuple[Covariance, float]:
     """Return the covariance, and the design's degrees of freedom: the replicates' rank less 1."""
     factors = np.array(method.factors)
     changes, rank = _linear_changes(fit)
@@ -83,7 +83,7 @@ def replicated(fit: Fit, method: SurveyMethod, refit: bool) -> tuple[Covariance,
 
 def ratios(rows: Rows) -> Array:
     """Return each replicate's weights over the full sample's, with a row for each replicate."""
-    return np.array(rows.replicates) / rows.sampling_weights
+    return np.asarray(np.array(rows.replicates) / rows.sampling_weights)
 
 
 def _linear_changes(fit: Fit) -> tuple[Array, int]:
@@ -153,8 +153,8 @@ def _resting_on_one_unit(fit: Fit, factors: Array) -> Array | None:
         shares, axes = linalg.eigh(products, whole)
         lost = root.T @ axes[:, shares > 1 - _RANK_TOLERANCE]
         lacking += weight * lost @ lost.T
-    sums, axes = np.linalg.eigh(lacking)
-    own = np.linalg.solve(root.T, axes[:, sums > _ONE_UNIT])
+    totals, axes = np.linalg.eigh(lacking)
+    own = np.linalg.solve(root.T, axes[:, totals > _ONE_UNIT])
     if not own.size:
         return None
     directions = linalg.block_diag(

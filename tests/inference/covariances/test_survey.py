@@ -118,6 +118,12 @@ def test_domain_means_by_a_formula_and_by_group(data):
     close(by_group["std_error"], R["means"]["se"], rtol=1e-8)
 
 
+def test_a_group_that_lacks_strata_is_its_subset(data):
+    model = rf.ols("y ~ x", data, survey=DESIGNS["strata_fpc"])
+    subset = rf.ols("y ~ x", data, survey=DESIGNS["strata_fpc"], subset="stratum < 3").fit()
+    close(model.fit_by(data.stratum < 3)[True].tidy(), subset.tidy())
+
+
 def test_slopes_are_weighted(data):
     res = rf.logit("b ~ x + h", data, survey=FULL).fit()
     p = res.predict(data)
