@@ -43,6 +43,9 @@ _MODULE_OF = {
     "survreg": "models.censored.survreg",
     "tobit": "models.censored.tobit",
     "coxph": "models.cox.estimator",
+    "conditional_logit": "models.cox.conditional_logit",
+    "finegray": "models.cox.finegray",
+    "survfit": "models.survfit",
     "gam": "models.gam",
     "penalize": "models.gam",
     "glm": "models.glm.estimator",
@@ -83,7 +86,9 @@ if TYPE_CHECKING:
     from regformula.models.censored.tobit import tobit
     from regformula.models.counts.negative_binomial import negativebinomial
     from regformula.models.counts.zeros import hurdle, zeroinfl
+    from regformula.models.cox.conditional_logit import conditional_logit
     from regformula.models.cox.estimator import coxph
+    from regformula.models.cox.finegray import finegray
     from regformula.models.gam import gam, penalize
     from regformula.models.glm.estimator import glm, logit, poisson, probit
     from regformula.models.iv.estimator import iv
@@ -98,6 +103,7 @@ if TYPE_CHECKING:
     from regformula.models.penalized import lasso, ridge
     from regformula.models.quantile.estimator import quantreg
     from regformula.models.robust import rlm
+    from regformula.models.survfit import survfit
     from regformula.numerics.likelihood import Derivatives, Equation, RowLikelihood
 else:
 
@@ -151,9 +157,11 @@ __all__ = [
     "betareg",
     "check_estimator",
     "compare",
+    "conditional_logit",
     "coxph",
     "datasets",
     "design_matrix",
+    "finegray",
     "gam",
     "glm",
     "gls",
@@ -181,6 +189,7 @@ __all__ = [
     "quantreg",
     "ridge",
     "rlm",
+    "survfit",
     "survreg",
     "tobit",
     "wls",

@@ -60,7 +60,7 @@ def read_new(
     for name, values in arrays.items():
         frame = frame.attach(name, values)
     chunk = frame.head(columns)
-    values = {k: _like_fitted(k, v, schema.forms.get(k)) for k, v in chunk.columns.items()}
+    values = {k: like_fitted(k, v, schema.forms.get(k)) for k, v in chunk.columns.items()}
     return Chunk(values, chunk.size), frame.index
 
 
@@ -78,7 +78,7 @@ def as_table(data: Any) -> Any:
     return data
 
 
-def _like_fitted(name: str, value: Value, form: Value) -> Value:
+def like_fitted(name: str, value: Value, form: Value) -> Value:
     """Return a new column in the level order or the time zone that it had in the fit."""
     if isinstance(form, Factor):
         return concatenate([form, as_factor(value)])

@@ -126,7 +126,8 @@ def glance(fit: Fit) -> dict[str, float]:
 def notes_of(fit: Fit) -> list[str]:
     """Return what a reader of this fit's numbers needs to know."""
     schema = fit.schema
-    notes = [_covariance_note(fit), *fit.design.table.tally.notes]
+    notes = [_covariance_note(fit)] if layout_of(fit).lists_parameters else []
+    notes += fit.design.table.tally.notes
     if event := event_of(fit):
         notes.append(f"The event is {event}.")
     inputs = schema.inputs

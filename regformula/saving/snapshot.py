@@ -49,7 +49,7 @@ from regformula.inference.diagnostics.assumptions import Diagnostics
 from regformula.inference.effects.staggered import Cohorts
 from regformula.inference.intervals import Intervals
 from regformula.inference.prediction import parts_read
-from regformula.inference.survival import ProportionalHazards, SurvivalCurves
+from regformula.inference.survival import LogRank, ProportionalHazards, SurvivalCurves
 from regformula.numerics.links import Link
 from regformula.records import NAMED, RECORD_OF, ROW_FREE_STATISTICS, Unsaved, named, record
 from regformula.report.layout import SummaryLayout, layout_of, shown_statistic
@@ -64,6 +64,7 @@ _KINDS: dict[str, type[Capability]] = {
     "diagnostics": Diagnostics,
     "group-effects": GroupEffects,
     "leverage": core.Leverage,
+    "log-rank": LogRank,
     "new-observations": core.NewObservations,
     "profile": core.Profile,
     "proportional-hazards": ProportionalHazards,

@@ -129,6 +129,7 @@ class OutputMethods:
         exponentiate: bool | None = None,
         labels: Mapping[str, str] | None = None,
         exog: Any = None,
+        over: str | None = None,
         ax: Axes | None = None,
         alpha: float = 0.05,
     ) -> Figure:
@@ -138,7 +139,7 @@ class OutputMethods:
         ----------
         kind : str, optional
             "fit", "effect", "coefficients", "event", "diagnostics", "partial", "survival", "terms",
-            or one of the model's own. By default, the most useful for this model.
+            "incidence", or one of the model's own. By default, the most useful.
         variable : str, optional
             For "fit", "effect" and "event", the column along the horizontal axis.
         by : str, optional
@@ -154,7 +155,9 @@ class OutputMethods:
         labels : dict, optional
             Other names for coefficients, columns and levels.
         exog : table or dict, optional
-            For "survival", the rows whose curves to draw.
+            For "survival" and "incidence", the rows whose curves to draw.
+        over : {"rows"}, optional
+            For those two, average each curve over the fitted rows, not at a typical one.
         ax : matplotlib Axes, optional
             Where to draw a plot of one panel.
         alpha : float
@@ -162,7 +165,7 @@ class OutputMethods:
         """
         from regformula.report.plots import PlotOptions, plot
 
-        options = PlotOptions(variable, by, at, exog, terms, exponentiate, labels, alpha)
+        options = PlotOptions(variable, by, at, exog, terms, exponentiate, labels, alpha, over)
         figure: Figure = plot(self._fit, kind, ax, options)
         return figure
 

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from regformula.compat.methods import predict_from_matrix
 from regformula.core.fit import Fit
 from regformula.data.values import Array
+from regformula.errors import Error
 from regformula.inference import prediction, survival
 from regformula.inference.diagnostics import assumptions, influence
 
@@ -53,6 +54,10 @@ class PredictionMethods:
         if not transform and exog is not None:
             return predict_from_matrix(self._fit, exog, which, offset, exposure)
         arrays = self._arrays(offset, exposure)
+        if survival.has_stepped_medians(self._fit, which):
+            if groups or unseen != "raise":
+                raise Error("A median that is read off a curve takes no groups= or unseen=.")
+            return survival.MedianTimes(self._fit, exog, arrays).series()
         return prediction.predict(self._fit, exog, which, arrays, groups, unseen)
 
     def get_prediction(
@@ -64,33 +69,39 @@ class PredictionMethods:
         offset: ArrayLike | None = None,
         exposure: ArrayLike | None = None,
         groups: prediction.Groups = False,
-    ) -> prediction.Prediction:
+    ) -> prediction.Prediction | survival.MedianTimes:
         """Return predictions with errors and intervals; see its ``summary_frame()``.
 
         ``weights`` are the new rows' own, for the interval of an observation; by default 1.
         In a linear mixed model that observation is in a new group, unless ``groups`` names it.
         `predict` describes the other arguments.
         """
+        if survival.has_stepped_medians(self._fit, which):
+            if weights is not None:
+                raise Error("A median that is read off a curve takes no weights=.")
+            return survival.MedianTimes(self._fit, exog, self._arrays(offset, exposure))
         return prediction.Prediction(
             self._fit, exog, self._arrays(offset, exposure), weights, which, groups
         )
 
     def survival(
         self,
-        exog: Any,
+        exog: Any = None,
         times: ArrayLike | None = None,
         alpha: float = 0.05,
         *,
         offset: ArrayLike | None = None,
         exposure: ArrayLike | None = None,
         interval: str = "auto",
+        over: str | None = None,
     ) -> pd.DataFrame:
         """Return the chance of no event so far, with its error and interval, in a survival model.
 
         Parameters
         ----------
-        exog : table or dict
-            The new rows. Their curves come one under another, indexed by the rows' labels.
+        exog : table or dict, optional
+            The new rows. Their curves come one under another, indexed by the rows' labels. By
+            default, each group of ``rf.survfit``.
         times : float or list of float, optional
             By default the event times, or for a parametric model a hundred along the curve.
         alpha : float
@@ -98,11 +109,34 @@ class PredictionMethods:
         offset, exposure : array_like, optional
             For the new rows, if the fit was given them as arrays.
         interval : {"auto", "wald"}
-            In a Cox model, "wald" is always symmetric in log S, as in R. The default changes to
-            log(-log S) where few events bear on the curve.
+            For a stepped curve, "wald" is always symmetric in log S, as in R. The default changes
+            to log(-log S) where few events bear on the curve.
+        over : {"rows"}, optional
+            In a Cox model, standardise: give the mean curve of the fitted rows, with the columns
+            that ``exog`` has set to the values in each of its rows.
         """
         arrays = self._arrays(offset, exposure)
-        return survival.survival_curves(self._fit, exog, times, alpha, arrays, interval)
+        request = survival.CurveRequest(exog, times, alpha, arrays, interval, over)
+        return survival.survival_curves(self._fit, request)
+
+    def incidence(
+        self,
+        exog: Any = None,
+        times: ArrayLike | None = None,
+        alpha: float = 0.05,
+        *,
+        offset: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
+        interval: str = "auto",
+        over: str | None = None,
+    ) -> pd.DataFrame:
+        """Return the chance of each of competing events so far, with its error and interval.
+
+        It is for ``rf.survfit`` and ``rf.finegray``, and takes the arguments of `survival`.
+        """
+        arrays = self._arrays(offset, exposure)
+        request = survival.CurveRequest(exog, times, alpha, arrays, interval, over)
+        return survival.incidence_curves(self._fit, request)
 
     @staticmethod
     def _arrays(offset: ArrayLike | None, exposure: ArrayLike | None) -> dict[str, ArrayLike]:

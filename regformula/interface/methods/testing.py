@@ -115,6 +115,22 @@ class TestingMethods:
         """
         return survival.proportional_hazards(self._fit, transform)
 
+    def logrank(
+        self, strata: str | Sequence[str] | None = None, rho: float = 0
+    ) -> survival.LogRankTest:
+        """Test that the groups of ``rf.survfit`` have one curve, as R's ``survdiff`` does.
+
+        With clusters or sampling weights, the test is robust.
+
+        Parameters
+        ----------
+        strata : str or list of str, optional
+            Columns to compare within, beside any ``strata()`` of the formula.
+        rho : float
+            Weight each time by this power of the pooled survival. 1 gives Peto and Peto's test.
+        """
+        return survival.logrank(self._fit, rho, strata)
+
     def conf_int(self, alpha: float = 0.05, method: str = "auto") -> pd.DataFrame:
         """Return confidence intervals, in the columns 0 and 1.
 

@@ -9,23 +9,28 @@ model"):
 
 The interval is symmetric in log H. With ``skew=False`` it is so in H, as in R's ``survfit``.
 
+A curve that is standardised over some rows is the mean of theirs. It has the same two parts of
+variance, by the delta method, and takes the rows as given (Gail and Byar 1986).
+
 The gradient g needs the sum of the columns over each risk set, and two neighbouring sums differ by
 one patient's row. So a saved fit keeps H alone, rounded, and its curves have no standard errors.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from regformula.core.fit import Fit
 from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
 from regformula.design.block import Block
-from regformula.design.rows import NoRows
-from regformula.errors import DataError, listing
+from regformula.design.rows import NoRows, Rows
+from regformula.errors import DataError, Error, listing
 from regformula.inference.covariances.replicates import ratios
 from regformula.inference.survival import Curve, SurvivalCurves
 from regformula.models.cox.diagnostics import fitted_risks
@@ -36,6 +41,10 @@ from regformula.records import FEWEST_ROWS, record
 
 # The decimals of log H that a saved fit keeps. They are about as many digits of H.
 _DECIMALS = 5
+# A standardised curve costs a pass over the rows at each time, so by default it has no more times.
+_MOST_TIMES = 500
+# A row whose log risk is this far above a typical one has no survival left after any event.
+_LARGEST_LOG_RATIO = 300.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +66,23 @@ class _StepCurves(SurvivalCurves):
 
     is_stepped = True
 
+    def estimator(self, fit: Fit) -> str:
+        """Name the estimator of the baseline."""
+        ties = ", with Efron's correction for ties" if fit.statistic("ties") == "efron" else ""
+        return f"exp(-H), where H is Breslow's cumulative hazard{ties}"
+
+    def median_times(self, fit: Fit, rows: Rows) -> Array:
+        """Return each row's median, from one curve for each stratum."""
+        if fit.working.main.null or fit.working.is_separated:
+            return super().median_times(fit, rows)
+        medians = np.empty(rows.size)
+        for stratum in _by_stratum(fit, rows):
+            curve = self.curve(fit, stratum.typical, None, 0.05)
+            with np.errstate(divide="ignore"):
+                reached = np.searchsorted(-np.log(curve.survival), np.log(2) / stratum.ratios)
+            medians[stratum.members] = np.append(curve.time, np.nan)[reached]
+        return medians
+
     def _grid(self, fit: Fit, row: Block, times: Array | None) -> _Grid:
         """Return a curve's times: by default the event times of its stratum, and its end."""
         stratum = self._stratum(fit, row)
@@ -77,6 +103,47 @@ class _StepCurves(SurvivalCurves):
                 f"The strata are {listing(fit.schema.groups['strata'].tolist())}."
             )
         return stratum
+
+
+class _Hazard(NamedTuple):
+    """A cumulative hazard, its gradient in the coefficients, and its variance given those."""
+
+    times: Array
+    values: Array
+    gradients: Array
+    baseline_variance: Array
+
+
+class _Stratum(NamedTuple):
+    """Some rows of one stratum. Their hazards are multiples of that of a typical one.
+
+    Attributes
+    ----------
+    ratios, gaps : ndarray
+        Those multiples, and the rows' working columns less the typical row's.
+    """
+
+    members: Array
+    typical: Block
+    ratios: Array
+    gaps: Array
+
+
+def _by_stratum(fit: Fit, rows: Rows) -> Iterator[_Stratum]:
+    main = fit.working.main
+    if main.is_separated:
+        raise Error("With an infinite coefficient, curves are only given for single rows.")
+    codes = rows.groups.get("strata", np.zeros(rows.size))
+    for members in pd.Series(codes).groupby(codes).indices.values():
+        block = Block(rows.select(members).part(0, len(members)), main.basis)
+        eta, x = fit.linear(block)[0], block.dense()
+        middle = int(np.argsort(eta)[len(eta) // 2])
+        ratios = np.exp(np.minimum(eta - eta[middle], _LARGEST_LOG_RATIO))
+        if main.null:
+            departures = block.shifted_dot(main.null.vectors)
+            ratios[main.null.cleaned(departures - departures[:, [middle]]).any(axis=0)] = np.nan
+        typical = Block(block.rows.part(middle, middle + 1), main.basis)
+        yield _Stratum(members, typical, ratios, x - x[:, [middle]])
 
 
 class _Grid(NamedTuple):
@@ -175,33 +242,65 @@ class Baseline(_StepCurves):
         self, fit: Fit, row: Block, times: Array | None, alpha: float, skew: bool = True
     ) -> Curve:
         """Return a row's curve, with its standard errors and intervals."""
+        return self._with_intervals(fit, self._hazard(fit, row, times), alpha, skew)
+
+    def _hazard(self, fit: Fit, row: Block, times: Array | None) -> _Hazard:
         main, grid = fit.working.main, self._grid(fit, row, times)
         events, cohorts = grid.events, self.cohorts[grid.events]
-        is_log_log = skew and self.has_log_log
         # The row's columns and linear predictor, less those of each cohort's mean row.
         centred = row.dense()[:, 0] - self.means @ main.basis.combinations.T
         eta = centred @ fit.working.coef + _offset(row) - self.offsets
         eta = _at_limits(main, row, eta, *self._along_free_directions(main))
         with np.errstate(invalid="ignore", over="ignore"):
             risk = np.exp(eta[cohorts] - self.log_totals[events])
-            cumulative_hazard = grid.cumulative(risk * self.hazard[events])
-            cumulative_hazard[grid.is_late] = np.nan
-
+            values = grid.cumulative(risk * self.hazard[events])
+            values[grid.is_late] = np.nan
             step_gradients = self.hazard[events, None] * centred[cohorts] - self.slope[events]
             gradients = grid.cumulative(risk[:, None] * step_gradients)
-            given_baseline = fit.infer(cumulative_hazard, gradients)
-            baseline_variance = grid.cumulative(risk**2 * self.variance[events])
+            variance = grid.cumulative(risk**2 * self.variance[events])
+        return _Hazard(grid.times, values, gradients, variance)
+
+    def _with_intervals(self, fit: Fit, hazard: _Hazard, alpha: float, skew: bool) -> Curve:
+        is_log_log, baseline_variance = skew and self.has_log_log, hazard.baseline_variance
+        with np.errstate(invalid="ignore", over="ignore"):
+            given_baseline = fit.infer(hazard.values, hazard.gradients)
             if is_log_log and (fit.covariance.clusters or fit.schema.inputs.replicates):
-                baseline_variance *= fit.once(_design_effect)
+                baseline_variance = baseline_variance * fit.once(_design_effect)
             std_errors = np.sqrt(baseline_variance + given_baseline.errors**2)
 
             estimates = replace(given_baseline, errors=std_errors, are_positive=is_log_log)
-            survival = np.exp(-cumulative_hazard)
+            survival = np.exp(-hazard.values)
             high, low = np.exp(-np.maximum(estimates.intervals(alpha).T, 0))
             if is_log_log:
                 # Before the first event the variance is 0 only for want of data.
-                low[(cumulative_hazard == 0) & (grid.times > 0)] = np.nan
-            return Curve(grid.times, survival, survival * std_errors, low, high)
+                low[(hazard.values == 0) & (hazard.times > 0)] = np.nan
+            return Curve(hazard.times, survival, survival * std_errors, low, high)
+
+    def standardised(
+        self, fit: Fit, rows: Rows, shares: Array, times: Array | None, alpha: float, skew: bool
+    ) -> Curve:
+        """Return the mean curve of some rows, each with its share."""
+        strata = list(_by_stratum(fit, rows))
+        if times is None:
+            codes = [self._stratum(fit, stratum.typical) for stratum in strata]
+            end, times = self.ends[codes].min(), self.times[np.isin(self.strata, codes)]
+            times = np.unique(np.append(times[times < end], end))
+            times = times[np.unique(np.linspace(0, len(times) - 1, _MOST_TIMES).astype(int))]
+        survival, variance = np.zeros((2, len(times)))
+        gradients = np.zeros((len(times), len(fit.working.coef)))
+        for stratum in strata:
+            typical, own = self._hazard(fit, stratum.typical, times), shares[stratum.members]
+            for k, hazard in enumerate(typical.values):
+                terms = own * np.exp(-hazard * stratum.ratios)
+                survival[k] += terms.sum()
+                # How fast each row's term falls as the typical row's hazard rises.
+                terms *= stratum.ratios
+                gradients[k] += terms.sum() * typical.gradients[k] + hazard * (stratum.gaps @ terms)
+                variance[k] += terms.sum() ** 2 * typical.baseline_variance[k]
+        with np.errstate(all="ignore"):
+            values = np.where(variance == 0, 0, -np.log(survival))
+            mean = _Hazard(times, values, gradients / survival[:, None], variance / survival**2)
+        return self._with_intervals(fit, mean, alpha, skew)
 
     def _along_free_directions(self, main: LinearPredictor) -> list[Array]:
         """Return each cohort's mean along the aliased directions, and the separating ones."""

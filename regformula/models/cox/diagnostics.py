@@ -13,7 +13,7 @@ sampling weights, the variance of that score is estimated from the rows' score r
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -26,7 +26,7 @@ from regformula.data.values import Array
 from regformula.design.basis import Basis
 from regformula.design.block import Block
 from regformula.design.design import Design
-from regformula.errors import DataError, choose
+from regformula.errors import DataError, Error, choose
 from regformula.inference.covariances.cluster_shares import Regressors
 from regformula.inference.diagnostics.assumptions import Diagnostics, RobustTest, Test
 from regformula.inference.hypotheses.score import is_simple_sample, score_test
@@ -37,6 +37,11 @@ from regformula.models.cox.risk_sets import RiskSets, rank
 from regformula.models.cox.sample import CoxSample
 from regformula.models.cox.search import limit_of
 from regformula.numerics.newton import Objective
+from regformula.report.plots import survival as plots
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # Equal rows may get linear predictors that differ by this share, from the order of a sum.
 _SAME_RISK = 1e-12
@@ -64,7 +69,7 @@ class FittedRisks(NamedTuple):
 
 def fitted_risks(fit: Fit) -> FittedRisks:
     """Sort the rows into risk sets again, since an estimate keeps none. Use with ``fit.once``."""
-    sample = CoxSample.of(fit.design, fit.statistic("ties"))
+    sample = CoxSample.of(fit.design, fit.statistic("ties"), fit.statistic("cause"))
     limit = limit_of(sample) if fit.working.is_separated else sample
     return FittedRisks(sample, limit, limit.likelihood.at(fit.working.coef))
 
@@ -271,6 +276,42 @@ def schoenfeld_residuals(fit: Fit) -> pd.DataFrame:
     )
 
 
+def scaled_schoenfeld_residuals(fit: Fit) -> pd.DataFrame:
+    """Return b + d V s for each of d events: about the coefficients at its time, plus noise."""
+    _, limit, risks = fit.once(fitted_risks)
+    changes = risks.schoenfeld_residuals() @ fit.working.bread @ fit.gradients.T
+    values = fit.params + limit.likelihood.event_weights.sum() * changes
+    return pd.DataFrame(values, fit.design.index[limit.sets.events], fit.names)
+
+
+SCHOENFELD = {
+    "resid_schoenfeld": schoenfeld_residuals,
+    "resid_scaled_schoenfeld": scaled_schoenfeld_residuals,
+}
+
+
+def plot_schoenfeld(
+    fit: Fit, variable: str | None, by: str | None, ax: Axes | None, alpha: float
+) -> Figure:
+    """Draw the scaled Schoenfeld residuals against time, for one term or column or for all."""
+    if by is not None:
+        raise Error("by= is not for this 'schoenfeld' plot. It has a panel for each coefficient.")
+    limit = fit.once(fitted_risks).limit
+    resid = scaled_schoenfeld_residuals(fit).loc[:, np.isfinite(fit.params)]
+    if variable is not None:
+        layout = limit.design.layout
+        columns = {name: [name] for name in resid}
+        columns |= {label: layout.names[s.start : s.stop] for label, s in layout.spans.items()}
+        choose("term or coefficient", variable, [name for name in columns if name != "Intercept"])
+        resid = resid.filter(columns[variable])
+    events, sets = limit.sets.events, limit.sets
+    places = _function_of_time(limit, "km")[sets.ticks][sets.event_times]
+    coefficients = pd.Series(fit.params, fit.names)[resid.columns]
+    times, weights = limit.rows.response[events], limit.likelihood.weights[events]
+    errors = pd.Series(fit.bse, fit.names)[resid.columns]
+    return plots.draw_residuals(resid, times, places, weights, coefficients, errors, ax, alpha)
+
+
 def _raw_columns(basis: Basis) -> Array:
     """Return the weights on the working columns that give each raw one, up to a constant."""
     return np.asarray(np.linalg.inv(basis.to_raw(np.eye(len(basis.kept)))[basis.kept]))
@@ -298,20 +339,27 @@ class ScoreResiduals(Scores, Regressors):
     coefficient gets a linear predictor whose one column is 1, with the score itself as the weight.
     """
 
+    def scores(self, fit: Fit) -> Array:
+        """Return the rows' scores, with a line for each coefficient."""
+        _, limit, risks = fit.once(fitted_risks)
+        return np.asarray(risks.score_residuals().T * limit.likelihood.weights)
+
+    def centred(self, fit: Fit) -> Array:
+        """Return the working columns as lines, centred within cohorts."""
+        return fit.once(fitted_risks).limit.likelihood.x.T
+
     def columns(self, fit: Fit) -> tuple[Design, list[Basis]]:
         """Return rows that carry their scores."""
-        _, limit, risks = fit.once(fitted_risks)
-        scores = risks.score_residuals().T * limit.likelihood.weights
-        rows = replace(limit.rows, columns={str(j): line for j, line in enumerate(scores)})
+        scores, rows = self.scores(fit), fit.design.held("The Cox model")
+        rows = replace(rows, columns={str(j): line for j, line in enumerate(scores)})
         # With no coefficients, the model's own empty columns stand in.
         bases = [CONSTANT] * len(scores) or fit.working.bases
         return fit.design.with_rows(rows).with_basis(bases[0]), bases
 
     def regressors(self, fit: Fit) -> tuple[Design, list[Basis]]:
         """Return the columns about their means among the rows that are compared."""
-        limit = fit.once(fitted_risks).limit
-        columns = {str(j): column for j, column in enumerate(limit.likelihood.x.T)}
-        design = Design.of_arrays(columns, limit.rows, intercept=False)
+        columns = {str(j): column for j, column in enumerate(self.centred(fit))}
+        design = Design.of_arrays(columns, fit.design.held("The Cox model"), intercept=False)
         return design, [design.basis]
 
     def weights(self, fit: Fit, block: Block) -> Array:

@@ -124,10 +124,19 @@ class PartialLikelihood:
         weights[self.sets.events] = self.weights[self.sets.events]
         return weights
 
+    @property
+    def rivals(self) -> Array:
+        """Whether each row is one that the events of its risk sets are compared with."""
+        return self.sets.is_at_risk
+
     def at(self, coef: Array) -> Risks:
         """Return the risks that some coefficients give."""
         eta = np.dot(self.x, coef)
-        return Risks(self, eta if self.offset is None else eta + self.offset)
+        return self.risks(eta if self.offset is None else eta + self.offset)
+
+    def risks(self, eta: Array) -> Risks:
+        """Return the sums at a linear predictor."""
+        return Risks(self, eta)
 
     def __call__(self, coef: Array) -> CoxPoint | None:
         """Return −2 log L and its derivatives, or None where they cannot be computed."""

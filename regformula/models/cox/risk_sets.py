@@ -11,9 +11,10 @@ magnitude, and such a difference would lose the small risk sets.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from regformula.caching import cached
@@ -22,6 +23,8 @@ from regformula.data.values import Array
 # Times that differ by less than this share are one time, since 0.3 and 0.1 + 0.2 are meant to
 # tie. It is the square root of the machine's precision, as in R's survival package.
 TIME_RESOLUTION = 2.0**-26
+# So many values tell whether ties are common.
+_SAMPLE = 4096
 
 
 def rank(values: Array, resolution: float) -> tuple[Array, Array]:
@@ -30,6 +33,12 @@ def rank(values: Array, resolution: float) -> tuple[Array, Array]:
     Neighbours count as equal if their gap is within ``resolution`` of both their size and the
     range of all the values. The second condition keeps timestamps apart.
     """
+    sample = values[:: len(values) // _SAMPLE + 1]
+    if len(values) > _SAMPLE and len(pd.unique(sample)) < 0.9 * len(sample):
+        # With many ties, as of whole days, it is quicker to sort only the distinct values.
+        codes, found = pd.factorize(values)
+        clock, places = rank(found, resolution)
+        return clock, places.take(codes)
     order = np.argsort(values)
     ordered = values[order]
     size = np.minimum(np.abs(ordered[1:]), ordered[-1] - ordered[0])
@@ -37,6 +46,15 @@ def rank(values: Array, resolution: float) -> tuple[Array, Array]:
     places = np.empty(len(values), dtype=np.intp)
     places[order] = np.cumsum(is_new) - 1
     return ordered[is_new], places
+
+
+def distinct(codes: Array, size: int) -> tuple[Array, Array]:
+    """Return which of ``size`` possible codes occur, in order, and each code's place among them."""
+    if size > 4 * len(codes):
+        return np.unique(codes, return_inverse=True)
+    occurs = np.zeros(size, dtype=bool)
+    occurs[codes] = True
+    return np.flatnonzero(occurs), (np.cumsum(occurs) - 1).take(codes)
 
 
 def sums_by(codes: Array, size: int, weights: Array, values: Array | None) -> Array:
@@ -62,12 +80,16 @@ class FollowUp:
         the beginning.
     event : ndarray of bool
         Whether the row ends in an event.
+    competes, uncensored : ndarray, optional
+        For `SubdistributionSets`, whether it ends in a competing event, and G just before it ends.
     """
 
     clock: Array
     start: Array | None
     stop: Array
     event: Array
+    competes: Array | None = None
+    uncensored: Array | None = None
 
     @classmethod
     def of(cls, start: Array | None, stop: Array, event: Array) -> FollowUp:
@@ -113,7 +135,7 @@ class RiskSets:
             return cls(event_ticks, np.zeros_like(event_ticks), first, last, events)
         # One long clock runs through the strata in turn: stratum s begins at the tick s × ticks.
         origins = strata.astype(np.int64) * ticks
-        stops, places = np.unique(origins + follow_up.stop, return_inverse=True)
+        stops, places = distinct(origins + follow_up.stop, (int(strata.max()) + 1) * ticks)
         has_event = np.zeros(len(stops), dtype=bool)
         has_event[places[events]] = True
         event_ticks, last = stops[has_event], np.cumsum(has_event)[places]
@@ -168,6 +190,65 @@ class RiskSets:
         if (opens[self.first] | ~self.is_at_risk).all():
             return _Nested(self, np.flatnonzero(opens))
         return _Staggered(self)
+
+
+@dataclass(frozen=True, eq=False)
+class SubdistributionSets(RiskSets):
+    """Fine and Gray's (1999) risk sets, in which a row stays after a competing event at T.
+
+    It then has the weight G(t−) / G(T−), where G is the chance of being uncensored. That is a
+    factor of the time over a factor of the row, so no row need be split at the times.
+
+    Attributes
+    ----------
+    followed, lingering : RiskSets
+        The runs of times up to each row's end, and after a competing event.
+    of_rows, of_times : ndarray
+        G(T−) for each row, and G(t−) for each event time.
+    """
+
+    followed: RiskSets
+    lingering: RiskSets
+    of_rows: Array
+    of_times: Array
+
+    @classmethod
+    def of(cls, follow_up: FollowUp, strata: Array | None) -> RiskSets:
+        """Return the risk sets, which are the usual ones if no event competes."""
+        sets, uncensored = RiskSets.of(follow_up, strata), follow_up.uncensored
+        if follow_up.competes is None or uncensored is None:
+            return sets
+        ends = sets.size if strata is None else np.searchsorted(sets.strata, strata, side="right")
+        last = np.where(follow_up.competes, ends, sets.last)
+        lingering, of_times = replace(sets, first=sets.last, last=last), np.empty(sets.size)
+        of_times[sets.event_times] = uncensored[sets.events]
+        runs = sets.ticks, sets.strata, sets.first, last, sets.events
+        return cls(*runs, sets, lingering, uncensored, of_times)
+
+    def over_rows(self, weights: Array, values: Array | None = None) -> Array:
+        """Return, for each event time, the weighted sum over its risk set."""
+        later = self.lingering.over_rows(weights / self.of_rows, values)
+        return np.asarray(self.followed.over_rows(weights, values) + (later.T * self.of_times).T)
+
+    def over_times(self, values: Array) -> Array:
+        """Return, for each row, the weighted sum of the values of its times."""
+        later = self.lingering.over_times((values.T * self.of_times).T)
+        return np.asarray(self.followed.over_times(values) + (later.T / self.of_rows).T)
+
+
+def with_competing_events(
+    follow_up: FollowUp, is_cause: Array, strata: Array | None, weights: Array
+) -> FollowUp:
+    """Return the follow-up for one cause, given that for all, with G by Kaplan-Meier in strata."""
+    has_event = follow_up.event
+    exits = RiskSets.of(replace(follow_up, event=np.ones(len(weights), dtype=bool)), strata)
+    # At a tied time the events come first, and so are no longer at risk of being censored.
+    at_risk = exits.over_rows(weights) - np.bincount(exits.event_times, weights * has_event)
+    censored = np.bincount(exits.event_times, weights * ~has_event)
+    shares = pd.Series(1 - censored / np.where(censored > 0, at_risk, 1))
+    before = shares.groupby(exits.strata).cumprod().groupby(exits.strata).shift(fill_value=1)
+    uncensored = before.to_numpy()[exits.event_times]
+    return replace(follow_up, event=is_cause, competes=has_event & ~is_cause, uncensored=uncensored)
 
 
 class _Nested:

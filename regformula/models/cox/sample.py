@@ -17,8 +17,14 @@ from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.design.rows import Rows
 from regformula.errors import DataError, count
+from regformula.models.cox.exact import ExactLikelihood
 from regformula.models.cox.partial_likelihood import PartialLikelihood, Turns
-from regformula.models.cox.risk_sets import FollowUp, RiskSets
+from regformula.models.cox.risk_sets import (
+    FollowUp,
+    RiskSets,
+    SubdistributionSets,
+    with_competing_events,
+)
 from regformula.numerics.dense import held_densely
 from regformula.numerics.factorization import NullSpace, factorize
 
@@ -60,27 +66,33 @@ class CoxSample:
     totals: Array
 
     @classmethod
-    def of(cls, design: Design, ties: str) -> CoxSample:
-        """Read the times, events and strata of a design."""
+    def of(cls, design: Design, ties: str, cause: object = None) -> CoxSample:
+        """Read the times, events and strata of a design. Any other than a ``cause`` competes."""
         rows = held_densely(design, "The Cox model")
-        event = rows.columns["event"] > 0
-        if not event.any():
+        strata = rows.groups.get("strata")
+        if ties == "exact":
+            # The cases of a matched set are events at one time.
+            follow_up = FollowUp(np.ones(1), None, np.zeros(rows.size, np.intp), rows.response > 0)
+        else:
+            follow_up = follow_up_of(rows)
+        if cause is not None:
+            is_cause = rows.columns["event"] == design.schema.causes.index(cause) + 1
+            weights = np.ones(rows.size) if rows.weights is None else rows.weights
+            follow_up = with_competing_events(follow_up, is_cause, strata, weights)
+        if not follow_up.event.any():
             raise DataError("No fitted row has an event, so there is nothing to estimate.")
-        follow_up = FollowUp.of(rows.columns.get("start"), rows.response, event)
-        if follow_up.start is not None and (empty := np.sum(follow_up.start == follow_up.stop)):
-            raise DataError(
-                f"The start and stop times differ only by rounding in {count(empty, 'row')}. "
-                "Correct them, or leave those rows out with subset=."
-            )
-        design = design.shifted()
-        return cls.centred(design, rows, follow_up, ties, rows.groups.get("strata"))
+        return cls.centred(design.shifted(), rows, follow_up, ties, strata)
 
     @classmethod
     def centred(
         cls, design: Design, rows: Rows, follow_up: FollowUp, ties: str, strata: Array | None
     ) -> CoxSample:
         """Return the sample with the given strata. ``design`` says which columns to consider."""
-        sets = RiskSets.of(follow_up, strata)
+        kind, compared = PartialLikelihood, follow_up
+        if ties == "exact" and strata is not None:
+            kind = ExactLikelihood
+            compared = replace(follow_up, event=cases_with_controls(follow_up, strata))
+        sets = SubdistributionSets.of(compared, strata)
         weights = np.ones(rows.size) if rows.weights is None else rows.weights
         # The rows that are never at risk form one more cohort, which is the last.
         size = int(sets.cohorts.max()) + 2
@@ -114,7 +126,7 @@ class CoxSample:
             rows,
             follow_up,
             ties,
-            PartialLikelihood(x, offset, weights, sets, turns),
+            kind(x, offset, weights, sets, turns),
             basis=replace(factors.design.basis, effects=()),
             root=factors.root,
             null=None,
@@ -165,6 +177,34 @@ class CoxSample:
         combinations = self.basis.to_shifted(np.eye(size)).T.copy()
         combinations[:, 0] -= combinations @ row
         return replace(self.basis, replaced=np.arange(size), combinations=combinations)
+
+
+def follow_up_of(rows: Rows) -> FollowUp:
+    """Return when rows are observed, and whether each ends in an event of any cause."""
+    follow_up = FollowUp.of(rows.columns.get("start"), rows.response, rows.columns["event"] > 0)
+    if follow_up.start is not None and (empty := np.sum(follow_up.start == follow_up.stop)):
+        raise DataError(
+            f"The start and stop times differ only by rounding in {count(empty, 'row')}. "
+            "Correct them, or leave those rows out with subset=."
+        )
+    return follow_up
+
+
+def time_warnings(design: Design, rows: Rows) -> list[str]:
+    """Warn of negative durations. With start times, the origin may well be arbitrary."""
+    negative = np.count_nonzero(rows.response < 0)
+    if not negative or "start" in rows.columns:
+        return []
+    return [
+        f"The time in {design.schema.response} is negative in {count(negative, 'row')}, "
+        "which count as the earliest. If those are errors or codes for missing values, leave them "
+        "out with subset=. If rows enter at different times, write Surv(start, stop, event)."
+    ]
+
+
+def cases_with_controls(follow_up: FollowUp, sets: Array) -> Array:
+    """Return which rows are cases in a set that has a control. Other sets have no information."""
+    return np.asarray(follow_up.event & (np.bincount(sets, ~follow_up.event) > 0)[sets])
 
 
 def _are_indicators(columns: Array) -> Array:

@@ -26,7 +26,7 @@ from regformula.data.values import Array
 from regformula.errors import ConvergenceError, SeparationError, count, listing
 from regformula.models.cox.partial_likelihood import CoxPoint
 from regformula.models.cox.risk_sets import RiskSets
-from regformula.models.cox.sample import CoxSample
+from regformula.models.cox.sample import CoxSample, cases_with_controls
 from regformula.numerics.newton import StoppingRule, iterate, tolerance_for
 from regformula.numerics.separation import (
     Cone,
@@ -107,6 +107,8 @@ def limit_of(sample: CoxSample) -> CoxSample:
     design, limit = sample.design.with_basis(columns), sample
     while len(limit.basis.kept) and (direction := _rising_direction(limit)) is not None:
         strata = _strata_by_level(limit.sets, limit.likelihood.x @ direction)
+        if sample.ties == "exact" and not cases_with_controls(sample.follow_up, strata).any():
+            raise _complete(sample)
         before = len(limit.basis.kept)
         limit = CoxSample.centred(design, sample.rows, sample.follow_up, sample.ties, strata)
         if len(limit.basis.kept) == before:
@@ -119,6 +121,11 @@ def limit_of(sample: CoxSample) -> CoxSample:
 def _complete(sample: CoxSample) -> SeparationError:
     """Return the error for a limit in which each event is alone in its risk set."""
     names = [sample.design.layout.names[column] for column in sample.basis.kept]
+    if sample.ties == "exact":
+        return SeparationError(
+            f"Complete separation: {listing(names, quote=False)} can tell the cases from the "
+            "controls in every set, so no finite estimate exists. Remove terms."
+        )
     return SeparationError(
         f"Complete separation: {listing(names, quote=False)} can put every event in its exact "
         "order, so the partial likelihood is monotone and no finite estimate exists. Remove "
@@ -136,14 +143,14 @@ def _rising_direction(sample: CoxSample) -> Array | None:
     score = likelihood.at(np.zeros(x.shape[1])).score / scales
     score /= np.abs(score).max() or 1
     rays = sparse.csr_array((0, x.shape[1]))
-    rows, events = _latest_events(sets, _FIRST_RAYS * len(score))
+    rows, events = _latest_events(sets, likelihood.rivals, _FIRST_RAYS * len(score))
     for _ in range(_MOST_ROUNDS):
         rays = sparse.vstack([rays, sparse.csr_array(_rays(x[events] - x[rows]))])
         best = minimise_over_cone(-score, rays, (-1, 1), primal_feasibility_tolerance=_FEASIBLE)
         if -best.fun < _SAME_LEVEL:
             return None
         levels = x @ best.x
-        rows, events = _lowest_events(sets, levels)
+        rows, events = _lowest_events(sets, likelihood.rivals, levels)
         excess = levels[rows] - levels[events]
         worst = np.argsort(-excess)[: 4 * len(score)]
         worst = worst[excess[worst] > _SAME_LEVEL * np.abs(levels).max()]
@@ -159,26 +166,26 @@ def _rays(differences: Array) -> Array:
     return np.asarray(differences[sizes > _SAME_LEVEL] / sizes[sizes > _SAME_LEVEL, None])
 
 
-def _latest_events(sets: RiskSets, most: int) -> tuple[Array, Array]:
+def _latest_events(sets: RiskSets, rivals: Array, most: int) -> tuple[Array, Array]:
     """Return up to so many rows at risk, and for each the latest event that it outlived.
 
     These constraints chain the events together, and so imply most of the others.
     """
     event_at = np.empty(sets.size, dtype=np.intp)
     event_at[sets.last[sets.events] - 1] = sets.events
-    rows = np.flatnonzero(sets.is_at_risk)
+    rows = np.flatnonzero(rivals)
     rows = rows[:: len(rows) // most + 1]
     times = sets.last[rows] - 1 - np.isin(rows, sets.events)
     return rows, event_at[np.maximum(times, sets.first[rows])]
 
 
-def _lowest_events(sets: RiskSets, levels: Array) -> tuple[Array, Array]:
+def _lowest_events(sets: RiskSets, rivals: Array, levels: Array) -> tuple[Array, Array]:
     """Return the rows at risk, and for each the event of lowest level while it is at risk."""
     events = sets.events[np.argsort(levels[sets.events])]
     # lowest[k] is the first place in ``events`` among the ``width`` times from k on.
     lowest = np.full(sets.size, len(events))
     np.minimum.at(lowest, sets.last[events] - 1, np.arange(len(events)))
-    rows = np.flatnonzero(sets.is_at_risk)
+    rows = np.flatnonzero(rivals)
     first, last, found = sets.first[rows], sets.last[rows], np.empty_like(rows)
     width = 1
     while len(lowest):
@@ -211,7 +218,7 @@ def separation_of(sample: CoxSample, limit: CoxSample) -> Separation | None:
     for kind in range(kinds.max() + 1):
         events = sets.events[kinds.ravel() == kind]
         happen = np.bincount(sets.last[events] - 1, minlength=sets.size)
-        meets_them = sets.over_times(happen.astype(float)) > 0
+        meets_them = (sets.over_times(happen.astype(float)) > 0) & sample.likelihood.rivals
         gaps = null.cleaned((values[events[0]] - values[meets_them]).T).T
         rays.append(distinct_rays(gaps / sizes))
     cone = Cone.of(np.unique(np.concatenate(rays), axis=0))

@@ -348,7 +348,8 @@ class GLM:
         tools = "rf.poisson with clustered errors has no such bias."
         if is_binomial:
             tools = (
-                "rf.ols with the same formula has no such bias, nor has rf.mixedglm if the levels' "
+                "rf.conditional_logit with those levels as its sets has no such bias. Nor has "
+                "rf.ols with the same formula, or rf.mixedglm if the levels' "
                 "effects are unrelated to the other terms."
             )
         message = (

@@ -22,7 +22,17 @@ if TYPE_CHECKING:
 
 __all__ = ["PlotOptions", "Plots", "canvas", "plot"]
 
-_KINDS = ("fit", "effect", "coefficients", "event", "diagnostics", "partial", "survival", "terms")
+_KINDS = (
+    "fit",
+    "effect",
+    "coefficients",
+    "event",
+    "diagnostics",
+    "partial",
+    "survival",
+    "incidence",
+    "terms",
+)
 
 
 @dataclass(frozen=True)
@@ -49,8 +59,8 @@ def plot(fit: Fit, kind: str | None, ax: Axes | None, options: PlotOptions) -> F
         figure = own.kinds[kind](fit, options.variable, options.by, ax, options.alpha)
     elif kind in ("fit", "effect"):
         figure = curves.draw(fit, ax, options, with_data=kind == "fit")
-    elif kind == "survival":
-        figure = survival.draw(fit, ax, options)
+    elif kind in ("survival", "incidence"):
+        figure = survival.draw(fit, ax, options, is_incidence=kind == "incidence")
     elif kind == "coefficients":
         figure = forest.draw_one(fit, ax, options)
     elif kind == "event":
@@ -68,6 +78,8 @@ def _implied(options: PlotOptions, default: str | None) -> str | None:
     """Return the kind of plot that the arguments ask for, if they tell."""
     if options.terms is not None or options.exponentiate is not None:
         return "coefficients"
+    if not options.variable and default == "incidence":
+        return default
     if not options.variable and (options.exog is not None or default == "survival"):
         return "survival"
     return "effect" if options.variable or options.by or options.at else None

@@ -25,12 +25,13 @@ _FONT, _CHARACTER = 8, 5.2
 _LONGEST_LABEL = 24
 _KINDS_THAT_TAKE = {
     "variable": ("fit", "effect", "event"),
-    "by": ("fit", "effect", "survival"),
-    "at": ("fit", "effect", "survival"),
-    "exog": ("survival",),
+    "by": ("fit", "effect", "survival", "incidence"),
+    "at": ("fit", "effect", "survival", "incidence"),
+    "exog": ("survival", "incidence"),
+    "over": ("survival", "incidence"),
     "terms": ("coefficients", "terms"),
     "exponentiate": ("coefficients",),
-    "labels": ("fit", "effect", "survival", "coefficients", "event", "terms"),
+    "labels": ("fit", "effect", "survival", "incidence", "coefficients", "event", "terms"),
 }
 
 
@@ -46,6 +47,7 @@ class PlotOptions:
     exponentiate: bool | None = None
     labels: Mapping[str, str] | None = None
     alpha: float = 0.05
+    over: str | None = None
 
     def check(self, kind: str, is_models_own: bool) -> None:
         """Raise if a kind of plot would ignore something that was given."""
