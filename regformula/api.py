@@ -10,10 +10,11 @@ import pandas as pd
 
 from regformula import models
 from regformula.core.fit import Estimator, Fit
+from regformula.data.imputed import Imputed
 from regformula.data.opening import open_source
 from regformula.design.design import Design
 from regformula.design.request import expand
-from regformula.errors import Error, FormulaError, warn
+from regformula.errors import DataError, Error, FormulaError, warn
 from regformula.expressions.scope import Scope
 from regformula.inference.hypotheses import hausman as hausman_test
 from regformula.inference.hypotheses.nesting import compare_nested
@@ -85,6 +86,8 @@ def design_matrix(
 
     Rows with missing values are left out, with a warning. `model` describes the arguments.
     """
+    if isinstance(data, Imputed):
+        raise DataError("Each completed data set has its own matrix. Give one, as in sets[0].")
     source = open_source(data, formula)
     request, source = make_request(
         expand(formula, source), source, {"subset": subset, "missing": missing}

@@ -129,7 +129,8 @@ class CovarianceMatrix:
         n_given = 0 if assumed is None else len(assumed[0])
         basis, values = orthonormal(rows * units, targets + np.zeros(len(rows)), assumed)
         basis, rank = basis / units, len(basis) - n_given
-        cov = self._jointly(working, basis) if rank else None
+        is_unknown = self.unknown is not None and _depend_on(self.unknown, basis, working).any()
+        cov = self.jointly(basis) if rank and not is_unknown else None
         if cov is None:
             return WaldStatistic(np.nan, rank, basis, None)
         # Each z is independent of those before it, so the χ² of the given ones drops out.
@@ -142,10 +143,8 @@ class CovarianceMatrix:
             chi2 = _unexplained(z, moves) - _unexplained(z[:n_given], moves[:n_given])
         return WaldStatistic(float(np.maximum(chi2, 0)), rank, basis, cov)
 
-    def _jointly(self, working: Working, gradients: Array) -> Array | None:
-        """Return the covariance of several quantities, or None if it is singular or unknown."""
-        if self.unknown is not None and _depend_on(self.unknown, gradients, working).any():
-            return None
+    def jointly(self, gradients: Array) -> Array | None:
+        """Return the covariance of several quantities, or None if it is singular."""
         if self.floor is None:
             return np.asarray(gradients @ self.matrix @ gradients.T)
         floors = (gradients * self.floor) @ gradients.T

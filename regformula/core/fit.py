@@ -26,7 +26,12 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from regformula.caching import cached
-from regformula.core.covariance import CovarianceMatrix, root_of_variances, with_nan_for
+from regformula.core.covariance import (
+    CovarianceMatrix,
+    WaldStatistic,
+    root_of_variances,
+    with_nan_for,
+)
 from regformula.core.derived import DERIVED
 from regformula.core.effective_clusters import ClusterShares
 from regformula.core.predictor import Predictor, ThroughLink
@@ -200,10 +205,13 @@ class Capability:
         Whether it is the equations that the estimate solves, or the criterion that it minimises.
     needs_scale : bool
         Whether it is at unit dispersion, and so needs the covariance apart from the scale.
+    describes_model : bool
+        Whether it holds nothing that was estimated, and so also suits a fit that pools several.
     """
 
     defines_estimate: ClassVar[bool] = False
     needs_scale: ClassVar[bool] = False
+    describes_model: ClassVar[bool] = False
 
     def without_rows(self, fit: Fit) -> Capability | None:
         """Return what a saved fit keeps of this, if it is a record. It must reveal no row."""
@@ -216,6 +224,8 @@ class Lacks(Capability):
 
     kind: type[Capability]
     reason: str
+
+    describes_model = True
 
 
 class DegreesOfFreedom(Capability, ABC):
@@ -236,6 +246,12 @@ class DegreesOfFreedom(Capability, ABC):
     @abstractmethod
     def joint(self, fit: Fit, gradients: Array) -> float:
         """Return those of the denominator of F, for independent restrictions."""
+
+    def wald(
+        self, fit: Fit, rows: Array, targets: Array | float, given: Array | None
+    ) -> WaldStatistic:
+        """Return the statistic that `joint` goes with. It is usually Wald's own."""
+        return fit.covariance.wald(fit.working, rows, targets, given)
 
     def without_rows(self, fit: Fit) -> DegreesOfFreedom | None:
         """Return what gives the same in a saved fit, or None if only the rows can."""
@@ -632,8 +648,11 @@ class Fit:
         """
         self.require_covariance("tests")
         covariance = self.covariance
-        matrix = covariance if cov is None else CovarianceMatrix(cov)
-        statistic = matrix.wald(self.working, rows, targets, given)
+        if cov is None and covariance.degrees:
+            statistic = covariance.degrees.wald(self, rows, targets, given)
+        else:
+            matrix = covariance if cov is None else CovarianceMatrix(cov)
+            statistic = matrix.wald(self.working, rows, targets, given)
         has_own_df = cov is None and (covariance.degrees or covariance.shares)
         if statistic.cov is None or not has_own_df:
             return Wald(statistic.chi2, statistic.rank, covariance.df)

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from regformula.data.frame import Frame
+from regformula.data.imputed import Imputed
 from regformula.data.queries import Batches, DaskFrame, DuckDBQuery, PolarsQuery
 from regformula.data.reader import Reader
 from regformula.data.source import Source
@@ -23,6 +24,8 @@ def open_source(data: Any, formula: object = "") -> Source:
         return Frame(data)
     if isinstance(data, (Frame, Stream, Reader)):
         return data
+    if isinstance(data, Imputed):
+        return data.opened()
     if isinstance(data, (str, os.PathLike)):
         from regformula.data.files.opening import open_files
 

@@ -35,7 +35,7 @@ from regformula.design.smooths import (
     without_smooths,
 )
 from regformula.design.survey import count_units
-from regformula.errors import DataError, Error, FormulaError, choose, needs_rows
+from regformula.errors import DataError, Error, FormulaError, choose
 from regformula.expressions.scope import Resolver, Scope
 from regformula.formula.terms import Formula, Variable
 
@@ -299,7 +299,7 @@ class Design:
     def held(self, need: str) -> Rows:
         """Return all rows at once, or raise if they come in chunks."""
         if isinstance(self.table, NoRows):
-            raise needs_rows(need)
+            raise self.table.refusal(need)
         if not isinstance(self.table, InMemory):
             raise DataError(
                 f"{need} needs all rows at once, but the data is read in chunks. "

@@ -15,7 +15,7 @@ import pandas as pd
 from regformula.data.source import Chunk, Source
 from regformula.data.values import Array
 from regformula.design.inputs import Tally
-from regformula.errors import needs_rows
+from regformula.errors import DataError, needs_rows
 
 _first_pass_lock = threading.Lock()
 
@@ -192,14 +192,18 @@ class NoRows:
 
     tally: Tally
 
+    def refusal(self, need: str = "This") -> DataError:
+        """Return the error for what needs the rows."""
+        return needs_rows(need)
+
     @property
     def index(self) -> pd.Index:
         """Refuse."""
-        raise needs_rows()
+        raise self.refusal()
 
     def reduce(self, function: Callable[[Rows], Any]) -> Any:
         """Refuse."""
-        raise needs_rows()
+        raise self.refusal()
 
 
 @dataclass(eq=False)

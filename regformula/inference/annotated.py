@@ -14,6 +14,7 @@ from regformula.core.capabilities import GroupEffects
 from regformula.core.fit import Fit
 from regformula.core.predictor import ThroughLink
 from regformula.core.quantities import Quantities
+from regformula.core.rubin import with_rows
 
 _LINE = 88
 # Degrees of freedom within this share of each other differ only by rounding.
@@ -113,7 +114,9 @@ def annotated(
 
 def scale_of(fit: Fit, which: str) -> str:
     """Return in words what a model predicts under ``which=``."""
-    population = " in the population (random effects at 0)" if fit.find(GroupEffects) else ""
+    population = (
+        " in the population (random effects at 0)" if with_rows(fit).find(GroupEffects) else ""
+    )
     return _scale_of(fit, which) + population
 
 

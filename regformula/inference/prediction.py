@@ -17,6 +17,7 @@ from regformula.core.capabilities import GroupEffects, NewObservations, group_ef
 from regformula.core.fit import Fit
 from regformula.core.predictor import Predictor
 from regformula.core.quantities import Quantities
+from regformula.core.rubin import Imputations, fits_of_sets
 from regformula.data.frame import Frame
 from regformula.data.source import Chunk
 from regformula.data.values import Array, as_float
@@ -199,6 +200,11 @@ def predict(
     random effects of each row's groups.
     """
     choose("value for unseen=", unseen, ["raise", "nan"])
+    if fit.find(Imputations) and (data is None or groups is not False):
+        # Each set has its own rows and its own random effects.
+        each = [predict(own, data, which, arrays, groups, unseen) for own in fits_of_sets(fit)]
+        if all(own.index.equals(each[0].index) for own in each):
+            return sum(each) / len(each)
     outcomes, effects = fit.predictor(which).outcomes, _chosen_effects(fit, groups)
     also = [*parts_read(fit, which), *(effects.inputs if effects else ())]
     points, index = _points(fit, data, arrays, also, unseen)

@@ -12,6 +12,7 @@ import pandas as pd
 from regformula.compat.methods import check_reader
 from regformula.core.capabilities import GroupEffects
 from regformula.core.fit import Fit
+from regformula.core.rubin import Imputations, with_rows
 from regformula.core.statistics import LABELS, Statistics
 from regformula.data.values import Array
 from regformula.errors import Error, closest
@@ -62,6 +63,8 @@ class Attributes(Statistics):
         return AttributeError(f"This {kind} fit has no {name}. {hint}")
 
     def _nearest(self, name: str) -> str:
+        if self._fit.find(Imputations) and with_rows(self._fit).statistic(name) is not None:
+            return "Each completed data set has its own: see imputations[0]. For tests use anova()."
         if name in LIKELIHOOD_STATISTICS and self._fit.schema.inputs.sampling_weights:
             return NO_LIKELIHOOD
         kin = LABELS[name].kin if name in LABELS else None
@@ -171,7 +174,7 @@ class Attributes(Statistics):
         each row's groups.
         """
         fit = self._fit
-        has_groups = fit.find(GroupEffects) is not None
+        has_groups = with_rows(fit).find(GroupEffects) is not None
         return prediction.predict(fit, None, fit.conventions.fittedvalues, {}, has_groups)
 
     @property
@@ -180,6 +183,8 @@ class Attributes(Statistics):
         return np.array(prediction.predict(self._fit, None, "mean", {}))
 
     def _residuals(self, kind: str, name: str) -> pd.Series:
+        if self._fit.find(Imputations):
+            raise self._lacks(name, "Each completed data set has its own: see imputations[0].")
         kinds = kinds_of(self._fit)
         if kind not in kinds:
             raise self._lacks(name, _OTHER_RESIDUALS if "response" in kinds else "See predict().")

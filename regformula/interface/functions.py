@@ -27,7 +27,7 @@ formula : str
 data : table, dict, path or query
     A pandas, Polars or PyArrow table or a dict of arrays; the path of a file, a folder or a glob;
     a Polars LazyFrame, a DuckDB relation or a Dask DataFrame; or a function that returns an
-    iterator of frames.
+    iterator of frames. An `Imputed` gives a pooled fit.
 """
 _OPTIONS = """\
 weights : str or array_like, optional

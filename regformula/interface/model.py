@@ -24,12 +24,14 @@ from regformula.compat.methods import (
     model_attribute,
 )
 from regformula.core.fit import Fit
+from regformula.core.rubin import Imputations
 from regformula.data.values import Array
 from regformula.design.request import Request
-from regformula.design.rows import InMemory
+from regformula.design.rows import Streamed
 from regformula.errors import Error
 from regformula.formula import parser
 from regformula.inference import partial
+from regformula.inference.pooling import in_each_set
 from regformula.interface import cross_validation, stepwise
 from regformula.interface.attributes import Attributes
 from regformula.interface.by_group import Estimations, Results, fit_by
@@ -96,7 +98,7 @@ class Model(StatsmodelsModel):
             cov_type=cov_type, cov_kwds=cov_kwds, cluster=cluster, use_t=use_t, **options
         )
         result = Result(self.showing(fit), fit, given)
-        if not isinstance(fit.design.table, InMemory):
+        if isinstance(fit.design.table, Streamed):
             # The summary's statistics are gathered now, so that printing never reads the data.
             result.summary2()
         return result
@@ -223,10 +225,22 @@ class Result(
         fits = self._statistic("first_stage")
         return {name: Result(self.model.showing(fit), fit, {}) for name, fit in fits.items()}
 
+    @property
+    def imputations(self) -> list[Result]:
+        """In a pooled fit: the result of each completed data set, for its residuals and checks."""
+        if (imputations := self._fit.find(Imputations)) is None:
+            raise self._lacks("imputations", "Fit the model to the data sets of rf.impute.")
+        models = [
+            Model(replace(self.model._specification, design=f.design)) for f in imputations.fits
+        ]
+        pairs = zip(models, imputations.fits, strict=True)
+        return [Result(model.showing(fit), fit, self._options) for model, fit in pairs]
+
     def partial(self, term: str | Sequence[str]) -> Result:
         """Return the partitioned fit of one term, or several, with all others as controls."""
         labels = [term] if isinstance(term, str) else term
-        return Result(self.model, partial.partial(self._fit, labels), self._options)
+        focused = in_each_set(self._fit, lambda fit: partial.partial(fit, labels))
+        return Result(self.model, focused, self._options)
 
     def update(self, formula: str) -> Result:
         """Fit a changed formula in the same way. ``.`` stands for the present side."""

@@ -6,7 +6,7 @@ models, as stepwise selection and cross-validation do, needs no labels and works
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,10 +15,12 @@ import pandas as pd
 
 from regformula.core.fit import ROW_OPTIONS, Estimator, Fit
 from regformula.data.frame import Frame
+from regformula.data.imputed import ImputedFrame
 from regformula.data.sharing import already_checked
 from regformula.data.source import Source
 from regformula.data.values import Array, as_factor
 from regformula.design.design import Design, Origin
+from regformula.design.imputed import under_one_schema
 from regformula.design.panel import expand_ranges
 from regformula.design.request import Needs, Request, expand, other_columns, unsupported
 from regformula.design.smooths import smooth_variables
@@ -37,6 +39,7 @@ from regformula.inference.covariances.choice import (
 )
 from regformula.inference.covariances.survey import as_sample
 from regformula.inference.effects.staggered import with_adoption
+from regformula.inference.pooling import pool
 from regformula.interface.options import as_groups, as_variable, with_clusters
 
 # What an estimator may name in its ``supports``, besides covariance types of its own.
@@ -103,21 +106,27 @@ class Specification:
         with already_checked():
             if cluster is not None:
                 design = self._clustered(cluster)
-            fit = with_adoption(as_sample(Fit.of(self.estimator, design, **options)))
+            fits = _of_each_set(
+                design, lambda own: with_adoption(as_sample(Fit.of(self.estimator, own, **options)))
+            )
             if not is_chosen:
-                cov_type = default_type(fit)
+                cov_type = default_type(fits[0])
             given = {"cov_type": cov_type, "cov_kwds": keywords, "cluster": cluster, "use_t": use_t}
-            if fit.has_covariance or asks_for_errors:
-                fit = adjusted(with_covariance(fit, cov_type, use_t, **keywords))
+            if fits[0].has_covariance or asks_for_errors:
+                fits = [adjusted(with_covariance(fit, cov_type, use_t, **keywords)) for fit in fits]
             else:
                 given = {"cluster": cluster}
+            fit = pool(fits) if len(fits) > 1 else fits[0]
         for warning in fit.warnings:
             warn(warning)
         return fit, {**options, **given}
 
     def estimated(self, **options: Any) -> Fit:
         """Return the fit under the estimator's own covariance, with no warnings."""
-        return as_sample(Fit.of(self.estimator, self.design, **options))
+        fits = _of_each_set(
+            self.design, lambda own: as_sample(Fit.of(self.estimator, own, **options))
+        )
+        return pool(fits) if len(fits) > 1 else fits[0]
 
     def _clustered(self, cluster: Any) -> Design:
         """Return the design with clusters. They may have gaps, so the rows are chosen again."""
@@ -161,6 +170,20 @@ class Specification:
         return Specification(self.formula, self.estimator, request, replace(design, origin=origin))
 
 
+def _of_each_set(design: Design, fit: Callable[[Design], Fit]) -> list[Fit]:
+    """Return the fit of each completed data set, or else that of the design itself."""
+    origin, fits = design.origin, list[Fit]()
+    if origin is None or not isinstance(origin.source, ImputedFrame):
+        return [fit(design)]
+    designs = [Design.compile(origin.request, own, origin.scope) for own in origin.source.sets]
+    for number, own in enumerate(under_one_schema(designs)):
+        try:
+            fits.append(fit(own))
+        except Error as error:
+            raise type(error)(f"In the completed data set {number}: {error}") from None
+    return fits
+
+
 def _check_keeps_survey(cov_type: str | None, cluster: Any) -> None:
     if cluster is not None:
         raise Error("With survey=, give the clusters as Survey(clusters=), and not to fit().")
@@ -188,6 +211,11 @@ def group_codes(source: Frame, role: str, by: Any, rows: Array) -> tuple[Array, 
         for name in by:
             if name not in source:
                 raise DataError(f"The data has no column {name!r}. {closest(name, source.names)}")
+            if isinstance(source, ImputedFrame) and source.is_imputed(name):
+                raise DataError(
+                    f"{name} is imputed, so its groups differ between the sets. Fit each with "
+                    f'subset="{name} == ...", or use an interaction.'
+                )
         values = {name: source.read(name) for name in by}
     else:
         values = {getattr(by, "name", None) or role: source.attach(f"{role}=", by).read(f"{role}=")}

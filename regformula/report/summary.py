@@ -10,6 +10,7 @@ import pandas as pd
 
 from regformula.core.fit import Fit
 from regformula.core.quantities import Quantities
+from regformula.data.values import Array
 from regformula.inference.parameters import parameters_of
 from regformula.report.comparison import CLASSICAL
 from regformula.report.layout import (
@@ -37,7 +38,7 @@ def summary2(fit: Fit, date: datetime, style: Style) -> Report:
     layout = layout_of(fit)
     lines = _Lines(fit, layout, date, style, is_classic=False)
     blocks = [Table.of_pairs(lines.of(layout.summary2), "ll")]
-    if layout.lists_parameters:
+    if layout.lists_parameters or not fit.estimate.tables:
         blocks.append(_coefficients(fit, style, ("Coef.", "Std.Err."), "%.4f"))
     if footer := lines.of(layout.footer):
         blocks.append(Table.of_pairs(footer, "ll"))
@@ -51,7 +52,7 @@ def classic(fit: Fit, date: datetime, style: Style, slim: bool = False) -> Repor
     lines = _Lines(fit, layout, date, style, is_classic=True)
     left, right = lines.of(layout.left), lines.of(layout.right)
     blocks = [Table.of_pairs(left + right, "lr", len(left))]
-    if layout.lists_parameters:
+    if layout.lists_parameters or not fit.estimate.tables:
         blocks.append(_coefficients(fit, style, ("coef", "std err"), "%.3f"))
     if not slim and (footer := lines.of(layout.footer)):
         blocks.append(Table.of_pairs(footer, "lr"))
@@ -63,7 +64,9 @@ def classic(fit: Fit, date: datetime, style: Style, slim: bool = False) -> Repor
 def _coefficients(fit: Fit, style: Style, heads: tuple[str, str], digits: str) -> Table:
     names = _names(fit, style)
     if fit.has_covariance:
-        return coefficient_table(names, fit.coefficients, style, heads, digits)
+        return coefficient_table(
+            names, fit.coefficients, style, heads, digits, fit.statistic("fmi")
+        )
     listed = _listed(fit)
     rows = [[names[i], style.number(fit.params[i]) if fit.params[i] else "0"] for i in listed]
     return Table(rows, "lr", ["", heads[0]], fit.params[listed, None])
@@ -129,9 +132,17 @@ class _Lines:
 
 
 def coefficient_table(
-    names: Iterable[str], quantities: Quantities, style: Style, heads: tuple[str, str], digits: str
+    names: Iterable[str],
+    quantities: Quantities,
+    style: Style,
+    heads: tuple[str, str],
+    digits: str,
+    fmi: Array | None = None,
 ) -> Table:
-    """Return estimates with their tests and intervals. ``digits`` formats all but the first."""
+    """Return estimates with their tests and intervals. ``digits`` formats all but the first.
+
+    ``fmi`` has each one's fraction of missing information, if they are pooled.
+    """
     values = quantities.columns(style.alpha)
     letter, tail = "t" if quantities.use_t else "z", style.alpha / 2
     header = ["", *heads, letter, f"P>|{letter}|", f"[{tail:.10g}", f"{1 - tail:.10g}]"]
@@ -150,12 +161,13 @@ def coefficient_table(
         )
     ]
     align = "lrrrrrr"
-    if quantities.use_t and np.ndim(quantities.df):
-        # Each test has degrees of freedom of its own.
-        header, align = [*header, "df"], align + "r"
-        values = np.column_stack([values, quantities.df])
-        for row, df in zip(rows, values[:, -1].tolist(), strict=True):
-            row.append(statistic(df, "%.1f"))
+    own_df = quantities.df if quantities.use_t and np.ndim(quantities.df) else None
+    for heading, column, form in (("df", own_df, "%.1f"), ("FMI", fmi, "%.2f")):
+        if column is not None:
+            header, align = [*header, heading], align + "r"
+            values = np.column_stack([values, column])
+            for row, value in zip(rows, values[:, -1].tolist(), strict=True):
+                row.append(statistic(value, form))
     if style.stars:
         header, align = [*header, ""], align + "l"
         for row, p in zip(rows, quantities.p_values.tolist(), strict=True):

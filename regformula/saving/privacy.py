@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from regformula.core.fit import Fit
+from regformula.core.rubin import with_rows
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.values import Array
 from regformula.design.block import Block
@@ -29,7 +30,7 @@ _RANK_TOLERANCE = 1e-10
 
 def saved_working(fit: Fit) -> Working:
     """Return the coefficients, without the absorbed levels' means or the separated rows."""
-    working = fit.working.for_new_rows
+    working, fit = fit.working.for_new_rows, with_rows(fit)
     if not working.is_separated or isinstance(fit.design.table, NoRows):
         return working
     atoms = _measured_atoms(fit)
@@ -105,6 +106,7 @@ def clusters_reveal_a_row(fit: Fit) -> bool:
     that row. So it is for the only woman in a cluster, or with no more rows than columns. The
     row's leverage within its cluster is then 1.
     """
+    fit = with_rows(fit)
     covariance = fit.covariance
     if not covariance.is_wishart and not any(len(way.heavy) for way in covariance.shares):
         # No cluster's own cross-products are kept.

@@ -25,6 +25,7 @@ from numpy.typing import ArrayLike
 from regformula.caching import cached
 from regformula.core.fit import Fit
 from regformula.core.predictor import Predictor, ThroughLink
+from regformula.core.rubin import fits_of_sets
 from regformula.data.source import Chunk
 from regformula.data.values import Array, as_factor, is_temporal, label_array, take
 from regformula.design.new_rows import rows_of
@@ -42,6 +43,7 @@ from regformula.inference.effects.grid import (
     with_dropped_rows,
 )
 from regformula.inference.effects.moves import Scenario
+from regformula.inference.effects.pooled import across_sets, pooled, same_in_all
 from regformula.inference.effects.skewed import correct_averages, range_link, skew_note
 from regformula.inference.estimability import Linearised, inferred
 from regformula.inference.parameters import ratio_name
@@ -82,14 +84,19 @@ def means(
     """Return the mean at each level of some factors, or contrasts between those means."""
     choose("value for over=", over, ["grid", "rows"])
     predictor = fit.predictor(which)
-    data = FittedData(with_dropped_rows(fit, predictor), "An adjusted mean")
-    names = [data.find(name) for name in as_list(factor)]
+    sets = [
+        FittedData(with_dropped_rows(own, predictor), "An adjusted mean")
+        for own in fits_of_sets(fit)
+    ]
+    names = [sets[0].find(name) for name in as_list(factor)]
     if over == "rows":
-        found = _over_rows(data, names, at, as_list(by), weights, which)
+        each = [_over_rows(data, names, at, as_list(by), weights, which) for data in sets]
     elif weights is None:
-        found = _over_grid(data, names, at, [data.find(name) for name in as_list(by)], which)
+        each = _over_grids(sets, names, at, [sets[0].find(name) for name in as_list(by)], which)
     else:
         raise Error('weights= weights the fitted rows, so it goes with over="rows".')
+    same_in_all([(own.labels, own.settings) for own in each])
+    fit, found = across_sets(fit), replace(each[0], found=pooled(fit, [own.found for own in each]))
     averaged = _averaged(predictor, over)
     link = range_link(averaged, interval)
     if contrasts is not None:
@@ -144,16 +151,34 @@ def _averaged(predictor: Predictor, over: str) -> Predictor:
     return predictor
 
 
-def _over_grid(
-    data: FittedData, names: list[str], at: Mapping[str, Any] | None, by: list[str], which: str
-) -> Means:
-    fit = data.fit
-    if fit.absorbs:
+def _over_grids(
+    sets: list[FittedData],
+    names: list[str],
+    at: Mapping[str, Any] | None,
+    by: list[str],
+    which: str,
+) -> list[Means]:
+    """Return the means of each data set's fit, on one grid at the covariates' overall means."""
+    if sets[0].fit.absorbs:
         raise Error(
             'A grid has no place for absorbed effects. Use over="rows" or slopes(), or write C().'
         )
-    values = reference_values(data, at)
-    _check_have_levels(data, [*by, *names], at)
+    values, *others = (reference_values(data, at) for data in sets)
+    _check_have_levels(sets[0], [*by, *names], at)
+    for name, options in values.items():
+        each = [options, *(own[name] for own in others)]
+        if any(own != options for own in each):
+            are_means = all(len(own) == 1 for own in each) and not sets[0].is_factor(name)
+            values[name] = (
+                [pd.Series(own[0] for own in each).mean()] if are_means else same_in_all(each)
+            )
+    return [_over_grid(data, values, names, by, which) for data in sets]
+
+
+def _over_grid(
+    data: FittedData, values: dict[str, list[Any]], names: list[str], by: list[str], which: str
+) -> Means:
+    fit = data.fit
     predictor = _averaged(fit.predictor(which), "grid")
     grid = _ReferenceGrid(data, values, [*by, *names])
     chunk, shares, cells = grid.build(is_additive=is_linear(predictor))

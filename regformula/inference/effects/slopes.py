@@ -30,6 +30,7 @@ from numpy.typing import ArrayLike
 from regformula.core.fit import Fit
 from regformula.core.predictor import Predictor
 from regformula.core.quantities import Quantities
+from regformula.core.rubin import Imputations, fits_of_sets
 from regformula.core.working import Working
 from regformula.data.values import Array, Factor, as_factor, as_float, label_array
 from regformula.design.block import Stack
@@ -52,6 +53,7 @@ from regformula.inference.effects.contrasts import Means, within_settings
 from regformula.inference.effects.grid import FittedData, as_list, combinations, with_dropped_rows
 from regformula.inference.effects.means import BackTransform, for_ratios, on_log_scale
 from regformula.inference.effects.moves import Scenario, typical_change
+from regformula.inference.effects.pooled import across_sets, pooled, same_in_all
 from regformula.inference.effects.skewed import (
     SkewedDifferences,
     SkewedProducts,
@@ -100,24 +102,21 @@ def slopes(
         raise Error("adjust= goes with pairwise=True.")
     which = _usual_prediction(fit) if which is None else which
     predictor = fit.predictor(which)
-    data = FittedData(with_dropped_rows(fit, predictor), "An average slope")
+    sets = [
+        FittedData(with_dropped_rows(own, predictor), "An average slope")
+        for own in fits_of_sets(fit)
+    ]
+    data, fit, notes = sets[0], across_sets(fit), list[str]()
     back = None if comparison == "difference" else for_ratios(fit, which)
     rules = Rules(comparison, changes=_changes_by_column(data, variable), back=back)
-    shares, groups = data.shares(as_list(by), weights)
     names = [data.find(name) for name in as_list(variable)] or _shown_columns(data)
-    cells = [group | outcome for group in groups for outcome in outcomes_of(fit, which)]
-    labels, settings, parts, notes = list[str](), [], [], list[str]()
-    for setting in combinations(data.options(at)):
-        scenario = Scenario(data, setting)
-        averager = Averager(data.fit, predictor, scenario.rows, shares)
-        named, part = Effects(scenario, averager, rules, notes).of(names)
-        labels += [label for label in named for _ in cells]
-        settings += [setting | cell for _ in named for cell in cells]
-        parts.append(part)
+    each = [_averaged(own, names, at, as_list(by), weights, which, rules, notes) for own in sets]
+    labels, settings = same_in_all([layout for layout, _ in each])
+    found = Found(*(pooled(fit, parts) for parts in zip(*(own for _, own in each), strict=True)))
     rows = _rows_by_label(labels, labels if variable else _in_focus(fit, labels))
     labels, settings = [labels[i] for i in rows], [settings[i] for i in rows]
     are_linear = is_linear(predictor) and comparison == "difference"
-    found, link = Found.join(parts).select(rows), range_link(predictor, interval)
+    found, link = found.select(rows), range_link(predictor, interval)
     scale, weighted = scale_of(fit, which), "" if weights is None else "weighted "
     if pairwise:
         across = as_list(by) or [k for k, values in data.options(at).items() if len(values) > 1]
@@ -145,7 +144,7 @@ def slopes(
         else:
             notes.insert(0, f"{what} of {weighted}averages over the rows of {scale}.")
         notes.append("Tests and intervals are on the log scale.")
-    if dropped := data.rows.size - fit.design.table.tally.rows:
+    if dropped := data.rows.size - fits_of_sets(fit)[0].design.table.tally.rows:
         notes.append(f"The averages include the {count(dropped, 'row')} that the fit dropped.")
     measure = Measure(_MEASURES[comparison][pairwise], 0 if comparison == "difference" else 1)
     notes = list(dict.fromkeys(notes))
@@ -170,6 +169,30 @@ def _across(
     ]
     ratio = None if comparison == "difference" else "Ratio"
     return Means(effects, levels, families, which, "", ":".join(names), ratio)
+
+
+def _averaged(
+    data: FittedData,
+    names: list[str],
+    at: Mapping[str, Any] | None,
+    by: list[str],
+    weights: str | ArrayLike | None,
+    which: str,
+    rules: Rules,
+    notes: list[str],
+) -> tuple[tuple[list[str], list[dict[str, Any]]], Found]:
+    """Return the labels and settings of the table's rows, and their effects in one data set."""
+    shares, groups = data.shares(by, weights)
+    cells = [group | outcome for group in groups for outcome in outcomes_of(data.fit, which)]
+    labels, settings, parts = list[str](), [], []
+    for setting in combinations(data.options(at)):
+        scenario = Scenario(data, setting)
+        averager = Averager(data.fit, data.fit.predictor(which), scenario.rows, shares)
+        named, part = Effects(scenario, averager, rules, notes).of(names)
+        labels += [label for label in named for _ in cells]
+        settings += [setting | cell for _ in named for cell in cells]
+        parts.append(part)
+    return (labels, settings), Found.join(parts)
 
 
 def _usual_prediction(fit: Fit) -> str:
@@ -466,6 +489,8 @@ def marginal_effects(
     fit: Fit, at: str, method: str, atexog: Mapping[int | str, Any] | None, dummy: bool, count: bool
 ) -> tuple[list[str], Quantities, str]:
     """Return the effects' names, the effects, and a note that says where they were taken."""
+    if fit.find(Imputations):
+        raise Error("A pooled fit has no get_margeff(). Use slopes().")
     at, method = at.lower(), method.lower()
     choose("value for at=", at, _PLACES)
     choose("method", method, ["dydx", "eyex", "dyex", "eydx"])

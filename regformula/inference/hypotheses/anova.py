@@ -19,12 +19,14 @@ from scipy.linalg import null_space
 from regformula.core.capabilities import Deviance, TermHypotheses
 from regformula.core.fit import Fit
 from regformula.core.quantities import Wald
+from regformula.core.rubin import Rubin
 from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
 from regformula.errors import Error, choose
 from regformula.formula.terms import term_label
 from regformula.inference.covariances.choice import alike
 from regformula.inference.hypotheses.terms import constituents, sum_coded
+from regformula.inference.pooling import in_each_set
 from regformula.inference.smooths import with_smooth_tests
 from regformula.numerics.linear_algebra import standardised
 
@@ -55,10 +57,7 @@ def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
         check_smaller_models_have_rows(fit)
     as_written = fit
     if kind == 3 and fit.schema.inputs.factors:
-        design = fit.design
-        for part in _parts(fit):
-            design = sum_coded(design, part, has_gaps=bool(_readers(fit, part)[0][0].null))
-        fit = alike(fit.refit(design), fit)
+        fit = in_each_set(fit, _under_sum_coding)
     rows = [row for part in _parts(fit) for row in _rows(fit, part, kind)]
     labels = [_prefix(fit, row.part) + row.label for row in rows]
     # Where each test has its own degrees of freedom, F is more accurate than the likelihood ratio.
@@ -77,6 +76,13 @@ def anova(fit: Fit, kind: int | str) -> pd.DataFrame:
     if deviance is None:
         table.columns.name = wald_heading(fit)
     return table[table.index.isin([*focus, "Residual"])] if focus else table
+
+
+def _under_sum_coding(fit: Fit) -> Fit:
+    design = fit.design
+    for part in _parts(fit):
+        design = sum_coded(design, part, has_gaps=bool(_readers(fit, part)[0][0].null))
+    return alike(fit.refit(design), fit)
 
 
 def term_test(fit: Fit, label: str) -> Wald:
@@ -113,6 +119,8 @@ def dispersion_of(fit: Fit) -> float | None:
 
 def wald_heading(fit: Fit) -> str:
     """Return the words in the corner of a table of Wald tests."""
+    if isinstance(fit.covariance.degrees, Rubin):
+        return "Pooled Wald (D1)"
     return "Wald" if _is_classical(fit) else f"Wald ({fit.covariance.name})"
 
 

@@ -19,6 +19,7 @@ from scipy.linalg import block_diag, null_space
 from regformula.core.capabilities import Comparisons, Deviance, Leverage, Penalised
 from regformula.core.fit import Fit
 from regformula.core.quantities import Wald, ratio
+from regformula.core.rubin import Imputations, fits_of_sets, with_rows
 from regformula.core.working import LinearPredictor
 from regformula.data.values import Array
 from regformula.design.block import Block, times
@@ -50,7 +51,7 @@ def compare_nested(fits: Sequence[Fit]) -> pd.DataFrame:
         raise Error("Give two or more models. For the terms of one, use its anova() method.")
     for fit in fits:
         fit.require_covariance("tests")
-        if fit.find(Penalised) or fit.statistic("smooths") is not None:
+        if with_rows(fit).find(Penalised) or with_rows(fit).statistic("smooths") is not None:
             raise Error(
                 "Fits that choose their own smoothness are not nested. smooths() tests each smooth "
                 "term, and with x + s(x) whether it bends. rf.compare shows each model's AIC."
@@ -59,8 +60,12 @@ def compare_nested(fits: Sequence[Fit]) -> pd.DataFrame:
         if own_rules := fit.find(Comparisons):
             return own_rules.table(fits)
     for pair in itertools.pairwise(fits):
-        check_nested(*sorted(pair, key=_size))
-        _check_same_groups(*pair)
+        of_small, of_big = map(fits_of_sets, sorted(pair, key=_size))
+        if len(of_small) != len(of_big):
+            raise DataError("Fit all the models to the same completed data sets.")
+        for small, big in zip(of_small, of_big, strict=True):
+            check_nested(small, big)
+            _check_same_groups(small, big)
     return compare_in_turn(fits)
 
 
@@ -104,6 +109,8 @@ def compare_in_turn(fits: Sequence[Fit]) -> pd.DataFrame:
             table["df_denom"] = np.array([test.df for test in tests])
     else:
         table |= {"chi2": statistics, "Pr(>Chisq)": special.chdtrc(ranks, statistics)}
+    if largest.find(Imputations):
+        del table["deviance"], table["deviance_diff"]
     frame = pd.DataFrame(table)
     frame.columns.name = heading
     return frame
@@ -260,7 +267,11 @@ def _wald(small: Fit, big: Fit) -> Wald:
     sizes = [[p.absorbed and p.absorbed.sizes for p in predictors] for predictors in (inner, outer)]
     if sizes[0] != sizes[1] or small.working.is_separated or big.working.is_separated:
         raise Error("With this covariance, the models must absorb the same and not be separated.")
-    parts = [_restrictions(big, p, small, q) for p, q in zip(outer, inner, strict=True)]
+    # In pooled fits, the restrictions are those in the set whose columns the larger one has.
+    own = with_rows(big)
+    other = fits_of_sets(small)[fits_of_sets(big).index(own)]
+    pairs = zip(own.working.predictors, other.working.predictors, strict=True)
+    parts = [_restrictions(own, p, other, q) for p, q in pairs]
     rows, targets = zip(*parts, strict=True)
     test = big.wald(block_diag(*rows), np.concatenate(targets))
     if test.rank < _size(big) - _size(small):

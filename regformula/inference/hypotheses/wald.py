@@ -22,6 +22,7 @@ import pandas as pd
 from regformula.core.derived import constant
 from regformula.core.fit import Fit
 from regformula.core.quantities import Quantities, Wald
+from regformula.core.rubin import with_rows
 from regformula.data.values import Array
 from regformula.errors import Error, FormulaError, closest, listing
 from regformula.expressions.chain_rules import partial_derivatives
@@ -178,7 +179,7 @@ def wald_test(fit: Fit, hypothesis: Any, use_f: bool) -> JointTest:
 
 def slopes_are_zero(fit: Fit) -> Wald:
     """Test that the one linear predictor is constant, or zero if it spans no constant."""
-    rows, level = np.eye(len(fit.working.coef)), fit.once(constant)
+    rows, level = np.eye(len(fit.working.coef)), with_rows(fit).once(constant)
     if level is not None:
         # The coefficients are then a multiple of the constant's, which the surest one fixes.
         pivot = np.abs(level / np.sqrt(fit.working.bread.diagonal())).argmax()

@@ -18,6 +18,7 @@ import pandas as pd
 from regformula.caching import cached
 from regformula.core.capabilities import GroupEffects
 from regformula.core.fit import Fit
+from regformula.core.rubin import with_rows
 from regformula.data.values import Array, Value, as_factor, as_float, is_temporal, label_array, take
 from regformula.errors import Error, RegressionWarning, listing, require
 from regformula.expressions.levels import recode
@@ -44,10 +45,10 @@ def draw(fit: Fit, ax: Axes | None, options: PlotOptions, with_data: bool) -> Fi
     """Draw the mean along a variable: a line for each level of ``by=``, or for each outcome."""
     if fit.absorbs:
         raise Error('With absorbed factors, plot "coefficients", or partial(term).plot().')
-    data = FittedData(fit, "This plot")
+    data = FittedData(fit if with_data else with_rows(fit), "This plot")
     if not data.names:
         raise Error("The model has no predictor to draw it along.")
-    plot = _Plot(data, options, data.options(options.at), with_data)
+    plot = _Plot(fit, data, options, data.options(options.at), with_data)
     factors = [name for name in data.names if is_discrete(data, name)]
     numbers = [name for name in data.names if name not in factors]
     if with_data and len(numbers) == 2 and not factors and plot.is_surface:
@@ -69,15 +70,12 @@ def draw(fit: Fit, ax: Axes | None, options: PlotOptions, with_data: bool) -> Fi
 class _Plot:
     """One plot of a fit's means. ``at`` has the values that the user gave."""
 
+    fit: Fit
     data: FittedData
     options: PlotOptions
     at: dict[str, list[Any]]
     with_data: bool
     over: str = "grid"
-
-    @property
-    def fit(self) -> Fit:
-        return self.data.fit
 
     @cached
     def outcomes(self) -> list[Any]:

@@ -1,0 +1,355 @@
+"""Multiple imputation by chained equations (van Buuren and Groothuis-Oudshoorn 2011, "mice").
+
+Each gap starts as a random observed value. Then each incomplete column in turn is regressed on all
+the others, and its gaps are drawn anew. That is repeated a few times, and once for each set.
+
+- Numbers get predictive mean matching (Little 1988). σ* and β* are drawn from their posterior. A
+  gap takes the value of one of the observed rows whose xβ̂ are nearest to its own xβ*.
+- Labels get a logit, multinomial or ordinal model, with β* drawn from the normal approximation to
+  the posterior. A few made-up rows of little weight keep a separated β̂ finite (White, Daniel and
+  Royston 2010, "Avoiding bias due to perfect prediction in multiple imputation").
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from regformula.core.predictor import Predictor
+from regformula.core.working import CONSTANT
+from regformula.data.frame import Frame, check_distinct
+from regformula.data.imputed import Imputed
+from regformula.data.opening import open_source
+from regformula.data.threads import serial_blas
+from regformula.data.values import (
+    Array,
+    Factor,
+    Value,
+    as_float,
+    is_missing,
+    is_temporal,
+    to_pandas,
+)
+from regformula.design.design import Design
+from regformula.design.rows import Rows
+from regformula.errors import DataError, Error, closest, count, listing, warn
+from regformula.models.labels.multinomial import MultinomialProbabilities, MultinomialRows
+from regformula.models.labels.ordinal import OrdinalProbabilities, OrdinalRows
+from regformula.numerics.likelihood import Equation, Likelihood, RowLikelihood
+from regformula.numerics.links import LINKS
+from regformula.numerics.newton import Point, StoppingRule, iterate, moves_on, safe_root
+
+# How many of the nearest observed rows may give a gap its value.
+_DONORS = 5
+# Labels with more levels than this are taken for names or free text.
+_MOST_LEVELS = 50
+# So are labels that have fewer rows for each level than this.
+_ROWS_PER_LEVEL = 2
+# The most columns, dummies included, that the regressions may have.
+_MOST_COLUMNS = 1000
+# The share of each column's sum of squares that is added to it, so that aliased ones do no harm.
+_RIDGE = 1e-8
+# Two columns with this correlation would only copy each other's first guesses in a shared gap.
+_TWINS = 0.99
+# Fewer whole numbers than this may well be distinct and close together without being ids.
+_FEWEST_IDS = 20
+_NAME_OF_ID = re.compile(r"(?i:(?:.*[\W_])?id)|.*[a-z]I[dD]")
+# A fit stops within about a third of a standard error. One more step leaves far less than that.
+_NEAR_ENOUGH = StoppingRule(tolerance=0.1)
+_MOST_STEPS = 50
+
+
+def impute(
+    data: object,
+    m: int = 20,
+    seed: int = 0,
+    *,
+    iterations: int = 5,
+    exclude: str | Sequence[str] = (),
+) -> Imputed:
+    """Fill the missing values m times by chained equations. Give the result to any model.
+
+    Each column is predicted from all the others, so the data should have the response and every
+    column that the analysis will use. Numbers get predictive mean matching, two labels a logit,
+    ordered categories an ordinal logit, and other labels a multinomial logit. Ids, dates and free
+    text are left alone, with a warning if they have gaps. Printing the result shows each choice.
+
+    Parameters
+    ----------
+    data : table, dict or path
+        It must fit in memory, and is not changed.
+    m : int
+        The number of completed data sets.
+    seed : int
+    iterations : int
+        How many times each set's columns are gone through.
+    exclude : str or list of str, optional
+        Further columns to leave alone: they are neither imputed nor used as predictors.
+
+    Examples
+    --------
+    >>> import regformula as rf
+    >>> sets = rf.impute(rf.datasets.load("penguins"), m=5)
+    >>> rf.ols("body_mass_g ~ sex + species", sets).fit().nobs
+    344.0
+    """
+    for name, value, least in (("m", m, 2), ("iterations", iterations, 1)):
+        if not isinstance(value, Integral) or value < least:
+            raise Error(f"{name} must be a whole number from {least} up, not {value!r}.")
+    table = _as_pandas(data)
+    frame, excluded = Frame(table, keep=False), [exclude] if isinstance(exclude, str) else exclude
+    for name in excluded:
+        if name not in frame:
+            raise DataError(f"The data has no column {name!r}. {closest(name, frame.names)}")
+    columns, methods, left_with_gaps = list[_Column](), {}, []
+    for name, has_gaps in zip(frame.names, table.isna().any(), strict=True):
+        if name in excluded:
+            methods[name] = "left alone: excluded"
+        elif reason := _why_unusable(name, frame):
+            methods[name] = f"left alone: {reason}"
+            left_with_gaps += [f"{name} ({reason})"] * bool(has_gaps)
+        else:
+            start = columns[-1].span.stop if columns else 1
+            columns.append(_Column(name, frame.read(name), start))
+            methods[name] = columns[-1].description
+    if left_with_gaps:
+        warn(
+            f"These columns cannot be imputed, and keep their missing values: "
+            f"{listing(left_with_gaps, quote=False)}."
+        )
+    chain, sets = _Chain(columns, len(table)), []
+    with serial_blas():
+        for random in np.random.default_rng(seed).spawn(m):
+            completed = table.copy(deep=False)
+            for column, donors in chain.run(iterations, random).items():
+                rows, position = np.arange(len(table)), frame.names.index(column.name)
+                rows[column.gaps] = donors
+                # Every value is some observed row's, so the column keeps its dtype.
+                completed.isetitem(position, table.iloc[:, position].array.take(rows))
+            sets.append(completed)
+    return Imputed(sets, methods)
+
+
+def _as_pandas(data: Any) -> pd.DataFrame:
+    if isinstance(data, Imputed):
+        raise DataError("These data sets are completed already. Give the data with its gaps.")
+    if isinstance(data, pd.DataFrame):
+        names = [str(name) for name in data.columns]
+        check_distinct(names, names)
+        return data
+    source = open_source(data)
+    frame = source.load(list(source.names))
+    if not isinstance(frame, Frame):
+        raise DataError("Imputing needs all rows at once, but the data is read in chunks.")
+    columns = {name: to_pandas(frame.read(name)) for name in source.names}
+    return pd.DataFrame(columns).set_axis(frame.index)
+
+
+def _why_unusable(name: str, frame: Frame) -> str:
+    """Return why a column can neither be imputed nor predict others, or else nothing."""
+    try:
+        value = frame.read(name)
+    except DataError:
+        return "neither numbers nor labels"
+    if is_temporal(value):
+        return "dates or durations"
+    observed = (value.codes if isinstance(value, Factor) else as_float(value))[~is_missing(value)]
+    if not np.isfinite(observed).all():
+        return "infinite values"
+    distinct = len(pd.unique(observed))
+    if distinct < 2:
+        return "only one value" if distinct else "no values"
+    if isinstance(value, Factor) and distinct > min(_MOST_LEVELS, len(observed) / _ROWS_PER_LEVEL):
+        return count(distinct, "different label")
+    is_whole = not (observed % 1).any()
+    is_serial = _FEWEST_IDS <= distinct == len(observed) and np.ptp(observed) < 2 * len(value)
+    is_number = not isinstance(value, Factor)
+    return "an id" if is_number and is_whole and (is_serial or _NAME_OF_ID.fullmatch(name)) else ""
+
+
+class _Column:
+    """A column's observed values, and its place among the predictors.
+
+    Attributes
+    ----------
+    y : ndarray
+        The observed values: standardised numbers, or the codes of labels.
+    lines : ndarray
+        What it gives as a predictor in every row: ``y``, or a line for each dummy. Gaps have NaN.
+    span : slice
+        Where those are among the lines of all columns.
+    """
+
+    def __init__(self, name: str, value: Value, start: int) -> None:
+        self.name, is_gap = name, is_missing(value)
+        self.gaps, self.observed = np.flatnonzero(is_gap), np.flatnonzero(~is_gap)
+        self.levels, self.is_ordered = 0, False
+        if isinstance(value, Factor):
+            codes = value.codes[self.observed]
+            used, self.y = np.unique(codes, return_inverse=True)
+            self.levels, self.is_ordered = len(used), value.ordered and len(used) > 2
+            lines = (self.y == np.arange(1, self.levels)[:, None]).astype(float)
+        else:
+            lines = as_float(value)[None, self.observed].astype(float)
+        lines = (lines - lines.mean(axis=1, keepdims=True)) / lines.std(axis=1, keepdims=True)
+        if not self.levels:
+            self.y = lines[0]
+        self.lines = np.full((len(lines), len(value)), np.nan)
+        self.lines[:, self.observed] = lines
+        self.span = slice(start, start + len(lines))
+
+    @property
+    def description(self) -> str:
+        """How it is imputed, in words."""
+        if not len(self.gaps):
+            return "complete"
+        of_labels = "ordinal logit" if self.is_ordered else "multinomial logit"
+        method = {0: "predictive mean matching", 2: "logit"}.get(self.levels, of_labels)
+        return f"{len(self.gaps):,} missing: {method}"
+
+    def is_twin_of(self, other: _Column) -> bool:
+        """Return whether the two have a gap in the same row, and either gives the other away."""
+        if not np.isnan(other.lines[0, self.gaps]).any():
+            return False
+        both = self.observed[~np.isnan(other.lines[0, self.observed])]
+        if len(both) <= len(self.lines) + len(other.lines):
+            return False
+        with np.errstate(all="ignore"):
+            correlations = np.corrcoef(self.lines[:, both], other.lines[:, both])
+        return bool((np.abs(correlations[: len(self.lines), len(self.lines) :]) > _TWINS).any())
+
+
+class _Chain:
+    """The regression of each incomplete column on the others."""
+
+    def __init__(self, columns: Sequence[_Column], size: int) -> None:
+        width = columns[-1].span.stop if columns else 1
+        self.lines = np.vstack([np.ones(size), *(column.lines for column in columns)])
+        self.models: list[_Matching | _Labels] = []
+        for column in (column for column in columns if len(column.gaps)):
+            others = [c for c in columns if c is not column and not column.is_twin_of(c)]
+            predictors = np.r_[(0, *(other.span for other in others))]
+            if width > _MOST_COLUMNS or len(predictors) >= len(column.observed):
+                raise DataError(
+                    f"{column.name} has {count(len(column.observed), 'observed value')} and "
+                    f"{count(len(predictors), 'predictor')}, dummies included. There must be "
+                    f"fewer predictors than values, and at most {_MOST_COLUMNS:,}. Leave some "
+                    "columns out with exclude=."
+                )
+            self.models.append((_Labels if column.levels else _Matching)(column, predictors))
+
+    def run(self, iterations: int, random: np.random.Generator) -> dict[_Column, Array]:
+        """Return for each incomplete column the observed rows whose values fill its gaps."""
+        lines, donors = self.lines.copy(), {}
+
+        def fill(column: _Column, chosen: Array) -> None:
+            donors[column] = column.observed[chosen]
+            lines[column.span, column.gaps] = column.lines[:, donors[column]]
+
+        for model in self.models:
+            column = model.column
+            fill(column, random.integers(len(column.observed), size=len(column.gaps)))
+        for _ in range(iterations):
+            for model in self.models:
+                column, x = model.column, lines[model.predictors]
+                observed, gaps = x.take(column.observed, axis=1), x.take(column.gaps, axis=1)
+                fill(column, model.draw(observed, gaps, random))
+        return donors
+
+
+@dataclass(eq=False)
+class _Matching:
+    """Predictive mean matching. ``predictors`` are the lines that the column is regressed on."""
+
+    column: _Column
+    predictors: Array
+
+    def draw(self, x: Array, x_gaps: Array, random: np.random.Generator) -> Array:
+        """Return for each gap a position among the observed values. ``x`` has a line a column."""
+        y, gram = self.column.y, x @ x.T
+        gram[np.diag_indices_from(gram)] *= 1 + _RIDGE
+        gram[np.diag_indices_from(gram)] += _RIDGE
+        root = safe_root(x @ y, gram, np.inf)
+        coef = root @ (x @ y @ root)
+        fitted = coef @ x
+        sigma = np.sqrt(np.square(y - fitted).sum() / random.chisquare(len(y) - len(x)))
+        drawn = coef + sigma * root @ random.standard_normal(len(x))
+        return _nearby(fitted, drawn @ x_gaps, random)
+
+
+def _nearby(fitted: Array, targets: Array, random: np.random.Generator) -> Array:
+    """Return for each target one of the `_DONORS` nearest fitted values, by its position."""
+    order = np.argsort(fitted)
+    ordered, donors = fitted[order], min(_DONORS, len(fitted))
+    # The nearest are a run of neighbours. A run gives way to the next one where the target
+    # passes the middle between the value that it would lose and the one that it would gain.
+    middles = (ordered[:-donors] + ordered[donors:]) / 2
+    chosen = ordered[np.searchsorted(middles, targets) + random.integers(donors, size=len(targets))]
+    # If the predictors are labels, many rows have that value, and each is as likely as the others.
+    ties = np.searchsorted(ordered, chosen, "left"), np.searchsorted(ordered, chosen, "right")
+    return np.asarray(order[random.integers(*ties)])
+
+
+class _Labels:
+    """A multinomial or ordinal logit. Each fit starts from the one before."""
+
+    def __init__(self, column: _Column, predictors: Array) -> None:
+        self.column, self.predictors = column, predictors
+        levels, width = column.levels, len(predictors)
+        self.examples = np.unique(column.y, return_index=True)[1]
+        self.rows: RowLikelihood
+        self.probabilities: Predictor
+        if column.is_ordered:
+            self.rows = OrdinalRows(LINKS["logit"])
+            self.probabilities = OrdinalProbabilities(LINKS["logit"], range(levels))
+            self.equations = [Equation(), *(Equation.constant(str(k)) for k in range(2, levels))]
+            self.coef = np.concatenate([np.zeros(width), np.arange(1.0, levels - 1)])
+        else:
+            self.rows = MultinomialRows(0)
+            self.probabilities = MultinomialProbabilities(0, range(levels))
+            self.equations = [Equation(str(k)) for k in range(1, levels)]
+            self.coef = np.zeros((levels - 1) * width)
+        # For each level, a row half a standard deviation to either side along each predictor.
+        steps = np.eye(width)[:, 1:] / 2
+        self.made_up = np.tile(np.hstack([steps, -steps]), levels)
+        extra = self.made_up.shape[1]
+        self.y = np.concatenate([column.y, np.repeat(np.arange(levels), extra // levels)]) + 0.0
+        self.weights = np.concatenate(
+            [np.ones(len(column.y)), np.full(extra, width) / (extra or 1)]
+        )
+
+    def draw(self, x: Array, x_gaps: Array, random: np.random.Generator) -> Array:
+        """Return for each gap a position among the observed values. ``x`` has a line a column."""
+        point = self._fitted(np.hstack([x, self.made_up]))
+        self.coef = point.coef + point.step
+        drawn = self.coef + point.root @ random.standard_normal(len(self.coef))
+        if self.column.is_ordered:
+            cuts = np.broadcast_to(drawn[len(x) :, None], (len(drawn) - len(x), x_gaps.shape[1]))
+            eta = np.vstack([drawn[: len(x)] @ x_gaps, cuts])
+        else:
+            eta = drawn.reshape(-1, len(x)) @ x_gaps
+        below = self.probabilities.values(eta).cumsum(axis=0)[:-1]
+        return np.asarray(self.examples[(random.random(x_gaps.shape[1]) > below).sum(axis=0)])
+
+    def _fitted(self, x: Array) -> Point:
+        rows = Rows(len(self.y), [], response=self.y, weights=self.weights)
+        design = Design.of_arrays({str(k): x[k] for k in range(1, len(x))}, rows, intercept=True)
+        bases = [CONSTANT if equation.is_constant else design.basis for equation in self.equations]
+        likelihood = Likelihood(self.rows, self.equations, bases)
+
+        def at(coef: Array) -> Point | None:
+            if (sums := likelihood.sums(design, coef)) is None:
+                return None
+            root = safe_root(sums.score, sums.information, np.inf)
+            return Point(coef, -2 * sums.loglik, sums.score, sums.information, root)
+
+        start = at(self.coef)
+        if start is None:
+            raise DataError(f"The model of {self.column.name} failed. Merge its rare levels.")
+        return iterate(moves_on(at), start, _NEAR_ENOUGH, _MOST_STEPS).point
