@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any, TypeAlias, Unpack
 
@@ -14,17 +15,18 @@ from regformula.data.imputed import Imputed
 from regformula.data.opening import open_source
 from regformula.design.design import Design
 from regformula.design.request import expand
-from regformula.errors import DataError, Error, FormulaError, warn
+from regformula.errors import DataError, Error, FormulaError, choose, warn
 from regformula.expressions.scope import Scope
 from regformula.inference.hypotheses import hausman as hausman_test
 from regformula.inference.hypotheses.nesting import compare_nested
+from regformula.interface.by_group import Estimations
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model, Result, fit_of, result_of
 from regformula.interface.options import Options, make_request
 from regformula.report.comparison import Choices, Comparison, comparison
 from regformula.report.effects import EffectTable
 from regformula.report.margins import Margins
-from regformula.report.table import Style
+from regformula.report.table import Style, marked_as_latex
 
 Comparable: TypeAlias = Result | EffectTable | Margins
 
@@ -149,12 +151,14 @@ def compare(
     statistics: str | Sequence[str] | Mapping[str, str] | None = None,
     rows: Mapping[str, object] | None = None,
     show: str | Sequence[str] | None = "se",
-    stars: bool | Sequence[float] = True,
+    stars: bool | Sequence[float] | None = None,
     exponentiate: bool | Sequence[bool] | None = None,
     alpha: float = 0.05,
-    float_format: Any = "%.4f",
+    float_format: Any = None,
     title: str | None = None,
     notes: bool | str | Sequence[str] = True,
+    spans: Sequence[str | None] | None = None,
+    layout: str = "economics",
 ) -> Comparison:
     """Set models side by side, as a journal prints them. The table's ``plot()`` draws them.
 
@@ -180,7 +184,7 @@ def compare(
     show : {"se", "ci", "t", "p"}, a list of those, or None
         What stands under each estimate.
     stars : bool or list of float
-        Mark p < 0.1, 0.05 and 0.01, or below other levels.
+        Mark p < 0.1, 0.05 and 0.01, or below other levels. A medical table has none by default.
     exponentiate : bool or list of bool, optional
         Show odds, rate or hazard ratios: in all models, or in those that a list marks. Further
         parameters, such as thresholds, stay as they are, and so do effects.
@@ -190,18 +194,38 @@ def compare(
         As for `Result.summary2`.
     notes : bool or list of str
         False leaves only the key to the table. Sentences replace the other notes.
+    spans : list of str, optional
+        For each model a heading above its name, or None. Neighbours with the same one share it.
+    layout : {"economics", "medical"}
+        "medical" has reference rows, events and n, and each ratio with its interval and p-value on
+        one line. Its ``plot()`` is a forest plot with the same numbers.
     """
     if isinstance(results, Result | Margins | pd.DataFrame):
         results = [results]
+    choose("layout", layout, ["economics", "medical"])
+    is_medical = layout == "medical"
+    if is_medical and show != "se":
+        raise Error("A medical table shows intervals and p-values, and takes no show=.")
+    if isinstance(results, Estimations):
+        # Their keys are formulas, which are too long for headings.
+        results = list(results.values())
     if isinstance(results, Mapping):
         names = names or list(results.keys())
         results = list(results.values())
+    raw = marked_as_latex([names, labels, statistics, rows, title, notes, spans])
+    if names is None and is_medical and len(results) == 1:
+        names = [""]
     names = [f"({i + 1})" for i in range(len(results))] if names is None else list(map(str, names))
     if not results or len(names) != len(results):
         raise Error("Give one or more results, and as many names.")
+    float_format = float_format or ("%.2f" if is_medical else "%.4f")
+    stars = not is_medical if stars is None else stars
     style = Style(alpha, float_format, stars, title, labels or {})
-    choices = Choices(keep, drop, order, statistics, rows or {}, show, exponentiate, notes)
-    return comparison([_compared(result) for result in results], names, style, choices)
+    choices = Choices(
+        keep, drop, order, statistics, rows or {}, show, exponentiate, notes, spans, is_medical
+    )
+    table = comparison([_compared(result) for result in results], names, style, choices)
+    return replace(table, raw=raw)
 
 
 def _compared(result: Comparable) -> Fit | EffectTable:
