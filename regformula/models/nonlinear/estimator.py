@@ -253,6 +253,8 @@ class NonlinearLeastSquares:
                 _LAYOUT,
             ],
             conventions=Conventions(likelihood_of="densities"),
+            # From the first guess, some resamples of a bootstrap would reach another minimum.
+            refitted_by=replace(self, start=point.theta),
         )
 
     def _start(self, design: Design) -> Array:

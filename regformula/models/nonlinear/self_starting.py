@@ -137,12 +137,11 @@ def _weibull_grid(x: Array) -> dict[str, Array]:
 
 
 def _offset_start(start: dict[str, float]) -> dict[str, float]:
-    """Return where the curve of SSasymp crosses zero, in place of its value at zero."""
-    c0 = np.log(1 - start["R0"] / start["Asym"]) / np.exp(start["lrc"])
-    return start | {"c0": float(c0) if np.isfinite(c0) else 0.0}
+    """Return where the curve crosses zero, in place of its value R0 at the origin."""
+    shift = np.log(1 - start["R0"] / start["Asym"]) / np.exp(start["lrc"])
+    return start | {"c0": start["origin"] + (float(shift) if np.isfinite(shift) else 0.0)}
 
 
-_ASYMPTOTIC = "Asym + (R0 - Asym) * exp(-exp(lrc) * input)"
 _COMPARTMENT = "(exp(-exp(lKe) * input) - exp(-exp(lKa) * input)) / (exp(lKa) - exp(lKe))"
 CURVES = {
     "SSlogis": SelfStarting(
@@ -160,13 +159,16 @@ CURVES = {
         lambda x: {"K": np.abs(x).max() * np.geomspace(1e-4, 10, 30)},
         "Vm",
     ),
-    "SSasymp": SelfStarting("input Asym R0 lrc", _ASYMPTOTIC, _log_rates, "Asym R0"),
+    "SSasymp": SelfStarting(
+        "input Asym R0 lrc", "Asym + (R0 - Asym) * exp(-exp(lrc) * input)", _log_rates, "Asym R0"
+    ),
     "SSasympOff": SelfStarting(
         "input Asym lrc c0",
         "Asym * (1 - exp(-exp(lrc) * (input - c0)))",
-        _log_rates,
+        # Measured from zero, an input such as a year would leave nothing of the exponential.
+        lambda x: _crossed(**_log_rates(x), origin=[x.min()]),
         "Asym R0",
-        solved_as=_ASYMPTOTIC,
+        solved_as="Asym + (R0 - Asym) * exp(-exp(lrc) * (input - origin))",
         finish=_offset_start,
     ),
     "SSasympOrig": SelfStarting(
