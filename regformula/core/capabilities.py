@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from regformula.core.fit import Capability, Cautions, DegreesOfFreedom, Estimator, Fit, Lacks
 from regformula.core.settings import Comparable, Conventions, OwnCovariance, Setting
@@ -138,10 +137,6 @@ class Profile(Capability, ABC):
     @abstractmethod
     def objective(self, fit: Fit) -> Objective:
         """Return the deviance and its derivatives, as a function of the working coefficients."""
-
-    def quantile(self, fit: Fit, alpha: float) -> float:
-        """Return the root of the rise, at unit dispersion, at which an interval ends."""
-        return float(-special.ndtri(alpha / 2))
 
     def moved(self, fit: Fit, position: int, change: float) -> float:
         """Return a reported parameter after a change that is linear in the working coefficients.

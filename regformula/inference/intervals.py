@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from regformula.core.capabilities import Capability, Deviance, Profile
 from regformula.core.fit import Fit
@@ -64,7 +65,7 @@ def _profile_intervals(fit: Fit, alpha: float) -> Array:
     best = objective(fit.working.coef)
     if best is None:
         raise ConvergenceError("The likelihood is flat at the estimate, so it has no profile.")
-    distance = profile.quantile(fit, alpha) * np.sqrt(fit.scale)
+    distance = -special.ndtri(alpha / 2) * np.sqrt(fit.scale)
     ends, known = np.full((len(fit.params), 2), np.nan), np.isfinite(fit.params)
     for j in np.flatnonzero(known).tolist() if distance > 0 else ():
         path = _Profile.of(objective, best, fit.gradients[j], fit.scale)

@@ -12,11 +12,12 @@ from typing import Unpack
 import numpy as np
 from scipy import special
 
-from regformula.core.capabilities import Conventions
+from regformula.core.capabilities import Conventions, Residuals
 from regformula.core.fit import ROW_OPTIONS, Estimate, Fit
 from regformula.core.maximum import maximize
 from regformula.core.predictor import ThroughLink
 from regformula.data.values import Array
+from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.design.request import Needs
 from regformula.errors import DataError, count
@@ -107,9 +108,23 @@ class BetaRegression:
             statistics={"prsquared": _cox_snell},
             notes=["The precision's coefficients are those of its logarithm."],
             predictors={"precision": ThroughLink(LINKS["log"], 1)},
-            capabilities=[MAXIMUM_LIKELIHOOD],
+            capabilities=[
+                MAXIMUM_LIKELIHOOD,
+                Residuals({"pearson": _pearson, "whitened": _pearson}),
+            ],
             conventions=Conventions(likelihood_of="densities"),
         )
+
+
+def _pearson(fit: Fit) -> Array:
+    """Return each residual over its standard deviation."""
+
+    def of_block(block: Block) -> Array:
+        eta = fit.working.linear(fit.stack(block))
+        mean, precision = special.expit(eta[0]), np.exp(eta[1])
+        return np.asarray((block.response - mean) * np.sqrt((1 + precision) / (mean * (1 - mean))))
+
+    return fit.design.collect(of_block)
 
 
 def _cox_snell(fit: Fit) -> float | None:

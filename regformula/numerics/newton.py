@@ -16,7 +16,7 @@ iteration pause there, to look for infinite estimates.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
@@ -227,17 +227,23 @@ def _line_search(
     move: Callable[[T, Array], T | None], point: T, rule: StoppingRule
 ) -> tuple[T, Array] | None:
     """Halve Newton's step until it leads to a better point, and return that point and the step."""
-    step, decrement = point.step, point.decrement
+    decrement = point.decrement
     hidden = max(_HIDDEN, rule.stalled) * rule.unit_at(point) + _HIDDEN_IN_ALL * abs(point.deviance)
-    for _ in range(_HALVINGS):
+    for step in halvings(point.step):
         if (trial := move(point, step)) is not None:
             if trial.deviance < point.deviance:
                 return trial, step
             # Where rounding hides the fall in the deviance, the decrement still shows progress.
             if decrement < hidden and trial.decrement < decrement:
                 return trial, step
-        step = step / 2
     return None
+
+
+def halvings(step: Array) -> Iterator[Array]:
+    """Yield a step, then half of it, and so on until it is given up."""
+    for _ in range(_HALVINGS):
+        yield step
+        step = step / 2
 
 
 def moves_on(objective: Objective) -> Callable[[Point, Array], Point | None]:

@@ -6,6 +6,8 @@ and with it the step. For a normal response with the identity link that model is
 Otherwise the information w of each row changes with its η. So the pass also gives the tilt
 v = Σ hᵢ (∂wᵢ/∂η) xᵢ, where hᵢ is what a unit of wᵢ adds to the criterion. With it, the iteration
 ends at the optimum of Laplace's approximation to REML, or of GCV, as mgcv's ``gam`` does.
+
+Each new λ changes the objective, so the loop is not `newton.iterate`, which holds it fixed.
 """
 
 from __future__ import annotations
@@ -31,6 +33,7 @@ from regformula.numerics.factorization import (
 from regformula.numerics.glm.families import Family, FamilyRows, negative_binomial
 from regformula.numerics.glm.irls import ResponseSummary
 from regformula.numerics.links import Link
+from regformula.numerics.newton import halvings
 from regformula.numerics.smoothness import Penalties, Quadratic, Solution, root_of
 
 # The iteration ends when a step would lower the deviance by less than this, at unit scale.
@@ -57,8 +60,6 @@ _FIRST_ALPHA, _LEAST_ALPHA = 0.1, 1e-6
 _ROUNDING_OF_SMOOTHS = 1e-8
 # With fewer residual degrees of freedom than this, a fit interpolates its rows.
 _FEWEST_DF = 0.5
-# A step is halved at most so many times.
-_HALVINGS = 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,9 +218,9 @@ class PenalisedSearch:
         self, design: Design, best: Solution, renews_tilt: bool, is_trusted: bool
     ) -> Quadratic | None:
         """Return the model after Newton's step, halved until the penalised deviance falls."""
-        model, step = best.model, best.step
+        model = best.model
         before = model.deviance + np.sum((model.coef @ best.roots) ** 2)
-        for _ in range(_HALVINGS):
+        for step in halvings(best.step):
             moved = self._expand(
                 design, model.penalties, model.coef + step, best if renews_tilt else None
             )
@@ -228,7 +229,6 @@ class PenalisedSearch:
                 if is_trusted or after <= before or self.is_linear:
                     tilt = moved.tilt if renews_tilt else model.tilt
                     return replace(moved, tilt=tilt, rows=self._rows(design, after, model))
-            step = step / 2
         return None
 
     def _at(self, block: Block, linear: Array) -> FamilyRows:

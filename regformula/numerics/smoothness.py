@@ -25,6 +25,7 @@ from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.errors import Error
 from regformula.numerics.factorization import inverse_root
+from regformula.numerics.newton import StoppingRule, iterate
 
 # An eigenvalue of a penalty below this share of its largest is rounding error.
 _ZERO_EIGENVALUE = 1e-13
@@ -36,14 +37,12 @@ _LONGEST_STEP = 3.0
 _FLAT = 1e-6
 # A curvature is taken to be at least this, so that every step is finite.
 _LEAST_CURVATURE = 1e-8
-# The share of the criterion that rounding may add to it.
-_ROUNDING = 1e-13
 # The share of the deviance that is left by rounding in a perfect fit.
 _LEAST_DEVIANCE = 1e-15
 # The search takes at most so many steps.
 _MOST_STEPS = 200
-# A step is halved at most so many times.
-_HALVINGS = 12
+# It ends when every ρ is settled, which leaves no step, or when rounding stops its progress.
+_RULE = StoppingRule(tolerance=0.0, stalled=1e-10)
 
 
 def root_of(matrix: Array) -> Array:
@@ -172,31 +171,16 @@ class Quadratic:
         """Return the solution at the best ρ, or None if H is not positive definite."""
         least, middle, most = self.penalties.balance(self.expected)
         low, high = least - _REACH, most + _REACH
-        best = self.at(middle if start is None else np.clip(start, low, high))
-        for _ in range(_MOST_STEPS):
-            if best is None or not len(low):
-                break
-            value, gradient, hessian = best.criterion
-            is_free = (np.abs(gradient) > _FLAT) & np.where(
-                gradient > 0, best.rho > low, best.rho < high
-            )
-            if not is_free.any():
-                break
-            curvatures, axes = np.linalg.eigh(hessian[is_free][:, is_free])
-            along_axes = gradient[is_free] @ axes / np.maximum(np.abs(curvatures), _LEAST_CURVATURE)
-            step = np.zeros(len(low))
-            step[is_free] = -axes @ np.clip(along_axes, -_LONGEST_STEP, _LONGEST_STEP)
-            for _ in range(_HALVINGS):
-                trial = self.at(np.clip(best.rho + step, low, high))
-                if trial and trial.criterion.value < value + _ROUNDING * abs(value):
-                    break
-                step /= 2
-            else:
-                break
-            best = trial
-            if best.criterion.value >= value:
-                break
-        return best
+
+        def point_at(rho: Array) -> _Trial | None:
+            solution = self.at(np.clip(rho, low, high))
+            return solution and _Trial.of(solution, low, high)
+
+        first = point_at(middle if start is None else start)
+        if first is None:
+            return None
+        run = iterate(lambda at, step: point_at(at.solution.rho + step), first, _RULE, _MOST_STEPS)
+        return run.point.solution
 
     def at(self, rho: Array) -> Solution | None:
         """Return the solution at some ρ, or None if H is not positive definite."""
@@ -296,3 +280,28 @@ class Solution:
         gradient = penalties.owners @ (square.diagonal() - inner.diagonal())
         hessian = np.diag(gradient) + 2 * penalties.by_pair(inner * (inner - square))
         return Criterion(len(self.root) - float(inner.trace()), gradient, hessian)
+
+
+class _Trial(NamedTuple):
+    """Some ρ as `newton` reads it, with the criterion for its deviance."""
+
+    solution: Solution
+    deviance: float
+    step: Array
+    decrement: float
+    rounding: float = 0.0
+
+    @classmethod
+    def of(cls, solution: Solution, low: Array, high: Array) -> _Trial:
+        """Find Newton's step in each ρ that is neither settled nor held back by an end."""
+        rho = solution.rho
+        if not len(rho):
+            return cls(solution, 0.0, rho, 0.0)
+        value, gradient, hessian = solution.criterion
+        is_free = (np.abs(gradient) > _FLAT) & np.where(gradient > 0, rho > low, rho < high)
+        # The criterion need not be convex, so the step goes downhill along each of its axes.
+        curvatures, axes = np.linalg.eigh(hessian[is_free][:, is_free])
+        along_axes = gradient[is_free] @ axes / np.maximum(np.abs(curvatures), _LEAST_CURVATURE)
+        step = np.zeros(len(rho))
+        step[is_free] = -axes @ np.clip(along_axes, -_LONGEST_STEP, _LONGEST_STEP)
+        return cls(solution, value, step, float(-gradient @ step / 2))

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from scipy import optimize
+from scipy import optimize, stats
 from statsmodels.othermod.betareg import BetaModel
 from support import close, reference
 
@@ -117,6 +117,62 @@ def test_parameters_that_are_not_identified(enzyme):
     close(*(each.get_prediction(enzyme).summary_frame() for each in (res, plain)), 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("curve", "start"),
+    [
+        ("a + b * exp(-k * year)", {"a": 1, "b": 1, "k": 1}),
+        ("a / (1 + exp(-k * (year - middle)))", {"a": 1, "k": 1, "middle": 1}),
+    ],
+)
+def test_a_start_at_which_the_curve_is_flat_raises(curve, start):
+    data = {"year": 2000.0 + np.arange(6), "y": [1, 2.4, 3.3, 3.6, 3.9, 4]}
+    with pytest.raises(rf.ConvergenceError, match="far from zero"):
+        rf.nls(f"y ~ {curve}", data, start).fit()
+
+
+def test_a_curve_with_an_offset_starts_itself_on_years():
+    year = 2000.0 + np.arange(10)
+    data = {"year": year, "y": 5 * (1 - np.exp(-0.5 * (year - 1999)))}
+    with pytest.warns(rf.RegressionWarning, match="perfect"):
+        res = rf.nls("y ~ SSasympOff(year, a, lrc, c0)", data).fit()
+    close(res.params, [5, np.log(0.5), 1999])
+
+
+@pytest.mark.parametrize("start", [{"Vm": 1, "K": 1}, {"Vm": 10, "K": 10}], ids=str)
+def test_a_poor_start_does_not_end_beyond_the_pole(enzyme, start):
+    """From the first of these, R's nls ends at a negative K, far worse than a horizontal line."""
+    options = {"cov_type": "bootstrap", "cov_kwds": {"reps": 40}}
+    poor, good = (rf.nls(CURVE, enzyme, each).fit(**options) for each in (start, START))
+    close(table_of(poor), table_of(good), 1e-5)
+
+
+def test_a_curve_that_is_worse_than_a_horizontal_line_warns():
+    with pytest.warns(rf.RegressionWarning, match="horizontal line"):
+        res = rf.nls("y ~ b * x", {"x": [1, 2, 3], "y": [5, 6, 5]}, {"b": 1}).fit()
+    close(res.params, [32 / 14])
+
+
+def test_the_profile_of_a_curve_that_shows_no_plateau():
+    conc = np.repeat([0.02, 0.06, 0.11, 0.22, 0.56, 1.1], 2)
+    rate = np.array([30, -20, 45, -10, 50, -5, 70, 15, 105, 55, 140, 90])
+    res = rf.nls("rate ~ SSmicmen(conc, Vm, K)", {"conc": conc, "rate": rate}).fit()
+    low, high = res.conf_int(method="profile").to_numpy().T
+    # A straight line, which is the limit of large Vm and K, fits well enough.
+    assert np.isposinf(high).all()
+    shapes = conc / (np.geomspace(0.01, 10, 20_001)[:, None] + conc)
+    shape = conc / (low[1] + conc)
+    at_ends = [
+        ((rate - low[0] * shapes) ** 2).sum(axis=1).min(),
+        rate @ rate - (rate @ shape) ** 2 / (shape @ shape),
+    ]
+    close(at_ends, [res.ssr + res.scale * stats.t.ppf(0.975, 10) ** 2] * 2, 1e-6)
+
+
+def test_a_profile_stops_at_a_bound(enzyme):
+    res = rf.nls(CURVE, enzyme, START, bounds={"K": (0.05, None)}).fit()
+    close(res.conf_int(method="profile").loc["K"], [0.05, R["puromycin"]["profile"][1][1]], 1e-3)
+
+
 def test_a_curve_with_no_minimum_raises():
     line = {"x": [1, 2, 3, 4, 5], "y": [0.9, 2, 3, 4.1, 5.3]}
     with pytest.raises(rf.ConvergenceError, match="run far off"):
@@ -180,6 +236,8 @@ def test_beta_regression(case, precision):
     theirs = model.fit(res.params.to_numpy(), method="newton", disp=0)
     close(res.bse, theirs.bse, 1e-6)
     close(res.prsquared, theirs.prsquared, 1e-5)
+    close(res.resid_pearson, theirs.resid_pearson, 1e-6)
+    assert res.plot("diagnostics").axes
 
 
 def test_beta_regression_refuses_the_ends():

@@ -9,12 +9,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from typing import Unpack
 
 import numpy as np
 import pandas as pd
-from scipy import special
 from scipy.linalg import qr, solve_triangular
 
 from regformula.core.capabilities import (
@@ -23,7 +23,6 @@ from regformula.core.capabilities import (
     Deviance,
     Leverage,
     NewObservations,
-    Profile,
     Residuals,
     Scores,
 )
@@ -44,6 +43,7 @@ from regformula.formula.parser import parse, parse_expression
 from regformula.formula.terms import Formula, Variable
 from regformula.inference.diagnostics.assumptions import Diagnostics, Test, linear_tests
 from regformula.inference.hypotheses.nesting import check_same_rows, compare_in_turn
+from regformula.inference.intervals import Intervals
 from regformula.inference.residuals import residuals, whiten
 from regformula.interface.functions import model_function
 from regformula.interface.model import Model
@@ -51,9 +51,9 @@ from regformula.interface.options import Options, make_request
 from regformula.interface.specification import Specification
 from regformula.models.linear.least_squares import STATISTICS, perfect_fit
 from regformula.models.nonlinear.curve import Curve, compile_curve, written
+from regformula.models.nonlinear.profile import profile_intervals
 from regformula.models.nonlinear.search import Linearisation, SumOfSquares, residuals_of, rows_of
 from regformula.models.nonlinear.self_starting import CURVES, as_self_starting, written_out
-from regformula.numerics.newton import Objective, Point
 from regformula.report.layout import SummaryLayout
 
 Bounds = Mapping[str, tuple[float | None, float | None]]
@@ -218,14 +218,20 @@ class NonlinearLeastSquares:
             )
         with own_threads(design.entries):
             problem = SumOfSquares.of(self.curve, design, self.lower, self.upper)
-            point = problem.minimum(self._start(design), maxiter)
+            point = problem.best_minimum(self._start(design), maxiter)
         ssr = point.ssr if np.sqrt(point.ssr) > problem.rounding / 100 else 0.0
         working, curve = _working(self.curve, design, point, ssr)
         df_resid = design.nobs - len(working.coef)
         warnings = self._warnings(working.params, problem.is_at_bound(point))
+        if problem.is_poor(point):
+            warnings.append(
+                "The curve fits worse than a horizontal line. Look at plot(), and try other values "
+                "in start= or another curve."
+            )
         if not working.scale > 0:
             warnings.append(perfect_fit(df_resid, is_constant=False))
         criterion = _Criterion(curve)
+        profile = partial(profile_intervals, self.curve, point.theta, self.lower, self.upper)
         return Estimate.of(
             working,
             df_resid,
@@ -247,6 +253,7 @@ class NonlinearLeastSquares:
             capabilities=[
                 criterion,
                 Deviance(),
+                Intervals({"profile": profile}),
                 NewObservations(),
                 Residuals({"whitened": criterion.whitened, "pearson": _pearson}),
                 Lacks(Leverage, 'A curve has no leverages here. For robust errors use "HC1".'),
@@ -322,7 +329,7 @@ def _working(
 
 
 @dataclass(frozen=True, eq=False)
-class _Criterion(Scores, Profile, Comparisons, Diagnostics):
+class _Criterion(Scores, Comparisons, Diagnostics):
     """The sum of squares, whose normal equations are Σ w_i e_i ∂f_i/∂θ = 0."""
 
     curve: Curve
@@ -340,25 +347,9 @@ class _Criterion(Scores, Profile, Comparisons, Diagnostics):
 
         return fit.design.collect(of_block)
 
-    def quantile(self, fit: Fit, alpha: float) -> float:
-        """Return t's, as R does, so that a straight line gets its exact interval."""
-        return float(-special.stdtrit(fit.df_resid, alpha / 2))
-
     def tests(self, fit: Fit, lags: int) -> dict[str, Test]:
         """Return those checks of a linear model that need only the residuals."""
         return {k: v for k, v in linear_tests(fit, lags).items() if k in _CHECKS}
-
-    def objective(self, fit: Fit) -> Objective:
-        def at(theta: Array) -> Point | None:
-            point = Linearisation.at(self.curve, fit.design, theta)
-            if point.ssr == np.inf or len(point.undetermined()):
-                return None
-            jacobian = point.jacobian[:-1]
-            root = solve_triangular(jacobian, np.eye(len(theta)))
-            score = point.residuals @ point.jacobian
-            return Point(theta, point.ssr, score, jacobian.T @ jacobian, root)
-
-        return at
 
     def table(self, fits: Sequence[Fit]) -> pd.DataFrame:
         """Return the F tests of the extra sums of squares. As in R, nesting is the user's word."""

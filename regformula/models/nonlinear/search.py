@@ -11,6 +11,8 @@ relative offset of Bates and Watts (1988, "Nonlinear Regression Analysis", secti
 
 from __future__ import annotations
 
+import itertools
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,6 +37,12 @@ _ROUNDING = 1e-14
 _SINGULAR = 1e-9
 # The most Gauss-Newton steps that finish the solver's work.
 _MOST_FINAL_STEPS = 30
+# The most points tried in a step of a profile, or after a restart.
+_TRIALS = 60
+# After a poor minimum, each parameter's start is multiplied by these in turn.
+_RESTARTS = 100.0, 0.01, 1e4, 1e-4, -1.0
+# Multiples of the start at which to look for a curve that depends on more of its parameters.
+_OTHER_SIZES = 1e-6, 1e-3, 1e3, 1e6, -1.0
 # With ten times this many rows, the search first finds the minimum of a sample of this size.
 _SAMPLE = 3000
 # Blocks this long spread the cost of walking the curve's expression.
@@ -106,7 +114,7 @@ class Linearisation:
     @property
     def lengths(self) -> Array:
         """The lengths of the columns of J, with 1 in place of 0."""
-        lengths = np.linalg.norm(self.jacobian, axis=0)
+        lengths = np.hypot.reduce(self.jacobian, axis=0)
         return np.where(lengths > 0, lengths, 1.0)
 
     def undetermined(self) -> Array:
@@ -138,6 +146,8 @@ class SumOfSquares:
     ----------
     rounding : float
         The length of residuals that are only rounding error.
+    spread : float
+        The length of the residuals from the response's mean.
     """
 
     curve: Curve
@@ -145,12 +155,15 @@ class SumOfSquares:
     lower: Array
     upper: Array
     rounding: float
+    spread: float
 
     @classmethod
     def of(cls, curve: Curve, design: Design, lower: Array, upper: Array) -> SumOfSquares:
         """Measure the response."""
-        length = np.sqrt(design.reduce(lambda block: block.total(block.response**2)))
-        return cls(curve, design, lower, upper, _ROUNDING * length)
+        weight, total = design.reduce(lambda b: (b.total(np.ones(b.size)), b.total(b.response)))
+        centred = design.reduce(lambda block: block.total((block.response - total / weight) ** 2))
+        length = np.sqrt(centred + total**2 / weight)
+        return cls(curve, design, lower, upper, _ROUNDING * length, np.sqrt(centred))
 
     def at(self, theta: Array) -> Linearisation:
         """Return the tangent plane at some parameters."""
@@ -177,9 +190,39 @@ class SumOfSquares:
             raise ConvergenceError(
                 f"The search found no minimum, and ended at {self._named(best.theta)}. Try other "
                 "values in start=, or bounds=. If a parameter has run far off, the data may not "
-                "show that part of the curve: use one with fewer parameters."
+                "show that part of the curve: use one with fewer parameters. Measure an input that "
+                "is far from zero from its start, as in (year - 2000)."
             )
         return best
+
+    def best_minimum(self, start: Array, maxiter: int) -> Linearisation:
+        """Return `minimum`, or if that is poor, the lowest from starts of other sizes.
+
+        From Vm = K = 1, say, Vm · x / (K + x) may step across its pole and stay there.
+        """
+        best = self.minimum(start, maxiter)
+        for k, factor in itertools.product(range(len(start)), _RESTARTS):
+            if not self.is_poor(best):
+                break
+            other = np.where(np.arange(len(start)) == k, factor * start, start)
+            with suppress(ConvergenceError):
+                point = self.minimum(np.clip(other, self.lower, self.upper), _TRIALS)
+                best = point if point.ssr < (1 - _ACCEPTABLE) * best.ssr else best
+        return best
+
+    def is_poor(self, point: Linearisation) -> bool:
+        """Return whether the curve fits worse than a horizontal line."""
+        return bool(np.sqrt(point.ssr) > (1 + _ACCEPTABLE) * self.spread + self.rounding)
+
+    def lowest_from(self, start: Array) -> Linearisation:
+        """Return the lowest point in reach of a good start, even if the minimum is at infinity."""
+        point = self.at(start)
+        if not len(start) or point.ssr == np.inf:
+            return point
+        point = self._finished(point)
+        if self._has_converged(point):
+            return point
+        return self._trust_region(point, "jac", _TRIALS)
 
     def is_at_bound(self, point: Linearisation) -> Array:
         """Return which parameters a bound holds back."""
@@ -264,10 +307,17 @@ class SumOfSquares:
         return bool(is_rounding or self._offset(point) <= _ACCEPTABLE)
 
     def _is_plateau(self, point: Linearisation, first: Linearisation) -> bool:
-        """Return whether directions are flat only because the parameters have run off."""
-        nudged = self.at(first.theta + 1e-3 * (1 + np.arange(len(first.theta))) / first.lengths)
-        general = [each for each in (first, nudged) if each.ssr < np.inf]
-        return len(point.undetermined()) > min(len(each.undetermined()) for each in general)
+        """Return whether directions are flat only here, and not for all values of the parameters.
+
+        They may have run off, or started far off, as where exp(-rate * year) underflows to 0.
+        """
+        flat = len(point.undetermined())
+        if not flat:
+            return False
+        nudged = first.theta + 1e-3 * (1 + np.arange(len(first.theta))) / first.lengths
+        elsewhere = [first.theta, nudged, *(size * nudged for size in _OTHER_SIZES)]
+        planes = (self.at(np.clip(theta, self.lower, self.upper)) for theta in elsewhere)
+        return any(plane.ssr < np.inf and len(plane.undetermined()) < flat for plane in planes)
 
     def _named(self, theta: Array) -> str:
         pairs = zip(self.curve.parameters, theta, strict=True)

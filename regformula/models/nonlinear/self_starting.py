@@ -23,6 +23,8 @@ from regformula.models.nonlinear.curve import compile_curve, rewritten
 
 # The grid needs only the shape of the data, which so many rows show.
 _MOST_ROWS = 200
+# A column below this would need a parameter whose variance overflows.
+_SMALLEST = 1e-100
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,9 @@ class SelfStarting:
         with np.errstate(all="ignore"):
             grid = self.grid(x)
             columns = self._columns(grid, inputs)
+            # On one scale, a column counts however small it is. One that underflows becomes NaN.
+            sizes = np.abs(columns).max(axis=1)
+            columns = columns / np.where(sizes > _SMALLEST, sizes, np.nan)[:, None]
         usable = np.flatnonzero(np.isfinite(columns).all(axis=(1, 2)))
         if not len(usable):
             raise ConvergenceError("The curve finds no start for these data. Give start=.")
@@ -76,10 +81,9 @@ class SelfStarting:
         fitted = np.einsum("gnk,gk->gn", columns[usable], coefficients)
         best = np.argmin(((y - fitted) ** 2).sum(axis=1))
         start = {name: float(values[usable[best]]) for name, values in grid.items()}
+        linear = coefficients[best] / sizes[usable[best]]
         with np.errstate(all="ignore"):
-            return self.finish(
-                start | dict(zip(self.linear.split(), coefficients[best], strict=True))
-            )
+            return self.finish(start | dict(zip(self.linear.split(), linear, strict=True)))
 
     def _columns(self, grid: dict[str, Array], inputs: Mapping[str, Array]) -> Array:
         """Return what each linear parameter multiplies, by point of the grid and by row."""

@@ -1,0 +1,103 @@
+"""Profile intervals of a curve's parameters.
+
+Let S(v) be the least sum of squares while one parameter is held at v. The interval ends where
+τ = √(S(v) − S_min) / σ reaches the quantile of t, so a straight line gets its exact interval (Bates
+and Watts 1988, "Nonlinear Regression Analysis", section 6.1).
+
+The profile is traced outwards in short steps, each from the solution before it. A leap, as
+`inference.intervals` takes on a likelihood, could cross a pole of the curve into another valley.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from regformula.core.fit import Fit
+from regformula.data.values import Array
+from regformula.errors import Error, listing, warn
+from regformula.models.nonlinear.curve import Curve
+from regformula.models.nonlinear.search import SumOfSquares
+
+# A step that raises τ by more than this is halved, and one that raises it by under half is doubled.
+_LARGEST_RISE = 1.5
+# An interval has no end if a doubled step closes less than this share of the gap that is left.
+_LEVEL = 0.1
+# The accuracy of an end, as a share of the last step.
+_ACCURACY = 1e-8
+# If τ misses the quantile by this at an end, it has jumped there, and the profile was lost.
+_JUMP = 1e-3
+# The most steps towards one end.
+_MOST_STEPS = 100
+
+
+def profile_intervals(
+    curve: Curve, theta: Array, lower: Array, upper: Array, fit: Fit, alpha: float
+) -> pd.DataFrame:
+    """Return the intervals around the estimate ``theta``. None goes beyond a bound."""
+    critical = float(fit.coefficients.critical(alpha).max())
+    if not fit.covariance.is_own:
+        raise Error("Profile intervals need the model's own likelihood and classical covariance.")
+    problem = SumOfSquares.of(curve, fit.design, lower, upper)
+    ends, has_error = np.full((len(theta), 2), np.nan), fit.bse > 0
+    for k in np.flatnonzero(has_error).tolist():
+        profile = _Profile(problem, k, fit.statistic("ssr"), fit.scale)
+        ends[k] = [profile.end(theta, side * fit.bse[k], critical) for side in (-1, 1)]
+    if len(lost := fit.names[has_error & np.isnan(ends).any(axis=1)]):
+        warn(f"The profile of {listing(lost)} leaves the model's valid range, so an end is NaN.")
+    return pd.DataFrame(ends, fit.names)
+
+
+@dataclass(frozen=True, eq=False)
+class _Profile:
+    """τ as a function of the parameter at the position ``held``."""
+
+    problem: SumOfSquares
+    held: int
+    least_ssr: float
+    scale: float
+
+    def end(self, estimate: Array, standard_error: float, critical: float) -> float:
+        """Return where τ reaches ``critical``, on the side that ``standard_error``'s sign gives."""
+        from scipy.optimize import brentq
+
+        k, theta, tau, step = self.held, estimate, 0.0, standard_error / 2
+        low, high = self.problem.lower[k], self.problem.upper[k]
+        bound = float(high if step > 0 else low)
+        for _ in range(_MOST_STEPS):
+            value = float(np.clip(theta[k] + step, low, high))
+            next_theta, next_tau = self._at(value, theta)
+            if next_tau > tau + _LARGEST_RISE:
+                step /= 2
+                continue
+            if next_tau >= critical:
+                break
+            is_far = abs(step) > critical * abs(standard_error)
+            if value == bound or (is_far and abs(next_tau - tau) < _LEVEL * (critical - next_tau)):
+                return bound
+            if next_tau < tau + _LARGEST_RISE / 2:
+                step *= 2
+            theta, tau = next_theta, next_tau
+        else:
+            return np.nan
+
+        def excess(at: float) -> float:
+            return (tau if at == theta[k] else self._at(at, theta)[1]) - critical
+
+        end = float(brentq(excess, theta[k], value, xtol=_ACCURACY * abs(step)))
+        return end if abs(excess(end)) < _JUMP else np.nan
+
+    def _at(self, value: float, start: Array) -> tuple[Array, float]:
+        """Return the best parameters that hold this one at a value, and their τ."""
+        problem, k = self.problem, self.held
+        others = replace(
+            problem,
+            curve=problem.curve.holding({problem.curve.parameters[k]: value}),
+            lower=np.delete(problem.lower, k),
+            upper=np.delete(problem.upper, k),
+        )
+        point = others.lowest_from(np.delete(start, k))
+        tau = np.sqrt(max(point.ssr - self.least_ssr, 0) / self.scale)
+        return np.insert(point.theta, k, value), float(tau)
