@@ -11,6 +11,7 @@ from measure import Options
 SUITES = [
     "fits",
     "econometrics",
+    "policy",
     "categories",
     "survival",
     "mixed",

@@ -55,6 +55,8 @@ BUILT_IN = {
     "zeroinfl": lambda d: rf.zeroinfl("k ~ x | z", d),
     "hurdle": lambda d: rf.hurdle("k ~ x | z", d, family="negative_binomial"),
     "tobit": lambda d: rf.tobit("pmax(y, 0) ~ x + g", d),
+    "heckman": lambda d: rf.heckman("y ~ x + g", d, "I(e > 0) ~ x + z"),
+    "absorbed slopes": lambda d: rf.ols("y ~ x | unit[z] + g", d),
     "survreg": lambda d: rf.survreg("Surv(time, event) ~ x + g", d),
     "coxph": lambda d: rf.coxph("Surv(time, event) ~ x + strata(g)", d),
     "quantreg": lambda d: rf.quantreg("y ~ x + z", d),

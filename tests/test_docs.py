@@ -143,6 +143,13 @@ def test_event_study():
     )
 
 
+def test_staggered_adoption():
+    with pytest.warns(rf.RegressionWarning, match="staggered treatment"):
+        n = notebook("staggered")
+    low, high = n["by_cohort"].att().loc["ATT", ["conf_low", "conf_high"]]
+    assert n["two_way"].params["adopted"] < low < n["truth"] < high
+
+
 def test_union_wages():
     """The values are from table 14.2 of Wooldridge's book."""
     n = notebook("union-wages")

@@ -132,7 +132,7 @@ def _check_index(owner: Any, index: Any, column_keys: tuple[int | str, ...]) -> 
     if 0 in column_keys:
         raise FormulaError(
             "a column cannot be indexed by another. Store the picked values in the data; "
-            "for a slope in each group, as in fixest's id[x], write C(id):x"
+            "for a slope in each group, write C(id):x, or absorb it as in y ~ z | id[x]"
         )
     if isinstance(owner, pd.Series):
         raise FormulaError("a Series cannot be indexed by a column. Write column.map(series)")

@@ -69,6 +69,12 @@ KINDS = {
     "zeroinfl": Kind(rf.zeroinfl, "claims ~ {} | v"),
     "hurdle": Kind(rf.hurdle, "claims ~ {} | v"),
     "tobit": Kind(rf.tobit, "np.maximum(y, 0) ~ {}"),
+    "heckman": Kind(rf.heckman, "y ~ {}", {"selection": "I(e > -0.5) ~ v + u"}),
+    "two-step heckman": Kind(
+        rf.heckman, "y ~ {}", {"selection": "I(e > -0.5) ~ v + u"}, {"method": "twostep"}
+    ),
+    "absorbed slopes": Kind(rf.ols, "y ~ {} | site[v] + wave"),
+    "absorbed sunab": Kind(rf.ols, "y ~ {} + sunab(2 * (site %% 2), wave + 1) | site + wave"),
     "survreg": Kind(rf.survreg, "Surv(time, seen) ~ {}"),
     "coxph": Kind(rf.coxph, "Surv(time, seen) ~ {}"),
     "lasso": Kind(rf.lasso, "y ~ {}", fit={"penalty": 0.02}, **PENALISED),

@@ -148,7 +148,7 @@ def absorbs(plain):
 
 
 def dummies(plain):
-    if not absorbs(plain):
+    if not absorbs(plain) or "site[" in plain.formula:
         return None
     formula = plain.formula.replace(" | site", " + C(site)").replace("+ wave", "+ C(wave)")
     # With absorbed factors, those terms come first, and tests of the whole model are of the

@@ -125,6 +125,10 @@ FITS = {
     "zeroinfl": lambda d: rf.zeroinfl("c ~ x | z + offset(log(u))", d).fit(),
     "hurdle": lambda d: rf.hurdle("c ~ x | g", d, family="negative_binomial").fit(),
     "tobit": lambda d: rf.tobit("y0 ~ x", d).fit(),
+    "heckman": lambda d: rf.heckman("y ~ x", d, "I(w > 0) ~ x + z").fit(),
+    "heckman-twostep": lambda d: rf.heckman("y ~ x", d, "I(w > 0) ~ x + z").fit(method="twostep"),
+    "ols-sunab": lambda d: rf.ols("y ~ x + sunab(3 * (id %% 3), year + 1) | id + year", d).fit(),
+    "ols-trends": lambda d: rf.ols("y ~ x | id[year] + k", d).fit(),
     "survreg": lambda d: rf.survreg("Surv(t, e) ~ x", d).fit(),
     "survreg-lognormal": lambda d: rf.survreg("Surv(t, e) ~ x", d, dist="lognormal").fit(),
     "survreg-loglogistic": lambda d: rf.survreg("Surv(t, e) ~ x", d, dist="loglogistic").fit(),
@@ -174,6 +178,8 @@ def answers(result, new=NEW):
         found["effects"], found["variances"] = result.group_effects(), result.variances()
     if fit.schema.censoring:
         found["survival"] = result.survival(new[:3], [1, 2.5])
+    with contextlib.suppress(rf.Error):
+        found["att"] = result.att("cohort")
     if fit.working.main.absorbed:
         found |= result.fixed_effects
     return {name: pd.DataFrame(v if np.ndim(v) else [v]) for name, v in found.items()}

@@ -25,6 +25,7 @@ from regformula.design.design import Design
 from regformula.design.layout import Monomial
 from regformula.design.rows import InMemory
 from regformula.design.schema import Schema
+from regformula.expressions.cohorts import CohortPeriods
 from regformula.expressions.contrasts import Coding, Sum
 from regformula.expressions.indicators import Indicators
 from regformula.expressions.nodes import Apply, Node
@@ -146,6 +147,8 @@ def _recoded_indicators(schema: Schema, terms: Sequence[Term]) -> dict[str, Nume
     for variable in {variable for term in terms for variable in term}:
         bound = schema.variables[variable.label]
         if isinstance(bound, int) or bound.factor is None or bound.indicators is None:
+            continue
+        if isinstance(bound.indicators, CohortPeriods):
             continue
         item = schema.inputs.factors[bound.factor]
         levels, summing = schema.levels[item].tolist(), _SumIndicators(bound.indicators.selections)
