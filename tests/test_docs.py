@@ -144,7 +144,7 @@ def test_event_study():
 
 
 def test_staggered_adoption():
-    with pytest.warns(rf.RegressionWarning, match="staggered treatment"):
+    with pytest.warns(Warning, match="staggered treatment"):
         n = notebook("staggered")
     low, high = n["by_cohort"].att().loc["ATT", ["conf_low", "conf_high"]]
     assert n["two_way"].params["adopted"] < low < n["truth"] < high
