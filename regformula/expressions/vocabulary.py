@@ -190,6 +190,11 @@ UNSUPPORTED = {
     **dict.fromkeys(["l", "f", "d"], 'For lags, give the model panel=("id", "year")'),
     "[,]": "Several subscripts, as in id[a, b], are absorbed slopes, which follow the |",
     "Error": 'For repeated measures use rf.mixedlm, as in "y ~ x + (1 | subject)"',
+    "us": "It must stand as a term of its own, in rf.gls",
+    **dict.fromkeys(
+        ["ar1", "ar1h", "cs", "csh", "sp_exp"],
+        'Use rf.gls with correlation="ar1(t | id)", cs() or exp(), and perhaps variance="by(t)"',
+    ),
     "tt": "It must stand as a term of its own, in rf.coxph",
     "strata": "It belongs in rf.coxph. Elsewhere, absorb the factor after |",
 }

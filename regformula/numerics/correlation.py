@@ -108,7 +108,7 @@ class Exchangeable(CorrelationMatrix):
         """Return the derivative in ρ. That of C is 11' − I."""
         left, right = self._power(left, -1), self._power(right, -1)
         trace = (self._sizes - 1) @ (1 / self._between - 1 / self._within)
-        products = np.vdot(self._sums(left), self._sums(right)) - np.vdot(left, right)
+        products = np.sum(self._sums(left) * self._sums(right)) - np.sum(left * right)
         return np.array([trace - products])
 
     def changes(self, directions: Array, vector: Array) -> Array:
@@ -170,16 +170,16 @@ class Markov(CorrelationMatrix):
 class Batch(NamedTuple):
     """Groups of k rows each, which fill a ``span`` of the rows.
 
-    ``index`` has each correlation's place in the table: one k × k matrix that all the groups
+    ``entries`` has each correlation's place in the table: one k × k matrix that all the groups
     share, or a matrix for each.
     """
 
     span: slice
-    index: Array
+    entries: Array
 
     def of(self, vectors: Array) -> Array:
         """Return its part of some lines, with the shape (matrices, lines × groups of each, k)."""
-        count, size = self.index.shape[:2]
+        count, size = self.entries.shape[:2]
         part = vectors[:, self.span].reshape(len(vectors), count, -1)
         return part.swapaxes(0, 1).reshape(count, -1, size)
 
@@ -189,7 +189,7 @@ class Blockwise(CorrelationMatrix):
 
     def __init__(self, table: Array, batches: Sequence[Batch]) -> None:
         self._batches, self._entries = batches, len(table)
-        self._roots = [np.linalg.cholesky(table[batch.index]) for batch in batches]
+        self._roots = [np.linalg.cholesky(table[batch.entries]) for batch in batches]
         self._inverses = [np.linalg.inv(root) for root in self._roots]
         self.log_determinant = sum(
             2 * float(np.log(root.diagonal(0, 1, 2)).mean()) * (batch.span.stop - batch.span.start)
@@ -224,13 +224,13 @@ class Blockwise(CorrelationMatrix):
             v = u if right is left else batch.of(right)
             groups = u.shape[1] // len(left)
             slopes = groups * precision - precision @ (u.mT @ v) @ precision
-            total += np.bincount(batch.index.ravel(), slopes.ravel(), self._entries)
+            total += np.bincount(batch.entries.ravel(), slopes.ravel(), self._entries)
         return total
 
     def changes(self, directions: Array, vector: Array) -> Array:
         """Return (∂C) C⁻¹v."""
         result = np.empty((len(directions), vector.shape[1]))
         for batch, precision in self._with_precisions():
-            product = batch.of(vector) @ precision @ directions[:, batch.index]
+            product = batch.of(vector) @ precision @ directions[:, batch.entries]
             result[:, batch.span] = product.reshape(len(directions), -1)
         return result

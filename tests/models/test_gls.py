@@ -202,6 +202,7 @@ def test_likelihood_ratios_need_nested_covariances():
         ({"correlation": "cs(1 | id)", "formula": "y ~ x + (1 | id)"}, "cannot be told from"),
         ({"correlation": "cs(1 | id)", "formula": "y ~ x + C(id)"}, "leave nothing to estimate"),
         ({"variance": "by(x == 3.72)", "formula": "y ~ I(x == 3.72)"}, "leave nothing to estimate"),
+        ({"formula": "y ~ x + ar1(t | id)"}, "correlation="),
         ({"correlation": "cs(1 | site)", "formula": "y ~ x + (1 | id)"}, "different levels of id"),
     ],
 )

@@ -224,8 +224,8 @@ class LinearMixedModel:
         point: LinearPoint
         with own_threads(design.entries), np.errstate(all="ignore"):
             if terms := self.residuals.in_design(design):
-                whole, point = ResidualProblem.of(design, reml, terms).solved(design, maxiter)
-                problem, working = whole.plain, whole.working(point)
+                whole, best = ResidualProblem.of(design, reml, terms).solved(design, maxiter)
+                problem, point, working = whole.plain, best, whole.working(best)
             else:
                 problem = LinearProblem.of(design, reml)
                 point, working = problem.solve(maxiter)
@@ -241,7 +241,7 @@ class LinearMixedModel:
             covariance = ResidualCovariance.independent(point.parameters)
             return _extended(estimate, {}, [layout, Twin(mixed_lm), covariance])
         no_twin = Lacks(Twin, f"statsmodels has no {terms}. Use nlme in R.")
-        return with_residuals(_extended(estimate, {}, [layout, no_twin]), whole, point, design)
+        return with_residuals(_extended(estimate, {}, [layout, no_twin]), whole, best, design)
 
 
 def check_linear(design: Design, reml: bool, name: str) -> None:

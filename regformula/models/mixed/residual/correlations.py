@@ -65,7 +65,7 @@ def derivatives(function: Callable[[Array], Array], at: Array) -> Array:
     if not len(at):
         return np.empty((0, 0))
     steps = at + 1j * _COMPLEX_STEP * np.eye(len(at))
-    return np.array([function(step).imag for step in steps]) / _COMPLEX_STEP
+    return np.array([function(step).imag / _COMPLEX_STEP for step in steps])
 
 
 @dataclass(frozen=True, eq=False)
@@ -262,7 +262,7 @@ class _Dense(Correlation):
             )
         pairs = [self.between(own[:, :, None], own[:, None]) for _, own in parts]
         for batch in pairs:
-            batch[:, *np.diag_indices(batch.shape[1])] = -1  # The table starts with the 1.
+            batch[:, np.eye(batch.shape[1], dtype=bool)] = -1  # The table starts with the 1.
         codes, keys = pd.factorize(np.concatenate(pairs, axis=None), sort=True)
         indices = np.split(codes, np.cumsum([batch.size for batch in pairs])[:-1])
         ends = np.cumsum([rows.size for rows, _ in parts]).tolist()

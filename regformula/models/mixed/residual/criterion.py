@@ -273,4 +273,5 @@ class ResidualPoint(LinearPoint):
             return np.asarray(information - np.outer(with_sigma, with_sigma) / of_sigma)
         place = self.parameters.free_span.start
         information = np.insert(information, place, with_sigma, axis=0)
-        return np.insert(information, place, np.insert(with_sigma, place, of_sigma), axis=1)
+        column = np.insert(with_sigma, place, of_sigma)
+        return np.asarray(np.insert(information, place, column, axis=1))
