@@ -20,6 +20,7 @@ from regformula.core.capabilities import (
 from regformula.core.fit import Estimate, Estimator, Fit
 from regformula.core.predictor import Predictor
 from regformula.core.working import LinearPredictor, Working
+from regformula.data.imputed import Imputed
 from regformula.design.design import Design
 from regformula.design.request import Needs
 from regformula.design.smooths import Penalty
@@ -68,6 +69,7 @@ _MODULE_OF = {
     "ridge": "models.penalized",
     "nls": "models.nonlinear.estimator",
     "betareg": "models.beta",
+    "impute": "models.imputation",
     "quantreg": "models.quantile.estimator",
     "rlm": "models.robust",
     "zeroinfl": "models.counts.zeros",
@@ -81,6 +83,7 @@ if TYPE_CHECKING:
     from regformula.compat.backend import Statsmodels
     from regformula.core.maximum import maximize
     from regformula.models.beta import betareg
+    from regformula.models.imputation import impute
     from regformula.models.censored.heckman import heckman
     from regformula.models.censored.survreg import survreg
     from regformula.models.censored.tobit import tobit
@@ -155,6 +158,8 @@ __all__ = [
     "Working",
     "anova",
     "betareg",
+    "impute",
+    "Imputed",
     "check_estimator",
     "compare",
     "conditional_logit",

@@ -68,6 +68,8 @@ class SummaryLayout(Capability):
     hints: tuple[str, ...] = ()
     lists_parameters: bool = True
 
+    describes_model = True
+
     def label(self, name: str) -> Label:
         """Return how to show a statistic."""
         return self.labels.get(name) or LABELS[name]
@@ -104,7 +106,7 @@ def shown_statistic(fit: Fit, name: str) -> Any:
         )
         # A saved fit may have had to leave out what joint tests need.
         can_test = all(way.known is None for way in fit.covariance.shares)
-        can_test &= not (fit.covariance.degrees and isinstance(fit.design.table, NoRows))
+        can_test &= not (fit.covariance.degrees and type(fit.design.table) is NoRows)
         return fit.once(overall_pvalue) if is_robust and has_overall_test and can_test else None
     if is_robust and name in ("llr", "llr_pvalue"):
         return None
