@@ -20,6 +20,7 @@ nav:
       - Models: models.md
       - Weights: weights.md
       - Surveys: surveys.md
+      - Missing data: missing.md
       - Instruments: instruments.md
       - Panels: panels.md
       - Labels and counts: categories.md
@@ -55,6 +56,7 @@ nav:
       - An event study: gallery/event-study.ipynb
       - An economics table: gallery/union-wages.ipynb
       - An epidemiological study: gallery/smoking.ipynb
+      - A survey with missing covariates: gallery/missing-covariates.ipynb
       - Sleep and oats: gallery/mixed.ipynb
       - A trial with dropouts: gallery/trial.ipynb
   - Evidence:

@@ -83,7 +83,6 @@ if TYPE_CHECKING:
     from regformula.compat.backend import Statsmodels
     from regformula.core.maximum import maximize
     from regformula.models.beta import betareg
-    from regformula.models.imputation import impute
     from regformula.models.censored.heckman import heckman
     from regformula.models.censored.survreg import survreg
     from regformula.models.censored.tobit import tobit
@@ -94,6 +93,7 @@ if TYPE_CHECKING:
     from regformula.models.cox.finegray import finegray
     from regformula.models.gam import gam, penalize
     from regformula.models.glm.estimator import glm, logit, poisson, probit
+    from regformula.models.imputation import impute
     from regformula.models.iv.estimator import iv
     from regformula.models.labels.multinomial import mnlogit
     from regformula.models.labels.ordinal import ordinal
@@ -138,6 +138,7 @@ __all__ = [
     "Exemptions",
     "Fit",
     "FormulaError",
+    "Imputed",
     "Leverage",
     "LinearPredictor",
     "Model",
@@ -158,8 +159,6 @@ __all__ = [
     "Working",
     "anova",
     "betareg",
-    "impute",
-    "Imputed",
     "check_estimator",
     "compare",
     "conditional_logit",
@@ -173,6 +172,7 @@ __all__ = [
     "hausman",
     "heckman",
     "hurdle",
+    "impute",
     "iv",
     "lasso",
     "load",

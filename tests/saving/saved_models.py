@@ -46,6 +46,12 @@ def make_data(n=180):
     )
 
 
+def completed(d):
+    """Return three data sets that differ in every fifth z."""
+    is_known = np.arange(len(d)) % 5 > 0
+    return rf.Imputed(d.assign(z=d.z.where(is_known, np.roll(d.z, k))) for k in (1, 2, 3))
+
+
 DATA = make_data()
 PANEL = ("id", "year")
 KNOTS = np.array([-0.5, 0.5])
@@ -144,6 +150,8 @@ FITS = {
     "ridge": lambda d: rf.ridge("b ~ x + z + g", d, family="binomial").fit(penalty=0.1),
     "quantreg": lambda d: rf.quantreg("y ~ x", d).fit(q=0.71),
     "quantreg-several": lambda d: rf.quantreg("y ~ x", d).fit(q=[0.26, 0.71]),
+    "pooled": lambda d: rf.logit("b ~ x + z + g", completed(d)).fit(),
+    "pooled-clusters": lambda d: rf.ols("y ~ x + z | k", completed(d)).fit(cluster="h"),
     "rlm": lambda d: rf.rlm("y ~ x", d).fit(),
     "mixedlm": lambda d: rf.mixedlm("y ~ x + g + (z | h) + (1 | k:g)", d).fit(),
     "mixedglm": lambda d: rf.mixedglm("b ~ x + (1 | h)", d, family="binomial").fit(),
