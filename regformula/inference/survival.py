@@ -32,7 +32,7 @@ _AT_HALF = 2.0**-26
 _HAVE_CURVES = "Use rf.survfit, rf.coxph or rf.survreg."
 
 
-class Curve(NamedTuple):
+class SurvivalCurve(NamedTuple):
     """The chance of no event up to each time, with its standard error and interval."""
 
     time: Array
@@ -67,7 +67,7 @@ class SurvivalCurves(Capability, ABC):
     @abstractmethod
     def curve(
         self, fit: Fit, row: Block, times: Array | None, alpha: float, skew: bool = True
-    ) -> Curve:
+    ) -> SurvivalCurve:
         """Return the curve of a block of one row: at the given times, or else at its own.
 
         With ``skew``, an interval may move to another scale where the estimate is skewed.
@@ -87,7 +87,7 @@ class SurvivalCurves(Capability, ABC):
 
     def standardised(
         self, fit: Fit, rows: Rows, shares: Array, times: Array | None, alpha: float, skew: bool
-    ) -> Curve:
+    ) -> SurvivalCurve:
         """Return the mean curve of some rows, each with its share."""
         fit.design.held('over="rows"')
         raise Error(f'This {fit.name} fit has no curves over="rows". Use rf.coxph or rf.finegray.')
@@ -245,9 +245,9 @@ def _table(fit: Fit, model: SurvivalCurves, request: CurveRequest) -> pd.DataFra
     labels, curves, _ = curves_of(fit, model, request)
     if not model.has_errors:
         _warn_of_no_errors()
-    values = np.hstack([np.empty((len(Curve._fields), 0)), *curves])
+    values = np.hstack([np.empty((len(SurvivalCurve._fields), 0)), *curves])
     index = labels.repeat([curve.shape[1] for curve in curves])
-    return pd.DataFrame(values.T, index, Curve._fields)
+    return pd.DataFrame(values.T, index, SurvivalCurve._fields)
 
 
 def _warn_of_no_errors() -> None:
@@ -260,7 +260,7 @@ def _warn_of_no_errors() -> None:
 def curves_of(
     fit: Fit, model: SurvivalCurves, request: CurveRequest
 ) -> tuple[pd.Index, list[Array], Mapping[int, Block]]:
-    """Return the labels of rows, the fields of each one's `Curve` as lines, and the usable rows."""
+    """Return the labels of rows, the curve of each with a line per field, and the usable rows."""
     check_alpha(request.alpha)
     times = None if request.times is None else _checked(request.times)
     options = times, request.alpha, allows_for_skew(request.interval)
@@ -348,7 +348,7 @@ def _settings(fit: Fit, request: CurveRequest) -> tuple[pd.Index, Iterator[tuple
 # Median times
 
 
-def median_of(curve: Curve) -> list[float]:
+def median_of(curve: SurvivalCurve) -> list[float]:
     """Return when a stepped curve reaches one half, and when the two ends of its band do.
 
     As in R, a curve that rests at one half has the middle of that stretch, and one that never gets
@@ -418,7 +418,7 @@ def _checked(times: ArrayLike) -> Array:
 
 def _unknown(times: Array | None) -> Array:
     """Return the curve of a row with a missing value."""
-    curve = np.full((len(Curve._fields), 1 if times is None else len(times)), np.nan)
+    curve = np.full((len(SurvivalCurve._fields), 1 if times is None else len(times)), np.nan)
     if times is not None:
         curve[0] = times
     return curve

@@ -42,11 +42,11 @@ from regformula.formula.parser import take_special
 from regformula.formula.terms import Formula, term_label
 from regformula.inference.hypotheses.score import independent_score_test
 from regformula.inference.survival import (
-    Curve,
     Incidence,
     LogRank,
     LogRankTest,
     RiskTable,
+    SurvivalCurve,
     SurvivalCurves,
     median_of,
 )
@@ -308,10 +308,10 @@ class _ProductLimit(SurvivalCurves):
 
     def curve(
         self, fit: Fit, row: Block, times: Array | None, alpha: float, skew: bool = True
-    ) -> Curve:
+    ) -> SurvivalCurve:
         return self.of_group(int(_known_codes(fit, row.rows)[0]), times, alpha, skew)
 
-    def of_group(self, group: int, times: Array | None, alpha: float, skew: bool) -> Curve:
+    def of_group(self, group: int, times: Array | None, alpha: float, skew: bool) -> SurvivalCurve:
         """Return a curve with R's interval, or with ``skew`` a better one where events are few."""
         steps = self.steps[group]
         reached: Array | slice = slice(1, None)
@@ -338,7 +338,7 @@ class _ProductLimit(SurvivalCurves):
                 high = np.where(is_skewed, values ** (1 / power), high)
                 # Before the first event the variance is 0 only for want of data.
                 low[(values == 1) & (times > 0)] = np.nan
-        return Curve(times, values, errors, low, high)
+        return SurvivalCurve(times, values, errors, low, high)
 
     def medians(self, fit: Fit, rows: Rows, alpha: float) -> Array:
         return np.asarray(self.by_group(alpha)[:, _known_codes(fit, rows)])

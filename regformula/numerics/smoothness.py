@@ -172,9 +172,9 @@ class Quadratic:
         least, middle, most = self.penalties.balance(self.expected)
         low, high = least - _REACH, most + _REACH
 
-        def point_at(rho: Array) -> _Trial | None:
+        def point_at(rho: Array) -> _SmoothingPoint | None:
             solution = self.at(np.clip(rho, low, high))
-            return solution and _Trial.of(solution, low, high)
+            return None if solution is None else _SmoothingPoint.of(solution, low, high)
 
         first = point_at(middle if start is None else start)
         if first is None:
@@ -282,7 +282,7 @@ class Solution:
         return Criterion(len(self.root) - float(inner.trace()), gradient, hessian)
 
 
-class _Trial(NamedTuple):
+class _SmoothingPoint(NamedTuple):
     """Some ρ as `newton` reads it, with the criterion for its deviance."""
 
     solution: Solution
@@ -292,7 +292,7 @@ class _Trial(NamedTuple):
     rounding: float = 0.0
 
     @classmethod
-    def of(cls, solution: Solution, low: Array, high: Array) -> _Trial:
+    def of(cls, solution: Solution, low: Array, high: Array) -> _SmoothingPoint:
         """Find Newton's step in each ρ that is neither settled nor held back by an end."""
         rho = solution.rho
         if not len(rho):

@@ -16,7 +16,7 @@ import pandas as pd
 
 from regformula.data import reader
 from regformula.data.arrow import from_arrow, is_polars_categorical
-from regformula.data.files.listing import Listing
+from regformula.data.files.listing import FileListing
 from regformula.data.files.rows import positions_of
 from regformula.data.frame import naming
 from regformula.data.reader import Lookups, Reader, Uses
@@ -41,7 +41,7 @@ _NUMBER = re.compile(r"-?\d{1,15}(\.\d+)?")
 class ColumnarFiles(Reader):
     """Files that are quick enough to read for each pass, and so need no temporary file."""
 
-    def __init__(self, files: Listing, words: object, is_parquet: bool) -> None:
+    def __init__(self, files: FileListing, words: object, is_parquet: bool) -> None:
         arrow, datasets = require("pyarrow", "files"), require("pyarrow.dataset", "files")
         # pandas teaches Arrow its periods and intervals only when it first converts one.
         arrow.array(pd.array([], dtype="period[D]"))
@@ -147,7 +147,7 @@ def _runs_of_row_groups(fragment: Any) -> list[list[int]]:
     return [np.flatnonzero(pieces == piece).tolist() for piece in np.unique(pieces)]
 
 
-def _folder_keys(files: Listing) -> list[dict[str, str | None]]:
+def _folder_keys(files: FileListing) -> list[dict[str, str | None]]:
     """Return for each file what folders such as ``year=2024`` say, as text."""
     keys = []
     for path in files.paths:

@@ -60,7 +60,7 @@ class Vocabulary:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TextLayout:
     """How the rows of a text file are written.
 
     Attributes
@@ -100,7 +100,7 @@ def check_title(rows: Sequence[Row], header: Row, path: str) -> None:
         )
 
 
-def find_layout(text: str, words: Vocabulary, path: str) -> tuple[Layout, list[Row]]:
+def find_layout(text: str, words: Vocabulary, path: str) -> tuple[TextLayout, list[Row]]:
     """Return the layout of a text file and its first rows, given its start."""
     lines = text.split("\n", LINES_SEARCHED)[:LINES_SEARCHED]
     # NumPy's savetxt puts "# " before the header.
@@ -133,7 +133,7 @@ def find_layout(text: str, words: Vocabulary, path: str) -> tuple[Layout, list[R
         below = below[:-1]
     if _have_row_names(below, width, header_text[0] == '"' or separator in ("\t", SPACES)):
         names = ["", *names]
-    return Layout(separator, names, header, header.line + header_text.count("\n") + 1), below
+    return TextLayout(separator, names, header, header.line + header_text.count("\n") + 1), below
 
 
 def _have_row_names(rows: Sequence[Row], width: int, is_as_in_r: bool) -> bool:

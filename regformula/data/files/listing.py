@@ -16,7 +16,7 @@ from regformula.errors import DataError
 _NOT_DATA = re.compile(r"[_.]|~\$|(readme|licen[cs]e)(\.|$)|.*\.md$", re.IGNORECASE)
 
 
-class Listing:
+class FileListing:
     """The files that a path meant when it was first given.
 
     Attributes

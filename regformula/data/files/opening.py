@@ -10,14 +10,14 @@ from pathlib import Path
 from regformula.data.files.columnar import ColumnarFiles
 from regformula.data.files.decoding import DECOMPRESSORS
 from regformula.data.files.header import Vocabulary
-from regformula.data.files.listing import Listing
+from regformula.data.files.listing import FileListing
 from regformula.data.files.text import TextFiles
 from regformula.data.files.typed import JsonLinesFiles, SpssFiles, StataFiles, Workbooks
 from regformula.data.reader import Reader
 from regformula.data.stream import reading
 from regformula.errors import DataError, listing
 
-_Opener = Callable[[Listing, Vocabulary], Reader]
+_Opener = Callable[[FileListing, Vocabulary], Reader]
 _PARQUET: _Opener = partial(ColumnarFiles, is_parquet=True)
 _READERS: dict[str, _Opener | None] = {
     **dict.fromkeys([".csv", ".tsv"], TextFiles),
@@ -33,7 +33,7 @@ _READERS: dict[str, _Opener | None] = {
 
 def open_files(path: str | os.PathLike[str], formula: str) -> Reader:
     """Return the reader of a file, a folder or a glob. ``formula`` tells which names to expect."""
-    files = Listing(path)
+    files = FileListing(path)
     reader = _reader_of(files.paths[0])
     if others := [os.path.basename(path) for path in files.paths if _reader_of(path) != reader]:
         first = Path(files.paths[0])

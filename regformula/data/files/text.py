@@ -17,8 +17,8 @@ from regformula.caching import cached
 from regformula.data.files import rows
 from regformula.data.files.cells import COMMA, MISSING, FormatChanged, Formats, LabelColumn, tidied
 from regformula.data.files.decoding import decoded
-from regformula.data.files.header import LINES_SEARCHED, Layout, Vocabulary, find_layout
-from regformula.data.files.listing import Listing
+from regformula.data.files.header import LINES_SEARCHED, TextLayout, Vocabulary, find_layout
+from regformula.data.files.listing import FileListing
 from regformula.data.files.rows import SPACES, Row, Totals, fault, split_cells, split_rows
 from regformula.data.reader import Kept, Lookups, Reader, Reading, Use, Uses
 from regformula.data.source import Chunk
@@ -40,7 +40,7 @@ _PANDAS_DROPS_DIGITS = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
 class TextFiles(Reader):
     """Files of delimited text. The names among ``words`` find each file's header."""
 
-    def __init__(self, files: Listing, words: Vocabulary) -> None:
+    def __init__(self, files: FileListing, words: Vocabulary) -> None:
         super().__init__(files.label, [])
         self._files, self._words = files, words
         layout, _, _ = self._open(files.paths[0])
@@ -68,10 +68,10 @@ class TextFiles(Reader):
         for path in self._files.paths:
             with reading(path):
                 layout, _, texts = self._open(path)
-                tables += map(Block.as_written, _blocks(texts, layout, path))
+                tables += map(TextBlock.as_written, _blocks(texts, layout, path))
         return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=self.names)
 
-    def _open(self, path: str) -> tuple[Layout, list[Row], Iterator[str]]:
+    def _open(self, path: str) -> tuple[TextLayout, list[Row], Iterator[str]]:
         """Return a file's layout, its first rows, and all text below the header."""
         pieces, start = decoded(path, self.note_encoding), ""
         for piece in pieces:
@@ -135,16 +135,16 @@ class TextFiles(Reader):
             last[0].check_not_cut_off(first_rows)
 
 
-def _blocks(texts: Iterator[str], layout: Layout, path: str) -> Iterator[Block]:
+def _blocks(texts: Iterator[str], layout: TextLayout, path: str) -> Iterator[TextBlock]:
     """Yield text in blocks of whole rows."""
     line, text = layout.first_line, next(texts, "")
     for following in filter(None, texts):
         if end := _end_of_rows(text):
-            yield (block := Block(text[:end], line, layout, path))
+            yield (block := TextBlock(text[:end], line, layout, path))
             line += block.line_count
         text = text[end:] + following
     if text:
-        yield Block(text, line, layout, path)
+        yield TextBlock(text, line, layout, path)
 
 
 def _end_of_rows(text: str) -> int:
@@ -159,7 +159,7 @@ def _end_of_rows(text: str) -> int:
     return last_end
 
 
-class Block:
+class TextBlock:
     """Whole rows of a file. Splitting them in Python is slow, and is left for those in doubt.
 
     Attributes
@@ -170,7 +170,7 @@ class Block:
         The format of numbers in which it was parsed.
     """
 
-    def __init__(self, text: str, first_line: int, layout: Layout, path: str) -> None:
+    def __init__(self, text: str, first_line: int, layout: TextLayout, path: str) -> None:
         self._text, self._first_line, self._layout, self._path = text, first_line, layout, path
         self._data = text.encode()
         # NumPy counts five times as fast as str does.
@@ -196,7 +196,7 @@ class Block:
 
     def parse(
         self, positions: Mapping[str, int], as_text: Collection[str], decimal: str
-    ) -> tuple[Block, dict[str, Value]]:
+    ) -> tuple[TextBlock, dict[str, Value]]:
         """Return the block and some columns, each as numbers or as text. Check each row's width."""
         self.decimal = decimal
         width, is_lined_up = len(self._layout.names), self._layout.separator == SPACES

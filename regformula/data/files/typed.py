@@ -14,7 +14,7 @@ import pandas as pd
 from regformula.data.files.cells import dates_or_text, tidied
 from regformula.data.files.decoding import decoded
 from regformula.data.files.header import LINES_SEARCHED, Vocabulary, best_header, check_title
-from regformula.data.files.listing import Listing
+from regformula.data.files.listing import FileListing
 from regformula.data.files.rows import Row, Totals, check_text, positions_of
 from regformula.data.frame import naming
 from regformula.data.reader import Lookups, Reader, Use, Uses
@@ -30,7 +30,7 @@ _DURATIONS = ("TIME", "DTIME", "MTIME")
 class TypedFiles(Reader):
     """Files that are read one at a time. A subclass says how."""
 
-    def __init__(self, files: Listing, words: Vocabulary) -> None:
+    def __init__(self, files: FileListing, words: Vocabulary) -> None:
         super().__init__(files.label, [])
         self._files, self._words = files, words
         # Finding the names may take reading the file, so it is kept until its rows are wanted.

@@ -25,7 +25,7 @@ from regformula.design.rows import Rows
 from regformula.errors import Error, FormulaError, choose
 from regformula.formula.parser import take_special
 from regformula.formula.terms import Formula
-from regformula.inference.survival import Curve, SurvivalCurves
+from regformula.inference.survival import SurvivalCurve, SurvivalCurves
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
@@ -184,7 +184,7 @@ class Times(SurvivalCurves):
 
     def curve(
         self, fit: Fit, row: Block, times: Array | None, alpha: float, skew: bool = True
-    ) -> Curve:
+    ) -> SurvivalCurve:
         """Return S(z), with the interval that is symmetric in z."""
         eta, null = fit.linear(row), fit.working.main.null
         location, scale = eta[0, 0], self.scale(eta)[0]
@@ -206,7 +206,7 @@ class Times(SurvivalCurves):
             ends = estimates.intervals(alpha).T
             survival, high, low = np.exp(self.distribution.upper_tail(np.array([z, *ends]))[0])
             density = np.where(is_certain, 0, np.exp(self.distribution.density(z)[0]))
-        return Curve(times, survival, density * estimates.errors, low, high)
+        return SurvivalCurve(times, survival, density * estimates.errors, low, high)
 
 
 @record("survreg.median")

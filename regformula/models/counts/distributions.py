@@ -63,7 +63,7 @@ _SERIES = np.array([_TERMS, -_POWERS * _TERMS, _POWERS * (_POWERS + 1) * _TERMS]
 _LARGEST_LOG = 200.0
 
 
-class Counts(NamedTuple):
+class CountSummary(NamedTuple):
     """The weighted means of y and y², the share of zeros, and the largest count."""
 
     mean: float
@@ -72,7 +72,7 @@ class Counts(NamedTuple):
     largest: float
 
     @classmethod
-    def of(cls, design: Design, must_be_whole: bool) -> Counts:
+    def of(cls, design: Design, must_be_whole: bool) -> CountSummary:
         """Return those of a design's response, or raise if it is not counts."""
 
         def sums(block: Block) -> tuple[Array, list[float], list[float]]:
@@ -102,10 +102,10 @@ class Counts(NamedTuple):
         return float(np.log(max((self.square - self.mean) / self.mean**2 - 1, _LEAST_START)))
 
     @property
-    def positive(self) -> Counts:
+    def positive(self) -> CountSummary:
         """The same for the counts above zero."""
         share = 1 - self.zeros
-        return Counts(self.mean / share, self.square / share, 0.0, self.largest)
+        return CountSummary(self.mean / share, self.square / share, 0.0, self.largest)
 
 
 @dataclass(frozen=True)
@@ -234,7 +234,7 @@ def _stirling(x: Array) -> Array:
 def count_estimate(
     maximum: Maximum,
     rows: CountRows,
-    counts: Counts,
+    counts: CountSummary,
     name: str,
     predictors: Mapping[str, Predictor],
     capabilities: Sequence[Capability],

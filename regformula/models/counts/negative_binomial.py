@@ -25,7 +25,7 @@ from regformula.formula.terms import Formula
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
-from regformula.models.counts.distributions import CountRows, Counts, count_estimate
+from regformula.models.counts.distributions import CountRows, CountSummary, count_estimate
 from regformula.numerics.likelihood import Derivatives, Equation
 from regformula.numerics.links import LINKS
 from regformula.records import record
@@ -81,7 +81,7 @@ class NegativeBinomial:
     ) -> Estimate:
         """Estimate β and α."""
         check_method(method, tol)
-        counts, rows = Counts.of(design, must_be_whole=False), NegativeBinomialRows()
+        counts, rows = CountSummary.of(design, must_be_whole=False), NegativeBinomialRows()
         starts = [{"": np.log(counts.mean), "alpha": counts.log_alpha}]
         if design.table.tally.rows <= _SMALL_SAMPLE:
             starts.append({"": np.log(counts.mean), "alpha": -np.log(20 * counts.mean)})

@@ -62,7 +62,7 @@ from regformula.models.counts.distributions import (
     FAR,
     LEAST_LOG_MEAN,
     CountRows,
-    Counts,
+    CountSummary,
     count_estimate,
     dispersion,
 )
@@ -162,7 +162,10 @@ class ZeroInflated(_WithZeroModel):
     ) -> Estimate:
         """Estimate β, γ and α."""
         check_method(method, tol)
-        response, rows = Counts.of(design, must_be_whole=True), ZeroInflatedRows(self.has_alpha)
+        response, rows = (
+            CountSummary.of(design, must_be_whole=True),
+            ZeroInflatedRows(self.has_alpha),
+        )
         equations = [Equation(), Equation("inflate", part=_ZERO), *rows.alpha_equations]
         restarts = _RESTARTS if design.nobs <= _SMALL_SAMPLE else 0
         maximum = maximize(rows, design, equations, self._starts(response), maxiter, restarts)
@@ -186,7 +189,7 @@ class ZeroInflated(_WithZeroModel):
             predictors={"mean-main": ThroughLink(LINKS["log"]), "prob-main": ProbabilityOfCount()},
         )
 
-    def _starts(self, response: Counts) -> list[Start]:
+    def _starts(self, response: CountSummary) -> list[Start]:
         """Return several, since either part can explain the zeros, at a maximum of its own."""
         zeros, positive = np.clip(response.zeros, 0.02, 0.98), response.positive
         starts: list[Start] = []
@@ -265,7 +268,7 @@ class Hurdle(_WithZeroModel):
     ) -> Estimate:
         """Estimate β, γ and α."""
         check_method(method, tol)
-        response, rows = Counts.of(design, must_be_whole=True), HurdleRows(self.has_alpha)
+        response, rows = CountSummary.of(design, must_be_whole=True), HurdleRows(self.has_alpha)
         equations = [Equation(where=_is_positive), Equation("zero", _ZERO), *rows.alpha_equations]
         maximum = maximize(rows, design, equations, self._starts(response), maxiter)
         warnings = []
@@ -289,7 +292,7 @@ class Hurdle(_WithZeroModel):
             },
         )
 
-    def _starts(self, response: Counts) -> list[Start]:
+    def _starts(self, response: CountSummary) -> list[Start]:
         """Without α the likelihood is concave. With it, try a large and a small one."""
         positive, zeros = response.positive, np.clip(response.zeros, 0.02, 0.98)
         start = {"": np.log(positive.mean), "zero": -special.logit(zeros)}

@@ -32,7 +32,7 @@ from regformula.design.block import Block
 from regformula.design.rows import NoRows, Rows
 from regformula.errors import DataError, Error, listing
 from regformula.inference.covariances.replicates import ratios
-from regformula.inference.survival import Curve, SurvivalCurves
+from regformula.inference.survival import SurvivalCurve, SurvivalCurves
 from regformula.models.cox.diagnostics import fitted_risks
 from regformula.models.cox.partial_likelihood import Risks
 from regformula.models.cox.sample import CoxSample
@@ -240,7 +240,7 @@ class Baseline(_StepCurves):
 
     def curve(
         self, fit: Fit, row: Block, times: Array | None, alpha: float, skew: bool = True
-    ) -> Curve:
+    ) -> SurvivalCurve:
         """Return a row's curve, with its standard errors and intervals."""
         return self._with_intervals(fit, self._hazard(fit, row, times), alpha, skew)
 
@@ -260,7 +260,7 @@ class Baseline(_StepCurves):
             variance = grid.cumulative(risk**2 * self.variance[events])
         return _Hazard(grid.times, values, gradients, variance)
 
-    def _with_intervals(self, fit: Fit, hazard: _Hazard, alpha: float, skew: bool) -> Curve:
+    def _with_intervals(self, fit: Fit, hazard: _Hazard, alpha: float, skew: bool) -> SurvivalCurve:
         is_log_log, baseline_variance = skew and self.has_log_log, hazard.baseline_variance
         with np.errstate(invalid="ignore", over="ignore"):
             given_baseline = fit.infer(hazard.values, hazard.gradients)
@@ -274,11 +274,11 @@ class Baseline(_StepCurves):
             if is_log_log:
                 # Before the first event the variance is 0 only for want of data.
                 low[(hazard.values == 0) & (hazard.times > 0)] = np.nan
-            return Curve(hazard.times, survival, survival * std_errors, low, high)
+            return SurvivalCurve(hazard.times, survival, survival * std_errors, low, high)
 
     def standardised(
         self, fit: Fit, rows: Rows, shares: Array, times: Array | None, alpha: float, skew: bool
-    ) -> Curve:
+    ) -> SurvivalCurve:
         """Return the mean curve of some rows, each with its share."""
         strata = list(_by_stratum(fit, rows))
         if times is None:
@@ -371,7 +371,7 @@ class RoundedBaseline(_StepCurves):
 
     def curve(
         self, fit: Fit, row: Block, times: Array | None, alpha: float, skew: bool = True
-    ) -> Curve:
+    ) -> SurvivalCurve:
         """Return a row's curve. Its standard errors and intervals are NaN."""
         grid = self._grid(fit, row, times)
         cohorts, log_cumulative = self.cohorts[grid.events], self.log_cumulative[grid.events]
@@ -384,7 +384,7 @@ class RoundedBaseline(_StepCurves):
         with np.errstate(invalid="ignore", over="ignore"):
             steps = np.where(shares == 0, 0, shares * np.exp(eta[cohorts] + log_cumulative))
         survival = np.where(grid.is_late, np.nan, np.exp(-grid.cumulative(steps)))
-        return Curve(grid.times, survival, *np.full((3, len(survival)), np.nan))
+        return SurvivalCurve(grid.times, survival, *np.full((3, len(survival)), np.nan))
 
 
 def _design_effect(fit: Fit) -> float:

@@ -231,7 +231,7 @@ class GLM:
         tol: float = 1.0,
         scale: str | None = None,
     ) -> Estimate:
-        """Estimate the coefficients.
+        """Estimate the coefficients, by the search in `numerics.glm.irls`.
 
         A ``tol`` can only tighten the default. statsmodels' ``scale="X2"`` means the quasi-family.
         """
@@ -256,8 +256,13 @@ class GLM:
                 # The dispersion changes the errors, but not the estimates.
                 likelihood = replace(likelihood, family=likelihood.family.with_scale())
                 glm = replace(self, name="GLM")
-            optimum = search.optimum(likelihood, point, observed=glm.name == "Probit")
+            optimum = search.optimum(likelihood, point, observed=glm._uses_observed_information)
             return glm._estimate(optimum, firth)
+
+    @property
+    def _uses_observed_information(self) -> bool:
+        """As in statsmodels, a Probit's standard errors do, and a GLM's use the expected one."""
+        return self.name == "Probit"
 
     def _check_firth(self, schema: Schema, has_scale: bool) -> None:
         if has_scale or self.family.has_scale or self.family.alpha is not None:
@@ -272,7 +277,7 @@ class GLM:
 
     def _estimate(self, optimum: GlmOptimum, firth: bool) -> Estimate:
         design, family, absorbed = optimum.design, optimum.family, optimum.absorbed
-        distribution = Distribution(family, self.link, observed=self.name == "Probit")
+        distribution = Distribution(family, self.link, observed=self._uses_observed_information)
         predictor = LinearPredictor(
             design.basis, null=optimum.null, separation=optimum.separation, absorbed=absorbed
         )

@@ -115,6 +115,7 @@ class Ordinal:
         equations = [Equation(), *map(Equation.constant, cuts[1:])]
         # With no slopes, F of each cut is the share of the rows at or below it.
         null_cuts = self.link.forward(totals.cumsum()[:-1] / totals.sum())
+        # The first cut is held at 0, so η's intercept is minus it, and the others count from it.
         start = {
             "": -null_cuts[0],
             **dict(zip(cuts[1:], null_cuts[1:] - null_cuts[0], strict=True)),

@@ -209,7 +209,7 @@ def _boundary(component: Component) -> str:
     return f"the {len(names)} effects in {part} vary in only {rank} dimensions"
 
 
-class Entry(NamedTuple):
+class VarianceEntry(NamedTuple):
     """A row of the table of variances: of one of a term's effects, or of a pair of them.
 
     The residual variance is no term's, and has no ``effects``.
@@ -238,7 +238,7 @@ class MixedEffects(GroupEffects):
     parameters: Parameters
 
     @abstractmethod
-    def own_variances(self, fit: Fit) -> list[Entry]:
+    def own_variances(self, fit: Fit) -> list[VarianceEntry]:
         """Return the variances that are not a term's."""
 
     @abstractmethod
@@ -350,15 +350,15 @@ class MixedEffects(GroupEffects):
             np.vstack(values), _index(keys, ["group", "term", "level"]), ["estimate", "std_error"]
         )
 
-    def entries(self, fit: Fit) -> Iterator[Entry]:
+    def entries(self, fit: Fit) -> Iterator[VarianceEntry]:
         """Yield each term's variances and then its covariances, and last the model's own."""
         for term, component in enumerate(self.components):
             group, names, covariance = component.group, component.names, component.covariance
             for a, name in enumerate(names):
-                yield Entry(group, name, covariance[a, a], np.nan, term, (a,))
+                yield VarianceEntry(group, name, covariance[a, a], np.nan, term, (a,))
             for a, b in component.pairs:
                 label, correlation = f"{names[a]}, {names[b]}", component.correlations[a, b]
-                yield Entry(group, label, covariance[a, b], correlation, term, (a, b))
+                yield VarianceEntry(group, label, covariance[a, b], correlation, term, (a, b))
         yield from self.own_variances(fit)
 
     def variances(self, fit: Fit) -> pd.DataFrame:
@@ -418,9 +418,9 @@ def effects_in(fit: Fit) -> MixedEffects:
 class NormalEffects(MixedEffects):
     """The random side of a linear mixed model."""
 
-    def own_variances(self, fit: Fit) -> list[Entry]:
+    def own_variances(self, fit: Fit) -> list[VarianceEntry]:
         """Return σ²."""
-        return [Entry("Residual", "", fit.statistic("scale"))]
+        return [VarianceEntry("Residual", "", fit.statistic("scale"))]
 
     def row_variance(self, fit: Fit) -> float:
         """Return the mean of the residuals' variances."""
@@ -470,7 +470,7 @@ class GeneralisedEffects(MixedEffects):
     has_alpha: bool
     effective_df: float
 
-    def own_variances(self, fit: Fit) -> list[Entry]:
+    def own_variances(self, fit: Fit) -> list[VarianceEntry]:
         """Return none: the family gives the rows' variance."""
         return []
 

@@ -43,14 +43,14 @@ class Curve(Predictor):
     ----------
     node : Node
         The expression, in which the parameters and the inputs are columns.
-    units : tuple of float
+    scales : tuple of float
         For each parameter, a change that moves the curve by about its own size.
     """
 
     node: Node
     parameters: tuple[str, ...]
     inputs: tuple[str, ...]
-    units: tuple[float, ...] = ()
+    scales: tuple[float, ...] = ()
     constants: Mapping[str, float] = field(default_factory=dict)
 
     def holding(self, constants: Mapping[str, float]) -> Curve:
@@ -107,7 +107,7 @@ class Curve(Predictor):
         """
         is_moving = direction.any(axis=1)
         curvature = np.zeros((1, *eta.shape))
-        for k, unit in enumerate(self.units):
+        for k, unit in enumerate(self.scales):
             step = _STEP * unit * np.eye(len(eta))[:, [k]]
             change = self.index_gradient(eta + step)[0] - self.index_gradient(eta - step)[0]
             curvature[0, k] = (change * direction)[is_moving].sum(axis=0) / (2 * _STEP * unit)

@@ -164,7 +164,7 @@ def _limits(bounds: Bounds | None, start: Mapping[str, float]) -> tuple[Array, A
         raise Error('bounds= takes a dict, as in bounds={"K": (0, None)}.')
     for name, pair in (bounds or {}).items():
         choose("parameter in bounds=", name, start)
-        if np.shape(pair) != (2,):
+        if np.asarray(pair, dtype=object).shape != (2,):
             raise Error(
                 f"bounds= needs a lowest and a highest value for {name!r}, as in (0, None)."
             )
@@ -311,7 +311,7 @@ def _working(
     units = np.minimum(
         sizes / point.lengths, np.where(point.theta != 0, np.abs(point.theta), np.inf)
     )
-    curve = replace(curve, units=tuple(units[free].tolist())).holding(
+    curve = replace(curve, scales=tuple(units[free].tolist())).holding(
         {curve.parameters[k]: float(point.theta[k]) for k in held}
     )
     root = solve_triangular(np.linalg.qr(point.jacobian[:, free]).R, np.eye(len(free)))

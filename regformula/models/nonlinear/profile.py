@@ -43,7 +43,7 @@ def profile_intervals(
     problem = SumOfSquares.of(curve, fit.design, lower, upper)
     ends, has_error = np.full((len(theta), 2), np.nan), fit.bse > 0
     for k in np.flatnonzero(has_error).tolist():
-        profile = _Profile(problem, k, fit.statistic("ssr"), fit.scale)
+        profile = _ProfileTrace(problem, k, fit.statistic("ssr"), fit.scale)
         ends[k] = [profile.end(theta, side * fit.bse[k], critical) for side in (-1, 1)]
     if len(lost := fit.names[has_error & np.isnan(ends).any(axis=1)]):
         warn(f"The profile of {listing(lost)} leaves the model's valid range, so an end is NaN.")
@@ -51,7 +51,7 @@ def profile_intervals(
 
 
 @dataclass(frozen=True, eq=False)
-class _Profile:
+class _ProfileTrace:
     """τ as a function of the parameter at the position ``held``."""
 
     problem: SumOfSquares

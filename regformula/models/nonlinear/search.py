@@ -22,6 +22,7 @@ from regformula.data.source import Chunk
 from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.design.design import Design
+from regformula.design.rows import offset_name
 from regformula.errors import ConvergenceError, listing
 from regformula.models.nonlinear.curve import Curve
 
@@ -51,7 +52,8 @@ _BLOCK = 50_000
 
 def rows_of(curve: Curve, theta: Array, block: Block) -> Chunk:
     """Return a block of rows at given parameters."""
-    return curve.at([*theta, *map(block.rows.offset_of, curve.inputs)], block.size)
+    inputs = [block.rows.columns[offset_name(name)] for name in curve.inputs]
+    return curve.at([*theta, *inputs], block.size)
 
 
 def residuals_of(curve: Curve, rows: Chunk, block: Block) -> Array:
@@ -135,7 +137,7 @@ class Linearisation:
 
 
 def _triangle(matrix: Array) -> Array:
-    return np.triu(lapack.dgeqrf(matrix, overwrite_a=True)[0][: matrix.shape[1]])
+    return np.triu(np.asarray(lapack.dgeqrf(matrix, overwrite_a=True)[0][: matrix.shape[1]]))
 
 
 @dataclass(frozen=True, eq=False)
