@@ -27,7 +27,7 @@ from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.design.imputed import PooledRows
 from regformula.errors import DataError, listing
-from regformula.inference.survival import Curve, ProportionalHazards, SurvivalCurves
+from regformula.inference.survival import ProportionalHazards, SurvivalCurve, SurvivalCurves
 from regformula.records import row_free
 
 # The statistics that describe a fit and test nothing, so that their mean over the sets makes sense.
@@ -232,14 +232,14 @@ class _PooledCurves(SurvivalCurves):
 
     def curve(
         self, fit: Fit, row: Block, times: Array | None, alpha: float, skew: bool = True
-    ) -> Curve:
+    ) -> SurvivalCurve:
         """Return the curve of one row, by default at the times of the reference's."""
         fits, reference = fits_of_sets(fit), with_rows(fit)
         for name, labels in reference.schema.groups.items():
             if not all(own.schema.groups[name].equals(labels) for own in fits):
                 raise DataError(f"The sets differ in their {name}, so their curves do not pool.")
 
-        def of_set(own: Fit, at: Array | None) -> Curve:
+        def of_set(own: Fit, at: Array | None) -> SurvivalCurve:
             model = own.require(SurvivalCurves, "survival curves")
             return model.curve(own, Block(row.rows, own.design.basis), at, alpha, skew)
 
@@ -254,7 +254,7 @@ class _PooledCurves(SurvivalCurves):
         # Before the first event of some set, S is 1 there and has no such logarithm.
         plain = by_rubins_rules(survival.mean(axis=0), survival, errors**2, fit.covariance.df)
         at_limit = [plain.values, plain.errors, *plain.intervals(alpha).clip(0, 1).T]
-        return Curve(times, *np.where(np.isfinite(logs).all(axis=0), pooled, at_limit))
+        return SurvivalCurve(times, *np.where(np.isfinite(logs).all(axis=0), pooled, at_limit))
 
 
 def _warnings(fits: Sequence[Fit]) -> list[str]:
