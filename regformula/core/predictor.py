@@ -29,7 +29,7 @@ class Predictor(ABC):
 
     Intervals are symmetric on the scale of the index, and so stay within the link's range.
     A subclass must give `index`. Its derivatives are then found by differences, which suits
-    linear predictors whose natural unit is about 1, as a logarithm's is, or is given by `units`.
+    linear predictors whose natural unit is about 1, as a logarithm's is, or is in `natural_units`.
 
     Attributes
     ----------
@@ -45,20 +45,20 @@ class Predictor(ABC):
     def index(self, eta: Array) -> Array:
         """Return the prediction on the scale of the link, with shape (M, n)."""
 
-    def units(self, eta: Array) -> Array:
+    def natural_units(self, eta: Array) -> Array:
         """Return each linear predictor's natural unit in each row, which differences go by."""
         return np.ones(eta.shape)
 
     def index_gradient(self, eta: Array) -> Array:
         """Return the derivatives of `index` in each linear predictor, with shape (M, K, n)."""
-        units = self.units(eta)
+        units = self.natural_units(eta)
         directions = np.eye(len(eta))[:, :, None] * units
         per_unit = np.stack([_derivative(self.index, eta, unit) for unit in directions], axis=1)
         return np.asarray(per_unit / units)
 
     def index_curvature(self, eta: Array, direction: Array) -> Array:
         """Return how `index_gradient` changes as ``eta`` moves along ``direction``."""
-        length = np.abs(direction / self.units(eta)).max(axis=0)
+        length = np.abs(direction / self.natural_units(eta)).max(axis=0)
         unit = direction / np.where(length > 0, length, 1)
         return np.asarray(_derivative(self.index_gradient, eta, unit) * length)
 

@@ -199,7 +199,7 @@ class _Probit(RowLikelihood):
     """The selection equation alone."""
 
     def response(self, rows: Rows) -> Array:
-        return 2 * rows.columns["selected"] - 1
+        return np.asarray(2 * rows.columns["selected"] - 1)
 
     def loglik(self, y: Array, eta: Array) -> Array:
         return np.asarray(special.log_ndtr(y * eta[0]))

@@ -214,7 +214,7 @@ class _Uncensored(Predictor):
     left: float
     right: float
 
-    def units(self, eta: Array) -> Array:
+    def natural_units(self, eta: Array) -> Array:
         """Return σ for μ, and 1 for log σ."""
         return np.array([np.exp(eta[1]), np.ones(eta.shape[1])])
 
@@ -239,7 +239,7 @@ class UncensoredProbability(_Uncensored):
         low, high, log_within = self._within(eta)
         log_outside = np.logaddexp(special.log_ndtr(low), special.log_ndtr(-high))
         tail = special.ndtri_exp(np.minimum(log_within, log_outside))
-        return np.where(log_within < log_outside, tail, -tail)[None]
+        return np.array([np.where(log_within < log_outside, tail, -tail)])
 
 
 @record("tobit.uncensored-mean")

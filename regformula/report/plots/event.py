@@ -128,7 +128,7 @@ def _draw_studies(
     ax = ax or canvas.axes(layout="constrained")
     ax.axhline(0, **canvas.GUIDE)
     handles: list[Line2D] = []
-    lacking = {}
+    lacking: dict[float, str] = {}
     for i, study in enumerate(studies):
         dodged = x + 0.4 * np.diff(x).min(initial=1) * ((i + 0.5) / len(studies) - 0.5)
         places = dodged[[times.index(time) for time in study.values]]
