@@ -63,6 +63,7 @@ BUILT_IN = {
     "rlm": lambda d: rf.rlm("y ~ x + g", d),
     "nls": lambda d: rf.nls("y ~ a + m * exp(r * x)", d, {"a": -5, "m": 5, "r": 0.1}),
     "betareg": lambda d: rf.betareg("I(time / (1 + time)) ~ x + g | z", d),
+    "gls": lambda d: rf.gls("y ~ x", d, correlation="cs(1 | unit)", variance="by(g)"),
     "mixedlm": lambda d: rf.mixedlm("y ~ x + (1 | unit)", d),
     "mixedglm": lambda d: rf.mixedglm("b ~ x + (1 | unit)", d, family="binomial"),
 }

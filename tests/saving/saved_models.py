@@ -154,6 +154,10 @@ FITS = {
     "pooled-clusters": lambda d: rf.ols("y ~ x + z | k", completed(d)).fit(cluster="h"),
     "rlm": lambda d: rf.rlm("y ~ x", d).fit(),
     "mixedlm": lambda d: rf.mixedlm("y ~ x + g + (z | h) + (1 | k:g)", d).fit(),
+    "mixedlm-serial": lambda d: rf.mixedlm(
+        "y ~ x + (1 | id)", d, correlation="ar1(year | id)", variance="power(u)"
+    ).fit(),
+    "gls": lambda d: rf.gls("y ~ x + g + us(year | id)", d, subset="year < 3").fit(),
     "mixedglm": lambda d: rf.mixedglm("b ~ x + (1 | h)", d, family="binomial").fit(),
     "model": lambda d: rf.model("y ~ x + g", d, rf.Statsmodels(sm.OLS)).fit(),
 }

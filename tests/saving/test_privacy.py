@@ -72,6 +72,7 @@ AWKWARD = {
     "logit-slopes": lambda d: rf.logit("never ~ g * (x + z)", d).fit(),
     "mnlogit-slopes": lambda d: rf.mnlogit("I(never + e * never) ~ g * (x + z)", d).fit(),
     "mixedlm-slopes": lambda d: rf.mixedlm("y ~ x + (x + z | person)", sloped(d)).fit(),
+    "gls-serial": lambda d: rf.gls("y ~ x + z", d, correlation="ar1(time | person)").fit(),
     "mixedglm-slopes": lambda d: rf.mixedglm("t ~ x + (x + z | person)", d, "poisson").fit(),
     "quantreg-splines": lambda d: rf.quantreg("y ~ bs(x, df=5) + ns(z, 3)", d).fit(),
     "ols-bootstrap": lambda d: rf.ols("y ~ x + z", d).fit(
