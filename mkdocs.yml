@@ -58,6 +58,7 @@ nav:
       - An epidemiological study: gallery/smoking.ipynb
       - A survey with missing covariates: gallery/missing-covariates.ipynb
       - Sleep and oats: gallery/mixed.ipynb
+      - Survival with a competing risk: gallery/survival.ipynb
       - A trial with dropouts: gallery/trial.ipynb
   - Evidence:
       - Accuracy: accuracy.md

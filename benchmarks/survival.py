@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import statsmodels.formula.api as smf
 from contests import Contest, InR, run_contests
-from lifelines import CoxPHFitter
+from lifelines import CoxPHFitter, KaplanMeierFitter
 
 import regformula as rf
 
@@ -79,7 +79,39 @@ def contest(name, rows, is_large):
     )
 
 
+def three_arms(rows):
+    data = simulate(rows)[["days", "event"]]
+    return data.assign(arm=pd.Categorical(np.array(list("abc"))[np.arange(rows) % 3]))
+
+
+def at_a_year(data):
+    curve = rf.survfit("Surv(days, event) ~ arm", data).fit().survival({"arm": "a"}, 365)
+    return curve["survival"].item(), curve["std_error"].item()
+
+
+def lifelines_at_a_year(data):
+    arms = data.groupby("arm", observed=True)
+    fits = [KaplanMeierFitter().fit(rows["days"], rows["event"]) for _, rows in arms]
+    # It gives intervals but no standard error, so the binomial one sets the scale.
+    survival = fits[0].predict(365)
+    return survival, np.sqrt(survival * (1 - survival) * 3 / len(data))
+
+
+def kaplan_meier(rows):
+    code = "with(summary(survfit(Surv(days, event) ~ arm, d), times = 365), c(surv[1], std.err[1]))"
+    return Contest(
+        f"Kaplan-Meier, {rows:,} in 3 groups",
+        partial(three_arms, rows),
+        at_a_year,
+        {"lifelines": lifelines_at_a_year, "R": InR("survival", code)},
+        {"lifelines": 3, "R": 20},
+        leeway=1e-4,
+        error_leeway=0.2,
+    )
+
+
 def run(options):
     contests = [contest(name, 300, is_large=False) for name in MODELS]
     contests += [contest(name, options.size(200_000), is_large=True) for name in MODELS]
+    contests.append(kaplan_meier(options.size(1_000_000)))
     run_contests("survival", contests, ["statsmodels", "lifelines", "R"], options)

@@ -12,6 +12,7 @@ import numpy as np
 from regformula import limits
 from regformula.core.capabilities import GroupEffects
 from regformula.core.fit import Fit
+from regformula.core.predictor import NoPrediction
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working
 from regformula.design.basis import Basis
@@ -152,9 +153,10 @@ def _predict_a_row(fit: Fit) -> None:
     block = Block(rows, fit.design.basis)
     try:
         predictor = fit.predictor()
-        values = predictor.values(estimable_linear(fit, fit.stack(block)))
-        if len(values) != max(len(predictor.outcomes), 1):
-            raise ValueError("its predictions do not match its outcomes")
+        if not isinstance(predictor, NoPrediction):
+            values = predictor.values(estimable_linear(fit, fit.stack(block)))
+            if len(values) != max(len(predictor.outcomes), 1):
+                raise ValueError("its predictions do not match its outcomes")
         effects, curves = fit.find(GroupEffects), fit.find(SurvivalCurves)
         if effects and not isinstance(effects, Unsaved):
             effects.linear(fit, block)

@@ -77,6 +77,7 @@ KINDS = {
     "absorbed sunab": Kind(rf.ols, "y ~ {} + sunab(2 * (site %% 2), wave + 1) | site + wave"),
     "survreg": Kind(rf.survreg, "Surv(time, seen) ~ {}"),
     "coxph": Kind(rf.coxph, "Surv(time, seen) ~ {}"),
+    "finegray": Kind(rf.finegray, "Surv(time, factor(seen + seen * event)) ~ {}", {"cause": 2}),
     "lasso": Kind(rf.lasso, "y ~ {}", fit={"penalty": 0.02}, **PENALISED),
     "logistic ridge": Kind(
         rf.ridge, "event ~ {}", {"family": "binomial"}, {"penalty": 0.02}, **PENALISED

@@ -16,6 +16,7 @@ import pandas as pd
 import statsmodels.api as sm
 
 import regformula as rf
+from regformula.core.predictor import NoPrediction
 from regformula.expressions.contrasts import Custom
 from regformula.saving.file import VERSION
 
@@ -139,6 +140,10 @@ FITS = {
     "survreg-lognormal": lambda d: rf.survreg("Surv(t, e) ~ x", d, dist="lognormal").fit(),
     "survreg-loglogistic": lambda d: rf.survreg("Surv(t, e) ~ x", d, dist="loglogistic").fit(),
     "coxph": lambda d: rf.coxph("Surv(t, e) ~ x + z + strata(g)", d).fit(),
+    "coxph-tt": lambda d: rf.coxph("Surv(t, e) ~ x + tt(x)", d, tt=np.multiply).fit(),
+    "survfit": lambda d: rf.survfit("Surv(t, factor(e + e * b)) ~ g", d).fit(),
+    "finegray": lambda d: rf.finegray("Surv(t, factor(e + e * b)) ~ x + z", d, cause=2).fit(),
+    "conditional_logit": lambda d: rf.conditional_logit("b ~ x + z + strata(id)", d).fit(),
     "lasso": lambda d: rf.lasso("y ~ x + z + g", d, unpenalized="g").fit(cluster="h"),
     "nls": lambda d: rf.nls(
         "t ~ a * exp(r * x) + s * (g == 'b')", d, {"a": 5, "r": 0, "s": 0}
@@ -173,6 +178,9 @@ def answers(result, new=NEW):
     """Return all that needs no rows, by name."""
     fit, size = result._fit, len(result.tidy())
     tested = np.eye(size)[np.isfinite(fit.params)][-2:]
+    if isinstance(fit.predictor(), NoPrediction):
+        found = {"tidy": result.tidy(), "glance": result.glance()}
+        return found if fit.has_covariance else found | {"incidence": result.incidence(new[:3], 2)}
     if not fit.has_covariance:
         found = {"tidy": result.tidy(), "glance": result.glance(), "path": result.path}
         return found | {which: result.predict(new, which).to_frame() for which in fit.predictors}
@@ -188,7 +196,9 @@ def answers(result, new=NEW):
     if "random_effects" in fit.estimate.statistics:
         found["groups"], found["cov_re"] = result.predict(new, groups=True), result.cov_re
         found["effects"], found["variances"] = result.group_effects(), result.variances()
-    if fit.schema.censoring:
+    if fit.schema.causes:
+        found["survival"] = 1 - result.incidence(new[:3], [1, 2.5]).incidence.to_frame("survival")
+    elif fit.schema.censoring:
         found["survival"] = result.survival(new[:3], [1, 2.5])
     with contextlib.suppress(rf.Error):
         found["att"] = result.att("cohort")

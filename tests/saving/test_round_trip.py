@@ -40,7 +40,7 @@ def check_same(loaded, original, new=NEW):
     for name, expected in answers(original, new).items():
         if name not in found and isinstance(loaded._fit.covariance.degrees, KnownDegrees):
             continue
-        if name == "survival" and original._fit.name == "CoxPH":
+        if name == "survival" and original._fit.name in ("CoxPH", "Fine-Gray"):
             np.testing.assert_allclose(found[name].survival, expected.survival, atol=5e-6)
         else:
             assert found[name].equals(expected), name

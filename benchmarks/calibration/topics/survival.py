@@ -2,10 +2,11 @@
 
 import numpy as np
 import statsmodels.api as sm
+from scipy import special
 
 import regformula as rf
 from calibration import questions
-from calibration.designs import INDEPENDENT, RARE_LEVEL, SMALL
+from calibration.designs import GROUPS, INDEPENDENT, ORDINARY, PAIRS, RARE_LEVEL, SMALL
 from calibration.model import Model, terms
 
 # The scale σ of log T in the Weibull model.
@@ -72,4 +73,72 @@ TOBIT = Model(
     parameters=terms(0.3) | {"Log(scale)": 0.0},
 )
 
+# The chance that a typical row's event is of the first of two causes.
+FIRST_CAUSE = 0.6
+ONLY_COEFFICIENTS = dict.fromkeys(["Slopes", "Means", "Predictions"])
+
+
+def incidence(t, eta):
+    return 1 - (1 - FIRST_CAUSE * -np.expm1(-t)) ** np.exp(eta)
+
+
+def competing(draw, eta):
+    """Draw from Fine and Gray's model. At η = 0, the time to any event is exponential."""
+    reached = (1 - (1 - draw.u) ** np.exp(-eta)) / FIRST_CAUSE
+    is_first = reached < 1
+    times = np.where(is_first, -np.log1p(-reached * is_first), draw.rng.exponential(1, len(eta)))
+    seen = censored(draw, times)
+    return {"time": seen["time"], "cause": seen["event"] * (2 - is_first)}
+
+
+def risks(res, model, data):
+    truths = incidence(TIMES, model.eta(questions.NEW["x"])[:, None]).ravel()
+    labels = [f"incidence of {level} at {t}" for level in questions.NEW["g"] for t in TIMES]
+    return questions.covers(labels, questions.ends_of(res.incidence(questions.NEW, TIMES)), truths)
+
+
+def group_curves(res, model, data):
+    new = {"g": "a"}
+    tables = res.survival(new, TIMES), res.incidence(new, TIMES)[: len(TIMES)]
+    labels = [f"{curve} at {t}" for curve in ("survival", "incidence") for t in TIMES]
+    truths = np.append(np.exp(-TIMES), incidence(TIMES, 0))
+    return questions.covers(labels, np.vstack(list(map(questions.ends_of, tables))), truths)
+
+
+COMPETING = "Surv(time, factor(cause, levels=[0, 1, 2]))"
+SURVFIT = Model(
+    "survfit",
+    rf.survfit,
+    lambda draw: competing(draw, 0 * draw.eta),
+    formula=f"{COMPETING} ~ g",
+    questions={
+        **ONLY_COEFFICIENTS,
+        "Coefficients": None,
+        "Joint tests": lambda res, *_: {"log-rank": questions.accepts(res.logrank().pvalue)},
+        "Predictions": group_curves,
+    },
+)
+FINE_GRAY = Model(
+    "finegray",
+    rf.finegray,
+    lambda draw: competing(draw, draw.eta),
+    formula=f"{COMPETING} ~ x + g",
+    keywords={"cause": 1},
+    parameters=terms(),
+    questions=ONLY_COEFFICIENTS | {"Predictions": risks},
+)
+CONDITIONAL = Model(
+    "conditional_logit",
+    rf.conditional_logit,
+    lambda draw: 1 * (draw.u < special.expit(draw.eta + draw.group_effects(1))),
+    formula="y ~ x + strata(id)",
+    parameters={"x": terms()["x"]},
+    questions=ONLY_COEFFICIENTS | {"Joint tests": None},
+)
+
 ROWS = [*COX.on(*INDEPENDENT), *WEIBULL.on(*INDEPENDENT), *TOBIT.on(SMALL, RARE_LEVEL)]
+ROWS += [
+    *SURVFIT.on(ORDINARY, SMALL),
+    *FINE_GRAY.on(ORDINARY, SMALL),
+    *CONDITIONAL.on(GROUPS, PAIRS),
+]

@@ -40,6 +40,7 @@ _LAYOUT = SummaryLayout(
         "score_pvalue": Label("Score p-value", "%#.4g"),
     },
 )
+_WEIGHTED_CHECKS = ("weights against repeats", "scores", "leverages")
 _NO_LEVERAGE = "A conditional logit has no leverages. For robust errors use HC0 or clusters."
 _NO_LOSS = "A conditional logit predicts only odds within a set. Compare the models by AIC."
 
@@ -126,11 +127,11 @@ class ConditionalLogit:
                 Residuals({"response": _residuals}),
                 Deviance(),
                 Lacks(Leverage, _NO_LEVERAGE),
-                Lacks(PredictionLoss, _NO_LOSS),
+                _NoLoss(),
                 Plots({}, default="coefficients"),
                 _LAYOUT,
             ],
-            exemptions={"weights against repeats": "a weight is of a whole set"},
+            exemptions=dict.fromkeys(_WEIGHTED_CHECKS, "it weights rows, and a set has one weight"),
             comparable=Comparable("conditional logit"),
             conventions=replace(
                 estimate.conventions,
@@ -139,6 +140,15 @@ class ConditionalLogit:
                 left_sides=("log(odds / odds of the set)",),
             ),
         )
+
+
+class _NoLoss(PredictionLoss):
+    """Refuses to score predictions, which would otherwise be taken for probabilities."""
+
+    name = "log_loss"
+
+    def of(self, y: Array, predictions: Array) -> Array:
+        raise Error(_NO_LOSS)
 
 
 def _check(design: Design, rows: Rows) -> None:

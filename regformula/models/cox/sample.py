@@ -88,11 +88,11 @@ class CoxSample:
         cls, design: Design, rows: Rows, follow_up: FollowUp, ties: str, strata: Array | None
     ) -> CoxSample:
         """Return the sample with the given strata. ``design`` says which columns to consider."""
-        kind, compared = PartialLikelihood, follow_up
+        kind = PartialLikelihood
         if ties == "exact" and strata is not None:
             kind = ExactLikelihood
-            compared = replace(follow_up, event=cases_with_controls(follow_up, strata))
-        sets = SubdistributionSets.of(compared, strata)
+            follow_up = replace(follow_up, event=cases_with_controls(follow_up, strata))
+        sets = SubdistributionSets.of(follow_up, strata)
         weights = np.ones(rows.size) if rows.weights is None else rows.weights
         # The rows that are never at risk form one more cohort, which is the last.
         size = int(sets.cohorts.max()) + 2

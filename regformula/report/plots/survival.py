@@ -104,8 +104,9 @@ def _axes(counted: int, longest_name: int) -> Axes:
     if not counted:
         return canvas.axes()
     below, left = 0.85 + counted * _LINE_HEIGHT / 72, max(1.05, 0.45 + 0.07 * longest_name)
-    ax: Axes = canvas.axes(size=(5.4 + left, 3.8 + below))
-    canvas.figure_of(ax).subplots_adjust(left=left / (5.4 + left), bottom=below / (3.8 + below))
+    width, height = 5.4 + left, 3.8 + below
+    ax: Axes = canvas.axes(size=(width, height))
+    ax.set_position((left / width, below / height, 5.2 / width, 3.4 / height))
     return ax
 
 
