@@ -34,6 +34,7 @@ from regformula.errors import (
 )
 from regformula.interface.model import Model, Result
 from regformula.interface.survey import Survey
+from regformula.report.table import LaTeX
 
 # These are imported on first use, so that a script pays only for the models that it fits.
 _MODULE_OF = {
@@ -139,6 +140,7 @@ __all__ = [
     "Fit",
     "FormulaError",
     "Imputed",
+    "LaTeX",
     "Leverage",
     "LinearPredictor",
     "Model",

@@ -146,7 +146,7 @@ def comparison(
 
     listed = None
     if choices.is_medical:
-        rows = medical.usual(rows) if choices.keep is None else rows
+        rows = medical.usual(rows, any(ratios)) if choices.keep is None else rows
         listed = medical.Listing(models, counts, rows, style)
         table = listed.table(blocks)
         notes = [_legend([], False, style), *listed.notes]

@@ -15,6 +15,7 @@ from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.rows import NoRows
+from regformula.report.effects import EffectEstimates
 from regformula.report.layout import event_of
 from regformula.report.table import INDENT, Span, Style, Table, statistic
 from regformula.report.terms import CoefficientRow, Estimates, factor_name
@@ -140,7 +141,7 @@ def counts_of(fit: Fit) -> Counts | None:
     def cell(pair: Array) -> str:
         return "/".join(statistic(round(k, 6), "%d") for k in (pair if has_events else pair[1:]))
 
-    cells = [[cell(pair) for pair in table.T] for table in by_level]
+    cells = [[cell(pair) if pair[1] else "" for pair in table.T] for table in by_level]
     return Counts("Events/n" if has_events else "n", cell(total), cells)
 
 
@@ -152,13 +153,16 @@ def totals(counts: Sequence[Counts | None]) -> dict[str, list[str]]:
     }
 
 
-def usual(rows: list[CoefficientRow]) -> list[CoefficientRow]:
-    """Leave out intercepts, thresholds and dispersions, unless nothing else is left."""
-    return [row for row in rows if row.parameter.column not in (None, "Intercept")] or rows
+def usual(rows: list[CoefficientRow], has_ratios: bool) -> list[CoefficientRow]:
+    """Leave out intercepts and, among ratios, what is not one, unless nothing else is left."""
+    left_out = ("Intercept", None) if has_ratios else ("Intercept",)
+    return [row for row in rows if row.parameter.column not in left_out] or rows
 
 
 def _levels(model: Estimates, row: CoefficientRow, counts: Counts | None) -> list[_Level]:
     """Return all levels of the factor that a row is a dummy of, if it is one in this model."""
+    if isinstance(model, EffectEstimates):
+        return []
     schema = model.fit.schema
     for layout in (schema.layout, *schema.layouts.values()):
         for group in layout.groups:
@@ -167,7 +171,7 @@ def _levels(model: Estimates, row: CoefficientRow, counts: Counts | None) -> lis
                 continue
             factor, coding = group.codings[0]
             # Sum, Helmert and polynomial contrasts belong to no one level.
-            if coding.column_of is None or group.occurring is not None or model.null is None:
+            if coding.column_of is None or group.occurring is not None:
                 return []
             names = schema.labels(schema.inputs.factors[factor])
             cells = counts.by_level[factor] if counts else [""] * len(names)
@@ -184,6 +188,8 @@ def _entry(model: Estimates, position: int | None, style: Style, counts: str = "
     estimate, _, _, p, low, high = model.values[position].tolist()
     if math.isnan(estimate):
         return Entry(counts, "not estimated")
+    if math.isinf(model.params[position]):
+        return Entry(counts, "no finite estimate")
     texts = style.alike([estimate, low, high], model.precision(position))
     text = texts[0] + style.mark(p)
     if not (math.isnan(low) and math.isnan(high)):

@@ -74,7 +74,7 @@ def excel(title: str, tables: Sequence[Table], notes: Sequence[str]) -> bytes:
         for column, size in enumerate(_widths(table), start=1):
             for row in (top, first + len(grid), *(first + i for i in table.ruled)):
                 sheet.cell(row, column).border = rule
-            dimension = sheet.column_dimensions[sheet.cell(top, column).column_letter]
+            dimension = sheet.column_dimensions[sheet.cell(first, column).column_letter]
             dimension.width = max(dimension.width, size)
         top = first + len(grid) + 1
     for row, note in enumerate(notes, start=top):
@@ -145,12 +145,15 @@ def _add_word_table(document: Any, table: Table, character: int, stretch: float)
         for text, start, stop in spans:
             merged = cells[i][start].merge(cells[i][stop - 1])
             merged.text = printable(text)
-            merged.paragraphs[0].alignment = centred
+            paragraph = merged.paragraphs[0]
+            # The paragraph's rule, unlike the cell's, leaves a gap before the next heading's.
+            _add_rules(paragraph.paragraph_format.element.get_or_add_pPr(), "pBdr", ["bottom"])
+            paragraph.alignment = centred
     for i, row in enumerate(rows):
-        is_ruled = i == 0 or i - above in table.ruled
-        for cell in row.cells:
-            is_underlined = i == len(rows) - 1 or (i < above and bool(cell.text))
-            _set_borders(cell, ["top"] * is_ruled + ["bottom"] * is_underlined)
+        edges = ["top"] * (i == 0 or i - above in table.ruled) + ["bottom"] * (row is rows[-1])
+        # A merged cell is met once for each of its columns.
+        for element in dict.fromkeys(map(_element_of, row.cells)) if edges else ():
+            _add_rules(element.get_or_add_tcPr(), "tcBorders", edges)
         if i < above + (table.header is not None):
             # The header is repeated on each page.
             _append(_element_of(cells[i][0]).getparent().get_or_add_trPr(), "tblHeader")
@@ -158,7 +161,7 @@ def _add_word_table(document: Any, table: Table, character: int, stretch: float)
 
 def _element_of(cell: Any) -> Any:
     """Return a cell's XML, since python-docx has no call for borders or repeated headers."""
-    return next(cell.paragraphs[0].paragraph_format.element.iterancestors())
+    return cell.paragraphs[0].paragraph_format.element.getparent()
 
 
 def _append(parent: Any, tag: str, **attributes: str) -> Any:
@@ -168,10 +171,7 @@ def _append(parent: Any, tag: str, **attributes: str) -> Any:
     return child
 
 
-def _set_borders(cell: Any, edges: list[str]) -> None:
-    properties = _element_of(cell).get_or_add_tcPr()
-    # A merged cell is met once for each of its columns.
-    if edges and not properties.xpath("w:tcBorders"):
-        borders = _append(properties, "tcBorders")
-        for edge in edges:
-            _append(borders, edge, val="single", sz="6")
+def _add_rules(properties: Any, tag: str, edges: list[str]) -> None:
+    borders = _append(properties, tag)
+    for edge in edges:
+        _append(borders, edge, val="single", sz="6")

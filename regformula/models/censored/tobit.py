@@ -136,7 +136,7 @@ class Tobit:
         if limits and not (counts.left or counts.right):
             warnings.append(
                 f"No value of {design.schema.response} is {' or '.join(limits)}, so nothing is "
-                "censored and the coefficients are those of rf.ols. Check left= and right=."
+                "censored and the coefficients are those of OLS. Check left= and right=."
             )
         return maximum.estimate(
             name="Tobit",

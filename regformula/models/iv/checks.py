@@ -220,8 +220,9 @@ def weakness(stages: TwoStages, tests: dict[str, InstrumentTest], is_widened: bo
         return []
     if is_widened:
         outcome = (
-            ', so the standard errors are widened to cover conf_int(method="anderson-rubin"), and '
-            'are infinite if that is. fit(weak_instruments="warn") gives the usual ones.'
+            ", so the standard errors are widened to cover the Anderson-Rubin set, and are "
+            'infinite if that is. conf_int(method="anderson-rubin") gives the set, and '
+            'fit(weak_instruments="warn") the usual errors.'
         )
     else:
         outcome = " and the intervals too short."

@@ -72,8 +72,8 @@ _SATURATING = 10.0
 # A bias of the estimates, in standard errors, at which a 95% interval covers 92%.
 _HARMFUL_BIAS = 0.5
 _FEW_GROUPS = (
-    "The groups are too few for z tests, so each test has the degrees of freedom in df_params. "
-    "fit(use_t=False) gives z."
+    "The groups are too few for z tests, so each test has its own degrees of freedom. "
+    "They are in df_params, and fit(use_t=False) gives z."
 )
 _RESIDUALS = ("response", "whitened", "pearson", "deviance")
 _NO_SANDWICH = (

@@ -68,10 +68,7 @@ def draw(listing: Listing, as_ratios: bool, ax: Axes | None) -> Figure:
     for null in {model.null for model in models if model.null is not None}:
         ax.axvline(null, **canvas.GUIDE)
     for y, (_, i, entry) in enumerate(drawn):
-        # An infinite estimate has no place on the axis. Its cell tells of it.
-        with np.errstate(divide="ignore"):
-            is_finite = np.isfinite(np.log(entry.values[0]) if as_ratios else entry.values[0])
-        if is_finite:
+        if not np.isnan(entry.values[0]):
             estimate, low, high = forest.within_axis(np.array(entry.values), as_ratios)
             ax.hlines(y, low, high, linewidth=1.5, color=f"C{i}")
             fill = "white" if entry.is_reference else f"C{i}"

@@ -1,0 +1,77 @@
+"""The medical layout and its forest plot."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+
+import regformula as rf
+
+
+@pytest.fixture
+def trial():
+    rng = np.random.default_rng(1)
+    data = pd.DataFrame({"g": rng.choice(list("abc"), 400), "age": rng.normal(size=400)})
+    data["y"] = rng.binomial(1, np.where(data.g == "c", 0.6, 0.3))
+    return data.assign(t=rng.exponential(size=400), age=data.age.where(data.index > 9))
+
+
+def medical(*fits, **options):
+    return rf.compare(list(fits), layout="medical", **options)
+
+
+def counts(data):
+    return [f"{own.sum()}/{len(own)}" for _, own in data.groupby("g").y]
+
+
+def test_levels_counts_and_ratios(trial):
+    formula = "y ~ C(g, Treatment('b')) + age"
+    table = medical(rf.logit(formula, trial).fit(), labels={"g": "Group"}).tables[0]
+    assert list(table.index[:5]) == ["Group", "  a", "  b", "  c", "age"]
+    assert list(table.columns) == ["Events/n", "Odds ratio (95% CI)", "p"]
+    assert list(table.iloc[1:4, 0]) == counts(trial.dropna())
+    assert table.iloc[2, 1] == "1 (reference)"
+    other = smf.logit(formula, trial).fit(disp=0)
+    ratio, (low, high) = np.exp(other.params["age"]), np.exp(other.conf_int().loc["age"])
+    expected = ["", f"{ratio:.2f} ({low:.2f} to {high:.2f})", f"{other.pvalues['age']:.3f}"]
+    assert list(table.loc["age"]) == expected
+
+
+def test_counts_are_of_people_however_the_data_are_given(trial):
+    cells = trial.groupby("g").y.agg(k="sum", n="size").reset_index()
+    repeats = trial.groupby(["g", "y"]).size().reset_index(name="n")
+    fits = [
+        rf.logit("cbind(k, n - k) ~ g", cells).fit(),
+        rf.logit("I(k / n) ~ g", cells, weights="n").fit(),
+        rf.logit("y ~ g", repeats, freq_weights="n").fit(),
+        rf.logit("y ~ g", trial, sampling_weights="t").fit(),
+        rf.logit("y ~ g", lambda: iter([trial[:150], trial[150:]])).fit(),
+        rf.logit("y ~ g", trial.assign(y=np.where(trial.y, "yes", "no"))).fit(),
+        rf.poisson("y ~ g", trial).fit(cov_type="HC0"),
+        rf.coxph("Surv(t, y) ~ g", trial).fit(),
+    ]
+    for fit in fits:
+        table = medical(fit).tables[0]
+        assert list(table.iloc[1:4, 0]) == counts(trial)
+        assert table.loc["Events/n"].iloc[1] == f"{trial.y.sum()}/400"
+
+
+def test_each_model_has_its_own_reference_and_a_saved_one_no_counts(trial, tmp_path):
+    whole, part = rf.ols("t ~ g", trial).fit(), rf.ols("t ~ g", trial, subset="g != 'a'").fit()
+    part.save(tmp_path / "fit.json")
+    with pytest.warns(rf.RegressionWarning, match="reference"):
+        table = medical(whole, rf.load(tmp_path / "fit.json")).tables[0]
+    assert list(table.columns[[0, 3]]) == ["(1): n", "(2): Coefficient (95% CI)"]
+    assert table.iloc[1, 1] == table.iloc[2, 3] == "0 (reference)"
+    assert table.iloc[3, 3].startswith(f"{part.params['g[T.c]']:.2f} (")
+
+
+def test_the_forest_plot_has_the_tables_numbers(trial):
+    pyplot = pytest.importorskip("matplotlib.pyplot")
+    res = rf.logit("y ~ g + age", trial).fit()
+    table = medical(res)
+    ax = table.plot().axes[0]
+    assert set(table.tables[0].iloc[:5].to_numpy().flat) <= {text.get_text() for text in ax.texts}
+    points = [line.get_xdata()[0] for line in ax.lines if line.get_marker() == "s"]
+    assert points == pytest.approx([1, *np.exp(res.params[1:])])
+    pyplot.close("all")
