@@ -36,6 +36,8 @@ class Kind:
 
 
 MIXED = {"tolerance": 2e-4, "refuses": ("sampling_weights",)}
+# A correlated row cannot stand for several.
+CORRELATED = {**MIXED, "unlike": ("frequencies",)}
 # A penalty is in the response's units, and on the columns as they are coded.
 PENALISED = {"unlike": ("origin", "reference_level", "response_units")}
 # Smooths refuse chunks. As in mgcv they are centred over rows, so grouping moves the intercept.
@@ -89,6 +91,8 @@ KINDS = {
         rf.nls, "time ~ {}", {"start": dict.fromkeys(["a", "of x", "bt", "bg"], 0)}, **CURVE
     ),
     "mixedlm": Kind(rf.mixedlm, "y ~ {} + (1 | site)", **MIXED),
+    "gls": Kind(rf.gls, "y ~ {}", {"variance": "exp(v)"}, **MIXED),
+    "correlated gls": Kind(rf.gls, "y ~ {}", {"correlation": "cs(1 | site)"}, **CORRELATED),
     "mixedglm": Kind(rf.mixedglm, "event ~ {} + (1 | site)", **MIXED),
 }
 

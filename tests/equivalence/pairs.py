@@ -177,7 +177,7 @@ def redundant_factor(plain):
 def units(plain):
     other = replace(plain.with_columns(x=lambda d: d.x * 1e6), unit=1e-6)
     # The restricted likelihood has the determinant of the design's cross-products in it.
-    is_reml = plain.kind.function is rf.mixedlm
+    is_reml = plain.kind.function in (rf.mixedlm, rf.gls)
     return Pair(plain, other, "^statistics: (llf|aic|bic|deviance)" if is_reml else "^$")
 
 
@@ -211,7 +211,7 @@ def row_order(plain):
 def reference_level(plain):
     other = plain.with_columns(g=lambda d: pd.Categorical(d.g, list("cab")))
     differ = rf"{COEFFICIENTS}|g\[T|dfb_|^pairs|^vif|^wild"
-    if plain.kind.function is rf.mixedlm:
+    if plain.kind.function in (rf.mixedlm, rf.gls):
         # Satterthwaite's df for several restrictions depend a little on how they are written.
         differ += r"|^anova.*g/(df_denom|PR)|^joint test: p_value"
     if plain.kind.function is rf.coxph:

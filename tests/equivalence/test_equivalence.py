@@ -26,7 +26,7 @@ SMALL = 1e-2
 
 # So that refusals cannot empty the suite, each model must answer these however it is written.
 ALWAYS = ["coefficients", "statistics", "predictions"]
-IN_MEMORY_ONLY = r"absorbed|coxph|quantreg|logistic ridge|rlm|mixed"
+IN_MEMORY_ONLY = r"absorbed|coxph|quantreg|logistic ridge|rlm|mixed|gls"
 FEWEST_ANSWERED = 16
 # The same for a fit with no covariance, which has no tests.
 FEWEST_WITHOUT_TESTS = 13
