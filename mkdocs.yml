@@ -23,6 +23,7 @@ nav:
       - Missing data: missing.md
       - Instruments: instruments.md
       - Panels: panels.md
+      - Policy evaluation: policy.md
       - Labels and counts: categories.md
       - Quantile and robust regression: quantiles.md
       - Survival and censoring: survival.md
@@ -54,6 +55,7 @@ nav:
       - Card and Mroz: gallery/instruments.ipynb
       - A gravity model: gallery/gravity.ipynb
       - An event study: gallery/event-study.ipynb
+      - A staggered adoption: gallery/staggered.ipynb
       - An economics table: gallery/union-wages.ipynb
       - An epidemiological study: gallery/smoking.ipynb
       - A survey with missing covariates: gallery/missing-covariates.ipynb

@@ -38,7 +38,14 @@ from regformula.design.block import Block, Stack
 from regformula.design.design import Design
 from regformula.design.request import Needs
 from regformula.design.rows import Rows
-from regformula.errors import DataError, FormulaError, SeparationError, choose, listing
+from regformula.errors import (
+    ConvergenceError,
+    DataError,
+    FormulaError,
+    SeparationError,
+    choose,
+    listing,
+)
 from regformula.formula.parser import parse, parse_expression
 from regformula.formula.terms import Formula
 from regformula.interface.functions import make_model, model_function
@@ -60,6 +67,10 @@ _MILLS = 2
 _STARTS = (0.0, 1.0, -1.0)
 # The inverse Mills ratio is collinear with the columns if it amplifies rounding by more than this.
 _COLLINEAR = 1e10
+_AT_THE_EDGE = (
+    "In a small sample the likelihood may keep rising as rho goes to 1 or -1. Use "
+    'fit(method="twostep"), or add a variable that affects only selection.'
+)
 _LAYOUT = SummaryLayout(
     "model response date nobs selected df_model df_resid aic bic llf sigma rho",
     left="response model date time selected cov",
@@ -264,14 +275,14 @@ def _by_likelihood(
     further = [Equation.positive("sigma"), Equation.constant("rho")]
     starts: list[Start] = [{"": _recorded, "sigma": np.log(spread), "rho": a} for a in _STARTS]
     equations = [Equation(where=_is_seen), _SELECTION, *further]
-    maximum = maximize(_Joint(), design, equations, starts, maxiter)
+    try:
+        maximum = maximize(_Joint(), design, equations, starts, maxiter)
+    except ConvergenceError as error:
+        raise ConvergenceError(f"{error} {_AT_THE_EDGE}") from None
     *others, atanh_rho = maximum.working.params
     rho = np.tanh(atanh_rho)
     if not abs(rho) < 1:
-        raise SeparationError(
-            "The likelihood keeps rising as rho goes to 1 or -1, so it has no maximum. Use "
-            'fit(method="twostep"), or add a variable that affects only selection.'
-        )
+        raise ConvergenceError(f"The fit found no maximum. {_AT_THE_EDGE}")
     jacobian = np.diag([*np.ones(len(others)), 1 - rho**2])
     working = maximum.working.reported_as(np.array([*others, rho]), jacobian)
     derivatives = _WithCorrelation(**vars(maximum.derivatives))
