@@ -32,7 +32,7 @@ class Imputed:
     >>> y = [1.0, 2.5, 2.9, 4.2, 5.1]
     >>> sets = rf.Imputed({"y": y, "x": [1, 2, guess, 4, 5]} for guess in (2.6, 3.0, 3.3))
     >>> rf.ols("y ~ x", sets).fit().params.round(2).to_dict()
-    {'Intercept': 0.2, 'x': 0.98}
+    {'Intercept': 0.19, 'x': 0.98}
     """
 
     def __init__(self, sets: Iterable[Any], methods: Mapping[str, str] | None = None) -> None:
