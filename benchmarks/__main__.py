@@ -19,6 +19,7 @@ SUITES = [
     "additive",
     "penalized",
     "nonlinear",
+    "imputation",
     "methods",
     "costs",
     "streams",

@@ -163,6 +163,15 @@ def test_smoking():
     close(n["ratio"]["estimate"], [1.86978986], 1e-7)
 
 
+def test_missing_covariates():
+    """The data are simulated with these coefficients."""
+    n = notebook("missing-covariates")
+    low, high = n["pooled"].conf_int().to_numpy().T
+    truth = [-6, np.log(2), 0.05, np.log(1.1)]
+    assert ((low < truth) & (truth < high)).all()
+    assert n["dropped"].conf_int().loc["age", 1] < 0.05
+
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
