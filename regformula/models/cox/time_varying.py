@@ -43,7 +43,7 @@ class _RiskSet(NamedTuple):
     tied: Array
 
 
-class Sums(NamedTuple):
+class PartialSums(NamedTuple):
     """The log partial likelihood and its derivatives, and on request each row's score."""
 
     loglike: float
@@ -120,7 +120,7 @@ class TimeVaryingLikelihood:
             x -= x[:, tied[:1]]
             yield _RiskSet(rows, x, tied)
 
-    def at(self, coef: Array, by_row: bool = False) -> Sums:
+    def at(self, coef: Array, by_row: bool = False) -> PartialSums:
         """Return the sums at some coefficients. The symbols are those of `partial_likelihood`."""
         weights, offset, turns = np.asarray(self.rows.weights), self.rows.offset, self.turns
         loglike, score, information = 0.0, np.zeros(len(coef)), np.zeros((len(coef), len(coef)))
@@ -150,7 +150,7 @@ class TimeVaryingLikelihood:
                 row_scores[:, rows] += own
         if row_scores is not None:
             row_scores = row_scores[:, np.argsort(self.order)]
-        return Sums(float(loglike), score, information, row_scores)
+        return PartialSums(float(loglike), score, information, row_scores)
 
     def centred(self) -> Array:
         """Return the columns at each row's last event time, less those of the mean row then."""
@@ -168,7 +168,7 @@ class TimeVaryingLikelihood:
             return _point(coef, self.at(coef))
 
 
-def _point(coef: Array, sums: Sums) -> Point | None:
+def _point(coef: Array, sums: PartialSums) -> Point | None:
     is_finite = np.isfinite(sums.loglike) and np.isfinite(sums.information).all()
     root = inverse_root(sums.information) if is_finite else None
     return None if root is None else Point(coef, -2 * sums.loglike, *sums[1:3], root)
@@ -224,7 +224,9 @@ def maximise(
     kept, aliased = _independent_columns(design, null.information)
     if aliased:
         likelihood = TimeVaryingLikelihood.of(design, ties, functions, columns[kept])
-        null = Sums(null.loglike, null.score[kept], null.information[np.ix_(kept, kept)], None)
+        null = PartialSums(
+            null.loglike, null.score[kept], null.information[np.ix_(kept, kept)], None
+        )
     events, start = likelihood.order[likelihood.sets.events], _point(np.zeros(len(kept)), null)
     if start is None:
         raise ConvergenceError("The values of tt() are too large to square. Rescale them.")

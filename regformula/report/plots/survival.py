@@ -39,7 +39,7 @@ _TABLE_TOP = 36
 _LINE_HEIGHT = 13
 
 
-class _Line(NamedTuple):
+class _DrawnCurve(NamedTuple):
     """A curve to draw: its fields as lines, in the colour of its row and the dash of its cause."""
 
     label: str
@@ -71,7 +71,7 @@ def draw(fit: Fit, ax: Axes | None, options: PlotOptions, is_incidence: bool = F
             parts = [name] * (len(labels) > 1) + [options.label(cause)] * (len(models) > 1)
             style = {"color": f"C{i}", "linestyle": _DASHES[j % len(_DASHES)]}
             style = style if len(labels) > 1 else {"color": f"C{j}"}
-            lines.append(_Line(": ".join(parts), curve, style, risks))
+            lines.append(_DrawnCurve(": ".join(parts), curve, style, risks))
     counted = [(name, line) for name, line in zip(names, lines, strict=False) if line.risks]
     ax = ax or _axes(len(counted), max(map(len, names), default=0))
     handles = [_draw_line(ax, line, model.is_stepped, is_incidence) for line in lines]
@@ -110,7 +110,7 @@ def _axes(counted: int, longest_name: int) -> Axes:
     return ax
 
 
-def _draw_line(ax: Axes, line: _Line, is_stepped: bool, is_incidence: bool) -> Line2D:
+def _draw_line(ax: Axes, line: _DrawnCurve, is_stepped: bool, is_incidence: bool) -> Line2D:
     time, heights = line.curve[0], line.curve[[1, 3, 4]]
     if is_stepped:
         # Everybody is alive until the first event.
@@ -129,7 +129,7 @@ def _draw_line(ax: Axes, line: _Line, is_stepped: bool, is_incidence: bool) -> L
     return ax.plot(time, height, drawstyle=style, linewidth=1.8, **line.style)[0]
 
 
-def _write_numbers_at_risk(ax: Axes, lines: list[tuple[str, _Line]]) -> None:
+def _write_numbers_at_risk(ax: Axes, lines: list[tuple[str, _DrawnCurve]]) -> None:
     left, right = ax.get_xlim()
     ticks = np.array([tick for tick in ax.get_xticks() if left <= tick <= right])
     ax.set_xticks(ticks)
