@@ -281,7 +281,11 @@ def _event(variable: Variable, node: Node, first: Value, whole: Source) -> tuple
         )
 
     def distinct(chunk: Chunk) -> list[float]:
-        values = pd.unique(as_float(evaluate(node, chunk)))
+        values = as_float(evaluate(node, chunk))
+        # Comparing is several times as fast as hashing, and most values are these.
+        is_zero, is_one = values == 0, values == 1
+        usual = [0.0] * bool(is_zero.any()) + [1.0] * bool(is_one.any())
+        values = np.append(usual, pd.unique(values[~(is_zero | is_one)]))
         return list(values[~np.isnan(values)][:4].tolist())
 
     with blaming(label):

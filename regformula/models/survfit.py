@@ -241,10 +241,11 @@ class _LifeTable(NamedTuple):
 def _life_tables(design: Design, rows: Rows, follow_up: FollowUp) -> list[_LifeTable]:
     groups, ticks = len(_group_labels(design)), len(follow_up.clock)
     # One long clock runs through the groups in turn.
-    origins = np.multiply(_group_codes(rows), ticks, dtype=np.intp)
-    moments = origins + follow_up.stop
-    if follow_up.start is not None:
-        moments = np.concatenate([moments, origins + follow_up.start])
+    moments = np.multiply(_group_codes(rows), ticks, dtype=np.intp)
+    entries = None if follow_up.start is None else moments + follow_up.start
+    moments += follow_up.stop
+    if entries is not None:
+        moments = np.concatenate([moments, entries])
     cells, places = distinct(moments, groups * ticks)
     leaving, entering = places[: rows.size], places[rows.size :]
     kinds, size = 1 + max(len(design.schema.causes), 1), len(cells)

@@ -70,9 +70,10 @@ def test_frequencies_are_repeats():
     close(counted.logrank().statistic, written.logrank().statistic)
 
 
-def test_many_tied_times_are_counted_exactly():
-    # Enough rows for the distinct times to be found by hashing. Nobody is censored.
-    days = np.random.default_rng(0).integers(1, 50, 9000)
+@pytest.mark.parametrize("unit", [1, 0.7])
+def test_many_tied_times_are_counted_exactly(unit):
+    # Enough rows for the distinct times to be found without sorting them all. Nobody is censored.
+    days = np.random.default_rng(0).integers(1, 50, 9000) * unit
     table = fit("Surv(t) ~ 1", {"t": days}).survival(times=[10, 30])
     close(table.survival, [(days > 10).mean(), (days > 30).mean()])
 

@@ -35,7 +35,13 @@ def rank(values: Array, resolution: float) -> tuple[Array, Array]:
     """
     sample = values[:: len(values) // _SAMPLE + 1]
     if len(values) > _SAMPLE and len(pd.unique(sample)) < 0.9 * len(sample):
-        # With many ties, as of whole days, it is quicker to sort only the distinct values.
+        # With many ties, it is quicker to sort only the distinct values.
+        if values.min() >= 0 and (top := values.max()) < len(values):
+            whole = values.astype(np.intp)
+            # Whole days need no sorting at all.
+            if (whole == values).all():
+                days, places = distinct(whole, int(top) + 1)
+                return days.astype(float), places
         codes, found = pd.factorize(values)
         clock, places = rank(found, resolution)
         return clock, places.take(codes)
