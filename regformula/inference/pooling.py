@@ -33,7 +33,7 @@ from regformula.records import row_free
 # The statistics that describe a fit and test nothing, so that their mean over the sets makes sense.
 _AVERAGED = frozenset(
     "nobs df_model df_resid k_params scale rsquared rsquared_adj rsquared_within partial_rsquared "
-    "prsquared concordance n_events".split()
+    "prsquared concordance n_events response_mean".split()
 )
 # A pooled fit has no likelihood, even if the sets' happen to be equal.
 _OF_LIKELIHOOD = frozenset("llf llnull llr llr_pvalue aic bic deviance null_deviance ssr".split())

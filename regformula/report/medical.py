@@ -15,7 +15,6 @@ from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.rows import NoRows
-from regformula.report.effects import EffectEstimates
 from regformula.report.layout import event_of
 from regformula.report.table import INDENT, Span, Style, Table, statistic
 from regformula.report.terms import CoefficientRow, Estimates, factor_name
@@ -116,6 +115,8 @@ def counts_of(fit: Fit) -> Counts | None:
     if isinstance(fit.design.table, NoRows):
         return None
     schema, has_event = fit.schema, event_of(fit) is not None
+    # Among competing events, a fit may be of only one.
+    cause = fit.statistic("cause") if schema.causes else None
     sizes = [len(schema.levels[factor]) for factor in schema.inputs.factors]
 
     def sums(block: Block) -> tuple[object, ...]:
@@ -126,6 +127,8 @@ def counts_of(fit: Fit) -> Counts | None:
         if has_event and schema.inputs.weights_are_counts:
             n = block.weights / (1 if rows.sampling_weights is None else rows.sampling_weights)
         share = rows.columns["event"] > 0 if schema.censoring else block.response
+        if cause is not None:
+            share = rows.columns["event"] == schema.causes.index(cause) + 1
         events = n * share
         # Zeros and ones are events in any model, as in a Poisson fit of risk ratios.
         is_count = np.isclose(events, events.round()) if has_event else np.isin(share, (0, 1))
@@ -161,7 +164,8 @@ def usual(rows: list[CoefficientRow], has_ratios: bool) -> list[CoefficientRow]:
 
 def _levels(model: Estimates, row: CoefficientRow, counts: Counts | None) -> list[_Level]:
     """Return all levels of the factor that a row is a dummy of, if it is one in this model."""
-    if isinstance(model, EffectEstimates):
+    # Effects, such as slopes, do not follow the coding of the fit.
+    if type(model) is not Estimates:
         return []
     schema = model.fit.schema
     for layout in (schema.layout, *schema.layouts.values()):

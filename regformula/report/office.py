@@ -49,6 +49,7 @@ def excel(title: str, tables: Sequence[Table], notes: Sequence[str]) -> bytes:
     book, styles = require("openpyxl", "office").Workbook(), require("openpyxl.styles", "office")
     sheet, rule = book.active, styles.Border(top=styles.Side(style="thin"))
     sheet.title, sheet.sheet_view.showGridLines = "Table", False
+    sheet.sheet_properties.pageSetUpPr.fitToPage, sheet.page_setup.fitToHeight = True, 0
 
     def write(row: int, column: int, text: str, side: str = "l") -> Any:
         cell = sheet.cell(row, column + 1, printable(text) or None)

@@ -40,6 +40,7 @@ def test_levels_counts_and_ratios(trial):
 def test_counts_are_of_people_however_the_data_are_given(trial):
     cells = trial.groupby("g").y.agg(k="sum", n="size").reset_index()
     repeats = trial.groupby(["g", "y"]).size().reset_index(name="n")
+    causes = trial.assign(c=np.where(trial.y, 2, trial.index % 2))
     fits = [
         rf.logit("cbind(k, n - k) ~ g", cells).fit(),
         rf.logit("I(k / n) ~ g", cells, weights="n").fit(),
@@ -49,6 +50,7 @@ def test_counts_are_of_people_however_the_data_are_given(trial):
         rf.logit("y ~ g", trial.assign(y=np.where(trial.y, "yes", "no"))).fit(),
         rf.poisson("y ~ g", trial).fit(cov_type="HC0"),
         rf.coxph("Surv(t, y) ~ g", trial).fit(),
+        rf.finegray("Surv(t, factor(c)) ~ g", causes, cause=2).fit(),
     ]
     for fit in fits:
         table = medical(fit).tables[0]

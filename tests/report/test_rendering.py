@@ -103,6 +103,10 @@ def test_latex_compiles(panel, table, tmp_path):
         table.as_latex(label="tab:pay"),
         rf.compare([res], show=["ci", "t"], rows={"[a]": "*"}).as_latex(),
         res.summary2(stars=True).as_latex(),
+        table.as_latex(align_decimals=True),
+        rf.compare(
+            [res, res], layout="medical", spans=["[A]", None], labels={"x": rf.LaTeX(r"$\log w$")}
+        ).as_latex(),
     ]
     page = [r"\documentclass{article}\usepackage{booktabs}\begin{document}", *tables]
     (tmp_path / "page.tex").write_text("\n".join([*page, r"\end{document}"]), "utf-8")

@@ -110,6 +110,12 @@ def test_the_mean_of_the_response(panel, tmp_path):
     assert list(table.loc["Mean of response"]) == [f"{mean:.4f}"] * 2
 
 
+def test_a_selected_response_has_no_mean(panel):
+    data = panel.assign(seen=panel.x + np.sin(panel.index) > 0)
+    res = rf.heckman("y ~ 1", data, selection="seen ~ x").fit(method="twostep")
+    assert not hasattr(res, "response_mean")
+
+
 def test_a_papers_notes_hold_no_advice_on_python():
     data = {"y": [0, 0, 0, 1, 1, 0, 1, 1], "x": [0, 0, 0, 1, 1, 1, 1, 1]}
     with pytest.warns(rf.RegressionWarning, match="firth"):

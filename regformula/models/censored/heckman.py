@@ -137,7 +137,8 @@ class Heckman:
         choose("method", method, ["ml", "twostep"])
         selected, spread = _describe_selected(design)
         fields: dict[str, Any] = {
-            "statistics": {"selected": selected, "prsquared": None},
+            # The response of an unselected row is only a filler, so there is no mean of all rows.
+            "statistics": {"selected": selected, "prsquared": None, "response_mean": None},
             "warnings": _doubts(design),
             "predictors": {
                 "probability": ThroughLink(link_of("probit"), _INDEX),

@@ -39,7 +39,7 @@ def draw(listing: Listing, as_ratios: bool, ax: Axes | None) -> Figure:
     each = zip(*listing.headings, strict=True)
     heads = [" or ".join(dict.fromkeys(filter(None, own))) for own in each]
     columns = [["", *(label for label, _, _ in drawn)]]
-    columns += [[head, *(entry[k] for _, _, entry in drawn)] for k, head in enumerate(heads)]
+    columns += [[head, *(str(entry[k]) for _, _, entry in drawn)] for k, head in enumerate(heads)]
     widths = [_width(column) + _GAP for column in columns]
     if ax is None:
         size = (3.2 + sum(widths) / 72, 0.9 + 0.22 * len(drawn) + 0.3 * (len(models) > 1))
