@@ -20,6 +20,7 @@ nav:
       - Models: models.md
       - Weights: weights.md
       - Surveys: surveys.md
+      - Estimating equations: gee.md
       - Missing data: missing.md
       - Instruments: instruments.md
       - Panels: panels.md

@@ -20,6 +20,7 @@ SUITES = [
     "penalized",
     "nonlinear",
     "imputation",
+    "studies",
     "methods",
     "costs",
     "streams",

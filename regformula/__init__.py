@@ -50,6 +50,7 @@ _MODULE_OF = {
     "survfit": "models.survfit",
     "gam": "models.gam",
     "penalize": "models.gam",
+    "gee": "models.gee.estimator",
     "glm": "models.glm.estimator",
     "logit": "models.glm.estimator",
     "poisson": "models.glm.estimator",
@@ -93,6 +94,7 @@ if TYPE_CHECKING:
     from regformula.models.cox.estimator import coxph
     from regformula.models.cox.finegray import finegray
     from regformula.models.gam import gam, penalize
+    from regformula.models.gee.estimator import gee
     from regformula.models.glm.estimator import glm, logit, poisson, probit
     from regformula.models.imputation import impute
     from regformula.models.iv.estimator import iv
@@ -169,6 +171,7 @@ __all__ = [
     "design_matrix",
     "finegray",
     "gam",
+    "gee",
     "glm",
     "gls",
     "hausman",

@@ -56,8 +56,15 @@ class Scores(Capability, ABC):
     Row i's score is its columns times a weight, s_i x_i, and with several linear predictors the
     s_ki x_ki joined. The covariance is then B (Σ score score') B', where B is the `bread`
     (Zeileis 2006, "Object-oriented computation of sandwich estimators").
+
+    Attributes
+    ----------
+    are_whitened : bool
+        Whether its `columns` are uncorrelated rows of information 1, so that CR2 and CR3 need no
+        `Leverage`.
     """
 
+    are_whitened: bool = False
     defines_estimate = True
     needs_scale = True
 

@@ -91,13 +91,15 @@ class Specification:
             raise Error("Give the clusters once: as cluster=, or as groups in cov_kwds.")
         cluster = keywords.pop("groups", cluster)
         own_types = set(getattr(self.estimator, "supports", ())) - _FEATURES
-        is_clustered = cluster is not None or bool(design.schema.inputs.clusters)
+        cov_type = getattr(self.estimator, "cov_synonyms", {}).get(cov_type, cov_type)
+        has_clusters = bool(design.schema.inputs.clusters) and cov_type not in own_types
+        is_clustered = cluster is not None or has_clusters
         if design.schema.inputs.survey:
             _check_keeps_survey(cov_type, cluster)
             is_clustered = False
-        is_chosen = is_clustered or cov_type is not None
+        is_chosen = cov_type is not None or (is_clustered and bool(keywords))
         asks_for_errors = cov_type is not None or use_t is not None or bool(keywords)
-        if design.schema.inputs.sampling_weights and not is_chosen:
+        if design.schema.inputs.sampling_weights and not (is_chosen or is_clustered):
             cov_type = "survey"
         cov_type = choose_type(cov_type, keywords, is_clustered, own_types)
         if cov_type in own_types:
@@ -268,7 +270,7 @@ def _with_needs(request: Request, needs: Needs, source: Source) -> tuple[Request
     """Add the needs to a request, with text parsed and arrays attached to the source."""
     main = needs.formula
     if request.survey and needs.clusters:
-        raise FormulaError("With survey=, give the clusters as Survey(clusters=), not as a term.")
+        raise FormulaError("With survey=, give the model's clusters as Survey(clusters=).")
     if DOT in main.variables:
         # The estimator has added terms of its own.
         absorbed = [variable for term in needs.absorbed for variable in term]

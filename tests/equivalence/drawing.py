@@ -48,6 +48,8 @@ CURVE = {
     "tolerance": 1e-5,
     "unlike": ("two_labels", "response_units"),
 }
+# A GEE is fitted in memory, and the rows of a group can be neither repeated nor weighted apart.
+GROUPED = {"refuses": ("sampling_weights",), "unlike": ("chunks", "frequencies")}
 KINDS = {
     "ols": Kind(rf.ols, "y ~ {}"),
     "wls": Kind(rf.wls, "y ~ {}", {"var_weights": "w"}),
@@ -90,6 +92,9 @@ KINDS = {
     "nls": Kind(
         rf.nls, "time ~ {}", {"start": dict.fromkeys(["a", "of x", "bt", "bg"], 0)}, **CURVE
     ),
+    "gee": Kind(
+        rf.gee, "visits ~ {}", {"family": "poisson", "cov_struct": "exchangeable"}, **GROUPED
+    ),
     "mixedlm": Kind(rf.mixedlm, "y ~ {} + (1 | site)", **MIXED),
     "gls": Kind(rf.gls, "y ~ {}", {"variance": "exp(v)"}, **MIXED),
     "correlated gls": Kind(rf.gls, "y ~ {}", {"correlation": "cs(1 | site)"}, **CORRELATED),
@@ -114,7 +119,8 @@ class Writing:
     unit: float = 1.0
 
     def model(self):
-        return self.kind.function(self.formula, self.data, **self.keywords)
+        groups = ["site"] if self.kind.function is rf.gee else []
+        return self.kind.function(self.formula, *groups, self.data, **self.keywords)
 
     def with_columns(self, **columns):
         """Change columns, by functions of the table, in the fitted rows and the new ones alike."""

@@ -148,6 +148,9 @@ FITS = {
     "nls": lambda d: rf.nls(
         "t ~ a * exp(r * x) + s * (g == 'b')", d, {"a": 5, "r": 0, "s": 0}
     ).fit(),
+    "gee": lambda d: rf.gee(
+        "b ~ x + g", "id", d, family="binomial", cov_struct="ar1", time="year"
+    ).fit(),
     "logit-survey": lambda d: rf.logit(
         "b ~ x + g", d, survey=rf.Survey("u", "k", "h"), subset="z > -1"
     ).fit(),

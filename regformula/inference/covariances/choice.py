@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from regformula.core.capabilities import Capability, Penalised
+from regformula.core.capabilities import Capability, Penalised, Scores
 from regformula.core.fit import Covariance, Fit
 from regformula.data.values import quotient
 from regformula.errors import Error, choose, listing
@@ -101,9 +101,12 @@ def choose_type(
 
 def default_type(fit: Fit) -> str:
     """Return the name of the covariance that a fit has if none is asked for."""
-    if fit.schema.inputs.sampling_weights:
+    inputs, own = fit.schema.inputs, fit.conventions.cov_type
+    if inputs.clusters and not inputs.survey:
+        return own if own in _TYPES and _TYPES[own].needs_clusters else "cluster"
+    if inputs.sampling_weights:
         return "survey"
-    return fit.conventions.cov_type or "nonrobust"
+    return own or "nonrobust"
 
 
 def with_covariance(
@@ -145,6 +148,9 @@ def _computed(fit: Fit, cov_type: str, keywords: Mapping[str, Any]) -> Covarianc
         # The estimator was asked for this type itself.
         is_named = fit.estimate.own_covariance is not None
         return own if is_named else replace(own, name=cov_type, description=f"of type {cov_type}")
+    is_by_row = cov_type != "survey" and not _TYPES[cov_type].takes_clusters
+    if is_by_row and (scores := fit.find(Scores)) and scores.are_whitened:
+        raise Error(f"The rows of a {fit.name} depend on each other, so {cov_type} is not valid.")
     if cov_type != "nonrobust":
         own = replace(own, name=cov_type, is_own=False, degrees=own.bread_degrees)
     if cov_type in _BY_ROW:

@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from regformula.core.capabilities import DegreesOfFreedom, Leverage
+from regformula.core.capabilities import DegreesOfFreedom, Leverage, Scores
 from regformula.core.fit import Covariance, Fit
 from regformula.data.values import Array
 from regformula.design.block import Block, summing, times
@@ -81,11 +81,14 @@ class _Axes(NamedTuple):
 
 def _axes(fit: Fit) -> _Axes:
     name, scored = fit.covariance.name, Scored(fit)
-    leverage = fit.require(Leverage, f"{name} errors", 'Use cov_type="cluster" or "bootstrap".')
+    leverage = None
+    if not fit.require(Scores, name).are_whitened:
+        leverage = fit.require(Leverage, f"{name} errors", 'Use cov_type="cluster" or "bootstrap".')
     clusters, size = one_way(fit, name)
 
     def of_block(block: Block) -> Array:
-        (stack, scores), weights = scored.of(block), leverage.information(fit, block)
+        stack, scores = scored.of(block)
+        weights = leverage.information(fit, block) if leverage else None
         whitened = stack.blocks[0].dot(fit.working.triangle)
         return np.vstack([times(weights, np.ones(block.size)), scores[0], whitened])
 

@@ -193,10 +193,14 @@ def glm(
     >>> res.predict({"species": ["Adelie", "Gentoo"]}).round().tolist()
     [3701.0, 5076.0]
     """
+    return make_model(formula, data, glm_of(family, link, alpha, var_power), options)
+
+
+def glm_of(family: object, link: object, alpha: float | None, var_power: float | None) -> GLM:
+    """Return the estimator that the arguments of `glm` describe."""
     distribution, link_function = family_of(family or "gaussian", link, alpha, var_power)
     estimates_alpha = distribution.alpha == 0 and alpha is None and isinstance(family, str)
-    estimator = GLM(distribution, link_function, estimates_alpha=estimates_alpha)
-    return make_model(formula, data, estimator, options)
+    return GLM(distribution, link_function, estimates_alpha=estimates_alpha)
 
 
 @dataclass(frozen=True)

@@ -288,7 +288,11 @@ class _Dense(Correlation):
 
     def matrix(self, phi: Array) -> CorrelationMatrix:
         """Return C."""
-        return Blockwise(self.table(phi), self._batches)
+        return self.matrix_of(self.at_keys(phi))
+
+    def matrix_of(self, correlations: Array) -> CorrelationMatrix:
+        """Return C, given the correlation for each of the `keys`."""
+        return Blockwise(np.append(1, correlations), self._batches)
 
 
 def _by_pattern(rows: Array, positions: Array) -> list[tuple[Array, Array]]:
