@@ -90,7 +90,7 @@ def _reference(fits: Sequence[Fit]) -> int:
     lacks = np.hstack([is_lost, is_aliased])
     candidates = (lacks == lacks.any(axis=0)).all(axis=1)
     if not candidates.any():
-        varies = (lacks.any(axis=0) & ~lacks.all(axis=0)).reshape(2, -1).any(axis=0)
+        varies = (lacks != lacks[0]).reshape(2 * len(fits), -1).sum(axis=0) > 0
         raise DataError(
             f"The sets differ in which of {listing(fits[0].names[varies[fits[0].shown]])} have no "
             "estimate, as with empty or separated cells. Merge the rare levels, or drop the term."
@@ -208,6 +208,8 @@ def _pooled_estimate(imputations: Imputations, working: Working) -> Estimate:
     tables = {}
     if reference.find(can.GroupEffects):
         tables["Random effects"] = _mean_variances
+    elif own.tables:
+        notes.append("The summary of each set, such as imputations[0], has further tables.")
     return replace(
         own,
         params=working.params,

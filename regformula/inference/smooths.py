@@ -18,6 +18,7 @@ import pandas as pd
 
 from regformula.core.capabilities import Penalised, Residuals
 from regformula.core.fit import Fit
+from regformula.core.rubin import Imputations
 from regformula.data.values import Array
 from regformula.design.layout import Monomial
 from regformula.design.rows import InMemory, Rows
@@ -47,6 +48,8 @@ row_free("smooths")
 
 def smooths(fit: Fit) -> pd.DataFrame:
     """Return the table of smooth terms, or raise."""
+    if fit.find(Imputations):
+        raise Error("anova() tests a pooled fit's smooths. For a set's edf, see imputations[0].")
     table = fit.statistic("smooths")
     if table is None:
         raise Error('This model has no smooth terms. rf.gam fits them, as in "y ~ s(x)".')
