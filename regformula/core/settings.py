@@ -48,6 +48,8 @@ class Conventions(Setting):
     outcomes : tuple of str
         If the parameters are the design's coefficients once for each outcome: those outcomes.
         The parameters are then a table, as in statsmodels' MNLogit.
+    is_relative : bool
+        Whether the mean is known only up to a factor, so that slopes are of its logarithm.
     """
 
     fittedvalues: str = "mean"
@@ -60,6 +62,7 @@ class Conventions(Setting):
     left_sides: tuple[str, ...] = ()
     has_intercept_on_left: bool = False
     outcomes: tuple[str, ...] = ()
+    is_relative: bool = False
 
     field = "conventions"
 

@@ -267,7 +267,7 @@ def curves_of(
     rows: dict[int, Block] = {}
     if request.over is not None:
         labels, settings = _settings(fit, request)
-        found = (np.array(model.standardised(fit, *setting, *options)) for setting in settings)
+        found = (np.array(model.standardised(fit, at, shares, *options)) for at, shares in settings)
     else:
         labels, usable, places = _rows(fit, model, request)
         rows = dict(zip(places.tolist(), _each(fit, usable), strict=True))

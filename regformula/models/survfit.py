@@ -455,7 +455,7 @@ class _Jackknife(NamedTuple):
         changes = np.hstack([entries, exits]).T[order]
         after = pd.DataFrame(changes).groupby(units[order]).cumsum().to_numpy()
         earlier = after - changes
-        form, variance = [1, -incidence, incidence * b[1:] - a[1:]], np.zeros(size)
+        form, variance = [np.ones(size), -incidence, incidence * b[1:] - a[1:]], np.zeros(size)
         for i, j in zip(*np.triu_indices(3), strict=True):
             rises = after[:, i] * after[:, j] - earlier[:, i] * earlier[:, j]
             sums = np.bincount(when[order], rises, size + 1)[:-1].cumsum()

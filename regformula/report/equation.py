@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from regformula.core.fit import Fit
 from regformula.design.smooths import smooth_variables
-from regformula.report.layout import mean_label
+from regformula.errors import Error
+from regformula.report.layout import layout_of, mean_label
 from regformula.report.render import printable
 
 # Inside \text, renderers differ on escapes, so special characters step out into mathematics.
@@ -48,6 +49,8 @@ class _Line(NamedTuple):
 def equation(fit: Fit, digits: int) -> FittedEquation:
     """Return an equation for each linear predictor, with so many significant digits."""
     fit.working.require_terms("equation()")
+    if not layout_of(fit).lists_parameters:
+        raise Error(f"This {fit.name} fit has no coefficients, and so no equation.")
     texts, typeset = [], []
     for line in _lines(fit):
         texts.append(

@@ -81,6 +81,13 @@ KINDS = {
     "absorbed sunab": Kind(rf.ols, "y ~ {} + sunab(2 * (site %% 2), wave + 1) | site + wave"),
     "survreg": Kind(rf.survreg, "Surv(time, seen) ~ {}"),
     "coxph": Kind(rf.coxph, "Surv(time, seen) ~ {}"),
+    # A set has one weight, and the drawn ones differ by row.
+    "conditional logit": Kind(
+        rf.conditional_logit,
+        "event ~ {} + strata(site)",
+        refuses=("var_weights", "sampling_weights"),
+        unlike=("frequencies", "grouped_counts", "proportions", "unused_rows"),
+    ),
     "finegray": Kind(rf.finegray, "Surv(time, factor(seen + seen * event)) ~ {}", {"cause": 2}),
     "lasso": Kind(rf.lasso, "y ~ {}", fit={"penalty": 0.02}, **PENALISED),
     "logistic ridge": Kind(

@@ -16,6 +16,7 @@ import regformula as rf
 BY_POSITION = r"^HAC|Durbin-Watson|Breusch-Godfrey"
 BY_ROW = r"^(fitted values|residuals|influence)"
 # A Cox model's risks are relative to a row with each column at its mean, or an indicator at 0.
+RELATIVE = (rf.coxph, rf.finegray, rf.conditional_logit)
 RELATIVE_RISKS = r"^(predictions|intervals|fitted|slopes|margins|(standardised )?means)"
 COEFFICIENTS = r"^(coefficients|HC\d|HAC|CR\d|clusters|two-way clusters|bootstrap)"
 
@@ -120,7 +121,7 @@ def sampled_frequencies(plain):
 def sampled_chunks(plain):
     if "sampling_weights" in plain.kind.refuses or absorbs(plain):
         return None
-    if plain.kind.function in (rf.coxph, rf.quantreg, rf.ridge, rf.rlm):
+    if plain.kind.function in (*RELATIVE, rf.quantreg, rf.ridge, rf.rlm):
         return None
     return chunks(sampled(plain, "w"))
 
@@ -188,7 +189,7 @@ def origin(plain):
     differ = rf"{COEFFICIENTS}: (?!.*{highest})|^anova 3|^vif|^influence: .*dfb_"
     if has_square:
         differ += r"|anova( 2)?: x/"
-    if plain.kind.function is rf.coxph and " * " in plain.formula:
+    if plain.kind.function in RELATIVE and " * " in plain.formula:
         differ += f"|{RELATIVE_RISKS}|hazards: (?!GLOBAL)"
     return Pair(plain, plain.with_columns(x=lambda d: d.x + 1000), differ)
 
@@ -214,7 +215,7 @@ def reference_level(plain):
     if plain.kind.function in (rf.mixedlm, rf.gls):
         # Satterthwaite's df for several restrictions depend a little on how they are written.
         differ += r"|^anova.*g/(df_denom|PR)|^joint test: p_value"
-    if plain.kind.function is rf.coxph:
+    if plain.kind.function in RELATIVE:
         differ += f"|{RELATIVE_RISKS}|hazards: (?!GLOBAL|g/)"
     return Pair(plain, other, differ)
 

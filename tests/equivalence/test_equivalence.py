@@ -26,7 +26,7 @@ SMALL = 1e-2
 
 # So that refusals cannot empty the suite, each model must answer these however it is written.
 ALWAYS = ["coefficients", "statistics", "predictions"]
-IN_MEMORY_ONLY = r"absorbed|coxph|quantreg|logistic ridge|rlm|mixed|gls"
+IN_MEMORY_ONLY = r"absorbed|coxph|finegray|conditional|quantreg|logistic ridge|rlm|mixed|gls"
 FEWEST_ANSWERED = 16
 # The same for a fit with no covariance, which has no tests.
 FEWEST_WITHOUT_TESTS = 13
@@ -111,8 +111,9 @@ def test_every_model_function_takes_part():
         for function in filter(inspect.isfunction, exported)
         if inspect.signature(function).return_annotation in ("Model", rf.Model)
     }
-    # The general function is the second writing of the backend's pair.
-    assert makes_a_model == {kind.function for kind in KINDS.values()} | {rf.model}
+    # The general function is the second writing of the backend's pair. Kaplan-Meier curves
+    # have no coefficients to ask about, so their pairs are in tests/models/test_survfit.py.
+    assert makes_a_model == {kind.function for kind in KINDS.values()} | {rf.model, rf.survfit}
 
 
 def test_a_real_difference_is_found():

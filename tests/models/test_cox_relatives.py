@@ -112,6 +112,7 @@ def test_matched_pairs_are_a_logit_of_differences():
     res = rf.conditional_logit("y ~ x + z", pairs, "pair").fit(cov_type="HC0")
     logit = rf.logit("y ~ 0 + x + z", gaps.assign(y=y)).fit(cov_type="HC0")
     close([res.params, res.bse], [logit.params, logit.bse], 1e-7)
+    close(res.slopes().estimate, logit.params, 1e-7)
 
 
 def test_conditional_logit_with_a_sure_case_has_the_limit():

@@ -62,7 +62,6 @@ from regformula.inference.effects.skewed import (
 )
 from regformula.inference.estimability import Estimability, Linearised, inferred
 from regformula.inference.parameters import exponentiated
-from regformula.inference.survival import ProportionalHazards
 from regformula.numerics.links import Link
 
 _COMPARISONS = {"difference": "changes", "ratio": "ratios", "odds_ratio": "odds ratios"}
@@ -201,7 +200,7 @@ def _usual_prediction(fit: Fit) -> str:
     A hazard is known only up to a factor that depends on how the columns are coded. Differences of
     its logarithm do not.
     """
-    return "linear" if fit.find(ProportionalHazards) else "mean"
+    return "linear" if fit.conventions.is_relative else "mean"
 
 
 def _changes_by_column(data: FittedData, variable: object) -> dict[str, Any]:

@@ -337,6 +337,7 @@ def _conventions(design: Design, ties: str) -> Conventions:
         likelihood_of=f"the order of events{within}, with {ties.capitalize()}'s ties",
         left_sides=("log(hazard / baseline)",),
         has_intercept_on_left=True,
+        is_relative=True,
     )
 
 

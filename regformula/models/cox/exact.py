@@ -117,7 +117,8 @@ class _ExactRisks(Risks):
 
     def score_residuals(self, factors: Array | None = None) -> Array:
         """Return each set's score in its first row, since sets are independent and rows are not."""
-        resid, scores = (self._event_weights > 0) - self.expected, np.zeros(self._x.shape)
+        resid: Array = (self._event_weights > 0) - self.expected
+        scores = np.zeros(self._x.shape)
         for batch in self._batches:
             scores[batch.rows[0]] = np.einsum("is,isk->sk", resid[batch.rows], self._x[batch.rows])
         return scores

@@ -160,7 +160,7 @@ class TimeVaryingLikelihood:
             x[line] = function(self.x[line], times) - function(
                 means[line].repeat(len(times)), times
             )
-        return np.nan_to_num(x[:, np.argsort(self.order)])
+        return np.asarray(np.nan_to_num(x[:, np.argsort(self.order)]))
 
     def __call__(self, coef: Array) -> Point | None:
         """Return −2 log L and its derivatives, or None where they cannot be computed."""

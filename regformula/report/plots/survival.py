@@ -102,7 +102,7 @@ def _names(labels: pd.Index, options: PlotOptions, are_groups: bool) -> list[str
 def _axes(counted: int, longest_name: int) -> Axes:
     """Return new axes, with room under them for some lines of numbers at risk."""
     if not counted:
-        return canvas.axes()
+        return cast("Axes", canvas.axes())
     below, left = 0.85 + counted * _LINE_HEIGHT / 72, max(1.05, 0.45 + 0.07 * longest_name)
     width, height = 5.4 + left, 3.8 + below
     ax: Axes = canvas.axes(size=(width, height))
@@ -134,7 +134,7 @@ def _write_numbers_at_risk(ax: Axes, lines: list[tuple[str, _DrawnCurve]]) -> No
     ticks = np.array([tick for tick in ax.get_xticks() if left <= tick <= right])
     ax.set_xticks(ticks)
     font: dict[str, Any] = {"textcoords": "offset points", "fontsize": 9, "va": "top"}
-    corner = {"xycoords": "axes fraction", "ha": "right"}
+    corner: dict[str, Any] = {"xycoords": "axes fraction", "ha": "right"}
     ax.annotate("At risk", (0, 0), (-12, -_TABLE_TOP), weight="bold", **corner, **font)
     for i, (name, line) in enumerate(lines, 1):
         times, at_risk, _ = cast("RiskTable", line.risks)
@@ -185,7 +185,7 @@ def draw_residuals(
         )
         panel.fill_between(grid, trend - width, trend + width, alpha=0.25, linewidth=0)
         panel.plot(grid, trend, linewidth=1.8)
-        panel.axhline(coefficients[name], **canvas.GUIDE | {"color": "0.2"})
+        panel.axhline(coefficients[name], **canvas.GUIDE)
         panel.set_xticks(places[ticks], [canvas.short(float(time)) for time in times[ticks]])
         panel.set(xlabel="Time", ylabel=f"Log hazard ratio of {literal(name)}")
         canvas.say_if_sampled(panel, len(times))
