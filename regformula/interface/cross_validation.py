@@ -14,11 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from regformula.core.capabilities import Leverage, PredictionLoss, dependent_groups
 from regformula.core.fit import Fit
-from regformula.core.losses import HeldOutDeviance
 from regformula.data.source import Chunk
 from regformula.data.values import Array
 from regformula.design.design import Design, learned_variables
@@ -27,6 +25,7 @@ from regformula.errors import DataError, Error, RegressionWarning, count, listin
 from regformula.formula.expressions import Call, Name
 from regformula.formula.terms import Variable
 from regformula.inference.annotated import AnnotatedFrame
+from regformula.inference.evaluation import losses_of
 from regformula.inference.prediction import parts_read, predict
 from regformula.inference.residuals import leverage, residuals, room_left
 from regformula.interface.specification import Specification, group_codes
@@ -70,9 +69,8 @@ class _Folds(NamedTuple):
 def cross_validate(model: Specification, fit: Fit, folds: Any, seed: int) -> pd.DataFrame:
     """Return the losses of each fold, and the number of its rows that could be predicted."""
     rows = fit.design.held(_NEED)
-    if fit.schema.censoring:
-        raise Error("A censored response has no squared error. Compare the models by AIC.")
-    plan, losses = folds_of(fit.design, folds, seed, dependent_groups(fit)), _losses_of(fit)
+    losses = losses_of(fit)
+    plan = folds_of(fit.design, folds, seed, dependent_groups(fit))
     size = len(plan.labels)
     if size == len(plan.rows) == rows.size and _has_closed_form(fit):
         hat = plan.left_out * fit.design.collect(partial(leverage, fit), wide=True)[plan.rows]
@@ -236,30 +234,3 @@ def _predicted(fit: Fit, trained: Fit, new: Chunk, which: str) -> Array:
     # An outcome that the other folds lack has probability 0.
     found = found.reindex(columns=outcomes, fill_value=0.0) if outcomes else found.to_frame()
     return np.asarray(found.to_numpy())
-
-
-def _losses_of(fit: Fit) -> list[PredictionLoss]:
-    """Return the model's own loss or the usual one, and then any deviance."""
-    own = [item for item in fit.estimate.capabilities if isinstance(item, PredictionLoss)]
-    deviances = [loss for loss in own if isinstance(loss, HeldOutDeviance)]
-    is_probability = fit.predictor().outcomes or fit.conventions.event or fit.link.limits == (0, 1)
-    usual = _LogLoss() if is_probability else _SquaredError()
-    return [next((loss for loss in own if loss not in deviances), usual), *deviances]
-
-
-class _SquaredError(PredictionLoss):
-    name = "rmse"
-
-    def of(self, y: Array, predictions: Array) -> Array:
-        return np.asarray((y - predictions[:, 0]) ** 2)
-
-
-class _LogLoss(PredictionLoss):
-    name = "log_loss"
-
-    def of(self, y: Array, predictions: Array) -> Array:
-        if predictions.shape[1] == 1:
-            p = predictions[:, 0]
-            return np.asarray(-special.xlogy(y, p) - special.xlog1py(1 - y, -p))
-        with np.errstate(divide="ignore"):
-            return np.asarray(-np.log(predictions[np.arange(len(y)), y.astype(int)]))

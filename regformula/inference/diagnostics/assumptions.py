@@ -104,7 +104,7 @@ def diagnostics(fit: Fit, lags: int) -> pd.DataFrame:
         tests = own.tests(fit, lags)
     elif fit.link.name == "identity" and "whitened" in kinds_of(fit):
         tests = linear_tests(fit, lags)
-    elif _predicts_probability(fit):
+    elif predicts_probability(fit):
         tests = binary_tests(fit)
     else:
         raise Error(f"No diagnostics are defined for {fit.name}.")
@@ -121,7 +121,8 @@ def _beyond_simple_samples(test: Test) -> Test:
     return test._replace(p_value=np.nan, description=f"{test.description} (NaN: {reason})")
 
 
-def _predicts_probability(fit: Fit) -> bool:
+def predicts_probability(fit: Fit) -> bool:
+    """Return whether a fit's mean is the probability of one event."""
     if len(fit.working.predictors) > 1:
         return False
     return bool(fit.conventions.event) or fit.link.limits == (0, 1)
@@ -247,15 +248,28 @@ def _outcomes(fit: Fit, rows: Rows) -> tuple[Array, Array, Array]:
     return fitted(fit, "mean")[0], events, weights - events
 
 
-def binary_tests(fit: Fit) -> dict[str, Test]:
-    """Return the measures of how well probabilities rank the rows, and how well they hold."""
-    p, events, others = _outcomes(fit, fit.design.held(_NEED))
-    brier = (events @ (1 - p) ** 2 + others @ p**2) / (events.sum() + others.sum())
+def _distinct(p: Array) -> tuple[Array, Array]:
+    """Return the distinct probabilities in order, and each row's place among them."""
     # Rows with equal predictors tie, though the order of a sum may part them in the last digit.
-    distinct, place = np.unique(np.round(p, 13), return_inverse=True)
+    return np.unique(np.round(p, 13), return_inverse=True)
+
+
+def discrimination(p: Array, events: Array, others: Array) -> tuple[float, float]:
+    """Return the area under the ROC curve and Brier's score, given each row's two weights."""
+    brier = (events @ (1 - p) ** 2 + others @ p**2) / (events.sum() + others.sum())
+    place = _distinct(p)[1]
     events, others = np.bincount(place, events), np.bincount(place, others)
     pairs = events.sum() * others.sum()
     auc = float(events @ (np.cumsum(others) - others / 2)) / pairs if pairs else np.nan
+    return auc, brier
+
+
+def binary_tests(fit: Fit) -> dict[str, Test]:
+    """Return the measures of how well probabilities rank the rows, and how well they hold."""
+    p, events, others = _outcomes(fit, fit.design.held(_NEED))
+    auc, brier = discrimination(p, events, others)
+    distinct, place = _distinct(p)
+    events, others = np.bincount(place, events), np.bincount(place, others)
     deciles = _deciles(distinct, events + others)
     if is_simple_sample(fit):
         calibration = _hosmer_lemeshow(distinct, events, events + others, deciles)
@@ -300,24 +314,6 @@ def _hosmer_lemeshow(p: Array, events: Array, sizes: Array, groups: Array) -> _N
     statistic = float(((observed - expected)[variance > 0] ** 2 / variance[variance > 0]).sum())
     df = len(size) - 2
     return (statistic, df, special.chdtrc(df, statistic)) if df > 0 else _UNDEFINED
-
-
-def pred_table(fit: Fit, threshold: float) -> Array:
-    """Return the counts of observed (rows) against predicted (columns) outcomes."""
-    rows = fit.design.held("A table of predictions")
-    if fit.schema.outcomes and fit.predictor().outcomes:
-        if threshold != 0.5:
-            raise Error("The likeliest label is predicted, so there is no threshold.")
-        probabilities = fitted(fit, "mean")
-        size = len(probabilities)
-        cells = rows.response.astype(np.intp) * size + probabilities.argmax(axis=0)
-        return np.bincount(cells, rows.frequencies, size**2).reshape(size, size).astype(float)
-    if not _predicts_probability(fit):
-        raise Error("pred_table() is for models of a binomial response, or of labels.")
-    if is_binary(fit):
-        rows = replace(rows, weights=rows.frequencies)
-    p, events, others = _outcomes(fit, rows)
-    return np.array([np.bincount(p > threshold, counts, 2) for counts in (others, events)])
 
 
 # Overdispersion

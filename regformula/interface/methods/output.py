@@ -130,6 +130,7 @@ class OutputMethods:
         labels: Mapping[str, str] | None = None,
         exog: Any = None,
         over: str | None = None,
+        reference: Any = None,
         ax: Axes | None = None,
         alpha: float = 0.05,
     ) -> Figure:
@@ -156,8 +157,12 @@ class OutputMethods:
             Other names for coefficients, columns and levels.
         exog : table or dict, optional
             For "survival" and "incidence", the rows whose curves to draw.
-        over : {"rows"}, optional
-            For those two, average each curve over the fitted rows, not at a typical one.
+        over : {"grid", "rows"}, optional
+            For "fit" and "effect", what to average over, as in `means`. For "survival" and
+            "incidence", "rows" averages each curve over the fitted rows, not at a typical one.
+        reference : optional
+            For "effect", a value of ``variable`` that all others are compared with: by the odds,
+            hazard or rate ratio where the model has one, and otherwise by the difference.
         ax : matplotlib Axes, optional
             Where to draw a plot of one panel.
         alpha : float
@@ -165,7 +170,9 @@ class OutputMethods:
         """
         from regformula.report.plots import PlotOptions, plot
 
-        options = PlotOptions(variable, by, at, exog, terms, exponentiate, labels, alpha, over)
+        options = PlotOptions(
+            variable, by, at, exog, terms, exponentiate, labels, alpha, over, reference
+        )
         figure: Figure = plot(self._fit, kind, ax, options)
         return figure
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import Any
 
 import pandas as pd
@@ -11,8 +12,8 @@ from regformula.compat.methods import predict_from_matrix
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error
-from regformula.inference import prediction, survival
-from regformula.inference.diagnostics import assumptions, influence
+from regformula.inference import evaluation, prediction, survival
+from regformula.inference.diagnostics import influence
 
 
 class PredictionMethods:
@@ -147,6 +148,45 @@ class PredictionMethods:
         """Return leverages, studentised residuals, Cook's distances, DFFITS and DFBETAS."""
         return influence.Influence(self._fit)
 
-    def pred_table(self, threshold: float = 0.5) -> Array:
-        """Return the counts of observed (rows) against predicted (columns) outcomes."""
-        return assumptions.pred_table(self._fit, threshold)
+    def evaluate(
+        self,
+        exog: Any,
+        *,
+        offset: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
+        groups: bool = False,
+        unseen: str = "raise",
+    ) -> pd.Series:
+        """Score the predictions of new rows, by the measures of `cross_validate`.
+
+        ``exog`` has the response too, and any weights that the fit had. Rows with no response or
+        no prediction are left out, with a warning. `predict` describes the other arguments.
+
+        Returns
+        -------
+        Series
+            ``rmse``, or ``log_loss`` where the model gives probabilities; for a GLM the mean
+            ``deviance``; ``auc`` and ``brier`` for an event, or ``accuracy`` for labels; and
+            ``nobs``.
+        """
+        new = evaluation.NewRows(exog, self._arrays(offset, exposure), groups, unseen)
+        return evaluation.evaluate(self._fit, new)
+
+    def pred_table(
+        self,
+        exog: Any = None,
+        threshold: float = 0.5,
+        *,
+        offset: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
+        unseen: str = "raise",
+    ) -> Array:
+        """Return the counts of observed (rows) against predicted (columns) outcomes.
+
+        They are of the fitted rows, or of new ones as in `evaluate`. An event is predicted where
+        its probability is above ``threshold``, which may come first, as in statsmodels.
+        """
+        if isinstance(exog, Real):
+            exog, threshold = None, float(exog)
+        new = evaluation.NewRows(exog, self._arrays(offset, exposure), unseen=unseen)
+        return evaluation.pred_table(self._fit, threshold, new)

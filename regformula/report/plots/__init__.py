@@ -52,7 +52,7 @@ def plot(fit: Fit, kind: str | None, ax: Axes | None, options: PlotOptions) -> F
     check_alpha(options.alpha)
     own = fit.find(Plots) or Plots({})
     default = own.default or ("survival" if fit.schema.censoring else None)
-    kind = kind or _implied(options, default) or default or _most_useful(fit)
+    kind = kind or _implied(fit, options, default) or default or _most_useful(fit)
     choose("kind of plot", kind, dict.fromkeys([*_KINDS, *own.kinds]))
     options.check(kind, kind in own.kinds)
     if kind in own.kinds:
@@ -74,15 +74,20 @@ def plot(fit: Fit, kind: str | None, ax: Axes | None, options: PlotOptions) -> F
     return canvas.shown_once(figure)
 
 
-def _implied(options: PlotOptions, default: str | None) -> str | None:
+def _implied(fit: Fit, options: PlotOptions, default: str | None) -> str | None:
     """Return the kind of plot that the arguments ask for, if they tell."""
     if options.terms is not None or options.exponentiate is not None:
         return "coefficients"
     if not options.variable and default == "incidence":
         return default
-    if not options.variable and (options.exog is not None or default == "survival"):
+    is_of_means = options.variable or options.reference is not None
+    if not is_of_means and (options.exog is not None or default == "survival"):
         return "survival"
-    return "effect" if options.variable or options.by or options.at else None
+    if options.variable or options.by or options.reference is not None:
+        return "effect"
+    if options.at and default is None and _most_useful(fit) == "fit":
+        return "fit"
+    return "effect" if options.at or options.over else None
 
 
 def _most_useful(fit: Fit) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 from regformula.data.values import Array
 from regformula.errors import Error, listing, require
-from regformula.report.terms import Patterns
+from regformula.report.terms import Patterns, short
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,8 +27,9 @@ _KINDS_THAT_TAKE = {
     "variable": ("fit", "effect", "event"),
     "by": ("fit", "effect", "survival", "incidence"),
     "at": ("fit", "effect", "survival", "incidence"),
+    "reference": ("effect",),
     "exog": ("survival", "incidence"),
-    "over": ("survival", "incidence"),
+    "over": ("fit", "effect", "survival", "incidence"),
     "terms": ("coefficients", "terms"),
     "exponentiate": ("coefficients",),
     "labels": ("fit", "effect", "survival", "incidence", "coefficients", "event", "terms"),
@@ -48,6 +49,7 @@ class PlotOptions:
     labels: Mapping[str, str] | None = None
     alpha: float = 0.05
     over: str | None = None
+    reference: object = None
 
     def check(self, kind: str, is_models_own: bool) -> None:
         """Raise if a kind of plot would ignore something that was given."""
@@ -66,14 +68,6 @@ class PlotOptions:
         # An array that was given as exposure= has that for its name.
         parts = [f"{self.label(k).removesuffix('=')} = {self.label(v)}" for k, v in values.items()]
         return listing(parts, 3, quote=False)
-
-
-def short(value: object) -> str:
-    """Return a value as text, a number with about four digits."""
-    if isinstance(value, float):
-        # A mean year of 2003.5 is not 2004.
-        return f"{round(value, 1):.10g}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
-    return str(value).removesuffix(" 00:00:00")
 
 
 def pyplot() -> Any:

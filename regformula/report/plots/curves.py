@@ -2,7 +2,8 @@
 
 Every value that is drawn comes from `means`: other factors are averaged over with equal weights,
 and other numbers are at their means. If separation takes all of that to a limit, the average is
-over the fitted rows instead.
+over the fitted rows instead, as with ``over="rows"``. With ``reference=``, each value is compared
+with that one: as a ratio where the model's coefficients are the logarithms of ratios.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import textwrap
 import warnings
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,13 +22,15 @@ from regformula.core.capabilities import GroupEffects
 from regformula.core.fit import Fit
 from regformula.core.rubin import with_rows
 from regformula.data.values import Array, Value, as_factor, as_float, is_temporal, label_array, take
-from regformula.errors import Error, RegressionWarning, listing, require
+from regformula.errors import Error, RegressionWarning, choose, listing, require
 from regformula.expressions.levels import recode
+from regformula.inference.annotated import AnnotatedFrame
 from regformula.inference.effects.averaging import is_linear
 from regformula.inference.effects.grid import FittedData
 from regformula.inference.effects.means import back_transform, means, reference_values
+from regformula.inference.parameters import ratio_name
 from regformula.report.layout import mean_label, relabelled
-from regformula.report.plots import canvas
+from regformula.report.plots import canvas, forest
 from regformula.report.plots.canvas import PlotOptions, literal
 
 if TYPE_CHECKING:
@@ -36,6 +40,8 @@ if TYPE_CHECKING:
 _UNITS_IN_A_DAY = {"days": 1, "hours": 24, "minutes": 1440, "seconds": 86400}
 MOST_LINES = 10
 _POINTS_ON_CURVE, _POINTS_ON_EDGE = 200, 25
+# Fewer, where each point is a pass over the rows or a contrast.
+_POINTS_ON_COSTLY_CURVE = 80
 # Where a moderator with many values gets a line, as in R's visreg.
 _QUANTILES = (0.1, 0.5, 0.9)
 _BINS = 8
@@ -43,12 +49,19 @@ _BINS = 8
 
 def draw(fit: Fit, ax: Axes | None, options: PlotOptions, with_data: bool) -> Figure:
     """Draw the mean along a variable: a line for each level of ``by=``, or for each outcome."""
-    if fit.absorbs:
-        raise Error('With absorbed factors, plot "coefficients", or partial(term).plot().')
+    choose("value for over=", options.over or "grid", ["grid", "rows"])
+    is_relative = options.reference is not None
+    over = options.over or ("rows" if fit.absorbs and is_relative else "grid")
+    if fit.absorbs and over == "grid":
+        raise Error(
+            'With absorbed factors, give over="rows", or use "coefficients" or partial().plot().'
+        )
+    if np.ndim(options.reference):  # type: ignore[arg-type]
+        raise Error("reference= takes one value of the variable that is drawn, such as 50.")
     data = FittedData(fit if with_data else with_rows(fit), "This plot")
     if not data.names:
         raise Error("The model has no predictor to draw it along.")
-    plot = _Plot(fit, data, options, data.options(options.at), with_data)
+    plot = _Plot(fit, data, options, data.options(options.at), with_data, over)
     factors = [name for name in data.names if is_discrete(data, name)]
     numbers = [name for name in data.names if name not in factors]
     if with_data and len(numbers) == 2 and not factors and plot.is_surface:
@@ -79,7 +92,7 @@ class _Plot:
 
     @cached
     def outcomes(self) -> list[Any]:
-        return list(self.fit.predictor().outcomes)
+        return list(self.fit.predictor(self.which).outcomes)
 
     @property
     def has_labels(self) -> bool:
@@ -89,6 +102,11 @@ class _Plot:
     @property
     def which(self) -> str:
         """The prediction. Beside the data, a response such as log(y) is not transformed back."""
+        if self.options.reference is not None:
+            # Over the rows, an odds ratio becomes a ratio of risks only if the user asks for that.
+            ratio, is_marginal = ratio_name(self.fit), self.options.over == "rows"
+            if ratio == "Hazard ratio" or (ratio == "Odds ratio" and not is_marginal):
+                return "linear"
         return "linear" if self.with_data and is_linear(self.fit.predictor()) else "mean"
 
     @property
@@ -103,7 +121,8 @@ class _Plot:
         One separated level is enough for that, since the grid averages the linear predictor.
         """
         has_several = any(len(values) > 1 for name, values in self.at.items() if name not in drawn)
-        if not self.fit.working.is_separated or has_several:
+        is_chosen = self.options.over or self.options.reference is not None
+        if not self.fit.working.is_separated or has_several or is_chosen:
             return self
         at = {name: moderator_values(self.data, name) for name in drawn} | self.at
         with warnings.catch_warnings():
@@ -111,16 +130,36 @@ class _Plot:
             errors = means(self.fit, drawn, at, self.which, self.options.alpha)["std_error"]
         return replace(self, over="rows") if errors.isna().all() else self
 
-    def means(self, along: str, values: list[Any], others: dict[str, list[Any]]) -> Array:
+    def means(self, along: str, values: list[Any], others: dict[str, list[Any]]) -> AnnotatedFrame:
+        """Return the means at some values, or else their contrasts with the reference."""
+        reference = self.options.reference
+        if reference is None:
+            at = self.at | others | {along: values}
+            return means(self.fit, along, at, self.which, self.options.alpha, self.over)
+        compared = [value for value in values if value != reference]
+        return means(
+            self.fit,
+            along,
+            self.at | others | {along: [reference, *compared]},
+            self.which,
+            self.options.alpha,
+            self.over,
+            contrasts="control",
+            adjust="none",
+            exponentiate=ratio_name(self.fit) is not None,
+        )
+
+    def _by_value(self, table: AnnotatedFrame, values: list[Any]) -> Array:
         """Return the estimate and its two ends, with shape (outcomes, 3, values)."""
-        at = self.at | others | {along: values}
-        table = means(self.fit, along, at, self.which, self.options.alpha, self.over)
-        size = max(len(self.outcomes), 1)
+        reference, suffix = self.options.reference, ""
+        found = np.full((len(values), max(len(self.outcomes), 1), 3), np.nan)
+        if reference is not None and table.measure:
+            suffix = f" {'/' if table.measure.null else '-'} {reference}"
+            found[np.array([value == reference for value in values])] = table.measure.null
         # A nested factor has only some of its levels at each level of another.
-        position = {str(value): i for i, value in enumerate(values)}
-        found = np.full((len(values), size, 3), np.nan)
-        columns = table[["estimate", "conf_low", "conf_high"]].to_numpy().reshape(-1, size, 3)
-        found[[position[label] for label in table.index[::size]]] = columns
+        position = {f"{value}{suffix}": i for i, value in enumerate(values)}
+        rows, outcomes = table.index.map(position), table.groupby(level=0).cumcount()
+        found[rows, outcomes] = table[["estimate", "conf_low", "conf_high"]].to_numpy()
         return np.where(np.isfinite(found), found, np.nan).transpose(1, 2, 0)
 
     def curves(self, along: str, by: str | None, ax: Axes | None) -> Figure:
@@ -143,7 +182,8 @@ class _Plot:
         for i, level in enumerate(levels):
             values = points or self._range(along, groups == i)
             x = scale.places(data.filled(along, values))
-            for k, found in enumerate(self.means(along, values, {by: [level]} if by else {})):
+            table = self.means(along, values, {by: [level]} if by else {})
+            for k, found in enumerate(self._by_value(table, values)):
                 n, panel = i if by else k, panels[k if has_panels else 0]
                 dodge = 0.4 * ((n + 0.5) / series - 0.5) if points else 0.0
                 if self.with_data and self.has_labels:
@@ -161,6 +201,8 @@ class _Plot:
             title = options.label(by) if by else None
             canvas.legend(panels[-1], list(handles.values()), names, title=title)
         self._describe(panels, scale, self._held({along, by}))
+        if options.reference is not None:
+            self._describe_contrasts(panels, along, table)
         return canvas.figure_of(panels[0])
 
     def _describe(self, panels: list[Any], scale: HorizontalAxis, title: str) -> None:
@@ -175,6 +217,18 @@ class _Plot:
             for panel, outcome in zip(panels, self.outcomes, strict=True):
                 panel.set_title(self.options.label(outcome), fontsize=10)
         canvas.say_if_sampled(panels[-1], self.data.chunk.size if self.with_data else 0)
+
+    def _describe_contrasts(self, panels: list[Any], along: str, table: AnnotatedFrame) -> None:
+        """Mark where there is no effect, and name the contrast and its reference."""
+        assert table.measure is not None and table.measure.null is not None
+        for panel in panels:
+            panel.axhline(table.measure.null, **canvas.GUIDE)
+            if table.measure.null:
+                forest.ratio_axis(panel, "y")
+        what = table.measure.name if table.measure.null else f"Difference in {table.attrs['scale']}"
+        what = literal(relabelled(what, self.options.labels or {}))
+        against = self.options.settings({along: self.options.reference})
+        panels[0].set_ylabel(textwrap.fill(f"{what}, against {against}", 50))
 
     def _panels(self, ax: Axes | None, count: int, scale: HorizontalAxis) -> list[Any]:
         if count == 1:
@@ -195,13 +249,21 @@ class _Plot:
 
     def _range(self, along: str, rows: Array) -> list[Any]:
         """Return values over the range of ``at=``, or else over that of a line's own rows."""
+        reference = self.options.reference
+        is_costly = self.over == "rows" or reference is not None
+        size = _POINTS_ON_COSTLY_CURVE if is_costly else _POINTS_ON_CURVE
+        column, exact = self.data.chunk.columns[along], []
         if along in self.at:
             given = self.data.filled(along, self.at[along])
-            between = _spanning(given, _POINTS_ON_CURVE)
-            return between if is_temporal(given) else sorted({*between, *as_float(given).tolist()})
-        column = self.data.chunk.columns[along]
-        own = _spanning(take(column, rows), _POINTS_ON_CURVE) if rows.any() else []
-        return own if len(own) > 1 else _spanning(column, _POINTS_ON_CURVE)
+            values, exact = _spanning(given, size), as_float(given).tolist()
+        else:
+            values = _spanning(take(column, rows), size) if rows.any() else []
+            values = values if len(values) > 1 else _spanning(column, size)
+        if is_temporal(column):
+            return values
+        if isinstance(reference, Real) and values[0] <= reference <= values[-1]:
+            exact.append(reference)
+        return sorted({*values, *exact})
 
     def _line(
         self, ax: Axes, x: Array, found: Array, colour: str, has_levels: bool, is_joined: bool
@@ -266,7 +328,8 @@ class _Plot:
         averaged = [self.options.label(name) for name in grid if name not in fixed]
         parts = [f"at {self.options.settings(fixed)}"] if fixed else []
         if averaged and self.over == "rows":
-            parts.append("averaged over the fitted rows, since some are separated")
+            is_forced = not (self.options.over or self.fit.absorbs)
+            parts.append(f"averaged over the fitted rows{', since some are separated' * is_forced}")
         elif averaged:
             parts.append(f"averaged over {listing(averaged, 3, quote=False)}")
         if self.with_data and self.has_labels:
