@@ -6,7 +6,15 @@ from scipy import special
 
 import regformula as rf
 from calibration import questions
-from calibration.designs import GROUPS, INDEPENDENT, ORDINARY, PAIRS, RARE_LEVEL, SMALL
+from calibration.designs import (
+    GROUPS,
+    INDEPENDENT,
+    ORDINARY,
+    PAIRS,
+    RARE_LEVEL,
+    SMALL,
+    UNEQUAL_CLUSTERS,
+)
 from calibration.model import Model, terms
 
 # The scale σ of log T in the Weibull model.
@@ -127,6 +135,15 @@ FINE_GRAY = Model(
     parameters=terms(),
     questions=ONLY_COEFFICIENTS | {"Predictions": risks},
 )
+VARYING = Model(
+    "coxph, tt()",
+    rf.coxph,
+    COX.respond,
+    formula=f"{FORMULA} + tt(x)",
+    keywords={"tt": np.multiply},
+    parameters=terms() | {"tt(x)": 0.0},
+    questions=ONLY_COEFFICIENTS | {"Joint tests": None},
+)
 CONDITIONAL = Model(
     "conditional_logit",
     rf.conditional_logit,
@@ -138,7 +155,8 @@ CONDITIONAL = Model(
 
 ROWS = [*COX.on(*INDEPENDENT), *WEIBULL.on(*INDEPENDENT), *TOBIT.on(SMALL, RARE_LEVEL)]
 ROWS += [
-    *SURVFIT.on(ORDINARY, SMALL),
+    *VARYING.on(SMALL),
+    *SURVFIT.on(ORDINARY, SMALL, UNEQUAL_CLUSTERS),
     *FINE_GRAY.on(ORDINARY, SMALL),
     *CONDITIONAL.on(GROUPS, PAIRS),
 ]
