@@ -12,6 +12,7 @@ from regformula.core.quantities import check_alpha
 from regformula.design.rows import InMemory
 from regformula.errors import choose
 from regformula.inference.effects.grid import FittedData
+from regformula.inference.effects.staggered import Cohorts
 from regformula.report.plots import canvas, curves, diagnostics, event, forest, survival, terms
 from regformula.report.plots.canvas import PlotOptions
 from regformula.report.plots.event import event_terms
@@ -91,7 +92,8 @@ def _implied(fit: Fit, options: PlotOptions, default: str | None) -> str | None:
 
 
 def _most_useful(fit: Fit) -> str:
-    if not fit.estimate.focus and event.is_event_study(event_terms(fit.schema)):
+    is_event_study = fit.find(Cohorts) or event.is_event_study(event_terms(fit.schema))
+    if is_event_study and not fit.estimate.focus:
         return "event"
     if not isinstance(fit.design.table, InMemory):
         return "coefficients"

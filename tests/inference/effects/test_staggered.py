@@ -126,7 +126,7 @@ def test_one_date_or_a_reversible_treatment_does_not_warn(term):
 def test_event_plots_draw_the_averages():
     fits = {name: MODELS[name]().fit(cluster="id") for name in ("linear", "weighted")}
     for figure, names in [
-        (fits["linear"].plot("event"), ["linear"]),
+        (fits["linear"].plot(), ["linear"]),
         (rf.compare(fits).plot("event"), list(fits)),
     ]:
         points = [line for line in figure.axes[0].lines if len(line.get_ydata()) == 18]
