@@ -47,7 +47,6 @@ from regformula.inference.effects.pooled import across_sets, pooled, same_in_all
 from regformula.inference.effects.skewed import correct_averages, range_link, skew_note
 from regformula.inference.estimability import Linearised, inferred
 from regformula.inference.parameters import ratio_name
-from regformula.inference.survival import ProportionalHazards
 from regformula.numerics.linear_algebra import quadratic_forms
 from regformula.numerics.links import Curve
 
@@ -186,7 +185,7 @@ def _over_grid(
     if rows.positions is not None:
         raise DataError("The model cannot be evaluated on the grid. Choose other values with at=.")
     (found,) = Averager(fit, predictor, rows, shares, is_grid=True).average([Move()])
-    if fit.find(ProportionalHazards) and is_linear(predictor):
+    if fit.conventions.is_relative and is_linear(predictor):
         found = _exact_at_reference(fit, found)
     outcomes = outcomes_of(fit, which)
     labels = [_label(cell, names) for cell in cells for _ in outcomes]
@@ -430,8 +429,9 @@ def for_ratios(fit: Fit, which: str) -> BackTransform | None:
     A ratio of means of log(y) would depend on the units of y.
     """
     response, predictor = fit.schema.inputs.response, fit.predictor(which)
-    if fit.find(ProportionalHazards):
-        of_logarithm = BackTransform(np.exp, np.exp, "the geometric mean of the hazard")
+    if fit.conventions.is_relative:
+        what = str(fit.conventions.mean).replace("relative ", "")
+        of_logarithm = BackTransform(np.exp, np.exp, f"the geometric mean of {what}")
         return of_logarithm if which == "linear" else None
     if which == "linear" or response is None or response.is_factor or fit.conventions.event:
         return None
