@@ -18,13 +18,12 @@ from regformula.core.fit import Fit
 from regformula.core.quantities import allows_for_skew, check_alpha
 from regformula.data.frame import Frame
 from regformula.data.source import Chunk
-from regformula.data.values import Array, as_factor, take
+from regformula.data.values import Array, Value, as_factor, take
 from regformula.design.block import Block
 from regformula.design.new_rows import as_table, like_fitted, read_new, rows_of
 from regformula.design.rows import Rows
 from regformula.errors import DataError, Error, choose, count, warn
 from regformula.inference.annotated import AnnotatedFrame
-from regformula.inference.effects.grid import FittedData
 from regformula.records import record
 
 # A curve within this of one half is at it.
@@ -175,11 +174,8 @@ def logrank(fit: Fit, rho: float, strata: str | Sequence[str] | None) -> LogRank
         raise Error(f"rho must be 0 or more, as 1 for Peto and Peto's test, not {rho!r}.")
     if strata is None:
         return model.test(fit, rho, None)
-    data, names = (
-        FittedData(fit, "The log-rank test"),
-        [strata] if isinstance(strata, str) else strata,
-    )
-    codes = pd.DataFrame({name: as_factor(data.column(name)).codes for name in names})
+    names = [strata] if isinstance(strata, str) else strata
+    codes = pd.DataFrame({name: as_factor(_fitted_column(fit, name)).codes for name in names})
     if (gaps := (codes < 0).any()).any():
         name = gaps.idxmax()
         raise DataError(f"{name} has missing values. Add strata({name}) to the formula.")
@@ -293,6 +289,12 @@ def curves_of(
     return labels, curves, rows
 
 
+def _fitted_column(fit: Fit, name: str) -> Value:
+    source, table = fit.design.in_memory("Reading a column")
+    choose("column", name, source.names)
+    return take(source.read(name), table.places)
+
+
 def _each(fit: Fit, rows: Rows) -> Iterator[Block]:
     return (Block(rows.part(i, i + 1), fit.design.basis) for i in range(rows.size))
 
@@ -316,15 +318,15 @@ def _settings(fit: Fit, request: CurveRequest) -> tuple[pd.Index, Iterator[tuple
     choose("value for over=", request.over, ["rows"])
     if request.arrays:
         raise Error('With over="rows", each fitted row keeps its own offset and exposure.')
-    data, groups = FittedData(fit, 'over="rows"'), list(fit.schema.groups)
-    counts = fit.schema.counts(data.rows)
-    shares = (
-        np.full(data.rows.size, 1 / data.rows.size) if counts is None else counts / counts.sum()
-    )
+    own, groups = fit.design.held('over="rows"'), list(fit.schema.groups)
+    counts = fit.schema.counts(own)
+    shares = np.full(own.size, 1 / own.size) if counts is None else counts / counts.sum()
     if request.data is None:
-        return pd.Index(["all"]), iter([(data.rows, shares)])
+        return pd.Index(["all"]), iter([(own, shares)])
     frame = Frame(as_table(request.data), keep=False)
-    fitted = {name: data.column(name) for name in fit.schema.inputs.for_prediction(groups).columns}
+    fitted = {
+        name: _fitted_column(fit, name) for name in fit.schema.inputs.for_prediction(groups).columns
+    }
     for name in frame.names:
         choose("column to set", name, fitted)
     given = frame.head(list(frame.names)).columns
