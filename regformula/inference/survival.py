@@ -22,7 +22,7 @@ from regformula.data.values import Array, Value, as_factor, take
 from regformula.design.block import Block
 from regformula.design.new_rows import as_table, like_fitted, read_new, rows_of
 from regformula.design.rows import Rows
-from regformula.errors import DataError, Error, choose, count, warn
+from regformula.errors import DataError, Error, choose, closest, count, warn
 from regformula.inference.annotated import AnnotatedFrame
 from regformula.records import record
 
@@ -291,7 +291,8 @@ def curves_of(
 
 def _fitted_column(fit: Fit, name: str) -> Value:
     source, table = fit.design.in_memory("Reading a column")
-    choose("column", name, source.names)
+    if name not in source:
+        raise DataError(f"The data has no column {name!r}. {closest(name, source.names)}")
     return take(source.read(name), table.places)
 
 

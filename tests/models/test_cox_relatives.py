@@ -173,6 +173,11 @@ def test_standardising_over_strata_and_weights():
         close(res.survival(setting, 5, over="rows").survival, [np.average(each, weights=DATA.f)])
 
 
+def test_standardising_keeps_an_offset_that_was_given_as_an_array():
+    fits = [rf.coxph("Surv(t, e) ~ z", DATA, offset=x).fit() for x in ("x", DATA.x.to_numpy())]
+    close(*(res.survival({"z": 1}, 5, over="rows") for res in fits))
+
+
 def test_scaled_schoenfeld_residuals_are_rs(cox):
     resid = cox.resid_scaled_schoenfeld
     close(np.sort(resid, axis=0), np.sort(R["cox"]["scaled"], axis=0), 1e-7)
