@@ -301,6 +301,8 @@ class Covariance(CovarianceMatrix):
         For each way of clustering, by its label, the number of clusters.
     shares : tuple of ClusterShares
         For each way of clustering, what tells whether few clusters bear on a quantity.
+    draws : ndarray, optional
+        After the bootstrap, the parameters of each resample, one in each row. They are not saved.
     """
 
     df: float
@@ -315,6 +317,7 @@ class Covariance(CovarianceMatrix):
     reason: str = "the residuals that would estimate it are zero, as in a level with one row"
     clusters: Mapping[str, int] = field(default_factory=dict)
     shares: tuple[ClusterShares, ...] = ()
+    draws: Array | None = None
 
     @property
     def t_df(self) -> float:

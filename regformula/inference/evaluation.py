@@ -18,7 +18,7 @@ from regformula.data.values import Array
 from regformula.design.block import times
 from regformula.design.inputs import Inputs
 from regformula.design.new_rows import as_table, read_input
-from regformula.design.rows import Rows
+from regformula.design.rows import NoRows, Rows
 from regformula.errors import DataError, Error, count, needs_rows, warn
 from regformula.expressions.levels import check_known, recode
 from regformula.expressions.nodes import blaming
@@ -37,7 +37,7 @@ class NewRows(NamedTuple):
 
 def evaluate(fit: Fit, new: NewRows) -> pd.Series:
     """Return the mean of each loss over new rows, weighted as the fit weights its own."""
-    if fit.design.origin is None:
+    if isinstance(fit.design.table, NoRows):
         raise Error(
             "A saved model does not hold its measures of error, such as its deviance. Fit it "
             "again, or score its predict() yourself."
@@ -115,7 +115,7 @@ def _observed_and_predicted(
 def _observed(fit: Fit, data: Any) -> Rows:
     """Return the response and the weights of new rows, coded as in the fit."""
     schema, own = fit.schema, fit.schema.inputs
-    if own.trials and fit.design.origin is None:
+    if own.trials and isinstance(fit.design.table, NoRows):
         raise needs_rows("Reading a response of two columns")
     roles = ("response", "weights", "trials", "frequencies", "sampling_weights")
     inputs = Inputs((), (), **{role: getattr(own, role) for role in roles})

@@ -19,6 +19,7 @@ from regformula.core.fit import Fit
 from regformula.core.quantities import check_alpha
 from regformula.data.values import Array
 from regformula.errors import ConvergenceError, Error, choose, listing, warn
+from regformula.inference.covariances.bootstrap import percentile_intervals
 from regformula.numerics.linear_algebra import complement
 from regformula.numerics.newton import Objective, Point, minimise, safe_root
 
@@ -42,9 +43,11 @@ def intervals(fit: Fit, alpha: float, method: str) -> pd.DataFrame:
     """Return the lower and upper ends, in the columns 0 and 1."""
     fit.require_covariance("intervals")
     own = fit.find(Intervals) or Intervals({})
-    choose("method", method, dict.fromkeys(["auto", "wald", "profile", *own.methods]))
+    choose("method", method, dict.fromkeys(["auto", "wald", "profile", "percentile", *own.methods]))
     if method in own.methods:
         return own.methods[method](fit, alpha)
+    if method == "percentile":
+        return pd.DataFrame(percentile_intervals(fit, alpha), fit.names)
     deviance = fit.find(Deviance)
     # The profile of a quadratic is Wald's interval.
     if method == "auto" or (deviance and deviance.is_quadratic):

@@ -17,6 +17,7 @@ from regformula.core.statistics import LABELS, Statistics
 from regformula.data.values import Array
 from regformula.errors import Error, closest
 from regformula.inference import parameters, partial, prediction
+from regformula.inference.covariances.bootstrap import draws_of
 from regformula.inference.covariances.choice import with_covariance
 from regformula.inference.covariances.survey import LIKELIHOOD_STATISTICS, NO_LIKELIHOOD
 from regformula.inference.residuals import kinds_of
@@ -113,6 +114,16 @@ class Attributes(Statistics):
     def use_t(self) -> bool:
         """Whether tests use the t distribution rather than the normal."""
         return self._fit.covariance.use_t
+
+    @property
+    def draws(self) -> pd.DataFrame:
+        """After ``cov_type="bootstrap"``: the parameters of each resample, one in each row."""
+        try:
+            return pd.DataFrame(
+                draws_of(self._fit), None, parameters.index_of(self._fit), copy=True
+            )
+        except Error as error:
+            raise self._lacks("draws", str(error)) from None
 
     def _robust_errors(self, cov_type: str) -> pd.Series:
         try:

@@ -134,7 +134,7 @@ record(
     floor="float[working]",
     unknown="float[working, directions]",
     unbounded="float[working, free]",
-    left_out=("options",),
+    left_out=("options", "draws"),
 )(Covariance)
 record("predictor.link")(ThroughLink)
 

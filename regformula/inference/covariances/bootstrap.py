@@ -14,6 +14,7 @@ from numbers import Integral
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from regformula.core.capabilities import Scores
 from regformula.core.fit import Covariance, Fit
@@ -22,6 +23,7 @@ from regformula.data.threads import progress_bar
 from regformula.data.values import Array
 from regformula.design.block import times
 from regformula.design.design import Design
+from regformula.design.rows import NoRows
 from regformula.errors import ConvergenceError, DataError, Error, count
 from regformula.inference.covariances.cluster_shares import cluster_shares
 from regformula.inference.covariances.sandwich import cluster_levels, one_way, with_clusters_counted
@@ -49,15 +51,45 @@ def bootstrap(
         draw, unit = partial(_by_row, fit.design), "rows"
 
     way_out = "Merge rare levels, or use a sandwich covariance."
-    draws, warnings = replicate(
-        lambda random: refitted(fit, draw(random)), reps, seed, progress, way_out
+    both, warnings = replicate(
+        lambda random: np.concatenate(refitted(fit, draw(random))), reps, seed, progress, way_out
     )
+    coefs, draws = np.hsplit(both, [len(fit.working.coef)])
     return replace(
         covariance,
-        matrix=np.atleast_2d(np.cov(draws.T)),
+        matrix=np.atleast_2d(np.cov(coefs.T)),
+        draws=draws,
         description=f"from {reps:,} bootstrap samples of {unit} (seed {seed})",
         warnings=warnings,
     )
+
+
+def draws_of(fit: Fit) -> Array:
+    """Return the reported parameters of each resample, one in each row."""
+    covariance = fit.covariance
+    if covariance.draws is not None:
+        return covariance.draws[:, fit.shown]
+    if covariance.name == "bootstrap" and isinstance(fit.design.table, NoRows):
+        raise Error("A saved model does not hold the bootstrap's draws. Fit it again on its data.")
+    raise Error(
+        "Draws and percentile intervals need the bootstrap of rows or clusters, as in "
+        'fit(cov_type="bootstrap").'
+    )
+
+
+def percentile_intervals(fit: Fit, alpha: float) -> Array:
+    """Return the quantiles of each parameter's draws (Efron and Tibshirani 1993, chapter 13).
+
+    Where few clusters bear on a parameter, its draws vary too little. The tails are then those
+    that the normal distribution has beyond the t quantile of its test, which widens the interval.
+    """
+    draws, tests = draws_of(fit), fit.coefficients
+    has_few = np.isfinite(fit.covariance.few_clusters_df(fit.gradients))
+    tails = np.where(has_few, special.ndtr(-tests.critical(alpha)), alpha / 2)
+    ends = np.full((len(tails), 2), np.nan)
+    for j in np.flatnonzero(np.isfinite(tests.errors) & np.isfinite(tails)):
+        ends[j] = np.quantile(draws[:, j], [tails[j], 1 - tails[j]])
+    return ends
 
 
 def replicate(
@@ -112,13 +144,13 @@ def _check_groups_stay_whole(fit: Fit) -> None:
             )
 
 
-def refitted(fit: Fit, design: Design) -> Array:
-    """Return a resample's working coefficients, or raise if it lacks any."""
+def refitted(fit: Fit, design: Design) -> tuple[Array, Array]:
+    """Return a resample's working coefficients and its parameters, or raise if it lacks any."""
     again = fit.refit(design).working
     is_finite = np.isfinite(fit.working.params)
     if not np.array_equal(np.isfinite(again.params), is_finite):
         raise DataError("A coefficient is not identified or is infinite, as with a rare level.")
-    return _in_columns_of(fit.working, again)
+    return _in_columns_of(fit.working, again), again.params
 
 
 def _in_columns_of(working: Working, other: Working) -> Array:

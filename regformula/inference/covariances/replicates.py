@@ -56,7 +56,8 @@ def replicated(fit: Fit, method: SurveyMethod, refit: bool) -> tuple[Covariance,
     failed = 0
     for replicate in range(len(factors) if refit else 0):
         try:
-            changes[replicate] = refitted(fit, _under(fit.design, replicate)) - fit.working.coef
+            coef, _ = refitted(fit, _under(fit.design, replicate))
+            changes[replicate] = coef - fit.working.coef
         except (Error, np.linalg.LinAlgError):
             failed += 1
     if not method.mse:

@@ -138,8 +138,9 @@ class TestingMethods:
         ----------
         alpha : float
             0.05 gives 95% intervals.
-        method : {"auto", "wald", "profile"}
-            From the standard errors, or from the profile likelihood. Some models have others.
+        method : {"auto", "wald", "profile", "percentile"}
+            From the standard errors, the profile likelihood or the bootstrap's `draws`. Some
+            models have others.
             "auto" is "wald", but on the log scale for an imprecise dispersion such as ``alpha``.
         """
         return parameters.labelled_ends(self._fit, intervals.intervals(self._fit, alpha, method))

@@ -1,5 +1,6 @@
 """The pairs and the cluster bootstrap."""
 
+import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
@@ -36,3 +37,29 @@ def test_the_bootstrap_is_seeded_and_near_the_sandwich(panel, cluster):
     assert not first.bse.equals(other.bse)
     # 400 samples give each error to about 3.5%.
     close(first.bse, model.fit(cov_type=None if cluster else "HC0", cluster=cluster).bse, 0.12)
+
+
+def test_the_draws_are_the_fits_to_the_resamples(panel, tmp_path):
+    data = panel.dropna()[:150]
+    res = rf.ols("y ~ x + z", data).fit(cov_type="bootstrap", cov_kwds={"reps": 30, "seed": 1})
+    first = data.iloc[np.random.default_rng(1).integers(150, size=150)]
+    close(res.draws.iloc[0], smf.ols("y ~ x + z", first).fit().params)
+    close(res.draws.cov(), res.cov_params())
+    close(res.conf_int(0.2, method="percentile"), res.draws.quantile([0.1, 0.9]).T)
+    res.save(tmp_path / "fit.json")
+    with pytest.raises(rf.Error, match="saved model"):
+        rf.load(tmp_path / "fit.json").conf_int(method="percentile")
+
+
+def test_percentiles_widen_where_clusters_are_few(panel):
+    data = panel.dropna().assign(few=lambda d: np.arange(len(d)) % 5)
+    res = rf.ols("y ~ x", data).fit(cov_type="bootstrap", cluster="few", cov_kwds={"reps": 99})
+    ends, plain = res.conf_int(method="percentile"), res.draws.quantile([0.025, 0.975]).T
+    assert (ends[1] - ends[0] > plain[0.975] - plain[0.025]).all()
+
+
+def test_only_the_bootstrap_has_draws(panel):
+    res = rf.ols("y ~ x", panel).fit()
+    assert not hasattr(res, "draws")
+    with pytest.raises(rf.Error, match='cov_type="bootstrap"'):
+        res.conf_int(method="percentile")
