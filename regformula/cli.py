@@ -28,6 +28,7 @@ _MODELS = (
 _OWNERS = {
     "family": ["glm", "zeroinfl", "hurdle", "mixedglm", "lasso", "ridge"],
     "link": ["glm", "ordinal", "mixedglm"],
+    "var_power": ["glm"],
     "controls": ["partitioned"],
     "degree": ["polynomial"],
     "q": ["quantreg"],
@@ -73,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--family", help="a GLM's family, such as binomial, poisson or gamma")
     add("--link", help="a GLM's link, such as log")
+    add("--var-power", type=float, metavar="P", help="the power of a Tweedie family's variance")
     add("--controls", metavar="TERMS", help="the controls of a partitioned model")
     add(
         "--degree",
@@ -159,11 +161,13 @@ def _run(args: argparse.Namespace) -> str:
     for option in options.keys() & _OWNERS:
         if model not in _OWNERS[option]:
             owners = " or ".join(_OWNERS[option])
-            raise rf.Error(f"--{option} goes with --model {owners}, not {model}.")
+            raise rf.Error(f"--{option.replace('_', '-')} goes with --model {owners}, not {model}.")
     if (
         needed := {"wls": "weights", "partitioned": "controls"}.get(model)
     ) and needed not in options:
         raise rf.Error(f"--model {model} needs --{needed}.")
+    if (args.family or "").lower() == "tweedie" and model == "glm" and args.var_power is None:
+        raise rf.Error("--family tweedie needs its variance's power, such as --var-power 1.5.")
     if args.firth and model not in ("logit", "probit", "poisson", "glm"):
         raise rf.Error("--firth is for binomial and Poisson models.")
     settings: dict[str, Any] = {"method": "firth"} if args.firth else {}

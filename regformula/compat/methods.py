@@ -22,17 +22,22 @@ from regformula.core.capabilities import Comparisons, NewObservations
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error, calling_frame
+from regformula.formula.expressions import Operation
 from regformula.inference.covariances.choice import with_covariance
+from regformula.inference.diagnostics.influence import Influence
 from regformula.inference.hypotheses.anova import has_sums_of_squares
 from regformula.inference.hypotheses.nesting import check_nested, compare_nested, likelihood_ratio
 
 # What a fitted model takes from statsmodels' model of the same columns.
 MODEL_ATTRIBUTES = frozenset(
     "data family cdf pdf weights wexog wendog pinv_wexog normalized_cov_params predict loglike "
-    "score hessian k_constant df_model df_resid rank offset".split()
+    "score hessian k_constant df_model df_resid rank offset exposure var_weights "
+    "freq_weights".split()
 )
 # Those models are kept beside their fits and not in them, since patsy's objects do not pickle.
 _MODELS: WeakKeyDictionary[Fit, Any] = WeakKeyDictionary()
+# A column lies in the span of others if it is within this share of its size from it.
+_IN_SPAN = 1e-7
 # The modules of statsmodels whose tests hold only for least squares.
 _LEAST_SQUARES_TOOLS = ("statsmodels.stats.anova", "statsmodels.stats.diagnostic")
 
@@ -128,9 +133,13 @@ class StatsmodelsMethods(_Disguised):
 
         if not has_sums_of_squares(self._fit):
             raise Error("The Lagrange multiplier test is for linear models. Use rf.anova.")
-        check_nested(restricted._fit, self._fit)
-        smaller = maybe_unwrap_results(restricted.to_statsmodels())
-        test = self.to_statsmodels().compare_lm_test(smaller, demean, use_lr)
+        larger = self.to_statsmodels()
+        if isinstance(restricted, StatsmodelsMethods):
+            check_nested(restricted._fit, self._fit)
+            smaller = restricted.to_statsmodels()
+        else:
+            smaller = _nested_in(larger, restricted)
+        test = larger.compare_lm_test(maybe_unwrap_results(smaller), demean, use_lr)
         return float(test[0]), float(test[1]), float(test[2])
 
     def _pair(self, restricted: Self) -> tuple[Fit, Fit]:
@@ -223,6 +232,35 @@ def _subclass_of(ours: type, theirs: type) -> type:
     return type(ours.__name__, (ours, theirs), {"__module__": ours.__module__})
 
 
+def _nested_in(larger: Any, smaller: Any) -> Any:
+    """Return one of statsmodels' own results, after checking that it is nested in another."""
+    if not hasattr(smaller, "wresid"):
+        raise Error(f"Expected a fitted linear model, not {type(smaller).__name__}.")
+    ours, theirs = larger.model, smaller.model
+    if ours.wendog.shape == theirs.wendog.shape and np.allclose(ours.wendog, theirs.wendog):
+        projected = ours.wexog @ np.linalg.lstsq(ours.wexog, theirs.wexog)[0]
+        sizes = np.abs(theirs.wexog).max(axis=0)
+        if (np.abs(projected - theirs.wexog) <= _IN_SPAN * sizes).all():
+            return smaller
+    raise Error("The models are not nested, or were fitted on different rows.")
+
+
+class StatsmodelsInfluence(Influence):
+    """The measures of influence, with statsmodels' printed table of them."""
+
+    def summary_table(self, float_fmt: str = "%6.3f") -> Any:
+        """Return statsmodels' table of a least-squares fit. For any other, see `summary_frame`."""
+        from statsmodels.stats.outliers_influence import OLSInfluence
+
+        fit = self._fit
+        if not has_sums_of_squares(fit) or fit.schema.inputs.weightings:
+            raise Error("summary_table() is for unweighted least squares. Use summary_frame().")
+        _check_is_plain(fit, "summary_table")
+        with quietly():
+            theirs = _statsmodels_model(Counterpart(fit)).fit()
+            return OLSInfluence(theirs).summary_table(float_fmt)
+
+
 def _check_is_plain(fit: Fit, name: str) -> None:
     """Raise unless there is a finite parameter for each column, as statsmodels' tools assume."""
     if list(fit.names) != fit.design.layout.names or not np.isfinite(fit.params).all():
@@ -252,6 +290,10 @@ def check_reader(fit: Fit, name: str) -> None:
 
 def model_attribute(fit: Fit, name: str) -> Any:
     """Return an attribute of statsmodels' model of our columns, in our order."""
+    if name in ("offset", "exposure") and (exposure := _log_exposure(fit)) is not None:
+        # The twin has their sum as its offset.
+        others = fit.design.offset - exposure if len(fit.schema.inputs.offsets) > 1 else None
+        return exposure if name == "exposure" else others
     if name not in ("family", "cdf", "pdf"):
         _check_is_plain(fit, f"model.{name}")
     if fit not in _MODELS:
@@ -265,6 +307,17 @@ def model_attribute(fit: Fit, name: str) -> Any:
         with quietly():
             model.fit()
     return getattr(model, name)
+
+
+def _log_exposure(fit: Fit) -> Array | None:
+    """Return the logarithm of ``exposure=`` in the fitted rows, which is what statsmodels keeps."""
+    origin = fit.design.origin
+    match origin.request.offsets if origin else ():
+        case [*_, last] if isinstance(last.tree, Operation) and last.tree.symbol == "log":
+            source, table = fit.design.in_memory("model.exposure")
+            item = fit.schema.inputs.offsets[-1]
+            return np.asarray(item.read(source.head(item.node.columns))[table.places])
+    return None
 
 
 def _statsmodels_model(counterpart: Counterpart) -> Any:

@@ -127,7 +127,8 @@ def bind(request: Request, source: Source, scope: Scope) -> Binding:
         PanelResolver(source, scope, *request.panel) if request.panel else Resolver(source, scope)
     )
     if formula.has_further_parts:
-        raise unsupported(formula)
+        is_plain = request.response in ("numbers", "counts", "trials") and not request.parts
+        raise unsupported(formula, may_be_mixed=is_plain)
     formulas = [formula, *request.parts.values()]
     in_terms = [variable for part in formulas for variable in part.variables]
     groups = (*_absorbed_factors(formula), *request.clusters, *request.groups.values())

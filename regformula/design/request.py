@@ -118,14 +118,22 @@ def _check_not_instruments(formula: Formula, absorbed: tuple[Term, ...]) -> None
         )
 
 
-def unsupported(formula: Formula) -> FormulaError:
-    """Return the error for a formula with parts that its model has not taken."""
+def unsupported(formula: Formula, may_be_mixed: bool = False) -> FormulaError:
+    """Return the error for a formula with parts that its model has not taken.
+
+    ``may_be_mixed`` says whether some mixed model takes its kind of response.
+    """
     if formula.grouped:
         term = formula.grouped[0]
+        mixed = (
+            "Mixed models are fitted by rf.mixedlm, for a measured response, and by rf.mixedglm, "
+            "for a binomial, Poisson or negative binomial one."
+            if may_be_mixed
+            else "This model has no mixed form."
+        )
         return FormulaError(
-            f"{term} is a random effect. Mixed models are fitted by rf.mixedlm and rf.mixedglm. "
-            f"For fixed effects add C({term.group[0].code}), and for clustered errors use "
-            f'fit(cluster="{term_code(term.group)}").'
+            f"{term} is a random effect. {mixed} In its place, add C({term.group[0].code}) for "
+            f'fixed effects, or use fit(cluster="{term_code(term.group)}") for clustered errors.'
         )
     if formula.brackets or any(bar.left for bar in formula.bars):
         return FormulaError("This formula has instruments, which only rf.iv takes.")

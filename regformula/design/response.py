@@ -29,7 +29,7 @@ Learn: TypeAlias = Callable[[Variable], tuple[Node, Value]]
 
 _SURV_FORMS = "Surv(time), Surv(time, event) or Surv(start, stop, event)"
 # How labels begin that plainly mean censoring.
-_CENSORING_WORDS = ("cens", "alive", "no", "event-free", "event free")
+_CENSORING_WORDS = ("cens", "alive", "no", "event-free", "event free", "living", "surviv")
 
 
 @dataclass(frozen=True, eq=False)
@@ -276,7 +276,7 @@ def _event(variable: Variable, node: Node, first: Value, whole: Source) -> tuple
     if isinstance(first, Factor) and (first.codes >= 0).any():
         raise DataError(
             f"The event {label} holds labels ({listing(first.levels.tolist(), 4)}). Say which "
-            f"is the event, as in Surv(time, {variable.code} == {first.levels.tolist()[-1]!r})."
+            f"is the event, as in Surv(time, {variable.code} == {_likely_event(first)!r})."
             f"{_if_competing(variable.code) if len(first.levels) > 2 else ''}"
         )
 
@@ -301,6 +301,13 @@ def _event(variable: Variable, node: Node, first: Value, whole: Source) -> tuple
         f"event, as in Surv(time, {variable.code} == {max(values):g})."
         f"{_if_competing(f'factor({variable.code})') if len(values) > 2 else ''}"
     )
+
+
+def _likely_event(labels: Factor) -> object:
+    """Return the label to show in an example: never one that plainly means censoring."""
+    levels = labels.levels.tolist()
+    events = [level for level in levels if not str(level).lower().startswith(_CENSORING_WORDS)]
+    return events[0] if events and len(events) < len(levels) else "the event's label"
 
 
 def _if_competing(factor: str) -> str:

@@ -169,7 +169,7 @@ def ratio_name(fit: Fit) -> str | None:
         return "Time ratio"
     if any(predictor.part for predictor in fit.working.predictors[1:]):
         return "Ratio"
-    if fit.conventions.event:
+    if fit.conventions.event or fit.statistic("estimates_risks"):
         return "Risk ratio"
     # Models of counts have an exposure, or a dispersion that is fixed at 1.
     return "Rate ratio" if fit.schema.inputs.offsets or fit.scale == 1 else "Ratio of means"

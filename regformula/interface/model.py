@@ -6,6 +6,7 @@ A result's values are in `attributes`, and its methods that need only the fit ar
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -89,6 +90,7 @@ class Model(StatsmodelsModel):
             Accepted for statsmodels' sake. A fit never prints.
         **options
             For the estimator. A GLM takes ``method="firth"``, ``maxiter`` and ``tol``.
+            statsmodels' ``start_params`` is accepted, and a note says if it was not used.
 
         Returns
         -------
@@ -304,6 +306,17 @@ class Result(
         from regformula import saving
 
         saving.save(saving.Saved(self._fit, self.model.formula, self._date), path)
+
+
+def _name_methods_after_result() -> None:
+    """Have Python's own errors, such as of an unknown keyword, name the class that users know."""
+    for base in Result.__bases__:
+        for name, method in vars(base).items():
+            if inspect.isfunction(method):
+                method.__qualname__ = f"Result.{name}"
+
+
+_name_methods_after_result()
 
 
 def result_of(fit: Fit, formula: str, date: datetime | None = None) -> Result:

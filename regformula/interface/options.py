@@ -44,7 +44,7 @@ def make_request(formula: Formula, source: Source, options: Options) -> tuple[Re
     if not options:
         return Request(formula), source
     if unknown := options.keys() - Options.__optional_keys__:
-        known = listing(Options.__annotations__, quote=False)
+        known = ", ".join(Options.__annotations__)
         raise TypeError(f"Unexpected keyword argument {listing(unknown)}. Models take {known}.")
     missing = options.get("missing", "drop")
     # statsmodels' "none" promises that nothing is missing, and so is checked like "raise".

@@ -6,6 +6,7 @@ models, as stepwise selection and cross-validation do, needs no labels and works
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -87,6 +88,7 @@ class Specification:
     ) -> tuple[Fit, dict[str, Any]]:
         """Return the fit as `Model.fit` describes it, and the arguments that give it again."""
         design, keywords = self.design, dict(cov_kwds or {})
+        unused = _check_options(self.estimator, options) if options else None
         if "groups" in keywords and cluster is not None:
             raise Error("Give the clusters once: as cluster=, or as groups in cov_kwds.")
         cluster = keywords.pop("groups", cluster)
@@ -119,6 +121,8 @@ class Specification:
             else:
                 given = {"cluster": cluster}
             fit = pool(fits) if len(fits) > 1 else fits[0]
+        if unused:
+            fit = replace(fit, estimate=replace(fit.estimate, notes=[*fit.estimate.notes, unused]))
         for warning in fit.warnings:
             warn(warning)
         return fit, {**options, **given}
@@ -184,6 +188,25 @@ def _of_each_set(design: Design, fit: Callable[[Design], Fit]) -> list[Fit]:
         except Error as error:
             raise type(error)(f"In the completed data set {number}: {error}") from None
     return fits
+
+
+def _check_options(estimator: Estimator, options: dict[str, Any]) -> str | None:
+    """Raise for a keyword that the estimator does not take, and list those that it does.
+
+    statsmodels' scripts often give ``start_params`` to help a search along. Where the estimator
+    finds its own starts, that is removed from ``options``, and a note to that effect is returned.
+    """
+    _, *own = inspect.signature(estimator.fit).parameters.values()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in own):
+        return None
+    known = dict.fromkeys(["cov_type", "cov_kwds", "cluster", "use_t", *(p.name for p in own)])
+    start = None if "start_params" in known else options.pop("start_params", None)
+    if unknown := [name for name in options if name not in known]:
+        raise TypeError(
+            f"fit() got an unexpected keyword argument {unknown[0]!r}. In this model it takes "
+            f"{', '.join(known)}."
+        )
+    return None if start is None else "start_params was not used: this model finds its own start."
 
 
 def _check_keeps_survey(cov_type: str | None, cluster: Any) -> None:

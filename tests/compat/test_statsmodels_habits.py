@@ -2,6 +2,7 @@
 
 import patsy
 import pytest
+import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from support import close
 
@@ -63,3 +64,34 @@ def test_an_adopted_covariance_keeps_its_degrees_of_freedom(data):
     close(res.to_statsmodels().f_pvalue, res.f_pvalue, 1e-7, 0)
     with pytest.warns(rf.RegressionWarning, match="not this fit's CR2"):
         model.fit(cov_type="CR2", cluster=clusters).to_statsmodels()
+
+
+def test_a_model_has_its_weights_and_exposure(data):
+    data = data.assign(n=data.b + 1, w=data.b * 2 + 1, time=data.x**2 + 1)
+    given = {"freq_weights": data.w, "var_weights": data.n, "exposure": data.time, "offset": data.z}
+    ours, theirs = (
+        api.glm("n ~ x", data, family=sm.families.Poisson(), **given).fit() for api in (rf, smf)
+    )
+    for name in given:
+        close(getattr(ours.model, name), getattr(theirs.model, name), atol=1e-12)
+
+
+def test_the_table_of_influence(data):
+    ours, theirs = (api.ols("y ~ x", data[:20]).fit().get_influence() for api in (rf, smf))
+    assert str(ours.summary_table()) == str(theirs.summary_table())
+
+
+def test_the_lagrange_multiplier_test_takes_unwrapped_results(data):
+    ours, theirs = (
+        api.ols("y ~ x + z", data).fit().compare_lm_test(api.ols("y ~ x", data).fit()._results)
+        for api in (rf, smf)
+    )
+    close(ours, theirs, 1e-7)
+    with pytest.raises(rf.Error, match="not nested"):
+        rf.ols("y ~ x + z", data).fit().compare_lm_test(rf.ols("y ~ b", data).fit()._results)
+
+
+def test_starting_values_are_accepted_with_a_note(data):
+    ours, theirs = (api.logit("b ~ x", data).fit(start_params=[0, 0], disp=0) for api in (rf, smf))
+    close(ours.params, theirs.params, 1e-7)
+    assert any("start_params was not used" in note for note in ours.summary2().notes)

@@ -8,12 +8,11 @@ from typing import Any
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from regformula.compat.methods import predict_from_matrix
+from regformula.compat.methods import StatsmodelsInfluence, predict_from_matrix
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error
 from regformula.inference import evaluation, prediction, survival
-from regformula.inference.diagnostics import influence
 
 
 class PredictionMethods:
@@ -144,9 +143,9 @@ class PredictionMethods:
         given = {"offset=": offset, "exposure=": exposure}
         return {name: values for name, values in given.items() if values is not None}
 
-    def get_influence(self) -> influence.Influence:
+    def get_influence(self) -> StatsmodelsInfluence:
         """Return leverages, studentised residuals, Cook's distances, DFFITS and DFBETAS."""
-        return influence.Influence(self._fit)
+        return StatsmodelsInfluence(self._fit)
 
     def evaluate(
         self,

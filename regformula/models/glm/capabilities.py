@@ -184,7 +184,14 @@ def statistics_of(distribution: Distribution) -> dict[str, Any]:
         "llnull": _llnull,
     }
     bound = {name: partial(function, distribution) for name, function in functions.items()}
-    return {**bound, "llr": _llr, "scale": _scale}
+    return {**bound, "llr": _llr, "scale": _scale, "estimates_risks": _estimates_risks}
+
+
+def _estimates_risks(fit: Fit) -> bool:
+    """Return whether the mean is a probability, as in Poisson's regression of 0s and 1s."""
+    if fit.schema.inputs.offsets:
+        return False
+    return not fit.design.reduce(lambda block: np.count_nonzero(block.response**2 - block.response))
 
 
 def _scale(fit: Fit) -> float:

@@ -179,12 +179,20 @@ def mixedglm(
     >>> res.predict({"herd": ["a", "c"]}).round(2).tolist()
     [0.5, 0.5]
     """
-    distribution, function = family_of(family, link, alpha)
+    # Tweedie's family is refused below, whatever its power.
+    power = 1.5 if isinstance(family, str) and family.lower() == "tweedie" else None
+    distribution, function = family_of(family, link, alpha, var_power=power)
     if distribution.has_scale:
+        ways_out = {
+            "gaussian": "Use rf.mixedlm.",
+            "quasibinomial": 'Use "binomial", with a random intercept for each row.',
+            "quasipoisson": 'Use "negative_binomial".',
+            "tweedie": "Use rf.glm without the random effects, and fit(cluster=) for the groups.",
+        }
+        of_positives = "Use rf.mixedlm of the logarithm, or rf.glm with fit(cluster=)."
         raise Error(
             f"A mixed GLM is binomial, Poisson or negative binomial, not {distribution.name}. "
-            "For a continuous response use rf.mixedlm, perhaps of its logarithm. For "
-            "overdispersion add a random intercept for each row, or use the negative binomial."
+            + ways_out.get(distribution.name, of_positives)
         )
     has_alpha = distribution.alpha == 0 and alpha is None and isinstance(family, str)
     return make_model(

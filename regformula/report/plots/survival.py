@@ -201,6 +201,10 @@ def _typical_rows(fit: Fit, options: PlotOptions) -> tuple[pd.DataFrame | None, 
     at = dict(options.at or {})
     given = {name: np.ravel(at.pop(name)).tolist() for name in strata if name in at}
     given |= data.options(at)
+    if not (by or strata or given) and len(data.names) == 1:
+        # The whole model is one factor, so each of its levels gets a curve.
+        [only] = data.names
+        by = only if is_discrete(data, only) and len(data.levels(only)) <= _MOST_CURVES else None
     if by and by not in strata:
         by = data.find(by)
         given.setdefault(by, moderator_values(data, by))
