@@ -19,7 +19,7 @@ from regformula.design.block import times
 from regformula.design.inputs import Inputs
 from regformula.design.new_rows import as_table, read_input
 from regformula.design.rows import NoRows, Rows
-from regformula.errors import DataError, Error, count, needs_rows, warn
+from regformula.errors import DataError, Error, count, warn
 from regformula.expressions.levels import check_known, recode
 from regformula.expressions.nodes import blaming
 from regformula.inference.diagnostics.assumptions import discrimination, predicts_probability
@@ -38,10 +38,8 @@ class NewRows(NamedTuple):
 def evaluate(fit: Fit, new: NewRows) -> pd.Series:
     """Return the mean of each loss over new rows, weighted as the fit weights its own."""
     if isinstance(fit.design.table, NoRows):
-        raise Error(
-            "A saved model does not hold its measures of error, such as its deviance. Fit it "
-            "again, or score its predict() yourself."
-        )
+        # Its own losses went with its rows, and the usual ones might not be the same.
+        raise fit.design.table.refusal("evaluate()")
     losses = losses_of(fit)
     rows, predictions = _observed_and_predicted(fit, new, {loss.which for loss in losses})
     weights = times(rows.weights, np.ones(rows.size))
@@ -116,7 +114,7 @@ def _observed(fit: Fit, data: Any) -> Rows:
     """Return the response and the weights of new rows, coded as in the fit."""
     schema, own = fit.schema, fit.schema.inputs
     if own.trials and isinstance(fit.design.table, NoRows):
-        raise needs_rows("Reading a response of two columns")
+        raise fit.design.table.refusal("Reading a response of two columns")
     roles = ("response", "weights", "trials", "frequencies", "sampling_weights")
     inputs = Inputs((), (), **{role: getattr(own, role) for role in roles})
     frame = Frame(as_table(data), keep=False)

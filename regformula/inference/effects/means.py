@@ -135,12 +135,16 @@ def _as_logarithms(fit: Fit, found: Means, which: str) -> Means:
         of = scale_of(fit, "mean" if which == "linear" else which)
         if link.name == "logit":
             name, of = "Odds ratio", f"the odds of {fit.conventions.event or fit.schema.response}"
+            if 0 < len(fit.predictor(which).outcomes) < len(fit.schema.outcomes):
+                # One predictor for each cut: the reciprocal of the coefficients' odds ratios.
+                name, of = "Odds ratio of being below the cut", f"{of} being below each cut"
         return replace(found, ratio=name, of=of)
     if which == "linear" and link.name != "identity":
         raise Error(f'A ratio on the {link.name} scale has no meaning. Leave out which="linear".')
     back = for_ratios(fit, which) if found.which == which else back_transform(fit, "linear", which)
     logarithms = on_log_scale(found.found, back, "ratio")
-    return replace(found, found=logarithms, ratio="Ratio of means", of=back.scale if back else None)
+    name = "Risk ratio" if fit.conventions.event else "Ratio of means"
+    return replace(found, found=logarithms, ratio=name, of=back.scale if back else None)
 
 
 def _averaged(predictor: Predictor, over: str) -> Predictor:
