@@ -15,7 +15,8 @@ from regformula.data.values import Array
 from regformula.errors import Error
 from regformula.inference.annotated import AnnotatedFrame, Measure, annotated, outcomes_of
 from regformula.inference.effects.slopes import marginal_effects
-from regformula.report.effects import EffectTable, as_coefficient
+from regformula.report.effect_estimates import as_coefficient
+from regformula.report.effects import EffectTable
 from regformula.report.layout import notes_of
 from regformula.report.report import Report
 from regformula.report.summary import coefficient_table

@@ -16,8 +16,9 @@ from regformula.report.terms import lined_up
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
-    from regformula.report.effects import EffectEstimates
+    from regformula.report.effect_estimates import EffectEstimates
 
 # A number with fewer values than this is drawn as labels.
 _FEWEST_VALUES = 3
@@ -51,7 +52,8 @@ def _along(
     ax = ax or canvas.axes()
     if effects.null is not None:
         ax.axhline(effects.null, **canvas.GUIDE)
-    handles, names = [], []
+    handles: list[Line2D] = []
+    names = []
     gap = np.diff(np.unique(effects.table[along])).min()
     for i, line in enumerate(lines):
         ordered = line.sort_values(along)[[along, "estimate", "conf_low", "conf_high"]]

@@ -23,6 +23,7 @@ from regformula.inference.survival import (
 from regformula.report.plots import canvas
 from regformula.report.plots.canvas import PlotOptions, literal
 from regformula.report.plots.curves import is_discrete, moderator_values
+from regformula.report.terms import short
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -186,7 +187,7 @@ def draw_residuals(
         panel.fill_between(grid, trend - width, trend + width, alpha=0.25, linewidth=0)
         panel.plot(grid, trend, linewidth=1.8)
         panel.axhline(coefficients[name], **canvas.GUIDE)
-        panel.set_xticks(places[ticks], [canvas.short(float(time)) for time in times[ticks]])
+        panel.set_xticks(places[ticks], [short(float(time)) for time in times[ticks]])
         panel.set(xlabel="Time", ylabel=f"Log hazard ratio of {literal(name)}")
         canvas.say_if_sampled(panel, len(times))
     for spare in panels[size:]:
