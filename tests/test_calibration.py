@@ -62,7 +62,7 @@ def test_a_partial_run_rewrites_only_its_rows(tmp_path, monkeypatch):
     (tmp_path / calibration.PAGE).write_text("<!-- calibration --><!-- /calibration -->")
     monkeypatch.setattr(measure, "DOCS", tmp_path)
     measure.publish(calibration.PAGE, calibration.MARKER, measure.table(before[0], stale))
-    calibration.run(measure.Options([["ols, absorbed"]], None, 1, write=True))
+    calibration.run(measure.Options([["ols, absorbed groups"]], None, 1, write=True))
     after = measure.published_rows(calibration.PAGE, calibration.MARKER)
     changed = [new[0] for old, new in zip(stale, after, strict=True) if old != new]
     assert changed == ["ols, absorbed groups"]

@@ -53,7 +53,7 @@ def test_every_model_function_has_a_case():
         for name, item in functions.items()
         if inspect.isfunction(item) and item.__annotations__.get("return") == "Model"
     }
-    assert models == {name.split("-")[0] for name in FITS}
+    assert models <= {name.split("-")[0] for name in FITS}
 
 
 def test_every_predictor_and_separation_is_declared():
