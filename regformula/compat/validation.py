@@ -173,8 +173,8 @@ class _Comparison:
         arguments, covariance = self.counterpart.covariance_arguments(), fit.covariance
         if arguments is None:
             self._depart(
-                f"statsmodels has no equal of these {covariance.name} errors (in a GLM ours follow "
-                "R's sandwich, and with absorbed factors fixest), so the classical ones are checked"
+                f"our standard errors are {covariance.description}. statsmodels has no equal of "
+                "them for this fit, so the classical ones are checked"
             )
             self.fit = replace(
                 fit, covariance=replace(fit.own_covariance(), use_t=covariance.use_t)

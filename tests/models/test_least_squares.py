@@ -261,3 +261,15 @@ def test_polynomial_degree_is_chosen(panel, criterion):
     close(res.selection[criterion], expected)
     assert res.degree == len(res.params) - 1 == np.argmin(expected) + 1
     assert f"{res.degree} (chosen)" in str(res)
+
+
+def test_a_chosen_degree_adds_the_variance_of_the_choice():
+    random = np.random.default_rng(1)
+    data = pd.DataFrame({"x": random.normal(size=80)})
+    data["y"] = data.x + 0.05 * data.x**2 + random.normal(size=80)
+    res = rf.polynomial("y ~ x", data, degree="aic", max_degree=2).fit()
+    line, parabola = smf.ols("y ~ x", data).fit(), smf.ols("y ~ x + I(x**2)", data).fit()
+    weight_of_line = 1 / (1 + np.exp((line.aic - parabola.aic) / 2))
+    change = parabola.params - line.params.reindex(parabola.params.index, fill_value=0)
+    assert res.degree == 2 and weight_of_line > 0.01
+    close(res.cov_params(), parabola.cov_params() + weight_of_line * np.outer(change, change))

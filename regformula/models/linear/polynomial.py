@@ -1,4 +1,14 @@
-"""Polynomial regression: least squares on all powers and products up to a degree."""
+"""Polynomial regression: least squares on all powers and products up to a degree.
+
+If the data choose the degree, the highest power is there because its estimate is large, and the
+usual 95% interval of a needless one covers zero about half of the time. So the covariance gains
+
+    Σ_d w_d (θ − θ_d)(θ − θ_d)'
+
+over the lower degrees d, with their estimates θ_d and Akaike weights w_d. This is the part of the
+unconditional variance that is due to the choice, and it vanishes if the choice is clear. Source:
+Buckland, Burnham and Augustin (1997), Model selection: an integral part of inference.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +16,22 @@ import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Unpack
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from regformula import limits
-from regformula.core.fit import Estimate, Fit
+from regformula.core.fit import Covariance, Estimate, Fit
+from regformula.data.values import Array
 from regformula.design.binding import Numeric
 from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.errors import Error, FormulaError, choose
 from regformula.formula.terms import Formula, Term, Variable, power, term_key
+from regformula.inference.covariances.choice import AdjustedCovariance
 from regformula.inference.covariances.survey import as_sample
 from regformula.inference.residuals import leverage, room_left
 from regformula.interface.functions import make_model, model_function
@@ -91,17 +105,21 @@ class Polynomial:
         table = pd.DataFrame(map(_criteria, fits), pd.RangeIndex(1, len(fits) + 1, name="degree"))
         scores = table[self.degree].fillna(np.inf)
         best = len(fits) if fits[-1].is_perfect else int(scores.idxmin())
-        note = (
-            f"Degree {best} has the lowest {self.degree.upper()} of degrees 1 to {len(fits)}. "
-            "Tests take it as given; for exact ones, choose the degree beforehand."
-        )
+        note = f"Degree {best} has the lowest {self.degree.upper()} of degrees 1 to {len(fits)}."
         is_whole = (table["df_resid"] % 1 == 0).all()
         shown = table.astype({"df_resid": int}) if is_whole else table
         shown = shown.set_axis(_HEADINGS, axis=1).rename(index={best: f"{best} (chosen)"})
         shown = shown.dropna(axis=1, how="all") if design.schema.inputs.sampling_weights else shown
         estimate = _estimate_of(fits[best - 1], best)
+        capabilities = list(estimate.capabilities)
+        if best > 1 and not fits[best - 1].is_perfect:
+            # n log(LOOCV) is AIC in large samples, but for a constant (Stone, 1977).
+            criteria = design.nobs * np.log(scores) if self.degree == "loocv" else scores
+            spread = _variance_of_choice(fits[:best], criteria.to_numpy()[:best])
+            capabilities.append(AdjustedCovariance(partial(_allowing_for_choice, spread)))
         return replace(
             estimate,
+            capabilities=capabilities,
             statistics={**estimate.statistics, "selection": table},
             notes=[*estimate.notes, note],
             tables={"Degree": shown},
@@ -119,6 +137,32 @@ class Polynomial:
                 break
             fits.append(fit)
         return fits
+
+
+def _variance_of_choice(fits: list[Fit], criteria: Array) -> Array:
+    """Return Σ w_d (θ − θ_d)(θ − θ_d)' in the working columns of the last fit, which is chosen."""
+    *lower, chosen = fits
+    working, own = chosen.working, chosen.covariance
+    weights = special.softmax(-criteria / 2)
+    spread = np.zeros_like(own.matrix)
+    for fit, weight in zip(lower, weights[:-1], strict=True):
+        # θ_d is the chosen fit under the restrictions Rθ = 0 that remove the higher powers.
+        is_higher = ~np.isin(working.main.names, fit.working.main.names)
+        rows = working.gradients[is_higher & np.isfinite(working.params)]
+        R = own.wald(working, rows, 0.0, None).basis
+        change = own.matrix @ R.T @ np.linalg.solve(R @ own.matrix @ R.T, R @ working.coef)
+        spread += weight * np.outer(change, change)
+    return spread
+
+
+def _allowing_for_choice(spread: Array, fit: Fit) -> Covariance:
+    covariance = fit.covariance
+    return replace(
+        covariance,
+        matrix=covariance.matrix + spread,
+        description=f"{covariance.description}, and allow for the choice of the degree",
+        is_own=False,
+    )
 
 
 def _fit_of_degree(design: Design, degree: int) -> Fit:
