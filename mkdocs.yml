@@ -15,32 +15,37 @@ theme:
       toggle: {icon: material/weather-sunny, name: Light theme}
 nav:
   - Tutorial: index.md
-  - Reference:
+  - From the study to the call: studies.md
+  - Formulas and data:
       - Formulas: grammar.md
-      - Models: models.md
       - Weights: weights.md
       - Surveys: surveys.md
-      - Estimating equations: gee.md
       - Missing data: missing.md
-      - Instruments: instruments.md
-      - Panels: panels.md
-      - Policy evaluation: policy.md
-      - Labels and counts: categories.md
-      - Quantile and robust regression: quantiles.md
+      - Files: files.md
+      - Large data: large-data.md
+  - Models:
+      - Linear models and GLMs: models.md
+      - Categories and counts: categories.md
       - Survival and censoring: survival.md
+      - Quantile and robust regression: quantiles.md
+      - Smooth curves: additive.md
+      - Nonlinear curves: nonlinear.md
+      - Lasso and ridge: lasso.md
+  - Groups and time:
       - Mixed models: mixed.md
       - Repeated measures: repeated.md
-      - Curves: additive.md
-      - Inference: inference.md
+      - Estimating equations: gee.md
+      - Panels: panels.md
+      - Instruments: instruments.md
+      - Policy evaluation: policy.md
+  - After the fit:
+      - Standard errors and tests: inference.md
       - Choosing a model: selection.md
-      - Lasso and ridge: lasso.md
-      - Nonlinear curves: nonlinear.md
       - Tables and plots: output.md
-      - Files: files.md
       - Saved models: saving.md
-      - scikit-learn: sklearn.md
-      - Large data: large-data.md
+  - For programmers:
       - From statsmodels: statsmodels.md
+      - scikit-learn: sklearn.md
       - Your own estimator: estimators.md
       - API: api.md
   - Gallery:
