@@ -305,28 +305,6 @@ def common_order(parts: Sequence[Factor]) -> Factor:
     return widest
 
 
-def crossed_codes(codes: Sequence[Array], sizes: Sequence[int]) -> tuple[Array, Array]:
-    """Return the combinations of some factors' codes that occur, sorted by the first factor.
-
-    Returns
-    -------
-    cells : ndarray
-        Each row's combination, or -1 if one of its codes is.
-    combinations : ndarray
-        The codes of each combination, with a row for each factor.
-    """
-    is_known = np.logical_and.reduce([own >= 0 for own in codes])
-    rows = slice(None) if is_known.all() else is_known
-    found, combinations = np.zeros(1, dtype=np.int64), np.empty((0, 1), dtype=np.int64)
-    # Numbering again after each factor keeps the keys from overflowing.
-    for own, size in zip(codes, sizes, strict=True):
-        found, keys = pd.factorize(found.astype(np.int64) * size + own[rows], sort=True)
-        combinations = np.vstack([combinations[:, keys // size], keys % size])
-    cells = np.full(len(is_known), -1)
-    cells[rows] = found
-    return cells, combinations
-
-
 def gaps_like(value: Value, size: int) -> Value:
     """Return so many missing entries, of the same type as a value."""
     if isinstance(value, Factor):

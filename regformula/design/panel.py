@@ -16,18 +16,10 @@ import numpy as np
 import pandas as pd
 
 from regformula.caching import cached
+from regformula.data.codes import crossed_codes
 from regformula.data.frame import Frame
 from regformula.data.source import Chunk, Source
-from regformula.data.values import (
-    Array,
-    Factor,
-    Value,
-    as_factor,
-    as_float,
-    crossed_codes,
-    is_temporal,
-    take,
-)
+from regformula.data.values import Array, Factor, Value, as_factor, as_float, is_temporal, take
 from regformula.design.request import Request
 from regformula.errors import DataError, FormulaError, count
 from regformula.expressions.learning import Learner

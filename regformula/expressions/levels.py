@@ -14,14 +14,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from regformula.data.values import (
-    Array,
-    Factor,
-    as_stored,
-    common_order,
-    crossed_codes,
-    label_array,
-)
+from regformula.data.codes import crossed_codes
+from regformula.data.values import Array, Factor, as_stored, common_order, label_array
 from regformula.errors import DataError, listing
 from regformula.formula.tokens import quote
 

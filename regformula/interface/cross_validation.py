@@ -17,6 +17,7 @@ import pandas as pd
 
 from regformula.core.capabilities import Leverage, PredictionLoss, dependent_groups
 from regformula.core.fit import Fit
+from regformula.data.codes import is_nested
 from regformula.data.source import Chunk
 from regformula.data.values import Array
 from regformula.design.design import Design, learned_variables
@@ -29,7 +30,6 @@ from regformula.inference.evaluation import losses_of
 from regformula.inference.prediction import parts_read, predict
 from regformula.inference.residuals import leverage, residuals, room_left
 from regformula.interface.specification import Specification, group_codes
-from regformula.numerics.absorbed.factors import is_nested
 
 _NEED = "cross_validate()"
 # The number of folds, unless there are fewer rows, clusters or groups.

@@ -32,6 +32,7 @@ from regformula.core.predictor import NoPrediction
 from regformula.core.quantities import MOST_SKEW, Quantities
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working
+from regformula.data.codes import renumbered
 from regformula.data.values import Array, quotient
 from regformula.design.block import Block
 from regformula.design.design import Design
@@ -54,7 +55,7 @@ from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
 from regformula.models.cox.partial_likelihood import PartialLikelihood, Turns
-from regformula.models.cox.risk_sets import FollowUp, RiskSets, distinct
+from regformula.models.cox.risk_sets import FollowUp, RiskSets
 from regformula.models.cox.sample import follow_up_of, time_warnings
 from regformula.records import record, row_free
 from regformula.report.layout import SummaryLayout
@@ -246,7 +247,7 @@ def _life_tables(design: Design, rows: Rows, follow_up: FollowUp) -> list[_LifeT
     moments += follow_up.stop
     if entries is not None:
         moments = np.concatenate([moments, entries])
-    cells, places = distinct(moments, groups * ticks)
+    cells, places = renumbered(moments, groups * ticks)
     leaving, entering = places[: rows.size], places[rows.size :]
     kinds, size = 1 + max(len(design.schema.causes), 1), len(cells)
     codes = rows.columns["event"].astype(np.intp)

@@ -19,6 +19,7 @@ from scipy import special
 from regformula.core.capabilities import Scores
 from regformula.core.fit import Covariance, Fit
 from regformula.core.working import Working
+from regformula.data.codes import is_nested
 from regformula.data.threads import progress_bar
 from regformula.data.values import Array
 from regformula.design.block import times
@@ -27,7 +28,6 @@ from regformula.design.rows import NoRows
 from regformula.errors import ConvergenceError, DataError, Error, count
 from regformula.inference.covariances.cluster_shares import cluster_shares
 from regformula.inference.covariances.sandwich import cluster_levels, one_way, with_clusters_counted
-from regformula.numerics.absorbed.factors import is_nested
 
 # Leaving out more resamples than this would misstate the spread.
 _MOST_FAILURES = 0.1

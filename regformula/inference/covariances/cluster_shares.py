@@ -26,13 +26,13 @@ from scipy.linalg import block_diag
 from regformula.core.capabilities import Capability, Leverage, Scores
 from regformula.core.effective_clusters import ClusterShares
 from regformula.core.fit import Fit
+from regformula.data.codes import is_nested
 from regformula.data.values import Array, quotient
 from regformula.design.basis import Basis
 from regformula.design.block import Block, Stack, summing, times
 from regformula.design.design import Design
 from regformula.design.rows import InMemory
 from regformula.errors import DataError, listing
-from regformula.numerics.absorbed.factors import is_nested
 from regformula.numerics.absorbed.projection import TOLERANCE, Dummies
 
 # The most levels of absorbed factors that cross the clusters, for CR2 and the wild bootstrap.

@@ -15,6 +15,7 @@ import pandas as pd
 
 from regformula.core.capabilities import Scores
 from regformula.core.fit import Covariance, Fit
+from regformula.data.codes import renumbered
 from regformula.data.values import Array
 from regformula.design.block import Block, Stack, summing
 from regformula.errors import DataError, count
@@ -181,9 +182,8 @@ def one_way(fit: Fit, need: str) -> tuple[Array, int]:
     ways = fit.design.held(need).clusters
     if len(ways) != 1:
         raise DataError(f'{need} takes one cluster variable, as in fit(cluster="firm").')
-    is_used = np.bincount(ways[0]) > 0
-    codes = ways[0] if is_used.all() else (is_used.cumsum() - 1)[ways[0]]
-    return codes.astype(np.intp, copy=False), int(is_used.sum())
+    used, codes = renumbered(ways[0], int(ways[0].max()) + 1)
+    return codes.astype(np.intp, copy=False), len(used)
 
 
 def clustered(

@@ -25,6 +25,7 @@ from numpy.typing import ArrayLike
 from regformula.caching import cached
 from regformula.core.fit import Fit
 from regformula.core.predictor import Predictor, ThroughLink
+from regformula.data.codes import is_nested
 from regformula.data.frame import Frame
 from regformula.data.source import Chunk
 from regformula.data.values import (
@@ -179,7 +180,7 @@ class FittedData:
         factors = (
             cells for i, cells in enumerate(self.rows.cells) if i not in self.rows.multipliers
         )
-        return any(determines(cells, values) for cells in factors)
+        return any(is_nested(cells, values) for cells in factors)
 
     def has_two_values(self, name: str) -> bool:
         """Return whether a column of numbers has exactly two distinct values."""
@@ -305,14 +306,6 @@ class FittedData:
                 raise DataError(f"at= gives no value for {name}.")
             options[self.find(name)] = listed
         return options
-
-
-def determines(codes: Array, values: Array) -> bool:
-    """Return whether all the rows that share a code share a value."""
-    # The last slot takes the code -1.
-    partner = np.empty(codes.max() + 2, dtype=values.dtype)
-    partner[codes] = values
-    return np.array_equal(partner[codes], values, equal_nan=True)
 
 
 def combinations(values: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:

@@ -26,6 +26,7 @@ from regformula.caching import cached
 from regformula.core.fit import Fit
 from regformula.core.predictor import Predictor, ThroughLink
 from regformula.core.rubin import fits_of_sets
+from regformula.data.codes import is_nested
 from regformula.data.source import Chunk
 from regformula.data.values import Array, as_factor, is_temporal, label_array, take
 from regformula.design.new_rows import rows_of
@@ -35,13 +36,7 @@ from regformula.expressions.nodes import Apply, Constant, Node, spell_node
 from regformula.inference.annotated import AnnotatedFrame, Measure, annotated, outcomes_of, scale_of
 from regformula.inference.effects.averaging import Averager, Move, Shares, is_linear
 from regformula.inference.effects.contrasts import Means, contrast_table
-from regformula.inference.effects.grid import (
-    FittedData,
-    as_list,
-    combinations,
-    determines,
-    with_dropped_rows,
-)
+from regformula.inference.effects.grid import FittedData, as_list, combinations, with_dropped_rows
 from regformula.inference.effects.moves import Scenario
 from regformula.inference.effects.pooled import across_sets, pooled, same_in_all
 from regformula.inference.effects.skewed import correct_averages, range_link, skew_note
@@ -379,7 +374,7 @@ class _ReferenceGrid:
 
         def is_within(b: str, a: str) -> bool:
             # Data that are nested under crossed terms always leave aliased columns.
-            return terms_of[b] <= terms_of[a] or (is_aliased and determines(codes[b], codes[a]))
+            return terms_of[b] <= terms_of[a] or (is_aliased and is_nested(codes[b], codes[a]))
 
         parents: dict[str, list[str]] = {}
         for b, a in itertools.permutations(factors, 2):

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from regformula.caching import cached
+from regformula.data.codes import is_nested
 from regformula.data.source import Chunk
 from regformula.data.values import Array, Factor, Value, as_factor, as_float, is_temporal, take
 from regformula.design.inputs import Input, find_gaps
@@ -20,7 +21,7 @@ from regformula.expressions.derivatives import Differentiator, Variation, verifi
 from regformula.expressions.levels import SeenLevels, check_known, recode
 from regformula.expressions.nodes import Apply, Column, blaming, evaluate, spell_node, walk
 from regformula.inference.effects.averaging import Move, equations_of
-from regformula.inference.effects.grid import FittedData, determines, relocated
+from regformula.inference.effects.grid import FittedData, relocated
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +52,7 @@ class Step:
 
     def determines(self, other: Step) -> bool:
         """Return whether another step cannot stand still while this one moves."""
-        return determines(self.codes, other.codes)
+        return is_nested(self.codes, other.codes)
 
 
 @dataclass(frozen=True, eq=False)

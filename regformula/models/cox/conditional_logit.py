@@ -12,13 +12,13 @@ from regformula.core.fit import Estimate, Fit
 from regformula.core.predictor import ThroughLink
 from regformula.core.settings import Comparable
 from regformula.core.statistics import Label
+from regformula.data.codes import is_nested
 from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.design.request import Needs
 from regformula.design.rows import Rows
 from regformula.errors import DataError, Error, FormulaError, count
 from regformula.formula.terms import Formula
-from regformula.inference.effects.grid import determines
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
@@ -157,12 +157,12 @@ def _check(design: Design, rows: Rows) -> None:
         raise DataError(
             f"The response {design.schema.response} must be 0 or 1, with a row for each person."
         )
-    if determines(sets, y):
+    if is_nested(sets, y):
         raise DataError("No set has both a case and a control, so there is nothing to estimate.")
-    if rows.weights is not None and not determines(sets, rows.weights):
+    if rows.weights is not None and not is_nested(sets, rows.weights):
         raise DataError("The weights differ within a set. A set counts as a whole.")
     for item, codes in zip(design.schema.inputs.clusters, rows.clusters, strict=True):
-        if not determines(sets, codes):
+        if not is_nested(sets, codes):
             raise DataError(f"A set lies in several clusters of {item.label}. Use whole sets.")
 
 

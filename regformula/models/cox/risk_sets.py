@@ -18,6 +18,7 @@ import pandas as pd
 from scipy import sparse
 
 from regformula.caching import cached
+from regformula.data.codes import renumbered
 from regformula.data.values import Array
 
 # Times that differ by less than this share are one time, since 0.3 and 0.1 + 0.2 are meant to
@@ -40,7 +41,7 @@ def rank(values: Array, resolution: float) -> tuple[Array, Array]:
             whole = values.astype(np.intp)
             # Whole days need no sorting at all.
             if (whole == values).all():
-                days, places = distinct(whole, int(top) + 1)
+                days, places = renumbered(whole, int(top) + 1)
                 return days.astype(float), places
         codes, found = pd.factorize(values)
         clock, places = rank(found, resolution)
@@ -52,15 +53,6 @@ def rank(values: Array, resolution: float) -> tuple[Array, Array]:
     places = np.empty(len(values), dtype=np.intp)
     places[order] = np.cumsum(is_new) - 1
     return ordered[is_new], places
-
-
-def distinct(codes: Array, size: int) -> tuple[Array, Array]:
-    """Return which of ``size`` possible codes occur, in order, and each code's place among them."""
-    if size > 4 * len(codes):
-        return np.unique(codes, return_inverse=True)
-    occurs = np.zeros(size, dtype=bool)
-    occurs[codes] = True
-    return np.flatnonzero(occurs), (np.cumsum(occurs) - 1).take(codes)
 
 
 def sums_by(codes: Array, size: int, weights: Array, values: Array | None) -> Array:
@@ -141,7 +133,7 @@ class RiskSets:
             return cls(event_ticks, np.zeros_like(event_ticks), first, last, events)
         # One long clock runs through the strata in turn: stratum s begins at the tick s × ticks.
         origins = strata.astype(np.int64) * ticks
-        stops, places = distinct(origins + follow_up.stop, (int(strata.max()) + 1) * ticks)
+        stops, places = renumbered(origins + follow_up.stop, (int(strata.max()) + 1) * ticks)
         has_event = np.zeros(len(stops), dtype=bool)
         has_event[places[events]] = True
         event_ticks, last = stops[has_event], np.cumsum(has_event)[places]

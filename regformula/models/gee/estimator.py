@@ -36,6 +36,7 @@ from regformula.core.fit import Estimate, Fit
 from regformula.core.losses import HeldOutDeviance
 from regformula.core.statistics import Label
 from regformula.core.working import Working
+from regformula.data.codes import is_nested
 from regformula.data.opening import open_source
 from regformula.data.threads import own_threads
 from regformula.data.values import Array
@@ -58,7 +59,6 @@ from regformula.models.glm.capabilities import Distribution, GLMScores, residual
 from regformula.models.glm.estimator import GLM, event_of, glm_of
 from regformula.models.mixed.residual.correlations import Places
 from regformula.models.mixed.residual.terms import CorrelationTerm, ResidualTerms
-from regformula.numerics.absorbed.factors import is_nested
 from regformula.numerics.correlation import CorrelationMatrix
 from regformula.numerics.glm.families import FamilyRows
 from regformula.records import row_free

@@ -23,8 +23,8 @@ import numpy as np
 import pandas as pd
 
 from regformula.caching import cached
+from regformula.data.codes import is_nested
 from regformula.data.values import Array
-from regformula.numerics.absorbed.factors import is_nested
 
 # r vectors of effects side by side: a batch of shape (k, r, m) for each term.
 Effects: TypeAlias = list[Array]

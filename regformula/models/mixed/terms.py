@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from regformula import limits
+from regformula.data.codes import renumbered
 from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.design.request import Needs, ResponseKind
@@ -142,11 +143,7 @@ class RandomDesign:
             if not any(part.endswith(f"| {group})") for part in design.parts):
                 continue
             codes = design.group(group).astype(np.intp, copy=False)
-            is_present = np.zeros(len(labels), dtype=bool)
-            is_present[codes] = True
-            present[group] = np.flatnonzero(is_present)
-            if len(present[group]) < len(labels):
-                codes = (np.cumsum(is_present) - 1)[codes]
+            present[group], codes = renumbered(codes, len(labels))
             partitions[group] = Partition(codes, len(present[group]))
             if len(present[group]) < 2:
                 raise DataError(

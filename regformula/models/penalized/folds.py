@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from regformula.data.codes import is_nested
 from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.design.rows import InMemory, Rows
 from regformula.errors import DataError, Error
 from regformula.interface.cross_validation import FOLDS, deal_repeats, folds_of
-from regformula.numerics.absorbed.factors import is_nested
 
 # The row column that holds each row's fold.
 FOLD = "fold"

@@ -20,6 +20,7 @@ import numpy as np
 import pandas as pd
 
 from regformula.caching import cached
+from regformula.data.codes import is_nested
 from regformula.data.values import Array
 from regformula.design.basis import Basis
 from regformula.design.design import Design
@@ -276,13 +277,6 @@ class Cells:
         if self.keys is None:
             return pd.Index(self.crossing.levels[0])
         return self.crossing.labels(self.keys.to_numpy())
-
-
-def is_nested(inner: Array, outer: Array) -> bool:
-    """Return whether rows that share an ``inner`` code always share an ``outer`` one."""
-    owner = np.empty(int(inner.max()) + 1, dtype=outer.dtype)
-    owner[inner] = outer
-    return np.array_equal(owner[inner], outer)
 
 
 @dataclass(frozen=True, eq=False)

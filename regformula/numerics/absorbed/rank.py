@@ -23,6 +23,7 @@ import pandas as pd
 from scipy import sparse
 from scipy.linalg import lapack
 
+from regformula.data.codes import renumbered
 from regformula.data.values import Array
 from regformula.numerics.absorbed.projection import Dummies, NormalEquations
 
@@ -39,7 +40,7 @@ _LINKS_PER_NODE = 8
 
 def rank_of(codes: Sequence[Array], sizes: Sequence[int]) -> int:
     """Return the rank of the dummies of some factors. Levels with no rows count for nothing."""
-    factors = [_renumbered(levels, size) for levels, size in zip(codes, sizes, strict=True)]
+    factors = [(places, len(used)) for used, places in map(renumbered, codes, sizes)]
     return sum(size for _, size in factors) - _nullity(factors)
 
 
@@ -83,14 +84,6 @@ def _components(first: Array, second: Array, size: int) -> Array:
 
 # Each row's level, and the number of levels, all of which occur.
 _Factor = tuple[Array, int]
-
-
-def _renumbered(codes: Array, size: int) -> _Factor:
-    occurs = np.zeros(size, dtype=bool)
-    occurs[codes] = True
-    if occurs.all():
-        return codes, size
-    return (np.cumsum(occurs) - 1).take(codes), int(occurs.sum())
 
 
 def _nullity(factors: list[_Factor]) -> int:

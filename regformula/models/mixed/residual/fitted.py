@@ -9,6 +9,7 @@ import numpy as np
 
 from regformula.core.capabilities import GroupEffects, NewObservations, Scores, dependent_groups
 from regformula.core.fit import Fit
+from regformula.data.codes import is_nested
 from regformula.data.values import Array
 from regformula.design.basis import Basis
 from regformula.design.block import Block, times
@@ -21,7 +22,6 @@ from regformula.models.mixed.residual.criterion import ResidualPoint
 from regformula.models.mixed.residual.problem import ResidualProblem
 from regformula.models.mixed.residual.terms import COVARIATE, ResidualTerms
 from regformula.models.mixed.residual.variances import VarianceFunction, covariate_in
-from regformula.numerics.absorbed.factors import is_nested
 from regformula.records import record
 
 # The row column in which the scores travel.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from regformula.core.working import Working
+from regformula.data.codes import is_nested
 from regformula.data.values import Array
 from regformula.design.block import Block, times
 from regformula.design.design import Design
@@ -18,7 +19,6 @@ from regformula.models.mixed.residual.terms import CorrelationTerm, ResidualTerm
 from regformula.models.mixed.residual.variances import VarianceFunction, covariate_in
 from regformula.models.mixed.structure import Partition, Structure, Term
 from regformula.models.mixed.terms import RandomDesign
-from regformula.numerics.absorbed.factors import is_nested
 from regformula.numerics.dense import held_densely
 
 # A variance function of the fitted values is fitted again until they move by less than this many
