@@ -12,11 +12,11 @@ import pandas as pd
 from regformula.core.capabilities import GroupEffects
 from regformula.data.opening import open_source
 from regformula.data.reader import TEXT, Reader
-from regformula.data.source import Chunk, Source
+from regformula.data.source import Chunk, Source, check_has
 from regformula.data.values import to_pandas
 from regformula.design.binding import columns_by_use
 from regformula.design.schema import Schema
-from regformula.errors import DataError, closest
+from regformula.errors import DataError
 from regformula.expressions.levels import plain_text
 from regformula.inference.prediction import parts_read
 from regformula.interface.model import Result, fit_of
@@ -48,7 +48,7 @@ def _copied(source: Source, keep: Sequence[str] | None) -> pd.DataFrame:
         return _read(source, [], source.names if keep is None else keep)
     if keep is None:
         return cells
-    _check_has(source, keep)
+    check_has(source, *keep)
     return cells[list(dict.fromkeys(keep))]
 
 
@@ -90,7 +90,7 @@ def _text_columns(schema: Schema) -> Iterator[str]:
 
 def _read(source: Source, values: Sequence[str], labels: Sequence[str]) -> pd.DataFrame:
     names = list(dict.fromkeys([*values, *labels]))
-    _check_has(source, names)
+    check_has(source, *names)
 
     def as_table(chunk: Chunk) -> list[pd.DataFrame]:
         return [pd.DataFrame({name: to_pandas(chunk.columns[name]) for name in names})]
@@ -99,12 +99,6 @@ def _read(source: Source, values: Sequence[str], labels: Sequence[str]) -> pd.Da
     if not tables:
         raise DataError("The data has no rows to score.")
     return pd.concat(tables, ignore_index=True)
-
-
-def _check_has(source: Source, names: Sequence[str]) -> None:
-    for name in names:
-        if name not in source:
-            raise DataError(f"The data has no column {name!r}. {closest(name, source.names)}")
 
 
 def as_csv(table: pd.DataFrame) -> str:

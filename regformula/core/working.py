@@ -95,9 +95,7 @@ class LinearPredictor:
 
     def offset(self, rows: Rows) -> Array | None:
         """Return its offset in some rows, if it has one."""
-        if not self.has_offset:
-            return None
-        return rows.offset if self.part is None else rows.offset_of(self.part)
+        return rows.offset_of(self.part) if self.has_offset else None
 
     def locate(self, rows: Rows) -> tuple[Rows, Array]:
         """Return new rows with their absorbed levels, and which of them the fit cannot place."""

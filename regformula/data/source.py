@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 import pandas as pd
 
 from regformula.data.values import Array, Value, concatenate, take
+from regformula.errors import DataError, closest
 
 T = TypeVar("T")
 
@@ -109,3 +110,10 @@ def merge_all(results: Iterable[Any]) -> Any:
     for result in results:
         total = merge(total, result)
     return total
+
+
+def check_has(source: Source, *names: str) -> None:
+    """Raise if a source lacks one of some columns, and offer the nearest that it has."""
+    for name in names:
+        if name not in source:
+            raise DataError(f"The data has no column {name!r}. {closest(name, source.names)}")

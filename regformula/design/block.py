@@ -77,6 +77,11 @@ class Block:
         return np.asarray(self.rows.response)
 
     @property
+    def total_weight(self) -> float:
+        """The sum of the rows' weights."""
+        return float(self.size if self.rows.weights is None else self.rows.weights.sum())
+
+    @property
     def weights(self) -> Array:
         """The weight of each row, which includes its frequency; all 1 if there are none."""
         return np.ones(self.size) if self.rows.weights is None else self.rows.weights

@@ -405,7 +405,7 @@ def _settle_weights(request: Request, binding: Binding) -> tuple[Request, Bindin
         if (is_unsettled or kind == "trials") and _is_proportion_or_rate(binding):
             request = replace(request, weights_are="counts")
         elif is_unsettled:
-            _check_are_sampling_weights(request, binding, inputs.weights)
+            _check_are_sampling_weights(binding, inputs.weights)
             request = replace(request, weights=None, sampling_weights=request.weights)
             inputs = replace(inputs, weights=None, sampling_weights=inputs.weights)
     if request.weights_are == "counts":
@@ -428,7 +428,7 @@ def _is_proportion_or_rate(binding: Binding) -> bool:
     return not values.is_factor and _has_fractions(binding, values)
 
 
-def _check_are_sampling_weights(request: Request, binding: Binding, weights: Input) -> None:
+def _check_are_sampling_weights(binding: Binding, weights: Input) -> None:
     if binding.inputs.sampling_weights:
         raise Error(
             "For this response, weights= would be sampling weights too. If they are repeats, "

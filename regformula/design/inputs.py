@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,6 +58,11 @@ class Input:
                     raise DataError("a single column is needed here")
             chunk.memo[self] = value
         return value
+
+
+def columns_read_by(items: Iterable[Input]) -> list[str]:
+    """Return the columns of the data that some inputs read, each once."""
+    return list(dict.fromkeys(name for item in items for name in item.node.columns))
 
 
 def as_column(value: Any, size: int) -> Any:
@@ -193,7 +198,7 @@ class Inputs:
     @cached
     def columns(self) -> list[str]:
         """The columns of the data that are read."""
-        return list(dict.fromkeys(name for item in self.all for name in item.node.columns))
+        return columns_read_by(self.all)
 
     def for_prediction(self, also: Collection[str] = ()) -> Inputs:
         """Return the inputs that new rows must supply, and those of the names in ``also``."""
@@ -337,7 +342,7 @@ class Crossing:
         def look(chunk: Chunk) -> tuple[SeenLevels, ...]:
             return tuple(SeenLevels.of(item.read(chunk)) for item in factors)
 
-        columns = list(dict.fromkeys(name for item in factors for name in item.node.columns))
+        columns = columns_read_by(factors)
         seen = None if source.in_memory else source.reduce(columns, look)
         levels = [found.in_order() for found in seen or look(head)]
         return cls([item.label for item in factors], levels)

@@ -105,9 +105,9 @@ class Rows:
         """Return what the effects of the absorbed terms add up to in each row."""
         return sum_of_effects(effects, self.cells, self.multipliers)
 
-    def offset_of(self, part: str) -> Array | None:
-        """Return the offset of a further part, if it has one."""
-        return self.columns.get(offset_name(part))
+    def offset_of(self, part: str | None) -> Array | None:
+        """Return the offset of a further part, or given None of the main one, if it has one."""
+        return self.offset if part is None else self.columns.get(offset_name(part))
 
     def part(self, start: int, stop: int) -> Rows:
         """Return a run of the rows, with no ``positions``."""

@@ -15,7 +15,7 @@ import pandas as pd
 
 from regformula.data.source import Chunk, Source
 from regformula.data.values import Array, Factor, Value, as_float
-from regformula.design.inputs import Input, Inputs, SampledUnits
+from regformula.design.inputs import Input, Inputs, SampledUnits, columns_read_by
 from regformula.design.request import ONLY_WEIGHTS, SurveyRequest
 from regformula.errors import DataError, listing
 from regformula.expressions.learning import Learner
@@ -52,7 +52,7 @@ def count_units(
     fpc = as_input(survey.fpc)
     design = (inputs.strata, clusters, fpc, inputs.frequencies)
     items = [item for item in (inputs.sampling_weights, *design) if item]
-    columns = list(dict.fromkeys(name for item in items for name in item.node.columns))
+    columns = columns_read_by(items)
     if not any(design):
         rows = whole.reduce(columns, lambda chunk: chunk.size)
         return SampledUnits(pd.Index([0]), np.array([rows], dtype=float), np.zeros(1))

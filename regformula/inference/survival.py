@@ -17,12 +17,12 @@ from regformula.core.capabilities import Capability
 from regformula.core.fit import Fit
 from regformula.core.quantities import allows_for_skew, check_alpha
 from regformula.data.frame import Frame
-from regformula.data.source import Chunk
+from regformula.data.source import Chunk, check_has
 from regformula.data.values import Array, Value, as_factor, take
 from regformula.design.block import Block
 from regformula.design.new_rows import as_table, like_fitted, read_new, rows_of
 from regformula.design.rows import Rows
-from regformula.errors import DataError, Error, choose, closest, count, warn
+from regformula.errors import DataError, Error, choose, count, warn
 from regformula.inference.annotated import AnnotatedFrame
 from regformula.records import record
 
@@ -291,8 +291,7 @@ def curves_of(
 
 def _fitted_column(fit: Fit, name: str) -> Value:
     source, table = fit.design.in_memory("Reading a column")
-    if name not in source:
-        raise DataError(f"The data has no column {name!r}. {closest(name, source.names)}")
+    check_has(source, name)
     return take(source.read(name), table.places)
 
 

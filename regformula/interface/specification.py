@@ -18,14 +18,14 @@ from regformula.core.fit import ROW_OPTIONS, Estimator, Fit
 from regformula.data.frame import Frame
 from regformula.data.imputed import ImputedFrame
 from regformula.data.sharing import already_checked
-from regformula.data.source import Source
+from regformula.data.source import Source, check_has
 from regformula.data.values import Array, as_factor
 from regformula.design.design import Design, Origin
 from regformula.design.imputed import under_one_schema
 from regformula.design.panel import expand_ranges
 from regformula.design.request import Needs, Request, expand, other_columns, unsupported
 from regformula.design.smooths import smooth_variables
-from regformula.errors import DataError, Error, FormulaError, closest, warn
+from regformula.errors import DataError, Error, FormulaError, warn
 from regformula.expressions.levels import groups_of
 from regformula.expressions.scope import Scope
 from regformula.formula.algebra import DOT
@@ -234,8 +234,7 @@ def group_codes(source: Frame, role: str, by: Any, rows: Array) -> tuple[Array, 
         by = [by]
     if isinstance(by, list) and len(by) != source.size and all(isinstance(k, str) for k in by):
         for name in by:
-            if name not in source:
-                raise DataError(f"The data has no column {name!r}. {closest(name, source.names)}")
+            check_has(source, name)
             if isinstance(source, ImputedFrame) and source.is_imputed(name):
                 raise DataError(
                     f"{name} is imputed, so its groups differ between the sets. Fit each with "

@@ -45,7 +45,8 @@ from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
 from regformula.numerics.dense import Dense, gram, quantile, variance_weights
-from regformula.numerics.factorization import inverse_root
+from regformula.numerics.linear_algebra import inverse_root
+from regformula.numerics.tails import normal_density
 from regformula.report.layout import SummaryLayout
 
 # The median of |Z| for a standard normal Z.
@@ -265,8 +266,7 @@ class _ScaleEstimator:
             return scale
         # Solve Σ min(r² / s², d²) = (n − p) E min(Z², d²).
         d, squares = self.bound, resid**2
-        density = np.exp(-(d**2) / 2) / np.sqrt(2 * np.pi)
-        expected = 2 * (d**2 + (1 - d**2) * special.ndtr(d) - 0.5 - d * density)
+        expected = 2 * (d**2 + (1 - d**2) * special.ndtr(d) - 0.5 - d * normal_density(d))
         variance = scale**2 or float(squares.mean())
         for _ in range(1000):
             total = times(self.frequencies, np.minimum(squares, d**2 * variance)).sum()

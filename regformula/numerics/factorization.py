@@ -21,7 +21,6 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.linalg import lapack
 
 from regformula.data.values import Array
 from regformula.design.basis import Basis, Shift
@@ -29,6 +28,7 @@ from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.design.inputs import check_magnitude
 from regformula.errors import ConvergenceError, DataError
+from regformula.numerics.linear_algebra import inverse_root
 
 # By how much a column's regression on the earlier ones may amplify rounding error.
 _AMPLIFICATION = 3e3
@@ -157,14 +157,6 @@ class Factorization:
     moments: Array
     root: Array
     null: NullSpace | None
-
-
-def inverse_root(gram: Array) -> Array | None:
-    """Return the inverse of the Cholesky factor, or None if there is none."""
-    if not len(gram):
-        return gram
-    factor, failed = lapack.dpotrf(gram)
-    return None if failed else np.asarray(lapack.dtrtri(factor, overwrite_c=True)[0])
 
 
 def is_well_conditioned(gram: Array, root: Array, limit: Array | float = _AMPLIFICATION) -> bool:
@@ -347,6 +339,6 @@ def _null_space(
         return None
     order = np.argsort(aliased)
     matrix = np.column_stack(vectors)[:, order]
-    root_weight = np.sqrt(design.reduce(lambda block: block.total(np.ones(block.size))))
+    root_weight = np.sqrt(design.reduce(lambda block: block.total_weight))
     sizes, noise = columns.norms / root_weight, columns.noise @ np.abs(matrix) / root_weight
     return NullSpace(design.basis.shift, np.array(aliased)[order], matrix, sizes, noise)

@@ -192,9 +192,7 @@ class Equation:
 
     def offset(self, rows: Rows) -> Array | None:
         """Return its offset in some rows."""
-        if not self.has_offset:
-            return None
-        return rows.offset if self.part is None else rows.offset_of(self.part)
+        return rows.offset_of(self.part) if self.has_offset else None
 
 
 class Sums(NamedTuple):

@@ -79,3 +79,11 @@ def orthonormal(
 def is_positive_definite(matrix: Array) -> bool:
     """Return whether a symmetric matrix has a Cholesky factor."""
     return not len(matrix) or not lapack.dpotrf(matrix, lower=True)[1]
+
+
+def inverse_root(gram: Array) -> Array | None:
+    """Return the inverse of the Cholesky factor, or None if there is none."""
+    if not len(gram):
+        return gram
+    factor, failed = lapack.dpotrf(gram)
+    return None if failed else np.asarray(lapack.dtrtri(factor, overwrite_c=True)[0])

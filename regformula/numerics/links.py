@@ -17,7 +17,13 @@ import numpy as np
 from scipy import special
 
 from regformula.errors import Error, choose, listing
-from regformula.numerics.tails import ErrorDistribution, ExtremeValue, Logistic, Normal
+from regformula.numerics.tails import (
+    ErrorDistribution,
+    ExtremeValue,
+    Logistic,
+    Normal,
+    normal_density,
+)
 
 # A function of a number, or of an array of them.
 Curve = Callable[[Any], Any]
@@ -122,10 +128,6 @@ def _power(name: str, title: str, power: float) -> Link:
     )
 
 
-def _normal_density(eta: Any) -> Any:
-    return np.exp(-eta * eta / 2) / np.sqrt(2 * np.pi)
-
-
 def _cauchy_cdf(eta: Any) -> Any:
     return np.arctan2(1, -eta) / np.pi
 
@@ -196,8 +198,8 @@ _ALL = [
         "Probit",
         forward=special.ndtri,
         inverse=special.ndtr,
-        slope=_normal_density,
-        curvature=lambda eta: -eta * _normal_density(eta),
+        slope=normal_density,
+        curvature=lambda eta: -eta * normal_density(eta),
         tails=lambda eta: (special.ndtr(eta), special.ndtr(-eta)),
         logarithms=Logarithms.of(Normal()),
     ),

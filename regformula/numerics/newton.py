@@ -23,7 +23,7 @@ from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from regformula.data.values import Array
-from regformula.numerics.factorization import inverse_root
+from regformula.numerics.linear_algebra import inverse_root
 
 # The decrement for each row at which the iteration stops. The coefficients take that last step too,
 # and the information, which does not, keeps 9 digits.

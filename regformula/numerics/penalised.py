@@ -24,14 +24,10 @@ from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.design.smooths import Penalty, smooth_functions
 from regformula.errors import ConvergenceError, DataError, SeparationError, count, listing
-from regformula.numerics.factorization import (
-    NullSpace,
-    factorize,
-    inverse_root,
-    is_well_conditioned,
-)
+from regformula.numerics.factorization import NullSpace, factorize, is_well_conditioned
 from regformula.numerics.glm.families import Family, FamilyRows, negative_binomial
 from regformula.numerics.glm.irls import ResponseSummary
+from regformula.numerics.linear_algebra import inverse_root
 from regformula.numerics.links import Link
 from regformula.numerics.newton import halvings
 from regformula.numerics.smoothness import Penalties, Quadratic, Solution, root_of

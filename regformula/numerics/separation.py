@@ -155,7 +155,7 @@ def complete_separation(
 def column_sizes(design: Design) -> Array:
     """Return the root mean square of each shifted column."""
     squares = design.with_basis(design.basis.only_shifted()).gram().diagonal()
-    return np.asarray(np.sqrt(squares / design.reduce(lambda b: b.total(np.ones(b.size)))))
+    return np.asarray(np.sqrt(squares / design.reduce(lambda b: b.total_weight)))
 
 
 def lengths(null: NullSpace) -> Array:

@@ -24,7 +24,7 @@ import numpy as np
 from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.errors import Error
-from regformula.numerics.factorization import inverse_root
+from regformula.numerics.linear_algebra import inverse_root
 from regformula.numerics.newton import StoppingRule, iterate
 
 # An eigenvalue of a penalty below this share of its largest is rounding error.

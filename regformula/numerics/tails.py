@@ -32,6 +32,11 @@ _FAR_BELOW = -40.0
 _FAR_ABOVE = 6.5
 
 
+def normal_density(z: Array | float) -> Array:
+    """Return φ(z)."""
+    return np.asarray(np.exp(-np.square(z) / 2) / np.sqrt(2 * np.pi))
+
+
 class ErrorDistribution(ABC):
     """A distribution on the whole line."""
 

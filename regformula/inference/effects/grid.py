@@ -27,7 +27,7 @@ from regformula.core.fit import Fit
 from regformula.core.predictor import Predictor, ThroughLink
 from regformula.data.codes import is_nested
 from regformula.data.frame import Frame
-from regformula.data.source import Chunk
+from regformula.data.source import Chunk, check_has
 from regformula.data.values import (
     Array,
     Factor,
@@ -42,7 +42,7 @@ from regformula.data.values import (
 )
 from regformula.design.binding import Numeric
 from regformula.design.block import Block
-from regformula.design.inputs import Input, Inputs
+from regformula.design.inputs import Input, Inputs, columns_read_by
 from regformula.design.rows import InMemory, Rows, offset_name
 from regformula.design.schema import Schema
 from regformula.errors import DataError, FormulaError, closest, listing
@@ -133,8 +133,7 @@ class FittedData:
     def column(self, name: str) -> Value:
         """Return any column of the data."""
         source = self._origin[0]
-        if name not in source:
-            raise DataError(f"The data has no column {name!r}. {closest(name, source.names)}")
+        check_has(source, name)
         return self._fitted(source.read(name))
 
     def _fitted(self, value: Value) -> Value:
@@ -147,7 +146,7 @@ class FittedData:
         if isinstance(bound, int):
             return list(inputs.factors[bound].node.columns)
         items = bound.inputs(inputs.atoms, inputs.factors)
-        return list(dict.fromkeys(name for item in items for name in item.node.columns))
+        return columns_read_by(items)
 
     def find(self, name: str) -> str:
         """Return the column that a name means: itself, ``g`` for ``C(g)``, or a lag's column."""

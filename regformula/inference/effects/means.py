@@ -29,6 +29,7 @@ from regformula.core.rubin import fits_of_sets
 from regformula.data.codes import is_nested
 from regformula.data.source import Chunk
 from regformula.data.values import Array, as_factor, is_temporal, label_array, take
+from regformula.design.inputs import columns_read_by
 from regformula.design.new_rows import rows_of
 from regformula.errors import DataError, Error, choose
 from regformula.expressions.levels import recode
@@ -192,7 +193,7 @@ def _over_grid(
     scale = "linear" if predictor != fit.predictor(which) else which
     where = "averaged over the reference grid"
     # A mean is for one value of an exposure, which nothing else in the table would tell.
-    for name in dict.fromkeys(k for item in data.inputs.offsets for k in item.node.columns):
+    for name in columns_read_by(data.inputs.offsets):
         if len(values[name]) == 1 and isinstance(value := values[name][0], int | float):
             where += f", with {name.removesuffix('=')} = {value:.6g}"
     return Means(found, labels, settings, scale, where, ":".join(names))

@@ -32,6 +32,7 @@ from scipy import special
 
 from regformula.core.quantities import Quantities
 from regformula.data.values import Array
+from regformula.numerics.tails import normal_density
 
 # The values of the largest |z| at which G is computed. Beyond them it is under 1e-25.
 _GRID = np.linspace(0, 12, 301)
@@ -138,7 +139,7 @@ def of_pairs(means: int) -> LargestT:
     far_below = np.exp(special.log_ndtr(u - math.sqrt(2) * _GRID[:, None]) - log_below)
     # Given that the largest mean is u, the chance that some other is too far below it.
     some_far = -np.expm1(special.xlog1py(means - 1, -far_below))
-    density_of_largest = means * _density(u) * np.exp((means - 1) * log_below)
+    density_of_largest = means * normal_density(u) * np.exp((means - 1) * log_below)
     return _studentised(some_far @ density_of_largest * _RANGE_STEP)
 
 
@@ -148,10 +149,6 @@ def of_contrasts(cov: Array) -> LargestT:
     correlation = cov / np.outer(errors, errors)
     normal_tail = _with_common_factor(correlation)
     return _multivariate(correlation) if normal_tail is None else _studentised(normal_tail)
-
-
-def _density(z: Array) -> Array:
-    return np.asarray(np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi))
 
 
 def _studentised(normal_tail: Array) -> LargestT:
@@ -195,13 +192,13 @@ def _with_common_factor(correlation: Array) -> Array | None:
     # The integrands are even in u, so the midpoints of the positive half are enough.
     step = spreads.min() / 3
     u = np.arange(step / 2, _GRID[-1] + 3, step)
-    weights, centres = 2 * step * _density(u), np.outer(u, loadings)
+    weights, centres = 2 * step * normal_density(u), np.outer(u, loadings)
     tails, corrections = np.ones(len(_GRID)), np.zeros(len(_GRID))
     for i, w in enumerate(_GRID[1:], 1):
         low, high = (-w - centres) / spreads, (w - centres) / spreads
         outside = np.minimum(special.ndtr(low) + special.ndtr(-high), 1 - np.finfo(float).eps)
         log_all_inside = np.log1p(-outside).sum(axis=1)
-        slopes = (_density(low) - _density(high)) / (1 - outside)
+        slopes = (normal_density(low) - normal_density(high)) / (1 - outside)
         first_order = ((slopes @ left_over) * slopes).sum(axis=1) / 2
         tails[i] = weights @ -np.expm1(log_all_inside)
         corrections[i] = weights @ (np.exp(log_all_inside) * first_order)

@@ -51,8 +51,9 @@ from regformula.formula.terms import Formula
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
-from regformula.numerics.factorization import factorize, inverse_root, is_well_conditioned
+from regformula.numerics.factorization import factorize, is_well_conditioned
 from regformula.numerics.likelihood import Derivatives, Equation, RowLikelihood, Start
+from regformula.numerics.linear_algebra import inverse_root
 from regformula.numerics.links import link_of
 from regformula.numerics.tails import Normal
 from regformula.records import record

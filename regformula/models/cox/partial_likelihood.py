@@ -30,7 +30,7 @@ from regformula.design.block import times
 from regformula.errors import DataError
 from regformula.models.cox.risk_sets import RiskSets, sums_by
 from regformula.numerics.dense import gram
-from regformula.numerics.factorization import inverse_root
+from regformula.numerics.linear_algebra import inverse_root
 from regformula.numerics.newton import Point
 
 # Efron's method has a term for each event, however few rows their frequencies are written in.

@@ -22,7 +22,8 @@ from regformula.models.cox.partial_likelihood import Turns
 from regformula.models.cox.risk_sets import RiskSets
 from regformula.models.cox.sample import follow_up_of
 from regformula.numerics.dense import held_densely
-from regformula.numerics.factorization import NullSpace, inverse_root
+from regformula.numerics.factorization import NullSpace
+from regformula.numerics.linear_algebra import inverse_root
 from regformula.numerics.newton import Point, StoppingRule, iterate, moves_on, tolerance_for
 
 TimeFunction: TypeAlias = Callable[[Array, Array], Array]

@@ -209,7 +209,7 @@ def _pearson_chi2(distribution: Distribution, fit: Fit) -> float:
 
 def _null_deviance(distribution: Distribution, fit: Fit) -> float:
     family, link, design = distribution.family, distribution.link, fit.design
-    weight, total = design.reduce(lambda b: (b.total(np.ones(b.size)), b.total(b.response)))
+    weight, total = design.reduce(lambda b: (b.total_weight, b.total(b.response)))
     with np.errstate(all="ignore"):
         level = link.forward(total / weight)
 

@@ -349,7 +349,7 @@ class GLM:
             return [], []
         trials = design.nobs
         if schema.inputs.weights_are_counts or schema.inputs.trials:
-            trials = design.reduce(lambda block: block.total(np.ones(block.size)))
+            trials = design.reduce(lambda block: block.total_weight)
         length = trials / levels
         if length >= _SHORT_PANEL:
             return [], []

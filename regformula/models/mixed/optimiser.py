@@ -30,7 +30,7 @@ from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.errors import ConvergenceError
 from regformula.models.mixed.parameters import Parameters, RelativeCovariance, triangle
-from regformula.numerics.factorization import inverse_root
+from regformula.numerics.linear_algebra import inverse_root
 from regformula.numerics.newton import StoppingRule, iterate, safe_eigenvalues
 
 # The most steps in all.

@@ -162,7 +162,7 @@ class SumOfSquares:
     @classmethod
     def of(cls, curve: Curve, design: Design, lower: Array, upper: Array) -> SumOfSquares:
         """Measure the response."""
-        weight, total = design.reduce(lambda b: (b.total(np.ones(b.size)), b.total(b.response)))
+        weight, total = design.reduce(lambda b: (b.total_weight, b.total(b.response)))
         centred = design.reduce(lambda block: block.total((block.response - total / weight) ** 2))
         length = np.sqrt(centred + total**2 / weight)
         return cls(curve, design, lower, upper, _ROUNDING * length, np.sqrt(centred))

@@ -58,8 +58,8 @@ from regformula.design.block import Block, times
 from regformula.errors import DataError, listing
 from regformula.models.quantile.programme import Vertex
 from regformula.numerics.dense import Dense, gram, quantile, variance_weights
-from regformula.numerics.factorization import inverse_root
-from regformula.numerics.linear_algebra import quadratic_forms
+from regformula.numerics.linear_algebra import inverse_root, quadratic_forms
+from regformula.numerics.tails import normal_density
 from regformula.records import record
 
 # The interquartile range of the standard normal, as Stata rounds it.
@@ -129,10 +129,6 @@ def loss_weights(dense: Dense) -> Array | None:
     return weights
 
 
-def _normal_density(u: Array | float) -> Array:
-    return np.asarray(np.exp(-np.square(u) / 2) / np.sqrt(2 * np.pi))
-
-
 def _parzen(u: Array) -> Array:
     size = np.minimum(np.abs(u), 1)
     inner, outer = 4 / 3 - 8 * size**2 + 8 * size**3, 8 / 3 * (1 - size) ** 3
@@ -143,19 +139,19 @@ KERNELS: dict[str, Callable[[Array], Array]] = {
     "epa": lambda u: 3 / 4 * np.maximum(1 - u**2, 0),
     "biw": lambda u: 15 / 16 * np.maximum(1 - u**2, 0) ** 2,
     "cos": lambda u: np.where(np.abs(u) <= 0.5, 1 + np.cos(2 * np.pi * u), 0),
-    "gau": _normal_density,
+    "gau": normal_density,
     "par": _parzen,
 }
 
 
 def _hall_sheather(n: float, q: float) -> float:
     z = special.ndtri(q)
-    return float((_Z**2 * 1.5 * _normal_density(z) ** 2 / (2 * z**2 + 1) / n) ** (1 / 3))
+    return float((_Z**2 * 1.5 * normal_density(z) ** 2 / (2 * z**2 + 1) / n) ** (1 / 3))
 
 
 def _bofinger(n: float, q: float) -> float:
     z = special.ndtri(q)
-    return float((4.5 * _normal_density(z) ** 4 / (2 * z**2 + 1) ** 2 / n) ** (1 / 5))
+    return float((4.5 * normal_density(z) ** 4 / (2 * z**2 + 1) ** 2 / n) ** (1 / 5))
 
 
 def _chamberlain(n: float, q: float) -> float:

@@ -41,8 +41,8 @@ from regformula.numerics.absorbed.projection import (
     block_length,
     level_sums,
 )
-from regformula.numerics.factorization import inverse_root
 from regformula.numerics.glm.families import Family, FamilyRows
+from regformula.numerics.linear_algebra import inverse_root
 from regformula.numerics.links import Link
 from regformula.numerics.newton import ROUNDING_OF_DECREMENT, Point
 

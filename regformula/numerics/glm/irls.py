@@ -118,7 +118,7 @@ class ResponseSummary:
 
         def sums(block: Block) -> tuple[float, float, list[float]]:
             y = block.response
-            return block.total(np.ones(block.size)), block.total(y), [y.min(), y.max()]
+            return block.total_weight, block.total(y), [y.min(), y.max()]
 
         weight, total, ends = design.reduce(sums)
         (low, high), least, most = family.support, min(ends), max(ends)
