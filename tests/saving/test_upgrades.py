@@ -24,8 +24,10 @@ def test_kept_files_give_their_frozen_answers(path):
         assert found[name]["rows"] == table["rows"], name
         # A later version may give more columns.
         for column, expected in table["columns"].items():
+            # t quantiles differ between versions of SciPy by 1e-11, which shows in an end near 0.
+            atol = 1e-10 if column.endswith(("low", "high", "lower", "upper")) else 1e-13
             np.testing.assert_allclose(
-                found[name]["columns"][column], expected, 1e-9, 1e-13, err_msg=f"{name}: {column}"
+                found[name]["columns"][column], expected, 1e-9, atol, err_msg=f"{name}: {column}"
             )
 
 
