@@ -67,8 +67,8 @@ _MODULE_OF = {
     "ordinal": "models.labels.ordinal",
     "partitioned": "models.linear.partitioned",
     "polynomial": "models.linear.polynomial",
-    "lasso": "models.penalized",
-    "ridge": "models.penalized",
+    "lasso": "models.lasso",
+    "ridge": "models.lasso",
     "nls": "models.nonlinear.estimator",
     "betareg": "models.beta",
     "impute": "models.imputation",
@@ -100,13 +100,13 @@ if TYPE_CHECKING:
     from regformula.models.iv.estimator import iv
     from regformula.models.labels.multinomial import mnlogit
     from regformula.models.labels.ordinal import ordinal
+    from regformula.models.lasso import lasso, ridge
     from regformula.models.linear.least_squares import ols, wls
     from regformula.models.linear.partitioned import partitioned
     from regformula.models.linear.polynomial import polynomial
     from regformula.models.mixed.estimator import mixedglm, mixedlm
     from regformula.models.mixed.gls import gls
     from regformula.models.nonlinear.estimator import nls
-    from regformula.models.penalized import lasso, ridge
     from regformula.models.quantile.estimator import quantreg
     from regformula.models.robust import rlm
     from regformula.models.survfit import survfit

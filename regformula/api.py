@@ -24,7 +24,7 @@ from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model, Result, fit_of, result_of
 from regformula.interface.options import Options, make_request
 from regformula.report.comparison import Choices, Comparison, comparison
-from regformula.report.effects import EffectTable
+from regformula.report.effect_table import EffectTable
 from regformula.report.margins import Margins
 from regformula.report.table import Style, marked_as_latex
 

@@ -27,7 +27,7 @@ from regformula.design.request import Request
 from regformula.design.rows import Rows
 from regformula.design.schema import Schema
 from regformula.errors import DataError, FormulaError, choose
-from regformula.expressions import smooths as bases
+from regformula.expressions import smooth_bases as bases
 from regformula.expressions.contrasts import Coding, Treatment
 from regformula.expressions.learning import Learner
 from regformula.expressions.nodes import Apply, Constant, Node, blaming

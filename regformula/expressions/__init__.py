@@ -2,6 +2,6 @@
 
 `scope` resolves the names to `nodes`: columns, the functions of the `vocabulary`, or the caller's
 `foreign` ones. `learning` freezes what depends on the data. The functions themselves are in
-`operations`, `transforms`, `splines`, `smooths`, `thin_plate`, `factors` and `indicators`; a factor
-has `levels` and `contrasts`. `derivatives` applies the `chain_rules`, for slopes.
+`operations`, `transforms`, `splines`, `smooth_bases`, `thin_plate`, `factors` and `indicators`; a
+factor has `levels` and `contrasts`. `derivatives` applies the `chain_rules`, for slopes.
 """

@@ -18,7 +18,7 @@ from regformula.data.source import Chunk
 from regformula.data.values import Array, Factor, as_float, is_missing
 from regformula.expressions.nodes import Apply, Node, evaluate
 from regformula.expressions.operations import TIMES, numbers
-from regformula.expressions.smooths import tensor
+from regformula.expressions.smooth_bases import tensor
 from regformula.expressions.transforms import orthonormal_slopes
 
 # One number for all rows, one for each row, or a matrix.

@@ -40,7 +40,7 @@ from regformula.design.smooths import Penalty, smooth_functions
 from regformula.errors import Error, choose
 from regformula.expressions.operations import whole_number
 from regformula.formula.terms import Formula
-from regformula.inference.smooths import basis_size_remarks, smooth_table
+from regformula.inference.smooth_tests import basis_size_remarks, smooth_table
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options

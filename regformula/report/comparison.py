@@ -20,7 +20,7 @@ from regformula.formula.terms import Term, term_label
 from regformula.inference.hypotheses.nesting import same_rows
 from regformula.inference.parameters import ratio_name
 from regformula.report import medical
-from regformula.report.effects import EffectTable, columns_of
+from regformula.report.effect_table import EffectTable, columns_of
 from regformula.report.layout import layout_of, notes_of, relabelled, shown_statistic
 from regformula.report.report import Report
 from regformula.report.table import Span, Style, Table, statistic

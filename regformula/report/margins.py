@@ -14,9 +14,9 @@ from regformula.core.quantities import Quantities
 from regformula.data.values import Array
 from regformula.errors import Error
 from regformula.inference.annotated import AnnotatedFrame, Measure, annotated, outcomes_of
-from regformula.inference.effects.slopes import marginal_effects
+from regformula.inference.effects.margeff import marginal_effects
 from regformula.report.effect_estimates import as_coefficient
-from regformula.report.effects import EffectTable
+from regformula.report.effect_table import EffectTable
 from regformula.report.layout import notes_of
 from regformula.report.report import Report
 from regformula.report.summary import coefficient_table

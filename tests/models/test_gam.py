@@ -11,7 +11,7 @@ from scipy import stats
 from support import close, reference
 
 import regformula as rf
-from regformula.inference.smooths import weighted_chi2_tail
+from regformula.inference.smooth_tests import weighted_chi2_tail
 
 MGCV = reference("gam")
 DATA, NEW = pd.DataFrame(MGCV["data"]).astype({"gappy": float}), pd.DataFrame(MGCV["new"])

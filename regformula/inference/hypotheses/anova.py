@@ -27,7 +27,7 @@ from regformula.formula.terms import term_label
 from regformula.inference.covariances.choice import alike
 from regformula.inference.hypotheses.terms import constituents, sum_coded
 from regformula.inference.pooling import in_each_set
-from regformula.inference.smooths import with_smooth_tests
+from regformula.inference.smooth_tests import with_smooth_tests
 from regformula.numerics.linear_algebra import standardised
 
 Columns = dict[str, Array]

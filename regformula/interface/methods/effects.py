@@ -14,7 +14,7 @@ from regformula.core.fit import Fit
 from regformula.errors import Error
 from regformula.inference import random_effects
 from regformula.inference.effects import means, slopes, staggered
-from regformula.report.effects import EffectTable
+from regformula.report.effect_table import EffectTable
 from regformula.report.margins import Margins
 
 

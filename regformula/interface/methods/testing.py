@@ -13,7 +13,7 @@ from regformula.core.fit import Fit
 from regformula.inference import intervals, parameters, survival
 from regformula.inference.diagnostics import assumptions
 from regformula.inference.hypotheses import anova, wald, wild
-from regformula.inference.smooths import smooths
+from regformula.inference.smooth_tests import smooths
 from regformula.report.boxcox import BoxCox
 
 # Restrictions as text, as a matrix R, or as a pair (R, q).

@@ -23,8 +23,8 @@ from regformula.design.design import Design
 from regformula.design.inputs import check_magnitude
 from regformula.design.rows import InMemory, Rows
 from regformula.errors import DataError
-from regformula.models.penalized.folds import FOLD, Split
-from regformula.models.penalized.quadratic import Hessian, Kernel, WideHessian
+from regformula.models.lasso.folds import FOLD, Split
+from regformula.models.lasso.quadratic import Hessian, Kernel, WideHessian
 from regformula.numerics.dense import gram, held_densely
 from regformula.numerics.glm.families import Family, FamilyRows
 from regformula.numerics.links import Link

@@ -34,10 +34,10 @@ from regformula.errors import (
 )
 from regformula.formula.terms import Formula, term_label
 from regformula.models.glm.estimator import GLM, event_of
-from regformula.models.penalized import plot
-from regformula.models.penalized.folds import Split, split
-from regformula.models.penalized.losses import loss_of
-from regformula.models.penalized.path import LENGTH, PenaltyPath, ProximalNewton, follow, settle
+from regformula.models.lasso import plot
+from regformula.models.lasso.folds import Split, split
+from regformula.models.lasso.losses import loss_of
+from regformula.models.lasso.path import LENGTH, PenaltyPath, ProximalNewton, follow, settle
 from regformula.numerics.glm.families import Family
 from regformula.numerics.links import Link
 from regformula.records import row_free

@@ -23,8 +23,8 @@ import numpy as np
 
 from regformula.data.values import Array, quotient
 from regformula.errors import ConvergenceError
-from regformula.models.penalized import quadratic
-from regformula.models.penalized.losses import Loss
+from regformula.models.lasso import quadratic
+from regformula.models.lasso.losses import Loss
 
 # The number of penalties on a path that does not end early.
 LENGTH = 100

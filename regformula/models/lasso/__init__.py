@@ -10,8 +10,8 @@ from regformula.errors import Error, choose
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
-from regformula.models.penalized.estimator import ElasticNet
-from regformula.models.penalized.losses import CUMULANTS
+from regformula.models.lasso.estimator import ElasticNet
+from regformula.models.lasso.losses import CUMULANTS
 from regformula.numerics.glm.families import family_of
 
 
