@@ -40,6 +40,7 @@ nav:
       - Policy evaluation: policy.md
   - After the fit:
       - Standard errors and tests: inference.md
+      - Marginal effects and means: effects.md
       - Choosing a model: selection.md
       - Tables and plots: output.md
       - Saved models: saving.md
