@@ -111,8 +111,9 @@ class Estimate:
     comparable : Comparable, optional
         What two fits must share for one to be nested in the other, such as family and link.
         By default, they must come from equal estimators with equal options.
-    positive : sequence of str, optional
-        The names of the parameters that must be above zero, such as a dispersion.
+    positive, correlations : sequence of str, optional
+        The names of the parameters that must be above zero, such as a dispersion, and of those
+        that lie between -1 and 1. Their intervals stay in that range.
     focus : sequence of str, optional
         The terms or columns of interest, if the others are controls that tables leave out.
     refitted_by : Estimator, optional
@@ -143,6 +144,7 @@ class Estimate:
     own_covariance: OwnCovariance | None = None
     comparable: Comparable | None = None
     positive: Sequence[str] = ()
+    correlations: Sequence[str] = ()
     focus: Sequence[str] = ()
     refitted_by: Estimator | None = None
     exemptions: Mapping[str, str] = field(default_factory=dict)
@@ -615,7 +617,9 @@ class Fit:
             # All have the same degrees of freedom, so their gradients are not needed.
             found = Quantities(self.params, self.bse, covariance.df, covariance.use_t)
         if positive := self.estimate.positive:
-            return replace(found, are_positive=self.names.isin(positive))
+            found = replace(found, are_positive=self.names.isin(positive))
+        if correlations := self.estimate.correlations:
+            found = replace(found, are_correlations=self.names.isin(correlations))
         return found
 
     # The two routines that all other inference goes through

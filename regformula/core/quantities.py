@@ -36,6 +36,9 @@ class Quantities:
     are_positive : bool or ndarray
         Whether all, or each, must be above zero. Those that are skewed then have the interval that
         is symmetric in their logarithm.
+    are_correlations : bool or ndarray
+        Whether all, or each, lie between -1 and 1. Their tests and intervals are those of
+        Fisher's z = atanh ρ.
     """
 
     values: Array
@@ -43,6 +46,7 @@ class Quantities:
     df: float | Array
     use_t: bool
     are_positive: bool | Array = False
+    are_correlations: bool | Array = False
 
     @property
     def t_df(self) -> float | Array:
@@ -52,7 +56,11 @@ class Quantities:
     @property
     def statistics(self) -> Array:
         """The t or z values; NaN where the standard error is zero."""
-        return quotient(self.values, self.errors, np.nan)
+        values = self.values
+        if self.are_correlations is not False:
+            rho = np.where(self.are_correlations, values, 0)
+            values = np.where(self.are_correlations, np.arctanh(rho) * (1 - rho**2), values)
+        return quotient(values, self.errors, np.nan)
 
     @property
     def p_values(self) -> Array:
@@ -75,6 +83,10 @@ class Quantities:
             with np.errstate(all="ignore"):
                 by_logarithm = self.values * np.exp(np.array([-width, width]) / self.values)
             ends = np.where(is_skewed, by_logarithm, ends)
+        if self.are_correlations is not False:
+            rho = np.where(self.are_correlations, self.values, 0)
+            by_fishers_z = np.tanh(np.arctanh(rho) + np.array([-width, width]) / (1 - rho**2))
+            ends = np.where(self.are_correlations, by_fishers_z, ends)
         return ends.T
 
     def columns(self, alpha: float) -> Array:

@@ -53,7 +53,7 @@ def intervals(fit: Fit, alpha: float, method: str) -> pd.DataFrame:
     if method == "auto" or (deviance and deviance.is_quadratic):
         return pd.DataFrame(fit.coefficients.intervals(alpha), fit.names)
     if method == "wald":
-        symmetric = replace(fit.coefficients, are_positive=False)
+        symmetric = replace(fit.coefficients, are_positive=False, are_correlations=False)
         return pd.DataFrame(symmetric.intervals(alpha), fit.names)
     return pd.DataFrame(_profile_intervals(fit, alpha), fit.names)
 

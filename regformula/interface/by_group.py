@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from regformula.core.fit import Fit
-from regformula.core.quantities import BROOM, Quantities
+from regformula.core.quantities import BROOM
 from regformula.data.sharing import already_checked
 from regformula.data.values import Array
 from regformula.design.design import Design, learned_variables
@@ -58,18 +58,10 @@ class Results(Mapping[Hashable, R]):
     def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return every group's coefficients, indexed by group and term."""
         fits = [result._fit for result in self._results.values()]
-        each = [fit.coefficients for fit in fits]
-        index = self._index().repeat([len(own.values) for own in each]).to_frame(index=False)
+        tables = [fit.coefficients.columns(alpha) for fit in fits]
+        index = self._index().repeat([len(table) for table in tables]).to_frame(index=False)
         index["term"] = _term_names(fits)
-        dfs = [np.full(len(own.values), own.t_df) for own in each]
-        together = Quantities(
-            np.concatenate([own.values for own in each]),
-            np.concatenate([own.errors for own in each]),
-            np.concatenate(dfs),
-            any(own.use_t for own in each),
-            np.concatenate([np.broadcast_to(own.are_positive, len(own.values)) for own in each]),
-        )
-        return pd.DataFrame(together.columns(alpha), pd.MultiIndex.from_frame(index), BROOM)
+        return pd.DataFrame(np.vstack(tables), pd.MultiIndex.from_frame(index), BROOM)
 
     def glance(self) -> pd.DataFrame:
         """Return the measures of fit, with a row for each group."""

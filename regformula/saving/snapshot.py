@@ -114,6 +114,7 @@ class Snapshot:
     conventions: Conventions
     own_covariance: OwnCovariance | None = None
     positive: Sequence[str] = ()
+    correlations: Sequence[str] = ()
     focus: Sequence[str] = ()
 
     @classmethod
@@ -164,6 +165,7 @@ class Snapshot:
             conventions=estimate.conventions,
             own_covariance=estimate.own_covariance,
             positive=tuple(estimate.positive),
+            correlations=tuple(estimate.correlations),
             focus=tuple(estimate.focus),
         )
 
@@ -193,6 +195,7 @@ class Snapshot:
             conventions=self.conventions,
             own_covariance=self.own_covariance,
             positive=self.positive,
+            correlations=self.correlations,
             focus=self.focus,
             working=working,
         )

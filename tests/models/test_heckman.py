@@ -92,3 +92,27 @@ def test_bad_input_is_refused(keywords, message):
 def test_no_excluded_variable_is_a_warning():
     with pytest.warns(rf.RegressionWarning, match="normal distribution alone"):
         model(formula="wage ~ x1 + z").fit(method="twostep")
+
+
+def test_rho_is_tested_by_fishers_z(tmp_path):
+    rho, error = R["ml"]["coef"][-1], R["ml"]["se"][-1]
+    z, error = np.arctanh(rho), error / (1 - rho**2)
+    res = model().fit()
+    res.save(tmp_path / "fit.json")
+    for fit in (res, rf.load(tmp_path / "fit.json")):
+        close(fit.conf_int().loc["rho"], np.tanh(stats.norm.interval(0.95, z, error)), 1e-5)
+        close(fit.tvalues["rho"], z / error, 1e-5)
+
+
+def test_a_weakly_identified_likelihood_must_be_asked_for():
+    weak = model(selection="seen ~ x1 + w")
+    with pytest.raises(rf.DataError, match="so little about rho"):
+        weak.fit()
+    with pytest.warns(rf.RegressionWarning, match="too narrow"):
+        weak.fit(method="ml")
+
+
+def test_rho_at_its_edge_points_to_two_steps():
+    x, z, u = np.random.default_rng(0).normal(size=(3, 60))
+    with pytest.raises(rf.ConvergenceError, match=r"^The likelihood has no maximum.*twostep"):
+        model({"x1": x, "z": z, "seen": z + u > 0, "wage": x + u}).fit()

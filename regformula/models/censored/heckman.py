@@ -28,7 +28,7 @@ from scipy import special
 
 from regformula.core.capabilities import Lacks, Leverage, PredictionLoss, Residuals, Scores
 from regformula.core.fit import ROW_OPTIONS, Estimate, Fit
-from regformula.core.maximum import RowDerivatives, maximize
+from regformula.core.maximum import Maximum, RowDerivatives, maximize
 from regformula.core.predictor import Predictor, ThroughLink
 from regformula.core.settings import Conventions, OwnCovariance
 from regformula.core.statistics import Label
@@ -68,9 +68,12 @@ _MILLS = 2
 _STARTS = (0.0, 1.0, -1.0)
 # The inverse Mills ratio is collinear with the columns if it amplifies rounding by more than this.
 _COLLINEAR = 1e10
-_AT_THE_EDGE = (
-    "In a small sample the likelihood may keep rising as rho goes to 1 or -1. Use "
-    'fit(method="twostep"), or add a variable that affects only selection.'
+# If ρ at 0 has a larger standard error than this, the likelihood is far from quadratic. In
+# simulations, 95% intervals then cover under 90%, and those of two steps still hold.
+_WEAKLY_IDENTIFIED = 0.5
+_NO_MAXIMUM = (
+    "The likelihood has no maximum that could be found. As a rule it then keeps rising as rho goes "
+    'to 1 or -1, which is common in small samples. fit(method="twostep") needs no maximum.'
 )
 _LAYOUT = SummaryLayout(
     "model response date nobs selected df_model df_resid aic bic llf sigma rho",
@@ -88,9 +91,11 @@ _LAYOUT = SummaryLayout(
 def heckman(formula: str, data: object, selection: str, **options: Unpack[Options]) -> Model:
     """Make a linear model of a response that is seen only in selected rows.
 
-    Its ``fit`` takes ``method="ml"`` or ``"twostep"``. It predicts the mean of all rows, seen or
-    not. ``which="probability"`` is the chance of selection, ``"conditional"`` the mean of the
-    selected, and ``"observed"`` their product.
+    Its ``fit`` takes ``method="ml"`` or ``"twostep"``. The default is maximum likelihood, which is
+    refused if the data say too little about rho for its intervals to hold.
+
+    It predicts the mean of all rows, seen or not. ``which="probability"`` is the chance of
+    selection, ``"conditional"`` the mean of the selected, and ``"observed"`` their product.
 
     Parameters
     ----------
@@ -121,6 +126,8 @@ class Heckman:
     """The selection model, by maximum likelihood or in two steps."""
 
     selection: str
+    # Resamples of a fit that was accepted must not be refused, or they would be a selected few.
+    is_refit: bool = False
 
     supports = ROW_OPTIONS
 
@@ -133,9 +140,12 @@ class Heckman:
         main = replace(formula, response=replace(response, tree=seen.tree))
         return Needs(main, "limited", {"selection": probit}, columns={"selected": probit.response})
 
-    def fit(self, design: Design, method: str = "ml", maxiter: int | None = None) -> Estimate:
+    def fit(
+        self, design: Design, method: str | None = None, maxiter: int | None = None
+    ) -> Estimate:
         """Estimate both equations, and how their errors are related."""
-        choose("method", method, ["ml", "twostep"])
+        if method is not None:
+            choose("method", method, ["ml", "twostep"])
         selected, spread = _describe_selected(design)
         fields: dict[str, Any] = {
             # The response of an unselected row is only a filler, so there is no mean of all rows.
@@ -153,9 +163,19 @@ class Heckman:
                 likelihood_of="a response and its selection",
             ),
         }
-        if method == "ml":
-            return _by_likelihood(design, spread, maxiter, fields)
-        return _in_two_steps(design, maxiter, fields)
+        if method == "twostep":
+            return _in_two_steps(design, maxiter, fields)
+        maximum = _maximum(design, spread, maxiter)
+        if not self.is_refit and _error_of_rho_at_zero(design, maximum) > _WEAKLY_IDENTIFIED:
+            weak = (
+                "The data say so little about rho that the intervals of maximum likelihood are too "
+                'narrow. Use fit(method="twostep"), or add a variable that strongly affects '
+                "selection and not the response."
+            )
+            if method is None:
+                raise DataError(f'{weak} fit(method="ml") gives the estimates all the same.')
+            fields["warnings"].append(weak)
+        return _by_likelihood(maximum, fields | {"refitted_by": replace(self, is_refit=True)})
 
 
 def _is_seen(y: Array) -> Array:
@@ -271,26 +291,60 @@ def _recorded(y: Array) -> Array:
     return np.asarray(y[0])
 
 
-def _by_likelihood(
-    design: Design, spread: float, maxiter: int | None, fields: dict[str, Any]
-) -> Estimate:
+def _maximum(design: Design, spread: float, maxiter: int | None) -> Maximum:
+    """Return the maximum of the joint likelihood, whose last parameter is atanh ρ."""
     further = [Equation.positive("sigma"), Equation.constant("rho")]
     starts: list[Start] = [{"": _recorded, "sigma": np.log(spread), "rho": a} for a in _STARTS]
     equations = [Equation(where=_is_seen), _SELECTION, *further]
     try:
         maximum = maximize(_Joint(), design, equations, starts, maxiter)
     except ConvergenceError as error:
-        raise ConvergenceError(f"{error} {_AT_THE_EDGE}") from None
+        # A limit that the caller set is the likelier cause.
+        raise (error if maxiter else ConvergenceError(_NO_MAXIMUM)) from None
+    if not abs(np.tanh(maximum.working.params[-1])) < 1:
+        raise ConvergenceError(_NO_MAXIMUM)
+    return maximum
+
+
+def _error_of_rho_at_zero(design: Design, maximum: Maximum) -> float:
+    """Return the standard error that ρ would have if it were 0.
+
+    Its information there is the residual sum of squares of λ on x, in the seen rows.
+    """
+    working = maximum.working
+
+    def of_block(block: Block) -> Array:
+        stack, seen = Stack(block, working.bases), _in_seen_rows(block)
+        ratio = _inverse_mills(np.where(seen, working.linear(stack)[_INDEX], 0))[0]
+        # The constant column of log σ stands in the place of λ's.
+        return stack.cross(_products_with_mills(block.weights * seen, ratio))
+
+    gram = design.with_basis(working.main.basis).reduce(of_block, wide=True)
+    x, mills = working.spans[_MEAN], working.spans[_MILLS].start
+    explained = gram[mills, x] @ np.linalg.lstsq(gram[x, x], gram[x, mills])[0]
+    information = gram[mills, mills] - explained
+    return float(information**-0.5) if information > 0 else np.inf
+
+
+def _products_with_mills(weights: Array, ratio: Array) -> dict[tuple[int, int], Array]:
+    """Return the rows' weights in each block of Σ x* x*'."""
+    return {
+        (_MEAN, _MEAN): weights,
+        (_MEAN, _MILLS): weights * ratio,
+        (_MILLS, _MILLS): weights * ratio**2,
+    }
+
+
+def _by_likelihood(maximum: Maximum, fields: dict[str, Any]) -> Estimate:
+    """Return the estimate at a maximum, with ρ in place of atanh ρ."""
     *others, atanh_rho = maximum.working.params
     rho = np.tanh(atanh_rho)
-    if not abs(rho) < 1:
-        raise ConvergenceError(f"The fit found no maximum. {_AT_THE_EDGE}")
     jacobian = np.diag([*np.ones(len(others)), 1 - rho**2])
     working = maximum.working.reported_as(np.array([*others, rho]), jacobian)
     derivatives = _WithCorrelation(**vars(maximum.derivatives))
     fields["statistics"] |= {"sigma": float(np.exp(others[-1])), "rho": float(rho)}
     maximum = replace(maximum, working=working, derivatives=derivatives)
-    return maximum.estimate(name="Heckman", **fields)
+    return maximum.estimate(name="Heckman", correlations=("rho",), **fields)
 
 
 def _in_two_steps(design: Design, maxiter: int | None, fields: dict[str, Any]) -> Estimate:
@@ -373,11 +427,7 @@ class _SecondStep:
             eta, weights = working.linear(stack), block.weights * _in_seen_rows(block)
             ratio, delta = _inverse_mills(eta[_INDEX])
             residuals = block.response - eta[_MEAN] - eta[_MILLS] * ratio
-            gram = {
-                (_MEAN, _MEAN): weights,
-                (_MEAN, _MILLS): weights * ratio,
-                (_MILLS, _MILLS): weights * ratio**2,
-            }
+            gram = _products_with_mills(weights, ratio)
             with_z = gram | {(_MEAN, _INDEX): weights, (_INDEX, _MILLS): weights * ratio}
             by_delta = stack.cross({pair: delta * values for pair, values in with_z.items()})
             score = stack.tdot(weights * residuals * [np.ones(block.size), 0 * ratio, ratio])
@@ -416,9 +466,9 @@ class SelectedMean(Predictor):
         is_two_step = len(eta) == _MILLS + 1
         rho_sigma = eta[_MILLS] if is_two_step else np.exp(eta[_LOG_SIGMA]) * np.tanh(eta[-1])
         mean = eta[_MEAN] + rho_sigma * _inverse_mills(eta[_INDEX])[0]
-        return np.asarray(mean * special.ndtr(eta[_INDEX]) if self.times_probability else mean)[
-            None
-        ]
+        if self.times_probability:
+            mean = mean * special.ndtr(eta[_INDEX])
+        return np.asarray(mean[None])
 
 
 class _ObservedError(PredictionLoss):
