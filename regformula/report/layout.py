@@ -144,15 +144,23 @@ def notes_of(fit: Fit) -> list[str]:
             notes.append(f"{role}: {' + '.join(labels)}.")
     if is_uncentered(fit):
         notes.append("The model has no constant, so R-squared is uncentered.")
-    # Where clusters are judged, the errors that cannot be estimated are NaN already.
-    if not (fit.covariance.warnings or fit.covariance.shares):
-        notes += _too_small_errors(fit)
+    if not fit.covariance.warnings:
+        notes += _faults_of_sandwich(fit)
     return [*notes, *schema.notes, *fit.estimate.notes, *fit.warnings]
 
 
-def _too_small_errors(fit: Fit) -> list[str]:
-    """Return a note if a sandwich misses the noise of a cluster or a row with its own dummy."""
-    if fit.covariance.floor is not None:
+def _faults_of_sandwich(fit: Fit) -> list[str]:
+    """Return a note if it is not positive definite, or misses the noise behind a dummy."""
+    covariance = fit.covariance
+    if covariance.floor is not None and covariance.reserve is not None:
+        return [
+            "The two-way covariance is not positive definite. A test for which that matters takes "
+            "the sum of the one-way covariances, which is conservative."
+        ]
+    # Where clusters are judged, the errors that cannot be estimated are NaN already.
+    if covariance.shares:
+        return []
+    if covariance.floor is not None:
         return [
             "The covariance is not positive definite, so joint tests may be NaN, and the error of "
             "any dummy for a single cluster or row is too small."

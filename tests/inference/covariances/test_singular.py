@@ -167,3 +167,11 @@ def test_dummies_for_the_clusters_have_no_errors_where_the_covariance_is_positiv
     with pytest.warns(rf.RegressionWarning, match="too few clusters"):
         res = rf.coxph("Surv(w) ~ C(state)", panel).fit(cluster="state")
     assert res.bse.isna().all()
+
+
+def test_a_two_way_covariance_that_is_not_positive_definite_has_a_note():
+    x, z, y = np.random.default_rng(0).normal(size=(3, 144))
+    d = pd.DataFrame({"x": x, "z": z, "y": y, "a": np.arange(144) // 12, "b": np.arange(144) % 12})
+    res = rf.ols("y ~ x + z", d).fit(cluster=["a", "b"])
+    assert np.linalg.eigvalsh(res.cov_params())[0] < 0
+    assert "two-way covariance is not positive definite" in " ".join(str(res.summary2()).split())
