@@ -217,7 +217,9 @@ def _on_augmented_data(recipe: Recipe, fit: Fit, family: Family, eta: Array) -> 
         skipped=recipe.measures[1:],
     )
     departures = [*recipe.departures, departure]
-    return replace(recipe, response=response, arguments=arguments, departures=departures)
+    return replace(
+        recipe, response=response, arguments=arguments, sandwiches=(), departures=departures
+    )
 
 
 def _glm_family(fit: Fit, family: Family) -> Any:

@@ -341,6 +341,11 @@ class Covariance(CovarianceMatrix):
         """Whether it does without the model's own variances, as likelihood ratios cannot."""
         return not self.is_own or self.name.lower().startswith(("hc", "cluster", "hac"))
 
+    def plus(self, added: Array) -> Covariance:
+        """Return it with a further variance, which its reserve has too."""
+        reserve = None if self.reserve is None else self.reserve + added
+        return replace(self, matrix=self.matrix + added, reserve=reserve)
+
     def few_clusters_df(self, gradients: Array) -> Array:
         """Return each quantity's own df: inf if the usual test holds, and NaN if none does."""
         each = [way.each(gradients) for way in self.shares]

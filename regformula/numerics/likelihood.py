@@ -243,7 +243,8 @@ class Likelihood:
                 return Sums(block.total(loglik), first, -stack.cross(second), np.array(curvatures))
 
         sums = Sums(*self._reduce(design, of_block))
-        is_valid = np.isfinite(sums.loglik + sums.score.sum() + sums.information.sum())
+        with np.errstate(all="ignore"):
+            is_valid = np.isfinite(sums.loglik + sums.score.sum() + sums.information.sum())
         return sums if is_valid else None
 
     def score(self, design: Design, coef: Array) -> Array | None:

@@ -165,13 +165,15 @@ def test_firth_matches_logistf(d, case):
     close(res.conf_int(method="profile").T, [case["low"], case["high"]], 1e-6)
 
 
-def test_firth_has_the_sandwich_of_any_glm(d):
-    model = rf.logit("b ~ x", d)
-    res = model.fit(method="firth")
-    scores = model.exog * (d.b - res.predict()).to_numpy()[:, None]
-    bread = res.cov_params().to_numpy()
-    sandwich = model.fit(method="firth", cov_type="HC0").cov_params()
-    close(sandwich, bread @ scores.T @ scores @ bread)
+@pytest.mark.parametrize("keywords", [{"cov_type": "HC0"}, {"cluster": "row"}])
+def test_firths_sandwich_sees_the_variance_of_a_sample_with_no_events(keywords):
+    """With n rows, μ = 1 / 2(n + 1), and the information is (n + 1) μ (1 - μ)."""
+    n, mean = 50, 1 / 102
+    model = rf.logit("y ~ 1", {"y": np.zeros(n), "row": np.arange(n)})
+    res = model.fit(method="firth", **keywords)
+    information = (n + 1) * mean * (1 - mean)
+    meat = n * mean**2 + 2 * (0.5 - mean) ** 2 * n / (n + 1)
+    close(res.bse, [np.sqrt(meat) / information], 1e-3)
 
 
 def test_partial_separation(d):

@@ -177,8 +177,7 @@ def _with_bias_of_smoothing(fit: Fit, covariance: Covariance) -> Covariance:
     if (penalised := fit.find(Penalised)) is None:
         return covariance
     bias = fit.scale * fit.working.bread @ penalised.penalty @ fit.working.bread
-    reserve = None if covariance.reserve is None else covariance.reserve + bias
-    return replace(covariance, matrix=covariance.matrix + bias, reserve=reserve)
+    return covariance.plus(bias)
 
 
 def _judged(fit: Fit, covariance: Covariance) -> Covariance:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from regformula.core.capabilities import Deviance, Leverage, Profile, Residuals, Scores
-from regformula.core.fit import Estimator, Fit
+from regformula.core.fit import Covariance, Estimator, Fit
 from regformula.core.quantities import ratio
 from regformula.core.working import Working
 from regformula.data.values import Array
@@ -30,7 +30,7 @@ from regformula.inference.diagnostics.assumptions import (
     overdispersion_warnings,
     pearson_test,
 )
-from regformula.numerics.glm.deviance import GlmLikelihood
+from regformula.numerics.glm.deviance import GlmLikelihood, firth_factors
 from regformula.numerics.glm.families import Family, FamilyRows
 from regformula.numerics.links import Link
 from regformula.numerics.newton import Objective, minimise
@@ -58,10 +58,7 @@ class Distribution:
 
 @dataclass(frozen=True)
 class GLMScores(Scores, Leverage):
-    """The terms of Σ w_i (y_i - μ_i) μ_i' x_i / V(μ_i) = 0.
-
-    A fit by Firth's method has the same scores, without the share of its penalty.
-    """
+    """The terms of Σ w_i (y_i - μ_i) μ_i' x_i / V(μ_i) = 0. Firth's penalty is not among them."""
 
     distribution: Distribution
 
@@ -74,6 +71,27 @@ class GLMScores(Scores, Leverage):
         at = self.distribution.at(fit.working, block)
         information: Array | None = at.information(self.distribution.observed)
         return information
+
+
+def with_firths_events(distribution: Distribution, fit: Fit) -> Covariance:
+    """Add to a robust covariance the variance of the events that Firth's penalty stands for.
+
+    Under separation the residuals are near 0, so a sandwich or a bootstrap sees no variance where
+    the estimate is least certain. There the penalty acts as h / 2 further events in each row, whose
+    score is λ' / λ each. Their squares join the meat, which gives a level with no events about the
+    model's own variance. With many events the addition is a share of order 1 / n.
+    """
+    covariance, working = fit.covariance, fit.working
+    if covariance.is_own:
+        return covariance
+
+    def squares(block: Block) -> Array:
+        at = distribution.at(working, block)
+        leverage, log_slope = firth_factors(block, at, working.triangle)
+        return fit.stack(block).cross({(0, 0): 2 * leverage * log_slope**2})
+
+    added = working.bread @ fit.design.reduce(squares, wide=True) @ working.bread
+    return covariance.plus(added)
 
 
 def residuals_of(distribution: Distribution) -> Residuals:

@@ -41,6 +41,7 @@ from regformula.design.request import Needs
 from regformula.design.schema import Schema
 from regformula.errors import Error, choose, count
 from regformula.formula.terms import Formula
+from regformula.inference.covariances.choice import AdjustedCovariance
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
@@ -54,6 +55,7 @@ from regformula.models.glm.capabilities import (
     overdispersion_cautions,
     residuals_of,
     statistics_of,
+    with_firths_events,
 )
 from regformula.models.linear.least_squares import perfect_fit
 from regformula.numerics.glm.absorbed import AbsorbedSearch
@@ -422,7 +424,7 @@ class GLM:
             capabilities.append(Cautions(partial(overdispersion_cautions, family, optimum.tally)))
         if firth:
             # The penalty differs from model to model, so their deviances do not compare.
-            return capabilities
+            return [*capabilities, AdjustedCovariance(partial(with_firths_events, distribution))]
         # As in R, a negative binomial's dispersion stays at the full model's when terms are tested.
         fixed = replace(self, family=family, estimates_alpha=False)
         return [*capabilities, GLMDeviance(distribution, fixed, self.estimates_alpha)]

@@ -156,16 +156,23 @@ def _deviance(at: FamilyRows) -> float:
     return float(at.deviance.sum())
 
 
-def _firth_terms(block: Block, at: FamilyRows, root: Array) -> RowTerms:
-    """Return the penalised score, and the information of logistf's augmented data."""
+def firth_factors(block: Block, at: FamilyRows, root: Array) -> tuple[Array, Array]:
+    """Return h and λ' / 2λ, whose product is what Firth's penalty adds to each row's score."""
     with np.errstate(all="ignore"):
-        whitened, information = block.dot(root), at.information()
-        leverage = information * np.einsum("ij,ij->j", whitened, whitened)
+        whitened = block.dot(root)
+        leverage = at.information() * np.einsum("ij,ij->j", whitened, whitened)
         # λ = w μ'² / V, so λ' / 2λ = μ'' / μ' - μ' V' / 2V.
         log_slope = quotient(at.link.curvature(at.eta), at.link.slope(at.eta), 0.0)
-        log_slope -= times(at.gain, at.family.variance_slope(at.mean)) / 2
+        return leverage, log_slope - times(at.gain, at.family.variance_slope(at.mean)) / 2
+
+
+def _firth_terms(block: Block, at: FamilyRows, root: Array) -> RowTerms:
+    """Return the penalised score, and the information of logistf's augmented data."""
+    leverage, log_slope = firth_factors(block, at, root)
+    with np.errstate(all="ignore"):
         added = leverage if at.weights is None else leverage / at.weights
-        return RowTerms(_deviance(at), at.score + leverage * log_slope, information * (1 + added))
+        information = at.information() * (1 + added)
+        return RowTerms(_deviance(at), at.score + leverage * log_slope, information)
 
 
 @dataclass(frozen=True, eq=False)
