@@ -22,6 +22,7 @@ SUITES = [
     "imputation",
     "studies",
     "methods",
+    "scaling",
     "costs",
     "streams",
     "startup",
