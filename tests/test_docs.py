@@ -186,7 +186,8 @@ def test_examples_run_and_print_what_the_page_shows(page, capsys, monkeypatch, t
     def undated(output):
         return re.sub(r"\d{4}-\d\d-\d\d \d\d:\d\d| +(?=\n)", "", output).strip()
 
-    printed = undated(capsys.readouterr().out)
+    printed = undated(capsys.readouterr().out) + "\n"
     shown = re.findall(r"```text\n(.*?)```", text, re.S)
     assert shown
-    assert [output for output in shown if undated(output) not in printed] == []
+    # Without the newline, a page that shows only the start of a line would pass.
+    assert [output for output in shown if undated(output) + "\n" not in printed] == []
