@@ -45,7 +45,7 @@ def test_statsmodels_numbers_from_its_own_arguments(data, response, structure):
     theirs = smf.gee(*arguments, cov_struct=STRUCTURES[structure](), **options)
     theirs = theirs.fit(ctol=1e-8, cov_type="bias_reduced")
     model = rf.gee(*arguments, cov_struct=STRUCTURES[structure](), **options)
-    res = model.fit()
+    res = model.fit(cov_type="robust" if structure == "unstructured" else None)
     close(res.params, theirs.params, rtol=1e-5)
     close(res.bse, theirs.standard_errors("robust"), rtol=1e-5)
     close(res.scale, theirs.scale, rtol=1e-5)
@@ -108,6 +108,53 @@ def test_few_groups_get_cr2(data):
     close(robust.bse, smf.gee("y ~ x + arm", "id", few).fit().bse, rtol=1e-8)
 
 
+def test_cr2_allows_for_an_unstructured_correlation_being_estimated():
+    random, (groups, times) = np.random.default_rng(1), (16, 4)
+    x = np.stack([np.ones((groups, times)), random.normal(size=(groups, times))], axis=2)
+    y = random.normal(size=(groups, times)) + random.normal(size=(groups, 1))
+    ids = np.repeat(np.arange(groups), times)
+    rows = {"y": y.ravel(), "x": x[..., 1].ravel(), "id": ids}
+    res = rf.gee("y ~ x", "id", rows, cov_struct="unstructured").fit()
+
+    def whitened(coef):
+        moments = (y - x @ coef).T @ (y - x @ coef)
+        scales = np.sqrt(moments.diagonal())
+        inverse = np.linalg.inv(np.linalg.cholesky(moments / scales / scales[:, None]))
+        return (y @ inverse.T).ravel(), (inverse @ x).reshape(-1, 2)
+
+    def next_estimate(coef):
+        response, columns = whitened(coef)
+        return np.linalg.lstsq(columns, response)[0]
+
+    coef = res.params.to_numpy()
+    feedback = np.array([next_estimate(coef + step) - coef for step in 1e-5 * np.eye(2)]).T / 1e-5
+    response, columns = whitened(coef)
+    plain = rf.ols("y ~ 0 + a + b", {"y": response, "a": columns[:, 0], "b": columns[:, 1]})
+    known = plain.fit(cov_type="CR2", cluster=ids).cov_params().to_numpy()
+    factor = np.linalg.inv(np.eye(2) - feedback)
+    close(res.cov_params(), factor @ known @ factor.T, rtol=1e-3)
+
+
+def test_ar1_is_not_overstated_where_later_rows_vary_more():
+    """Regressing the second row on the first gives 1.8. Their mean product over square is 0.72."""
+    first = np.tile([1.0, -1.0], 20)
+    second = 2 * first * np.where(np.arange(40) < 2, -1, 1)
+    rows = {"y": np.column_stack([first, second]).ravel(), "id": np.repeat(np.arange(40), 2)}
+    close(rf.gee("y ~ 1", "id", rows, cov_struct="ar1").fit().dep_params, 1.8 / 2.5, rtol=1e-8)
+
+
+@pytest.mark.parametrize("structure", ["exchangeable", "unstructured", STRUCTURES["ar1"]()])
+def test_moments_that_are_no_correlation_are_shrunk(structure):
+    """Those who stay have the large residuals, so their products exceed the mean square."""
+    stay = np.tile([3.0, -3.0], 5)
+    y = np.concatenate([np.column_stack([stay, 1.1 * stay]).ravel(), np.tile([0.1, -0.1], 10)])
+    rows = {"y": y, "id": np.append(np.repeat(np.arange(10), 2), np.arange(10, 30))}
+    with pytest.warns(rf.RegressionWarning, match="shrunk"):
+        res = rf.gee("y ~ 1", "id", rows, cov_struct=structure).fit()
+    close(np.min(res.dep_params), 0.9)
+    close(res.params, 0, atol=1e-9)
+
+
 def test_an_independent_gee_in_a_survey_is_the_glm(data):
     survey = rf.Survey("w", strata="arm", clusters="I(id // 2)")
     res = rf.gee("b ~ x", "id", data, family="binomial", survey=survey).fit()
@@ -151,6 +198,7 @@ def test_groups_too_large_for_a_dense_matrix(structure):
         ({"cov_struct": sm.cov_struct.Nested()}, {}, "exchangeable"),
         ({"cov_struct": "ar1", "time": "t // 2"}, {}, "Two rows have"),
         ({"cov_struct": "exchangeable", "sampling_weights": "w"}, {}, "vary within id"),
+        ({"cov_struct": "unstructured", "subset": "id < 8"}, {}, "7 groups are too few"),
         ({"freq_weights": "t"}, {}, "freq_weights"),
         ({"survey": rf.Survey("w", "arm")}, {}, r"Survey\(clusters=\)"),
         ({}, {"cluster": "t"}, "within one of the clusters"),

@@ -10,6 +10,7 @@ from calibration.topics.linear import OLS
 EQUAL = Design("15 groups of 10", "abc" * 5, 10, correlation=0.3)
 UNEQUAL = replace(EQUAL, name="15 groups of 3 to 30", sizes=(30, 3, 10, 5, 20) * 3)
 SIXTY = replace(EQUAL, name="60 groups of 4", levels="abc" * 20, sizes=4)
+THIRTY = replace(EQUAL, name="30 groups of 10", levels="abc" * 10)
 
 
 def gee(model, family, cov_struct):
@@ -28,5 +29,5 @@ ROWS = [
     *gee(OLS, "gaussian", "exchangeable").on(UNEQUAL),
     *gee(LOGIT, "binomial", "exchangeable").on(EQUAL),
     *gee(POISSON, "poisson", "ar1").on(EQUAL),
-    *gee(OLS, "gaussian", "unstructured").on(SIXTY),
+    *gee(OLS, "gaussian", "unstructured").on(SIXTY, THIRTY),
 ]

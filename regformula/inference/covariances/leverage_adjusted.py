@@ -134,8 +134,11 @@ def leverage_adjusted(fit: Fit, few_clusters: bool = True) -> Covariance:
         covariance = replace(covariance, shares=cluster_shares(fit, cluster_levels(fit), np.inf))
     inflation = axes.inflation(0.5 if name == "CR2" else 1)
     along = inflation * np.einsum("ij,ij->i", axes.vectors, axes.scores[axes.owners])
+    # The bread is root @ root.T, unless whitened scores allow for their whitening being estimated.
+    scores = fit.require(Scores, name)
+    to_changes = np.linalg.solve(root, scores.bread(fit).T) if scores.are_whitened else root.T
     # The design's own columns come first, and only they have coefficients.
-    own = axes.vectors[:, : len(root)] @ root.T
+    own = axes.vectors[:, : len(root)] @ to_changes
     changes = axes.by_cluster(along[:, None] * own)
     covariance = replace(covariance, matrix=changes.T @ changes)
     if name == "CR2":

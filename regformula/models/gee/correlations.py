@@ -6,6 +6,12 @@ With n rows and p coefficients:
     unstructured   Σ r_j r_k / (groups - p) for each pair of positions, scaled to a correlation
     ar1            the ρ of the regression r_j = ρ^d r_k + e, for each row k that is d before row j,
                    by least squares with the weights 1 / Var(e) = 1 / (1 - ρ^2d)
+
+That regression overstates ρ if later rows vary more, and may put it above 1. So by default each
+pair enters it in both directions, as in Burg's method.
+
+Moments need not give a valid correlation matrix, least of all where people drop out. `moderated`
+then shrinks them towards 0. Any valid matrix gives consistent estimates.
 """
 
 from __future__ import annotations
@@ -25,6 +31,10 @@ from regformula.numerics.correlation import CorrelationMatrix, Exchangeable, Ide
 _MOST_LAGS = 50
 # The search for its ρ stays this far from 0 and from 1.
 _MARGIN = 1e-9
+# With fewer groups than this for each time, intervals under an unstructured one cover under 90%.
+_LEAST_GROUPS_PER_TIME = 2
+# A moderated correlation is at most this strong, which leaves no eigenvalue below 1 less this.
+_STRONGEST = 0.9
 
 
 class WorkingCorrelation:
@@ -36,6 +46,10 @@ class WorkingCorrelation:
     def estimate(self, residuals: Array, columns: int) -> Array:
         """Return its parameters, given the Pearson residuals and the number of coefficients."""
         return np.zeros(1)
+
+    def moderated(self, params: Array) -> Array:
+        """Return the parameters, shrunk if their matrix is not safely positive definite."""
+        return params
 
     def matrix(self, params: Array) -> CorrelationMatrix:
         """Return the correlation matrix, factorised."""
@@ -70,6 +84,10 @@ class ExchangeableCorrelation(WorkingCorrelation):
         covariance = (sums @ sums - squares) / 2 / (pairs - columns) / self._weight_of_pairs
         return np.array([covariance * (len(residuals) - columns) / squares])
 
+    def moderated(self, params: Array) -> Array:
+        """Return ρ within its range, whose lower end depends on the largest group."""
+        return np.asarray(params.clip(-_STRONGEST / (self._sizes.max() - 1), _STRONGEST))
+
     def matrix(self, params: Array) -> CorrelationMatrix:
         """Return the correlation matrix, which needs only the groups' sums."""
         return Exchangeable(params, self._sizes)
@@ -82,21 +100,23 @@ class ExchangeableCorrelation(WorkingCorrelation):
 class AutoregressiveCorrelation(WorkingCorrelation):
     """ρ^d for rows that are d apart. Inside, d is in a unit of the data's own.
 
-    With ``from_neighbours``, and no gaps, ρ is the first autocorrelation averaged over the groups,
-    as under ``Autoregressive(grid=True)`` in statsmodels.
+    The ``method`` "regression" is that of statsmodels' ``Autoregressive(grid=False)``, with each
+    pair in one direction. With "grid", and no gaps, ρ is the first autocorrelation averaged over
+    the groups, as under ``grid=True``.
     """
 
     name = "AR(1)"
 
-    def __init__(self, places: Places, from_neighbours: bool) -> None:
+    def __init__(self, places: Places, method: str) -> None:
         self.order, self._sizes = places.groups.order, places.groups.sizes
         gaps = places.gaps()
         self._index, steps = pd.factorize(gaps)  # The first is the 0 that starts a group.
         # A negative ρ has only whole powers.
         self._is_signed = not (steps % steps[1:].min()).any()
-        self._unit = steps[1:].min() if self._is_signed else np.median(gaps[gaps > 0])
+        self._typical_gap = np.median(gaps[gaps > 0])
+        self._unit = steps[1:].min() if self._is_signed else self._typical_gap
         self._steps = steps[1:] / self._unit
-        self._from_neighbours = from_neighbours and len(self._steps) == 1
+        self._method = method
         self._times = places.positions[self.order, 0]
         self._groups = np.repeat(np.arange(len(self._sizes)), self._sizes)
         self._lags = range(1, min(places.groups.largest, _MOST_LAGS + 1))
@@ -110,14 +130,15 @@ class AutoregressiveCorrelation(WorkingCorrelation):
 
     def estimate(self, residuals: Array, columns: int) -> Array:
         """Return ρ."""
-        if self._from_neighbours:
+        if self._method == "grid" and len(self._steps) == 1:
             sizes, is_later = self._sizes[self._groups], self._index[1:] > 0
             products = (residuals[1:] * residuals[:-1])[is_later] / (sizes[1:][is_later] - 1)
             return np.array([products.sum() / (residuals**2 / sizes)[sizes > 1].sum()])
         sums = []
         for lag, (codes, distances) in zip(self._lags, self._pairs, strict=True):
             earlier, later = residuals[:-lag], residuals[lag:]
-            moments = [np.bincount(codes, earlier * other) for other in (later, earlier)]
+            squares = earlier**2 if self._method == "regression" else (earlier**2 + later**2) / 2
+            moments = [np.bincount(codes, values) for values in (earlier * later, squares)]
             sums.append(np.array([distances, *moments])[:, distances > 0])
         d, products, squares = np.hstack(sums)
 
@@ -131,8 +152,13 @@ class AutoregressiveCorrelation(WorkingCorrelation):
             return np.zeros(1)
         end = sign * (1 - _MARGIN)
         if sign * slope(end) >= 0:
-            raise np.linalg.LinAlgError("The correlation is 1.")
+            return np.full(1, float(sign))
         return np.array([optimize.brentq(slope, sign * _MARGIN, end, xtol=1e-15)])
+
+    def moderated(self, params: Array) -> Array:
+        """Return a ρ that is not too strong across a typical gap."""
+        bound = _STRONGEST ** (self._unit / self._typical_gap)
+        return np.asarray(params.clip(-bound, bound))
 
     def matrix(self, params: Array) -> CorrelationMatrix:
         """Return the correlation matrix, whose inverse is tridiagonal."""
@@ -156,9 +182,15 @@ class UnstructuredCorrelation(WorkingCorrelation):
                 f"unstructured correlation is {limits.UNSTRUCTURED_POSITIONS}. Give the planned "
                 'visits as time=, or use cov_struct="ar1" or "exchangeable", which take any number.'
             )
+        sizes = places.groups.sizes
+        if len(sizes) < _LEAST_GROUPS_PER_TIME * len(self._labels):
+            raise DataError(
+                f"{len(sizes)} groups are too few for an unstructured correlation of "
+                f"{len(self._labels)} times, which needs {_LEAST_GROUPS_PER_TIME} for each time. "
+                'Use cov_struct="ar1" or "exchangeable".'
+            )
         self._structure = Unstructured(places)
         self.order, groups = self._structure.order, np.empty(len(places.positions), dtype=np.intp)
-        sizes = places.groups.sizes
         groups[places.groups.order] = np.repeat(np.arange(len(sizes)), sizes)
         self._cells = groups[self.order], places.positions[self.order, 0].astype(np.intp)
         self._shape = len(sizes), len(self._labels)
@@ -183,6 +215,11 @@ class UnstructuredCorrelation(WorkingCorrelation):
         covariance = self._products(residuals) / (counts - columns)
         scales = quotient(1, np.sqrt(covariance.diagonal()), 0.0)
         return np.asarray(covariance * scales * scales[:, None])
+
+    def moderated(self, params: Array) -> Array:
+        """Return the matrix, moved towards the identity as far as its least eigenvalue needs."""
+        share = _STRONGEST / max(1 - np.linalg.eigvalsh(params)[0], _STRONGEST)
+        return params if share == 1 else share * params + (1 - share) * np.eye(len(params))
 
     def matrix(self, params: Array) -> CorrelationMatrix:
         """Return the correlation matrix, with a dense block for each pattern of positions."""

@@ -9,18 +9,24 @@ With C = LL', these are the normal equations of the whitened columns L⁻¹ A^-�
 L⁻¹ A^-½ (y - μ). So the clustered covariances of least squares apply to those, and hold whether or
 not C is right. "cluster" is then Liang and Zeger's sandwich, CR3 is that of Mancl and DeRouen
 (2001), and CR2 that of Kauermann and Carroll (2001), with Satterthwaite's degrees of freedom.
+
+Those take C as known. But an unstructured C has so many entries that it fits the residuals' noise,
+and in 30 groups of 10 their 95% intervals cover 86%. So there CR2 differentiates the equations
+through the estimate of C too. Westgate (2013, "A bias correction for covariance estimators to
+improve inference with generalized estimating equations that use an unstructured correlation
+matrix") takes the first term of that correction.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import pandas as pd
-from scipy import linalg
 
 from regformula.core.capabilities import (
     Comparable,
@@ -73,6 +79,10 @@ _STRUCTURES = {
 }
 # With fewer groups than this, the plain sandwich is too small, and the default is CR2.
 _FEW_GROUPS = 50
+# So it is under an unstructured correlation, with fewer groups than this for each of its times.
+_FEW_GROUPS_PER_TIME = 25
+# The step of a difference in the coefficients, in standard errors.
+_DIFFERENCE = 1e-4
 # The iteration ends when a step is shorter than this many standard errors.
 _TOLERANCE = 1e-7
 # The information is computed again unless a step is less than this share of the one before.
@@ -94,6 +104,10 @@ _LAYOUT = SummaryLayout(
 )
 _NO_LIKELIHOOD = "A GEE has no likelihood. Use anova(), wald_test() and conf_int()."
 _NO_LEVERAGE = "The rows of a GEE depend on each other. For their influence, fit rf.glm."
+_MODERATED = (
+    "The residuals' moments gave no valid {} correlation, so it was shrunk towards 0. The "
+    "coefficients and their standard errors hold, but dep_params understates the correlation."
+)
 # The checks of check_estimator that repeat rows.
 _REPEATING_CHECKS = ("weights against repeats", "holding no rows")
 row_free("dep_params")
@@ -110,7 +124,7 @@ class GEE:
     structure : {"independent", "exchangeable", "ar1", "unstructured"}
     term : CorrelationTerm
         The groups, and any times.
-    from_neighbours : bool
+    ar1_method : {"symmetric", "regression", "grid"}
         As in `AutoregressiveCorrelation`.
     clusters_by_group : bool
         Whether the groups are the clusters. If not, a survey has its own.
@@ -119,7 +133,7 @@ class GEE:
     glm: GLM
     structure: str
     term: CorrelationTerm
-    from_neighbours: bool = False
+    ar1_method: str = "symmetric"
     clusters_by_group: bool = True
 
     supports = frozenset(["weights", "offset", "naive"])
@@ -151,16 +165,18 @@ class GEE:
         design = design.with_basis(working.main.basis)
         with own_threads(design.entries):
             correlation = self.correlation(design)
-            equations = _Equations(design, distribution, correlation)
-            solution = equations.solve(working.coef, maxiter)
+            solution = _Equations(design, distribution, correlation).solve(working.coef, maxiter)
         family = distribution.family
         dispersion = solution.squares / start.df_resid if family.has_scale else 1.0
-        root = linalg.solve_triangular(linalg.cholesky(solution.information), np.eye(equations.k))
         sizes = np.bincount(design.group(self.term.text))
         sizes, reported = sizes[sizes > 0], correlation.reported(solution.params)
         tables = {"Working correlation": reported} if isinstance(reported, pd.DataFrame) else {}
         clusters = design.held("rf.gee").clusters
-        is_few = len(clusters) == 1 and np.count_nonzero(np.bincount(clusters[0])) < _FEW_GROUPS
+        times = len(solution.params) if tables else 0
+        is_few = len(clusters) == 1 and (
+            np.count_nonzero(np.bincount(clusters[0])) < _FEW_GROUPS
+            or len(sizes) < _FEW_GROUPS_PER_TIME * times
+        )
         statistics = {
             "scale": dispersion,
             "family_name": family.title,
@@ -174,6 +190,7 @@ class GEE:
             "iterations": solution.iterations,
             "converged": True,
         }
+        root = solution.root
         return Estimate.of(
             Working.of(working.predictors, solution.coef, root @ root.T, dispersion, root),
             start.df_resid,
@@ -182,10 +199,11 @@ class GEE:
             name="GEE",
             statistics=statistics,
             notes=[*start.notes, *self._notes()],
+            warnings=[_MODERATED.format(correlation.name)] if solution.is_moderated else [],
             tables=tables,
             capabilities=[
                 _LAYOUT,
-                _WhitenedScores(self, distribution, solution.params),
+                _WhitenedScores(self, distribution, solution),
                 residuals_of(distribution),
                 HeldOutDeviance.of_fit(family, self.glm.link, self.glm.estimates_alpha),
                 *(Lacks(kind, _NO_LIKELIHOOD) for kind in (Deviance, Profile)),
@@ -211,7 +229,7 @@ class GEE:
         if self.structure == "exchangeable":
             return ExchangeableCorrelation(places, design.held("rf.gee").sampling_weights)
         if self.structure == "ar1":
-            return AutoregressiveCorrelation(places, self.from_neighbours)
+            return AutoregressiveCorrelation(places, self.ar1_method)
         return UnstructuredCorrelation(places)
 
     def _check_groups(self, design: Design) -> None:
@@ -236,11 +254,20 @@ class GEE:
 
 
 class _Solution(NamedTuple):
-    """The coefficients, the correlation's parameters, Σ D'V⁻¹D and Pearson's χ²."""
+    """The coefficients and the correlation's ``params``.
+
+    Attributes
+    ----------
+    root : ndarray
+        The triangle that times its transpose is the inverse of Σ D'V⁻¹D.
+    squares : float
+        Pearson's χ².
+    """
 
     coef: Array
     params: Array
-    information: Array
+    is_moderated: bool
+    root: Array
     squares: float
     iterations: int
 
@@ -260,7 +287,6 @@ class _Equations:
         if self.rows.offset is not None:
             self._offset += self.rows.offset
         self._distribution, self._correlation = distribution, correlation
-        self.k = len(self._columns)
 
     def _standardised(self, coef: Array) -> tuple[Array, Array]:
         """Return the Pearson residuals, and what turns the columns into A^-½ D."""
@@ -276,42 +302,66 @@ class _Equations:
         (residuals, slopes), matrix = self._standardised(coef), self._correlation.matrix(params)
         return matrix.whiten(self._columns * slopes), matrix.whiten(residuals[None])[0]
 
-    def _information(self, slopes: Array, matrix: CorrelationMatrix) -> Array:
+    def _params(self, residuals: Array, moderate: bool) -> Array:
+        params = self._correlation.estimate(residuals, len(self._columns))
+        return self._correlation.moderated(params) if moderate else params
+
+    def _score(self, residuals: Array, slopes: Array, matrix: CorrelationMatrix) -> Array:
+        return np.asarray(self._columns @ (slopes * matrix.solve(residuals[None])[0]))
+
+    def _root(self, slopes: Array, matrix: CorrelationMatrix) -> Array:
         columns = matrix.whiten(self._columns * slopes)
-        return np.asarray(columns @ columns.T)
+        return np.linalg.inv(np.linalg.cholesky(columns @ columns.T).T)
 
     def solve(self, coef: Array, maxiter: int) -> _Solution:
-        """Iterate from some coefficients. The information changes little, so it is seldom new."""
-        information, previous = None, np.inf
-        for iteration in range(maxiter + 1):
-            with np.errstate(all="ignore"):
-                residuals, slopes = self._standardised(coef)
-            if not np.isfinite(squares := float(residuals @ residuals)):
-                break
-            try:
-                params = self._correlation.estimate(residuals, self.k)
-                matrix = self._correlation.matrix(params)
-                score = self._columns @ (slopes * matrix.solve(residuals[None])[0])
-                if information is None:
-                    information = self._information(slopes, matrix)
-                step = np.linalg.solve(information, score)
-            except np.linalg.LinAlgError:
-                raise DataError(
-                    f"The {self._correlation.name} correlation that the residuals give is no valid "
-                    "one: its matrix is not positive definite. Use a simpler cov_struct, such as "
-                    '"independent". The standard errors hold under any.'
-                ) from None
-            length = np.sqrt(abs(step @ score) * len(residuals) / squares)
-            if length < _TOLERANCE:
-                information = self._information(slopes, matrix)
-                return _Solution(coef + step, params, information, squares, iteration)
-            if length > _FAST * previous:
-                information = None
-            coef, previous = coef + step, length
+        """Iterate from some coefficients: if the moments as they are fail, with moderated ones."""
+        for moderate in (False, True):
+            with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
+                if solution := self._iterate(coef, maxiter, moderate):
+                    return solution
         raise ConvergenceError(
-            f"The GEE did not converge in {iteration} iterations. Raise maxiter=, or use a simpler "
+            f"The GEE did not converge in {maxiter} iterations. Raise maxiter=, or use a simpler "
             'cov_struct, such as "independent". The standard errors hold under any.'
         )
+
+    def _iterate(self, coef: Array, maxiter: int, moderate: bool) -> _Solution | None:
+        """Return the solution, or None. The information changes little, so it is seldom new."""
+        root, previous, dispersion = None, np.inf, np.inf
+        for iteration in range(maxiter + 1):
+            residuals, slopes = self._standardised(coef)
+            if not 0 < (squares := float(residuals @ residuals)) < np.inf:
+                break
+            # Steps that run away raise the dispersion, and must not seem short for that.
+            dispersion = min(dispersion, squares / len(residuals))
+            params = self._params(residuals, moderate)
+            matrix = self._correlation.matrix(params)
+            if root is None:
+                root = self._root(slopes, matrix)
+            whitened_score = self._score(residuals, slopes, matrix) @ root
+            coef = coef + root @ whitened_score
+            length = np.linalg.norm(whitened_score) / np.sqrt(dispersion)
+            if length < _TOLERANCE:
+                moderate = moderate and not np.array_equal(params, self._params(residuals, False))
+                root = self._root(slopes, matrix)
+                return _Solution(coef, params, moderate, root, squares, iteration)
+            if length > _FAST * previous:
+                root = None
+            previous = length
+        return None
+
+    def bread_with_correlation(self, solution: _Solution) -> Array:
+        """Return the inverse of −∂(score)/∂β, where C follows β as its estimate does."""
+        coef, root = solution.coef, solution.root
+        residuals, slopes = self._standardised(coef)
+
+        def score_with_correlation_at(other: Array) -> Array:
+            params = self._params(self._standardised(other)[0], solution.is_moderated)
+            return self._score(residuals, slopes, self._correlation.matrix(params)) @ root
+
+        size = _DIFFERENCE * np.sqrt(solution.squares / len(residuals))
+        changes = np.array([score_with_correlation_at(coef + size * step) for step in root.T])
+        feedback = (changes - score_with_correlation_at(coef)).T / size
+        return np.asarray(root @ np.linalg.solve(np.eye(len(root)) - feedback, root.T))
 
 
 @dataclass(frozen=True, eq=False)
@@ -320,7 +370,7 @@ class _WhitenedScores(Scores):
 
     model: GEE
     distribution: Distribution
-    params: Array
+    solution: _Solution
 
     are_whitened = True
 
@@ -333,10 +383,17 @@ class _WhitenedScores(Scores):
         """Return the whitened residuals."""
         return block.response
 
+    def bread(self, fit: Fit) -> Array:
+        """Return the inverse information or, for CR2, one that allows for an unstructured C."""
+        if fit.covariance.name != "CR2" or self.model.structure != "unstructured":
+            return fit.working.bread
+        equations = _Equations(fit.design, self.distribution, self.model.correlation(fit.design))
+        return equations.bread_with_correlation(self.solution)
+
     def _whitened(self, fit: Fit) -> Design:
         correlation = self.model.correlation(fit.design)
         equations = _Equations(fit.design, self.distribution, correlation)
-        columns, residuals = equations.whitened(fit.working.coef, self.params)
+        columns, residuals = equations.whitened(fit.working.coef, self.solution.params)
         rows = fit.design.held("rf.gee")
         if equations.rows is not rows and not isinstance(correlation.order, slice):
             # Back in the data's order, they match its clusters.
@@ -348,10 +405,9 @@ class _WhitenedScores(Scores):
         return Design.of_arrays(named, like, intercept=False)
 
 
-def _structure_of(cov_struct: Any) -> tuple[str, bool]:
-    """Return the name of a working correlation, and whether it is statsmodels' AR(1) on a grid."""
-    if cov_struct is None:
-        return "independent", False
+def _structure_of(cov_struct: Any) -> tuple[str, str]:
+    """Return the name of a working correlation, and the method for an AR(1)."""
+    cov_struct = "independent" if cov_struct is None else cov_struct
     is_class = isinstance(cov_struct, type)
     kind = cov_struct if is_class else type(cov_struct)
     name = (cov_struct if isinstance(cov_struct, str) else kind.__name__).lower()
@@ -359,7 +415,8 @@ def _structure_of(cov_struct: Any) -> tuple[str, bool]:
     distance = getattr(cov_struct, "dist_func", None)
     if distance and not getattr(distance, "__module__", "").startswith("statsmodels."):
         raise Error("The distance of two rows is that of their times, so leave out dist_func.")
-    return _STRUCTURES[name], bool(getattr(cov_struct, "grid", False))
+    of_statsmodels = "grid" if getattr(cov_struct, "grid", False) else "regression"
+    return _STRUCTURES[name], "symmetric" if isinstance(cov_struct, str) else of_statsmodels
 
 
 @model_function
@@ -399,14 +456,14 @@ def gee(
     Examples
     --------
     >>> import regformula as rf
-    >>> data = {"y": [1, 2, 4, 5, 8, 10], "id": [1, 1, 2, 2, 3, 3]}
+    >>> data = {"y": [1, 5, 2, 6, 6, 10], "id": [1, 1, 2, 2, 3, 3]}
     >>> res = rf.gee("y ~ 1", "id", data, cov_struct="exchangeable").fit()
     >>> print(f"{res.params['Intercept']:.1f} ({res.bse['Intercept']:.2f})")
-    5.0 (2.18)
+    5.0 (1.53)
     """
     if isinstance(groups, pd.DataFrame) and not isinstance(data, pd.DataFrame):
         raise TypeError('The groups come before the data, as in rf.gee("y ~ x", "id", data).')
-    structure, from_neighbours = _structure_of(cov_struct)
+    structure, ar1_method = _structure_of(cov_struct)
     terms, source = as_groups("groups", groups, open_source(data, formula))
     if len(terms) > 1:
         raise Error(f"groups takes one grouping, not {groups!r}. Cross several as a^b.")
@@ -419,5 +476,5 @@ def gee(
     survey = options.get("survey")
     has_units = any(getattr(survey, part, None) is not None for part in ("clusters", "replicates"))
     glm = glm_of(family, link, alpha, var_power)
-    estimator = GEE(glm, structure, term, from_neighbours, clusters_by_group=not has_units)
+    estimator = GEE(glm, structure, term, ar1_method, clusters_by_group=not has_units)
     return make_model(formula, source, estimator, options)
