@@ -84,9 +84,8 @@ class Exchangeable(CorrelationMatrix):
         self._between, self._within = 1 + (sizes - 1) * table[0], 1 - table[0]
         if not min(self._between.min(), self._within) > 0:
             raise np.linalg.LinAlgError("The correlation is out of its range.")
-        self.log_determinant = float(
-            np.sum(np.log(self._between) + (sizes - 1) * np.log(self._within))
-        )
+        by_group = np.log(self._between) + (sizes - 1) * np.log(self._within)
+        self.log_determinant = float(by_group.sum())
 
     def _sums(self, vectors: Array) -> Array:
         return np.add.reduceat(vectors, self._starts, axis=-1)

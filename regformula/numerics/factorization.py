@@ -50,7 +50,7 @@ _ONLY_DUMMIES = 1e-20
 # A combination vanishes in a row if it is less than this share of its terms there,
 _ON_THE_PLANE = 1e-8
 # plus this multiple of the root mean square of rounding, which allows for the worst row.
-_WORST_ROW = 30
+WORST_ROW = 30
 # A weight in such a combination is always shown as 0 if it is below this share of the others.
 _SURELY_NOISE = 1e-9
 # It never is if it is above this share.
@@ -83,7 +83,7 @@ class NullSpace:
     def tolerance(self) -> Array:
         """For each combination, how far from zero a row may be and still count as on it."""
         terms = self.sizes @ np.abs(self.vectors)
-        return np.asarray(_ON_THE_PLANE * terms + _WORST_ROW * self.noise)
+        return np.asarray(_ON_THE_PLANE * terms + WORST_ROW * self.noise)
 
     def departures(self, block: Block) -> Array:
         """Return each combination's value in each row, with rounding error set to zero."""
@@ -164,6 +164,11 @@ def is_well_conditioned(gram: Array, root: Array, limit: Array | float = _AMPLIF
     return bool((gram.diagonal() @ root**2 < limit).all())
 
 
+def is_above_noise(noise: Array, root: Array) -> bool:
+    """Return whether each column's residual exceeds what the columns' ``noise`` could leave."""
+    return bool((noise @ np.abs(root) < 1).all())
+
+
 def factorize(
     design: Design, floor: Array | None = None, moments: Array | None = None
 ) -> Factorization:
@@ -190,9 +195,8 @@ def _in_order(design: Design, floor: Array | None, moments: Array) -> Factorizat
     columns, basis = _ColumnNorms.of(design, moments, floor), design.basis
     root = inverse_root(moments[:-1, :-1])
     if root is not None and not len(basis.replaced):
-        is_above_noise = (columns.noise[basis.kept] @ np.abs(root) < 1).all()
-        limits = columns.limits[basis.kept]
-        if is_above_noise and is_well_conditioned(moments[:-1, :-1], root, limits):
+        noise, limits = columns.noise[basis.kept], columns.limits[basis.kept]
+        if is_above_noise(noise, root) and is_well_conditioned(moments[:-1, :-1], root, limits):
             return Factorization(design, moments, root, None)
 
     # Each round drops the aliased columns, and replaces the ill-conditioned ones by residuals.

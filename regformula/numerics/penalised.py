@@ -24,9 +24,14 @@ from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.design.smooths import Penalty, smooth_functions
 from regformula.errors import ConvergenceError, DataError, SeparationError, count, listing
-from regformula.numerics.factorization import NullSpace, factorize, is_well_conditioned
+from regformula.numerics.factorization import (
+    NullSpace,
+    factorize,
+    is_above_noise,
+    is_well_conditioned,
+)
 from regformula.numerics.glm.families import Family, FamilyRows, negative_binomial
-from regformula.numerics.glm.irls import ResponseSummary
+from regformula.numerics.glm.irls import ResponseSummary, no_valid_start, starting_mean
 from regformula.numerics.linear_algebra import inverse_root
 from regformula.numerics.links import Link
 from regformula.numerics.newton import halvings
@@ -50,8 +55,14 @@ _DRIFT = 0.02
 _STILL = 1e-5
 # Rows are taken to be separated if they still move when a step gains less than this.
 _TOLERANCE_OF_SEPARATION = 1e-10
-# The negative binomial's α starts from the first of these, and ends as a Poisson's at the second.
-_FIRST_ALPHA, _LEAST_ALPHA = 0.1, 1e-6
+# The error then names each column that moves by more than this share of the most that any does.
+_NAMED_MOVE = 0.01
+# The negative binomial's α starts here,
+_FIRST_ALPHA = 0.1
+# and below this it is a Poisson's.
+_LEAST_ALPHA = 1e-6
+# A perfect fit is given this deviance, so that its scale can be divided by.
+_TINY_DEVIANCE = np.finfo(float).tiny ** 0.5
 # A smooth's free functions are computed to this share of their size, at worst.
 _ROUNDING_OF_SMOOTHS = 1e-8
 # With fewer residual degrees of freedom than this, a fit interpolates its rows.
@@ -101,39 +112,32 @@ class PenalisedSearch:
         mean = ResponseSummary.of(design, self.family).mean
         design, moments, null = _identified(design, given, shifts_response=self.is_linear)
         penalties = _in_working_columns(design.basis, given)
-        free = len(moments) - 1 - penalties.restrained.shape[1]
-        if design.nobs <= free and given:
+        if given and design.nobs <= penalties.free:
             raise DataError(
                 f"{count(int(design.nobs), 'row')} cannot tell how smooth the terms are, beside "
-                f"{free} coefficients that have no penalty. Use fewer terms."
+                f"{penalties.free} coefficients that have no penalty. Use fewer terms."
             )
         search = self
         if self.estimates_alpha:
             search = replace(self, family=negative_binomial(_FIRST_ALPHA))
         if self.is_linear:
-            gram, zeros = moments[:-1, :-1], np.zeros(len(moments) - 1)
-            sums = zeros, moments[-1, -1], moments[-1, :-1], gram, gram, zeros
-            first = Quadratic(penalties, self.is_reml, *sums, rows=design.nobs)
+            first = Quadratic.of_least_squares(penalties, self.is_reml, moments, design.nobs)
         else:
             first = search._start(design, penalties, moments[:-1, :-1], mean)
         search, best, steps = search._iterate(design, first)
         model = best.model
-        if (
-            given
-            and model.rows
-            and design.nobs - np.sum(best.root * (model.expected @ best.root)) < _FEWEST_DF
-        ):
+        effective_df = np.sum(best.root * (model.expected @ best.root))
+        if given and model.rows and design.nobs - effective_df < _FEWEST_DF:
             raise DataError(
                 f"The smooths pass through all {design.nobs:,.0f} rows, which leaves none to "
                 "measure the noise. Lower k, or use fewer terms."
             )
-        deviance = model.deviance - best.step @ (2 * model.score - model.information @ best.step)
         return PenalisedOptimum(
             design,
             search.family,
             null,
             model.coef + best.step,
-            max(float(deviance), 0.0),
+            max(best.deviance, 0.0),
             model.expected,
             best.penalty,
             best.expected_root,
@@ -142,40 +146,40 @@ class PenalisedSearch:
 
     def _start(self, design: Design, penalties: Penalties, gram: Array, mean: float) -> Quadratic:
         """Return the model at the smooth fit that is nearest to a constant mean."""
-        low, high = self.family.support
-        level = self.link.forward(
-            mean if low < mean < high else np.clip(mean, low + 0.1, high - 0.1)
-        )
+        level = self.link.forward(starting_mean(self.family, mean))
+
+        def products(block: Block) -> Array:
+            offset = block.rows.offset
+            return block.tdot(block.weights * (level if offset is None else level - offset))
+
         coef = np.zeros(len(gram))
         if design.layout.has_intercept and not design.schema.inputs.offsets:
             coef[0] = level
         else:
-            roots = penalties.scaled(penalties.balance(gram)[1])
-            products = design.reduce(
-                lambda b: b.tdot(
-                    b.weights * (level - (0 if b.rows.offset is None else b.rows.offset))
-                )
-            )
-            coef = np.linalg.solve(gram + roots @ roots.T, products)
+            # Regress that level, less the offset, on the columns under a moderate penalty.
+            roots = penalties.scaled(penalties.balance(gram).median)
+            coef = np.linalg.solve(gram + roots @ roots.T, design.reduce(products))
         model = self._expand(design, penalties, coef, None)
         if model is None:
-            raise ConvergenceError(
-                f"No valid starting values were found for the {self.link.name} link. "
-                "Add an intercept, check the offset, or use another link."
-            )
+            raise no_valid_start(self.link)
         return model
 
     def _iterate(self, design: Design, model: Quadratic) -> tuple[PenalisedSearch, Solution, int]:
         """Return the search with its final α, the last solution, and the number of steps."""
-        search, best, gain, is_tilted = self, None, np.inf, False
-        alpha_step, width = np.inf if self.estimates_alpha else 0.0, len(model.coef)
+        search, best, width = self, None, len(model.coef)
+        # The fall in the deviance that the next step promises, at unit scale.
+        gain = np.inf
+        # The last step in log α.
+        alpha_step = np.inf if self.estimates_alpha else 0.0
+        is_tilted = False
         for steps in range(1, self.maxiter + 1):
-            best = _next_solution(model, best, steps, max(gain, abs(alpha_step)) < _NEAR)
+            best = _next_solution(model, best, steps, is_near=max(gain, abs(alpha_step)) < _NEAR)
             if best is None:
                 break
             unit = model.deviance / design.nobs if self.family.has_scale else 1.0
             gain = best.decrement / unit if unit else 0.0
             if self.is_linear:
+                # One step is exact. A second only recovers the digits that a close fit cancels.
                 if steps > 1 or best.decrement < (1 - _CANCELLATION) * model.deviance:
                     return search, best, steps
             elif is_tilted and gain < _TOLERANCE and abs(alpha_step) < _DIFFERENCE:
@@ -203,10 +207,8 @@ class PenalisedSearch:
 
     def _diverging_rows(self, design: Design, best: Solution) -> int:
         """Return how many rows a last step still moves far, as on their way to infinity."""
-        if (
-            self.link.power is not None
-            or np.abs(best.step).max() < _STILL * np.abs(best.model.coef).max()
-        ):
+        is_still = np.abs(best.step).max() < _STILL * np.abs(best.model.coef).max()
+        if is_still or self.link.power is not None:
             return 0
         return int(design.reduce(lambda b: np.count_nonzero(np.abs(b.dot(best.step)) > _DRIFT)))
 
@@ -216,10 +218,9 @@ class PenalisedSearch:
         """Return the model after Newton's step, halved until the penalised deviance falls."""
         model = best.model
         before = model.deviance + np.sum((model.coef @ best.roots) ** 2)
+        tilted_by = best if renews_tilt else None
         for step in halvings(best.step):
-            moved = self._expand(
-                design, model.penalties, model.coef + step, best if renews_tilt else None
-            )
+            moved = self._expand(design, model.penalties, model.coef + step, tilted_by)
             if moved is not None:
                 after = moved.deviance + np.sum((moved.coef @ best.roots) ** 2)
                 if is_trusted or after <= before or self.is_linear:
@@ -240,31 +241,28 @@ class PenalisedSearch:
 
         Its tilt is that of the ``last`` solution's leverages, or without one zero.
         """
-        is_natural = self.family.is_natural(self.link)
+        # The expected information, and then the observed one if that differs.
+        are_observed = [False] if self.family.is_natural(self.link) else [False, True]
 
         def sums(block: Block) -> tuple[Any, ...]:
             with np.errstate(all="ignore"):
                 at = self._at(block, block.dot(coef))
                 is_valid = not self.link.needs_positive or at.eta.min() > 0
-                kinds = [False] if is_natural else [False, True]
                 tilt = np.zeros(len(coef))
                 if last is not None:
                     tilt = block.tdot(_leverages(block, last) * self._information_slope(at))
-                moments = [block.moments(at.information(observed)) for observed in kinds]
-                return (
-                    at.deviance.sum() if is_valid else np.inf,
-                    block.tdot(at.score),
-                    tilt,
-                    *moments,
-                )
+                moments = [block.moments(at.information(observed)) for observed in are_observed]
+                deviance = at.deviance.sum() if is_valid else np.inf
+                return deviance, block.tdot(at.score), tilt, *moments
 
         deviance, score, tilt, *moments = design.reduce(sums)
         grams = [item.matrix(design.basis.slots)[:-1, :-1] for item in moments]
-        if not np.isfinite(deviance + grams[-1].trace() + tilt.sum()):
+        expected, observed = grams[0], grams[-1]
+        if not np.isfinite(deviance + observed.trace() + tilt.sum()):
             return None
         rows = design.nobs if self.family.has_scale else None
         return Quadratic(
-            penalties, self.is_reml, coef, float(deviance), score, grams[-1], grams[0], tilt, rows
+            penalties, self.is_reml, coef, float(deviance), score, observed, expected, tilt, rows
         )
 
     def _information_slope(self, at: FamilyRows) -> Array:
@@ -283,8 +281,7 @@ class PenalisedSearch:
         saturated = self.family.saturated
         if last.rows is None or saturated is None or self.is_linear or not self.is_reml:
             return last.rows
-        free = len(last.coef) - last.penalties.restrained.shape[1]
-        scale = max(penalised_deviance, np.finfo(float).tiny ** 0.5) / (last.rows - free)
+        scale = max(penalised_deviance, _TINY_DEVIANCE) / (last.rows - last.penalties.free)
 
         def fall(block: Block) -> float:
             repeats = block.rows.frequencies
@@ -300,7 +297,10 @@ class PenalisedSearch:
     def _alpha_step(self, design: Design, best: Solution) -> float:
         """Return Newton's step for REML in log α, in which α also moves log|H| through w and β."""
         alpha, model = self.family.alpha or 0.0, best.model
-        through_coef, width = best.root @ (model.tilt @ best.root), np.sqrt(_DIFFERENCE)
+        # H⁻¹v. Its product with a change of the score is what that adds to log|H| through β.
+        through_coef = best.root @ (model.tilt @ best.root)
+        # A second difference needs a wider step than a first.
+        width = np.sqrt(_DIFFERENCE)
         families = [negative_binomial(alpha * np.exp(step)) for step in (-width, 0, width)]
 
         def criteria(block: Block) -> Array:
@@ -321,6 +321,7 @@ class PenalisedSearch:
 
 
 def _leverages(block: Block, solution: Solution) -> Array:
+    """Return each row's hᵢ."""
     whitened = block.dot(solution.tilt_root)
     return np.asarray(np.einsum("ij,ij->j", whitened, whitened))
 
@@ -342,13 +343,11 @@ def _next_solution(
 def _separation(design: Design, best: Solution, rows: int) -> SeparationError:
     """Return the error that names the columns, or the smooths, that go to infinity."""
     sizes = np.sqrt(design.with_layout(design.layout).gram().diagonal())
-    moves, names = (
-        np.abs(design.basis.to_raw(best.step)) * sizes,
-        np.array(design.layout.names, dtype=object),
-    )
+    moves = np.abs(design.basis.to_raw(best.step)) * sizes
+    names = np.array(design.layout.names, dtype=object)
     for function in smooth_functions(design.schema, design.layout):
         names[function.columns] = function.label
-    diverging = listing(dict.fromkeys(names[moves > 0.01 * moves.max()]), quote=False)
+    diverging = listing(dict.fromkeys(names[moves > _NAMED_MOVE * moves.max()]), quote=False)
     return SeparationError(
         f"Separation: {count(rows, 'row')} can be predicted perfectly, so there is no finite "
         f"estimate for {diverging}. Leave those rows out with subset=, shrink a factor's effects "
@@ -381,11 +380,7 @@ def _identified(
     for function in smooth_functions(design.schema, layout):
         floor[function.columns] = _ROUNDING_OF_SMOOTHS * norms[function.columns]
     root, noise = inverse_root(gram), design.basis.shift.noise(norms) + floor
-    if (
-        root is not None
-        and is_well_conditioned(gram, root)
-        and (noise[free] @ np.abs(root) < 1).all()
-    ):
+    if root is not None and is_above_noise(noise[free], root) and is_well_conditioned(gram, root):
         return design, moments, None
     factors = factorize(design.with_basis(replace(design.basis, kept=free)), floor)
     basis = factors.design.basis

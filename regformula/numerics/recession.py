@@ -17,7 +17,7 @@ import numpy as np
 from regformula.data.values import Array
 from regformula.design.block import Block, Stack, spans_of
 from regformula.errors import SeparationError
-from regformula.numerics.factorization import NullSpace
+from regformula.numerics.factorization import WORST_ROW, NullSpace
 from regformula.numerics.multistart import LocalMaximum
 from regformula.numerics.separation import (
     NOISE,
@@ -59,8 +59,8 @@ def separations(maximum: LocalMaximum) -> list[Separation | None]:
         sizes = column_sizes(design.with_basis(basis))
         vectors = basis.to_shifted(directions[span])
         vectors[np.abs(vectors) * sizes[:, None] < NOISE * unit] = 0
-        # A null space takes thirty times its noise for the least move that is real.
-        noise = np.full(vectors.shape[1], NOISE * unit / 30)
+        # A null space takes `WORST_ROW` times its noise for the least move that is real.
+        noise = np.full(vectors.shape[1], NOISE * unit / WORST_ROW)
         null = NullSpace(basis.shift, np.empty(0, dtype=int), vectors, sizes, noise)
         found.append(JointSeparation(null, cone, rows, is_limit))
     return found

@@ -24,11 +24,17 @@ import numpy as np
 from regformula.caching import cached
 from regformula.data.values import Array
 from regformula.errors import Error
-from regformula.numerics.linear_algebra import inverse_root
+from regformula.numerics.linear_algebra import EPSILON, inverse_root
 from regformula.numerics.newton import StoppingRule, iterate
 
 # An eigenvalue of a penalty below this share of its largest is rounding error.
 _ZERO_EIGENVALUE = 1e-13
+# One below minus this share is truly negative.
+_NEGATIVE_EIGENVALUE = 1e-8
+# A direction is taken to have at least this share of the most information in any of its penalty's.
+_LEAST_INFORMATION = 1e-6
+# What stands for zero where a logarithm is taken.
+_TINY = 1e-300
 # λ goes so far, on the log scale, beyond where the penalty matches the data in every direction.
 _REACH = 17.0
 # The longest step in any ρ.
@@ -50,7 +56,7 @@ def root_of(matrix: Array) -> Array:
     values, vectors = matrix.diagonal(), np.eye(len(matrix))
     if np.count_nonzero(matrix) > np.count_nonzero(values):
         values, vectors = np.linalg.eigh(matrix)
-    if not (values.max() > 0 and values.min() > -1e-8 * values.max()):
+    if not (values.max() > 0 and values.min() > -_NEGATIVE_EIGENVALUE * values.max()):
         raise Error("A penalty's matrix must be positive semi-definite, and not all zero.")
     is_kept = values > _ZERO_EIGENVALUE * values.max()
     return np.asarray(vectors[:, is_kept] * np.sqrt(values[is_kept]))
@@ -88,15 +94,21 @@ class Penalties:
         root = root_of(units @ units.T) if units.size else units
         return np.asarray(root / np.linalg.norm(root, axis=0))
 
-    def log_determinant(self, rho: Array) -> tuple[float, Array, Array | float]:
-        """Return log|S|₊ less a constant, its gradient and its Hessian."""
+    @property
+    def free(self) -> int:
+        """M, the number of directions that no penalty restrains."""
+        return int(len(self.roots) - self.restrained.shape[1])
+
+    def log_determinant(self, rho: Array) -> Criterion:
+        """Return log|S|₊ less a constant."""
         if self.restrained.shape == self.roots.shape:
+            # No two penalties overlap, so each adds its rank times its ρ.
             ranks = self.owners.sum(axis=1)
-            return float(ranks @ rho), ranks, 0.0
+            return Criterion(float(ranks @ rho), ranks, np.zeros((len(rho), len(rho))))
         # Factorising the roots keeps the digits that very unequal λ would lose in their sum.
         orthonormal, triangle = np.linalg.qr(self.scaled(rho).T @ self.restrained)
         value = 2 * np.log(np.abs(triangle.diagonal())).sum()
-        return float(value), *self.determinant_derivatives(orthonormal @ orthonormal.T)
+        return Criterion(float(value), *self.determinant_derivatives(orthonormal @ orthonormal.T))
 
     def determinant_derivatives(self, inner: Array) -> tuple[Array, Array]:
         """Return the derivatives of log|A + S|, given E'(A + S)⁻¹E for the scaled roots."""
@@ -107,20 +119,26 @@ class Penalties:
         """Add up the entries of a matrix over the columns of each two penalties."""
         return np.asarray(self.owners @ matrix @ self.owners.T)
 
-    def balance(self, information: Array) -> tuple[Array, Array, Array]:
-        """Return the least, median and greatest ρ at which a direction is half shrunk."""
+    def balance(self, information: Array) -> Balance:
+        """Return where each penalty matches the information in its directions."""
         squares = (self.roots**2).sum(axis=0)
         along = (self.roots * (information @ self.roots)).sum(axis=0) / squares
         # The data may say nothing about some directions, as of an empty level.
-        along = np.maximum(
-            along, np.finfo(float).eps * np.abs(information.diagonal()).min() + 1e-300
-        )
+        along = np.maximum(along, EPSILON * np.abs(information.diagonal()).min() + _TINY)
         ends = np.empty((3, len(self.owners)))
         for j, is_own in enumerate(self.owners > 0):
-            own = np.maximum(along[is_own], 1e-6 * along[is_own].max())
+            own = np.maximum(along[is_own], _LEAST_INFORMATION * along[is_own].max())
             logs = np.sort(np.log(own / squares[is_own]))
             ends[:, j] = logs[[0, len(logs) // 2, -1]]
-        return ends[0], ends[1], ends[2]
+        return Balance(*ends)
+
+
+class Balance(NamedTuple):
+    """For each penalty, the least, median and greatest ρ at which a direction is half shrunk."""
+
+    least: Array
+    median: Array
+    greatest: Array
 
 
 class Criterion(NamedTuple):
@@ -167,16 +185,25 @@ class Quadratic:
     tilt: Array
     rows: float | None
 
+    @classmethod
+    def of_least_squares(
+        cls, penalties: Penalties, is_reml: bool, moments: Array, rows: float
+    ) -> Quadratic:
+        """Return the sum of squares about b = 0, given the cross-products of X and then y."""
+        gram, zeros = moments[:-1, :-1], np.zeros(len(moments) - 1)
+        deviance, score = moments[-1, -1], moments[-1, :-1]
+        return cls(penalties, is_reml, zeros, deviance, score, gram, gram, tilt=zeros, rows=rows)
+
     def choose(self, start: Array | None) -> Solution | None:
         """Return the solution at the best ρ, or None if H is not positive definite."""
-        least, middle, most = self.penalties.balance(self.expected)
-        low, high = least - _REACH, most + _REACH
+        balance = self.penalties.balance(self.expected)
+        low, high = balance.least - _REACH, balance.greatest + _REACH
 
         def point_at(rho: Array) -> _SmoothingPoint | None:
             solution = self.at(np.clip(rho, low, high))
             return None if solution is None else _SmoothingPoint.of(solution, low, high)
 
-        first = point_at(middle if start is None else start)
+        first = point_at(balance.median if start is None else start)
         if first is None:
             return None
         run = iterate(lambda at, step: point_at(at.solution.rho + step), first, _RULE, _MOST_STEPS)
@@ -231,18 +258,23 @@ class Solution:
             return self.root
         return np.asarray(self.expected_root @ (self.expected_root.T @ self.roots))
 
+    @property
+    def deviance(self) -> float:
+        """D(β), without the penalty."""
+        model, step = self.model, self.step
+        return float(model.deviance - step @ (2 * model.score - model.information @ step))
+
     @cached
     def criterion(self) -> Criterion:
         """REML or GCV, as a deviance."""
         model, owners = self.model, self.model.penalties.owners
         whitened = self.root.T @ self.roots
-        inner, shrunk = whitened.T @ whitened, (model.coef + self.step) @ self.roots
-        # Column j of `moves` is E'∂β/∂ρⱼ, and `sizes` has each λⱼβ'Sⱼβ.
-        pulls, sizes = (owners * shrunk).T, owners @ shrunk**2
-        moves = -inner @ pulls
-        deviance = model.deviance - self.step @ (2 * model.score - model.information @ self.step)
-        deviance = max(deviance, _LEAST_DEVIANCE * model.deviance, 1e-300)
-        penalised = Criterion(deviance + sizes.sum(), sizes, np.diag(sizes) + 2 * pulls.T @ moves)
+        inner = whitened.T @ whitened  # E'H⁻¹E
+        shrunk = (model.coef + self.step) @ self.roots  # E'β
+        sizes = owners @ shrunk**2  # Each λⱼβ'Sⱼβ
+        pulls = (owners * shrunk).T  # Column j is E'β, but zero outside penalty j.
+        moves = -inner @ pulls  # Column j is E'∂β/∂ρⱼ.
+        deviance = max(self.deviance, _LEAST_DEVIANCE * model.deviance, _TINY)
 
         def linear(value: float, through_inverse: Array) -> Criterion:
             """Return a'β as a function of ρ, given E'H⁻¹a."""
@@ -251,26 +283,30 @@ class Solution:
 
         tilt = linear(float(model.tilt @ self.step), model.tilt @ self.root @ whitened)
         if model.is_reml:
-            return self._reml(penalised, inner).plus(tilt)
+            hessian = np.diag(sizes) + 2 * pulls.T @ moves
+            return self._reml(Criterion(deviance + sizes.sum(), sizes, hessian), inner).plus(tilt)
         # At the solution, the deviance's gradient in β is -2Sβ, and its Hessian 2(H - S).
-        plain = linear(deviance, -2 * inner @ shrunk)
-        curvature = plain.hessian - 2 * pulls.T @ moves - 2 * moves.T @ moves
-        plain, used = plain._replace(hessian=curvature), self._effective_df().plus(tilt)
-        if model.rows is None:
-            return plain.plus(used, 2)
-        left = Criterion(model.rows - used.value, -used.gradient, -used.hessian)
-        if not left.value > 0:
-            return plain._replace(value=np.inf)
-        return plain.logarithm(model.rows).plus(left.logarithm(-2 * model.rows))
+        first_order = linear(deviance, -2 * inner @ shrunk)
+        hessian = first_order.hessian - 2 * pulls.T @ moves - 2 * moves.T @ moves
+        return self._gcv(first_order._replace(hessian=hessian), self._effective_df().plus(tilt))
 
-    def _reml(self, penalised: Criterion, inner: Array) -> Criterion:
+    def _reml(self, penalised_deviance: Criterion, inner: Array) -> Criterion:
         penalties, rows = self.model.penalties, self.model.rows
+        misfit = penalised_deviance
         if rows is not None:
-            penalised = penalised.logarithm(rows - len(self.root) + penalties.restrained.shape[1])
-        log_h = -2 * float(np.log(self.root.diagonal()).sum())
-        criterion = penalised.plus(Criterion(log_h, *penalties.determinant_derivatives(inner)))
-        value, gradient, hessian = penalties.log_determinant(self.rho)
-        return criterion.plus(Criterion(value, gradient, np.asarray(hessian)), -1)
+            misfit = penalised_deviance.logarithm(rows - penalties.free)
+        value = -2 * float(np.log(self.root.diagonal()).sum())
+        log_h = Criterion(value, *penalties.determinant_derivatives(inner))
+        return misfit.plus(log_h).plus(penalties.log_determinant(self.rho), -1)
+
+    def _gcv(self, deviance: Criterion, tau: Criterion) -> Criterion:
+        rows = self.model.rows
+        if rows is None:
+            return deviance.plus(tau, 2)
+        df_resid = Criterion(rows - tau.value, -tau.gradient, -tau.hessian)
+        if not df_resid.value > 0:
+            return deviance._replace(value=np.inf)
+        return deviance.logarithm(rows).plus(df_resid.logarithm(-2 * rows))
 
     def _effective_df(self) -> Criterion:
         """Return τ = p - tr(E'H⁻¹E)."""

@@ -165,15 +165,17 @@ class Absorbed:
         terms = zip(rows.cells, self.cells, strict=True)
         factors = [(codes, len(cells)) for codes, cells in terms if not cells.slope]
         nested = [
-            f for f in factors if any(is_nested(f[0], clusters) for clusters in rows.clusters)
+            (codes, size)
+            for codes, size in factors
+            if any(is_nested(codes, clusters) for clusters in rows.clusters)
         ]
-        rank, redundant_slopes = self.rank, 0
-        if slopes := sum(self.sizes[len(factors) :]):
-            rank = rank_of(*zip(*factors, strict=True))
-            redundant_slopes = rank + slopes - self.rank
+        slopes = sum(self.sizes[len(factors) :])
+        of_factors = rank_of(*zip(*factors, strict=True)) if slopes else self.rank
+        of_nested = of_factors
         if len(nested) < len(factors):
-            rank = rank_of(*zip(*nested, strict=True)) if nested else 1
-        return rank - 1 - redundant_slopes
+            of_nested = rank_of(*zip(*nested, strict=True)) if nested else 1
+        redundant_slopes = of_factors + slopes - self.rank
+        return of_nested - 1 - redundant_slopes
 
     def locate(self, rows: Rows) -> tuple[Rows, Array]:
         """Return new rows with their cells, and which of them the fit cannot place."""

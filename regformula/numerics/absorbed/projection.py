@@ -43,6 +43,7 @@ from regformula.design.block import Block, times
 from regformula.design.design import Design
 from regformula.design.rows import sum_of_effects
 from regformula.errors import ConvergenceError
+from regformula.numerics.linear_algebra import EPSILON
 
 # The level means that are left in a column, as a share of its norm.
 TOLERANCE = 1e-12
@@ -51,7 +52,7 @@ _USUAL_ERROR = 1e-11
 # The share that may at worst.
 _WORST_ERROR = 1e-8
 # The rounding error of x - Dα, as a share of the terms.
-_PROJECTED_ROUNDING = 4 * 2.0**-52
+_PROJECTED_ROUNDING = 4 * EPSILON
 # A column that keeps less than this share of its norm is projected again, so that its error is
 # small beside what is left of it, and not only beside what it was.
 _LITTLE_LEFT = 1e-3
@@ -82,7 +83,7 @@ _RIDGE = 1e-11
 # The most refinements that remove the ridge's effect again.
 _REFINEMENTS = 200
 # The rounding error of a residual, as a share of the effects that it is computed from.
-_ROUNDING = 16 * 2.0**-52
+_ROUNDING = 16 * EPSILON
 # Rows in the same cell are worth adding up if this share of neighbours are.
 _REPEATS = 0.05
 # A level has no slope if less than this share of its Σ v² is orthogonal to its earlier terms.
@@ -131,15 +132,14 @@ def within(design: Design, equations: NormalEquations) -> Projection:
             effect[:, again] += correction
 
     terms = norms + _effect_norms(equations, effects)
-    floor = (_WORST_ERROR * projected + _PROJECTED_ROUNDING * terms)[:-1] + basis.shift.noise(
-        norms[:-1]
-    )
+    rounding = _PROJECTED_ROUNDING * terms
+    floor = (_WORST_ERROR * projected + rounding)[:-1] + basis.shift.noise(norms[:-1])
     moments = (moments + moments.T)[constant:, constant:] / 2
     cancels = (moments.diagonal() <= (_MUCH_LEFT * terms[constant:]) ** 2).any()
     return Projection(
         design.with_basis(replace(basis, kept=basis.kept[constant:], effects=tuple(effects))),
         floor,
-        _USUAL_ERROR * projected + _PROJECTED_ROUNDING * terms,
+        _USUAL_ERROR * projected + rounding,
         None if cancels or design.entries < _WORTH_A_PASS else moments,
     )
 
@@ -291,9 +291,8 @@ class NormalEquations:
             self._among += upper + upper.T
         across = [[table(dummies.first, j, v) for j in others] for v in orthogonal]
         is_one_table = len(others) == len(orthogonal) == 1
-        self._across = (
-            across[0][0] if is_one_table else sparse.block_array(across, format="csr")
-        )  # C
+        # C
+        self._across = across[0][0] if is_one_table else sparse.block_array(across, format="csr")
         # How many products it takes to multiply out S.
         self._work = np.square(np.diff(self._across.indptr), dtype=float).sum()
 

@@ -49,9 +49,8 @@ def rank_with_slopes(equations: NormalEquations) -> int | None:
     dummies = equations.dummies
     if sum(dummies.sizes[j] for j in dummies.others) > _MOST_LEVELS:
         return None
-    return int(np.count_nonzero(equations.pivots)) + (
-        _schur_rank(equations) if dummies.others else 0
-    )
+    leading = int(np.count_nonzero(equations.pivots))
+    return leading + _schur_rank(equations) if dummies.others else leading
 
 
 def connected_sets(first: Array, second: Array, sizes: tuple[int, int]) -> tuple[Array, Array]:
@@ -106,7 +105,7 @@ def _nullity(factors: list[_Factor]) -> int:
         return levels - _schur_rank(dummies.equations(None))
     batches = _unconnected_rows(factors)
     if len(batches) == 1:
-        return _overlaps(factors)
+        return _least_nullity(factors)
     return sum(_nullity([_in_rows(factor, rows) for factor in factors]) for rows in batches)
 
 
@@ -160,7 +159,7 @@ def _schur_rank(equations: NormalEquations) -> int:
     return int(lapack.dpstrf(scaled, tol=_ZERO_PIVOT)[2])
 
 
-def _overlaps(factors: Sequence[_Factor]) -> int:
+def _least_nullity(factors: Sequence[_Factor]) -> int:
     """Return a lower bound on the nullity, from what pairs of factors have in common."""
     nullity = 0
     for i in range(1, len(factors)):

@@ -40,6 +40,7 @@ from regformula.numerics.factorization import (
 from regformula.numerics.glm.deviance import GlmLikelihood, GlmPoint
 from regformula.numerics.glm.families import Family
 from regformula.numerics.glm.separated_rows import find_separation, sides
+from regformula.numerics.links import Link
 from regformula.numerics.newton import Point, Run, StoppingRule, iterate, moves_on, tolerance_for
 from regformula.numerics.separation import Separation, complete_separation
 
@@ -384,21 +385,30 @@ def is_diverging(likelihood: GlmLikelihood, point: Point) -> bool:
 def _starting_point(likelihood: GlmLikelihood, factors: Factorization, mean: float) -> Point:
     """Return the best valid start, given the factorised columns and the mean response."""
     family, link = likelihood.family, likelihood.link
-    low, high = family.support
-    centre = mean if low < mean < high else float(np.clip(mean, low + _MARGIN, high - _MARGIN))
     points = []
-    for coef in _starting_values(likelihood, factors, centre):
+    for coef in _starting_values(likelihood, factors, starting_mean(family, mean)):
         if point := likelihood(coef):
             points.append(point)
             # With its natural link a likelihood has one maximum, so any valid start will do.
             if family.is_natural(link):
                 break
     if not points:
-        raise ConvergenceError(
-            f"No valid starting values were found for the {link.name} link. "
-            "Add an intercept, check the offset, or use another link."
-        )
+        raise no_valid_start(link)
     return min(points, key=lambda point: point.deviance)
+
+
+def starting_mean(family: Family, mean: float) -> float:
+    """Return the mean response, moved inside the family's range if it lies on the edge."""
+    low, high = family.support
+    return mean if low < mean < high else float(np.clip(mean, low + _MARGIN, high - _MARGIN))
+
+
+def no_valid_start(link: Link) -> ConvergenceError:
+    """Return the error for starts that all put some mean outside its range."""
+    return ConvergenceError(
+        f"No valid starting values were found for the {link.name} link. "
+        "Add an intercept, check the offset, or use another link."
+    )
 
 
 def _starting_values(
