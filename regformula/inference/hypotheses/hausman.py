@@ -14,14 +14,14 @@ to the rank. In those two cases both take the efficient fit's variance (Wooldrid
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 from scipy import linalg, special
 
 from regformula.core.fit import Fit
-from regformula.errors import Error
+from regformula.errors import Error, listing
 
 # A share of the variance that the efficient fit saves is rounding error below this.
 _NO_GAIN = 1e-7
@@ -59,6 +59,7 @@ def hausman(consistent: Fit, efficient: Fit) -> HausmanTest:
     fits = consistent, efficient
     both = pd.concat([pd.Series(fit.params, fit.names) for fit in fits], axis=1, join="inner")
     table = both[np.isfinite(both).all(axis=1)].drop(index="Intercept", errors="ignore")
+    table = table.drop(index=_confounded(consistent, efficient), errors="ignore")
     if table.empty:
         raise Error("The two fits share no coefficient but the intercept, so nothing is compared.")
     table = table.set_axis(["consistent", "efficient"], axis=1)
@@ -70,9 +71,13 @@ def hausman(consistent: Fit, efficient: Fit) -> HausmanTest:
     rescaled = wide * efficient.scale / consistent.scale
     gains, axes = linalg.eigh(rescaled - narrow, rescaled)
     if gains.max() < _NO_GAIN or gains.min() < -gains.max():
+        is_worse = narrow.diagonal() > rescaled.diagonal() * (1 - _NO_GAIN)
+        where = f" for {listing(table.index[is_worse], 4, quote=False)}" if is_worse.any() else ""
         raise Error(
-            "The second fit is no more precise than the first. Give first the one that is "
-            "consistent either way, such as fixed effects or instruments."
+            f"The second fit is no more precise than the first{where}. Give first the one that is "
+            "consistent either way, such as fixed effects or instruments. Give both the same "
+            "terms too, even those that the first cannot estimate, or a coefficient may mean "
+            "something else in each."
         )
     own_gains, own_axes = linalg.eigh(wide - narrow, wide)
     has_own_scales = min(gains.min(), own_gains.min()) > _NO_GAIN
@@ -83,6 +88,22 @@ def hausman(consistent: Fit, efficient: Fit) -> HausmanTest:
     statistic, df = float(np.sum(differences**2 / gains[is_tested])), int(is_tested.sum())
     pvalue = float(special.chdtrc(df, statistic))
     return HausmanTest(statistic, pvalue, df, table, not has_own_scales)
+
+
+def _confounded(consistent: Fit, efficient: Fit) -> list[str]:
+    """Return the coefficients that hold the effect of a column that is aliased in one fit only.
+
+    Within persons, for one, experience rises with the year, so the years' dummies and experience
+    share one effect, which random effects tell apart.
+    """
+    confounded = list[str]()
+    for fit, other in ((consistent, efficient), (efficient, consistent)):
+        main = fit.working.main
+        if main.null:
+            names = np.array(main.names)
+            is_own = np.isin(names[main.null.columns], other.names[np.isfinite(other.params)])
+            confounded += names[main.null.raw()[:, is_own].any(axis=1)].tolist()
+    return confounded
 
 
 def _check_comparable(consistent: Fit, efficient: Fit) -> None:
@@ -101,7 +122,23 @@ def _check_comparable(consistent: Fit, efficient: Fit) -> None:
         raise Error(
             f"The fits need one response and one link, but are of {' and '.join(responses)}."
         )
-    # Absorbing a factor drops rows that say nothing of its coefficients.
-    rows = [fit.design.nobs for fit in (consistent, efficient)]
-    if rows[0] > rows[1] or (rows[0] < rows[1] and not consistent.absorbs):
-        raise Error(f"The fits need the same rows, but have {rows[0]:,.0f} and {rows[1]:,.0f}.")
+    if _name_of_weights(consistent) != _name_of_weights(efficient):
+        raise Error("The fits need the same weights, or the second is not the efficient one.")
+    first, second = _usable_rows(consistent), _usable_rows(efficient)
+    if first is not None and second is not None and first != second:
+        raise Error(f"The fits need the same rows, but have {first:,.0f} and {second:,.0f}.")
+
+
+def _name_of_weights(fit: Fit) -> str | None:
+    weights = fit.schema.inputs.weights
+    return weights.label if weights else None
+
+
+def _usable_rows(fit: Fit) -> float | None:
+    """Return the number of observations, with those that absorbing dropped, if that is known."""
+    origin = fit.design.compiled_from
+    if not fit.absorbs:
+        return fit.design.nobs
+    if origin.head is None:
+        return None
+    return origin.schema.evaluate(replace(origin.head, memo=dict(origin.foreign)))[1].observations

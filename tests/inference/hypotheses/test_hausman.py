@@ -48,3 +48,19 @@ def test_fits_that_do_not_compare_are_refused():
     ]:
         with pytest.raises(rf.Error, match=message):
             rf.hausman(*pair)
+
+
+def test_other_rows_or_weights_are_refused():
+    random = fits()[1]
+    with pytest.raises(rf.Error, match="same rows"):
+        rf.hausman(rf.ols("y ~ x1 + z | id", DATA[:400]).fit(), random)
+    with pytest.raises(rf.Error, match="same weights"):
+        rf.hausman(rf.ols("y ~ x1 + z | id", DATA, weights="w").fit(), random)
+
+
+def test_coefficients_that_share_an_aliased_effect_are_not_compared():
+    """Within units, age is the year."""
+    aged = DATA.assign(age=DATA.year + DATA.id % 11)
+    with pytest.warns(rf.RegressionWarning, match="Aliased"):
+        fixed, random = fits("x1 + age + C(year)", aged)
+    assert rf.hausman(fixed, random).table.index.tolist() == ["x1"]
