@@ -18,7 +18,7 @@ from regformula.data.values import Array, Factor, Value, as_factor, label_array
 from regformula.errors import DataError, FormulaError, listing
 from regformula.expressions.contrasts import Coding
 from regformula.expressions.factors import cross
-from regformula.expressions.indicators import INDICATORS, Indicators, Selection
+from regformula.expressions.indicators import INDICATORS, Indicators, Selection, split_indicators
 from regformula.expressions.nodes import Apply, Constant, Node, spell_node
 from regformula.expressions.operations import combine
 from regformula.expressions.transforms import Sample
@@ -41,11 +41,14 @@ class CohortPeriods(Indicators):
         The relative periods whose effect is 0 by definition.
     controls, always_treated : tuple
         The cohorts that the others are compared with, and those whose rows are dropped.
+    without_reference : tuple
+        The treated cohorts that are seen in none of the references.
     """
 
     references: tuple[float, ...] = ()
     controls: tuple[float, ...] = ()
     always_treated: tuple[float, ...] = ()
+    without_reference: tuple[float, ...] = ()
 
     @property
     def is_explicit(self) -> bool:
@@ -95,7 +98,8 @@ def sunab(cohort: Sample, period: Sample, ref_c: Any = (), ref_p: Any = -1, **ot
             f"ref.p must be among the periods since adoption, but is {listing(references)}. Choose "
             f"one before adoption: {listing([each for each in known if each < 0])}"
         )
-    has_column = is_treated & ~np.isin(relative, references)
+    is_reference = np.isin(relative, references)
+    has_column = is_treated & ~is_reference
     cells = [
         (_plain(since), _plain(start)) if is_own else _REFERENCE
         for since, start, is_own in zip(relative, cohorts, has_column, strict=True)
@@ -108,9 +112,18 @@ def sunab(cohort: Sample, period: Sample, ref_c: Any = (), ref_p: Any = -1, **ot
         references=tuple(references),
         controls=tuple(map(_plain, np.unique(cohorts[is_control]))),
         always_treated=tuple(map(_plain, np.unique(cohorts[is_dropped]))),
+        without_reference=tuple(
+            map(_plain, np.setdiff1d(cohorts[is_treated], cohorts[is_reference]))
+        ),
     )
     factor = pairs.apply(_cohort_periods, label_array(seen), codes, label_array(levels))
     return Apply(INDICATORS, (factor, Constant(contrast)))
+
+
+def cohort_periods_of(node: Node) -> CohortPeriods | None:
+    """Return the contrast of a node that is a ``sunab()``, or else None."""
+    call = split_indicators(node)
+    return call.contrast if call and isinstance(call.contrast, CohortPeriods) else None
 
 
 def _relative_periods(cohorts: Array, periods: Array) -> Array:

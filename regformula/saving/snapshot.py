@@ -130,7 +130,7 @@ class Snapshot:
         reveals_a_row = clusters_reveal_a_row(fit)
         tested = working.gradients
         if cohorts := fit.find(Cohorts):
-            tested = np.vstack([tested, cohorts.gradients(fit)])
+            tested = np.vstack([tested, cohorts.all_averages(fit)[1].gradients])
         shares = tuple(way.without_rows(tested, reveals_a_row) for way in covariance.shares)
         degrees = _saved_degrees(fit, reveals_a_row)
         statistics = {k: _statistic(fit, k) for k in {**estimate.statistics, **DERIVED}}

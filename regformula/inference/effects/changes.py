@@ -227,10 +227,7 @@ class Effects:
                 yield _Effect([step.label], _Derivative(move))
                 continue
             moves = [partial(scenario.to_level, tied, row) for row in step.examples]
-            labels = [f"{step.label}[T.{level}]" for level in step.levels[1:]]
-            if not isinstance(step.value, Factor):
-                labels = [step.label] * len(labels)
-            yield _Effect(labels, _Changes([*moves]))
+            yield _Effect([step.name_of(level) for level in step.levels[1:]], _Changes([*moves]))
 
     def _constants(self, constants: list[Any]) -> list[Found]:
         """Return the slopes of all columns whose δ is the same in every row, from one pass."""

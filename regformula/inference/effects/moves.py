@@ -17,6 +17,7 @@ from regformula.design.inputs import Input, find_gaps
 from regformula.design.new_rows import read_input
 from regformula.design.rows import Rows
 from regformula.errors import DataError, count
+from regformula.expressions.cohorts import cohort_periods_of
 from regformula.expressions.derivatives import Differentiator, Variation, verified_slopes
 from regformula.expressions.levels import SeenLevels, check_known, recode
 from regformula.expressions.nodes import Apply, Column, blaming, evaluate, spell_node, walk
@@ -49,6 +50,12 @@ class Step:
         examples = np.empty(len(self.levels), dtype=np.intp)
         examples[self.codes[rows]] = rows
         return examples
+
+    def name_of(self, level: Any) -> str:
+        """Return the label of the change from its first level to another."""
+        if contrast := cohort_periods_of(self.node):
+            return contrast.name_of(level)
+        return f"{self.label}[T.{level}]" if isinstance(self.value, Factor) else self.label
 
     def determines(self, other: Step) -> bool:
         """Return whether another step cannot stand still while this one moves."""

@@ -21,17 +21,18 @@ from numbers import Real
 import numpy as np
 
 from regformula.core.fit import Capability, Fit
+from regformula.data.codes import is_nested
 from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.rows import InMemory, Rows
 from regformula.errors import Error, FormulaError, choose, listing
-from regformula.expressions.cohorts import CohortPeriods
-from regformula.expressions.indicators import split_indicators
+from regformula.expressions.cohorts import CohortPeriods, cohort_periods_of
 from regformula.inference.annotated import AnnotatedFrame, Measure, annotated, scale_of
 from regformula.inference.estimability import Estimability, Linearised
 from regformula.records import record
 
-# Whether a treatment is ever reversed is first asked of so many rows, which rules most columns out.
+_BY = ("period", "cohort")
+# How factors and columns are related is first asked of so many rows, which rules most pairs out.
 _FIRST_ROWS = 2000
 # Two dates of adoption, each with a period before it, need so many periods.
 _FEWEST_PERIODS = 3
@@ -58,12 +59,22 @@ class Cohorts(Capability):
         """The name of the period."""
         return self.contrast.selections[0].name
 
-    def _unjudged(self, fit: Fit, by: str | None) -> tuple[list[float], Linearised]:
+    def averages(self, fit: Fit, by: str | None) -> tuple[list[float], list[str], Linearised]:
+        """Return the periods or cohorts, their labels, and the average effect in each."""
+        groups, labels, found = self._unjudged(fit, by)
+        return groups, labels, fit.once(Estimability.of).judged(found, labels, is_linear=True)
+
+    def all_averages(self, fit: Fit) -> tuple[list[str], Linearised]:
+        """Return the labels and averages of every ``by``, even if the data leave some open."""
+        _, labels, found = zip(*(self._unjudged(fit, by) for by in (None, *_BY)), strict=True)
+        return list(itertools.chain(*labels)), Linearised.join(found)
+
+    def _unjudged(self, fit: Fit, by: str | None) -> tuple[list[float], list[str], Linearised]:
         periods, main = np.array(self.periods), fit.working.main
-        counts = np.ones(len(periods), dtype=bool) if by == "period" else periods >= 0
+        is_averaged = (periods >= 0) | (by == "period")
         keys = {"period": self.periods, "cohort": self.cohorts, None: (0,) * len(periods)}[by]
-        groups = sorted(set(itertools.compress(keys, counts)))
-        weights = np.equal.outer(groups, keys) * counts * self.weights
+        groups = sorted(set(itertools.compress(keys, is_averaged)))
+        weights = np.equal.outer(groups, keys) * is_averaged * self.weights
         shares = np.zeros((len(groups), len(main.names)))
         shares[:, self.columns] = weights / weights.sum(axis=1, keepdims=True)
 
@@ -78,26 +89,14 @@ class Cohorts(Capability):
         found = Linearised(
             gradients @ fit.working.coef, gradients, shares @ free, shares @ abs(free)
         )
-        return groups, found
-
-    def averages(self, fit: Fit, by: str | None) -> tuple[list[float], list[str], Linearised]:
-        """Return the periods or cohorts, their labels, and the average effect in each."""
-        groups, found = self._unjudged(fit, by)
         name_of = self.contrast.selections[by == "cohort"].name_of
-        labels = [name_of(group) if by else "ATT" for group in groups]
-        return groups, labels, fit.once(Estimability.of).judged(found, labels, is_linear=True)
-
-    def gradients(self, fit: Fit) -> Array:
-        """Return those of all averages, so that a saved fit can keep their degrees of freedom."""
-        return np.vstack(
-            [self._unjudged(fit, by)[1].gradients for by in (None, "period", "cohort")]
-        )
+        return groups, [name_of(group) if by else "ATT" for group in groups], found
 
 
 def att(fit: Fit, by: str | None, alpha: float) -> AnnotatedFrame:
     """Return the average effects on the treated as a table."""
     if by is not None:
-        choose("value for by=", by, ["period", "cohort"])
+        choose("value for by=", by, _BY)
     cohorts = fit.find(Cohorts)
     if cohorts is None:
         raise Error(
@@ -119,10 +118,12 @@ def with_adoption(fit: Fit) -> Fit:
     inputs, estimate = fit.schema.inputs, fit.estimate
     if not (inputs.factors or inputs.absorbed):
         return fit
-    cohorts = _cohorts_of(fit)
-    if cohorts is None:
+    factor = _sunab_among_factors(fit)
+    if factor is None:
         if warning := _staggered_warning(fit):
             return replace(fit, estimate=replace(estimate, warnings=(*estimate.warnings, warning)))
+        return fit
+    if (cohorts := _cohorts_of(fit, factor)) is None:
         return fit
     contrast, notes, warnings = cohorts.contrast, [*estimate.notes], [*estimate.warnings]
     if contrast.controls:
@@ -132,6 +133,18 @@ def with_adoption(fit: Fit) -> Fit:
         )
     else:
         warnings.append(_NO_CONTROLS)
+    if contrast.without_reference:
+        warnings.append(
+            f"Cohort {listing(contrast.without_reference)} has no rows in the reference period "
+            f"{listing(contrast.references)}, so its effects are not identified. Add a period that "
+            "it has, as in ref.p=c(-1, -2), or leave it out with subset=."
+        )
+    if lacking := _lacking_effects(fit, factor):
+        warnings.append(
+            f"The model has no effects for {' or '.join(lacking)}, so the coefficients of sunab() "
+            'are no differences in differences. Add them, as in "y ~ sunab(cohort, year) | id + '
+            'year".'
+        )
     if contrast.always_treated:
         warnings.append(
             f"The rows of cohort {listing(contrast.always_treated)} are dropped as missing, since "
@@ -142,31 +155,58 @@ def with_adoption(fit: Fit) -> Fit:
     return replace(fit, estimate=estimate)
 
 
-def _cohorts_of(fit: Fit) -> Cohorts | None:
+def _sunab_among_factors(fit: Fit) -> int | None:
+    """Return the position of a ``sunab()`` that is in no interaction."""
     schema, layout = fit.schema, fit.design.layout
     crossed = {v.label for term in schema.formula.terms if len(term) > 1 for v in term}
     found = [
-        (factor, item, call.contrast)
+        factor
         for factor, item in enumerate(schema.inputs.factors)
-        if (call := split_indicators(item.node)) and isinstance(call.contrast, CohortPeriods)
-        if item.label in layout.spans and item.label not in crossed
+        if cohort_periods_of(item.node) and item.label in layout.spans and item.label not in crossed
     ]
-    if not found:
-        return None
     if len(found) > 1:
         raise FormulaError("A model takes one sunab(). Fit each treatment in a model of its own.")
-    [(factor, item, contrast)] = found
-    levels = schema.levels[item].tolist()
+    return found[0] if found else None
+
+
+def _cohorts_of(fit: Fit, factor: int) -> Cohorts | None:
+    item, layout = fit.schema.inputs.factors[factor], fit.design.layout
+    contrast, levels = cohort_periods_of(item.node), fit.schema.levels[item].tolist()
+    assert contrast is not None
     totals = fit.design.reduce(partial(_level_weights, factor, len(levels)))
     codes = np.array([code for code, cell in enumerate(levels) if cell])
     columns = np.array([layout.names.index(contrast.name_of(levels[code])) for code in codes])
     # Separation may drop all of a cell's rows. Its infinite effect still counts, at any weight.
     params = fit.working.main.params(fit.working.coef[fit.working.spans[0]])
     weights = np.where(np.isinf(params[columns]), 1.0, totals[codes])
-    if not (counts := weights > 0).any():
+    if not (has_rows := weights > 0).any():
         return None
-    periods, cohorts = zip(*(levels[code] for code in codes[counts]), strict=True)
-    return Cohorts(contrast, columns[counts], periods, cohorts, weights[counts])
+    periods, cohorts = zip(*(levels[code] for code in codes[has_rows]), strict=True)
+    return Cohorts(contrast, columns[has_rows], periods, cohorts, weights[has_rows])
+
+
+def _lacking_effects(fit: Fit, factor: int) -> list[str]:
+    """Return which of units and periods no other factor of the model tells apart."""
+    schema, table = fit.schema, fit.design.table
+    if not isinstance(table, InMemory):
+        return []
+    rows = table.rows.part(0, _FIRST_ROWS)
+    others = list(rows.codes)
+    cells, levels = others.pop(factor), schema.levels[schema.inputs.factors[factor]].tolist()
+    # Only the rows that have a column tell their cohort.
+    has_column = np.array([bool(level) for level in levels])[cells]
+    if not has_column.any():
+        return []
+    cells, others = cells[has_column], [codes[has_column] for codes in (*rows.absorbed, *others)]
+    cohort_of_cell = [level[1] if level else 0 for level in levels]
+    cohorts = np.unique(cohort_of_cell, return_inverse=True)[1][cells]
+    within_cohorts = [np.int64(len(levels)) * codes + cohorts for codes in others]
+    # A unit has one cohort, and within a cohort a period is one cell.
+    is_present = {
+        "units": any(is_nested(codes, cohorts) for codes in others),
+        "periods": any(is_nested(codes, cells) for codes in within_cohorts),
+    }
+    return [name for name, present in is_present.items() if not present]
 
 
 def _level_weights(factor: int, size: int, block: Block) -> Array:
@@ -214,7 +254,7 @@ def _staggered_warning(fit: Fit) -> str | None:
 
 
 def _treatments(fit: Fit, rows: Rows) -> Iterator[tuple[str, Array]]:
-    """Yield the terms that are one column of 0s and 1s, or an ``i()`` of periods around 0."""
+    """Yield the terms that are one column of 0s and 1s, or a factor of periods around 0."""
     schema, layout = fit.schema, fit.design.layout
     term_at = {span.start: label for label, span in layout.spans.items() if len(span) == 1}
     for group in layout.groups:
@@ -226,7 +266,7 @@ def _treatments(fit: Fit, rows: Rows) -> Iterator[tuple[str, Array]]:
                 yield label, column == 1
     for item, codes in zip(schema.inputs.factors, rows.codes, strict=True):
         levels = schema.levels[item].tolist()
-        if split_indicators(item.node) and all(isinstance(level, Real) for level in levels):
+        if all(isinstance(level, Real) for level in levels) and min(levels) < 0:
             yield item.label, (np.array(levels) >= 0)[codes]
 
 

@@ -28,7 +28,8 @@ from regformula.errors import Error, FormulaError, closest, listing
 from regformula.expressions.chain_rules import partial_derivatives
 from regformula.formula.expressions import Call, Expression, Literal, Name, Operation
 from regformula.formula.parser import parse_expression
-from regformula.inference.estimability import check_testable
+from regformula.inference.effects.staggered import Cohorts
+from regformula.inference.estimability import Estimability, check_testable
 
 # What a hypothesis may compute, under the names that `partial_derivatives` knows.
 _FUNCTIONS: dict[str, Callable[..., float]] = {
@@ -135,9 +136,28 @@ class JointTest(_Shown):
 
 def _read(fit: Fit, hypothesis: Any) -> tuple[Restrictions, Array]:
     """Return the restrictions, and their gradients in the working coefficients."""
-    found = read(hypothesis, list(fit.names), fit.params)
+    cohorts = fit.find(Cohorts)
+    if cohorts and _is_text(hypothesis):
+        found, gradients = _read_with_averages(fit, cohorts, hypothesis)
+    else:
+        found = read(hypothesis, list(fit.names), fit.params)
+        gradients = found.gradients @ fit.gradients
     check_testable(fit, found.gradients, found.is_linear)
-    return found, found.gradients @ fit.gradients
+    return found, gradients
+
+
+def _read_with_averages(fit: Fit, cohorts: Cohorts, text: Any) -> tuple[Restrictions, Array]:
+    """Return `_read` for text that may also name the rows of ``att()``."""
+    labels, averages = cohorts.all_averages(fit)
+    found = read(text, [*labels, *fit.names], np.append(averages.values, fit.params))
+    on_averages, on_params = np.hsplit(found.gradients, [len(labels)])
+    if len(used := np.flatnonzero(on_averages.any(axis=0))):
+        names = [labels[i] for i in used]
+        judged = fit.once(Estimability.of).judged(averages[used], names, is_linear=True)
+        if lost := list(itertools.compress(names, ~np.isfinite(judged.values))):
+            raise Error(f"{listing(lost)} has no finite estimate to test.")
+    gradients = on_averages @ averages.gradients + on_params @ fit.gradients
+    return replace(found, gradients=on_params), gradients
 
 
 def t_test(fit: Fit, hypothesis: Any) -> TTest:
@@ -216,11 +236,7 @@ class Restrictions:
 
 def read(hypothesis: Any, names: Sequence[str], params: Array) -> Restrictions:
     """Read a string, a list of strings, a matrix R, or a pair (R, q)."""
-    if (
-        isinstance(hypothesis, (list, tuple))
-        and hypothesis
-        and all(isinstance(h, str) for h in hypothesis)
-    ):
+    if _is_text(hypothesis) and not isinstance(hypothesis, str):
         hypothesis = ", ".join(hypothesis)
     known = np.where(np.isfinite(params), params, 0)
     reader = _from_text if isinstance(hypothesis, str) else _from_matrix
@@ -228,6 +244,11 @@ def read(hypothesis: Any, names: Sequence[str], params: Array) -> Restrictions:
     if not found.gradients.any(axis=1).all():
         raise Error("Each restriction must involve a coefficient.")
     return found
+
+
+def _is_text(hypothesis: Any) -> bool:
+    parts = hypothesis if isinstance(hypothesis, (list, tuple)) else [hypothesis]
+    return bool(parts) and all(isinstance(part, str) for part in parts)
 
 
 def _from_matrix(hypothesis: Any, names: Sequence[str], params: Array) -> Restrictions:

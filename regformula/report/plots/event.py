@@ -13,7 +13,7 @@ import numpy as np
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.design.schema import Schema
-from regformula.errors import Error, choose, listing
+from regformula.errors import DataError, Error, choose, listing
 from regformula.expressions.indicators import split_indicators
 from regformula.inference.effects.staggered import Cohorts
 from regformula.inference.parameters import parameters_of
@@ -174,7 +174,9 @@ def _mark_lacking(ax: Axes, reasons: Mapping[float, str]) -> None:
         ax.plot([place], [0], "x", color="0.25", markersize=8, markeredgewidth=1.5)
         ax.axvline(place, color="0.92", linewidth=14, zorder=0)
         across = ax.get_xaxis_transform()
-        ax.text(place, 0.5, reason, transform=across, rotation=90, ha="center", fontsize=8)
+        # The words go at the end of the axis that is further from the cross.
+        y, end = (0.98, "top") if sum(ax.get_ylim()) >= 0 else (0.02, "bottom")
+        ax.text(place, y, reason, transform=across, rotation=90, ha="center", va=end, fontsize=8)
 
 
 def _chosen(terms: Mapping[str, EventTerm], variable: str | None) -> EventTerm:
@@ -209,10 +211,13 @@ def _base_period(study: _Study) -> int:
 
 def _test(fit: Fit, earlier: Array, base: str) -> str:
     """Return in words the Wald test that the estimates with these gradients are all zero."""
-    test, use_f = fit.wald(earlier), fit.covariance.use_t
     start = f"Joint test of the periods before {base}:"
+    try:
+        test, use_f = fit.wald(earlier), fit.covariance.use_t
+    except DataError:
+        return f"{start} not available in a saved fit"
     if np.isnan(test.chi2):
-        return f"{start} not available, as their covariance is singular"
+        return f"{start} not available, as their covariance cannot be estimated"
     statistic = f"χ²({test.rank}) = {test.chi2:.2f}"
     if use_f or test.needs_f:
         statistic = f"F({test.rank}, {round(test.df, 1):.10g}) = {test.chi2 / test.rank:.2f}"

@@ -111,6 +111,7 @@ def test_bad_terms_are_refused(term, message):
         "treated + C(id) + C(year)",
         "treated | id + region^year",
         "i(time_to_treatment, ref=c(-1, -1000)) | id + year",
+        "C(pmax(time_to_treatment, -5), Treatment(-1)) | id + year",
     ],
 )
 def test_two_way_fixed_effects_warn(right):
@@ -132,3 +133,51 @@ def test_event_plots_draw_the_averages():
         points = [line for line in figure.axes[0].lines if len(line.get_ydata()) == 18]
         for line, name in zip(points, names, strict=True):
             close(line.get_ydata(), np.insert(R[name]["period"]["coef"], 8, 0), 1e-6)
+
+
+def test_a_saved_fit_has_its_event_plot(tmp_path):
+    MODELS["linear"]().fit(cluster="id").save(tmp_path / "fit.json")
+    assert "before -1" in rf.load(tmp_path / "fit.json").plot("event").axes[0].get_title("left")
+
+
+@pytest.mark.parametrize(
+    ("effects", "lacking"), [("", "units or periods"), ("| id", "periods"), ("| year", "units")]
+)
+def test_sunab_without_both_kinds_of_effect_warns(effects, lacking):
+    with pytest.warns(rf.RegressionWarning, match=f"no effects for {lacking}, so"):
+        rf.ols(f"y ~ sunab(year_treated, year) {effects}", DATA).fit()
+
+
+def test_a_cohort_with_no_reference_period_is_named():
+    with pytest.warns(rf.RegressionWarning) as caught:
+        assert overall(DATA[(DATA.year_treated != 5) | (DATA.year != 4)]).isna().all()
+    assert any("Cohort 5 has no rows in the reference" in str(w.message) for w in caught)
+
+
+def test_hypotheses_may_name_the_averages():
+    res, expected = MODELS["linear"]().fit(cluster="id"), R["linear"]
+    test = res.t_test(["ATT", "year::0", "cohort::3", "year::0:cohort::3"])
+    for i, (by, row) in enumerate([("overall", 0), ("period", 8), ("cohort", 1)]):
+        close([test.effect[i], test.sd[i]], [expected[by][k][row] for k in ("coef", "se")], 1e-5)
+    close(test.effect[3], res.params["year::0:cohort::3"])
+    wild, [estimate], [error] = (
+        res.wild_test("ATT = 1", reps=99),
+        *(expected["overall"][k] for k in ("coef", "se")),
+    )
+    close(wild.statistic, (estimate - 1) / error, 1e-5)
+    low, high = wild.conf_int()
+    assert low < estimate < high
+
+
+@pytest.mark.filterwarnings("ignore::regformula.RegressionWarning")
+def test_an_average_that_is_not_identified_has_no_test():
+    res = rf.ols(FORMULA, DATA[DATA.year_treated < 10000]).fit()
+    with pytest.raises(rf.Error, match="no finite estimate"):
+        res.t_test("year::-2")
+
+
+def test_slopes_are_named_as_the_coefficients_are():
+    res = MODELS["linear"]().fit()
+    found = res.slopes("year_treated")["estimate"]
+    assert found.index.tolist() == res.params.index[1:].tolist()
+    close(found, res.params.iloc[1:])
