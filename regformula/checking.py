@@ -78,8 +78,7 @@ def check_estimator(
     >>> rf.check_estimator(rf.ols(formula, penguins).estimator, formula, penguins)
     """
     frame = pd.DataFrame(data) if isinstance(data, dict) else nw.from_native(data).to_pandas()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RegressionWarning)
+    with warnings.catch_warnings(action="ignore", category=RegressionWarning):
         trial = _Trial(estimator, formula, frame.reset_index(drop=True), options)
         if not (np.isfinite(trial.fit.params) & (_precision(trial.fit) > 0)).any():
             raise Error(

@@ -222,9 +222,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             _score(_score_parser().parse_args(words[1:]))
             return 0
         args = _parser().parse_args(words)
-        with warnings.catch_warnings():
-            # The summary's notes say the same.
-            warnings.simplefilter("ignore", rf.RegressionWarning)
+        # The summary's notes say the same.
+        with warnings.catch_warnings(action="ignore", category=rf.RegressionWarning):
             escapes = "xmlcharrefreplace" if args.format == "html" else "backslashreplace"
             _write(_run(args), sys.stdout, escapes)
     except (rf.Error, ImportError) as error:

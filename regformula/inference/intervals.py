@@ -62,8 +62,7 @@ def _profile_intervals(fit: Fit, alpha: float) -> Array:
     """Return, for each parameter, where the deviance has risen by the χ² quantile."""
     check_alpha(alpha)
     profile = fit.require(Profile, "profile intervals", 'Use method="wald".')
-    if not fit.covariance.is_own:
-        raise Error("Profile intervals need the model's own likelihood and classical covariance.")
+    check_can_profile(fit)
     objective = profile.objective(fit)
     best = objective(fit.working.coef)
     if best is None:
@@ -74,9 +73,20 @@ def _profile_intervals(fit: Fit, alpha: float) -> Array:
         path = _Profile.of(objective, best, fit.gradients[j], fit.scale)
         moves = [path.reach(side * distance) for side in (-1, 1)]
         ends[j] = [profile.moved(fit, j, move) for move in moves]
-    if len(lost := fit.names[known & np.isnan(ends).any(axis=1)]):
-        warn(f"The profile of {listing(lost)} leaves the model's valid range, so an end is NaN.")
+    warn_of_lost_ends(fit.names[known], ends[known])
     return ends
+
+
+def check_can_profile(fit: Fit) -> None:
+    """Raise if the fit's covariance is one that a profile would ignore."""
+    if not fit.covariance.is_own:
+        raise Error("Profile intervals need the model's own likelihood and classical covariance.")
+
+
+def warn_of_lost_ends(names: pd.Index, ends: Array) -> None:
+    """Name the parameters whose profiles could not be followed to both ends."""
+    if len(lost := names[np.isnan(ends).any(axis=1)]):
+        warn(f"The profile of {listing(lost)} leaves the model's valid range, so an end is NaN.")
 
 
 @dataclass(frozen=True)

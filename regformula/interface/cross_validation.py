@@ -226,9 +226,8 @@ def _held_out_losses(
 
 def _predicted(fit: Fit, trained: Fit, new: Chunk, which: str) -> Array:
     """Return a fold's predictions, with a column for each outcome of the whole fit."""
-    with warnings.catch_warnings():
-        # The rows that get no prediction are counted once, over all folds.
-        warnings.simplefilter("ignore", RegressionWarning)
+    # The rows that get no prediction are counted once, over all folds.
+    with warnings.catch_warnings(action="ignore", category=RegressionWarning):
         found = predict(trained, new, which, {}, unseen="nan")
     outcomes = list(fit.predictor(which).outcomes)
     # An outcome that the other folds lack has probability 0.

@@ -218,9 +218,8 @@ class _Search:
 
     def _estimated(self, terms: frozenset[Term], options: Mapping[str, Any]) -> Fit:
         model = self.model_of(terms)
-        with warnings.catch_warnings():
-            # What matters of these is said again by the fit that is chosen.
-            warnings.simplefilter("ignore", RegressionWarning)
+        # What matters of these is said again by the fit that is chosen.
+        with warnings.catch_warnings(action="ignore", category=RegressionWarning):
             if self.is_robust:
                 return model.fit(**options)[0]
             fit = model.estimated(**self._full.options)

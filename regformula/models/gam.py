@@ -18,7 +18,6 @@ import pandas as pd
 from regformula.core.capabilities import (
     Capability,
     Cautions,
-    Conventions,
     Deviance,
     Lacks,
     NewObservations,
@@ -52,9 +51,14 @@ from regformula.models.glm.capabilities import (
     residuals_of,
     statistics_of,
 )
-from regformula.models.glm.estimator import event_of, pearson_dispersion
+from regformula.models.glm.estimator import (
+    conventions_of,
+    glm_of,
+    may_be_overdispersed,
+    pearson_dispersion,
+)
 from regformula.models.linear.least_squares import perfect_fit
-from regformula.numerics.glm.families import Family, family_of
+from regformula.numerics.glm.families import Family
 from regformula.numerics.links import Link
 from regformula.numerics.penalised import PenalisedOptimum, PenalisedSearch
 from regformula.report.layout import METHOD, SummaryLayout
@@ -64,6 +68,8 @@ from regformula.report.table import statistic
 _METHODS = ("REML", "GCV")
 # Fletcher's correction raises the dispersion by no more than this factor.
 _LARGEST_CORRECTION = 10.0
+# A penalty may differ from its transpose by this share of its largest entry.
+_ASYMMETRY = 1e-8
 _LAYOUT = SummaryLayout(
     "model family_name link response date nobs method df_model df_resid rsquared_adj "
     "deviance_explained aic llf scale",
@@ -145,9 +151,8 @@ def penalize(
                 f"The penalty {penalty.label!r} needs distinct positions among the design's "
                 f"{len(design.names)} columns, and a square matrix with a row for each."
             )
-        if not np.allclose(
-            penalty.matrix, np.transpose(penalty.matrix), 0, 1e-8 * np.abs(penalty.matrix).max()
-        ):
+        rounding = _ASYMMETRY * np.abs(penalty.matrix).max()
+        if not np.allclose(penalty.matrix, np.transpose(penalty.matrix), rtol=0, atol=rounding):
             raise Error(
                 f"The matrix of the penalty {penalty.label!r} must be finite and symmetric."
             )
@@ -170,9 +175,8 @@ class GAM:
         cls, family: object, link: object, alpha: float | None = None, power: float | None = None
     ) -> GAM:
         """Return the model of a family and link, as `glm` takes them."""
-        distribution, function = family_of(family or "gaussian", link, alpha, power)
-        is_open = distribution.alpha == 0 and alpha is None and isinstance(family, str)
-        return cls(distribution, function, is_open)
+        plain = glm_of(family, link, alpha, power)
+        return cls(plain.family, plain.link, plain.estimates_alpha)
 
     def needs(self, formula: Formula) -> Needs:
         """Return the needs: a binomial response may be successes and failures."""
@@ -261,10 +265,7 @@ class GAM:
             capabilities=self._capabilities(distribution, optimum),
             shown=[i for i in range(len(edf)) if i not in hidden],
             effective_df=edf,
-            conventions=Conventions(
-                event=event_of(distribution.family, optimum.design.schema),
-                likelihood_of="densities" if distribution.family.has_scale else "probabilities",
-            ),
+            conventions=conventions_of(family, design.schema),
             own_covariance=OwnCovariance(
                 "Bayesian", "Bayesian, and allow for the bias of smoothing"
             ),
@@ -291,8 +292,7 @@ class GAM:
         ]
         if (family.name, self.link.name) == ("gaussian", "identity"):
             capabilities.append(NewObservations())
-        is_counted = schema.inputs.trials if family.is_binomial else family.name == "poisson"
-        if is_counted and not family.has_scale:
+        if may_be_overdispersed(family, schema):
             capabilities.append(Cautions(partial(_overdispersion, distribution)))
         return capabilities
 

@@ -250,7 +250,7 @@ class GLM:
         if maxiter is None:
             maxiter = _FIRTH_MAXITER if firth else _MAXITER
         with own_threads(design.entries):
-            is_checked = not (scale or firth) and _may_be_overdispersed(self.family, design.schema)
+            is_checked = not (scale or firth) and may_be_overdispersed(self.family, design.schema)
             tally = dispersion_tally if is_checked else None
             likelihood = GlmLikelihood(design.shifted(), self.family, self.link, firth, tally=tally)
             search = (AbsorbedSearch if absorbs else GlmSearch)(likelihood, maxiter, tol)
@@ -387,8 +387,7 @@ class GLM:
         return warnings
 
     def _conventions(self, family: Family, schema: Schema) -> Conventions:
-        likelihood_of = "densities" if family.has_scale else "probabilities"
-        conventions = Conventions(event=event_of(family, schema), likelihood_of=likelihood_of)
+        conventions = conventions_of(family, schema)
         if self.name == "GLM":
             return conventions
         return replace(
@@ -456,10 +455,16 @@ def pearson_dispersion(
     return float(chi2 / df_resid) if chi2 > _PERFECT * size else 0.0
 
 
-def _may_be_overdispersed(family: Family, schema: Schema) -> bool:
+def may_be_overdispersed(family: Family, schema: Schema) -> bool:
     """Return whether the response is counts whose variance the family fixes by their mean."""
     is_counted = bool(schema.inputs.trials) if family.is_binomial else family.name == "poisson"
     return is_counted and not family.has_scale
+
+
+def conventions_of(family: Family, schema: Schema) -> Conventions:
+    """Return what a family's likelihood is of, and which outcome counts as 1."""
+    likelihood_of = "densities" if family.has_scale else "probabilities"
+    return Conventions(event=event_of(family, schema), likelihood_of=likelihood_of)
 
 
 def event_of(family: Family, schema: Schema) -> str | None:

@@ -55,7 +55,7 @@ from scipy.linalg import solve_triangular
 
 from regformula.core.capabilities import Leverage, Scores
 from regformula.core.fit import Covariance, Estimate, Fit
-from regformula.core.quantities import Wald
+from regformula.core.quantities import Wald, check_alpha
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.source import Chunk
 from regformula.data.values import Array
@@ -240,8 +240,7 @@ def interval(stages: TwoStages, fit: Fit, alpha: float) -> pd.DataFrame:
             "The Anderson-Rubin interval is for one endogenous regressor, and this fit has "
             f"{listing(stages.endogenous) or 'none'}."
         )
-    if not 0 < alpha < 1:
-        raise Error(f"alpha must be between 0 and 1, not {alpha}.")
+    check_alpha(alpha)
     ((name, coordinates),) = stages.endogenous.items()
     if fit.is_perfect:
         return pd.DataFrame([[fit.params[fit.names.get_loc(name)]] * 2], [name])

@@ -44,7 +44,7 @@ from regformula.errors import FormulaError, choose, listing
 from regformula.expressions.nodes import Apply, Kind, Node, spell_node, walk
 from regformula.formula.algebra import DOT
 from regformula.formula.parser import as_groups, parse, update
-from regformula.formula.terms import Formula, Term, in_order, term_key, term_label
+from regformula.formula.terms import Formula, Term, in_order, term_code, term_key, term_label
 from regformula.inference.covariances.choice import AdjustedCovariance
 from regformula.inference.diagnostics.assumptions import Diagnostics, RobustTest, Test
 from regformula.inference.hypotheses.wald import slopes_are_zero
@@ -186,7 +186,11 @@ class TwoStageLeastSquares:
 def _statistics(stages: TwoStages) -> dict[str, object]:
     """Return the statistics of a solution, most as functions of its fit."""
     statistics: dict[str, object] = {k: STATISTICS[k] for k in _AS_IN_LEAST_SQUARES.split()}
-    statistics |= {"method": "2SLS", "ssr": stages.ssr, "fvalue": _fvalue, "f_pvalue": _f_pvalue}
+    statistics |= {
+        "method": "2SLS",
+        "ssr": stages.ssr,
+        **least_squares.f_statistics(slopes_are_zero),
+    }
     if stages.columns.absorbed:
         within = 1 - ratio(stages.ssr, stages.columns.total)
         return statistics | {"ess": STATISTICS["ess"], "rsquared_within": within}
@@ -200,15 +204,6 @@ def _ess(stages: TwoStages, fit: Fit) -> float:
         level = solve_triangular(x.root, level)
         total -= (level @ x.effects) ** 2 / (level @ level)
     return total - stages.ssr
-
-
-def _fvalue(fit: Fit) -> float:
-    test = fit.once(slopes_are_zero)
-    return ratio(test.chi2, test.rank)
-
-
-def _f_pvalue(fit: Fit) -> float:
-    return fit.once(slopes_are_zero).p_value(use_f=True)
 
 
 def _instrument_notes(stages: TwoStages) -> list[str]:
@@ -355,11 +350,11 @@ def _has_lag(node: Node) -> bool:
 
 
 def _how_to_instrument(term: Term, source: Term, excluded: list[Term]) -> str:
-    z = ":".join(variable.code for variable in excluded[0]) if excluded else "z"
+    z = term_code(excluded[0]) if excluded else "z"
     others = [variable.code for variable in term if variable not in source]
     is_interaction = len(others) < len(term) and others
     further = ":".join([*others, z]) if is_interaction else f"I({z} ** 2)"
-    e, code = (":".join(variable.code for variable in t) for t in (source, term))
+    e, code = term_code(source), term_code(term)
     return (
         f"{term_label(term)} is computed from {term_label(source)}, which is endogenous, so it "
         "cannot be exogenous. List it among the endogenous terms, with a further instrument, as "

@@ -31,6 +31,7 @@ from regformula.design.block import Stack
 from regformula.design.design import Design
 from regformula.design.request import Needs
 from regformula.errors import DataError, listing
+from regformula.expressions.levels import plain_text
 from regformula.formula.terms import Formula
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
@@ -38,7 +39,6 @@ from regformula.interface.options import Options
 from regformula.models.labels.shared import (
     RESIDUALS,
     LevelProbabilities,
-    level_names,
     level_totals,
     null_loglik,
     rest_of,
@@ -98,7 +98,7 @@ class Multinomial:
         response, levels = design.schema.response, design.schema.outcomes
         reference, totals = self._code_of_reference(response, levels), level_totals(design)
         others = [level for k, level in enumerate(levels) if k != reference]
-        names = level_names(levels)
+        names = list(map(plain_text, levels))
         base = f"{response} = {names.pop(reference)}"
         equations = [Equation(f"{response}={name}") for name in names]
         log_odds = np.log(np.delete(totals, reference) / totals[reference])

@@ -39,6 +39,7 @@ from regformula.design.block import Block, Stack, times
 from regformula.design.design import Design
 from regformula.design.request import Needs
 from regformula.errors import choose
+from regformula.expressions.levels import plain_text
 from regformula.formula.terms import Formula, in_order
 from regformula.inference.diagnostics.assumptions import Diagnostics, RobustTest, Test
 from regformula.inference.hypotheses.score import is_simple_sample, score_test
@@ -48,7 +49,6 @@ from regformula.interface.options import Options
 from regformula.models.labels.shared import (
     RESIDUALS,
     LevelProbabilities,
-    level_names,
     level_totals,
     null_loglik,
 )
@@ -110,16 +110,13 @@ class Ordinal:
         """Estimate β and the cuts."""
         check_method(method, tol)
         levels, totals = design.schema.outcomes, level_totals(design)
-        cuts = [f"{low}|{high}" for low, high in itertools.pairwise(level_names(levels))]
+        cuts = [f"{low}|{high}" for low, high in itertools.pairwise(map(plain_text, levels))]
         # η has the design's columns and no name. Each later cut has a constant alone.
         equations = [Equation(), *map(Equation.constant, cuts[1:])]
         # With no slopes, F of each cut is the share of the rows at or below it.
         null_cuts = self.link.forward(totals.cumsum()[:-1] / totals.sum())
         # The first cut is held at 0, so η's intercept is minus it, and the others count from it.
-        start = {
-            "": -null_cuts[0],
-            **dict(zip(cuts[1:], null_cuts[1:] - null_cuts[0], strict=True)),
-        }
+        start = {"": -null_cuts[0]} | dict(zip(cuts[1:], null_cuts[1:] - null_cuts[0], strict=True))
         maximum = maximize(OrdinalRows(self.link), design, equations, [start], maxiter)
         statistics: dict[str, object] = {"method": "MLE"}
         if not design.schema.inputs.offsets:
@@ -326,9 +323,8 @@ def _equal_slopes(fit: Fit) -> tuple[float, float, float]:
     def derivatives(block: Block) -> tuple[Stack, Array, dict[tuple[int, int], Array]]:
         y, weights = block.response, block.rows.weights
         with np.errstate(all="ignore"):
-            score, hessian = _BoundDerivatives.of(link, y, fit.linear(block)).in_cuts(
-                y, range(cuts)
-            )
+            at = _BoundDerivatives.of(link, y, fit.linear(block))
+            score, hessian = at.in_cuts(y, range(cuts))
         weighted = {pair: times(weights, h) for pair, h in hessian.items()}
         return Stack(block, [design.basis] * cuts), times(weights, np.array(score)), weighted
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -36,11 +35,6 @@ def level_totals(design: Design) -> Array:
             "exists. Merge the rare levels."
         )
     return found
-
-
-def level_names(levels: Sequence[Hashable]) -> list[str]:
-    """Return the levels as text. Missing values make whole numbers floats, which is not shown."""
-    return [str(k).removesuffix(".0") if isinstance(k, float) else str(k) for k in levels]
 
 
 def null_loglik(totals: Array) -> float:

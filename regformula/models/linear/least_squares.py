@@ -10,6 +10,7 @@ The first two are about the mean if the model spans a constant, and otherwise ab
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Unpack
@@ -313,13 +314,18 @@ def _overall_test(fit: Fit) -> Wald:
     return Wald(chi2, int(fit.statistic("df_model")), fit.covariance.df)
 
 
-def _fvalue(fit: Fit) -> float:
-    test = fit.once(_overall_test)
+def f_statistics(test_of: Callable[[Fit], Wald]) -> dict[str, Callable[[Fit], float]]:
+    """Return ``fvalue`` and ``f_pvalue``, given what tests that all slopes are 0."""
+    return {"fvalue": partial(_fvalue, test_of), "f_pvalue": partial(_f_pvalue, test_of)}
+
+
+def _fvalue(test_of: Callable[[Fit], Wald], fit: Fit) -> float:
+    test = fit.once(test_of)
     return ratio(test.chi2, test.rank)
 
 
-def _f_pvalue(fit: Fit) -> float:
-    return fit.once(_overall_test).p_value(use_f=True)
+def _f_pvalue(test_of: Callable[[Fit], Wald], fit: Fit) -> float:
+    return fit.once(test_of).p_value(use_f=True)
 
 
 def _llf(fit: Fit) -> float:
@@ -362,8 +368,7 @@ STATISTICS = {
     "mse_resid": _scale,
     "mse_model": _mse_model,
     "mse_total": _mse_total,
-    "fvalue": _fvalue,
-    "f_pvalue": _f_pvalue,
+    **f_statistics(_overall_test),
     "llf": _llf,
     "condition_number": _condition_number,
 }

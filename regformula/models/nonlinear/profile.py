@@ -17,7 +17,7 @@ import pandas as pd
 
 from regformula.core.fit import Fit
 from regformula.data.values import Array
-from regformula.errors import Error, listing, warn
+from regformula.inference.intervals import check_can_profile, warn_of_lost_ends
 from regformula.models.nonlinear.curve import Curve
 from regformula.models.nonlinear.search import SumOfSquares
 
@@ -38,15 +38,13 @@ def profile_intervals(
 ) -> pd.DataFrame:
     """Return the intervals around the estimate ``theta``. None goes beyond a bound."""
     critical = float(fit.coefficients.critical(alpha).max())
-    if not fit.covariance.is_own:
-        raise Error("Profile intervals need the model's own likelihood and classical covariance.")
+    check_can_profile(fit)
     problem = SumOfSquares.of(curve, fit.design, lower, upper)
     ends, has_error = np.full((len(theta), 2), np.nan), fit.bse > 0
     for k in np.flatnonzero(has_error).tolist():
         profile = _ProfileTrace(problem, k, fit.statistic("ssr"), fit.scale)
         ends[k] = [profile.end(theta, side * fit.bse[k], critical) for side in (-1, 1)]
-    if len(lost := fit.names[has_error & np.isnan(ends).any(axis=1)]):
-        warn(f"The profile of {listing(lost)} leaves the model's valid range, so an end is NaN.")
+    warn_of_lost_ends(fit.names[has_error], ends[has_error])
     return pd.DataFrame(ends, fit.names)
 
 

@@ -125,8 +125,7 @@ class _Plot:
         if not self.fit.working.is_separated or has_several or is_chosen:
             return self
         at = {name: moderator_values(self.data, name) for name in drawn} | self.at
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", RegressionWarning)
+        with warnings.catch_warnings(action="ignore", category=RegressionWarning):
             errors = means(self.fit, drawn, at, self.which, self.options.alpha)["std_error"]
         return replace(self, over="rows") if errors.isna().all() else self
 
