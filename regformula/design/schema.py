@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any
@@ -17,26 +17,23 @@ from regformula.caching import cached
 from regformula.data.reader import TEXT
 from regformula.data.source import Chunk
 from regformula.data.values import Array, Factor, Value, as_float, is_temporal, take
-from regformula.design.binding import Binding, Numeric, inputs_of
+from regformula.design.binding import Binding, Numeric
 from regformula.design.coder import Coder, TooWide, too_wide
 from regformula.design.inputs import Crossing, Input, Inputs, Tally
 from regformula.design.layout import Codings, Layout, combination_of, typical, width_of
-from regformula.design.panel import Panel, unit_codes
+from regformula.design.leaks import leak_warnings
 from regformula.design.response import Censoring, check_labels, empty_labels
 from regformula.design.rows import Rows
 from regformula.errors import FormulaError, listing, warn
 from regformula.expressions.contrasts import Contrast, Treatment
 from regformula.expressions.levels import SeenLevels, recode
-from regformula.expressions.nodes import blaming, spell_node
-from regformula.formula.terms import Formula, Term, term_code, term_label
+from regformula.expressions.nodes import blaming
+from regformula.formula.terms import Formula
 from regformula.formula.tokens import quote
 
 # A plan keeps its columns for so many different sets of levels.
 _MOST_LAYOUTS = 8
 _NO_ROWS = np.empty(0, dtype=int)
-
-# From so many periods on, Nickell's bias is under about 0.05.
-_LONG_PANEL = 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,7 +165,7 @@ def learn_schema(binding: Binding, may_be_wide: bool = False) -> Schema:
     seen = _seen_levels(binding)
     levels = {item: _in_order(item, found, inputs) for item, found in seen.items()}
     doubts = [note for item in inputs.factors for note in _doubts(item, seen[item])]
-    doubts += _leak_warnings(binding)
+    doubts += leak_warnings(binding)
     for note in doubts:
         warn(note)
     notes = [*binding.notes, *doubts]
@@ -322,83 +319,3 @@ def _centres(binding: Binding) -> list[float]:
     else:
         centres.append(typical(response.read(head), positions))
     return [centre if math.isfinite(centre) else 0.0 for centre in centres]
-
-
-def _leak_warnings(binding: Binding) -> list[str]:
-    """Return a warning for each way in which the response leaks into the right side."""
-    return [*_own_time(binding), *_lagged_response(binding)]
-
-
-def _own_time(binding: Binding) -> list[str]:
-    """Warn of ``Surv(t, e) ~ x:log(t)``, which gives each row the time at which it ends."""
-    response = binding.response
-    if not response.censoring or response.values is None:
-        return []
-    time, inputs = set(response.values.node.columns), binding.inputs
-    items = [*inputs.atoms, *inputs.factors, *inputs.offsets]
-    leaks = [item.label for item in items if time and time <= set(item.node.columns)]
-    if not leaks:
-        return []
-    return [
-        f"The time {response.values.label} is also on the right side, in "
-        f"{listing(leaks, quote=False)}, so it predicts itself and the estimates mean nothing. To "
-        "test whether an effect changes with time, use proportional_hazards() of rf.coxph. To "
-        "model the change, write x + tt(x) there, with tt=lambda x, t: x * np.log(t)."
-    ]
-
-
-def _lagged_response(binding: Binding) -> list[str]:
-    """Warn of ``y ~ l(y) | id``: a unit's mean holds the errors that its lags hold too.
-
-    See Nickell (1981), "Biases in dynamic models with fixed effects".
-    """
-    panel, response, formula = binding.inputs.panel, binding.response.values, binding.formula
-    if panel is None or response is None or not panel.unit:
-        return []
-    of_response = _unlagged(panel, response.node.columns)
-    lags = {lag.name for lag in panel.lags if of_response <= _unlagged(panel, [lag.name])}
-    # A lag that is left out of another part is instrumented.
-    terms = [
-        term
-        for term in formula.terms
-        if lags & _columns(binding, term)
-        and all(term in part.terms for part in binding.parts.values())
-    ]
-    if not terms or not (effects := _unit_effects(binding, panel)):
-        return []
-    units, positions = unit_codes(panel.unit, binding.head), binding.inputs.screen(binding.head)[0]
-    units = units if positions is None else units[positions]
-    periods = len(units) / len(np.unique(units))
-    if periods >= _LONG_PANEL:
-        return []
-    y, unit = spell_node(response.node), term_code(effects[0])
-    return [
-        f"With an effect for each {term_label(effects[0])} and {periods:.3g} periods, the "
-        f"coefficient of {term_label(terms[0])} has Nickell's bias, of order 1/{periods:.3g}, and "
-        "the others share it. More units do not help. In a linear model, take differences and "
-        f'instrument the lag, as in rf.iv("d({y}) ~ 1 | d(l({y})) ~ l({y}, 2)", ...)'
-        f'.fit(cluster="{unit}").'
-    ]
-
-
-def _columns(binding: Binding, term: Term) -> set[str]:
-    items = inputs_of(term, binding.variables, binding.inputs.atoms, binding.inputs.factors)
-    return {name for item in items for name in item.node.columns}
-
-
-def _unlagged(panel: Panel, columns: Iterable[str]) -> set[str]:
-    """Return the data's own columns behind some that may be lags."""
-    sources = {lag.name: lag.node.columns for lag in panel.lags}
-    found: set[str] = set()
-    for name in columns:
-        found |= _unlagged(panel, sources[name]) if name in sources else {name}
-    return found
-
-
-def _unit_effects(binding: Binding, panel: Panel) -> list[Term]:
-    """Return the terms, absorbed or as dummies, that give each unit its own intercept."""
-    unit, formula = {name for node in panel.unit for name in node.columns}, binding.formula
-    absorbed = {item.label: item.node.columns for item in binding.inputs.absorbed}
-    effects = [t for t in formula.absorbed if {c for v in t for c in absorbed[v.label]} == unit]
-    factors = [t for t in formula.terms if all(type(binding.variables[v.label]) is int for v in t)]
-    return effects + [term for term in factors if _columns(binding, term) == unit]
