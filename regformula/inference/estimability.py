@@ -43,7 +43,8 @@ _NOT_DETERMINED = (
 )
 _RESTS_ON_ABSORBED = (
     "The standard error of {} is NaN, since it depends on the absorbed effects, whose errors are "
-    "not estimated. To get it, write the factors as C() terms."
+    "not estimated. To get it, write the factors as C() terms. Slopes of other columns have one "
+    'with which="linear", and under a log link with comparison="ratio".'
 )
 
 

@@ -69,7 +69,7 @@ heckman <- list(
 
 fixed <- feols(y ~ x1 + z | id, d, vcov = "iid"); random <- lmer(y ~ x1 + z + (1 | id), d)
 gap <- coef(fixed) - fixef(random)[-1]
-hausman <- drop(gap %*% solve(vcov(fixed) - as.matrix(vcov(random))[-1, -1], gap))
+hausman <- drop(gap %*% solve(vcov(fixed) * sigma(random)^2 / (deviance(fixed) / degrees_freedom(fixed, "resid")) - as.matrix(vcov(random))[-1, -1], gap))
 
 write_json(list(sunab = sunab, slopes = slopes, singletons = singletons, heckman = heckman, hausman = hausman),
            "policy.json", digits = 12, auto_unbox = TRUE)

@@ -6,10 +6,9 @@ If both are consistent, their difference d = b - B has the covariance V_b - V_B,
 
 is χ² with the rank of that matrix (Hausman 1978, "Specification tests in econometrics").
 
-Each V has its own estimate of the residual variance, so in a sample their difference need not be
-positive definite. It also hides that some coefficients, such as those of year dummies, add nothing
-to the rank. In those two cases both take the efficient fit's variance (Wooldridge 2010,
-"Econometric Analysis of Cross Section and Panel Data", section 10.7.3).
+Both V take the efficient fit's residual variance (Wooldridge 2010, "Econometric Analysis of Cross
+Section and Panel Data", section 10.7.3). With one each, the noise in their ratio would swamp the
+small gains of terms such as year dummies, and a 5% test would reject 10% of true nulls.
 """
 
 from __future__ import annotations
@@ -37,20 +36,16 @@ class HausmanTest:
     df : int
     table : DataFrame
         The coefficients that were compared, and their differences.
-    has_common_scale : bool
-        Whether both covariances took the efficient fit's residual variance.
     """
 
     statistic: float
     pvalue: float
     df: int
     table: pd.DataFrame
-    has_common_scale: bool
 
     def __repr__(self) -> str:
-        note = ", with one residual variance for both fits" if self.has_common_scale else ""
         result = f"chi2({self.df}) = {self.statistic:.4g}, p = {self.pvalue:.4g}"
-        return f"{self.table}\nHausman's test: {result}{note}."
+        return f"{self.table}\nHausman's test: {result}."
 
 
 def hausman(consistent: Fit, efficient: Fit) -> HausmanTest:
@@ -79,15 +74,11 @@ def hausman(consistent: Fit, efficient: Fit) -> HausmanTest:
             "terms too, even those that the first cannot estimate, or a coefficient may mean "
             "something else in each."
         )
-    own_gains, own_axes = linalg.eigh(wide - narrow, wide)
-    has_own_scales = min(gains.min(), own_gains.min()) > _NO_GAIN
-    if has_own_scales:
-        gains, axes = own_gains, own_axes
     is_tested = gains > _NO_GAIN
     differences = table["difference"].to_numpy() @ axes[:, is_tested]
     statistic, df = float(np.sum(differences**2 / gains[is_tested])), int(is_tested.sum())
     pvalue = float(special.chdtrc(df, statistic))
-    return HausmanTest(statistic, pvalue, df, table, not has_own_scales)
+    return HausmanTest(statistic, pvalue, df, table)
 
 
 def _confounded(consistent: Fit, efficient: Fit) -> list[str]:
