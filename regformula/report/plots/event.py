@@ -139,6 +139,10 @@ def _draw_studies(
         ax.vlines(places[~is_reference], low[~is_reference], high[~is_reference], color=f"C{i}")
         handles += ax.plot(places, estimate, "o", color=f"C{i}")
         ax.plot(places[is_reference], estimate[is_reference], "o", color=f"C{i}", mfc="white")
+        # A bare point would pass for a precise one.
+        for j in np.flatnonzero(np.isfinite(estimate) & np.isnan(low)):
+            point = places[j], estimate[j]
+            ax.annotate("  no interval", point, rotation=90, ha="center", va="bottom", fontsize=8)
         lacking |= {dodged[times.index(time)]: reason for time, reason in study.lacking.items()}
     _mark_lacking(ax, lacking)
     if (base := _base_period(studies[0])) >= 0:

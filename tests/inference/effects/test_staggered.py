@@ -181,3 +181,10 @@ def test_slopes_are_named_as_the_coefficients_are():
     found = res.slopes("year_treated")["estimate"]
     assert found.index.tolist() == res.params.index[1:].tolist()
     close(found, res.params.iloc[1:])
+
+
+@pytest.mark.filterwarnings("ignore:The variance of")
+def test_an_average_of_one_cluster_is_marked_in_the_plot():
+    earliest = DATA.id[DATA.year_treated == 2]
+    res = rf.ols(FORMULA, DATA[~DATA.id.isin(earliest.unique()[1:])]).fit(cluster="id")
+    assert "no interval" in [text.get_text().strip() for text in res.plot("event").axes[0].texts]
