@@ -43,6 +43,8 @@ class Imputed:
             )
         self._sets = [table.copy() if isinstance(table, pd.DataFrame) else table for table in sets]
         self.methods = dict(methods or {})
+        # The columns that are known to be imputed without interactions.
+        self._by_main_effects: frozenset[str] = frozenset()
         if len(self._sets) < 2:
             raise DataError(f"Pooling needs two or more completed data sets, not {len(self)}.")
         first, *others = (Frame(table, keep=False) for table in self._sets)
@@ -55,6 +57,14 @@ class Imputed:
                     f"Set {number} has {rows:,} rows, and set 0 has {self._rows:,}. Give all the "
                     "rows in each, and choose among them with subset=."
                 )
+
+    @classmethod
+    def _of_main_effects(
+        cls, sets: Iterable[Any], methods: Mapping[str, str], imputed: Iterable[str]
+    ) -> Self:
+        made = cls(sets, methods)
+        made._by_main_effects = frozenset(imputed)
+        return made
 
     def __len__(self) -> int:
         return len(self._sets)
@@ -75,14 +85,15 @@ class Imputed:
 
     def opened(self) -> ImputedFrame:
         """Return the source from which a model reads them."""
-        return ImputedFrame(self._sets)
+        return ImputedFrame(self._sets, self._by_main_effects)
 
 
 class ImputedFrame(Frame):
     """The first set, on which a formula is checked. ``sets`` has all, with the same columns."""
 
-    def __init__(self, tables: Sequence[Any]) -> None:
+    def __init__(self, tables: Sequence[Any], by_main_effects: frozenset[str]) -> None:
         super().__init__(tables[0])
+        self.by_main_effects = by_main_effects
         self.sets = [Frame(table) for table in tables]
 
     def attach(self, name: str, values: Any) -> Self:

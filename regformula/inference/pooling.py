@@ -27,6 +27,8 @@ from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.design.imputed import PooledRows
 from regformula.errors import DataError, listing
+from regformula.formula.terms import term_label
+from regformula.inference.effects.grid import FittedData
 from regformula.inference.survival import ProportionalHazards, SurvivalCurve, SurvivalCurves
 from regformula.records import row_free
 
@@ -266,6 +268,24 @@ def _warnings(fits: Sequence[Fit]) -> list[str]:
         warning if times >= len(fits) else f"In {times} of {len(fits)} sets: {warning}"
         for warning, times in counts.items()
     ]
+
+
+def with_interactions_noted(fit: Fit, imputed: frozenset[str]) -> Fit:
+    """Return a pooled fit that warns of the interactions that some columns' imputations lack."""
+    data, response = FittedData(with_rows(fit), "Pooling"), fit.schema.inputs.response
+    diluted = []
+    for term in data.terms:
+        columns = {name for variable in term for name in data.columns_of(variable.label)}
+        if len(term) > 1 and imputed & columns.union(response.node.columns if response else ()):
+            diluted.append(term_label(term))
+    if not diluted:
+        return fit
+    warning = (
+        f"rf.impute used only main effects, which pulls {listing(diluted, 4, quote=False)} towards "
+        "zero. For an interaction with a complete factor, impute each of its groups apart, and "
+        "join the sets in an rf.Imputed."
+    )
+    return replace(fit, estimate=replace(fit.estimate, warnings=[*fit.estimate.warnings, warning]))
 
 
 def _statistic(name: str, fit: Fit) -> Any:

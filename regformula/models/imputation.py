@@ -8,11 +8,21 @@ the others, and its gaps are drawn anew. That is repeated a few times, and once 
 - Labels get a logit, multinomial or ordinal model, with β* drawn from the normal approximation to
   the posterior. A few made-up rows of little weight keep a separated β̂ finite (White, Daniel and
   Royston 2010, "Avoiding bias due to perfect prediction in multiple imputation").
+
+Two things go beyond mice's defaults, under which intervals cover far too little:
+
+- A complete column that is skewed also predicts by its normal scores. A covariate of a Cox model is
+  nearer to linear in those than in the time itself.
+- An id that repeats makes groups. Numbers are then also regressed on the groups' means of the other
+  columns, with a random intercept that is drawn from its posterior. A column that is constant
+  within the groups is imputed once for each, from those means.
 """
 
 from __future__ import annotations
 
+import copy
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -20,6 +30,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from regformula.core.predictor import Predictor
 from regformula.core.working import CONSTANT
@@ -31,11 +42,14 @@ from regformula.data.values import (
     Array,
     Factor,
     Value,
+    as_factor,
     as_float,
     is_missing,
     is_temporal,
+    quotient,
     to_pandas,
 )
+from regformula.design.block import summing
 from regformula.design.design import Design
 from regformula.design.rows import Rows
 from regformula.errors import DataError, Error, closest, count, listing, warn
@@ -57,9 +71,13 @@ _MOST_COLUMNS = 1000
 _RIDGE = 1e-8
 # Two columns with this correlation would only copy each other's first guesses in a shared gap.
 _TWINS = 0.99
+# A column whose skewness is beyond this also predicts by its normal scores.
+_SKEWED = 1.0
 # Fewer whole numbers than this may well be distinct and close together without being ids.
 _FEWEST_IDS = 20
 _NAME_OF_ID = re.compile(r"(?i:(?:.*[\W_])?id)|.*[a-z]I[dD]")
+# An id makes groups if it has fewer different values than this share of the rows.
+_REPEATING = 0.9
 # A fit stops within about a third of a standard error. One more step leaves far less than that.
 _NEAR_ENOUGH = StoppingRule(tolerance=0.1)
 _MOST_STEPS = 50
@@ -78,7 +96,8 @@ def impute(
     Each column is predicted from all the others, so the data should have the response and every
     column that the analysis will use. Numbers get predictive mean matching, two labels a logit,
     ordered categories an ordinal logit, and other labels a multinomial logit. Ids, dates and free
-    text are left alone, with a warning if they have gaps. Printing the result shows each choice.
+    text are left alone, with a warning if they have gaps. An id that repeats makes groups of rows,
+    whose numbers are imputed as alike. Printing the result shows each choice.
 
     Parameters
     ----------
@@ -107,13 +126,15 @@ def impute(
     for name in excluded:
         if name not in frame:
             raise DataError(f"The data has no column {name!r}. {closest(name, frame.names)}")
-    columns, methods, left_with_gaps = list[_Column](), {}, []
+    columns, methods, left_with_gaps, groups = list[_Column](), {}, [], dict[str, Array]()
     for name, has_gaps in zip(frame.names, table.isna().any(), strict=True):
         if name in excluded:
             methods[name] = "left alone: excluded"
         elif reason := _why_unusable(name, frame):
             methods[name] = f"left alone: {reason}"
             left_with_gaps += [f"{name} ({reason})"] * bool(has_gaps)
+            if not has_gaps and _is_repeating_id(name, frame):
+                groups[name] = pd.factorize(as_factor(frame.read(name)).codes)[0]
         else:
             start = columns[-1].span.stop if columns else 1
             columns.append(_Column(name, frame.read(name), start))
@@ -123,7 +144,11 @@ def impute(
             f"These columns cannot be imputed, and keep their missing values: "
             f"{listing(left_with_gaps, quote=False)}."
         )
-    chain, sets = _Chain(columns, len(table)), []
+    # The smallest groups, such as people within towns, hold the effects of the larger ones too.
+    finest = max(groups, key=lambda name: groups[name].max(), default="")
+    if groups:
+        methods[finest] = f"an id: {count(int(groups[finest].max()) + 1, 'group')} of similar rows"
+    chain, sets = _Chain(columns, len(table), groups.get(finest)), []
     with serial_blas():
         for random in np.random.default_rng(seed).spawn(m):
             completed = table.copy(deep=False)
@@ -133,7 +158,7 @@ def impute(
                 # Every value is some observed row's, so the column keeps its dtype.
                 completed.isetitem(position, table.iloc[:, position].array.take(rows))
             sets.append(completed)
-    return Imputed(sets, methods)
+    return Imputed._of_main_effects(sets, methods, (c.name for c in columns if len(c.gaps)))
 
 
 def _as_pandas(data: Any) -> pd.DataFrame:
@@ -173,6 +198,23 @@ def _why_unusable(name: str, frame: Frame) -> str:
     return "an id" if is_number and is_whole and (is_serial or _NAME_OF_ID.fullmatch(name)) else ""
 
 
+def _is_repeating_id(name: str, frame: Frame) -> bool:
+    """Return whether a column that cannot be a predictor puts the rows in groups."""
+    try:
+        value = frame.read(name)
+    except DataError:
+        return False
+    is_id = isinstance(value, Factor) or _NAME_OF_ID.fullmatch(name)
+    return bool(is_id) and 1 < len(np.unique(as_factor(value).codes)) < _REPEATING * len(value)
+
+
+def _with_normal_scores(x: Array) -> Array:
+    """Return numbers as a line, and if they are skewed their normal scores as a second."""
+    if abs(np.mean((x - x.mean()) ** 3)) <= _SKEWED * x.std() ** 3 or len(pd.unique(x)) <= 2:
+        return x[None]
+    return np.array([x, special.ndtri(pd.Series(x).rank().to_numpy() / (len(x) + 1))])
+
+
 class _Column:
     """A column's observed values, and its place among the predictors.
 
@@ -181,7 +223,8 @@ class _Column:
     y : ndarray
         The observed values: standardised numbers, or the codes of labels.
     lines : ndarray
-        What it gives as a predictor in every row: ``y``, or a line for each dummy. Gaps have NaN.
+        What it gives as a predictor in every row: ``y``, perhaps with its normal scores, or a line
+        for each dummy. Gaps have NaN.
     span : slice
         Where those are among the lines of all columns.
     """
@@ -197,6 +240,7 @@ class _Column:
             lines = (self.y == np.arange(1, self.levels)[:, None]).astype(float)
         else:
             lines = as_float(value)[None, self.observed].astype(float)
+            lines = lines if len(self.gaps) else _with_normal_scores(lines[0])
         lines = (lines - lines.mean(axis=1, keepdims=True)) / lines.std(axis=1, keepdims=True)
         if not self.levels:
             self.y = lines[0]
@@ -213,6 +257,10 @@ class _Column:
         method = {0: "predictive mean matching", 2: "logit"}.get(self.levels, of_labels)
         return f"{len(self.gaps):,} missing: {method}"
 
+    def split(self, lines: Array) -> tuple[Array, Array]:
+        """Return some lines in the observed rows, and in the gaps."""
+        return lines.take(self.observed, axis=1), lines.take(self.gaps, axis=1)
+
     def is_twin_of(self, other: _Column) -> bool:
         """Return whether the two have a gap in the same row, and either gives the other away."""
         if not np.isnan(other.lines[0, self.gaps]).any():
@@ -228,10 +276,10 @@ class _Column:
 class _Chain:
     """The regression of each incomplete column on the others."""
 
-    def __init__(self, columns: Sequence[_Column], size: int) -> None:
+    def __init__(self, columns: Sequence[_Column], size: int, groups: Array | None) -> None:
         width = columns[-1].span.stop if columns else 1
         self.lines = np.vstack([np.ones(size), *(column.lines for column in columns)])
-        self.models: list[_Matching | _Labels] = []
+        self.models: list[_Model] = []
         for column in (column for column in columns if len(column.gaps)):
             others = [c for c in columns if c is not column and not column.is_twin_of(c)]
             predictors = np.r_[(0, *(other.span for other in others))]
@@ -242,7 +290,7 @@ class _Chain:
                     f"fewer predictors than values, and at most {_MOST_COLUMNS:,}. Leave some "
                     "columns out with exclude=."
                 )
-            self.models.append((_Labels if column.levels else _Matching)(column, predictors))
+            self.models.append(_model(column, predictors, groups))
 
     def run(self, iterations: int, random: np.random.Generator) -> dict[_Column, Array]:
         """Return for each incomplete column the observed rows whose values fill its gaps."""
@@ -257,30 +305,119 @@ class _Chain:
             fill(column, random.integers(len(column.observed), size=len(column.gaps)))
         for _ in range(iterations):
             for model in self.models:
-                column, x = model.column, lines[model.predictors]
-                observed, gaps = x.take(column.observed, axis=1), x.take(column.gaps, axis=1)
-                fill(column, model.draw(observed, gaps, random))
+                fill(model.column, model.draw(lines[model.predictors], random))
         return donors
 
 
 @dataclass(eq=False)
-class _Matching:
-    """Predictive mean matching. ``predictors`` are the lines that the column is regressed on."""
+class _Model(ABC):
+    """How one column's gaps are drawn. ``predictors`` are the lines that it is regressed on."""
 
     column: _Column
     predictors: Array
 
-    def draw(self, x: Array, x_gaps: Array, random: np.random.Generator) -> Array:
-        """Return for each gap a position among the observed values. ``x`` has a line a column."""
-        y, gram = self.column.y, x @ x.T
-        gram[np.diag_indices_from(gram)] *= 1 + _RIDGE
-        gram[np.diag_indices_from(gram)] += _RIDGE
-        root = safe_root(x @ y, gram, np.inf)
-        coef = root @ (x @ y @ root)
-        fitted = coef @ x
-        sigma = np.sqrt(np.square(y - fitted).sum() / random.chisquare(len(y) - len(x)))
-        drawn = coef + sigma * root @ random.standard_normal(len(x))
-        return _nearby(fitted, drawn @ x_gaps, random)
+    @abstractmethod
+    def draw(self, x: Array, random: np.random.Generator) -> Array:
+        """Return for each gap a position among the observed values. ``x`` has the predictors."""
+
+
+def _model(column: _Column, predictors: Array, groups: Array | None) -> _Model:
+    """Return the model that suits a column, given the group of each row."""
+    if groups is not None:
+        _, examples, own = np.unique(
+            groups[column.observed], return_index=True, return_inverse=True
+        )
+        is_of_groups = np.array_equal(column.y, column.y[examples][own])
+        if is_of_groups and len(predictors) < len(examples) < _REPEATING * len(own):
+            return _OfGroups(column, predictors, groups, examples)
+        if not column.levels and 2 * len(predictors) < len(own):
+            return _MatchingInGroups(column, predictors, groups)
+    return (_Labels if column.levels else _Matching)(column, predictors)
+
+
+class _Matching(_Model):
+    """Predictive mean matching."""
+
+    def draw(self, x: Array, random: np.random.Generator) -> Array:
+        observed, gaps = self.column.split(x)
+        coef, drawn = _least_squares(observed, self.column.y, random)
+        return _nearby(coef @ observed, drawn @ gaps, random)
+
+
+@dataclass(eq=False)
+class _MatchingInGroups(_Model):
+    """The same with a random intercept, and with the groups' means as further predictors."""
+
+    groups: Array
+
+    def draw(self, x: Array, random: np.random.Generator) -> Array:
+        column, groups = self.column, self.groups
+        x = np.vstack([x, _group_means(x[1:], groups)[:, groups]])
+        # The intercepts make up for the drawn coefficients, so the donors use those too.
+        predicted = _least_squares(x[:, column.observed], column.y, random)[1] @ x
+        residuals, size = column.y - predicted[column.observed], groups.max() + 1
+        # With one draw for both, a gap's nearest donors would be the rows of its own group.
+        fitted, targets = (
+            predicted[rows]
+            + _random_intercepts(residuals, groups[column.observed], size, random)[groups[rows]]
+            for rows in (column.observed, column.gaps)
+        )
+        return _nearby(fitted, targets, random)
+
+
+class _OfGroups(_Model):
+    """A column that is constant within groups, which is imputed with a row for each group.
+
+    ``examples`` has a position among the observed values for each group that has any.
+    """
+
+    def __init__(self, column: _Column, predictors: Array, groups: Array, examples: Array) -> None:
+        super().__init__(column, predictors)
+        self.groups, self.examples = groups, examples
+        by_group = copy.copy(column)
+        by_group.y, by_group.observed = column.y[examples], groups[column.observed[examples]]
+        by_group.gaps = np.setdiff1d(groups, by_group.observed)
+        self.model = _model(by_group, predictors, None)
+
+    def draw(self, x: Array, random: np.random.Generator) -> Array:
+        means, by_group = _group_means(x, self.groups), self.model.column
+        donors = np.empty(means.shape[1], dtype=np.intp)
+        donors[by_group.observed] = self.examples
+        if len(by_group.gaps):
+            donors[by_group.gaps] = self.examples[self.model.draw(means, random)]
+        return np.asarray(donors[self.groups[self.column.gaps]])
+
+
+def _group_means(lines: Array, groups: Array) -> Array:
+    counts = np.bincount(groups)
+    return np.asarray(lines @ summing(groups, len(counts), None).T / counts)
+
+
+def _least_squares(x: Array, y: Array, random: np.random.Generator) -> tuple[Array, Array]:
+    """Return β̂ and β*. ``x`` has a line for each predictor."""
+    gram = x @ x.T
+    gram[np.diag_indices_from(gram)] *= 1 + _RIDGE
+    gram[np.diag_indices_from(gram)] += _RIDGE
+    root = safe_root(x @ y, gram, np.inf)
+    coef = root @ (x @ y @ root)
+    sigma = np.sqrt(np.square(y - coef @ x).sum() / random.chisquare(len(y) - len(x)))
+    return coef, coef + sigma * root @ random.standard_normal(len(x))
+
+
+def _random_intercepts(
+    residuals: Array, groups: Array, size: int, random: np.random.Generator
+) -> Array:
+    """Draw the intercept of each of ``size`` groups, of which some may have no residuals."""
+    n, counts = len(residuals), np.bincount(groups, minlength=size)
+    seen = np.count_nonzero(counts)
+    if not 1 < seen < n:
+        return np.zeros(size)
+    means = quotient(np.bincount(groups, residuals, size), counts, 0.0)
+    within = np.square(residuals - means[groups]).sum() / random.chisquare(n - seen)
+    of_means = counts @ means**2 / random.chisquare(seen - 1)
+    between = max(of_means - within, 0) * (seen - 1) / (n - counts @ counts / n)
+    reliability = quotient(counts * between, counts * between + within, 0.0)
+    return np.asarray(random.normal(reliability * means, np.sqrt((1 - reliability) * between)))
 
 
 def _nearby(fitted: Array, targets: Array, random: np.random.Generator) -> Array:
@@ -296,11 +433,11 @@ def _nearby(fitted: Array, targets: Array, random: np.random.Generator) -> Array
     return np.asarray(order[random.integers(*ties)])
 
 
-class _Labels:
+class _Labels(_Model):
     """A multinomial or ordinal logit. Each fit starts from the one before."""
 
     def __init__(self, column: _Column, predictors: Array) -> None:
-        self.column, self.predictors = column, predictors
+        super().__init__(column, predictors)
         levels, width = column.levels, len(predictors)
         self.examples = np.unique(column.y, return_index=True)[1]
         self.rows: RowLikelihood
@@ -324,8 +461,8 @@ class _Labels:
             [np.ones(len(column.y)), np.full(extra, width) / (extra or 1)]
         )
 
-    def draw(self, x: Array, x_gaps: Array, random: np.random.Generator) -> Array:
-        """Return for each gap a position among the observed values. ``x`` has a line a column."""
+    def draw(self, x: Array, random: np.random.Generator) -> Array:
+        x, x_gaps = self.column.split(x)
         point = self._fitted(np.hstack([x, self.made_up]))
         self.coef = point.coef + point.step
         drawn = self.coef + point.root @ random.standard_normal(len(self.coef))

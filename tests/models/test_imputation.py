@@ -103,6 +103,42 @@ def test_columns_that_cannot_be_imputed_are_named_and_left_alone():
     pd.testing.assert_frame_equal(sets[1][[*odd, "number"]], data[[*odd, "number"]])
 
 
+def test_an_id_that_repeats_makes_groups():
+    random, person = np.random.default_rng(0), np.repeat(np.arange(1000), 4)
+    base, own = random.normal(size=(2, 1000))[:, person]
+    y = base + own + random.normal(size=4000)
+    data = pd.DataFrame({"id": person, "base": base, "sex": np.where(own > 0, "f", "m"), "y": y})
+    data.loc[person % 3 == 0, ["base", "sex"]] = None
+    data.loc[random.random(4000) < 0.3, "y"] = None
+    data.loc[4, "base"] = None
+    sets = rf.impute(data, m=2)
+    assert "1,000 groups" in sets.methods["id"]
+    people = sets[0].groupby("id")
+    assert (people[["base", "sex"]].nunique() == 1).all(axis=None)
+    close(people["y"].var().mean(), 1, rtol=0.1)
+    close(rf.ols("y ~ base", sets).fit().params["base"], 1, rtol=0.1)
+
+
+def test_a_skewed_time_to_an_event_keeps_its_hazard_ratio():
+    random = np.random.default_rng(0)
+    x = random.normal(size=4000)
+    data = pd.DataFrame({"x": x, "t": random.exponential(np.exp(-x)), "event": 1})
+    data.loc[::2, "x"] = None
+    res = rf.coxph("Surv(t, event) ~ x", rf.impute(data, m=2, iterations=1)).fit()
+    close(res.params["x"], 1, rtol=0.1)
+
+
+def test_an_interaction_that_the_imputations_lack_is_named():
+    data = complete(100)
+    data.loc[::3, "number"] = None
+    sets = rf.impute(data, m=2)
+    for formula in ("x ~ number * label", "number ~ x * label"):
+        with pytest.warns(rf.RegressionWarning, match=":label towards zero"):
+            rf.ols(formula, sets).fit()
+    assert "towards zero" not in str(rf.ols("x ~ number + flag * label", sets).fit())
+    assert "towards zero" not in str(rf.ols("x ~ number * label", rf.Imputed(sets)).fit())
+
+
 def test_polars_and_files(tmp_path):
     pl = pytest.importorskip("polars")
     data = with_gaps(complete(80))[["x", "number", "label"]]
