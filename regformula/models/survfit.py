@@ -11,6 +11,9 @@ U is the derivative of the curve by a cluster's weight. With dM_j = dN_j − h_j
 
     U(t) = A(t) − F_j(t) B(t),    dB = dM / (Y − d),    dA = S(k−) dM_j / Y + F_j(k) dB.
 
+In a survey the variance is that of the total of the U, as in
+`regformula.inference.covariances.survey`.
+
 The log-rank test is the score test of a Cox model with a dummy for each group, with the
 hypergeometric variance at tied times (Peto and Peto 1972; Harrington and Fleming 1982).
 """
@@ -41,6 +44,7 @@ from regformula.design.rows import Rows
 from regformula.errors import DataError, Error, FormulaError, listing
 from regformula.formula.parser import take_special
 from regformula.formula.terms import Formula, term_label
+from regformula.inference.covariances.survey import Strata
 from regformula.inference.hypotheses.score import independent_score_test
 from regformula.inference.survival import (
     Incidence,
@@ -179,10 +183,8 @@ def _rows_of(design: Design) -> Rows:
         raise FormulaError("Kaplan-Meier curves do not take left censoring. Use rf.survreg.")
     if inputs.weights:
         raise Error("Times to events have no var_weights. Give freq_weights or sampling_weights.")
-    if inputs.survey:
-        raise Error(
-            "rf.survfit takes no survey=. Give sampling_weights=, and a term cluster(unit)."
-        )
+    if inputs.replicates:
+        raise Error("rf.survfit takes no replicate weights. Give the strata and the clusters.")
     if len(rows.clusters) > 1:
         raise Error("Kaplan-Meier curves take one way of clustering. Give the coarser one.")
     if len(_group_labels(design)) > limits.COLUMNS:
@@ -379,7 +381,7 @@ def _curves(
     """Return the survival, and then with competing events one less the incidence of each."""
     is_simple = not rows.clusters and rows.sampling_weights is None
     causes = range(1, len(design.schema.causes) + 1)
-    jackknives = _jackknives(rows, follow_up)
+    jackknives = _jackknives(design, rows, follow_up)
     found: list[list[_Steps]] = []
     for whole in tables:
         table = whole.at_events()
@@ -398,7 +400,8 @@ def _curves(
             incidence = np.cumsum(before * table.exits[cause] / table.at_risk).clip(max=1)
             errors = jackknife.errors(table, before, cause, incidence) if jackknife else errors
             found[-1].append(_Steps(table.times, 1 - incidence, errors, end, df))
-    robust = "robust" if not rows.clusters else "clustered"
+    robust = "clustered" if rows.clusters else "robust"
+    robust = "the survey's" if design.schema.inputs.survey else robust
     name = "Kaplan-Meier, with Greenwood's standard errors"
     names = [name if is_simple else f"Kaplan-Meier, with {robust} standard errors"]
     names += [f"Aalen-Johansen, with {robust} standard errors"] * len(causes)
@@ -414,7 +417,10 @@ class _Jackknife(NamedTuple):
     units : ndarray
         The code of each row's cluster, or without clusters its own.
     df : float
-        The degrees of freedom of an interval: infinite unless few units bear on the curve.
+        The degrees of freedom of an interval: infinite unless few units bear on the curve, or
+        they are a survey's.
+    of_strata : _Jackknife, optional
+        In a survey: the same rows with the strata as their units, whose Σ U² is subtracted.
     """
 
     start: Array
@@ -423,6 +429,7 @@ class _Jackknife(NamedTuple):
     weights: Array
     units: Array
     df: float
+    of_strata: _Jackknife | None = None
 
     def errors(
         self, table: _LifeTable, before: Array, cause: int | None, incidence: Array
@@ -461,16 +468,19 @@ class _Jackknife(NamedTuple):
             rises = after[:, i] * after[:, j] - earlier[:, i] * earlier[:, j]
             sums = np.bincount(when[order], rises, size + 1)[:-1].cumsum()
             variance += (1 if i == j else 2) * form[i] * form[j] * sums
+        if self.of_strata:
+            variance -= self.of_strata.errors(table, before, cause, incidence) ** 2
         return np.where(incidence > 0, np.sqrt(variance.clip(min=0)), 0)
 
 
-def _jackknives(rows: Rows, follow_up: FollowUp) -> Iterator[_Jackknife]:
+def _jackknives(design: Design, rows: Rows, follow_up: FollowUp) -> Iterator[_Jackknife]:
     """Yield the rows of each group in turn."""
+    survey = design.schema.inputs.survey
+    strata = Strata.of(design) if survey else None
     weights = np.ones(rows.size) if rows.weights is None else rows.weights
     units = rows.clusters[0] if rows.clusters else np.arange(rows.size)
-    if rows.frequencies is not None and not rows.clusters:
-        # A row that counts f times has f times the derivative, but only f times its square.
-        weights = weights / np.sqrt(rows.frequencies)
+    # A row that counts f times has f times the derivative, but only f times its square.
+    repeats = np.ones(rows.size) if rows.frequencies is None or rows.clusters else rows.frequencies
     start = np.full(rows.size, -1) if follow_up.start is None else follow_up.start
     codes = _group_codes(rows)
     for own in np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1]):
@@ -481,7 +491,20 @@ def _jackknives(rows: Rows, follow_up: FollowUp) -> Iterator[_Jackknife]:
             if effective < _FEW_CLUSTERS:
                 df = effective - 1 if effective > _FEWEST_CLUSTERS else np.nan
         times = start[own], follow_up.stop[own]
-        yield _Jackknife(*times, rows.columns["event"][own], weights[own], units[own], float(df))
+        scaled = weights[own] / np.sqrt(repeats[own])
+        found = _Jackknife(*times, rows.columns["event"][own], scaled, units[own], float(df))
+        if survey and strata:
+            owners = np.zeros_like(own) if rows.strata is None else rows.strata[own]
+            roots = np.sqrt(strata.factors[owners])
+            to_means = roots * np.sqrt(strata.to_means[owners])
+            drawn = len(np.unique(found.units)) if rows.clusters else repeats[own].sum()
+            design_df = survey.df or drawn - len(np.unique(owners))
+            found = found._replace(
+                weights=scaled * roots,
+                df=float(np.minimum(df, design_df if design_df > 0 else np.nan)),
+                of_strata=found._replace(weights=weights[own] * to_means, units=owners),
+            )
+        yield found
 
 
 # The summary
@@ -516,7 +539,9 @@ def _for_summary(medians: pd.DataFrame) -> pd.DataFrame:
 def _notes(design: Design, medians: pd.DataFrame) -> list[str]:
     notes = ["A median's interval is where the 95% band of its curve crosses one half."]
     schema = design.schema
-    if schema.inputs.clusters:
+    if schema.inputs.survey:
+        notes.append("Intervals follow the survey's design. The log-rank test ignores its strata.")
+    elif schema.inputs.clusters:
         notes.append(f"Standard errors are clustered by {schema.inputs.clusters[0].label}.")
     if schema.inputs.sampling_weights:
         notes.append("Standard errors are robust, and counts are of weights with a mean of 1.")

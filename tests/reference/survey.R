@@ -51,6 +51,18 @@ replicates <- sapply(names(multipliers), simplify = FALSE, function(type) suppre
     rho = if (type == "Fay") 0.3, rscales = if (type == "JKn") rep(0.5, 32), scale = if (type == "JKn") 1))))
 means <- svyby(~y, ~h, full, svymean)
 weibull <- svysurvreg(Surv(t, e) ~ x + h, full)
+margins <- function(design, levels = factor(c("a", "b", "c"))) {
+  design <- update(design, h = factor(h))
+  m <- svypredmeans(svyglm(b ~ x, design, family = quasibinomial(), control = tight), ~h, levels)
+  c(fit(m), list(difference = unname(SE(svycontrast(m, c(1, -1, 0)))[1])))
+}
+# The derivatives of a Kaplan-Meier curve by the rows' weights, as a total under the design.
+curve <- function(design) {
+  km <- survfit(Surv(t, e) ~ 1, subset(d, h == "a" & inside), weights = w)
+  u <- matrix(0, n, 3)
+  u[d$h == "a" & d$inside, ] <- residuals(km, times = c(5, 15, 30), weighted = FALSE)
+  list(survival = summary(km, times = c(5, 15, 30))$surv, se = unname(SE(svytotal(u, design))))
+}
 out <- list(
   data = d,
   designs = lapply(designs, three),
@@ -65,5 +77,8 @@ out <- list(
     cox_fay = fit(svycoxph(Surv(t, e) ~ x + h, replicates$Fay)),
     ordinal = fit(svyolr(factor(o) ~ x + h, full, control = list(reltol = 1e-15))),
     weibull = list(coef = unname(coef(weibull)), se = unname(sqrt(diag(weibull$var)))[1:4])),
+  margins = c(lapply(designs[c("full", "strata_fpc", "weights")], margins),
+    list(domain = margins(subset(designs$fpc, inside)))),
+  curves = lapply(designs[c("fpc", "strata_fpc", "clusters")], curve),
   means = list(coef = means$y, se = means$se))
 write_json(out, commandArgs(TRUE)[1], digits = 12, auto_unbox = TRUE, dataframe = "columns", na = "null")

@@ -30,6 +30,7 @@ from regformula.core.effective_clusters import ClusterShares
 from regformula.core.fit import Covariance, Fit
 from regformula.data.values import Array, quotient
 from regformula.design.block import Block, Stack, summing, times
+from regformula.design.design import Design
 from regformula.design.inputs import Input, SampledUnits
 from regformula.design.request import SurveyMethod
 from regformula.errors import DataError, Error, count, listing
@@ -136,7 +137,7 @@ def _residual_df(fit: Fit, design_df: float) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class _Strata:
+class Strata:
     """The strata that have fitted rows, by their codes.
 
     Attributes
@@ -155,12 +156,13 @@ class _Strata:
     description: str
 
     @classmethod
-    def of(cls, fit: Fit) -> _Strata:
-        inputs = fit.schema.inputs
+    def of(cls, design: Design) -> Strata:
+        """Return those of the fitted rows, or raise if the survey has no rule for a lonely one."""
+        inputs = design.schema.inputs
         sampled = inputs.units
         if sampled is None:
-            sampled = SampledUnits(pd.Index([0]), np.array([fit.design.nobs]), np.zeros(1))
-        labels = fit.schema.labels(inputs.strata) if inputs.strata else sampled.strata
+            sampled = SampledUnits(pd.Index([0]), np.array([design.nobs]), np.zeros(1))
+        labels = design.schema.labels(inputs.strata) if inputs.strata else sampled.strata
         places = sampled.strata.get_indexer(labels)
         units, left = sampled.counts[places], 1 - sampled.fractions[places]
         factors = left * quotient(units, units - 1, 1.0)
@@ -180,11 +182,14 @@ class _Strata:
                 factors /= 1 - is_lonely.mean()
         return cls(units, factors, is_lonely, description)
 
+    @property
+    def to_means(self) -> Array:
+        """The 1 / n_h. A lonely unit is measured from the mean of all units, and that is zero."""
+        return np.where(self.is_lonely, 0, 1 / self.units)
+
     def meat(self, squares: Array, totals: Array) -> Array:
         """Return M, given Σ c_h u u' over all units and the strata's totals t_h in rows."""
-        # A lonely unit is measured from the mean of all units, and that is zero.
-        weights = np.where(self.is_lonely, 0, self.factors / self.units)
-        return np.asarray(squares - (totals.T * weights) @ totals)
+        return np.asarray(squares - (totals.T * self.factors * self.to_means) @ totals)
 
 
 def _lonely_error(strata: Input | None, labels: pd.Index) -> DataError:
@@ -200,7 +205,7 @@ def _lonely_error(strata: Input | None, labels: pd.Index) -> DataError:
 
 def _between_clusters(fit: Fit, few_clusters: bool) -> tuple[Covariance, float]:
     """Return Binder's covariance where the units are clusters, and the design's df."""
-    scored, strata, schema = Scored(fit), _Strata.of(fit), fit.schema
+    scored, strata, schema = Scored(fit), Strata.of(fit.design), fit.schema
     sizes, [unit] = cluster_levels(fit), schema.inputs.clusters
     [(codes, sums)] = sums_by_cluster(scored, sizes)
     owners, label = np.zeros(len(codes), dtype=np.intp), unit.label
@@ -231,7 +236,7 @@ def _between_rows(fit: Fit) -> tuple[Covariance, float]:
     With k parameters the residuals are too small by about (n - k) / n. Where that matters, as with
     a dummy for each person, n - k takes the place of n - 1.
     """
-    scored, strata, nobs = Scored(fit), _Strata.of(fit), fit.design.nobs
+    scored, strata, nobs = Scored(fit), Strata.of(fit.design), fit.design.nobs
     size = len(strata.units)
 
     def sums(block: Block) -> tuple[Array, Array]:

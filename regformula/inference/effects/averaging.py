@@ -27,6 +27,7 @@ from regformula.data.values import Array
 from regformula.design.basis import Basis, Shift
 from regformula.design.block import Block, Tangent, summing
 from regformula.design.rows import Rows
+from regformula.inference.effects.sampling import SamplingError
 from regformula.inference.estimability import Estimability, FreeDirections, Linearised
 
 # Stands in for an infinite predictor in derivatives. Every link is flat to rounding error there.
@@ -35,6 +36,8 @@ _FAR_OUT = 50.0
 _MOVES_PER_PASS = 32
 # In smaller blocks, setting up each move would take longer than its arithmetic.
 _LEAST_ROWS = 4096
+# A difference this small beside its terms is what rounding leaves when they cancel.
+_CANCELLED = 1e-12
 _ROW_NUMBER = "row number"
 
 
@@ -162,7 +165,8 @@ def equations_of(fit: Fit) -> list[ShiftedPredictor]:
 class Averager:
     """Averages a prediction over some rows. Each result runs over groups, and then outcomes.
 
-    The rows are the fitted ones, perhaps with some columns set, unless they are a grid.
+    The rows are the fitted ones, perhaps with some columns set, unless they are a grid. With
+    ``sampling``, each gradient ends in the entries of that error.
     """
 
     fit: Fit
@@ -170,6 +174,13 @@ class Averager:
     rows: Rows
     shares: Shares
     is_grid: bool = False
+    sampling: SamplingError | None = None
+
+    @classmethod
+    def of_population(cls, fit: Fit, which: str, rows: Rows, shares: Shares) -> Averager:
+        """Return one for the fitted rows, which in a survey are a sample of those that matter."""
+        sampling = SamplingError.of(fit, shares.groups)
+        return cls(fit, fit.predictor(which), rows, shares, sampling=sampling)
 
     def average(self, moves: Iterable[Move]) -> Iterator[Linearised]:
         """Yield the average after each move, or along it if it is a derivative."""
@@ -202,13 +213,28 @@ class Averager:
 
         def on_block(block: Block) -> tuple[Linearised, ...]:
             start = int(block.rows.columns[_ROW_NUMBER][0])
-            sums = _BlockSums(self.fit, self.predictor, self.shares, block, start, separated)
+            sums = _BlockSums(self, block, start, separated)
             with np.errstate(all="ignore"):
                 return tuple(sums.of(*pair) for pair in zip(moves, moved, strict=True))
 
         numbered = {**self.rows.columns, _ROW_NUMBER: np.arange(self.rows.size)}
         design = self.fit.design.with_rows(replace(self.rows, columns=numbered))
-        return tuple(design.reduce(on_block, least=_LEAST_ROWS))
+        if self.sampling is None:
+            return tuple(design.reduce(on_block, least=_LEAST_ROWS))
+        # A block's results must not far outweigh its rows.
+        found = design.reduce(on_block, least=max(_LEAST_ROWS, self.sampling.size))
+        ones = self.shares.sampling_errors(self.sampling, np.ones((1, self.rows.size)), slice(None))
+        return tuple(_about_the_average(each, ones) for each in found)
+
+
+def _about_the_average(found: Linearised, of_shares: Array) -> Linearised:
+    """Turn the sampling error of Σ s f into that of Σ s (f - Q), given each group's of Σ s."""
+    gradients, size = found.gradients.copy(), of_shares.shape[1]
+    with np.errstate(invalid="ignore"):
+        expected = found.values[:, None] * of_shares.repeat(len(found) // len(of_shares), axis=0)
+        errors = gradients[:, -size:] - expected
+    gradients[:, -size:] = np.where(np.abs(errors) > _CANCELLED * np.abs(expected), errors, 0)
+    return replace(found, gradients=gradients)
 
 
 def _separated(fit: Fit) -> Array:
@@ -287,6 +313,14 @@ class Shares:
         sums = summing(self.codes, self.groups, self.weights) @ flat.T
         return np.asarray(sums.reshape(self.groups, *values.shape[:-1]))
 
+    def sampling_errors(self, sampling: SamplingError, values: Array, rows: slice) -> Array:
+        """Return the errors of the sums over ``rows``: by group, then by line of ``values``."""
+        own = self[rows]
+        codes = np.zeros(len(own.weights), dtype=np.intp) if own.codes is None else own.codes
+        terms = (summing(codes, self.groups, own.weights * line) for line in values)
+        errors = np.stack([sampling.of_totals(each, rows) for each in terms], axis=1)
+        return errors.reshape(-1, sampling.size)
+
     def of_columns(self, block: Block, weights: Array) -> Array:
         """Sum a block's columns, for each group and then each row of ``weights``."""
         weights = weights * self.weights
@@ -341,17 +375,11 @@ class _BlockSums:
     """
 
     def __init__(
-        self,
-        fit: Fit,
-        predictor: Predictor,
-        shares: Shares,
-        block: Block,
-        start: int,
-        separated: Array | None,
+        self, averager: Averager, block: Block, start: int, separated: Array | None
     ) -> None:
-        self.fit, self.predictor = fit, predictor
+        self.averager, self.fit, self.predictor = averager, averager.fit, averager.predictor
         self.place = slice(start, start + block.size)
-        self.shares = shares[self.place]
+        self.shares = averager.shares[self.place]
         self.separated = np.False_ if separated is None else separated[:, self.place]
         self.equations, self.free = self.fit.once(equations_of), self.fit.once(Estimability.of)
         self.rows, self.blocks = block.rows, self.fit.stack(block).blocks
@@ -384,6 +412,9 @@ class _BlockSums:
                 for sign, delta in deltas[k]:
                     sums = self.shares.of_columns(delta, on_delta[:, k])
                     own += sign * sums @ equation.to_shifted[columns.columns]
+        if sampling := self.averager.sampling:
+            errors = self.averager.shares.sampling_errors(sampling, values, self.place)
+            gradients = np.hstack([gradients, errors])
 
         departure_sums = departure_sizes = np.empty((size, 0))
         if self.free.count:

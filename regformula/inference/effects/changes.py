@@ -234,6 +234,7 @@ class Effects:
         fit, fitted = self.averager.fit, self.scenario.data.rows
         atoms = [constant.atom for constant in constants]
         free, width = fit.once(Estimability.of), len(fit.working.bread)
+        width += self.averager.sampling.size if self.averager.sampling else 0
         changes = []
         for equation in fit.once(equations_of):
             groups, among = equation.predictor.basis.layout.groups, equation.groups_of_atom

@@ -39,7 +39,7 @@ from regformula.inference.effects.averaging import Averager, Move, Shares, is_li
 from regformula.inference.effects.contrasts import Means, contrast_table
 from regformula.inference.effects.grid import FittedData, as_list, combinations, with_dropped_rows
 from regformula.inference.effects.moves import Scenario
-from regformula.inference.effects.pooled import across_sets, pooled, same_in_all
+from regformula.inference.effects.pooled import for_averages, pooled, same_in_all
 from regformula.inference.effects.skewed import correct_averages, range_link, skew_note
 from regformula.inference.estimability import Linearised, inferred
 from regformula.inference.parameters import ratio_name
@@ -91,7 +91,8 @@ def means(
     else:
         raise Error('weights= weights the fitted rows, so it goes with over="rows".')
     same_in_all([(own.labels, own.settings) for own in each])
-    fit, found = across_sets(fit), replace(each[0], found=pooled(fit, [own.found for own in each]))
+    found = replace(each[0], found=pooled(fit, [own.found for own in each]))
+    fit = for_averages(fit, found.found)
     averaged = _averaged(predictor, over)
     link = range_link(averaged, interval)
     if contrasts is not None:
@@ -228,7 +229,7 @@ def _over_rows(
     parts, labels, settings = list[Linearised](), [], []
     for setting in combinations(given):
         scenario = Scenario(data, setting)
-        averager = Averager(fit, fit.predictor(which), scenario.rows, shares)
+        averager = Averager.of_population(fit, which, scenario.rows, shares)
         each_level = list(averager.average(map(scenario.to_values, level_sets)))
         for i, group in enumerate(groups):
             for level_set, found in zip(level_sets, each_level, strict=True):

@@ -7,13 +7,14 @@ Rubin's variance
 
 That is a quadratic form in the vector (g_1, ..., g_m, Q_1 - Q̄, ..., Q_m - Q̄), which is linear in
 the quantity. So it serves as the gradient, and contrasts, adjustments for multiplicity and
-intervals for skewed estimates are computed as for one set.
+intervals for skewed estimates are computed as for one set. In a survey the vector ends in
+each set's e_j from `regformula.inference.effects.sampling`, and |e_j|² adds to g_j' U_j g_j.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -30,7 +31,7 @@ T = TypeVar("T")
 
 
 def pooled(fit: Fit, parts: Sequence[Linearised]) -> Linearised:
-    """Return the mean of the quantities of each of `fits_of_sets`, for `across_sets` to judge."""
+    """Return the mean of the quantities of each of `fits_of_sets`, for `for_averages` to judge."""
     imputations = fit.find(Imputations)
     if imputations is None:
         return parts[0]
@@ -40,7 +41,10 @@ def pooled(fit: Fit, parts: Sequence[Linearised]) -> Linearised:
         # Measured from one of them, equal values have deviations of exactly 0.
         deviations = values - values[0]
         deviations -= deviations.mean(axis=0)
-    gradients = np.hstack([*(part.gradients for part in parts), deviations.T])
+    pairs = zip(parts, imputations.fits, strict=True)
+    each = [np.split(part.gradients, [len(own.working.coef)], axis=1) for part, own in pairs]
+    of_coefficients, of_sampling = zip(*each, strict=True)
+    gradients = np.hstack([*of_coefficients, deviations.T, *of_sampling])
     return replace(parts[imputations.reference], values=mean, gradients=gradients)
 
 
@@ -54,28 +58,35 @@ def same_in_all(labels: Sequence[T]) -> T:
     return labels[0]
 
 
-def across_sets(fit: Fit) -> Fit:
-    """Return the fit whose covariance is that of `pooled` quantities."""
-    if fit.find(Imputations) is None:
-        return fit
+def for_averages(fit: Fit, found: Linearised) -> Fit:
+    """Return the fit whose covariance is that of some `pooled` quantities."""
     fits = fits_of_sets(fit)
     m = len(fits)
-    blocks = [*(own.covariance.matrix / m for own in fits), np.eye(m) * (1 + 1 / m) / (m - 1)]
-    matrix = sparse.csr_array(sparse.block_diag(blocks))
+    if not fit.has_covariance or found.gradients.shape[1] == len(fit.working.coef):
+        return fit
+    blocks = [own.covariance.matrix / m for own in fits]
+    if m > 1:
+        blocks.append(np.eye(m) * (1 + 1 / m) / (m - 1))
+    entries = found.gradients.shape[1] - sum(map(len, blocks))
+    matrix = sparse.csr_array(sparse.block_diag([*blocks, sparse.eye_array(entries) / m]))
     covariance = replace(fit.covariance, matrix=matrix, floor=None, reserve=None)
-    return _AcrossSets(
-        fit.estimate, fit.working, fit.design, covariance, fit.estimator, fit.options
-    )
+    parts = fit.estimate, fit.working, fit.design, covariance, fit.estimator, fit.options
+    return _OfAverages(*parts, fits)
 
 
-class _AcrossSets(Fit):
+@dataclass(frozen=True, eq=False)
+class _OfAverages(Fit):
+    fits: tuple[Fit, ...]
+
     def infer(self, values: Array, gradients: Array) -> Quantities:
-        """Apply Rubin's rules to the standard errors and df that each set's own fit gives."""
-        fits = fits_of_sets(self)
-        ends = np.cumsum([len(fit.working.coef) for fit in fits])
-        *parts, deviations = np.split(gradients, ends, axis=1)
-        each = [fit.infer(values, part) for fit, part in zip(fits, parts, strict=True)]
-        variances = np.array([own.errors**2 for own in each])
+        """Start from the standard errors and df that each set's own fit gives."""
+        m, ends = len(self.fits), np.cumsum([len(fit.working.coef) for fit in self.fits])
+        *parts, rest = np.split(gradients, ends, axis=1)
+        deviations, sampling = np.split(rest, [m if m > 1 else 0], axis=1)
+        each = [fit.infer(values, part) for fit, part in zip(self.fits, parts, strict=True)]
+        variances = np.array([own.errors**2 for own in each]) + (sampling**2).sum(axis=1) / m
+        if m == 1:
+            return replace(each[0], errors=np.sqrt(variances[0]))
         df = np.mean([np.broadcast_to(own.df, len(values)) for own in each], axis=0)
         complete_df = np.inf if np.isinf(self.covariance.df) else df
         return by_rubins_rules(values, deviations.T, variances, complete_df)

@@ -31,7 +31,7 @@ from regformula.inference.effects.contrasts import Means, within_settings
 from regformula.inference.effects.grid import FittedData, as_list, combinations, with_dropped_rows
 from regformula.inference.effects.means import for_ratios
 from regformula.inference.effects.moves import Scenario
-from regformula.inference.effects.pooled import across_sets, pooled, same_in_all
+from regformula.inference.effects.pooled import for_averages, pooled, same_in_all
 from regformula.inference.effects.skewed import (
     SkewedDifferences,
     SkewedProducts,
@@ -76,13 +76,14 @@ def slopes(
         FittedData(with_dropped_rows(own, predictor), "An average slope")
         for own in fits_of_sets(fit)
     ]
-    data, fit, notes = sets[0], across_sets(fit), list[str]()
+    data, notes = sets[0], list[str]()
     back = None if comparison == "difference" else for_ratios(fit, which)
     rules = Rules(comparison, changes=_changes_by_column(data, variable), back=back)
     names = [data.find(name) for name in as_list(variable)] or shown_columns(data)
     each = [_averaged(own, names, at, as_list(by), weights, which, rules, notes) for own in sets]
     labels, settings = same_in_all([layout for layout, _ in each])
     found = Found(*(pooled(fit, parts) for parts in zip(*(own for _, own in each), strict=True)))
+    fit = for_averages(fit, found.effects)
     rows = _rows_by_label(labels, labels if variable else in_focus(fit, labels))
     labels, settings = [labels[i] for i in rows], [settings[i] for i in rows]
     are_linear = is_linear(predictor) and comparison == "difference"
@@ -157,7 +158,7 @@ def _averaged(
     labels, settings, parts = list[str](), [], []
     for setting in combinations(data.options(at)):
         scenario = Scenario(data, setting)
-        averager = Averager(data.fit, data.fit.predictor(which), scenario.rows, shares)
+        averager = Averager.of_population(data.fit, which, scenario.rows, shares)
         named, part = Effects(scenario, averager, rules, notes).of(names)
         labels += [label for label in named for _ in cells]
         settings += [setting | cell for _ in named for cell in cells]

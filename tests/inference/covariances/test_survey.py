@@ -131,6 +131,43 @@ def test_slopes_are_weighted(data):
     close(res.slopes("x")["estimate"], [expected], rtol=1e-8)
 
 
+@pytest.mark.parametrize("name", R["margins"])
+def test_means_over_the_rows_give_svypredmeans(data, name):
+    survey, subset = DESIGNS.get(name, DESIGNS["fpc"]), "inside" if name == "domain" else None
+    res, r = rf.logit("b ~ x + h", data, survey=survey, subset=subset).fit(), R["margins"][name]
+    means = res.means("h", over="rows")
+    close(means["estimate"], r["coef"], rtol=1e-6)
+    close(means["std_error"], r["se"], rtol=1e-6)
+    close(res.slopes("h")["std_error"].iloc[0], r["difference"], rtol=1e-6)
+    twice = rf.logit("b ~ x + h", rf.Imputed([data, data]), survey=survey, subset=subset).fit()
+    close(twice.means("h", over="rows")["std_error"], r["se"], rtol=1e-6)
+
+
+def test_a_linearised_jackknife_gives_the_same_means(data):
+    data, survey = with_replicates(data, "JKn")
+    res = rf.logit("b ~ x + h", data, survey=survey).fit(cov_kwds={"refit": False})
+    close(res.means("h", over="rows")["std_error"], R["margins"]["full"]["se"], rtol=1e-6)
+
+
+def test_the_sampling_error_of_a_mean_over_very_many_units():
+    # The response is nearly x, so the error is that of the stratified mean of x.
+    random = np.random.default_rng(0)
+    stratum = np.repeat([0, 1], 40_000)
+    x = 10 * stratum + random.normal(size=80_000)
+    data = {"x": x, "y": x + 1e-3 * random.normal(size=80_000), "stratum": stratum}
+    res = rf.ols("y ~ x", data, survey=rf.Survey(strata="stratum")).fit()
+    exact = np.sqrt(x.reshape(2, -1).var(axis=1, ddof=1).mean() / 80_000)
+    close(res.means(None, over="rows")["std_error"], [exact], rtol=0.005)
+
+
+@pytest.mark.parametrize("name", R["curves"])
+def test_kaplan_meier_curves_of_a_domain(data, name):
+    km = rf.survfit("Surv(t, e) ~ h", data, survey=DESIGNS[name], subset="inside").fit()
+    curve = km.survival({"h": ["a"]}, times=[5, 15, 30])
+    close(curve["survival"], R["curves"][name]["survival"], rtol=1e-8)
+    close(curve["std_error"], R["curves"][name]["se"], rtol=1e-8)
+
+
 def test_a_lonely_unit_is_named_with_the_ways_out(data):
     lonely = {**NESTED, "strata": "split"}
     with pytest.raises(rf.DataError, match=r"split is 1(,| and) 17.*subset=.*adjust.*certainty"):
