@@ -221,7 +221,7 @@ def _test(fit: Fit, earlier: Array, base: str) -> str:
     except DataError:
         return f"{start} not available in a saved fit"
     if np.isnan(test.chi2):
-        return f"{start} not available, as their covariance cannot be estimated"
+        return f"{start} none, as their covariance is unknown"
     statistic = f"χ²({test.rank}) = {test.chi2:.2f}"
     if use_f or test.needs_f:
         statistic = f"F({test.rank}, {round(test.df, 1):.10g}) = {test.chi2 / test.rank:.2f}"
