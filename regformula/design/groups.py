@@ -1,20 +1,12 @@
-"""Blocks that hold whole groups, for models in which the rows of a group depend on each other."""
+"""Rows sorted into their groups, for models in which the rows of a group depend on each other."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from regformula.data.threads import map_reduce, own_threads
 from regformula.data.values import Array
-from regformula.design.block import Block
-from regformula.design.design import Design
-
-# A block has about this many rows, unless one group has more.
-_BLOCK_ROWS = 2**14
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,20 +51,7 @@ class WholeGroups:
         counts, sizes = np.transpose([batch.shape for batch in self.batches])
         return np.repeat(sizes, counts)
 
-    def reduce(self, design: Design, function: Callable[[Block, Array], Any]) -> Any:
-        """Add up a function of blocks of whole groups, as `Design.reduce` does.
-
-        The function is also given the numbers of the block's rows, with a line for each group. So
-        ``block.response.reshape(numbers.shape)`` has a line for each group too.
-        """
-        rows, pieces = design.held("A model of whole groups"), []
-        for batch in self.batches:
-            step = max(_BLOCK_ROWS // batch.shape[1], 1)
-            pieces += [batch[start : start + step] for start in range(0, len(batch), step)]
-
-        def on_piece(numbers: Array) -> Any:
-            chosen = rows.select(numbers.ravel()).part(0, numbers.size)
-            return function(Block(chosen, design.basis), numbers)
-
-        with own_threads(design.entries):
-            return map_reduce(on_piece, pieces)
+    @property
+    def numbers(self) -> Array:
+        """The number of each row's group, for the rows in that order."""
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)

@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import signal
+from scipy import signal, stats
 from support import close, reference, repeated
 
 import regformula as rf
@@ -72,7 +72,7 @@ def test_agrees_with_nlme(name):
 
 
 def test_a_trial_agrees_with_mmrm_and_emmeans():
-    res, expected = rf.gls(TRIAL, DATA).fit(), R["mmrm"]
+    res, expected = rf.gls(TRIAL, DATA).fit(few_groups=False), R["mmrm"]
     names = [name for name in res.params.index if name not in ("Intercept", "x")]
     ours = np.column_stack([res.params, res.bse, res.df_params])
     close(
@@ -94,7 +94,7 @@ def test_a_trial_agrees_with_mmrm_and_emmeans():
         [*expected["joint"]["f_stat"], *expected["joint"]["denom_df"]],
         1e-3,
     )
-    robust = rf.gls(TRIAL, DATA).fit(cluster="id", cov_kwds={"use_correction": False})
+    robust = res.model.fit(cluster="id", few_groups=False, cov_kwds={"use_correction": False})
     close(robust.bse[["Intercept", "x", *names]], expected["empirical"], 1e-3)
 
 
@@ -121,13 +121,41 @@ def test_compound_symmetry_is_a_random_intercept():
 
 
 def test_few_groups_for_many_correlations_get_wider_intervals():
-    """With one mean for T visits of N people, the excess is about (T - 1)/N of the variance."""
+    """With one mean for T visits of N people, the growth curve model has exact factors.
+
+    The variance is (N - 2)/(N - T - 1) times that at the true covariance, the mean of its estimate
+    is (N - T)/(N - 1) times that, and t has N - T degrees of freedom (Rao 1967).
+    """
     complete = DATA.groupby("id").filter(lambda rows: len(rows) == 5).head(5 * 14)
     model = rf.gls("y ~ 1 + us(t | id)", complete)
-    wide, usual = model.fit(), model.fit(few_groups=False)
-    close(wide.bse, usual.bse)
-    ratio = np.diff(wide.conf_int()).item() / np.diff(usual.conf_int()).item()
-    close(ratio**2, 1 + 2 * 4 / 14, 0.15)
+    exact = 12 / 8 * 13 / 9
+    for cluster, factor in [
+        (None, (stats.t.isf(0.025, 9) / stats.t.isf(0.025, 13)) ** 2),
+        ("id", 1),
+    ]:
+        wide, usual = model.fit(cluster=cluster), model.fit(cluster=cluster, few_groups=False)
+        ratio = np.diff(wide.conf_int()).item() / np.diff(usual.conf_int()).item()
+        close(ratio**2, exact * factor, 0.1)
+    close(model.fit().bse, model.fit(few_groups=False).bse)
+
+
+def test_the_excess_variance_beside_random_effects_is_kackar_and_harvilles():
+    """Here in dense algebra, where V is linear in the intercepts' variance and those by visit."""
+    rows = DATA[DATA["id"].isin(DATA["id"].unique()[:12])].sort_values(["id", "t"])
+    res = fit(variance="by(t)", formula="y ~ x + (1 | id)", data=rows)
+    ids, t, x = rows["id"].to_numpy(), rows["t"].to_numpy(), res.model.exog
+    slopes = np.array([ids == ids[:, None], *(np.diag(t == visit) for visit in range(1, 6))], float)
+    sizes = [res.cov_re.iloc[0, 0], *(res.scale * res.variance_params**2)]
+    inverse = np.linalg.inv(np.tensordot(sizes, slopes, 1))
+    covariance = np.linalg.inv(x.T @ inverse @ x)
+    k = inverse @ x @ covariance
+    p = inverse - k @ x.T @ inverse
+    shifts = slopes @ p @ rows["y"].to_numpy()
+    of_sizes = np.linalg.inv(shifts @ p @ shifts.T / 2)
+    excess = np.einsum("ab,aij,ik,bkl->jl", of_sizes, slopes @ k, p, slopes @ k, optimize=True)
+    factor = np.linalg.inv(np.eye(2) - excess @ np.linalg.inv(covariance))
+    usual = res.model.fit(cluster="id", few_groups=False).cov_params().to_numpy()
+    close(res.model.fit(cluster="id").cov_params(), factor @ usual @ factor.T, 1e-3)
 
 
 def test_with_neither_keyword_it_is_least_squares():
@@ -179,6 +207,10 @@ def test_likelihood_ratios_need_nested_covariances():
     llf = [R["fits"][name]["llf"][0] for name in ("plain", "ar1", "unstructured")]
     close(table["chi2"][1:], 2 * np.diff(llf), 1e-5)
     assert table["df_diff"].tolist() == [0, 1, 9]
+    labelled = fit("unstructured(visit | id)", data=DATA.assign(visit=DATA["t"].map("v{}".format)))
+    close(rf.anova(fit("ar1(t | id)"), labelled)["chi2"][1], table["chi2"][2], 1e-6)
+    with pytest.raises(rf.Error, match="not nested"):
+        rf.anova(fit("ar1(day | id)"), labelled)
     with pytest.raises(rf.Error, match="not nested"):
         rf.anova(fit("cs(1 | id)"), fit("arma(t | id, p=2)"))
 

@@ -9,6 +9,8 @@ from calibration.designs import FEW_GROUPS, GROUPS, Design
 from calibration.model import Model
 
 VISITS = Design("30 people, 2 to 4 visits", "abc" * 10, (4, 4, 4, 3, 2) * 6)
+VISITS_CLUSTERED = replace(VISITS, name="30 people, clustered", options={"cluster": "id"})
+SHORT = Design("15 groups of 6", "abc" * 5, 6)
 SERIES = Design("3 series of 30", "abc", 30)
 CLUSTERED = replace(GROUPS, name="30 groups of 10, clustered", options={"cluster": "id"})
 FEW_CLUSTERED = replace(FEW_GROUPS, name="9 groups, clustered", options={"cluster": "id"})
@@ -41,6 +43,12 @@ VARIANCE = Model(
     lambda draw: draw.eta + draw.normal * np.exp(draw.rows["x"].to_numpy() / 2),
     keywords={"variance": "exp(x)"},
 )
+BY_GROUP = Model(
+    "gls, a variance for each group",
+    rf.gls,
+    lambda draw: draw.eta + draw.normal * (1 + draw.rows["id"].to_numpy() % 2),
+    keywords={"variance": "by(id)"},
+)
 MIXED = Model(
     "mixedlm, AR(1)",
     rf.mixedlm,
@@ -51,7 +59,8 @@ MIXED = Model(
 
 ROWS = [
     *AR1.on(FEW_GROUPS, SERIES, CLUSTERED, FEW_CLUSTERED),
-    *UNSTRUCTURED.on(VISITS),
+    *UNSTRUCTURED.on(VISITS, VISITS_CLUSTERED),
     *VARIANCE.on(VISITS),
+    *BY_GROUP.on(SHORT),
     *MIXED.on(GROUPS, CLUSTERED, FEW_CLUSTERED),
 ]

@@ -118,7 +118,7 @@ class AutoregressiveCorrelation(WorkingCorrelation):
         self._steps = steps[1:] / self._unit
         self._method = method
         self._times = places.positions[self.order, 0]
-        self._groups = np.repeat(np.arange(len(self._sizes)), self._sizes)
+        self._groups = places.groups.numbers
         self._lags = range(1, min(places.groups.largest, _MOST_LAGS + 1))
         self._pairs = [self._pairs_at(lag) for lag in self._lags]
 
@@ -191,7 +191,7 @@ class UnstructuredCorrelation(WorkingCorrelation):
             )
         self._structure = Unstructured(places)
         self.order, groups = self._structure.order, np.empty(len(places.positions), dtype=np.intp)
-        groups[places.groups.order] = np.repeat(np.arange(len(sizes)), sizes)
+        groups[places.groups.order] = places.groups.numbers
         self._cells = groups[self.order], places.positions[self.order, 0].astype(np.intp)
         self._shape = len(sizes), len(self._labels)
         self._counts = self._products(1.0)

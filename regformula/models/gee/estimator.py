@@ -50,8 +50,16 @@ from regformula.design.basis import Basis
 from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.design.request import Needs
-from regformula.errors import ConvergenceError, DataError, Error, SeparationError, choose, listing
-from regformula.formula.terms import Formula, term_label
+from regformula.errors import (
+    ConvergenceError,
+    DataError,
+    Error,
+    FormulaError,
+    SeparationError,
+    choose,
+    listing,
+)
+from regformula.formula.terms import Formula, is_call, term_label
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options, as_groups, as_variable
@@ -142,6 +150,8 @@ class GEE:
 
     def needs(self, formula: Formula) -> Needs:
         """Return the GLM's needs, with the groups and times."""
+        if any(is_call(variable, "us") for term in formula.terms for variable in term):
+            raise FormulaError('In place of us(), give cov_struct="unstructured" and time=.')
         needs = ResidualTerms(self.term).added_to(self.glm.needs(formula))
         return replace(needs, clusters=(self.term.group,) if self.clusters_by_group else ())
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,7 @@ from scipy import special
 
 from regformula.core.capabilities import Comparisons
 from regformula.core.fit import Fit
+from regformula.data.codes import is_nested
 from regformula.data.values import Array
 from regformula.design.design import Design
 from regformula.design.rows import NoRows
@@ -170,7 +171,7 @@ def _check_nested(small: Fit, big: Fit) -> None:
     check_nested(small, big, same_columns=False)
     covariances = [fit.find(ResidualCovariance) for fit in (small, big)]
     own, others = (found.terms if found else ResidualTerms() for found in covariances)
-    if not own.is_within(others):
+    if not _at_visits_of(own, others, small.design, big.design).is_within(others):
         raise Error(
             f"Residuals with {own} are not nested in those with {others or 'neither keyword'}. "
             "Compare models that are not nested by AIC, with rf.compare()."
@@ -181,6 +182,23 @@ def _check_nested(small: Fit, big: Fit) -> None:
             f"The random effects {first} are not nested in {second}. Compare models that are not "
             "nested by AIC, with rf.compare()."
         )
+
+
+def _at_visits_of(
+    own: ResidualTerms, others: ResidualTerms, smaller: Design, larger: Design
+) -> ResidualTerms:
+    """Return terms with the others' visits as their positions, if each visit has one position.
+
+    So ``ar1(week | id)`` is found to be nested in ``us(visit | id)``.
+    """
+    term, other = own.correlation, others.correlation
+    if not (term and other and term.positions and other.positions and other.is_unstructured):
+        return own
+    rows, visits = smaller.held("Comparing"), larger.group(other.position_names[0])
+    positions = [{**rows.groups, **rows.columns}[name] for name in term.position_names]
+    if not all(is_nested(visits, pd.factorize(values)[0]) for values in positions):
+        return own
+    return replace(own, correlation=replace(term, positions=other.positions))
 
 
 def _is_within(smaller: Design, larger: Design) -> bool:

@@ -9,11 +9,15 @@ criterion. In parameters that are uncorrelated and have unit variance, with deri
 
     df = 2 (c'Cc)² / Σₖ (c'Dₖc)².
 
-Unstructured residuals in few groups
-------------------------------------
-Estimating many correlations makes β more variable, and its estimated covariance too small, each by
-the same amount (Kenward and Roger 1997). Where that matters, a test has the degrees of freedom for
-which t gives the 95% interval that allows for both.
+Many parameters of the residuals in few rows
+--------------------------------------------
+Estimating an unstructured correlation, or a variance for each small level, makes β more variable
+by a share E of C. It makes the estimate of C too small by the same share (Kenward and Roger 1997).
+Those are first-order terms. For one mean of T visits in N people, E is about (T − 1)/N, each of the
+two exact factors is about 1/(1 − E), and the degrees of freedom are N − T in place of N − 1. So C
+is taken to fall short by the factor (1 − E)⁻², and to have 1 − E times Satterthwaite's degrees of
+freedom. Where that matters, a test has the degrees of freedom for which t gives the 95% interval
+that allows for both. Clustered errors are multiplied by 1/(1 − E) instead.
 
 Mixed GLMs with few groups
 --------------------------
@@ -66,7 +70,7 @@ from regformula.models.mixed.parameters import RelativeCovariance
 from regformula.models.mixed.problems import LinearProblem, point_at
 from regformula.models.mixed.residual.correlations import Unstructured
 from regformula.models.mixed.residual.criterion import ResidualPoint
-from regformula.models.mixed.residual.fitted import covariance_in, criterion_of
+from regformula.models.mixed.residual.fitted import GroupScores, covariance_in, criterion_of
 from regformula.models.mixed.residual.problem import ResidualProblem
 from regformula.models.mixed.structure import sandwiched
 from regformula.models.mixed.system import System, total_inner
@@ -94,8 +98,12 @@ _LEAST_SHARE = 1e-6
 _FLAT = 1e-10
 # With this many times as many groups at each visit as there are visits, C falls short by little.
 _GROUPS_PER_VISIT = 12
-# A variance that falls short by this share gives a 95% interval that covers about 91%.
-_HARMFUL_SHORTFALL = 0.35
+# So it does with this many rows in each level that has its own variance.
+_ROWS_PER_LEVEL = 30
+# With an E above this, C falls short by so much that a 95% interval covers under about 91%.
+_HARMFUL_EXCESS = 0.15
+# No E is taken to be larger than this, so that 1/(1 − E) stays finite.
+_MOST_EXCESS = 0.9
 # The most rows times coefficients times parameters for which that is measured.
 _MOST_CHANGES = 50_000_000
 # The quantile of t that is matched.
@@ -213,8 +221,13 @@ class FewGroups(Satterthwaite):
         squares = sum(quadratic_forms(slope, gradients) ** 2 for slope in self.slopes)
         df = 2 / np.maximum(quotient(squares, variances**2, np.nan), 2 / _MOST_DF)
         missed = np.maximum(quotient(quadratic_forms(self.shortfall, gradients), variances, 0.0), 0)
-        critical = special.stdtrit(df, _UPPER) * np.sqrt(1 + missed)
-        return np.asarray(special.stdtridf(_UPPER, critical))
+        return allowing_for_shortfall(df, missed)
+
+
+def allowing_for_shortfall(df: Array, share: Array) -> Array:
+    """Return the degrees of freedom whose 95% interval is as if the variance were a share more."""
+    critical = special.stdtrit(df, _UPPER) * np.sqrt(1 + share)
+    return np.asarray(special.stdtridf(_UPPER, critical))
 
 
 def few_groups(point: LaplacePoint, root: Array, working: Working) -> FewGroups | None:
@@ -239,23 +252,40 @@ def few_groups(point: LaplacePoint, root: Array, working: Working) -> FewGroups 
     return degrees if (degrees.under(working.bread, gradients) < _FEW_DF).any() else None
 
 
-def few_for_unstructured(
-    problem: ResidualProblem, point: ResidualPoint, working: Working, factor: float
-) -> FewGroups | None:
-    """Return the degrees of freedom, or None if Satterthwaite's will do. C has this ``factor``."""
-    structure, root = problem.criterion.correlation, problem.plain.root
-    if not isinstance(structure, Unstructured) or not len(root):
-        return None
+def few_for_residuals(
+    problem: ResidualProblem, point: ResidualPoint, factor: float
+) -> tuple[FewGroups, GroupScores] | None:
+    """Return degrees of freedom and scores that allow for E, or None if that is small.
+
+    The fit has raised C by the ``factor``.
+    """
     is_large = problem.criterion.columns.size * point.parameters.size > _MOST_CHANGES
-    if is_large or structure.fewest_groups >= _GROUPS_PER_VISIT * len(structure.labels):
+    if is_large or not len(point.coef) or not _has_few_rows(problem):
         return None
-    shortfall = 2 * factor * root @ point.excess_covariance() @ root.T
-    gradients = working.gradients[np.isfinite(working.params)]
-    shares = quadratic_forms(shortfall, gradients) / quadratic_forms(working.bread, gradients)
-    if not (shares > _HARMFUL_SHORTFALL).any():
+    working, excess = problem.working(point), point.excess_covariance()
+    root = problem.plain.root @ point.root
+    gradients = working.gradients[np.isfinite(working.params)] @ root
+    if (quadratic_forms(excess, gradients) <= _HARMFUL_EXCESS * (gradients**2).sum(axis=1)).all():
         return None
-    slopes = _slopes_at(problem.plain, problem.criterion, point)
-    return FewGroups(factor * slopes / point.scale, shortfall)
+    shares, axes = np.linalg.eigh(excess)
+    axes, remaining = root @ axes, 1 - shares.clip(0, _MOST_EXCESS)
+    # The degrees of freedom go as the inverse square of the slopes, which this multiplies twice.
+    stretch = axes * remaining**-0.25 @ np.linalg.inv(axes)
+    slopes = stretch @ _slopes_at(problem.plain, problem.criterion, point) @ stretch.T
+    shortfall = axes * (remaining**-2 - 1) @ axes.T
+    degrees = FewGroups(factor * slopes / point.scale, factor * shortfall)
+    return degrees, GroupScores(axes / remaining @ axes.T)
+
+
+def _has_few_rows(problem: ResidualProblem) -> bool:
+    """Return whether E may be large, which costs more than a fit to find out."""
+    structure, criterion = problem.criterion.correlation, problem.criterion
+    if isinstance(structure, Unstructured) and structure.groups_per_position < _GROUPS_PER_VISIT:
+        return True
+    if problem.function.kind != "by":
+        return False
+    counts = criterion.covariate_totals  # The rows of each level but the first.
+    return bool(np.append(counts, criterion.plain.nobs - counts.sum()).min() < _ROWS_PER_LEVEL)
 
 
 def _off_the_boundary(point: LaplacePoint) -> System:

@@ -28,7 +28,6 @@ from regformula.models.mixed.parameters import Parameters
 from regformula.models.mixed.prediction import prediction_errors
 from regformula.models.mixed.problems import GeneralisedProblem, Problem, point_at
 from regformula.models.mixed.profile import Quantity, interval
-from regformula.models.mixed.residual import fitted
 from regformula.models.mixed.residual.fitted import (
     covariance_in,
     criterion_of,
@@ -249,10 +248,6 @@ class MixedEffects(GroupEffects):
     def draw(self, fit: Fit, eta: Array, random: np.random.Generator) -> Array:
         """Return responses for the fitted rows, given their linear predictors."""
 
-    @abstractmethod
-    def residuals(self, kind: str, fit: Fit) -> Array:
-        """Return residuals from the means that include the groups' effects, as lme4's are."""
-
     @property
     def inputs(self) -> list[str]:
         """The parts and groups that `linear` reads."""
@@ -438,10 +433,6 @@ class NormalEffects(MixedEffects):
         with_sigma = replace(best.parameters, free=free)
         return self.profiled(fit, problem.random, criterion, point_at(criterion, with_sigma), alpha)
 
-    def residuals(self, kind: str, fit: Fit) -> Array:
-        """Return y − Xβ − Zb, or a multiple of it."""
-        return fitted.residuals(kind, fit)
-
     def prediction_errors(self, fit: Fit, new: Design, noise: Array) -> tuple[Array, Array]:
         """Return Henderson's variances, with degrees of freedom that allow for estimated Σ."""
         rows, every = new.held("Predicting"), effects_in(fit).components
@@ -506,7 +497,7 @@ class GeneralisedEffects(MixedEffects):
         return self.profiled(fit, problem.random, problem.criterion, best, alpha)
 
     def residuals(self, kind: str, fit: Fit) -> Array:
-        """Return the family's response, deviance or Pearson residuals."""
+        """Return the family's response, deviance or Pearson residuals, within groups."""
         rows, eta = fit.design.held("A mixed model"), self.fitted_linear(fit)
         with np.errstate(all="ignore"):
             weights = np.broadcast_to(rows.unit_weights, rows.size)

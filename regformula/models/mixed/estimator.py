@@ -53,6 +53,7 @@ from regformula.models.mixed.laplace import LaplacePoint
 from regformula.models.mixed.linear import LinearPoint
 from regformula.models.mixed.optimiser import MAXITER
 from regformula.models.mixed.problems import GeneralisedProblem, LinearProblem, Problem
+from regformula.models.mixed.residual.criterion import ResidualPoint
 from regformula.models.mixed.residual.fitted import (
     GroupScores,
     ResidualCovariance,
@@ -74,6 +75,10 @@ _HARMFUL_BIAS = 0.5
 _FEW_GROUPS = (
     "The groups are too few for z tests, so each test has its own degrees of freedom. "
     "They are in df_params, and fit(use_t=False) gives z."
+)
+_MANY_PARAMETERS = (
+    "The rows are few for so many variances and correlations, and tests allow for their being "
+    "estimated. fit(few_groups=False) leaves that out, as nlme and mmrm do."
 )
 _RESIDUALS = ("response", "whitened", "pearson", "deviance")
 _NO_SANDWICH = (
@@ -222,13 +227,19 @@ class LinearMixedModel:
         maxiter: int = MAXITER,
         cov_type: str | None = None,
         cov_kwds: Mapping[str, Any] | None = None,
+        few_groups: bool = True,
     ) -> Estimate:
-        """Estimate the variances by REML or ML, and the fixed effects given them."""
-        check_linear(design, reml, "MixedLM")
+        """Estimate the variances by REML or ML, and the fixed effects given them.
+
+        ``few_groups=False`` gives Satterthwaite's degrees of freedom however few the groups are.
+        """
+        check_linear(design, "MixedLM", reml=reml, few_groups=few_groups)
         for name in [method] if isinstance(method, str) else method:
             choose("method", name.lower(), METHODS)
         if cov_type:
-            return _bootstrapped(self, design, cov_kwds or {}, reml=reml, maxiter=maxiter)
+            # Each draw estimates the residuals' covariance anew, so nothing more need allow for it.
+            options = {"reml": reml, "maxiter": maxiter, "few_groups": False}
+            return _bootstrapped(self, design, cov_kwds or {}, **options)
         point: LinearPoint
         with own_threads(design.entries), np.errstate(all="ignore"):
             if terms := self.residuals.in_design(design):
@@ -249,12 +260,14 @@ class LinearMixedModel:
             covariance = ResidualCovariance.independent(point.parameters)
             return _extended(estimate, {}, [layout, Twin(mixed_lm), covariance])
         no_twin = Lacks(Twin, f"statsmodels has no {terms}. Use nlme in R.")
-        return with_residuals(_extended(estimate, {}, [layout, no_twin]), whole, best, design)
+        estimate = with_residuals(_extended(estimate, {}, [layout, no_twin]), whole, best, design)
+        return with_few_groups(estimate, whole, best, design) if few_groups else estimate
 
 
-def check_linear(design: Design, reml: bool, name: str) -> None:
+def check_linear(design: Design, name: str, **switches: bool) -> None:
     """Raise for what no linear model of dependent rows takes."""
-    choose("value for reml=", reml, [True, False])
+    for keyword, value in switches.items():
+        choose(f"value for {keyword}=", value, [True, False])
     if weights := design.schema.inputs.sampling_weights:
         raise Error(
             f"This {name} fit does not take sampling_weights ({weights.label}) or survey=, since "
@@ -283,6 +296,20 @@ def linear_estimate(estimate: Estimate, point: LinearPoint, reml: bool) -> Estim
         comparable=Comparable(("gaussian", "identity")),
         exemptions={"weights against repeats": "weights scale only the residual variance"},
     )
+
+
+def with_few_groups(
+    estimate: Estimate, problem: ResidualProblem, point: ResidualPoint, design: Design
+) -> Estimate:
+    """Return an estimate whose tests allow for its residuals' covariance being estimated."""
+    factor = estimate.statistics.get(degrees_of_freedom.INFLATION, 1.0)
+    with own_threads(design.entries), np.errstate(all="ignore"):
+        corrected = degrees_of_freedom.few_for_residuals(problem, point, factor)
+    if corrected is None:
+        return estimate
+    # Of two capabilities of a kind, the first is found.
+    capabilities = [*corrected, *estimate.capabilities]
+    return replace(estimate, capabilities=capabilities, notes=[*estimate.notes, _MANY_PARAMETERS])
 
 
 @dataclass(frozen=True)

@@ -14,23 +14,24 @@ from regformula.core.fit import ROW_OPTIONS, Estimate
 from regformula.data.threads import own_threads
 from regformula.design.design import Design
 from regformula.design.request import Needs
-from regformula.errors import Error, FormulaError, choose
+from regformula.errors import Error, FormulaError
 from regformula.formula.terms import Formula
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
 from regformula.models.mixed import statistics as mixed_statistics
-from regformula.models.mixed.degrees_of_freedom import INFLATION, few_for_unstructured
-from regformula.models.mixed.estimator import check_linear, linear_estimate, shared_estimate
+from regformula.models.mixed.degrees_of_freedom import INFLATION
+from regformula.models.mixed.estimator import (
+    check_linear,
+    linear_estimate,
+    shared_estimate,
+    with_few_groups,
+)
 from regformula.models.mixed.optimiser import MAXITER
 from regformula.models.mixed.residual.problem import ResidualProblem
 from regformula.models.mixed.residual.report import with_residuals
 from regformula.models.mixed.residual.terms import ResidualTerms
 
-_FEW_GROUPS = (
-    "The groups are few for so many correlations, so the standard errors are too small and tests "
-    "have fewer degrees of freedom to make up for it. fit(few_groups=False) gives Satterthwaite's."
-)
 _LACKS = (
     Lacks(
         GroupEffects,
@@ -116,8 +117,7 @@ class GeneralisedLeastSquares:
 
         ``few_groups=False`` gives Satterthwaite's degrees of freedom however few the groups are.
         """
-        choose("value for few_groups=", few_groups, [True, False])
-        check_linear(design, reml, "GLS")
+        check_linear(design, "GLS", reml=reml, few_groups=few_groups)
         if cov_type:
             raise Error(
                 "A GLS fit has no bootstrap. For errors that do not rest on its covariance use "
@@ -131,19 +131,12 @@ class GeneralisedLeastSquares:
         factor = 1.0 if reml else design.nobs / (design.nobs - working.rank)
         if not reml:
             working = replace(working, bread=factor * working.bread, root=None)
-        with own_threads(design.entries), np.errstate(all="ignore"):
-            degrees = few_for_unstructured(problem, point, working, factor) if few_groups else None
         estimate = shared_estimate(design, working, point.value, working.rank + 1)
         estimate = replace(
             estimate,
             name="GLS",
             statistics={**estimate.statistics, INFLATION: factor},
-            notes=[_FEW_GROUPS] if degrees else [],
-            capabilities=[
-                *([degrees] if degrees else []),
-                *estimate.capabilities,
-                *mixed_statistics.OF_GLS,
-                *_LACKS,
-            ],
+            capabilities=[*estimate.capabilities, *mixed_statistics.OF_GLS, *_LACKS],
         )
-        return with_residuals(linear_estimate(estimate, point, reml), problem, point, design)
+        estimate = with_residuals(linear_estimate(estimate, point, reml), problem, point, design)
+        return with_few_groups(estimate, problem, point, design) if few_groups else estimate

@@ -25,11 +25,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.design.design import Design
+from regformula.models.mixed.degrees_of_freedom import allowing_for_shortfall
 from regformula.models.mixed.optimiser import curved_directions, hessian
 from regformula.models.mixed.residual.criterion import ResidualPoint
 from regformula.models.mixed.residual.fitted import minimum_of
@@ -38,8 +38,6 @@ from regformula.numerics.linear_algebra import quadratic_forms
 
 # The most numbers in the right sides of one solve.
 _SOLVED_AT_ONCE = 2**22
-# The quantile of t that is matched.
-_UPPER = 0.975
 
 
 def prediction_errors(
@@ -86,8 +84,7 @@ def prediction_errors(
         shortfall += (np.square(above[0] - means) + np.square(below[0] - means)) / 2
         shortfall += np.maximum((above[1] + below[1]) / 2 - variances, 0)
         squares += np.square(above[1] - below[1]) / 4
-    critical = special.stdtrit(2 * variances**2 / squares, _UPPER)
-    df = special.stdtridf(_UPPER, critical * np.sqrt(1 + shortfall / variances))
+    df = allowing_for_shortfall(2 * variances**2 / squares, shortfall / variances)
     if not fit.covariance.is_own:
         # The part that is due to β follows the fit's covariance, such as a clustered one.
         gradients = np.linalg.solve((problem.plain.root @ best.root).T, left).T

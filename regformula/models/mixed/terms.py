@@ -62,7 +62,8 @@ def needs_of(
         raise Error("re_formula= needs groups=. Or write the term in the formula, as (x | g).")
     if not parts:
         raise FormulaError(
-            "The model has no random effects. Add a term such as (1 | g), or use rf.ols or rf.glm."
+            "The model has no random effects. Add a term such as (1 | g), or use rf.ols or rf.glm. "
+            "For correlated residuals alone, as with us(), use rf.gls."
         )
     return Needs(replace(formula, grouped=()), response, parts, levels)
 

@@ -95,7 +95,7 @@ class Places:
             columns = [np.empty(rows.size)]
             for batch in groups.batches:
                 columns[0][batch] = np.arange(batch.shape[1])
-        if term.kind in ("unstructured", "us"):
+        if term.is_unstructured:
             used, columns[0] = np.unique(columns[0].astype(np.intp), return_inverse=True)
             labels = as_text(design.schema.groups[names[0]][used] if names else used + 1)
         places = cls(term, groups, np.column_stack(columns).astype(float), labels)
@@ -326,7 +326,8 @@ class Unstructured(_Dense):
                 f"{limits.UNSTRUCTURED_POSITIONS}. Use the planned visits, or ar1() or exp()."
             )
         super().__init__(places, [places.positions[batch] for batch in places.groups.batches])
-        self.fewest_groups = int(np.bincount(places.positions[:, 0].astype(np.intp)).min())
+        fewest_groups = np.bincount(places.positions[:, 0].astype(np.intp)).min()
+        self.groups_per_position = float(fewest_groups / self._size)
         self._pairs, self._entries = np.triu_indices(self._size, 1), self.keys.astype(np.intp)
         self.names = [f"{a}, {b}" for a, b in itertools.combinations(self.labels, 2)]
 

@@ -38,7 +38,7 @@ from regformula.models.mixed.optimiser import (
 )
 from regformula.models.mixed.parameters import Parameters
 from regformula.models.mixed.residual.correlations import Correlation, derivatives
-from regformula.models.mixed.structure import Effects, Structure, product, transposed
+from regformula.models.mixed.structure import Structure, product, transposed
 from regformula.models.mixed.system import total_inner
 
 # In up to this many rows a search is made from every start, and in more only from the best.
@@ -230,43 +230,54 @@ class ResidualPoint(LinearPoint):
             changes[-1] += matrix.colour(covariates * matrix.solve(line), transposed=True)
         return np.vstack(changes)
 
+    def _shifts(self, line: int) -> Array:
+        """Return (∂V)V⁻¹v for each parameter but log σ, whitened.
+
+        The ``line`` v is a column of X(X'V⁻¹X)^(-1/2) or, if it is the last, (y − Xβ)/σ.
+        """
+        shifts = self._changes(self._standardised[[line]])
+        if not self._z:
+            return shifts
+        scores = [batch[:, [line]] for batch in self.system.scores(self.solved)]
+        by_level = self.system.shifts(scores)
+        each = [[batch[:, [i]] for batch in by_level] for i in range(by_level[0].shape[1])]
+        of_effects = np.array([self.criterion.structure.dot(effects) for effects in each])
+        return np.vstack([of_effects / np.sqrt(self.scale if line == -1 else 1), shifts])
+
     @cached
     def shifts(self) -> Array:
         """C = (∂V)V⁻¹(y − Xβ)/σ for each parameter but log σ, whitened."""
-        shifts = self._changes(self._standardised[-1:])
+        return self._shifts(-1)
+
+    @cached
+    def _whitened_left(self) -> Array:
+        """F and e/σ, whitened."""
+        z = [term.columns for term in self.criterion.structure.terms]
+        return self._less_effects(self._whitened, z)
+
+    def _under_p(self, lines: Array) -> Array:
+        """Return u'Pv for each two whitened lines, with P = V⁻¹ − V⁻¹X(X'V⁻¹X)⁻¹X'V⁻¹."""
+        explained = self._whitened_left[:-1] @ lines.T
+        products = lines @ lines.T - explained.T @ explained
         if self._z:
-            by_level: Effects = self.system.shifts(self.scores[1])
-            each = [
-                [batch[:, i : i + 1] for batch in by_level] for i in range(by_level[0].shape[1])
-            ]
-            of_effects = [self.criterion.structure.dot(effects) for effects in each]
-            shifts = np.vstack([np.array(of_effects) / np.sqrt(self.scale), shifts])
-        return shifts
+            scaled = self.system.scaled(self.criterion.structure.tdot(lines))
+            products -= total_inner(scaled, self.system.factors.solve(scaled))
+        return np.asarray(products)
 
     def excess_covariance(self) -> Array:
-        """Return what estimating R adds to the covariance of β, over σ², with no random terms.
+        """Return what estimating V adds to the covariance of β, in units where that is I.
 
-        For parameters that are uncorrelated and have unit variance, and K = R⁻¹X(X'R⁻¹X)⁻¹, that
-        is the sum of K'(∂R)P(∂R)K (Kackar and Harville 1984).
+        For parameters that are uncorrelated and have unit variance, and K = V⁻¹X(X'V⁻¹X)^(-1/2),
+        that is the sum of K'(∂V)P(∂V)K (Kackar and Harville 1984).
         """
         directions = np.sqrt(2) * curved_directions(self.information, self.parameters.units).T
-        changes = np.array([directions @ self._changes(x[None]) for x in self._standardised[:-1]])
-        explained = changes @ self.matrix.whiten(self._standardised[:-1]).T
-        total, within_x = (
-            np.tensordot(part, part, ([1, 2], [1, 2])) for part in (changes, explained)
-        )
-        return np.asarray(self.root @ (total - within_x) @ self.root.T)
+        changes = np.array([directions @ self._shifts(j) for j in range(len(self.coef))])
+        return np.sum([self._under_p(lines) for lines in changes.swapaxes(0, 1)], axis=0)
 
     def average_information(self) -> Array:
         """Return c'Pc, the average of the observed and the expected information."""
-        shifts, structure = self.shifts, self.criterion.structure
-        left = self._less_effects(self._whitened, [term.columns for term in structure.terms])
-        products = left @ shifts.T
-        explained, with_sigma = products[:-1], 2 * products[-1]
-        information = shifts @ shifts.T - explained.T @ explained
-        if self._z:
-            scaled = self.system.scaled(structure.tdot(shifts))
-            information -= total_inner(scaled, self.system.factors.solve(scaled))
+        information = self._under_p(self.shifts)
+        with_sigma = 2 * self.shifts @ self._whitened_left[-1]
         of_sigma = 4 * self.squares / self.scale
         if not self.has_sigma:
             # σ takes its best value, which leaves the Schur complement.

@@ -132,8 +132,14 @@ def draw_residuals(fit: Fit, random: np.random.Generator) -> Array:
     return np.asarray(draws * np.sqrt(fit.scale * variances))
 
 
+@dataclass(frozen=True, eq=False)
 class GroupScores(Scores):
-    """The terms of X'V⁻¹(y − Xβ). Only their sums over whole groups are independent."""
+    """The terms of X'V⁻¹(y − Xβ). Only their sums over whole groups are independent.
+
+    ``raised_bread`` takes the place of (X'V⁻¹X)⁻¹ where estimating V adds much to the errors.
+    """
+
+    raised_bread: Array | None = None
 
     def columns(self, fit: Fit) -> tuple[Design, tuple[Basis, ...]]:
         """Return the rows with their V⁻¹(y − Xβ), or raise if a covariance would split groups."""
@@ -150,7 +156,7 @@ class GroupScores(Scores):
     def bread(self, fit: Fit) -> Array:
         """Return (X'V⁻¹X)⁻¹, whatever factor the fit's own covariance has."""
         problem, point = fit.once(minimum_of)
-        return problem.working(point).bread
+        return problem.working(point).bread if self.raised_bread is None else self.raised_bread
 
     def weights(self, fit: Fit, block: Block) -> Array:
         """Return V⁻¹(y − Xβ)."""

@@ -70,11 +70,16 @@ class CorrelationTerm:
         """The names of the positions in a design. That of the groups is the term's ``text``."""
         return [f"position {variable.label}" for variable in self.positions]
 
+    @property
+    def is_unstructured(self) -> bool:
+        """Whether each pair of positions has its own correlation."""
+        return self.kind in ("unstructured", "us")
+
     def is_within(self, other: CorrelationTerm) -> bool:
         """Return whether this is a special case of another."""
         if term_key(self.group) != term_key(other.group):
             return False
-        is_free = other.kind in ("unstructured", "us")
+        is_free = other.is_unstructured
         if self.kind == "cs":
             return is_free or other.kind == "cs"
         if self.positions != other.positions:
@@ -221,6 +226,8 @@ class ResidualTerms:
         return own is None or (others is not None and own.is_within(others))
 
     def __str__(self) -> str:
+        if self.correlation and self.correlation.kind == "us":
+            return self.correlation.text
         return " with ".join(term.text for term in (self.correlation, self.variance) if term)
 
 
