@@ -73,6 +73,8 @@ _RIDGE = 1e-8
 _TWINS = 0.99
 # A column whose skewness is beyond this also predicts by its normal scores.
 _SKEWED = 1.0
+# Those are left out unless each regression has this many observed values for each column.
+_VALUES_PER_COLUMN = 10
 # Fewer whole numbers than this may well be distinct and close together without being ids.
 _FEWEST_IDS = 20
 _NAME_OF_ID = re.compile(r"(?i:(?:.*[\W_])?id)|.*[a-z]I[dD]")
@@ -127,17 +129,21 @@ def impute(
         if name not in frame:
             raise DataError(f"The data has no column {name!r}. {closest(name, frame.names)}")
     columns, methods, left_with_gaps, groups = list[_Column](), {}, [], dict[str, Array]()
-    for name, has_gaps in zip(frame.names, table.isna().any(), strict=True):
+    observed = table.notna().sum().to_numpy()
+    reasons = {k: "excluded" if k in excluded else _why_unusable(k, frame) for k in frame.names}
+    usable = [not reason for reason in reasons.values()]
+    room = min(observed[usable].min(initial=len(table)) / _VALUES_PER_COLUMN, _MOST_COLUMNS / 2)
+    for name, has_gaps in zip(frame.names, observed < len(table), strict=True):
         if name in excluded:
             methods[name] = "left alone: excluded"
-        elif reason := _why_unusable(name, frame):
+        elif reason := reasons[name]:
             methods[name] = f"left alone: {reason}"
             left_with_gaps += [f"{name} ({reason})"] * bool(has_gaps)
             if not has_gaps and _is_repeating_id(name, frame):
                 groups[name] = pd.factorize(as_factor(frame.read(name)).codes)[0]
         else:
             start = columns[-1].span.stop if columns else 1
-            columns.append(_Column(name, frame.read(name), start))
+            columns.append(_Column(name, frame.read(name), start, adds_scores=sum(usable) < room))
             methods[name] = columns[-1].description
     if left_with_gaps:
         warn(
@@ -229,7 +235,7 @@ class _Column:
         Where those are among the lines of all columns.
     """
 
-    def __init__(self, name: str, value: Value, start: int) -> None:
+    def __init__(self, name: str, value: Value, start: int, adds_scores: bool) -> None:
         self.name, is_gap = name, is_missing(value)
         self.gaps, self.observed = np.flatnonzero(is_gap), np.flatnonzero(~is_gap)
         self.levels, self.is_ordered = 0, False
@@ -240,7 +246,8 @@ class _Column:
             lines = (self.y == np.arange(1, self.levels)[:, None]).astype(float)
         else:
             lines = as_float(value)[None, self.observed].astype(float)
-            lines = lines if len(self.gaps) else _with_normal_scores(lines[0])
+            if adds_scores and not len(self.gaps):
+                lines = _with_normal_scores(lines[0])
         lines = (lines - lines.mean(axis=1, keepdims=True)) / lines.std(axis=1, keepdims=True)
         if not self.levels:
             self.y = lines[0]

@@ -128,6 +128,12 @@ def test_a_skewed_time_to_an_event_keeps_its_hazard_ratio():
     close(res.params["x"], 1, rtol=0.1)
 
 
+def test_many_skewed_columns_still_leave_enough_values():
+    data = pd.DataFrame(np.random.default_rng(0).lognormal(size=(50, 30))).add_prefix("x")
+    data.loc[:4, "x0"] = None
+    assert rf.impute(data, m=2)[0].notna().all(axis=None)
+
+
 def test_an_interaction_that_the_imputations_lack_is_named():
     data = complete(100)
     data.loc[::3, "number"] = None
