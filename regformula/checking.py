@@ -200,7 +200,7 @@ def _offset(trial: _Trial) -> str:
         return ""
     design, eta = trial.fit.design, fitted(trial.fit, "linear")[0]
     # An offset that is a multiple of a column must go into its coefficient, and change no more.
-    column = design.with_layout(design.layout).dense()[:, -1]
+    column = design.in_raw_columns().dense()[:, -1]
     if not np.ptp(column) or not np.isfinite(eta).all():
         return ""
     offset = column * np.std(eta) / np.std(column) / 4

@@ -102,7 +102,7 @@ class Counterpart:
         if main.absorbs:
             matrix = design.dot(np.linalg.inv(main.gradients[columns]))
         else:
-            matrix = design.with_layout(design.layout).dense()[:, columns]
+            matrix = design.in_raw_columns().dense()[:, columns]
         index = design.index[self.used]
         response = pd.Series(self.recipe.response[self.used], index, name=design.schema.response)
         frame = pd.DataFrame(matrix[self.used], index, design.names)
@@ -163,7 +163,7 @@ class Counterpart:
         design = self.fit.design
         if sorted(matrix.columns) != sorted(design.names) or len(matrix) != self.rows.size:
             return False
-        ours = design.with_layout(design.layout).dense()
+        ours = design.in_raw_columns().dense()
         return bool(np.allclose(matrix[design.names], ours, _SAME_COLUMN, _ROUNDING))
 
 

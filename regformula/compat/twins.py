@@ -394,7 +394,7 @@ def robust(fit: Fit, norm: object) -> Recipe:
         options = {**fit.options, "conv": "sresid", "tol": 1e-11, "maxiter": 1000}
         if options.get("start_params") is not None:
             # statsmodels may have been given other columns, with the same span.
-            start = design.with_layout(design.layout).dot(options["start_params"])
+            start = design.in_raw_columns().dot(options["start_params"])
             start += model.endog - response
             options["start_params"] = np.linalg.lstsq(model.exog, start)[0]
         return model.fit(**options)

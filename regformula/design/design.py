@@ -267,7 +267,7 @@ class Design:
             block = Block(rows, basis)
             if where is not None:
                 chosen = rows.select(np.flatnonzero(where(block)))
-                block = Block(chosen.part(0, chosen.size), basis)
+                block = Block(chosen.gathered(), basis)
             return function(block) if block.size else None
 
         def on_rows(rows: Rows) -> Any:
@@ -302,7 +302,7 @@ class Design:
                 "Load it into memory, for example with pd.read_parquet."
             )
         self.check_unchanged()
-        return self.table.rows.part(0, self.table.rows.size)
+        return self.table.rows.gathered()
 
     def in_memory(self, need: str) -> tuple[Frame, InMemory]:
         """Return the data and the table of its fitted rows, or raise if either is not at hand."""
@@ -324,6 +324,10 @@ class Design:
         if response:
             return self.with_basis(self.basis.all_shifted)
         return self.with_basis(Basis.of(Shift.of(self.layout, response=False)))
+
+    def in_raw_columns(self) -> Design:
+        """Return the same rows in the columns as the formula names them."""
+        return self.with_layout(self.layout)
 
     def with_layout(self, layout: Layout) -> Design:
         """Return the same rows with other raw columns."""

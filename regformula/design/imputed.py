@@ -61,7 +61,7 @@ def _coded_like(design: Design, model: Design) -> Design:
     schema = replace(shared, inputs=inputs, levels=levels, crossings=own.crossings)
     head = Chunk(origin.head.columns, origin.head.size, origin.head.labels)
     rows, tally = schema.evaluate(head)
-    fitted = rows.part(0, rows.size)
+    fitted = rows.gathered()
     for item, codes in zip(_coded(schema), (*fitted.codes, fitted.response), strict=False):
         if (codes < 0).any():
             raise DataError(

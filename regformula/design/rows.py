@@ -127,6 +127,10 @@ class Rows:
                 arrays[name] = [array[rows] for array in item] if item else item
         return Rows(min(stop, self.size) - start, **arrays)
 
+    def gathered(self) -> Rows:
+        """Return the same rows with no ``positions``, so that every entry of each array counts."""
+        return self.part(0, self.size)
+
     def select(self, rows: Array) -> Rows:
         """Return the rows at the given places, which may repeat."""
         positions = rows if self.positions is None else self.positions[rows]

@@ -104,8 +104,7 @@ def _observed_and_predicted(
         raise DataError("No new row has both a response and a prediction.")
     if lost := np.count_nonzero(~is_known):
         warn(f"Left out {count(lost, 'row')} with no prediction, as where a predictor is missing.")
-    rows = rows.part(0, rows.size).select(np.flatnonzero(is_known))
-    rows = rows.part(0, rows.size)
+    rows = rows.select(np.flatnonzero(is_known)).gathered()
     _check_range(fit, rows.response)
     return rows, {which: values[is_known] for which, values in predictions.items()}
 

@@ -240,11 +240,16 @@ def exponentiated(table: pd.DataFrame, rows: Array | slice = slice(None)) -> pd.
     return pd.DataFrame(values, table.index, table.columns, copy=False)
 
 
-def odds_ratios(fit: Fit, alpha: float) -> pd.DataFrame:
+def ratio_table(fit: Fit, alpha: float) -> pd.DataFrame:
     """Return the exponentiated coefficients, and any further parameters as they are."""
+    return exponentiated(fit.coefficients.table(fit.names, alpha), _are_coefficients(fit))
+
+
+def odds_ratios(fit: Fit, alpha: float) -> pd.DataFrame:
+    """Return `ratio_table`, or raise if its ratios are not of odds."""
     if fit.link.name != "logit":
         raise AttributeError(f"Odds ratios need the logit link, not {fit.link.name}. See tidy().")
-    return exponentiated(fit.coefficients.table(fit.names, alpha), _are_coefficients(fit))
+    return ratio_table(fit, alpha)
 
 
 def _are_coefficients(fit: Fit) -> Array:

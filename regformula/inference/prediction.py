@@ -69,7 +69,7 @@ class Points:
     @classmethod
     def located(cls, fit: Fit, rows: Rows, size: int) -> Points:
         """Return some of ``size`` rows that were not fitted, placed among the absorbed levels."""
-        positions, rows = rows.positions, rows.part(0, rows.size)
+        positions, rows = rows.positions, rows.gathered()
         rows, lost = fit.working.main.locate(rows)
         if lost.any():
             rows = rows.select(np.flatnonzero(~lost))
@@ -135,7 +135,7 @@ def _points(
 def _warn_of_unknown(fit: Fit, points: Points, values: Array) -> None:
     if not any(predictor.null or predictor.is_separated for predictor in fit.working.predictors):
         return
-    unknown = np.isnan(values if points.positions is None else values[:, points.positions]).any(0)
+    unknown = np.isnan(values[:, points.places]).any(0)
     if unknown.any():
         names = fit.names[~np.isfinite(fit.params)].tolist()
         warn(

@@ -53,10 +53,7 @@ def residuals(fit: Fit, kind: str) -> Array:
 
 def whiten(block: Block, errors: Array) -> Array:
     """Multiply errors by the roots of their weights; those of one repeat of each row."""
-    weights, repeats = block.rows.weights, block.rows.frequencies
-    if weights is None:
-        return errors
-    return np.asarray(errors * np.sqrt(weights if repeats is None else weights / repeats))
+    return errors if block.rows.weights is None else errors * np.sqrt(block.rows.unit_weights)
 
 
 def check_has_leverage(fit: Fit, need: str, instead: str = "") -> Leverage:

@@ -177,7 +177,7 @@ def basis_size_remarks(fit: Fit) -> tuple[list[str], list[str]]:
     if not (functions and isinstance(table, InMemory)) or fit.is_perfect:
         return [], []
     some = table.rows.select(np.arange(0, table.rows.size, -(-table.rows.size // _MOST_ROWS)))
-    sample = fit.design.with_rows(some.part(0, some.size))
+    sample = fit.design.with_rows(some.gathered())
     residuals = fit.require(Residuals, "residuals").kinds["pearson"](replace(fit, design=sample))
     rows, edf = sample.held(""), np.asarray(fit.estimate.effective_df)
     patterned, full = [], []

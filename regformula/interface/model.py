@@ -144,7 +144,7 @@ class Model(StatsmodelsModel):
         """The design matrix, dummies and all."""
         if self._fit is not None:
             check_reader(self._fit, "exog")
-        return self._shown.with_layout(self._shown.layout).dense()[:, self._first_column :]
+        return self._shown.in_raw_columns().dense()[:, self._first_column :]
 
     @property
     def nobs(self) -> float:

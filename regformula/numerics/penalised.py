@@ -342,7 +342,7 @@ def _next_solution(
 
 def _separation(design: Design, best: Solution, rows: int) -> SeparationError:
     """Return the error that names the columns, or the smooths, that go to infinity."""
-    sizes = np.sqrt(design.with_layout(design.layout).gram().diagonal())
+    sizes = np.sqrt(design.in_raw_columns().gram().diagonal())
     moves = np.abs(design.basis.to_raw(best.step)) * sizes
     names = np.array(design.layout.names, dtype=object)
     for function in smooth_functions(design.schema, design.layout):

@@ -63,7 +63,7 @@ def sample_of(design: Design, coefficients: int) -> Design | None:
     if stride % 2 == 0:
         stride += 1
     chosen = rows.select(np.arange(0, rows.size, stride))
-    return design.with_rows(chosen.part(0, chosen.size))
+    return design.with_rows(chosen.gathered())
 
 
 def quasi_newton(score_at: Score, coef: Array, root: Array, tolerance: float) -> WarmStart:

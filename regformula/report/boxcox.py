@@ -8,6 +8,7 @@ import numpy as np
 
 from regformula.core.fit import Fit
 from regformula.inference.boxcox import LARGEST_POWER, PowerProfile
+from regformula.report.table import confidence
 
 
 class BoxCox:
@@ -44,7 +45,7 @@ class BoxCox:
         ax.axvline(self.lmbda, color="0.5", linewidth=0.8, linestyle="--")
         ax.set_xlabel(canvas.literal(f"Power of {self._response}"))
         ax.set_ylabel("Log-likelihood, from its peak")
-        ax.set_title(f"λ = {self.lmbda:.3f}, with its {100 * (1 - alpha):g}% interval", loc="left")
+        ax.set_title(f"λ = {self.lmbda:.3f}, with its {confidence(alpha)} interval", loc="left")
         return canvas.shown_once(ax.figure)
 
     def __repr__(self) -> str:

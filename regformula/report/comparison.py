@@ -23,7 +23,7 @@ from regformula.report import medical
 from regformula.report.effect_table import EffectTable, columns_of
 from regformula.report.layout import layout_of, notes_of, relabelled, shown_statistic
 from regformula.report.report import Report
-from regformula.report.table import Span, Style, Table, statistic
+from regformula.report.table import Span, Style, Table, confidence, statistic
 from regformula.report.terms import (
     CoefficientRow,
     Estimates,
@@ -244,7 +244,7 @@ def _legend(shown: list[str], has_ratios: bool, style: Style) -> str:
     for kind in shown:
         words = _SHOWN[kind] if kind == "p" else _SHOWN[kind].capitalize()
         if kind == "ci":
-            words = f"{100 * (1 - style.alpha):g}% confidence intervals"
+            words = f"{confidence(style.alpha)} confidence intervals"
         where = "parentheses" if _enclosure(kind, shown) == "(%s)" else "brackets"
         sentences.append(f"{words} are in {where}.")
     if has_ratios and "se" in shown:
@@ -463,9 +463,7 @@ def added(rows: Mapping[str, object], names: Sequence[str], style: Style) -> lis
 def _own_cell(value: object, style: Style) -> str:
     if is_bool(value):
         return "Yes" if value else "No"
-    if isinstance(value, float):
-        return style.number(value)
-    return "" if value is None else str(value)
+    return style.cell(value)
 
 
 class Line(NamedTuple):

@@ -16,7 +16,7 @@ from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.rows import NoRows
 from regformula.report.layout import event_of
-from regformula.report.table import INDENT, Span, Style, Table, statistic
+from regformula.report.table import INDENT, Span, Style, Table, confidence, statistic
 from regformula.report.terms import CoefficientRow, Estimates, factor_name
 
 
@@ -65,7 +65,7 @@ class Listing:
         found = []
         for i, (model, counts) in enumerate(zip(self.models, self.counts, strict=True)):
             has_counts = any(line.entries[i].counts for line in self.lines)
-            interval = f"{model.scale} ({100 * (1 - model.alpha):g}% CI)"
+            interval = f"{model.scale} ({confidence(model.alpha)} CI)"
             found.append([counts.heading if counts and has_counts else "", interval, "p"])
         return [[self.style.label(heading) for heading in own] for own in found]
 

@@ -182,19 +182,12 @@ def _own_tables(fit: Fit, style: Style) -> list[Table]:
         frame = given if isinstance(given, pd.DataFrame) else fit.once(given)
         cells = frame.astype(object).to_numpy().tolist()
         rows = [
-            [style.label(str(label)), *(_cell(value, style) for value in values)]
+            [style.label(str(label)), *map(style.cell, values)]
             for label, values in zip(frame.index, cells, strict=True)
         ]
         header = [heading, *map(str, frame.columns)]
         tables.append(Table(rows, "l" + "r" * frame.shape[1], header, cells))
     return tables
-
-
-def _cell(value: object, style: Style) -> str:
-    """Write a float in the table's format, and anything else as it is. None is left blank."""
-    if isinstance(value, float):
-        return style.number(value)
-    return "" if value is None else str(value)
 
 
 def _covariance_type(fit: Fit) -> str:

@@ -162,6 +162,12 @@ class Style:
         is_long = _TOO_LONG <= abs(value) < math.inf and "e" not in text
         return f"{value:.3e}" if is_zeroed or is_long else text
 
+    def cell(self, value: object) -> str:
+        """Write a float as a `number`, and anything else as it is. None is left blank."""
+        if isinstance(value, float):
+            return self.number(value)
+        return "" if value is None else str(value)
+
     def alike(self, values: Sequence[float], precision: float) -> list[str]:
         """Return an estimate with its standard error or interval, all with the same decimals.
 
@@ -228,3 +234,8 @@ def statistic(value: float, pattern: str) -> str:
     if pattern == "%d" and value % 1:
         pattern = "%.2f"
     return (pattern % value).strip() if math.isfinite(value) else str(value).replace("nan", "NaN")
+
+
+def confidence(alpha: float) -> str:
+    """Return "95%" for 0.05."""
+    return f"{100 * (1 - alpha):g}%"

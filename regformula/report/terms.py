@@ -15,7 +15,12 @@ from regformula.data.values import Array
 from regformula.errors import Error, closest
 from regformula.formula.expressions import Call, Name
 from regformula.formula.terms import Variable, term_label
-from regformula.inference.parameters import Parameter, parameters_of, ratio_name, told_apart
+from regformula.inference.parameters import (
+    Parameter,
+    ratio_name,
+    ratio_table,
+    told_apart,
+)
 
 Patterns: TypeAlias = str | Sequence[str] | None
 
@@ -175,14 +180,10 @@ class Estimates:
     @cached
     def values(self) -> Array:
         """The columns of ``tidy``. Further parameters, such as thresholds, stay as they are."""
-        values = self.fit.coefficients.columns(self.alpha)
-        if self.as_ratios:
-            rows = [i for i, each in enumerate(parameters_of(self.fit)) if each.column]
-            estimate_and_ends = np.ix_(rows, [0, 4, 5])
-            with np.errstate(over="ignore", invalid="ignore"):
-                values[estimate_and_ends] = np.exp(values[estimate_and_ends])
-                values[rows, 1] *= values[rows, 0]
-        return values
+        fit = self.fit
+        if not self.as_ratios:
+            return fit.coefficients.columns(self.alpha)
+        return np.asarray(ratio_table(fit, self.alpha))
 
     @property
     def params(self) -> Array:

@@ -186,7 +186,7 @@ def _by_cluster(design: Design, codes: Array, clusters: int, random: np.random.G
     nested = [name for name, groups in rows.groups.items() if is_nested(groups, codes)]
     if not nested:
         return design.with_rows(rows.select(positions))
-    drawn, schema = rows.select(positions).part(0, len(positions)), design.schema
+    drawn, schema = rows.select(positions).gathered(), design.schema
     copy = np.arange(len(positions)) - np.repeat(repeats.cumsum() - repeats, repeats)
     groups, levels, crossings = dict(drawn.groups), dict(schema.levels), dict(schema.crossings)
     for name in nested:

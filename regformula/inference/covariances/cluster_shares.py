@@ -258,7 +258,7 @@ class _Information:
         levels = sum(codes.max() + 1 for codes in rows.cells if not is_nested(codes, clusters))
         if not 0 < levels <= _MOST_LEVELS_TO_CROSS:
             return
-        block = Block(rows.part(0, rows.size), self._bases[0])
+        block = Block(rows.gathered(), self._bases[0])
         weights = self._weights(block)
         crossing = crossing_columns(self._fit, clusters, weights, "Clustering").T
         columns = {str(j): column for j, column in enumerate([*block.dense(), *crossing])}

@@ -121,7 +121,7 @@ def _reweighted_chunk(
     evaluate: Callable[[Chunk], tuple[Rows, Tally]], replicate: int, chunk: Chunk
 ) -> tuple[Rows, Tally]:
     rows = evaluate(chunk)[0]
-    rows = _reweighted(rows.part(0, rows.size), replicate)
+    rows = _reweighted(rows.gathered(), replicate)
     return rows, InMemory.of(rows).tally
 
 

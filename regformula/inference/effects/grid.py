@@ -340,10 +340,10 @@ def _completed(fit: Fit) -> Fit:
     if rows.size == table.rows.size:
         return fit
     places = InMemory(rows, tally, chosen=origin.chosen).places
-    rows, lost = main.locate(rows.part(0, rows.size))
+    rows, lost = main.locate(rows.gathered())
 
     dropped = np.flatnonzero(~np.isin(places, table.places))
-    block = Block(rows.select(dropped).part(0, len(dropped)), main.basis)
+    block = Block(rows.select(dropped).gathered(), main.basis)
     with np.errstate(divide="ignore"):
         wanted = fit.link.forward(block.response)
     # Rows that the terms separate are at their limit already, and leave it if they are moved.

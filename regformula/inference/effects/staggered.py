@@ -240,7 +240,7 @@ def _staggered_warning(fit: Fit) -> str | None:
 
     if not any(adoptions(table.rows.part(0, _FIRST_ROWS))):
         return None
-    for label, unit, time, is_staggered in adoptions(table.rows.part(0, table.rows.size)):
+    for label, unit, time, is_staggered in adoptions(table.rows.gathered()):
         if is_staggered:
             units, periods = (", ".join(factors[i].node.columns) for i in (unit, time))
             return (

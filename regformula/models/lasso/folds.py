@@ -36,7 +36,7 @@ class Split:
         # Small integers sort fastest.
         order = np.argsort(codes.astype(np.min_scalar_type(self.count)), kind="stable")
         ends = np.bincount(codes, minlength=self.count).cumsum().tolist()
-        return rows.select(order).part(0, rows.size), [0, *ends]
+        return rows.select(order).gathered(), [0, *ends]
 
     def _dealt(self, rows: Rows) -> Rows:
         return rows
@@ -65,7 +65,7 @@ class _InChunks(Split):
 def _with_folds(rows: Rows, places: Array, codes: Array, repeats: Array) -> Rows:
     """Return the rows, with a copy in each fold that has some of a row's repeats."""
     if len(places) > rows.size:
-        rows = rows.select(places).part(0, len(places))
+        rows = rows.select(places).gathered()
         rows = replace(rows, weights=rows.weights * repeats / rows.frequencies, frequencies=repeats)
     return replace(rows, columns={FOLD: codes})
 

@@ -48,6 +48,7 @@ from regformula.numerics.dense import variance_weights
 from regformula.records import named
 from regformula.report.layout import METHOD, SummaryLayout
 from regformula.report.plots import Plots, canvas
+from regformula.report.table import confidence
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -299,7 +300,7 @@ def _caterpillar(
         if is_named:
             panel.set_yticks(places, [canvas.literal(label) for label in shown.index])
         thinned = f" ({len(shown):,} of {len(order):,} levels)" if len(shown) < len(order) else ""
-        panel.set_xlabel(f"{canvas.literal(name)}, with {100 * (1 - alpha):g}% interval")
+        panel.set_xlabel(f"{canvas.literal(name)}, with {confidence(alpha)} interval")
         panel.set_ylabel(canvas.literal(group) + thinned)
     return canvas.figure_of(panel)
 

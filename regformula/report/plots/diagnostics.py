@@ -176,7 +176,7 @@ def draw_added_variable(fit: Fit, ax: Axes | None) -> Figure:
     response, name = adjusted.columns
     if ax is None:
         before, ax = canvas.axes(1, 2, size=(9.6, 4.2))
-        x = design.with_layout(design.layout).dot(np.eye(len(fit.working.params))[fit.shown][0])
+        x = design.in_raw_columns().dot(np.eye(len(fit.working.params))[fit.shown][0])
         y, weights = design.response, design.weights
         moments = np.cov(x, y, aweights=weights)
         centre = np.average(x, weights=weights), np.average(y, weights=weights)

@@ -11,6 +11,7 @@ import pandas as pd
 from regformula.report.plots import canvas, forest
 from regformula.report.plots.canvas import PlotOptions
 from regformula.report.plots.curves import MOST_LINES
+from regformula.report.table import confidence
 from regformula.report.terms import lined_up
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ def _along(
         canvas.legend(ax, handles, names)
     else:
         ax.set_title(names[0], loc="left", fontsize=9)
-    ylabel = f"{effects.scale}, with {100 * (1 - effects.alpha):g}% interval"
+    ylabel = f"{effects.scale}, with {confidence(effects.alpha)} interval"
     ax.set(xlabel=options.label(along), ylabel=ylabel)
     if effects.table[along].mod(1).eq(0).all():
         ax.locator_params("x", integer=True)

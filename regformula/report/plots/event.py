@@ -19,6 +19,7 @@ from regformula.inference.effects.staggered import Cohorts
 from regformula.inference.parameters import parameters_of
 from regformula.report.plots import canvas
 from regformula.report.plots.canvas import PlotOptions
+from regformula.report.table import confidence
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -157,7 +158,7 @@ def _draw_studies(
         ax.locator_params(axis="x", integer=True)
     if len(studies) > 1:
         canvas.legend(ax, handles, [options.label(study.name) for study in studies])
-    ylabel = f"{effect}, with {100 * (1 - options.alpha):g}% interval"
+    ylabel = f"{effect}, with {confidence(options.alpha)} interval"
     ax.set(xlabel=options.label(studies[0].time), ylabel=ylabel)
     return ax
 

@@ -15,6 +15,7 @@ from regformula.errors import Error, require
 from regformula.inference.parameters import ratio_name
 from regformula.report.plots import canvas
 from regformula.report.plots.canvas import PlotOptions, literal
+from regformula.report.table import confidence
 from regformula.report.terms import CoefficientRow, Estimates, lined_up, matching
 
 if TYPE_CHECKING:
@@ -78,7 +79,7 @@ def draw(models: Sequence[Estimates], rows: Sequence[CoefficientRow], ax: Axes |
     ax.set_yticks(range(len(rows)), [_row_label(row, models) for row in rows])
     scales = {model.scale for model in models}
     scale = scales.pop() if len(scales) == 1 else "Ratio" if as_ratios else "Estimate"
-    xlabel = f"{scale}, with {100 * (1 - models[0].alpha):g}% interval"
+    xlabel = f"{scale}, with {confidence(models[0].alpha)} interval"
     ax.set(ylim=(len(rows) - 0.5, -0.5), xlabel=xlabel)
     if as_ratios:
         ratio_axis(ax)

@@ -60,7 +60,7 @@ class _Panel:
         own = np.zeros(len(basis.layout.names), dtype=bool)
         for term in self.terms:
             own[basis.layout.spans[term]] = True
-        columns = Block(rows.part(0, rows.size), raw.basis).dense().T
+        columns = Block(rows.gathered(), raw.basis).dense().T
         # A smooth is drawn as it was constrained, and other terms about their mean.
         if not self.is_smooth:
             columns -= raw.reduce(lambda b: b.tdot(b.weights)) / raw.weights.sum()
