@@ -272,7 +272,7 @@ class ResidualPoint(LinearPoint):
         """
         directions = np.sqrt(2) * curved_directions(self.information, self.parameters.units).T
         changes = np.array([directions @ self._shifts(j) for j in range(len(self.coef))])
-        return np.sum([self._under_p(lines) for lines in changes.swapaxes(0, 1)], axis=0)
+        return np.asarray(sum(self._under_p(lines) for lines in changes.swapaxes(0, 1)))
 
     def average_information(self) -> Array:
         """Return c'Pc, the average of the observed and the expected information."""
