@@ -35,7 +35,7 @@ def as_table(data: Any) -> Any:
     if not isinstance(table, nw.DataFrame):
         raise DataError(
             f"The data is of type {type(data).__name__}. Pass a pandas, Polars or PyArrow "
-            "table, or a dict of arrays. A fit also takes a path, a query, a Dask table, "
+            "table, a dict of arrays, or a path. A fit also takes a query, a Dask table, "
             "or a function that yields frames."
         )
     return table

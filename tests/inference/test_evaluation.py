@@ -100,3 +100,24 @@ def test_refusals(halves):
         res.evaluate(new[["x"]])
     with pytest.raises(rf.DataError, match="from 0 to 1"):
         res.pred_table(new.assign(b=new.b + 1))
+
+
+def test_new_rows_come_from_a_file_as_the_fitted_ones_did(tmp_path):
+    random = np.random.default_rng(0)
+    data = pd.DataFrame({"my x": random.normal(size=80), "g": ["1", "02", "A", "02"] * 20})
+    data = data.assign(y=random.choice(["no", "yes"], 80), t=random.exponential(size=80))
+    # Alone, the levels of these rows would be read as numbers.
+    new = data[data.g != "A"].reset_index(drop=True)
+    train, test = tmp_path / "train.csv", tmp_path / "test.csv"
+    data.to_csv(train, index=False)
+    new.to_csv(test, index=False)
+    res = rf.logit("y ~ `my x` + g", train).fit()
+    for ask in (res.predict, res.evaluate, res.pred_table):
+        np.testing.assert_allclose(ask(str(test)), ask(new))
+    np.testing.assert_allclose(res.get_prediction(test).se_mean, res.get_prediction(new).se_mean)
+    cox = rf.coxph("Surv(t) ~ `my x` + strata(g)", train).fit()
+    np.testing.assert_allclose(cox.survival(test, 1).survival, cox.survival(new, 1).survival)
+    new.drop(columns="y").to_csv(test, index=False)
+    assert len(res.predict(test)) == len(new)
+    with pytest.raises(rf.DataError, match="no column 'y'"):
+        res.evaluate(test)

@@ -13,6 +13,7 @@ from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error
 from regformula.inference import evaluation, prediction, survival
+from regformula.interface.new_files import opened
 
 
 class PredictionMethods:
@@ -35,7 +36,7 @@ class PredictionMethods:
 
         Parameters
         ----------
-        exog : table or dict, optional
+        exog : table, dict or path, optional
             The new rows. By default, the fitted ones.
         which : {"mean", "linear"}
             The mean, or the linear predictor. Some models predict other things too. With several
@@ -53,7 +54,7 @@ class PredictionMethods:
         """
         if not transform and exog is not None:
             return predict_from_matrix(self._fit, exog, which, offset, exposure)
-        arrays = self._arrays(offset, exposure)
+        exog, arrays = opened(self._fit, exog, which, groups), self._arrays(offset, exposure)
         if survival.has_stepped_medians(self._fit, which):
             if groups or unseen != "raise":
                 raise Error("A median that is read off a curve takes no groups= or unseen=.")
@@ -76,6 +77,7 @@ class PredictionMethods:
         In a linear mixed model that observation is in a new group, unless ``groups`` names it.
         `predict` describes the other arguments.
         """
+        exog = opened(self._fit, exog, which, groups)
         if survival.has_stepped_medians(self._fit, which):
             if weights is not None:
                 raise Error("A median that is read off a curve takes no weights=.")
@@ -99,7 +101,7 @@ class PredictionMethods:
 
         Parameters
         ----------
-        exog : table or dict, optional
+        exog : table, dict or path, optional
             The new rows. Their curves come one under another, indexed by the rows' labels. By
             default, each group of ``rf.survfit``.
         times : float or list of float, optional
@@ -115,7 +117,7 @@ class PredictionMethods:
             In a Cox model, standardise: give the mean curve of the fitted rows, with the columns
             that ``exog`` has set to the values in each of its rows.
         """
-        arrays = self._arrays(offset, exposure)
+        exog, arrays = opened(self._fit, exog), self._arrays(offset, exposure)
         request = survival.CurveRequest(exog, times, alpha, arrays, interval, over)
         return survival.survival_curves(self._fit, request)
 
@@ -134,7 +136,7 @@ class PredictionMethods:
 
         It is for ``rf.survfit`` and ``rf.finegray``, and takes the arguments of `survival`.
         """
-        arrays = self._arrays(offset, exposure)
+        exog, arrays = opened(self._fit, exog), self._arrays(offset, exposure)
         request = survival.CurveRequest(exog, times, alpha, arrays, interval, over)
         return survival.incidence_curves(self._fit, request)
 
@@ -168,7 +170,8 @@ class PredictionMethods:
             ``deviance``; ``auc`` and ``brier`` for an event, or ``accuracy`` for labels; and
             ``nobs``.
         """
-        new = evaluation.NewRows(exog, self._arrays(offset, exposure), groups, unseen)
+        exog, arrays = opened(self._fit, exog), self._arrays(offset, exposure)
+        new = evaluation.NewRows(exog, arrays, groups, unseen)
         return evaluation.evaluate(self._fit, new)
 
     def pred_table(
@@ -187,5 +190,6 @@ class PredictionMethods:
         """
         if isinstance(exog, Real):
             exog, threshold = None, float(exog)
-        new = evaluation.NewRows(exog, self._arrays(offset, exposure), unseen=unseen)
+        exog, arrays = opened(self._fit, exog), self._arrays(offset, exposure)
+        new = evaluation.NewRows(exog, arrays, unseen=unseen)
         return evaluation.pred_table(self._fit, threshold, new)
