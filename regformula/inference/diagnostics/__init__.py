@@ -1,1 +1,5 @@
-"""Checks of a model: the `assumptions` it makes, each row's `influence`, and `residual_shape`."""
+"""Checks of a model.
+
+They are of its `assumptions`, each row's `influence`, the `residual_shape`, `overdispersion` and
+collinearity (`vif`).
+"""

@@ -1,4 +1,4 @@
-"""Checks of a model's assumptions: the table of ``diagnostics()``, overdispersion and VIFs.
+"""Checks of a model's assumptions: the table of ``diagnostics()``.
 
 With e the residuals at unit dispersion, most are a regression on further columns:
 
@@ -12,18 +12,6 @@ Lemeshow (1980).
 
 Those forms hold for a simple sample, and RESET's and Breusch and Godfrey's only with a constant
 variance. Under a covariance that assumes less, the same columns get a robust score test.
-
-Counts that vary more than their model allows make its standard errors too small.
-With e each count's residual and v its variance under the model, the dispersion is Σ e² / Σ v.
-A Poisson count has Var(e²) = 2v² + v, so Σ e² is about a multiple of a χ² with
-
-    ν = 2 (Σ v)² / Σ (2v² + v)
-
-degrees of freedom (Satterthwaite's approximation). Pearson's Σ e² / v would not do for a warning:
-one count whose mean is tiny makes it huge.
-
-With V the covariance of the slopes, a term's generalised variance inflation factor is
-det(V[term]) det(V⁻¹[term]) (Fox and Monette 1992).
 """
 
 from __future__ import annotations
@@ -37,11 +25,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from scipy import special
-from scipy.linalg import solve_triangular
 
 from regformula.core.capabilities import Capability
 from regformula.core.fit import Fit
-from regformula.core.working import LinearPredictor
 from regformula.data.values import Array, quotient
 from regformula.design.block import times
 from regformula.design.design import Design
@@ -63,17 +49,15 @@ from regformula.numerics.least_squares import Regression, regress
 # A statistic, its degrees of freedom and its p-value.
 _Numbers = tuple[float, float, float]
 _UNDEFINED: _Numbers = (np.nan, np.nan, np.nan)
-# White's test squares the number of columns; past so many columns, or entries, it is left out.
-_MOST_PRODUCTS, _MOST_ENTRIES = 600, 2e8
+# White's test squares the number of columns. It is left out past so many products,
+_MOST_PRODUCTS = 600
+# or so many entries in them.
+_MOST_ENTRIES = 2e8
 _NEED = "A diagnostic test"
 # A rank this little below a whole number is that number, but for rounding.
 _WHOLE = 1e-9
 # A decile with fewer expected events or non-events than this cannot estimate its own variance.
 _FEWEST_EXPECTED = 3
-# From this dispersion on, a 95% interval covers less than 92%.
-_HARMFUL = 1.25
-# The p-value below which the excess is not put down to chance.
-_CLEAR = 1e-3
 
 
 class Test(NamedTuple):
@@ -319,82 +303,7 @@ def _hosmer_lemeshow(p: Array, events: Array, sizes: Array, groups: Array) -> _N
 # Overdispersion
 
 
-def dispersion_sums(residuals: Array, variances: Array, repeats: Array | None = None) -> Array:
-    """Return Σ e², Σ v and Σ v² of some counts. Those of blocks of rows add up."""
-    repeated = times(repeats, variances)
-    return np.array([times(repeats, residuals) @ residuals, repeated.sum(), repeated @ variances])
-
-
-def overdispersion_warnings(sums: Array, residual_share: float, remedy: str) -> list[str]:
-    """Return a warning if the counts are clearly overdispersed. It is for model-based errors.
-
-    ``sums`` are from `dispersion_sums`. ``residual_share`` is the residual degrees of freedom over
-    the number of counts, and ``remedy`` a sentence that names the right tools.
-    """
-    squares, variances, squared_variances = sums.tolist()
-    if not variances * residual_share > 0:
-        return []
-    dispersion = squares / (variances * residual_share)
-    df = residual_share * 2 * variances**2 / (2 * squared_variances + variances)
-    if not (dispersion > _HARMFUL and special.chdtrc(df, df * dispersion) < _CLEAR):
-        return []
-    return [
-        f"The counts are overdispersed: their variance is {dispersion:.3g} times the model's, so "
-        f"these standard errors and p-values are too small. {remedy}"
-    ]
-
-
 def pearson_test(chi2: float, df: float) -> Test:
     """Return the row of ``diagnostics()`` that compares Pearson's χ² with its df."""
     dispersion = chi2 / df if df > 0 else np.nan
     return Test(dispersion, df, special.chdtrc(df, chi2), "Is Pearson chi2 / df above 1?")
-
-
-# Variance inflation
-
-
-def vif(fit: Fit) -> pd.DataFrame:
-    """Return each term's factor, its degrees of freedom, and the factor's root per column."""
-    fit.require_covariance("variances to inflate")
-    fit.working.require_terms("vif()")
-    predictor, root = _information_root(fit)
-    layout, kept = predictor.basis.layout, predictor.basis.kept
-    # V = F F' with F triangular, so V⁻¹ = G'G with G the inverse of F.
-    slopes = kept >= int(layout.has_intercept)
-    factor, kept = predictor.to_raw(root)[kept][slopes][:, slopes], kept[slopes]
-    inverse = solve_triangular(factor, np.eye(len(factor))) if len(factor) else factor
-    is_tied = np.zeros(len(layout.names), dtype=bool)
-    if predictor.null:
-        is_tied = np.asarray(predictor.null.raw().any(axis=1))
-    is_infinite = np.isinf(fit.working.main.marked(np.zeros(len(layout.names))))
-    rows = {}
-    for label, span in layout.spans.items():
-        if label == "Intercept" or not span:
-            continue
-        own = (kept >= span.start) & (kept < span.stop)
-        gvif = np.exp(_log_determinant(factor[own].T) + _log_determinant(inverse[:, own]))
-        if is_infinite[span].any():
-            gvif = np.nan
-        elif is_tied[span].any():
-            gvif = np.inf
-        rows[label] = (gvif, len(span), gvif ** (0.5 / len(span)))
-    return pd.DataFrame(rows.values(), pd.Index(rows, name="term"), ["gvif", "df", "gvif_adjusted"])
-
-
-def _information_root(fit: Fit) -> tuple[LinearPredictor, Array]:
-    """Return the triangular root of the covariance whose inflation is measured.
-
-    With a link, rows count by their information, as in R's car. Otherwise, or with several linear
-    predictors, it is the collinearity of the columns themselves.
-    """
-    working = fit.working
-    if len(working.predictors) == 1 and (working.root is not None or fit.link.name != "identity"):
-        return working.main, working.triangle
-    regression = regress(fit.design)
-    predictor = LinearPredictor(regression.design.basis, null=regression.null)
-    return predictor, regression.root
-
-
-def _log_determinant(columns: Array) -> float:
-    """Return the logarithm of det(A'A)."""
-    return float(2 * np.log(np.abs(np.linalg.qr(columns).R.diagonal())).sum())

@@ -1,1 +1,1 @@
-"""Tests of restrictions (`wald`, `wild`, `score`), of terms (`anova`) and of models (`nesting`)."""
+"""Tests: of `restrictions` (`wald`, `wild`, `score`), terms (`anova`) and models (`nesting`)."""

@@ -12,6 +12,7 @@ from regformula.compat.methods import with_given_covariance
 from regformula.core.fit import Fit
 from regformula.inference import intervals, parameters, survival
 from regformula.inference.diagnostics import assumptions
+from regformula.inference.diagnostics.vif import vif
 from regformula.inference.hypotheses import anova, wald, wild
 from regformula.inference.smooth_tests import smooths
 from regformula.report.boxcox import BoxCox
@@ -99,7 +100,7 @@ class TestingMethods:
 
     def vif(self) -> pd.DataFrame:
         """Return each term's generalised variance inflation factor, its df, and GVIF^(1/(2 df))."""
-        return assumptions.vif(self._fit)
+        return vif(self._fit)
 
     def diagnostics(self, lags: int = 1) -> pd.DataFrame:
         """Return the checks that suit this model. ``lags`` is the order of Breusch-Godfrey's."""

@@ -48,13 +48,8 @@ from regformula.design.design import Design
 from regformula.design.request import Needs
 from regformula.errors import choose
 from regformula.formula.terms import Formula, in_order
-from regformula.inference.diagnostics.assumptions import (
-    Diagnostics,
-    Test,
-    dispersion_sums,
-    overdispersion_warnings,
-    pearson_test,
-)
+from regformula.inference.diagnostics.assumptions import Diagnostics, Test, pearson_test
+from regformula.inference.diagnostics.overdispersion import dispersion_sums, overdispersion_warnings
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options

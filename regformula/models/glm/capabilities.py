@@ -24,12 +24,11 @@ from regformula.inference.diagnostics.assumptions import (
     Diagnostics,
     Test,
     binary_tests,
-    dispersion_sums,
     is_binary,
     linear_tests,
-    overdispersion_warnings,
     pearson_test,
 )
+from regformula.inference.diagnostics.overdispersion import dispersion_sums, overdispersion_warnings
 from regformula.numerics.glm.deviance import GlmLikelihood, firth_factors
 from regformula.numerics.glm.families import Family, FamilyRows
 from regformula.numerics.links import Link

@@ -29,14 +29,8 @@ from regformula.core.statistics import Label
 from regformula.design.block import times
 from regformula.errors import Error, choose
 from regformula.inference import random_effects
-from regformula.inference.diagnostics.assumptions import (
-    Diagnostics,
-    Test,
-    dispersion_sums,
-    is_binary,
-    overdispersion_warnings,
-    pearson_test,
-)
+from regformula.inference.diagnostics.assumptions import Diagnostics, Test, is_binary, pearson_test
+from regformula.inference.diagnostics.overdispersion import dispersion_sums, overdispersion_warnings
 from regformula.inference.residuals import residuals
 from regformula.models.mixed.effects import (
     GeneralisedEffects,
