@@ -625,6 +625,8 @@ class Fit:
             found = replace(found, are_positive=self.names.isin(positive))
         if correlations := self.estimate.correlations:
             found = replace(found, are_correlations=self.names.isin(correlations))
+        if "curvatures" in self.estimate.statistics:
+            found = replace(found, curvatures=self.statistic("curvatures"))
         return found
 
     # The two routines that all other inference goes through

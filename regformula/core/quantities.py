@@ -39,6 +39,9 @@ class Quantities:
     are_correlations : bool or ndarray
         Whether all, or each, lie between -1 and 1. Their tests and intervals are those of
         Fisher's z = atanh ρ.
+    curvatures : ndarray, optional
+        For each, the c for which δ / (1 + cδ) is nearer to normal than the estimate's miss δ is.
+        Those that are skewed have the interval that is symmetric on that scale. It may have no end.
     """
 
     values: Array
@@ -47,6 +50,7 @@ class Quantities:
     use_t: bool
     are_positive: bool | Array = False
     are_correlations: bool | Array = False
+    curvatures: Array | None = None
 
     @property
     def t_df(self) -> float | Array:
@@ -87,7 +91,18 @@ class Quantities:
             rho = np.where(self.are_correlations, self.values, 0)
             by_fishers_z = np.tanh(np.arctanh(rho) + np.array([-width, width]) / (1 - rho**2))
             ends = np.where(self.are_correlations, by_fishers_z, ends)
+        if self.curvatures is not None:
+            moves = np.array([-width, width])
+            room = np.maximum(1 - self.curvatures * moves, 0)
+            with np.errstate(all="ignore"):
+                ends = np.where(self.are_curved, self.values + moves / room, ends)
         return ends.T
+
+    @property
+    def are_curved(self) -> Array:
+        """Which are skewed by their curvature. On the scale of a logarithm, c = 1 / (2 · value)."""
+        curvatures = 0.0 if self.curvatures is None else self.curvatures
+        return np.asarray(2 * np.abs(curvatures) * self.errors > MOST_SKEW)
 
     def columns(self, alpha: float) -> Array:
         """Return the columns that `BROOM` names, as an array."""

@@ -8,7 +8,7 @@ Moolgavkar 1988). The signed root of the rise is nearly linear, so Newton's meth
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from scipy import special
 
 from regformula.core.capabilities import Capability, Deviance, Profile
 from regformula.core.fit import Fit
-from regformula.core.quantities import check_alpha
+from regformula.core.quantities import Quantities, check_alpha
 from regformula.data.values import Array
 from regformula.errors import ConvergenceError, Error, choose, listing, warn
 from regformula.inference.covariances.bootstrap import percentile_intervals
@@ -53,7 +53,8 @@ def intervals(fit: Fit, alpha: float, method: str) -> pd.DataFrame:
     if method == "auto" or (deviance and deviance.is_quadratic):
         return pd.DataFrame(fit.coefficients.intervals(alpha), fit.names)
     if method == "wald":
-        symmetric = replace(fit.coefficients, are_positive=False, are_correlations=False)
+        tests = fit.coefficients
+        symmetric = Quantities(tests.values, tests.errors, tests.df, tests.use_t)
         return pd.DataFrame(symmetric.intervals(alpha), fit.names)
     return pd.DataFrame(_profile_intervals(fit, alpha), fit.names)
 

@@ -14,6 +14,7 @@ from regformula.core.capabilities import Capability
 from regformula.core.fit import Fit
 from regformula.core.statistics import LABELS, Label
 from regformula.design.rows import NoRows
+from regformula.errors import listing
 from regformula.inference.hypotheses.score import is_simple_sample
 from regformula.inference.hypotheses.wald import overall_pvalue
 
@@ -144,6 +145,8 @@ def notes_of(fit: Fit) -> list[str]:
             notes.append(f"{role}: {' + '.join(labels)}.")
     if is_uncentered(fit):
         notes.append("The model has no constant, so R-squared is uncentered.")
+    if len(curved := fit.names[fit.coefficients.are_curved]):
+        notes.append(f"The intervals allow for the skew of {listing(curved, quote=False)}.")
     if not fit.covariance.warnings:
         notes += _faults_of_sandwich(fit)
     return [*notes, *schema.notes, *fit.estimate.notes, *fit.warnings]

@@ -168,6 +168,20 @@ def test_the_profile_of_a_curve_that_shows_no_plateau():
     close(at_ends, [res.ssr + res.scale * stats.t.ppf(0.975, 10) ** 2] * 2, 1e-6)
 
 
+@pytest.mark.parametrize("options", [{}, {"cov_type": "HC1", "use_t": True}])
+@pytest.mark.parametrize("slope", [0.2, 0.06])
+def test_the_interval_of_a_reciprocal_is_the_reciprocal_of_an_interval(slope, options, tmp_path):
+    x, noise = np.arange(1.0, 9), np.array([0.5, -0.9, 0.3, 0.8, -0.6, 0.1, -0.7, 0.4])
+    data = pd.DataFrame({"x": x, "y": slope * x + noise})
+    low, high = smf.ols("y ~ 0 + x", data).fit(**options).conf_int().loc["x"]
+    res = rf.nls("y ~ x / b", data, {"b": 5}).fit(**options)
+    res.save(tmp_path / "curve.json")
+    for fit in res, rf.load(tmp_path / "curve.json"):
+        close(1 / fit.conf_int().loc["b"], [high, max(low, 0)], 1e-3)
+        assert "skew of b" in str(fit).replace("\n", " ")
+    close(res.conf_int(method="wald").mean(axis=1), res.params)
+
+
 def test_a_profile_stops_at_a_bound(enzyme):
     res = rf.nls(CURVE, enzyme, START, bounds={"K": (0.05, None)}).fit()
     close(res.conf_int(method="profile").loc["K"], [0.05, R["puromycin"]["profile"][1][1]], 1e-3)

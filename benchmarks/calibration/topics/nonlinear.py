@@ -4,7 +4,7 @@ import numpy as np
 from scipy import special, stats
 
 import regformula as rf
-from calibration.designs import INDEPENDENT
+from calibration.designs import INDEPENDENT, SMALL
 from calibration.model import SLOPE, Model, terms
 from calibration.questions import wald_test
 
@@ -32,6 +32,16 @@ CURVE = Model(
     parameters=TRUE,
     questions={"Joint tests": wald_test},
 )
+NO_PLATEAU = Model(
+    "nls, no plateau in sight",
+    rf.nls,
+    lambda draw: logistic(draw.eta - 1) + 0.15 * draw.normal,
+    lambda eta: logistic(eta - 1),
+    formula="y ~ top / (1 + exp(-4 * (a + bx * x)))",
+    keywords={"start": {"a": -1.0, "bx": 0.3, "top": 4.0}},
+    parameters={"a": -1.0, "bx": SLOPE, "top": TRUE["top"]},
+    questions=dict.fromkeys(["Joint tests", "Slopes", "Means"]),
+)
 BETA = Model(
     "betareg",
     rf.betareg,
@@ -40,4 +50,4 @@ BETA = Model(
     parameters=terms(0) | {"precision:Intercept": np.log(PRECISION)},
 )
 
-ROWS = [*CURVE.on(*INDEPENDENT), *BETA.on(*INDEPENDENT)]
+ROWS = [*CURVE.on(*INDEPENDENT), *NO_PLATEAU.on(SMALL), *BETA.on(*INDEPENDENT)]

@@ -51,9 +51,10 @@ from regformula.interface.options import Options, make_request
 from regformula.interface.specification import Specification
 from regformula.models.linear.least_squares import STATISTICS, perfect_fit
 from regformula.models.nonlinear.curve import Curve, compile_curve, written
-from regformula.models.nonlinear.profile import profile_intervals
+from regformula.models.nonlinear.profile import curvatures, profile_intervals
 from regformula.models.nonlinear.search import Linearisation, SumOfSquares, residuals_of, rows_of
 from regformula.models.nonlinear.self_starting import CURVES, as_self_starting, written_out
+from regformula.records import row_free
 from regformula.report.layout import SummaryLayout
 
 Bounds = Mapping[str, tuple[float | None, float | None]]
@@ -68,6 +69,8 @@ _LAYOUT = SummaryLayout(
     title="Nonlinear least squares",
     labels={"residual_error": Label("Residual SD", "%#.5g", compared="%#.4g")},
 )
+
+row_free("curvatures")
 
 
 @model_function
@@ -247,6 +250,7 @@ class NonlinearLeastSquares:
                 "k_params": len(working.coef),
                 "df_model": len(working.coef) - 1,
                 "converged": True,
+                "curvatures": partial(curvatures, curve),
             },
             notes=[f"The curve is {self.formula.terms[-1][0].label.removeprefix('I(')[:-1]}."],
             predictors={"mean": curve, "linear": curve},

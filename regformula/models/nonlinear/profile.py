@@ -1,4 +1,4 @@
-"""Profile intervals of a curve's parameters.
+"""The profiles of a curve's parameters: their intervals, and their curvature at the estimate.
 
 Let S(v) be the least sum of squares while one parameter is held at v. The interval ends where
 τ = √(S(v) − S_min) / σ reaches the quantile of t, so a straight line gets its exact interval (Bates
@@ -6,6 +6,11 @@ and Watts 1988, "Nonlinear Regression Analysis", section 6.1).
 
 The profile is traced outwards in short steps, each from the solution before it. A leap, as
 `inference.intervals` takes on a likelihood, could cross a pole of the curve into another valley.
+
+Near the estimate, τ ≈ δ / (1 + cδ) / SE at a distance δ. With d the profile's direction and J the
+weighted Jacobian, the curvature is c = −½ ∂ log |Jd| / ∂δ (the marginal curvature of Clarke 1987,
+JASA 82, 844). This form is exact if the curve is linear in the parameter's reciprocal, as it nearly
+is for a plateau that the data do not reach. It needs no search, and gives the default intervals.
 """
 
 from __future__ import annotations
@@ -19,7 +24,7 @@ from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.inference.intervals import check_can_profile, warn_of_lost_ends
 from regformula.models.nonlinear.curve import Curve
-from regformula.models.nonlinear.search import SumOfSquares
+from regformula.models.nonlinear.search import Linearisation, SumOfSquares
 
 # A step that raises τ by more than this is halved, and one that raises it by under half is doubled.
 _LARGEST_RISE = 1.5
@@ -31,6 +36,24 @@ _ACCURACY = 1e-8
 _JUMP = 1e-3
 # The most steps towards one end.
 _MOST_STEPS = 100
+# The step of the differences that give a curvature, in standard errors.
+_DIFFERENCE = 1e-5
+# A parameter that is known to a smaller share of itself than this has no skew to speak of, and
+# that difference would be rounding error.
+_PRECISE = 1e-6
+
+
+def curvatures(curve: Curve, fit: Fit) -> Array:
+    """Return each parameter's c, which is 0 if the curve is linear in all."""
+    working = fit.working
+    found, errors = np.zeros(len(working.coef)), np.sqrt(working.scale * working.bread.diagonal())
+    for k in np.flatnonzero(errors > _PRECISE * np.abs(working.coef)).tolist():
+        step = _DIFFERENCE * errors[k] * working.bread[k] / working.bread[k, k]
+        planes = (Linearisation.at(curve, fit.design, working.coef + s) for s in (-step, step))
+        before, after = (np.linalg.norm(plane.jacobian @ step) for plane in planes)
+        found[k] = np.log(before / after) / (4 * step[k])
+    # Beside the edge of the curve's valid range there is no difference to take.
+    return np.asarray(working.gradients @ np.nan_to_num(found))
 
 
 def profile_intervals(
