@@ -40,8 +40,10 @@ _ROUNDING = 1e-9
 _CORRELATION = 1e-6
 # The relative difference allowed between a fitted value and the prediction of the same row.
 _SAME_PREDICTION = 1e-7
-# A central difference steps by this share of a linear predictor, taken to be at least so large.
-_STEP, _SMALLEST_PREDICTOR = 1e-6, 1e-3
+# A central difference of a prediction steps by this share of a linear predictor,
+_PREDICTOR_STEP = 1e-6
+# which is taken to be at least so large.
+_SMALLEST_PREDICTOR = 1e-3
 
 
 def check_estimator(
@@ -286,16 +288,14 @@ def _prediction_derivatives(trial: _Trial) -> str:
     eta = fit.design.collect(fit.linear)[:, :100]
     eta = eta[:, np.isfinite(eta).all(axis=0)]
     # Each predictor moves by a small share of its own size, whatever its units.
-    steps = np.diag(_STEP * np.abs(eta).max(axis=1, initial=0).clip(min=_SMALLEST_PREDICTOR))[
-        :, :, None
-    ]
+    sizes = np.abs(eta).max(axis=1, initial=0).clip(min=_SMALLEST_PREDICTOR)
+    steps = np.diag(_PREDICTOR_STEP * sizes)[:, :, None]
     for which, predictor in fit.predictors.items():
         gradient = predictor.gradient(eta)
         for k, step in enumerate(steps):
             rise = (predictor.values(eta + step) - predictor.values(eta - step)) / 2
-            size = np.abs(rise).max(initial=0) + _ROUNDING * np.abs(predictor.values(eta)).max(
-                initial=0
-            )
+            rounding = _ROUNDING * np.abs(predictor.values(eta)).max(initial=0)
+            size = np.abs(rise).max(initial=0) + rounding
             if np.abs(gradient[:, k] * step[k] - rise).max(initial=0) > _TOLERANCE * size:
                 return f"the gradient of {which!r} is not its numeric gradient"
     return ""

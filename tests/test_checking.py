@@ -178,3 +178,9 @@ def test_an_estimate_that_cannot_be_judged_does_not_pass(data, fault, message):
 def test_a_wrong_plug_in_is_caught(data, fault, check):
     with pytest.raises(rf.Error, match=f"- {check}"):
         rf.check_estimator(Flawed(fault), "y ~ x + g", data)
+
+
+def test_a_close_fit_keeps_the_contract(data):
+    # A step of far less than a standard error would be lost in the rounding of the coefficients.
+    close = data.assign(y=3 * data.x + 1e-10 * data.y)
+    rf.check_estimator(rf.ols("y ~ x", close).estimator, "y ~ x", close)
