@@ -114,7 +114,7 @@ _NO_LIKELIHOOD = "A GEE has no likelihood. Use anova(), wald_test() and conf_int
 _NO_LEVERAGE = "The rows of a GEE depend on each other. For their influence, fit rf.glm."
 _MODERATED = (
     "The residuals' moments gave no valid {} correlation, so it was shrunk towards 0. The "
-    "coefficients and their standard errors hold, but dep_params understates the correlation."
+    "coefficients and robust standard errors hold, but dep_params is only a working value."
 )
 # The checks of check_estimator that repeat rows.
 _REPEATING_CHECKS = ("weights against repeats", "holding no rows")
@@ -163,14 +163,7 @@ class GEE:
         start = self.glm.fit(design, scale=scale)
         working = start.working
         assert working is not None
-        if working.is_separated:
-            lost = np.array(working.main.names)[np.isinf(working.params)]
-            raise SeparationError(
-                f"Some rows can be predicted perfectly, so {listing(lost.tolist(), quote=False)} "
-                "has no finite estimate. Merge rare levels, or leave those rows out with subset=."
-            )
-        if not working.scale > 0 or start.df_resid <= 0:
-            raise DataError("The model fits every row exactly, so there is nothing to correlate.")
+        _check_start(working, start.df_resid)
         [distribution] = [c.distribution for c in start.capabilities if isinstance(c, GLMScores)]
         design = design.with_basis(working.main.basis)
         with own_threads(design.entries):
@@ -181,12 +174,6 @@ class GEE:
         sizes = np.bincount(design.group(self.term.text))
         sizes, reported = sizes[sizes > 0], correlation.reported(solution.params)
         tables = {"Working correlation": reported} if isinstance(reported, pd.DataFrame) else {}
-        clusters = design.held("rf.gee").clusters
-        times = len(solution.params) if tables else 0
-        is_few = len(clusters) == 1 and (
-            np.count_nonzero(np.bincount(clusters[0])) < _FEW_GROUPS
-            or len(sizes) < _FEW_GROUPS_PER_TIME * times
-        )
         statistics = {
             "scale": dispersion,
             "family_name": family.title,
@@ -221,7 +208,7 @@ class GEE:
             ],
             conventions=Conventions(
                 event=event_of(family, design.schema),
-                cov_type="CR2" if is_few else "cluster",
+                cov_type="CR2" if self._has_few(design, len(sizes), solution) else "cluster",
                 corrects_clusters=False,
             ),
             own_covariance=OwnCovariance(
@@ -257,10 +244,31 @@ class GEE:
                 'bias the estimates. Use cov_struct="independent".'
             )
 
+    def _has_few(self, design: Design, groups: int, solution: _Solution) -> bool:
+        """Return whether the clusters or the groups are too few for the plain sandwich."""
+        clusters = design.held("rf.gee").clusters
+        if len(clusters) != 1:  # CR2 takes one way of clustering.
+            return False
+        times = len(solution.params) if self.structure == "unstructured" else 0
+        count = np.count_nonzero(np.bincount(clusters[0]))
+        return bool(count < _FEW_GROUPS or groups < _FEW_GROUPS_PER_TIME * times)
+
     def _notes(self) -> list[str]:
         if self.term.positions or self.structure not in ("ar1", "unstructured"):
             return []
         return ["A row's time is its place among its group's fitted rows. For gaps, give time=."]
+
+
+def _check_start(working: Working, df_resid: float) -> None:
+    """Raise if the GLM's fit leaves no finite estimate, or no residuals."""
+    if working.is_separated:
+        lost = np.array(working.main.names)[np.isinf(working.params)]
+        raise SeparationError(
+            f"Some rows can be predicted perfectly, so {listing(lost.tolist(), quote=False)} "
+            "has no finite estimate. Merge rare levels, or leave those rows out with subset=."
+        )
+    if not working.scale > 0 or df_resid <= 0:
+        raise DataError("The model fits every row exactly, so there is nothing to correlate.")
 
 
 class _Solution(NamedTuple):
@@ -446,8 +454,8 @@ def gee(
     """Make a model of the average response in a population, for rows that are correlated in groups.
 
     The standard errors are clustered by group, so they hold even if the working correlation is
-    wrong. With fewer than 50 groups they are CR2. ``fit`` also takes statsmodels' ``cov_type``:
-    "robust", "bias_reduced" or "naive".
+    wrong. With fewer than 50 groups, or 25 for each time of an unstructured correlation, they are
+    CR2. ``fit`` also takes statsmodels' ``cov_type``: "robust", "bias_reduced" or "naive".
 
     Parameters
     ----------

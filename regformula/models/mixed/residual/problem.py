@@ -157,7 +157,8 @@ class ResidualProblem:
                 raise DataError(
                     f"The fixed effects leave nothing to estimate a part of {self.terms} from, "
                     "and the standard errors depend on it. That happens if each group, or the one "
-                    "row of a level, has its own coefficient. Remove that term or the keyword."
+                    "row of a level, has its own coefficient. Remove that term or the keyword. It "
+                    "also happens if a series wanders like a random walk: model its differences."
                 )
 
 
