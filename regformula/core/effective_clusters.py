@@ -51,6 +51,8 @@ from regformula.records import record
 _ALPHA = 0.05
 # The usual test is replaced if it would reject a larger share of true nulls than this.
 _MOST_REJECTED = 0.09
+# For a joint test within strata the predicted level errs high: in NHANES's design, 9.5% for 7%.
+_MOST_REJECTED_IN_STRATA = 0.1
 # With fewer effective clusters than this, the level is harder to predict.
 _FEW = 10
 # So with those few, the usual test is replaced from this share of true nulls on.
@@ -349,9 +351,8 @@ class ClusterShares:
             critical = special.fdtri(rank, self.usual_df, 1 - _ALPHA)
         df = np.maximum(seen * effective * self._left(rank) - rank + 1, _FEWEST_DF)
         level = special.fdtrc(rank, df, critical * self._bias(seen) * df / (df + rank - 1))
-        return np.asarray(
-            level <= np.where(effective < _FEW, _MOST_REJECTED_OF_FEW, _MOST_REJECTED)
-        )
+        most = _MOST_REJECTED_IN_STRATA if self._left(rank) < 1 else _MOST_REJECTED
+        return np.asarray(level <= np.where(effective < _FEW, _MOST_REJECTED_OF_FEW, most))
 
 
 def _hotelling_critical(rank: int, wishart_df: Array) -> Array:
