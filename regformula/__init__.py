@@ -47,7 +47,7 @@ _MODULE_OF = {
     "coxph": "models.cox.estimator",
     "conditional_logit": "models.cox.conditional_logit",
     "finegray": "models.cox.finegray",
-    "survfit": "models.survfit",
+    "survfit": "models.survfit.estimator",
     "gam": "models.gam",
     "penalize": "models.gam",
     "gee": "models.gee.estimator",
@@ -109,7 +109,7 @@ if TYPE_CHECKING:
     from regformula.models.nonlinear.estimator import nls
     from regformula.models.quantile.estimator import quantreg
     from regformula.models.robust import rlm
-    from regformula.models.survfit import survfit
+    from regformula.models.survfit.estimator import survfit
     from regformula.numerics.likelihood import Derivatives, Equation, RowLikelihood
 else:
 

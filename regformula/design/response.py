@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,8 +29,8 @@ Censoring: TypeAlias = Literal["right", "left", "counting"]
 Learn: TypeAlias = Callable[[Variable], tuple[Node, Value]]
 
 _SURV_FORMS = "Surv(time), Surv(time, event) or Surv(start, stop, event)"
-# How labels begin that plainly mean censoring.
-_CENSORING_WORDS = ("cens", "alive", "no", "event-free", "event free", "living", "surviv")
+# How labels begin that plainly mean censoring. "No event" does, and "non-cancer death" does not.
+_CENSORING = re.compile(r"0$|cens|alive|(no|not|none|noevent)(\b|_)|event.free|living|surviv", re.I)
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +134,11 @@ def check_labels(kind: ResponseKind, item: Input, seen: SeenLevels, levels: Arra
                 f"The response {label} has {len(labels):,} level(s) ({listing(labels)}), but "
                 "must be numbers or two labels. For several, use rf.mnlogit or rf.ordinal. To "
                 f'model one against the rest, write "{quote(label)} == {labels[-1]!r} ~ ...".'
+            )
+        if [str(level).lower().rstrip("s") for level in labels] == ["case", "control"]:
+            warn(
+                f"The event is {label} = {labels[1]}, since that is the second level, so effects "
+                f'are reversed. To model the cases, write "{quote(label)} == {labels[0]!r} ~ ...".'
             )
         return f"{label} = {labels[1]}"
     if len(labels) == 1:
@@ -248,7 +254,7 @@ def _competing_events(
             f"one for censoring, and one for each of up to {limits.CAUSES} causes."
         )
     note = f"In {label}, {levels[0]!r} is censored, and the causes are {listing(levels[1:])}."
-    is_plain = levels[0] in (0, "0") or str(levels[0]).lower().startswith(_CENSORING_WORDS)
+    is_plain = levels[0] == 0 or _CENSORING.match(str(levels[0]))
     if not is_plain and "levels" not in variable.code and levels == sorted(levels, key=str):
         warn(
             f"{note} That is only because {levels[0]!r} comes first. If it is not censoring, give "
@@ -306,7 +312,7 @@ def _event(variable: Variable, node: Node, first: Value, whole: Source) -> tuple
 def _likely_event(labels: Factor) -> object:
     """Return the label to show in an example: never one that plainly means censoring."""
     levels = labels.levels.tolist()
-    events = [level for level in levels if not str(level).lower().startswith(_CENSORING_WORDS)]
+    events = [level for level in levels if not _CENSORING.match(str(level))]
     return events[0] if events and len(events) < len(levels) else "the event's label"
 
 

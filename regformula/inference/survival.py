@@ -28,6 +28,8 @@ from regformula.records import record
 
 # A curve within this of one half is at it.
 _AT_HALF = 2.0**-26
+# With fewer at risk than this, an interval is widened by `with_unseen_events`.
+FEW_AT_RISK = 10
 _HAVE_CURVES = "Use rf.survfit, rf.coxph or rf.survreg."
 
 
@@ -99,6 +101,18 @@ class SurvivalCurves(Capability, ABC):
     def median_times(self, fit: Fit, rows: Rows) -> Array:
         """Return the medians alone, which may take less work."""
         return np.asarray(self.medians(fit, rows, 0.05)[0])
+
+
+def with_unseen_events(survival: Array, low: Array, steps: Array, alpha: float) -> Array:
+    """Return the lower ends of a band, widened for the events that few at risk could not show.
+
+    A stepped curve and its standard error stay level while the last rows are censored, so in the
+    tail the usual interval covers as little as 70%. ``steps`` is what one event would add to the
+    cumulative hazard, or 0 to leave an end alone. Seeing no event is compatible with −log α of
+    them, which is the "rule of three". That is added in quadrature to the interval's upper arm.
+    """
+    arm = np.hypot(np.log(survival / low), np.log(alpha) * steps)
+    return np.where((steps > 0) & (low > 0), survival * np.exp(-arm), low)
 
 
 @record("incidence", is_valid=lambda item: len(item.causes) == len(item.complements))
@@ -225,8 +239,7 @@ def incidence_curves(fit: Fit, request: CurveRequest) -> pd.DataFrame:
             "conf_high": 1 - table["conf_low"],
         }
         tables.append(pd.DataFrame(columns))
-    what = "Cumulative incidence" if fit.find(SurvivalCurves) else "One less the incidence"
-    return _named(fit, pd.concat(tables), what, curves[0][1], request)
+    return _named(fit, pd.concat(tables), "Cumulative incidence", curves[0][1], request)
 
 
 def _named(
@@ -365,9 +378,11 @@ def median_of(curve: SurvivalCurve) -> list[float]:
 
 
 def has_stepped_medians(fit: Fit, which: str) -> bool:
-    """Return whether a prediction is a median that is read off a curve, and so has no formula."""
-    model = fit.find(SurvivalCurves) if which == "median" else None
-    return model is not None and model.is_stepped
+    """Return whether a prediction is a median that is read off a curve, and so has no formula.
+
+    A model of times that has neither says why it has no curves.
+    """
+    return which == "median" and which not in fit.predictors and bool(fit.schema.censoring)
 
 
 class MedianTimes:

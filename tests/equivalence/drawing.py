@@ -33,6 +33,8 @@ class Kind:
     tolerance: float = 1e-6
     # The pairs, by name, whose two writings are not the same model of this kind.
     unlike: tuple = ()
+    # So that refusals cannot empty the suite, it must answer these however it is written.
+    always: tuple = ("coefficients", "statistics", "predictions")
 
 
 MIXED = {"tolerance": 2e-4, "refuses": ("sampling_weights",)}
@@ -50,6 +52,14 @@ CURVE = {
 }
 # A GEE is fitted in memory, and the rows of a group can be neither repeated nor weighted apart.
 GROUPED = {"refuses": ("sampling_weights",), "unlike": ("chunks", "frequencies")}
+COMPETING = "Surv(time, factor(seen + seen * event)) ~ {}"
+# Each combination of the terms has a curve. The labels of those are columns' values, not names.
+BY_GROUP = {
+    "terms": ("treated", "g", "treated + strata(wave > 1)"),
+    "refuses": ("var_weights", "offset"),
+    "unlike": ("boolean", "two_labels", "recoding", "aliased_column", "response_units"),
+    "always": ("statistics", "survival", "incidence", "median times", "log-rank"),
+}
 KINDS = {
     "ols": Kind(rf.ols, "y ~ {}"),
     "wls": Kind(rf.wls, "y ~ {}", {"var_weights": "w"}),
@@ -80,7 +90,21 @@ KINDS = {
     "absorbed slopes": Kind(rf.ols, "y ~ {} | site[v] + wave"),
     "absorbed sunab": Kind(rf.ols, "y ~ {} + sunab(2 * (site %% 2), wave + 1) | site + wave"),
     "survreg": Kind(rf.survreg, "Surv(time, seen) ~ {}"),
-    "coxph": Kind(rf.coxph, "Surv(time, seen) ~ {}"),
+    "coxph": Kind(
+        rf.coxph,
+        "Surv(time, seen) ~ {}",
+        always=(*Kind.always, "median times", "standardised curves"),
+    ),
+    "coxph with tt": Kind(
+        rf.coxph,
+        "Surv(np.ceil(time), seen) ~ {} + tt(v)",
+        {"tt": lambda x, t: x * np.log(t)},
+        # Other units would round the times differently.
+        unlike=("response_units",),
+        always=("coefficients", "statistics"),
+    ),
+    "survfit": Kind(rf.survfit, "Surv(time * fold / 4, time, seen) ~ {}", **BY_GROUP),
+    "competing survfit": Kind(rf.survfit, COMPETING, **BY_GROUP),
     # A set has one weight, and the drawn ones differ by row.
     "conditional logit": Kind(
         rf.conditional_logit,
@@ -88,7 +112,7 @@ KINDS = {
         refuses=("var_weights", "sampling_weights"),
         unlike=("frequencies", "grouped_counts", "proportions", "unused_rows"),
     ),
-    "finegray": Kind(rf.finegray, "Surv(time, factor(seen + seen * event)) ~ {}", {"cause": 2}),
+    "finegray": Kind(rf.finegray, COMPETING, {"cause": 2}, always=(*Kind.always, "incidence")),
     "lasso": Kind(rf.lasso, "y ~ {}", fit={"penalty": 0.02}, **PENALISED),
     "logistic ridge": Kind(
         rf.ridge, "event ~ {}", {"family": "binomial"}, {"penalty": 0.02}, **PENALISED

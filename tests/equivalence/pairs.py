@@ -3,7 +3,10 @@
 Each function takes a plain writing and returns a `Pair`, or None if the model has no such pair.
 """
 
+import atexit
 import re
+import tempfile
+import zlib
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +16,8 @@ from drawing import Writing
 
 import regformula as rf
 
+FOLDER = tempfile.TemporaryDirectory()
+atexit.register(FOLDER.cleanup)
 BY_POSITION = r"^HAC|Durbin-Watson|Breusch-Godfrey"
 BY_ROW = r"^(fitted values|residuals|influence)"
 # A Cox model's risks are relative to a row with each column at its mean, or an indicator at 0.
@@ -121,7 +126,7 @@ def sampled_frequencies(plain):
 def sampled_chunks(plain):
     if "sampling_weights" in plain.kind.refuses or absorbs(plain):
         return None
-    if plain.kind.function in (*RELATIVE, rf.quantreg, rf.ridge, rf.rlm):
+    if plain.kind.function in (*RELATIVE, rf.survfit, rf.quantreg, rf.ridge, rf.rlm):
         return None
     return chunks(sampled(plain, "w"))
 
@@ -225,10 +230,11 @@ def reference_level(plain):
 
 def unused_rows(plain):
     """Add wild rows, which a missing value, the subset and a weight of 0 leave out."""
-    plain = plain.with_keywords(var_weights="w")
+    weights = "freq_weights" if plain.kind.function is rf.survfit else "var_weights"
+    plain = plain.with_keywords(**{weights: "w"})
     wild = plain.data.iloc[:30].assign(x=lambda d: 9 * d.x, y=-50.0, town=99)
     wild = wild.set_axis(range(1000, 1030))
-    wild.loc[1000:1009, "x"] = np.nan
+    wild.loc[1000:1009, ["x", "time"]] = np.nan
     wild.loc[1010:1019, "w"] = 0.0
     rows = pd.concat([plain.data.iloc[:100], wild, plain.data.iloc[100:]])
     rows["is_kept"] = rows.index < 1020
@@ -263,6 +269,15 @@ def chunks(plain):
         return iter([plain.data.iloc[:70], plain.data.iloc[70:]])
 
     return Pair(plain, replace(plain, data=read), may_refuse=True)
+
+
+def from_file(plain):
+    """A time and its event are read together, and the causes are found in a pass of their own."""
+    if not plain.formula.startswith("Surv("):
+        return None
+    path = f"{FOLDER.name}/{zlib.crc32(plain.data.x.to_numpy().tobytes())}.csv"
+    plain.data.to_csv(path, index=False)
+    return Pair(plain, replace(plain, data=path))
 
 
 def backend(plain):
@@ -314,5 +329,6 @@ PAIRS = [
     aliased_column,
     offset_in_formula,
     chunks,
+    from_file,
     backend,
 ]

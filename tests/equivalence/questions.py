@@ -104,6 +104,23 @@ QUESTIONS = {
 }
 
 
+def incidence(res, writing):
+    return res.incidence(writing.new, times=[2.5, 7]).reset_index(drop=True)
+
+
+def logrank(res, _):
+    return {rho: res.logrank(rho=rho).statistic for rho in (0, 1)}
+
+
+# These are asked only of the kinds that name them.
+OF_CURVES = {
+    "incidence": incidence,
+    "log-rank": logrank,
+    "median times": lambda res, w: res.get_prediction(w.new, which="median").summary_frame(),
+    "standardised curves": lambda res, _: res.survival(times=[2.5], over="rows"),
+}
+
+
 class Respondent:
     """A writing's fit, which answers each question once. Only an `rf.Error` is a refusal."""
 
@@ -112,12 +129,14 @@ class Respondent:
         try:
             self.result = writing.model().fit(**writing.kind.fit)
         except rf.Error as error:
-            self.answers = dict.fromkeys(QUESTIONS, Refusal(str(error)))
+            self.answers = dict.fromkeys(QUESTIONS | OF_CURVES, Refusal(str(error)))
 
     def answer(self, question):
         if question not in self.answers:
             try:
-                answer = labelled(QUESTIONS[question](self.result, self.writing), self.writing)
+                answer = labelled(
+                    (QUESTIONS | OF_CURVES)[question](self.result, self.writing), self.writing
+                )
             except rf.Error as error:
                 answer = Refusal(str(error))
             self.answers[question] = answer

@@ -24,9 +24,9 @@ DRAWN_QUESTIONS = 5
 # Below this, a number is compared as if it had this size, since it may be zero by chance.
 SMALL = 1e-2
 
-# So that refusals cannot empty the suite, each model must answer these however it is written.
-ALWAYS = ["coefficients", "statistics", "predictions"]
-IN_MEMORY_ONLY = r"absorbed|coxph|finegray|conditional|quantreg|logistic ridge|rlm|mixed|gls"
+IN_MEMORY_ONLY = (
+    r"absorbed|coxph|survfit|finegray|conditional|quantreg|logistic ridge|rlm|mixed|gls"
+)
 FEWEST_ANSWERED = 16
 # The same for a fit with no covariance, which has no tests.
 FEWEST_WITHOUT_TESTS = 13
@@ -48,11 +48,14 @@ def cases():
 
 
 def questions_for(kind, make_pair):
-    others = [question for question in QUESTIONS if question not in ALWAYS]
+    always = list(KINDS[kind].always)
+    if "coefficients" not in always:
+        return always
+    others = [question for question in QUESTIONS if question not in always]
     if MORE_SEEDS:
-        return ALWAYS + others
+        return always + others
     random = np.random.RandomState(list(f"{kind} {make_pair.__name__}".encode()))
-    return ALWAYS + random.choice(others, DRAWN_QUESTIONS, replace=False).tolist()
+    return always + random.choice(others, DRAWN_QUESTIONS, replace=False).tolist()
 
 
 def disagreements(pair, question, first, second):
@@ -88,14 +91,14 @@ def test_two_writings_agree(kind, make_pair, seed):
         refusals = [answer for answer in answers if isinstance(answer, Refusal)]
         if not refusals:
             faults += list(disagreements(pair, question, *answers))[:1]
-        elif question in ALWAYS and not may_refuse_all:
+        elif question in KINDS[kind].always and not may_refuse_all:
             faults.append(f"{question} is refused: {refusals[0].reason}")
         elif len(refusals) == 1 and not pair.may_refuse:
             faults.append(f"{question} is refused by one alone: {refusals[0].reason}")
     assert not faults, "\n".join(faults)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "predictions" in KINDS[kind].always])
 def test_each_model_answers_most_questions_with_numbers(kind):
     plain = plain_respondent(kind, 0)
     answers = [plain.answer(question) for question in QUESTIONS]
@@ -111,9 +114,8 @@ def test_every_model_function_takes_part():
         for function in filter(inspect.isfunction, exported)
         if inspect.signature(function).return_annotation in ("Model", rf.Model)
     }
-    # The general function is the second writing of the backend's pair. Kaplan-Meier curves
-    # have no coefficients to ask about, so their pairs are in tests/models/test_survfit.py.
-    assert makes_a_model == {kind.function for kind in KINDS.values()} | {rf.model, rf.survfit}
+    # The general function is the second writing of the backend's pair.
+    assert makes_a_model == {kind.function for kind in KINDS.values()} | {rf.model}
 
 
 def test_a_real_difference_is_found():

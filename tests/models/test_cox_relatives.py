@@ -68,6 +68,13 @@ def test_tt_with_frequencies_and_an_aliased_column():
     close([counted.params, counted.bse], [[*written.params, np.nan], [*written.bse, np.nan]], 1e-7)
 
 
+def test_a_tt_fit_says_why_it_has_no_predictions():
+    res = rf.coxph("Surv(t, e) ~ x + tt(x)", DATA, tt=by_log).fit()
+    for ask in (res.predict, lambda: res.predict(which="median"), lambda: res.plot("schoenfeld")):
+        with pytest.raises(rf.Error, match="change over time"):
+            ask()
+
+
 def test_tt_in_likelihood_ratio_tests():
     larger = rf.coxph("Surv(t, e) ~ x + tt(x)", DATA, tt=by_log).fit()
     smaller = rf.coxph("Surv(t, e) ~ x", DATA).fit()
@@ -104,6 +111,11 @@ def test_conditional_logit_is_rs(name, formula, groups):
     res = rf.conditional_logit(formula, DATA, groups).fit()
     same_fit(res, R["clogit"][name])
     close([res.llnull, res.llf], R["clogit"][name]["loglik"])
+
+
+def test_labels_that_make_the_controls_the_event_warn():
+    with pytest.warns(rf.RegressionWarning, match="reversed.*y == 'case'"):
+        rf.conditional_logit("y ~ x | id", DATA.assign(y=DATA.y.map({0: "control", 1: "case"})))
 
 
 def test_matched_pairs_are_a_logit_of_differences():

@@ -86,6 +86,37 @@ def test_a_curve_that_rests_at_one_half_has_the_middle_as_its_median():
         close(km.survival(times=9).survival, [0, np.nan])
 
 
+@pytest.mark.parametrize(("function", "over"), [(rf.survfit, None), (rf.coxph, "rows")])
+def test_a_band_widens_as_the_last_rows_are_censored(function, over):
+    # 20 of 100 have an event. Two remain at the end, who could well have shown none at any rate.
+    data = {"t": [*range(1, 99), 99, 99], "e": [1] * 20 + [0] * 80}
+    res = function("Surv(t, e) ~ 1", data).fit()
+    ours, rs = (res.survival(times=[50, 99], over=over, interval=i) for i in ("auto", "wald"))
+    survival, error = rs.survival.iloc[1], rs.std_error.iloc[1]
+    hazard = -np.log(survival)
+    arm = hazard * np.expm1(1.959963984540054 * error / survival / hazard)
+    close(ours.conf_low, survival * np.exp(-np.hypot(arm, [0, np.log(0.05) / 2])))
+
+
+def test_incidence_is_unknown_past_the_follow_up_if_any_row_was_censored():
+    data = pd.DataFrame({"t": [1, 2, 3, 4], "cause": [1, 0, 1, 2]})
+    formula = "Surv(t, factor(cause, levels=[0, 1, 2])) ~ 1"
+    close(fit(formula, data, subset="cause > 0").incidence(times=9).incidence, [2 / 3, 1 / 3])
+    with pytest.warns(rf.RegressionWarning, match="past the last follow-up"):
+        assert fit(formula, data).incidence(times=9).incidence.isna().all()
+
+
+def test_a_curve_of_one_cluster_has_no_interval():
+    with pytest.warns(rf.RegressionWarning, match="about one cluster"):
+        assert "not reached" not in str(fit("Surv(t, e) ~ g + cluster(g)").summary())
+
+
+def test_a_cause_whose_name_begins_with_non_is_not_plainly_censoring():
+    labels = DATA.cause.map({0: "still alive", 1: "relapse", 2: "non-relapse death"})
+    with pytest.warns(rf.RegressionWarning, match="only because 'non-relapse death' comes first"):
+        fit("Surv(t, why) ~ 1", DATA.assign(why=labels))
+
+
 def test_censoring_is_the_first_level_of_all_rows():
     ended = DATA[DATA.cause > 0]
     shares = [((ended.cause == cause) & (ended.t <= 5)).mean() for cause in (1, 2)]
@@ -118,6 +149,23 @@ def test_the_plot_has_the_numbers_at_risk():
     for z, rows in DATA.groupby("z"):
         expected += [f"z = {z}", *(str((rows.t >= tick).sum()) for tick in ax.get_xticks())]
     assert [text.get_text() for text in ax.texts] == expected
+    plt.close("all")
+
+
+def test_the_plot_runs_from_the_first_entry_and_its_band_to_the_last_event():
+    data = {"a": [60, 60, 60, 65], "b": [70, 75, 80, 100], "e": [1, 1, 0, 1]}
+    (ax,) = fit("Surv(a, b, e) ~ 1", data).plot().axes
+    assert ax.lines[-1].get_xdata()[0] == ax.get_xticks()[0] == 60
+    assert ax.texts[1].get_text() == "3"
+    assert ax.collections[0].get_paths()[-1].vertices[:, 0].max() == 100
+    plt.close("all")
+
+
+def test_the_plot_of_one_cause():
+    km = fit("Surv(t, factor(cause)) ~ 1")
+    (ax,) = km.plot("incidence", "2").axes
+    assert ax.get_ylabel().startswith("Incidence of cause 2")
+    close(ax.lines[-1].get_ydata()[1:], km.incidence().query("cause == 2").incidence)
     plt.close("all")
 
 

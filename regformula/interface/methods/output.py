@@ -142,7 +142,8 @@ class OutputMethods:
             "fit", "effect", "coefficients", "event", "diagnostics", "partial", "survival", "terms",
             "incidence", or one of the model's own. By default, the most useful.
         variable : str, optional
-            For "fit", "effect" and "event", the column along the horizontal axis.
+            For "fit", "effect" and "event", the column along the horizontal axis. For
+            "incidence", the one cause to draw.
         by : str, optional
             For "fit", "effect" and "survival", a column whose levels get a line each. A number
             with many values gets one at its 10th, 50th and 90th percentile.

@@ -8,6 +8,7 @@ model"):
     var H = r² Σ var h + g' V g,    g = ∂H/∂b.
 
 The interval is symmetric in log H. With ``skew=False`` it is so in H, as in R's ``survfit``.
+Where few are at risk, it is widened by `with_unseen_events`.
 
 A curve that is standardised over some rows is the mean of theirs. It has the same two parts of
 variance, by the delta method, and takes the rows as given (Gail and Byar 1986).
@@ -32,7 +33,12 @@ from regformula.design.block import Block
 from regformula.design.rows import NoRows, Rows
 from regformula.errors import DataError, Error, listing
 from regformula.inference.covariances.replicates import ratios
-from regformula.inference.survival import SurvivalCurve, SurvivalCurves
+from regformula.inference.survival import (
+    FEW_AT_RISK,
+    SurvivalCurve,
+    SurvivalCurves,
+    with_unseen_events,
+)
 from regformula.models.cox.diagnostics import fitted_risks
 from regformula.models.cox.partial_likelihood import Risks
 from regformula.models.cox.sample import CoxSample
@@ -69,6 +75,8 @@ class _StepCurves(SurvivalCurves):
     def estimator(self, fit: Fit) -> str:
         """Name the estimator of the baseline."""
         ties = ", with Efron's correction for ties" if fit.statistic("ties") == "efron" else ""
+        if fit.schema.causes:
+            return f"1 - exp(-H), where H is Breslow's cumulative subdistribution hazard{ties}"
         return f"exp(-H), where H is Breslow's cumulative hazard{ties}"
 
     def median_times(self, fit: Fit, rows: Rows) -> Array:
@@ -106,12 +114,16 @@ class _StepCurves(SurvivalCurves):
 
 
 class _Hazard(NamedTuple):
-    """A cumulative hazard, its gradient in the coefficients, and its variance given those."""
+    """A cumulative hazard, its gradient in the coefficients, and its variance given those.
+
+    ``next_step`` is what one more event would add where few are at risk, and elsewhere 0.
+    """
 
     times: Array
     values: Array
     gradients: Array
     baseline_variance: Array
+    next_step: Array
 
 
 class _Stratum(NamedTuple):
@@ -132,7 +144,10 @@ class _Stratum(NamedTuple):
 def _by_stratum(fit: Fit, rows: Rows) -> Iterator[_Stratum]:
     main = fit.working.main
     if main.is_separated:
-        raise Error("With an infinite coefficient, curves are only given for single rows.")
+        raise Error(
+            'With an infinite coefficient there are no curves over="rows". Ask for single rows, or '
+            "join the group that has no events to another."
+        )
     codes = rows.groups.get("strata", np.zeros(rows.size))
     for members in pd.Series(codes).groupby(codes).indices.values():
         block = Block(rows.select(members).part(0, len(members)), main.basis)
@@ -170,6 +185,7 @@ class _Grid(NamedTuple):
 
 @record(
     "coxph.baseline",
+    left_out=("at_risk", "at_ends"),
     times="float[times]",
     strata="int[times]",
     cohorts="int[times]",
@@ -198,6 +214,8 @@ class Baseline(_StepCurves):
         The shifted columns and the offset of each cohort's mean row.
     has_log_log : bool
         Whether intervals may be on the log-log scale. A file of version 0.2 keeps its own.
+    at_risk, at_ends : ndarray, optional
+        The number at risk at each event time, and at the end of each stratum.
     """
 
     log_totals: Array
@@ -207,6 +225,8 @@ class Baseline(_StepCurves):
     means: Array
     offsets: Array
     has_log_log: bool = False
+    at_risk: Array | None = None
+    at_ends: Array | None = None
 
     @classmethod
     def of(cls, sample: CoxSample, risks: Risks) -> Baseline:
@@ -224,6 +244,10 @@ class Baseline(_StepCurves):
             weights = sample.likelihood.weights[sets.events]
             squares = np.bincount(sets.event_times, weights * sampling[sets.events])
             variance = variance * squares / np.bincount(sets.event_times, weights)
+        counts = np.ones(len(codes)) if sample.rows.frequencies is None else sample.rows.frequencies
+        is_last = sample.rows.response == ends[codes]
+        if follow_up.competes is not None:
+            is_last |= follow_up.competes
         return cls(
             times=follow_up.clock[sets.ticks],
             strata=codes[event_rows],
@@ -236,6 +260,8 @@ class Baseline(_StepCurves):
             offsets=sample.offsets,
             ends=ends,
             has_log_log=True,
+            at_risk=sets.over_rows(counts),
+            at_ends=np.bincount(codes[is_last], counts[is_last], len(ends)),
         )
 
     def curve(
@@ -258,11 +284,23 @@ class Baseline(_StepCurves):
             step_gradients = self.hazard[events, None] * centred[cohorts] - self.slope[events]
             gradients = grid.cumulative(risk[:, None] * step_gradients)
             variance = grid.cumulative(risk**2 * self.variance[events])
-        return _Hazard(grid.times, values, gradients, variance)
+        next_step = self._next_step(grid, risk)
+        return _Hazard(grid.times, values, gradients, variance, next_step)
+
+    def _next_step(self, grid: _Grid, shares: Array) -> Array:
+        """Return `_Hazard.next_step`, given a row's risk over the total at each event time."""
+        if self.at_risk is None or self.at_ends is None or not len(grid.events):
+            return np.zeros(len(grid.times))
+        stratum, at_events = self.strata[grid.events[0]], self.at_risk[grid.events]
+        known = np.append(self.times[grid.events], self.ends[stratum])
+        at_risk = np.interp(grid.times, known, np.append(at_events, self.at_ends[stratum]))
+        # Those who remain are taken to be like those who were at risk at the latest event.
+        relative_risk = np.append(0, shares * at_events)[grid.reached]
+        return np.where(at_risk < FEW_AT_RISK, relative_risk / at_risk, 0)
 
     def _with_intervals(self, fit: Fit, hazard: _Hazard, alpha: float, skew: bool) -> SurvivalCurve:
         is_log_log, baseline_variance = skew and self.has_log_log, hazard.baseline_variance
-        with np.errstate(invalid="ignore", over="ignore"):
+        with np.errstate(all="ignore"):
             given_baseline = fit.infer(hazard.values, hazard.gradients)
             if is_log_log and (fit.covariance.clusters or fit.schema.inputs.replicates):
                 baseline_variance = baseline_variance * fit.once(_design_effect)
@@ -272,6 +310,7 @@ class Baseline(_StepCurves):
             survival = np.exp(-hazard.values)
             high, low = np.exp(-np.maximum(estimates.intervals(alpha).T, 0))
             if is_log_log:
+                low = with_unseen_events(survival, low, hazard.next_step, alpha)
                 # Before the first event the variance is 0 only for want of data.
                 low[(hazard.values == 0) & (hazard.times > 0)] = np.nan
             return SurvivalCurve(hazard.times, survival, survival * std_errors, low, high)
@@ -286,7 +325,7 @@ class Baseline(_StepCurves):
             end, times = self.ends[codes].min(), self.times[np.isin(self.strata, codes)]
             times = np.unique(np.append(times[times < end], end))
             times = times[np.unique(np.linspace(0, len(times) - 1, _MOST_TIMES).astype(int))]
-        survival, variance = np.zeros((2, len(times)))
+        survival, variance, fall = np.zeros((3, len(times)))
         gradients = np.zeros((len(times), len(fit.working.coef)))
         for stratum in strata:
             typical, own = self._hazard(fit, stratum.typical, times), shares[stratum.members]
@@ -297,9 +336,11 @@ class Baseline(_StepCurves):
                 terms *= stratum.ratios
                 gradients[k] += terms.sum() * typical.gradients[k] + hazard * (stratum.gaps @ terms)
                 variance[k] += terms.sum() ** 2 * typical.baseline_variance[k]
+                fall[k] += terms.sum() * typical.next_step[k]
         with np.errstate(all="ignore"):
             values = np.where(variance == 0, 0, -np.log(survival))
-            mean = _Hazard(times, values, gradients / survival[:, None], variance / survival**2)
+            gradients /= survival[:, None]
+            mean = _Hazard(times, values, gradients, variance / survival**2, fall / survival)
         return self._with_intervals(fit, mean, alpha, skew)
 
     def _along_free_directions(self, main: LinearPredictor) -> list[Array]:

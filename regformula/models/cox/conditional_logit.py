@@ -36,7 +36,7 @@ _LAYOUT = SummaryLayout(
     title="Conditional logit",
     labels={
         "sets": Label("Informative sets", "%d", compared="%d"),
-        "events": Label("Cases in them", "%d", compared="%d"),
+        "events": Label("No. Events", "%d", compared="%d"),
         "score_pvalue": Label("Score p-value", "%#.4g"),
     },
 )

@@ -50,8 +50,9 @@ _NO_LEVERAGE = (
     "resid_deviance and proportional_hazards()."
 )
 _VARIES = (
-    "With tt() the hazard ratios change over time, so the fit has no {}. For predictions, split "
-    "the rows at some times and write Surv(start, stop, event), or use strata()."
+    "With tt() the hazard ratios change over time, so the fit has no {}. For the log hazard ratio "
+    'at one time, combine the coefficients, as in t_test("x + 2 * tt(x) = 0"). For curves, fit '
+    "strata(x) in place of tt(x). For residuals, fit the model without it."
 )
 LAYOUT = SummaryLayout(
     "model response date nobs events ties df_model concordance aic bic llf llr_pvalue score_pvalue "
@@ -123,6 +124,8 @@ class Cox:
         """Take out the strata and the clusters."""
         if takes_tt:
             formula = _with_tt_as_columns(formula, self.tt is not None)
+        elif any(is_call(variable, "tt") for variable in formula.variables):
+            raise FormulaError("Only rf.coxph takes a term in tt().")
         formula, strata = take_special(_with_strata_as_factors(formula), "strata")
         formula, clusters = take_special(formula, "cluster")
         # The baseline hazard is the intercept, so factors are coded as they are beside one.
@@ -181,10 +184,10 @@ class Cox:
             optimum = time_varying.maximise(design, self.ties, functions, maxiter, tol)
         working, rows = optimum.working, design.held("The Cox model")
         estimate = _estimate(design, rows, self.ties, working, *optimum[1:4])
-        unknown = NoPrediction(_VARIES.format("one risk for a row"))
+        unknown = NoPrediction(_VARIES.format("predictions, slopes or residuals"))
         return replace(
             estimate,
-            statistics={**estimate.statistics, "llnull": optimum.llnull},
+            statistics={**estimate.statistics, "llnull": optimum.llnull, "concordance": None},
             tables={"Hazard ratios": diagnostics.hazard_ratio_table},
             notes=[*estimate.notes, "A term in tt() is its function of time at each event."],
             warnings=[*estimate.warnings, *_unvarying_warnings(working.main)],
@@ -194,7 +197,7 @@ class Cox:
                 Deviance(),
                 Lacks(Leverage, _VARIES.format("leverages")),
                 Lacks(SurvivalCurves, _VARIES.format("survival curves")),
-                Plots({}, default="coefficients"),
+                Plots({"schoenfeld": _no_schoenfeld}, default="coefficients"),
                 LAYOUT,
             ],
             predictors={"mean": unknown, "linear": unknown},
@@ -343,6 +346,10 @@ def _conventions(design: Design, ties: str) -> Conventions:
 
 def _no_scatter(*_: object) -> NoReturn:
     raise Error('A Cox model predicts risks, not times. Plot "survival", or the "effect" on risk.')
+
+
+def _no_schoenfeld(*_: object) -> NoReturn:
+    raise Error(_VARIES.format("Schoenfeld residuals"))
 
 
 def _strata_notes(design: Design, rows: Rows, events: Array) -> list[str]:

@@ -88,7 +88,7 @@ class FineGray:
         cause = self._among(design.schema.causes)
         sample = CoxSample.of(design, self.ties, cause)
         estimate, (limit, point, _) = partial_estimate(sample, maxiter, tol)
-        note = f"The hazard ratios are of the subdistribution of {cause!r}. Other causes compete."
+        note = f"Hazard ratios are of the subdistribution of cause {cause!r}. The others compete."
         return replace(
             estimate,
             name="Fine-Gray",

@@ -155,12 +155,11 @@ class TimeVaryingLikelihood:
 
     def centred(self) -> Array:
         """Return the columns at each row's last event time, less those of the mean row then."""
-        means = self.x.mean(axis=1, keepdims=True)
+        means = np.average(self.x, axis=1, weights=self.rows.weights, keepdims=True)
         x, times = self.x - means, self.times[np.maximum(self.sets.last - 1, 0)]
         for line, (_, function) in self.functions.items():
-            x[line] = function(self.x[line], times) - function(
-                means[line].repeat(len(times)), times
-            )
+            at_mean = function(means[line].repeat(len(times)), times)
+            x[line] = function(self.x[line], times) - at_mean
         return np.asarray(np.nan_to_num(x[:, np.argsort(self.order)]))
 
     def __call__(self, coef: Array) -> Point | None:

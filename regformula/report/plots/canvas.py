@@ -24,7 +24,7 @@ GUIDE: dict[str, Any] = {"color": "0.5", "linewidth": 0.8, "linestyle": "--"}
 _FONT, _CHARACTER = 8, 5.2
 _LONGEST_LABEL = 24
 _KINDS_THAT_TAKE = {
-    "variable": ("fit", "effect", "event"),
+    "variable": ("fit", "effect", "event", "incidence"),
     "by": ("fit", "effect", "survival", "incidence"),
     "at": ("fit", "effect", "survival", "incidence"),
     "reference": ("effect",),

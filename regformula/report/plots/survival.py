@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -11,11 +11,12 @@ from scipy import special
 from regformula.core.fit import Fit
 from regformula.data.values import Array, as_factor
 from regformula.design.rows import NoRows
-from regformula.errors import Error, listing
+from regformula.errors import Error, choose, listing
 from regformula.inference.effects.grid import FittedData
 from regformula.inference.survival import (
     CurveRequest,
     RiskTable,
+    SurvivalCurves,
     curves_of,
     incidence_model,
     survival_model,
@@ -51,7 +52,7 @@ class _DrawnCurve(NamedTuple):
 
 def draw(fit: Fit, ax: Axes | None, options: PlotOptions, is_incidence: bool = False) -> Figure:
     """Draw the curves of new rows, or else of each group, stratum or level of ``by``."""
-    models = list(incidence_model(fit).curves()) if is_incidence else [("", survival_model(fit))]
+    models = _causes(fit, options) if is_incidence else [("", survival_model(fit))]
     model, data, title = models[0][1], options.exog, ""
     if data is not None and (options.by or options.at):
         raise Error("Give the rows as exog=, or use by= and at=, but not both.")
@@ -59,6 +60,8 @@ def draw(fit: Fit, ax: Axes | None, options: PlotOptions, is_incidence: bool = F
         raise Error("These curves are by the terms of the formula. Choose some rows as exog=.")
     if data is None and groups is None:
         data, title = _typical_rows(fit, options)
+    elif data is None and not fit.schema.causes:
+        title = _logrank_title(fit)
     request = CurveRequest(data, alpha=options.alpha, over=options.over)
     lines = []
     for j, (cause, of_cause) in enumerate(models):
@@ -69,28 +72,55 @@ def draw(fit: Fit, ax: Axes | None, options: PlotOptions, is_incidence: bool = F
         for i, (name, curve) in enumerate(zip(names, curves, strict=True)):
             has_rows = i in rows and not isinstance(fit.design.table, NoRows)
             risks = of_cause.risk_table(fit, rows[i]) if has_rows else None
-            parts = [name] * (len(labels) > 1) + [options.label(cause)] * (len(models) > 1)
+            parts = [name] * (len(labels) > 1) + [cause] * (len(models) > 1)
             style = {"color": f"C{i}", "linestyle": _DASHES[j % len(_DASHES)]}
             style = style if len(labels) > 1 else {"color": f"C{j}"}
             lines.append(_DrawnCurve(": ".join(parts), curve, style, risks))
+    # The causes share their rows at risk, so those of the first stand for all.
     counted = [(name, line) for name, line in zip(names, lines, strict=False) if line.risks]
     ax = ax or _axes(len(counted), max(map(len, names), default=0))
-    handles = [_draw_line(ax, line, model.is_stepped, is_incidence) for line in lines]
+    origin = _first_entry(fit) if model.is_stepped else None
+    handles = [_draw_line(ax, line, origin, is_incidence) for line in lines]
     if len(lines) > 1:
         canvas.legend(ax, handles, [line.label for line in lines])
+    what = "Cumulative incidence" if is_incidence else "Survival"
+    if is_incidence and fit.schema.causes and len(models) == 1:
+        what = f"Incidence of {models[0][0]}"
     band = f", with {100 * (1 - options.alpha):g}% band" if model.has_errors else ""
-    ax.set(xlabel="Time", ylabel=f"{'Cumulative incidence' if is_incidence else 'Survival'}{band}")
+    ax.set(xlabel="Time", ylabel=what + band)
     ax.set_ylim(0, min(ax.get_ylim()[1], 1.02) if is_incidence else 1.02)
-    if (
-        data is None
-        and not fit.schema.causes
-        and (p := fit.statistic("logrank_pvalue")) is not None
-    ):
-        title = "Log-rank p < 0.0001" if p < 1e-4 else f"Log-rank p = {p:.2g}"
     ax.set_title(title, loc="left", fontsize=9)
     if counted:
         _write_numbers_at_risk(ax, counted)
     return canvas.figure_of(ax)
+
+
+def _causes(fit: Fit, options: PlotOptions) -> list[tuple[str, SurvivalCurves]]:
+    """Return the name and the curves of each cause to draw."""
+    curves = {str(cause): (cause, own) for cause, own in incidence_model(fit).curves()}
+    if options.variable is not None:
+        choose("cause", str(options.variable), curves)
+        curves = {"": curves[str(options.variable)]}
+    return [(_cause_name(cause, options), own) for cause, own in curves.values()]
+
+
+def _cause_name(cause: object, options: PlotOptions) -> str:
+    name = options.label(cause)
+    return f"cause {name}" if name.isdigit() else name
+
+
+def _logrank_title(fit: Fit) -> str:
+    p = fit.statistic("logrank_pvalue")
+    if p is None or np.isnan(p):
+        return ""
+    return "Log-rank p < 0.0001" if p < 1e-4 else f"Log-rank p = {p:.2g}"
+
+
+def _first_entry(fit: Fit) -> float:
+    """Return where stepped curves begin: at 0, or at the first entry, as on a scale of age."""
+    if fit.schema.censoring != "counting" or isinstance(fit.design.table, NoRows):
+        return 0.0
+    return float(fit.design.held("This plot").columns["start"].min())
 
 
 def _names(labels: pd.Index, options: PlotOptions, are_groups: bool) -> list[str]:
@@ -111,22 +141,26 @@ def _axes(counted: int, longest_name: int) -> Axes:
     return ax
 
 
-def _draw_line(ax: Axes, line: _DrawnCurve, is_stepped: bool, is_incidence: bool) -> Line2D:
+def _draw_line(ax: Axes, line: _DrawnCurve, origin: float | None, is_incidence: bool) -> Line2D:
+    """Draw a curve with its band. One with an ``origin`` is drawn from there, in steps."""
     time, heights = line.curve[0], line.curve[[1, 3, 4]]
-    if is_stepped:
+    if origin is not None:
         # Everybody is alive until the first event.
-        time, heights = np.append(min(time[0], 0), time), np.hstack([np.ones((3, 1)), heights])
+        time = np.append(min(time[0], origin), time)
+        heights = np.hstack([np.ones((3, 1)), heights])
     height, low, high = 1 - heights if is_incidence else heights
-    color = line.style["color"]
-    step: Literal["post"] | None = "post" if is_stepped else None
-    ax.fill_between(time, low, high, step=step, color=color, alpha=0.15, linewidth=0)
+    color, band = line.style["color"], (time, low, high)
+    if origin is not None:
+        # matplotlib's own steps would lose the one before a NaN, as where a curve falls to 0.
+        band = time.repeat(2)[1:], low.repeat(2)[:-1], high.repeat(2)[:-1]
+    ax.fill_between(*band, color=color, alpha=0.15, linewidth=0)
     if line.risks:
         marks = line.risks.times[line.risks.censored > 0]
         # More marks than this would only thicken the line.
         marks = marks[:: len(marks) // _MOST_MARKS + 1]
         at_marks = height[np.searchsorted(time, marks, side="right") - 1]
         ax.plot(marks, at_marks, "|", color=color, markersize=6)
-    style = "steps-post" if is_stepped else "default"
+    style = "default" if origin is None else "steps-post"
     return ax.plot(time, height, drawstyle=style, linewidth=1.8, **line.style)[0]
 
 
@@ -143,7 +177,9 @@ def _write_numbers_at_risk(ax: Axes, lines: list[tuple[str, _DrawnCurve]]) -> No
         if len(lines) > 1:
             own = font | {"color": line.style["color"]}
             ax.annotate(name, (0, 0), (-12, down), **corner, **own)
-        counts = np.append(at_risk, 0)[np.searchsorted(times, ticks)]
+        # Rows are at risk only after they enter, but a table shows the first ones at their entry.
+        is_first_entry = (ticks == times[0]) & np.isclose(at_risk[0], 0)
+        counts = np.append(at_risk, 0)[np.searchsorted(times, ticks) + is_first_entry]
         for tick, number in zip(ticks, counts, strict=True):
             where = ax.get_xaxis_transform()
             ax.annotate(f"{abs(number):,.0f}", (tick, 0), (0, down), where, ha="center", **own)
