@@ -158,6 +158,18 @@ def test_the_excess_variance_beside_random_effects_is_kackar_and_harvilles():
     close(res.model.fit(cluster="id").cov_params(), factor @ usual @ factor.T, 1e-3)
 
 
+@pytest.mark.parametrize("sizes", [(1, 0, 1), (0, 1, 1)])
+def test_a_residual_variance_of_zero_is_a_singular_fit(sizes):
+    """One visit is the intercepts themselves, so the test is that visit's own t test."""
+    random, exact = np.random.default_rng(0), sizes.index(0)
+    y = random.normal(size=(40, 1)) * np.where(sizes, 1.5, 1) + random.normal(size=(40, 3)) * sizes
+    rows = {"y": y.ravel(), "id": np.repeat(np.arange(40), 3), "t": np.tile([0, 1, 2], 40)}
+    with pytest.warns(rf.RegressionWarning, match=f"variance of '{exact}' is next to 0"):
+        res = fit(variance="by(t)", formula="y ~ 1 + (1 | id)", data=rows)
+    test = stats.ttest_1samp(y[:, exact], 0)
+    close([res.tvalues.iloc[0], res.df_params.iloc[0]], [test.statistic, test.df], 1e-2)
+
+
 def test_with_neither_keyword_it_is_least_squares():
     close(fit().pvalues, rf.ols("y ~ x + arm", DATA).fit().pvalues, 1e-6)
 

@@ -178,6 +178,11 @@ class ResidualPoint(LinearPoint):
         """Return e, times the roots of the weights."""
         return np.asarray(self._standardised[-1] * np.sqrt(self.scale) / times(self._inverse_d, 1))
 
+    def effect_ratios(self) -> Array:
+        """Return each row's variance from the random effects, over that of its residual."""
+        pairs = zip(self.system.covariances, self._z, strict=True)
+        return np.asarray(sum(np.square(cov.root.T @ z).sum(axis=0) for cov, z in pairs))
+
     def solve(self, vector: Array) -> Array:
         """Return V⁻¹v for one line v."""
         left, structure = (
@@ -272,7 +277,7 @@ class ResidualPoint(LinearPoint):
         """
         directions = np.sqrt(2) * curved_directions(self.information, self.parameters.units).T
         changes = np.array([directions @ self._shifts(j) for j in range(len(self.coef))])
-        return np.asarray(sum(self._under_p(lines) for lines in changes.swapaxes(0, 1)))
+        return sum(map(self._under_p, changes.swapaxes(0, 1)), np.zeros(self.root.shape))
 
     def average_information(self) -> Array:
         """Return c'Pc, the average of the observed and the expected information."""

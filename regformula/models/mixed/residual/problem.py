@@ -30,6 +30,8 @@ _MOST_ROUNDS = 200
 _FLAT = 1e-10
 # A parameter with less than this share in a flat direction is not part of it.
 _UNINVOLVED = 1e-4
+# A residual variance is at its bound of 0 if that of the random effects is this many times more.
+_VANISHING = 1e5
 # The length of a trial step along such a direction.
 _PROBE = 1e-4
 # A variance that it changes by more than this share depends on that direction.
@@ -116,14 +118,24 @@ class ResidualProblem:
         _, phi, gamma = self.criterion.split(free)
         return np.append(self.criterion.correlation.natural(phi), self.function.natural(gamma))
 
+    def vanishing_levels(self, point: ResidualPoint) -> Array:
+        """Return the numbers of the levels of ``by()`` that the random effects explain wholly."""
+        if self.function.kind != "by" or not self.criterion.structure.terms:
+            return np.empty(0, dtype=np.intp)
+        is_level = self.criterion.covariates[:, point.effect_ratios() > _VANISHING]
+        levels = np.unique(np.arange(1, len(is_level) + 1) @ is_level).astype(np.intp)
+        # If that is all of them, the response is only measured very precisely.
+        return levels if len(levels) < len(self.function.levels) else levels[:0]
+
     def unidentified(self, point: ResidualPoint) -> tuple[Array, int]:
         """Return which of the `natural` parameters the data leave free, and in how many directions.
 
         Those are the directions in which the information is singular, since V does not change.
         """
         free, span = point.parameters.free, point.parameters.free_span
-        if not len(free):
-            return np.zeros(0, dtype=bool), 0
+        # Towards a variance of 0 the likelihood is flat in its logarithm, yet that is its estimate.
+        if not len(free) or len(self.vanishing_levels(point)):
+            return np.zeros(len(free), dtype=bool), 0
         # Each is measured against what it would be if β and b were known.
         sizes = np.maximum(np.linalg.norm(point.shifts, axis=1), np.sqrt(np.finfo(float).tiny))
         values, vectors = np.linalg.eigh(point.information / sizes / sizes[:, None])

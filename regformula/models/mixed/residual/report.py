@@ -26,6 +26,10 @@ _NO_RANGE = (
     "have a trend, so contrasts can be estimated but not the overall level or the scale: add the "
     "positions as terms."
 )
+_VANISHING = (
+    "The fit is nearly singular: under {} the residual variance of {} is next to 0, so the random "
+    "effects account for all the variation there."
+)
 # The checks of an estimator that repeat rows.
 _WITH_REPEATS = ("frequency weights against repeats", "holding no rows")
 
@@ -72,6 +76,9 @@ def with_residuals(
         unknown += [*found.index[found.isna()]]
         heading = f"Variance: {terms.variance.text}"
         estimate = _with(estimate, "variance_params", found, heading, table)
+        if len(levels := found.index[problem.vanishing_levels(point)]):
+            warning = _VANISHING.format(terms.variance.text, listing(levels.tolist()))
+            estimate = replace(estimate, warnings=[*estimate.warnings, warning])
     if not unknown:
         return estimate
     cause = _NO_RANGE if "range" in unknown else _NO_INFORMATION
