@@ -29,7 +29,7 @@ _TOLERANCE = 1e-3
 # With no covariance, this share of an estimate stands for its standard error.
 _WITHOUT_ERRORS = 1e-2
 # The step of a numeric derivative, in standard errors.
-_STEP = 1e-2
+_STEP = 1e-3
 # The expected information may stand in for the scores' own slope, to within this factor.
 _INFORMATION_RATIO = 1.2
 # The share of an offset that its column may fail to make up for. It leaves room for a penalty.
@@ -243,8 +243,13 @@ def _scores(fit: Fit) -> str:
     if (left := np.abs(np.linalg.solve(steps.T, _newton_step(fit, scores))).max()) > _TOLERANCE:
         return f"they do not sum to zero at the estimate, but point {left:.2g} standard errors away"
     # After a small step away from the estimate, the bread times the scores leads back.
-    returns = [_newton_step(_moved(fit, _STEP * step), scores) for step in steps]
-    ratio = -np.trace(np.linalg.solve(steps.T, np.array(returns).T)) / _STEP / len(steps)
+    # Stepping both ways cancels the scores' curvature, which in a nonlinear model may be large.
+    from_below, from_above = (
+        np.array([_newton_step(_moved(fit, move * step), scores) for step in steps])
+        for move in (-_STEP, _STEP)
+    )
+    returns = (from_below - from_above) / (2 * _STEP)
+    ratio = np.trace(np.linalg.solve(steps.T, returns.T)) / len(steps)
     if not 1 / _INFORMATION_RATIO < ratio < _INFORMATION_RATIO:
         return (
             f"their numeric gradient is {ratio:.3g} times the inverse of the bread, not 1. The "
