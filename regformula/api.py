@@ -28,7 +28,7 @@ from regformula.report.effect_table import EffectTable
 from regformula.report.margins import Margins
 from regformula.report.table import Style, marked_as_latex
 
-Comparable: TypeAlias = Result | EffectTable | Margins
+Comparable: TypeAlias = Result | EffectTable | Margins | Estimations[Result]
 
 
 @model_function
@@ -141,7 +141,7 @@ def hausman(consistent: Result, efficient: Result) -> hausman_test.HausmanTest:
 
 
 def compare(
-    results: Sequence[Comparable] | Mapping[str, Comparable],
+    results: Sequence[Comparable] | Mapping[Any, Comparable],
     names: Sequence[str] | None = None,
     *,
     keep: str | Sequence[str] | None = None,
@@ -159,6 +159,7 @@ def compare(
     notes: bool | str | Sequence[str] = True,
     spans: Sequence[str | None] | None = None,
     layout: str = "economics",
+    interval: str = "auto",
 ) -> Comparison:
     """Set models side by side, as a journal prints them. The table's ``plot()`` draws them.
 
@@ -166,7 +167,8 @@ def compare(
     ----------
     results : list or dict of Result
         Or of effects, from ``slopes``, ``means``, ``att`` or ``get_margeff``. A dict's keys head
-        the columns.
+        the columns. In a medical table, the fits of ``y ~ sw(a, b)`` may be one item, which makes
+        a column of crude estimates.
     names : list of str, optional
         Other headings.
     keep, drop, order : str or list of str, optional
@@ -199,6 +201,8 @@ def compare(
     layout : {"economics", "medical"}
         "medical" has reference rows, events and n, and each ratio with its interval and p-value on
         one line. Its ``plot()`` is a forest plot with the same numbers.
+    interval : str
+        The ``method`` of `Result.conf_int`, such as "profile" or "percentile".
     """
     if isinstance(results, Result | Margins | pd.DataFrame):
         results = [results]
@@ -221,14 +225,24 @@ def compare(
     float_format = float_format or ("%.2f" if is_medical else "%.4f")
     stars = not is_medical if stars is None else stars
     style = Style(alpha, float_format, stars, title, labels or {})
-    choices = Choices(
-        keep, drop, order, statistics, rows or {}, show, exponentiate, notes, spans, is_medical
-    )
-    table = comparison([_compared(result) for result in results], names, style, choices)
+    contents = keep, drop, order, statistics, rows or {}, show, exponentiate, notes, spans
+    columns = [_column(result, is_medical) for result in results]
+    table = comparison(columns, names, style, Choices(*contents, is_medical, interval))
     return replace(table, raw=raw)
 
 
-def _compared(result: Comparable) -> Fit | EffectTable:
+def _column(result: Comparable, is_medical: bool) -> list[Fit | EffectTable]:
+    if not isinstance(result, Estimations):
+        return [_compared(result)]
+    if not is_medical:
+        raise Error(
+            "Several fits share a column only in a medical table. Give each its own, as in "
+            "[*fits.values(), res]."
+        )
+    return [fit_of(each) for each in result.values()]
+
+
+def _compared(result: Result | EffectTable | Margins) -> Fit | EffectTable:
     if isinstance(result, Margins):
         return result.tidy()
     if isinstance(result, EffectTable):

@@ -36,12 +36,15 @@ class Measure(NamedTuple):
         The factor whose levels label the rows, if they are not labelled by variables.
     in_label : str
         A column of settings that only repeats the rows' labels.
+    changes : tuple of pairs
+        The variables whose change the user chose, each with words such as "per 10".
     """
 
     name: str
     null: float | None = 0
     factor: str = ""
     in_label: str = ""
+    changes: tuple[tuple[str, str], ...] = ()
 
 
 class AnnotatedFrame(pd.DataFrame):  # type: ignore[misc]

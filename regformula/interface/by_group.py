@@ -73,10 +73,15 @@ class Results(Mapping[Hashable, R]):
 
 
 class Estimations(Results[R]):
-    """The fits of several formulas that were written as one, by formula."""
+    """The fits of several formulas that were written as one, by formula or by position."""
 
     def __init__(self, results: dict[Hashable, R]) -> None:
         super().__init__(["formula"], results, {})
+
+    def __getitem__(self, label: Hashable) -> R:
+        if isinstance(label, int) and -len(self) <= label < len(self):
+            label = list(self)[label]
+        return super().__getitem__(label)
 
     def __repr__(self) -> str:
         return f"<{count(len(self), 'fit')}: {listing(self, 6)}. See rf.compare or tidy().>"

@@ -10,18 +10,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 from pandas.api.types import is_bool, is_list_like
 
 from regformula.core.capabilities import Comparisons, GroupEffects
 from regformula.core.fit import Fit
 from regformula.core.statistics import LABELS, Label
+from regformula.design.smooths import Smooth
 from regformula.errors import Error, choose, closest, listing
 from regformula.formula.terms import Term, term_label
 from regformula.inference.hypotheses.nesting import same_rows
 from regformula.inference.parameters import ratio_name
 from regformula.report import medical
 from regformula.report.effect_table import EffectTable, columns_of
-from regformula.report.layout import layout_of, notes_of, relabelled, shown_statistic
+from regformula.report.layout import event_of, layout_of, notes_of, relabelled, shown_statistic
 from regformula.report.report import Report
 from regformula.report.table import Span, Style, Table, confidence, statistic
 from regformula.report.terms import (
@@ -31,7 +33,9 @@ from regformula.report.terms import (
     as_patterns,
     factor_name,
     lined_up,
+    response_label,
     selected,
+    variable_label,
 )
 
 if TYPE_CHECKING:
@@ -47,6 +51,8 @@ _ADVICE = re.compile(
     r"^(?:Use|Write|Add|Refit|See|Give|Check|Test|Choose) |\brf\.\w|\w\(\)"
     r'|\b(?:fit|conf_int|predict|plot)\(|\w=(?:[ .,]|$)| [a-z_]+="\w+"(?!\))'
 )
+# A sentence about what only the fit's own summary shows.
+_OF_SUMMARY = re.compile(r"^FMI is |^The summary of each set")
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,7 @@ class Choices:
     notes: bool | str | Sequence[str]
     spans: Sequence[str | None] | None = None
     is_medical: bool = False
+    interval: str = "auto"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -102,54 +109,72 @@ class Comparison(Report):
 
 
 def comparison(
-    results: Sequence[Fit | EffectTable], names: Sequence[str], style: Style, choices: Choices
+    columns: Sequence[Sequence[Fit | EffectTable]],
+    names: Sequence[str],
+    style: Style,
+    choices: Choices,
 ) -> Comparison:
-    """Return a column for each model: its estimates, what it is, and its measures of fit."""
-    ratios = _for_each(choices.exponentiate, len(results))
+    """Return a column for each model: its estimates, what it is, and its measures of fit.
+
+    In a medical table, several models may share a column.
+    """
+    results = [result for column in columns for result in column]
+    places = [i for i, column in enumerate(columns) for _ in column]
+    flags = _for_each(choices.exponentiate, len(columns))
+    ratios = [flags[i] for i in places]
     if choices.is_medical and choices.exponentiate is None:
         ratios = [isinstance(each, Fit) and bool(ratio_name(each)) for each in results]
-    models = columns_of(results, names, ratios, style.alpha)
+    models = columns_of(results, [names[i] for i in places], ratios, style.alpha, choices.interval)
     fits, ratios = [model.fit for model in models], [model.as_ratios for model in models]
     shown = [] if choices.show == "none" else as_patterns(choices.show)
     for kind in shown:
         choose("value for show=", kind, _SHOWN)
     if not any(fit.has_covariance for fit in fits):
         shown, style = [], replace(style, stars=False)
+    if choices.interval != "auto" and "ci" not in shown and not choices.is_medical:
+        raise Error('interval= goes with show="ci", or with the medical layout.')
 
-    spreads, groups = random_effects(fits, style)
+    every_row = lined_up(models, style.labels)
     described = description(fits, style)
     if any(model.scale != "Coefficient" for model in models) and not choices.is_medical:
         described.insert(2, Line("Estimates", [model.scale for model in models]))
-    described += added(choices.rows, names, style) + covariances(fits, style)
-    wanted, counts = choices.statistics, []
-    if choices.is_medical:
-        counts = [fit.once(medical.counts_of) for fit in fits]
-        groups = [Line(*line) for line in medical.totals(counts).items()] + groups
-        if wanted is None:
-            wanted = [] if all(counts) else ["nobs"]
-    statistics = _statistic_lines(fits, wanted, style)
-    measured = list(statistics.values())
-    after_n = list(statistics).index("nobs") + 1 if "nobs" in statistics else 0
-    further = [spreads, described, [*measured[:after_n], *groups, *measured[after_n:]]]
+    described += curves(fits, _left_out(every_row, choices), style)
+    for label, cells in added(choices.rows, names, style):
+        described.append(Line(label, [cells[i] for i in places]))
+    described += covariances(fits, style)
+    spreads, measures, statistics = _measures(models, style, choices)
+    further = [spreads, described, measures]
 
     # What drop= names is either one of those lines, or coefficients.
     dropped = as_patterns(choices.drop)
     labels = {line.label for lines in further for line in lines}
-    every_row = lined_up(models, style.labels)
     labels -= {name for row in every_row for name in row.names}
     patterns = [pattern for pattern in dropped if pattern not in labels]
     rows = selected(every_row, choices.keep, patterns, choices.order)
+    hidden, responses = labels.intersection(dropped), described[0]
+    # A medical table has one outcome, whose name would only widen the columns.
+    has_one_response = choices.is_medical and len(set(responses.cells)) == 1
     blocks = []
     for lines in further:
-        kept = [line for line in lines if line.label not in labels.intersection(dropped)]
+        kept = [line for line in lines if line.label not in hidden]
+        kept = [line for line in kept if line is not responses or not has_one_response]
         blocks.append([Line(style.label(line.label), line.cells) for line in kept])
 
     listed = None
     if choices.is_medical:
         rows = medical.usual(rows, any(ratios)) if choices.keep is None else rows
-        listed = medical.Listing(models, counts, rows, style)
+        ends = itertools.accumulate(map(len, columns), initial=0)
+        shared = list(itertools.starmap(range, itertools.pairwise(ends)))
+        counts = [
+            None if _is_repeat(models, i) else fit.once(medical.counts_of)
+            for i, fit in enumerate(fits)
+        ]
+        listed = medical.Listing(models, counts, rows, style, shared)
         table = listed.table(blocks)
         notes = [_legend([], False, style), *listed.notes]
+        is_named = responses.label in hidden or (event_of(fits[0]) and not fits[0].schema.censoring)
+        if has_one_response and choices.notes is True and not is_named:
+            notes.append(f"The response is {responses.cells[0]}.")
     else:
         estimates = [line for row in rows for line in _lines_of(row, models, shown, style)]
         table = Table.of_blocks([estimates, *blocks], "l" + "d" * len(names), ["", *names])
@@ -157,10 +182,12 @@ def comparison(
     if choices.spans is not None:
         edges = listed.edges if listed else range(1, len(names) + 2)
         table = replace(table, spans=[*_spanning(choices.spans, edges), *table.spans])
+    if choices.interval != "auto":
+        notes.append(f"Intervals are by the {choices.interval} method. The tests are Wald's.")
     if plain := _not_exponentiated(rows, ratios):
         notes.append(f"Not exponentiated: {listing(plain, quote=False)}.")
     if choices.notes is True:
-        notes += map(_for_readers, _cautions(fits, list(statistics)))
+        notes += map(_for_readers, _cautions(fits, statistics))
         notes += _model_notes(models, style)
     elif choices.notes:
         notes += as_patterns(choices.notes)
@@ -168,6 +195,40 @@ def comparison(
         style.title or "", [table], _choices=choices, _labels=style.labels, _medical=listed
     )
     return replace(report, notes=[note for note in notes if note], _models=models, _rows=rows)
+
+
+def _measures(
+    models: Sequence[Estimates], style: Style, choices: Choices
+) -> tuple[list[Line], list[Line], list[str]]:
+    """Return the lines of random effects, those of sizes and statistics, and the latter's names."""
+    fits, wanted = [model.fit for model in models], choices.statistics
+    spreads, groups = random_effects(fits, style)
+    if choices.is_medical:
+        counts = [fit.once(medical.counts_of) for fit in fits]
+        groups = [Line(*line) for line in medical.totals(counts).items()] + groups
+        if wanted is None:
+            wanted = [] if all(counts) else ["nobs"]
+    statistics = _statistic_lines(fits, wanted, style)
+    for i in range(len(models)):
+        if _is_repeat(models, i):
+            for line in (*spreads, *(v for name, v in statistics.items() if name != "nobs")):
+                line.cells[i] = ""
+    measured = list(statistics.values())
+    after_n = list(statistics).index("nobs") + 1 if "nobs" in statistics else 0
+    return spreads, [*measured[:after_n], *groups, *measured[after_n:]], list(statistics)
+
+
+def _is_repeat(models: Sequence[Estimates], i: int) -> bool:
+    """Return whether a column has the effects of a fit that an earlier column describes."""
+    return type(models[i]) is not Estimates and any(m.fit is models[i].fit for m in models[:i])
+
+
+def _left_out(rows: list[CoefficientRow], choices: Choices) -> list[CoefficientRow]:
+    """Return the rows that the table leaves out without being asked to."""
+    if not choices.is_medical or choices.keep is not None:
+        return []
+    usual = set(medical.usual(rows, False))
+    return [row for row in rows if row not in usual]
 
 
 def _for_each(exponentiate: bool | Sequence[bool] | None, size: int) -> list[bool]:
@@ -225,7 +286,8 @@ def _lines_of(
             "ci": ", ".join(beside[-2:]),
         }
         enclosed = [_enclosure(kind, shown) % under[kind] for kind in shown]
-        columns.append([text + style.mark(p), *enclosed])
+        # Stars would say that a mean is not zero, which nobody doubted.
+        columns.append([text + ("" if model.null is None else style.mark(p)), *enclosed])
     first, *others = map(list, zip(*columns, strict=True))
     if not any(first):
         return []
@@ -276,7 +338,8 @@ def _cautions(fits: Sequence[Fit], statistics: list[str]) -> list[str]:
 def _for_readers(note: str) -> str:
     """Return a note without its advice on what to call. Its first sentence is the finding."""
     finding, *others = _SENTENCE_END.split(note)
-    return " ".join([finding, *(each for each in others if not _ADVICE.search(each))])
+    sentences = [finding, *(each for each in others if not _ADVICE.search(each))]
+    return " ".join(each for each in sentences if not _OF_SUMMARY.match(each))
 
 
 def _model_notes(models: Sequence[Estimates], style: Style) -> list[str]:
@@ -285,6 +348,7 @@ def _model_notes(models: Sequence[Estimates], style: Style) -> list[str]:
     What the table says in a line of its own is left out.
     """
     owners: dict[str, list[str]] = {}
+    labels = {str(name).replace("`", ""): label for name, label in style.labels.items()}
     fits = [model.fit for model in models]
     all_alike = len({fit.covariance.description for fit in fits}) == 1
     for fit, model in zip(fits, models, strict=True):
@@ -295,10 +359,12 @@ def _model_notes(models: Sequence[Estimates], style: Style) -> list[str]:
             notes.insert(0, f"There are no standard errors: {covariance.description}.")
         elif not is_plain or (all_alike and not covariance.clusters):
             notes.insert(0, f"Standard errors are {covariance.description}.")
-        for note in (*model.notes, *notes):
-            owners.setdefault(relabelled(_for_readers(note), style.labels), []).append(model.name)
+        if covariance.shares and not covariance.degrees and np.ndim(fit.coefficients.df):
+            notes.append("A test that rests on few clusters has fewer degrees of freedom.")
+        for note in filter(None, map(_for_readers, (*model.notes, *notes))):
+            owners.setdefault(relabelled(note.replace("`", ""), labels), []).append(model.name)
     return [
-        note if len(who) == len(fits) else f"{', '.join(who)}: {note}"
+        note if len(who) == len(fits) else f"{', '.join(dict.fromkeys(who))}: {note}"
         for note, who in owners.items()
     ]
 
@@ -309,7 +375,7 @@ def _model_notes(models: Sequence[Estimates], style: Style) -> list[str]:
 def description(fits: Sequence[Fit], style: Style) -> list[Line]:
     """Return each model's response and name, and whether it has each absorbed factor."""
     lines = [
-        Line("Dependent Variable", [style.label(fit.schema.response) for fit in fits]),
+        Line("Dependent Variable", [response_label(fit, style.labels) for fit in fits]),
         Line("Model", [style.label(fit.name) for fit in fits]),
     ]
     absorbed = [_absorbed_terms(fit) for fit in fits]
@@ -321,6 +387,19 @@ def description(fits: Sequence[Fit], style: Style) -> list[Line]:
         cells = ["Yes" if has else "No" for has in has_effects]
         lines.append(Line(f"{_group_label(label, style)} fixed effects", cells))
     return lines
+
+
+def curves(fits: Sequence[Fit], left_out: Sequence[CoefficientRow], style: Style) -> list[Line]:
+    """Return whether each model has each smooth, and each spline whose rows are left out."""
+    splines = {variable.label for row in left_out for variable in row.splines}
+    found: dict[str, list[str]] = {}
+    for model, fit in enumerate(fits):
+        for term in fit.schema.formula.terms:
+            is_smooth = isinstance(fit.schema.variables.get(term_label(term)), Smooth)
+            if is_smooth or any(variable.label in splines for variable in term):
+                label = " × ".join(variable_label(variable, style.labels) for variable in term)
+                found.setdefault(label, ["No"] * len(fits))[model] = "Yes"
+    return [Line(*item) for item in found.items()]
 
 
 def _absorbed_terms(fit: Fit) -> dict[frozenset[str], str]:
@@ -370,7 +449,7 @@ def covariances(fits: Sequence[Fit], style: Style) -> list[Line]:
 
 def _kind_of_errors(fit: Fit) -> str:
     covariance = fit.covariance
-    if covariance.description in CLASSICAL:
+    if covariance.description.partition(", pooled")[0] in CLASSICAL:
         return "Classical"
     words = {
         "nonrobust": "See notes",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -46,15 +46,21 @@ class EffectEstimates(Estimates):
 
     @property
     def notes(self) -> Sequence[str]:
-        """The table's own notes, as one."""
-        return [" ".join(self.table.notes)]
+        """The table's own notes, as one. A comparison has no column of degrees of freedom."""
+        return [" ".join(self.table.notes[: -1 if "df" in self.table else None])]
 
     def is_absorbed(self, position: int) -> bool:
         """Return False: an effect that has no estimate is shown as NaN."""
         return False
 
-    def parameters(self, coefficients: Sequence[Parameter]) -> list[Parameter]:
-        """Name each effect as its coefficient is named, so that they share a row."""
+    def parameters(
+        self, coefficients: Sequence[Parameter], labels: Mapping[str, str]
+    ) -> list[Parameter]:
+        """Name each effect as its coefficient is named, so that they share a row.
+
+        An effect within a group, or of another change than one unit, says so in a row of its own.
+        """
+        changes = dict(self.measure.changes)
         by_column = {each.column: each for each in reversed(coefficients) if each.column}
         settings = self.table[self.settings].to_dict("records") or [{}] * len(self.table)
         found = []
@@ -72,7 +78,12 @@ class EffectEstimates(Estimates):
                 parameter = replace(
                     parameter, name=f"{equation}:{parameter.name}", equation=equation
                 )
-            words = [f"{k} = {short(v)}" for k, v in setting.items() if k != self.measure.in_label]
+            words = [changes[label]] if label in changes else []
+            words += [
+                short(value) if name == "contrast" else f"{labels.get(name, name)} = {short(value)}"
+                for name, value in setting.items()
+                if name != self.measure.in_label
+            ]
             where = f" ({', '.join(words)})" if words else ""
             found.append(replace(parameter, against=parameter.against + where))
         return found

@@ -99,15 +99,21 @@ class _Plotter(pd.plotting.PlotAccessor):  # type: ignore[misc]
 
 
 def columns_of(
-    results: Sequence[Fit | EffectTable], names: Sequence[str], ratios: list[bool], alpha: float
+    results: Sequence[Fit | EffectTable],
+    names: Sequence[str],
+    ratios: list[bool],
+    alpha: float,
+    interval: str,
 ) -> list[Estimates]:
     """Return the columns of a comparison. ``ratios`` says which fits are to be exponentiated."""
     found = [
         result.as_estimates(name, alpha)
         if isinstance(result, EffectTable)
-        else Estimates(result, name, as_ratios, alpha)
+        else Estimates(result, name, as_ratios, alpha, interval=interval)
         for result, name, as_ratios in zip(results, names, ratios, strict=True)
     ]
+    if interval != "auto" and not all(isinstance(result, Fit) for result in results):
+        raise Error("interval= is for coefficients. Give the effects a table of their own.")
     is_for_the_fits = all(ratios) and any(isinstance(result, Fit) for result in results)
     is_unmet = any(wanted > each.as_ratios for wanted, each in zip(ratios, found, strict=True))
     if is_unmet and not is_for_the_fits:

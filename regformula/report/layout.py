@@ -27,8 +27,8 @@ LABELS["wald_pvalue"] = Label("Wald p-value", "%#.5g", classic_digits="%#.4g")
 # These take the residuals for a simple sample.
 _TESTS_OF_NORMALITY = ("omnibus_pvalue", "jarque_bera_pvalue")
 # What stands before and after the name of a variable in a note, as in "by firm (50 clusters)".
-_BEFORE_NAME = r"(?:^|[:,+] |\(|\b(?:by|in|is|of|and|for|against|where) )"
-_AFTER_NAME = r"(?=$|[.,;](?: |$)|\)| [(=+]| (?:and|is|has|never) )"
+_BEFORE_NAME = r"(?:^|[:,+.] |\(|\b(?:by|in|is|of|and|for|against|where) )"
+_AFTER_NAME = r"(?=$|[.,;](?: |$)|\)| [(=+]| (?:and|is|has|never|rises|falls|changes) )"
 
 
 @dataclass(frozen=True)

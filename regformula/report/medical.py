@@ -12,12 +12,14 @@ import numpy as np
 
 from regformula.caching import cached
 from regformula.core.fit import Fit
+from regformula.core.rubin import Imputations, fits_of_sets
 from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.rows import NoRows
+from regformula.errors import Error
 from regformula.report.layout import event_of
 from regformula.report.table import INDENT, Span, Style, Table, confidence, statistic
-from regformula.report.terms import CoefficientRow, Estimates, factor_name
+from regformula.report.terms import CoefficientRow, Estimates, factor_name, variable_label
 
 
 class Entry(NamedTuple):
@@ -47,23 +49,47 @@ class Counts(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Listing:
-    """The lines of some models' coefficients, which the table and its forest plot share."""
+    """The lines of some models' coefficients, which the table and its forest plot share.
+
+    ``columns`` has the models of each column. Crude estimates are one column of several models.
+    """
 
     models: Sequence[Estimates]
     counts: Sequence[Counts | None]
     rows: Sequence[CoefficientRow]
     style: Style
+    columns: Sequence[range]
+
+    @property
+    def leaders(self) -> list[Estimates]:
+        """The first model of each column, which has its name and scale."""
+        return [self.models[column[0]] for column in self.columns]
 
     @cached
     def lines(self) -> list[MedicalLine]:
-        """The lines, from the top."""
-        return _lines(self.models, self.counts, self.rows, self.style)
+        """The lines, from the top, with an entry for each column."""
+
+        def sole(line: MedicalLine, column: range) -> Entry:
+            found = [line.entries[i] for i in column if line.entries[i].estimate]
+            if len(found) > 1:
+                raise Error(
+                    f"Several fits of the column {self.models[column[0]].name!r} estimate "
+                    f"{line.label.strip()!r}. Choose other terms with keep=, or give each fit "
+                    "its own column, as in [*fits.values(), res]."
+                )
+            return found[0] if found else Entry()
+
+        return [
+            MedicalLine(line.label, [sole(line, column) for column in self.columns])
+            for line in _lines(self.models, self.counts, self.rows, self.style)
+        ]
 
     @cached
     def headings(self) -> list[list[str]]:
-        """For each model, the headings of its three cells. Counts have none if there are none."""
+        """For each column, the headings of its three cells. Counts have none if there are none."""
         found = []
-        for i, (model, counts) in enumerate(zip(self.models, self.counts, strict=True)):
+        for i, (model, column) in enumerate(zip(self.leaders, self.columns, strict=True)):
+            counts = self.counts[column[0]]
             has_counts = any(line.entries[i].counts for line in self.lines)
             interval = f"{model.scale} ({confidence(model.alpha)} CI)"
             found.append([counts.heading if counts and has_counts else "", interval, "p"])
@@ -77,8 +103,10 @@ class Listing:
     @property
     def notes(self) -> list[str]:
         """What the counts are, where that is not plain."""
-        schemas = [m.fit.schema for m, own in zip(self.models, self.counts, strict=True) if own]
-        notes = []
+        fits = [m.fit for m, own in zip(self.models, self.counts, strict=True) if own]
+        schemas, notes = [fit.schema for fit in fits], []
+        if any(fit.find(Imputations) for fit in fits):
+            notes.append("With imputed data, counts are means over the sets, and are rounded.")
         if any(schema.inputs.sampling_weights for schema in schemas):
             notes.append("Counts are of the sample, and are not weighted.")
         if any(schema.censoring == "counting" for schema in schemas):
@@ -92,12 +120,16 @@ class Listing:
             pairs = zip(cells, self.headings, strict=True)
             return [cell for own, headings in pairs for cell in own[0 if headings[0] else 1 : 3]]
 
+        def under(cells: Sequence[str]) -> list[list[str]]:
+            distinct = [{cells[i] for i in column} for column in self.columns]
+            return [["", own.pop() if len(own) == 1 else "Varies", ""] for own in distinct]
+
         blocks = [[(label, across([each[:3] for each in own])) for label, own in self.lines]]
         for lines in further:
-            blocks.append([(label, across([["", c, ""] for c in own])) for label, own in lines])
-        align = "l" + "".join(across(["rcr"] * len(self.models)))
+            blocks.append([(label, across(under(own))) for label, own in lines])
+        align = "l" + "".join(across(["rcr"] * len(self.columns)))
         table = Table.of_blocks(blocks, align, ["", *across(self.headings)])
-        places = zip(self.models, itertools.pairwise(self.edges), strict=True)
+        places = zip(self.leaders, itertools.pairwise(self.edges), strict=True)
         spans = [Span(model.name, *columns) for model, columns in places if model.name]
         return replace(table, spans=[spans] if spans else [])
 
@@ -112,6 +144,8 @@ class _Level(NamedTuple):
 
 def counts_of(fit: Fit) -> Counts | None:
     """Count a fit's rows, with their frequencies and trials. A saved fit has none to count."""
+    sets = fits_of_sets(fit)
+    fit = sets[0]
     if isinstance(fit.design.table, NoRows):
         return None
     schema, has_event = fit.schema, event_of(fit) is not None
@@ -138,11 +172,15 @@ def counts_of(fit: Fit) -> Counts | None:
         ]
         return np.count_nonzero(~is_count), np.array([events.sum(), n.sum()]), *by_level
 
-    others, total, *by_level = fit.design.reduce(sums)
+    by_set = zip(*(own.design.reduce(sums) for own in sets), strict=True)
+    others, total, *by_level = (np.mean(each, axis=0) for each in by_set)
+    digits = 6 if len(sets) == 1 else 0
     has_events = not others and (has_event or not schema.outcomes)
 
     def cell(pair: Array) -> str:
-        return "/".join(statistic(round(k, 6), "%d") for k in (pair if has_events else pair[1:]))
+        return "/".join(
+            statistic(round(k, digits), "%d") for k in (pair if has_events else pair[1:])
+        )
 
     cells = [[cell(pair) if pair[1] else "" for pair in table.T] for table in by_level]
     return Counts("Events/n" if has_events else "n", cell(total), cells)
@@ -157,15 +195,16 @@ def totals(counts: Sequence[Counts | None]) -> dict[str, list[str]]:
 
 
 def usual(rows: list[CoefficientRow], has_ratios: bool) -> list[CoefficientRow]:
-    """Leave out intercepts and, among ratios, what is not one, unless nothing else is left."""
+    """Leave out intercepts, splines and, among ratios, what is not one, if anything is left."""
     left_out = ("Intercept", None) if has_ratios else ("Intercept",)
-    return [row for row in rows if row.parameter.column not in left_out] or rows
+    slopes = [row for row in rows if row.parameter.column not in left_out]
+    return [row for row in slopes if not row.splines] or slopes or rows
 
 
 def _levels(model: Estimates, row: CoefficientRow, counts: Counts | None) -> list[_Level]:
     """Return all levels of the factor that a row is a dummy of, if it is one in this model."""
-    # Effects, such as slopes, do not follow the coding of the fit.
-    if type(model) is not Estimates:
+    # Of effects, only a level's plain change from the reference follows the coding of the fit.
+    if type(model) is not Estimates and (model.null is None or row.parameter.against):
         return []
     schema = model.fit.schema
     for layout in (schema.layout, *schema.layouts.values()):
@@ -190,6 +229,7 @@ def _entry(model: Estimates, position: int | None, style: Style, counts: str = "
     if position is None or model.is_absorbed(position):
         return Entry()
     estimate, _, _, p, low, high = model.values[position].tolist()
+    p = math.nan if model.null is None else p
     if math.isnan(estimate):
         return Entry(counts, "not estimated")
     if math.isinf(model.params[position]):
@@ -211,7 +251,9 @@ def _lines(
     terms: dict[object, list[CoefficientRow]] = {}
     for row in rows:
         parameter = row.parameter
-        key = (parameter.equation, parameter.term[0].label) if len(parameter.term) == 1 else row
+        is_level = any(_levels(models[i], row, None) for i in row.positions)
+        is_grouped = is_level and len(parameter.term) == 1
+        key = (parameter.equation, parameter.term[0].label) if is_grouped else row
         terms.setdefault(key, []).append(row)
     lines = []
     for own in terms.values():
@@ -257,7 +299,10 @@ def _factor_lines(
                 labels[name] = str(style.labels.get(column, labels[name]))
     parameter = rows[0].parameter
     variable = parameter.term[0]
-    heading = style.labels.get(variable.label, style.label(factor_name(variable)))
+    plain = factor_name(variable)
+    heading = variable_label(
+        variable, {plain: plain, **style.labels} if plain != variable.label else style.labels
+    )
     if parameter.equation:
         heading = f"{style.label(parameter.equation)}: {heading}"
     lines = [

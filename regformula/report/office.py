@@ -17,6 +17,8 @@ from regformula.report.table import Table
 _FORMULA = re.compile(r"\s*[-+=@]")
 # Word's font size, in points. A table that is too wide for the page gets a smaller one.
 _FONT = 10
+# The page is turned on its side if an upright one would need a smaller font than this.
+_LEAST_UPRIGHT_FONT = 8
 # The width of a usual character, as a share of the font size.
 _CHARACTER = 0.56
 # The margins of a cell, in characters.
@@ -93,7 +95,7 @@ def word(title: str, tables: Sequence[Table], notes: Sequence[str]) -> bytes:
     page = document.sections[0]
     page.left_margin = page.right_margin = margin = docx.shared.Inches(1)
     characters = max(sum(_widths(table)) for table in tables)
-    if points(characters * _CHARACTER * _FONT) > page.page_width - 2 * margin:
+    if points(characters * _CHARACTER * _LEAST_UPRIGHT_FONT) > page.page_width - 2 * margin:
         page.orientation = docx.enum.section.WD_ORIENT.LANDSCAPE
         page.page_width, page.page_height = page.page_height, page.page_width
     size = min(_FONT, (page.page_width - 2 * margin) / points(characters * _CHARACTER))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
@@ -15,14 +15,20 @@ from regformula.data.values import Array
 from regformula.errors import Error, closest
 from regformula.formula.expressions import Call, Name
 from regformula.formula.terms import Variable, term_label
+from regformula.inference.intervals import intervals
 from regformula.inference.parameters import (
     Parameter,
+    parameters_of,
     ratio_name,
     ratio_table,
     told_apart,
 )
 
 Patterns: TypeAlias = str | Sequence[str] | None
+
+# A name in backticks, a string, or a bare name that is no function, method or keyword.
+_IN_EXPRESSION = re.compile(r"""`([^`]*)`|"[^"]*"|'[^']*'|(?<![\w.])([^\W\d][\w.]*+)(?!\(|=[^=])""")
+_SPLINE = re.compile(r"(splines::)?(bs|ns|cr|cc)\(")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,12 +50,17 @@ class CoefficientRow:
     positions: dict[int, int]
     names: set[str]
 
+    @property
+    def splines(self) -> list[Variable]:
+        """The splines in its term. The coefficient of one column of a spline means little."""
+        return [variable for variable in self.parameter.term if _SPLINE.match(variable.label)]
+
 
 def lined_up(models: Sequence[Estimates], labels: Mapping[str, str]) -> list[CoefficientRow]:
     """Return a row for each parameter of any model: equation by equation, further ones last."""
     found: dict[Hashable, dict[int, tuple[int, Parameter]]] = {}
     for model, coefficients in enumerate(told_apart([each.fit for each in models])):
-        for position, parameter in enumerate(models[model].parameters(coefficients)):
+        for position, parameter in enumerate(models[model].parameters(coefficients, labels)):
             found.setdefault(parameter.key, {})[model] = position, parameter
     rows = []
     for in_models in found.values():
@@ -80,8 +91,42 @@ def factor_name(variable: Variable) -> str:
     """Return "g" for ``C(g)``, and otherwise the variable's label."""
     tree = variable.tree
     is_factor = isinstance(tree, Call) and tree.function in (Name("C"), Name("factor"))
-    column = re.match(r"\w+\(([\w.]+)[,)]", variable.label) if is_factor else None
-    return column[1] if column else variable.label
+    column = re.match(r"\w+\((?:([\w.]+)|`([^`]*)`)[,)]", variable.label) if is_factor else None
+    return column[1] or column[2] if column else variable.label
+
+
+def variable_label(variable: Variable, labels: Mapping[str, str]) -> str:
+    """Return a variable's own label, or else its expression with the labels of its columns."""
+    if own := _own_label(variable, labels):
+        return own
+    if isinstance(variable.tree, Name):
+        return variable.label
+
+    def renamed(match: re.Match[str]) -> str:
+        name = match[1] or match[2]
+        return str(labels.get(name, name)) if name else match[0]
+
+    return _IN_EXPRESSION.sub(renamed, variable.label)
+
+
+def _own_label(variable: Variable, labels: Mapping[str, str]) -> str | None:
+    keys = [variable.label, factor_name(variable)]
+    if not isinstance(variable.tree, Name):
+        keys += [key for key in labels if _unspaced(str(key)) == _unspaced(variable.label)]
+    return next((str(labels[key]) for key in keys if key in labels), None)
+
+
+def _unspaced(name: str) -> str:
+    """Return what ``I(age/10)`` as it was typed shares with its name, ``I(age / 10)``."""
+    return re.sub(r"[ `]", "", name)
+
+
+def response_label(fit: Fit, labels: Mapping[str, str]) -> str:
+    """Return the label of a fit's response."""
+    name, variable = fit.schema.response, fit.schema.formula.response
+    if variable is None or variable.label != name:
+        return str(labels.get(name, name))
+    return variable_label(variable, labels)
 
 
 def label_of(parameter: Parameter, labels: Mapping[str, str]) -> str:
@@ -105,9 +150,11 @@ def _piece_label(piece: str, variable: Variable, labels: Mapping[str, str]) -> s
     """Return "Group: b" for ``g[T.b]``, given a label for g."""
     if piece in labels:
         return str(labels[piece])
-    label = labels.get(variable.label, labels.get(factor_name(variable)))
-    level = re.fullmatch(r"\[(?:T\.)?(.*)\]", piece.removeprefix(variable.label), re.DOTALL)
-    return f"{label}: {level[1]}" if label and level else piece
+    if not piece.startswith(variable.label):
+        return piece
+    label, rest = variable_label(variable, labels), piece.removeprefix(variable.label)
+    level = re.fullmatch(r"\[(?:T\.)?(.*)\]", rest, re.DOTALL)
+    return f"{label}: {level[1]}" if level and _own_label(variable, labels) else label + rest
 
 
 def short(value: object) -> str:
@@ -136,6 +183,7 @@ def matching(
     chosen: list[CoefficientRow] = []
     for pattern in as_patterns(patterns):
         found = [row for row in rows if pattern in row.names] or _searched(rows, pattern)
+        found = found or [row for row in rows if _unspaced(pattern) in map(_unspaced, row.names)]
         if not found:
             known = dict.fromkeys(row.parameter.name for row in rows)
             raise Error(
@@ -170,20 +218,32 @@ def selected(
 
 @dataclass(frozen=True, eq=False)
 class Estimates:
-    """A fit under the name of its column. With ``as_ratios``, coefficients are exponentiated."""
+    """A fit under the name of its column. With ``as_ratios``, coefficients are exponentiated.
+
+    ``interval`` is a method of ``conf_int``.
+    """
 
     fit: Fit
     name: str
     as_ratios: bool
     alpha: float
+    interval: str = field(default="auto", kw_only=True)
 
     @cached
     def values(self) -> Array:
         """The columns of ``tidy``. Further parameters, such as thresholds, stay as they are."""
         fit = self.fit
-        if not self.as_ratios:
-            return fit.coefficients.columns(self.alpha)
-        return np.asarray(ratio_table(fit, self.alpha))
+        if self.as_ratios:
+            values = np.array(ratio_table(fit, self.alpha))
+        else:
+            values = fit.coefficients.columns(self.alpha)
+        if self.interval != "auto":
+            # A model's own method may have an interval for only some parameters.
+            ends = intervals(fit, self.alpha, self.interval).reindex(fit.names).to_numpy()
+            are_ratios = [[self.as_ratios and bool(each.column)] for each in parameters_of(fit)]
+            with np.errstate(over="ignore"):
+                values[:, 4:] = np.where(are_ratios, np.exp(ends), ends)
+        return values
 
     @property
     def params(self) -> Array:
@@ -200,7 +260,9 @@ class Estimates:
         """What a reader must know of these estimates, besides the fit's own notes."""
         return ()
 
-    def parameters(self, coefficients: Sequence[Parameter]) -> list[Parameter]:
+    def parameters(
+        self, coefficients: Sequence[Parameter], labels: Mapping[str, str]
+    ) -> list[Parameter]:
         """Return what each row of `values` estimates, given the fit's own parameters."""
         return list(coefficients)
 

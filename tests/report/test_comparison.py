@@ -221,3 +221,19 @@ def test_dummies_are_fixed_effects_too(panel, absorbed, term, answer):
 def test_likelihoods_of_different_things_do_not_compare(panel, first, second, compare):
     fits = [getattr(rf, model)(formula, panel).fit() for model, formula in (first, second)]
     assert any("do not compare" in note for note in rf.compare(fits).notes) != compare
+
+
+def test_labels_reach_into_expressions_however_they_are_spaced(panel):
+    data = panel.rename(columns={"y": "my y", "g": "a & b"})
+    res = rf.ols("I(2*`my y`) ~ I(x/10) + exp(z) + C(`a & b`)", data).fit()
+    labels = {"my y": "Wage", "I(x/10)": "Tens", "z": "Size", "exp": "No", "a & b": "Group"}
+    table = rf.compare([res], labels=labels, show=None, order="I(x/10)").tables[0]
+    assert list(table.index[:3]) == ["Tens", "Intercept", "exp(Size)"]
+    assert table.index[3].startswith("Group: ")
+    assert table.loc["Dependent Variable"].item() == "I(2 * Wage)"
+    assert "`" not in str(rf.compare([res]))
+
+
+def test_smooths_have_a_line(panel):
+    fits = [rf.ols("y ~ x", panel).fit(), rf.gam("y ~ x + s(z, k=4)", panel).fit()]
+    assert list(rf.compare(fits).tables[0].loc["s(z, k=4)"]) == ["No", "Yes"]

@@ -95,3 +95,14 @@ def test_a_range_keeps_the_points_of_the_usual_plot(data):
     [ax] = rf.ols("y ~ x", data).fit().plot(at={"x": [1, 10]}).axes
     close(ax.collections[0].get_offsets(), data[["x", "y"]])
     assert ax.lines[0].get_xdata()[-1] == 10
+
+
+def test_a_chosen_change_has_its_own_row(res):
+    tens = res.slopes({"x": 10, "g": None})
+    close(tens.estimate.iloc[1:], res.slopes("g").estimate)
+    columns = [res, tens, res.slopes({"x": [0, 2]}, by="g"), res.means("g")]
+    table = rf.compare(columns, labels={"x": "Age", "g": "Group"}, show=None).tables[0]
+    assert [bool(cell) for cell in table.loc["Age"]] == [True, False, False, False]
+    assert {"Age (per 10)", "Age (0 to 2, Group = a)"} <= set(table.index)
+    assert "*" not in "".join(table["(4)"])
+    assert [bool(cell) for cell in table.loc["AIC"]] == [True, False, False, False]

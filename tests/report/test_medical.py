@@ -77,3 +77,58 @@ def test_the_forest_plot_has_the_tables_numbers(trial):
     points = [line.get_xdata()[0] for line in ax.lines if line.get_marker() == "s"]
     assert points == pytest.approx([1, *np.exp(res.params[1:])])
     pyplot.close("all")
+
+
+def cell(fit, name):
+    ratio, (low, high) = np.exp(fit.params[name]), np.exp(fit.conf_int().loc[name])
+    return f"{ratio:.2f} ({low:.2f} to {high:.2f})"
+
+
+def test_crude_estimates_share_a_column(trial):
+    crude, full = rf.logit("y ~ sw(g, age)", trial).fit(), rf.logit("y ~ g + age", trial).fit()
+    report = rf.compare({"Crude": crude, "Adjusted": full}, layout="medical", rows={"Own": [1, 2]})
+    table = report.tables[0]
+    ratios = table["Crude: Odds ratio (95% CI)"]
+    assert ratios["  c"] == cell(smf.logit("y ~ g", trial).fit(disp=0), "g[T.c]")
+    assert ratios["age"] == cell(smf.logit("y ~ age", trial).fit(disp=0), "age")
+    assert list(table["Crude: Events/n"].iloc[1:4]) == counts(trial)
+    assert (table.shape[1], ratios["Events/n"], ratios["Own"]) == (6, "Varies", "1")
+    assert crude[-1] is crude["y ~ age"]
+    with pytest.raises(rf.Error, match="Several fits of the column '.1.' estimate 'a'"):
+        medical(rf.logit("y ~ csw(g, age)", trial).fit(), full)
+    with pytest.raises(rf.Error, match="only in a medical table"):
+        rf.compare([crude, full])
+
+
+def test_a_spline_is_named_and_has_no_ratios(trial):
+    fits = rf.logit("y ~ g + sw0(ns(age, 3))", trial).fit().values()
+    table = medical(*fits, labels={"age": "Age"}).tables[0]
+    assert [label for label in table.index if "ns(" in label] == ["ns(Age, 3)"]
+    assert list(filter(None, table.loc["ns(Age, 3)"])) == ["No", "Yes"]
+    assert "ns(age, 3)[0]" in medical(*fits, keep="age").tables[0].index
+
+
+def test_a_pooled_fit_has_counts_and_notes_for_readers(trial):
+    sets = rf.Imputed([trial.fillna(0), trial.fillna(1)])
+    report = medical(rf.coxph("Surv(t, y) ~ g + age", sets).fit())
+    assert list(report.tables[0].iloc[1:4, 0]) == counts(trial)
+    assert not any("FMI" in note or "imputations[" in note for note in report.notes)
+
+
+def test_effects_keep_the_levels_together(trial):
+    res = rf.logit("y ~ g", trial).fit()
+    table = medical(res, res.slopes(), res.means("g")).tables[0]
+    risks = trial.groupby("g").y.mean()
+    differences = table["(2): Average slope (95% CI)"]
+    assert differences["  a"] == "0 (reference)"
+    assert differences["  c"].startswith(f"{risks['c'] - risks['a']:.2f} (")
+    assert table.loc["g[c]", "(3): p"] == ""
+
+
+def test_percentile_intervals(trial):
+    res = rf.logit("y ~ age", trial).fit(cov_type="bootstrap", cov_kwds={"reps": 50, "seed": 0})
+    low, high = np.exp(res.draws["age"].quantile([0.025, 0.975]))
+    report = medical(res, interval="percentile", float_format="%.4f")
+    assert report.tables[0].loc["age"].iloc[0].endswith(f"({low:.4f} to {high:.4f})")
+    with pytest.raises(rf.Error, match='goes with show="ci"'):
+        rf.compare([res], interval="percentile")

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -117,7 +118,8 @@ def slopes(
         notes.append("Tests and intervals are on the log scale.")
     if dropped := data.rows.size - fits_of_sets(fit)[0].design.table.tally.rows:
         notes.append(f"The averages include the {count(dropped, 'row')} that the fit dropped.")
-    measure = Measure(_MEASURES[comparison][pairwise], 0 if comparison == "difference" else 1)
+    null = 0 if comparison == "difference" else 1
+    measure = Measure(_MEASURES[comparison][pairwise], null, changes=_in_words(rules.changes))
     notes = list(dict.fromkeys(notes))
     return annotated(fit, table, quantities, settings, notes, scale, measure, adjust or "none")
 
@@ -181,7 +183,16 @@ def _changes_by_column(data: FittedData, variable: object) -> dict[str, Any]:
     changes = {data.find(name): change for name, change in variable.items()}
     if not changes or len(changes) < len(variable):
         raise DataError('Give one change for each column, as in slopes({"age": 10}).')
-    return changes
+    return {name: change for name, change in changes.items() if change is not None}
+
+
+def _in_words(changes: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
+    """Return "per 10" or "100 to 150" for each column whose change is not of one unit."""
+    return tuple(
+        (name, f"per {change:.10g}" if isinstance(change, Real) else "{} to {}".format(*change))
+        for name, change in changes.items()
+        if not isinstance(change, Real) or change != 1
+    )
 
 
 def _allow_for_skew(

@@ -45,7 +45,8 @@ class EffectMethods:
             Columns of the data; by default all that the terms use. A factor gets each level's
             change from the reference, a column with two values the change from the lower to the
             higher, and any other number its derivative. A dict chooses the change: ``{"age": 10}``
-            raises each row's age by 10, and ``{"lwt": [100, 150]}`` goes from 100 to 150.
+            raises each row's age by 10, and ``{"lwt": [100, 150]}`` goes from 100 to 150. None
+            gives a column its usual change.
         at : dict, optional
             Columns to set in every row first, each to a value or to each of a list.
         by : str or list of str, optional

@@ -50,7 +50,7 @@ def _along(
     options: PlotOptions,
 ) -> Figure:
     """Draw some tables of effects, each as a line over the column ``along``."""
-    ax = ax or canvas.axes()
+    ax = ax or canvas.axes(layout="constrained")
     if effects.null is not None:
         ax.axhline(effects.null, **canvas.GUIDE)
     handles: list[Line2D] = []
@@ -67,10 +67,13 @@ def _along(
             ax.vlines(x, low, high, color=f"C{i}")
             handles += ax.plot(x, estimate, "o", color=f"C{i}")
         first = line.iloc[0]
-        words = [options.label(first["term"]), options.settings(first[others].to_dict())]
+        term = options.label(first["term"])
+        if change := dict(effects.measure.changes).get(first["term"]):
+            term += f" ({change})"
+        words = [term, options.settings(first[others].to_dict())]
         names.append(", ".join(filter(None, words)))
     if len(lines) > 1:
-        canvas.legend(ax, handles, names)
+        canvas.legend(ax, handles, names, loc="upper left", bbox_to_anchor=(1, 1))
     else:
         ax.set_title(names[0], loc="left", fontsize=9)
     ylabel = f"{effects.scale}, with {confidence(effects.alpha)} interval"

@@ -20,6 +20,7 @@ from regformula.inference.parameters import parameters_of
 from regformula.report.plots import canvas
 from regformula.report.plots.canvas import PlotOptions
 from regformula.report.table import confidence
+from regformula.report.terms import response_label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -80,7 +81,7 @@ def draw_several(fits: Sequence[tuple[str, Fit]], ax: Axes | None, options: Plot
 
 def _effect_label(fit: Fit, options: PlotOptions) -> str:
     scale = "" if fit.link.name == "identity" else f" ({fit.link.name} scale)"
-    return f"Effect on {options.label(fit.schema.response)}{scale}"
+    return f"Effect on {canvas.literal(response_label(fit, options.labels or {}))}{scale}"
 
 
 def _studies(fit: Fit, options: PlotOptions) -> list[_Study]:
@@ -157,9 +158,11 @@ def _draw_studies(
     else:
         ax.locator_params(axis="x", integer=True)
     if len(studies) > 1:
-        canvas.legend(ax, handles, [options.label(study.name) for study in studies])
+        names = [options.label(study.name) for study in studies]
+        canvas.legend(ax, handles, names, loc="upper left", bbox_to_anchor=(1, 1))
     ylabel = f"{effect}, with {confidence(options.alpha)} interval"
-    ax.set(xlabel=options.label(studies[0].time), ylabel=ylabel)
+    xlabel = " or ".join(dict.fromkeys(options.label(study.time) for study in studies))
+    ax.set(xlabel=xlabel, ylabel=ylabel)
     return ax
 
 

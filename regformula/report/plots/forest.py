@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
     from matplotlib.lines import Line2D
 
 _MOST_TERMS = 60
-_SPLINE = re.compile(r"(splines::)?(bs|ns|cr|cc)\(")
 _MARKERS = "osD^vP"
 # Ratios past this overflow a logarithmic axis.
 _LARGEST_RATIO = 1e100
@@ -44,7 +42,7 @@ def usual(rows: Sequence[CoefficientRow]) -> Sequence[CoefficientRow]:
     """Leave out what means little beside the slopes, unless nothing else is left."""
     coefficients = [row for row in rows if row.parameter.column is not None]
     slopes = [row for row in coefficients if row.parameter.column != "Intercept"]
-    plain = [row for row in slopes if not any(_SPLINE.match(v.label) for v in row.parameter.term)]
+    plain = [row for row in slopes if not row.splines]
     return plain or slopes or coefficients or rows
 
 
@@ -79,8 +77,9 @@ def draw(models: Sequence[Estimates], rows: Sequence[CoefficientRow], ax: Axes |
     ax.set_yticks(range(len(rows)), [_row_label(row, models) for row in rows])
     scales = {model.scale for model in models}
     scale = scales.pop() if len(scales) == 1 else "Ratio" if as_ratios else "Estimate"
-    xlabel = f"{scale}, with {confidence(models[0].alpha)} interval"
-    ax.set(ylim=(len(rows) - 0.5, -0.5), xlabel=xlabel)
+    if any(model.fit.has_covariance for model in models):
+        scale += f", with {confidence(models[0].alpha)} interval"
+    ax.set(ylim=(len(rows) - 0.5, -0.5), xlabel=scale)
     if as_ratios:
         ratio_axis(ax)
     if len(models) > 1:

@@ -26,7 +26,7 @@ _MOST_LINES = 200
 
 def draw(listing: Listing, as_ratios: bool, ax: Axes | None) -> Figure:
     """Draw a line for each entry of the table, in a colour for each model."""
-    models = listing.models
+    models = listing.leaders
     drawn: list[tuple[str, int, Entry]] = []
     for line in listing.lines:
         entries = [(i, entry) for i, entry in enumerate(line.entries) if entry.estimate]
