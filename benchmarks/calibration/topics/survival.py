@@ -1,5 +1,7 @@
 """Times to events, and censored values. The predictions include survival curves."""
 
+from dataclasses import replace
+
 import numpy as np
 import statsmodels.api as sm
 from scipy import special
@@ -9,11 +11,13 @@ from calibration import questions
 from calibration.designs import (
     GROUPS,
     INDEPENDENT,
+    MANY_CLUSTERS,
     ORDINARY,
     PAIRS,
     RARE_LEVEL,
     SMALL,
     UNEQUAL_CLUSTERS,
+    WEIGHTED,
 )
 from calibration.model import Model, terms
 
@@ -21,13 +25,15 @@ from calibration.model import Model, terms
 SCALE = 0.7
 # The mean time to censoring, at which about a quarter of the rows are censored.
 CENSORING = 3
+# At this mean, one or two of 100 typical rows are at risk at the last of the times below.
+EARLY_CENSORING = 0.5
 # A typical row survives these times with chances of about 90%, 50% and 20%.
 TIMES = np.array([0.15, 0.7, 1.5])
 FORMULA = "Surv(time, event) ~ x + g"
 
 
-def censored(draw, times):
-    ends = draw.rng.exponential(CENSORING, len(times))
+def censored(draw, times, mean=CENSORING):
+    ends = draw.rng.exponential(mean, len(times))
     return {"time": np.minimum(times, ends), "event": times <= ends}
 
 
@@ -90,12 +96,12 @@ def incidence(t, eta):
     return 1 - (1 - FIRST_CAUSE * -np.expm1(-t)) ** np.exp(eta)
 
 
-def competing(draw, eta):
+def competing(draw, eta, mean=CENSORING):
     """Draw from Fine and Gray's model. At η = 0, the time to any event is exponential."""
     reached = (1 - (1 - draw.u) ** np.exp(-eta)) / FIRST_CAUSE
     is_first = reached < 1
     times = np.where(is_first, -np.log1p(-reached * is_first), draw.rng.exponential(1, len(eta)))
-    seen = censored(draw, times)
+    seen = censored(draw, times, mean)
     return {"time": seen["time"], "cause": seen["event"] * (2 - is_first)}
 
 
@@ -113,6 +119,18 @@ def group_curves(res, model, data):
     return questions.covers(labels, np.vstack(list(map(questions.ends_of, tables))), truths)
 
 
+def median(res, model, data):
+    """Ask for the median of a typical row. An end that is not reached is infinite."""
+    ends = res.get_prediction({"x": 0.0, "g": "a"}, which="median").conf_int()
+    return questions.covers(["median"], np.nan_to_num(ends, nan=np.inf), np.log(2))
+
+
+def standardised_curves(res, model, data):
+    truths = np.exp(-np.outer(TIMES, np.exp(model.eta(data["x"])))).mean(axis=1)
+    ends = questions.ends_of(res.survival({"g": "a"}, TIMES, over="rows"))
+    return questions.covers([f"standardised survival at {t}" for t in TIMES], ends, truths)
+
+
 COMPETING = "Surv(time, factor(cause, levels=[0, 1, 2]))"
 SURVFIT = Model(
     "survfit",
@@ -123,8 +141,28 @@ SURVFIT = Model(
         **ONLY_COEFFICIENTS,
         "Coefficients": None,
         "Joint tests": lambda res, *_: {"log-rank": questions.accepts(res.logrank().pvalue)},
-        "Predictions": group_curves,
+        "Predictions": questions.together(group_curves, median),
     },
+)
+SPARSE_SURVFIT = replace(
+    SURVFIT,
+    name="survfit, few at risk",
+    respond=lambda draw: competing(draw, 0 * draw.eta, EARLY_CENSORING),
+)
+COX_CURVES = replace(
+    COX,
+    name="coxph, medians and adjusted curves",
+    questions={
+        **dict.fromkeys(questions.METHODS),
+        "Means": standardised_curves,
+        "Predictions": median,
+    },
+    peer=None,
+)
+SPARSE_COX = replace(
+    COX,
+    name="coxph, few at risk",
+    respond=lambda draw: censored(draw, -np.log(draw.u) / np.exp(draw.eta), EARLY_CENSORING),
 )
 FINE_GRAY = Model(
     "finegray",
@@ -155,8 +193,11 @@ CONDITIONAL = Model(
 
 ROWS = [*COX.on(*INDEPENDENT), *WEIBULL.on(*INDEPENDENT), *TOBIT.on(SMALL, RARE_LEVEL)]
 ROWS += [
-    *VARYING.on(SMALL),
-    *SURVFIT.on(ORDINARY, SMALL, UNEQUAL_CLUSTERS),
-    *FINE_GRAY.on(ORDINARY, SMALL),
+    *SPARSE_COX.on(ORDINARY),
+    *COX_CURVES.on(ORDINARY, SMALL),
+    *VARYING.on(SMALL, MANY_CLUSTERS),
+    *SURVFIT.on(ORDINARY, SMALL, UNEQUAL_CLUSTERS, WEIGHTED),
+    *SPARSE_SURVFIT.on(ORDINARY),
+    *FINE_GRAY.on(ORDINARY, SMALL, MANY_CLUSTERS, WEIGHTED),
     *CONDITIONAL.on(GROUPS, PAIRS),
 ]
