@@ -16,6 +16,8 @@ from regformula.errors import Error, choose
 
 # The columns of a table of estimates, as R's broom names them.
 BROOM = ["estimate", "std_error", "statistic", "p_value", "conf_low", "conf_high"]
+# Where among them the estimate and the two ends of its interval are.
+ESTIMATE_AND_ENDS = [0, 4, 5]
 # A positive estimate whose standard error is a larger share of it than this is too skewed for a
 # symmetric interval. So is a count of fewer than 25 events.
 MOST_SKEW = 0.2

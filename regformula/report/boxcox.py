@@ -42,7 +42,7 @@ class BoxCox:
         ax = ax or canvas.axes()
         ax.plot(powers, [self._profile.at(power) - peak for power in powers], linewidth=2)
         ax.axvspan(low, high, alpha=0.15, linewidth=0)
-        ax.axvline(self.lmbda, color="0.5", linewidth=0.8, linestyle="--")
+        ax.axvline(self.lmbda, **canvas.GUIDE)
         ax.set_xlabel(canvas.literal(f"Power of {self._response}"))
         ax.set_ylabel("Log-likelihood, from its peak")
         ax.set_title(f"λ = {self.lmbda:.3f}, with its {confidence(alpha)} interval", loc="left")

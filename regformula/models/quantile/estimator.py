@@ -33,6 +33,7 @@ from regformula.core.capabilities import (
 )
 from regformula.core.fit import ROW_OPTIONS, Estimate, Fit
 from regformula.core.predictor import Predictor
+from regformula.core.quantities import ESTIMATE_AND_ENDS
 from regformula.core.statistics import Label
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.values import Array
@@ -303,7 +304,7 @@ def _plot_quantiles(
     order = np.argsort(levels)
     table = fit.coefficients.columns(alpha).reshape(len(levels), len(layout.names), -1)[order]
     for panel, column in zip(panels, columns, strict=False):
-        estimate, low, high = table[:, column, [0, 4, 5]].T
+        estimate, low, high = table[:, column, ESTIMATE_AND_ENDS].T
         panel.fill_between(levels[order], low, high, alpha=0.2, linewidth=0)
         panel.plot(levels[order], estimate, "o-", markersize=4)
         panel.set(xlabel="Quantile", title=literal(layout.names[column]))

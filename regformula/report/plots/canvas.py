@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error, listing, require
 from regformula.report.terms import Patterns, short
@@ -63,6 +65,11 @@ class PlotOptions:
         labels: Mapping[Any, str] = self.labels or {}
         return literal(labels.get(name, labels.get(str(name), short(name))))
 
+    def effect_label(self, fit: Fit) -> str:
+        """Return the name of an axis of effects on the linear predictor."""
+        scale = "" if fit.link.name == "identity" else f" ({fit.link.name} scale)"
+        return f"Effect on {self.label(fit.schema.response)}{scale}"
+
     def settings(self, values: Mapping[str, object]) -> str:
         """Return words such as "age = 41.3, sex = male"."""
         # An array that was given as exposure= has that for its name.
@@ -93,6 +100,17 @@ def axes(
     return grid
 
 
+def panels(count: int, size: tuple[float, float], margins: tuple[float, float]) -> list[Axes]:
+    """Return so many panels of one size in a new figure, up to three in a row."""
+    across = 2 if count == 4 else min(count, 3)
+    down = math.ceil(count / across)
+    whole = (size[0] * across + margins[0], size[1] * down + margins[1])
+    grid = list(axes(down, across, whole, squeeze=False, layout="constrained").flat)
+    for spare in grid[count:]:
+        spare.remove()
+    return grid[:count]
+
+
 def figure_of(ax: Axes) -> Figure:
     """Return the whole figure that some axes are in."""
     return ax.figure.figure
@@ -113,6 +131,11 @@ def some_rows(size: int) -> Array:
 def dots(size: int) -> dict[str, Any]:
     """Return the style of a scatter of so many rows."""
     return {"s": 16 if size < 1000 else 6, "alpha": 0.6 if size < 1000 else 0.3, "linewidths": 0}
+
+
+def dodge(position: int, count: int, width: float) -> float:
+    """Return how far to move one of several series, so that they lie side by side in a width."""
+    return width * ((position + 0.5) / count - 0.5)
 
 
 def say_if_sampled(ax: Axes, size: int) -> None:

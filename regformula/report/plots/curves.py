@@ -184,7 +184,7 @@ class _Plot:
             table = self.means(along, values, {by: [level]} if by else {})
             for k, found in enumerate(self._by_value(table, values)):
                 n, panel = i if by else k, panels[k if has_panels else 0]
-                dodge = 0.4 * ((n + 0.5) / series - 0.5) if points else 0.0
+                dodge = canvas.dodge(n, series, 0.4) if points else 0.0
                 if self.with_data and self.has_labels:
                     self._shares(panel, scale, groups == i, k, f"C{n}", dodge)
                 elif self.with_data and (by or not self.outcomes):
@@ -254,10 +254,10 @@ class _Plot:
         column, exact = self.data.chunk.columns[along], []
         if along in self.at:
             given = self.data.filled(along, self.at[along])
-            values, exact = _spanning(given, size), as_float(given).tolist()
+            values, exact = spanning(given, size), as_float(given).tolist()
         else:
-            values = _spanning(take(column, rows), size) if rows.any() else []
-            values = values if len(values) > 1 else _spanning(column, size)
+            values = spanning(take(column, rows), size) if rows.any() else []
+            values = values if len(values) > 1 else spanning(column, size)
         if is_temporal(column):
             return values
         if isinstance(reference, Real) and values[0] <= reference <= values[-1]:
@@ -349,7 +349,7 @@ class _Plot:
                 size=(6.8, 5.6), layout="none", subplot_kw={"projection": "3d"}, gridspec_kw=margins
             )
         columns, size = self.data.chunk.columns, self.data.chunk.size
-        edges = {name: _spanning(columns[name], _POINTS_ON_EDGE) for name in names}
+        edges = {name: spanning(columns[name], _POINTS_ON_EDGE) for name in names}
         x, y = np.meshgrid(*edges.values(), indexing="ij")
         table = means(self.fit, names, edges, self.which, self.options.alpha, self.over)
         mean = table["estimate"].to_numpy()
@@ -439,7 +439,7 @@ class HorizontalAxis:
         ax.set_xlabel(label)
 
 
-def _spanning(values: Any, size: int) -> list[Any]:
+def spanning(values: Any, size: int) -> list[Any]:
     """Return evenly spaced values from the least of some to the greatest."""
     if is_temporal(values):
         maker = pd.date_range if values.dtype.kind == "M" else pd.timedelta_range

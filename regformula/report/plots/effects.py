@@ -63,7 +63,7 @@ def _along(
             ax.fill_between(x, low, high, color=f"C{i}", alpha=0.2, linewidth=0)
             handles += ax.plot(x, estimate, color=f"C{i}", linewidth=2)
         else:
-            x = x + 0.3 * gap * ((i + 0.5) / len(lines) - 0.5)
+            x = x + canvas.dodge(i, len(lines), 0.3 * gap)
             ax.vlines(x, low, high, color=f"C{i}")
             handles += ax.plot(x, estimate, "o", color=f"C{i}")
         first = line.iloc[0]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from regformula.core.fit import Fit
+from regformula.core.quantities import ESTIMATE_AND_ENDS
 from regformula.data.values import Array
 from regformula.design.schema import Schema
 from regformula.errors import DataError, Error, choose, listing
@@ -20,7 +21,6 @@ from regformula.inference.parameters import parameters_of
 from regformula.report.plots import canvas
 from regformula.report.plots.canvas import PlotOptions
 from regformula.report.table import confidence
-from regformula.report.terms import response_label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -31,8 +31,6 @@ if TYPE_CHECKING:
 # treated", such as -1000, and no time.
 _FAR = 3
 _MOST_TICKS = 16
-# The estimate and the ends of its interval, among the columns of a table of estimates.
-_DRAWN = [0, 4, 5]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +57,7 @@ class _Study:
 def draw(fit: Fit, ax: Axes | None, options: PlotOptions) -> Figure:
     """Draw each period's estimate and interval, and test those before the reference."""
     studies = _studies(fit, options)
-    ax = _draw_studies(studies, _effect_label(fit, options), ax, options)
+    ax = _draw_studies(studies, options.effect_label(fit), ax, options)
     times, base = list(studies[0].values), _base_period(studies[0])
     before = times[: max(base, 0)]
     if earlier := [s.gradients[time] for s in studies for time in before if time in s.gradients]:
@@ -74,14 +72,9 @@ def draw_several(fits: Sequence[tuple[str, Fit]], ax: Axes | None, options: Plot
     for name, fit in fits:
         own = _studies(fit, options)
         studies += [replace(s, name=f"{name}, {s.name}" if len(own) > 1 else name) for s in own]
-    labels = {_effect_label(fit, options) for _, fit in fits}
+    labels = {options.effect_label(fit) for _, fit in fits}
     label = labels.pop() if len(labels) == 1 else "Effect"
     return canvas.figure_of(_draw_studies(studies, label, ax, options))
-
-
-def _effect_label(fit: Fit, options: PlotOptions) -> str:
-    scale = "" if fit.link.name == "identity" else f" ({fit.link.name} scale)"
-    return f"Effect on {canvas.literal(response_label(fit, options.labels or {}))}{scale}"
 
 
 def _studies(fit: Fit, options: PlotOptions) -> list[_Study]:
@@ -95,7 +88,7 @@ def _studies(fit: Fit, options: PlotOptions) -> list[_Study]:
     equations = [equation for equation, column in positions if column in estimated.values()]
     if not equations:
         raise Error(f"The coefficients of {term.time} are controls here, and are not reported.")
-    table = fit.coefficients.columns(options.alpha)[:, _DRAWN]
+    table = fit.coefficients.columns(options.alpha)[:, ESTIMATE_AND_ENDS]
     studies = []
     for equation in dict.fromkeys(equations):
         rows = {time: positions[equation, name] for time, name in estimated.items()}
@@ -111,7 +104,7 @@ def _studies(fit: Fit, options: PlotOptions) -> list[_Study]:
 
 def _by_period(fit: Fit, cohorts: Cohorts, alpha: float) -> _Study:
     periods, _, found = cohorts.averages(fit, "period")
-    table = fit.infer(found.values, found.gradients).columns(alpha)[:, _DRAWN]
+    table = fit.infer(found.values, found.gradients).columns(alpha)[:, ESTIMATE_AND_ENDS]
     estimated, is_finite = dict(zip(periods, table, strict=True)), np.isfinite(found.values)
     values = {t: estimated.get(t) for t in sorted([*periods, *cohorts.contrast.references])}
     gradients = dict(compress(zip(periods, found.gradients, strict=True), is_finite))
@@ -132,7 +125,7 @@ def _draw_studies(
     handles: list[Line2D] = []
     lacking: dict[float, str] = {}
     for i, study in enumerate(studies):
-        dodged = x + 0.4 * np.diff(x).min(initial=1) * ((i + 0.5) / len(studies) - 0.5)
+        dodged = x + canvas.dodge(i, len(studies), 0.4 * np.diff(x).min(initial=1))
         places = dodged[[times.index(time) for time in study.values]]
         is_reference = np.array([own is None for own in study.values.values()])
         values = np.array([np.zeros(3) if own is None else own for own in study.values.values()])
@@ -168,12 +161,8 @@ def _draw_studies(
 
 def _why_lacking(fit: Fit, row: int) -> str:
     """Return in words why a coefficient has no finite estimate."""
-    aliased, start = list[int](), 0
-    for predictor in fit.working.predictors:
-        aliased += [start + column for column in predictor.null.columns] if predictor.null else []
-        start += len(predictor.names)
     position = np.arange(len(fit.working.params))[fit.shown][row]
-    return "aliased: held at 0" if position in aliased else "no finite estimate"
+    return "aliased: held at 0" if position in fit.working.aliased else "no finite estimate"
 
 
 def _mark_lacking(ax: Axes, reasons: Mapping[float, str]) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from regformula.core.fit import Fit
+from regformula.core.quantities import ESTIMATE_AND_ENDS
 from regformula.data.values import Array
 from regformula.errors import Error, require
 from regformula.inference.parameters import ratio_name
@@ -71,7 +72,7 @@ def draw(models: Sequence[Estimates], rows: Sequence[CoefficientRow], ax: Axes |
     handles: list[Line2D] = []
     for i, model in enumerate(models):
         estimate, low, high = _drawn_values(model, [row.positions.get(i) for row in rows]).T
-        places = np.arange(len(rows)) + 0.7 * ((i + 0.5) / len(models) - 0.5)
+        places = np.arange(len(rows)) + canvas.dodge(i, len(models), 0.7)
         ax.hlines(places, low, high, linewidth=2, color=f"C{i}")
         handles += ax.plot(estimate, places, _MARKERS[i % len(_MARKERS)], color=f"C{i}")
     ax.set_yticks(range(len(rows)), [_row_label(row, models) for row in rows])
@@ -95,7 +96,7 @@ def _drawn_values(model: Estimates, positions: list[int | None]) -> Array:
     values = np.full((len(positions), 3), np.nan)
     for i, position in enumerate(positions):
         if position is not None and np.isfinite(model.params[position]):
-            values[i] = model.values[position, [0, 4, 5]]
+            values[i] = model.values[position, ESTIMATE_AND_ENDS]
     return within_axis(values, model.as_ratios)
 
 

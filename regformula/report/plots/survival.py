@@ -204,10 +204,7 @@ def draw_residuals(
         raise Error(
             f'There are {size} coefficients to draw. Name one, as in plot("schoenfeld", "x").'
         )
-    columns = min(size, 2 if size == 4 else 3)
-    rows = -(-size // columns)
-    shape = (1.4 + 3.6 * columns, 0.9 + 3 * rows)
-    panels = [ax] if ax else np.ravel(canvas.axes(rows, columns, shape, layout="constrained"))
+    panels = [ax] if ax else canvas.panels(size, size=(3.6, 3), margins=(1.4, 0.9))
     grid, degree = np.linspace(places.min(), places.max(), 100), min(len(np.unique(places)) - 1, 3)
     powers, on_grid = (np.vander(values, degree + 1) for values in (places, grid))
     inverse = np.linalg.pinv(powers.T * weights @ powers)
@@ -215,7 +212,7 @@ def draw_residuals(
     spread = np.sqrt(weights.sum() * (on_grid @ inverse * on_grid).sum(axis=1))
     shown = canvas.some_rows(len(times))
     ticks = np.argsort(times)[np.linspace(0, len(times) - 1, 6).astype(int)]
-    for panel, name, trend in zip(panels, resid, trends.T, strict=False):
+    for panel, name, trend in zip(panels, resid, trends.T, strict=True):
         width = -special.ndtri(alpha / 2) * errors[name] * spread
         panel.scatter(
             places[shown], resid[name].iloc[shown], color="0.5", **canvas.dots(len(shown))
@@ -226,8 +223,6 @@ def draw_residuals(
         panel.set_xticks(places[ticks], [short(float(time)) for time in times[ticks]])
         panel.set(xlabel="Time", ylabel=f"Log hazard ratio of {literal(name)}")
         canvas.say_if_sampled(panel, len(times))
-    for spare in panels[size:]:
-        spare.remove()
     return canvas.figure_of(panels[0])
 
 

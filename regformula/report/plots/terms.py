@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from regformula.core.fit import Fit
+from regformula.core.quantities import ESTIMATE_AND_ENDS
 from regformula.core.working import LinearPredictor
 from regformula.data.source import Chunk
-from regformula.data.values import Array, as_float, is_temporal
+from regformula.data.values import Array, is_temporal
 from regformula.design.block import Block
 from regformula.design.new_rows import rows_of
 from regformula.design.smooths import Smooth
@@ -23,14 +24,16 @@ from regformula.formula.terms import term_label
 from regformula.inference.effects.grid import FittedData
 from regformula.report.plots import canvas
 from regformula.report.plots.canvas import PlotOptions
-from regformula.report.plots.curves import MOST_LINES, is_discrete
+from regformula.report.plots.curves import MOST_LINES, is_discrete, spanning
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# The places at which a curve is evaluated, and along each side of a surface.
-_ON_A_CURVE, _ON_A_SIDE = 200, 40
+# A curve is evaluated at so many places,
+_ON_A_CURVE = 200
+# and a surface at so many along each side.
+_ON_A_SIDE = 40
 # More panels than this cannot be read.
 _MOST_PANELS = 24
 
@@ -72,7 +75,7 @@ class _Panel:
             estimates[:] = np.nan
         found = np.full((grid.size, 3), np.nan)
         usable = slice(None) if rows.positions is None else rows.positions
-        found[usable] = fit.infer(estimates, gradients).columns(alpha)[:, [0, 4, 5]]
+        found[usable] = fit.infer(estimates, gradients).columns(alpha)[:, ESTIMATE_AND_ENDS]
         return found.T.reshape(3, *map(len, values.values()))
 
 
@@ -85,16 +88,8 @@ def draw(fit: Fit, ax: Axes | None, options: PlotOptions) -> Figure:
             f"There are {len(panels)} terms to draw, and room for "
             f"{f'1 to {_MOST_PANELS}' if ax is None else 'one in ax='}. Choose them with terms=."
         )
-    if ax is not None:
-        axes = [ax]
-    else:
-        across = 2 if len(panels) == 4 else min(len(panels), 3)
-        down = -(-len(panels) // across)
-        size = (3.9 * across + 0.4, 3.1 * down + 0.2)
-        axes = list(canvas.axes(down, across, size, squeeze=False, layout="constrained").flat)
-        for spare in axes[len(panels) :]:
-            spare.remove()
-    for panel, own in zip(panels, axes, strict=False):
+    axes = [ax] if ax else canvas.panels(len(panels), size=(3.9, 3.1), margins=(0.4, 0.2))
+    for panel, own in zip(panels, axes, strict=True):
         _draw_panel(panel, own, options)
     return canvas.figure_of(axes[0])
 
@@ -143,10 +138,8 @@ def _draw_panel(panel: _Panel, ax: Axes, options: PlotOptions) -> None:
         _say(ax, f'{len(names)} variables: see\nplot("effect", ..., at=...)')
         return
     is_surface = len(names) == 2 and not levels
-    values = {
-        name: levels.get(name) or _range(data, name, _ON_A_SIDE if is_surface else _ON_A_CURVE)
-        for name in names
-    }
+    size = _ON_A_SIDE if is_surface else _ON_A_CURVE
+    values = {name: levels.get(name) or spanning(data.chunk.columns[name], size) for name in names}
     effects, x = panel.effects(values, options.alpha), values[names[0]]
     if np.isnan(effects[0]).all():
         _say(ax, "No finite estimate")
@@ -161,7 +154,7 @@ def _draw_panel(panel: _Panel, ax: Axes, options: PlotOptions) -> None:
     lines, handles = effects.reshape(3, len(x), -1).transpose(2, 0, 1), []
     for i, (estimate, low, high) in enumerate(lines):
         if names[0] in levels:
-            places = np.arange(len(x)) + 0.5 * (i + 0.5) / len(lines) - 0.25
+            places = np.arange(len(x)) + canvas.dodge(i, len(lines), 0.5)
             handles += ax.plot(places, estimate, "o", color=f"C{i}", markersize=4)
             ax.vlines(places, low, high, color=f"C{i}")
         else:
@@ -184,8 +177,7 @@ def _draw_panel(panel: _Panel, ax: Axes, options: PlotOptions) -> None:
         labels = [options.label(level) for level in values[names[1]]]
         canvas.legend(ax, handles, labels, title=options.label(names[1]), fontsize=8)
     ax.axhline(0, **canvas.GUIDE)
-    scale = "" if data.fit.link.name == "identity" else f" ({data.fit.link.name})"
-    ax.set_ylabel(f"Effect on {options.label(data.schema.response)}{scale}")
+    ax.set_ylabel(options.effect_label(data.fit))
 
 
 def _say(ax: Axes, words: str) -> None:
@@ -206,12 +198,3 @@ def _surface(ax: Axes, values: dict[str, list[Any]], effects: Array, data: Fitte
 
 def _some(data: FittedData, name: str) -> Any:
     return np.asarray(data.chunk.columns[name])[canvas.some_rows(data.rows.size)]
-
-
-def _range(data: FittedData, name: str, size: int) -> list[Any]:
-    column = data.chunk.columns[name]
-    if is_temporal(column):
-        low, high = column.min(), column.max()
-        return [low + (high - low) * share for share in np.linspace(0, 1, size)]
-    x = as_float(column)
-    return list(np.linspace(np.nanmin(x), np.nanmax(x), size).tolist())
