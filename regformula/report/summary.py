@@ -57,7 +57,8 @@ def classic(fit: Fit, date: datetime, style: Style, slim: bool = False) -> Repor
     if not slim and (footer := lines.of(layout.footer)):
         blocks.append(Table.of_pairs(footer, "lr"))
     name = layout.classic_title or fit.name
-    title = f"{name} Regression Results" if style.title is None else style.title
+    kind = "Regression Results" if layout.lists_parameters else "Results"
+    title = f"{name} {kind}" if style.title is None else style.title
     return Report(title, blocks + _own_tables(fit, style), _notes(fit, style), "=", style.raw)
 
 

@@ -133,6 +133,8 @@ def test_censoring_is_the_first_level_of_all_rows():
         (lambda km: km.predict(), "no coefficients"),
         (lambda km: km.survival({"g": "d"}), "did not see"),
         (lambda km: km.update(". ~ 1").logrank(), "compares groups"),
+        (lambda km: km.logrank(strata="g"), "at risk together"),
+        (lambda km: km.model.fit(cluster="z").logrank(), "too few clusters"),
         (lambda km: fit("Surv(t, e) ~ g", var_weights="w"), "var_weights"),
         (lambda km: fit("Surv(t, e) ~ g", lambda: iter([DATA[:70], DATA[70:]])), "chunks"),
         (lambda km: rf.coxph("Surv(t, cause) ~ z", DATA), "cause-specific.*survfit.*finegray"),

@@ -67,10 +67,15 @@ class GroupLogRank(LogRank):
         contrasts = vectors[:, kept] / np.sqrt(values[kept])
         statistic, df = float(np.sum(((observed - expected) @ contrasts) ** 2)), int(kept.sum())
         if not df:
-            statistic = np.nan
-        elif is_robust:
+            raise DataError(
+                "No two groups are at risk together in a stratum at the time of an event, so there "
+                "is nothing to compare. Leave out any strata that the groups determine."
+            )
+        if is_robust:
             scores = weights[:, None] * null.score_residuals(g) @ contrasts
             statistic = independent_score_test(rows, scores)[0]
+            if np.isnan(statistic):
+                raise DataError(f"There are too few clusters for a log-rank test on {df} df.")
         table = pd.DataFrame({"observed": observed, "expected": expected}, groups[name])
         return LogRankTest(statistic, df, float(special.chdtrc(df, statistic)), table)
 
