@@ -23,6 +23,7 @@ from regformula.core.fit import Covariance, Estimate, Fit, Lacks
 from regformula.core.rubin import Imputations, Rubin, by_rubins_rules, fits_of_sets, with_rows
 from regformula.core.working import LinearPredictor, Working
 from regformula.data.values import Array
+from regformula.design.binding import Numeric
 from regformula.design.block import Block
 from regformula.design.design import Design
 from regformula.design.imputed import PooledRows
@@ -270,22 +271,32 @@ def _warnings(fits: Sequence[Fit]) -> list[str]:
     ]
 
 
-def with_interactions_noted(fit: Fit, imputed: frozenset[str]) -> Fit:
-    """Return a pooled fit that warns of the interactions that some columns' imputations lack."""
+def with_dilution_noted(fit: Fit, imputed: frozenset[str]) -> Fit:
+    """Return a pooled fit that warns of the interactions and curves that the imputations lack."""
     data, response = FittedData(with_rows(fit), "Pooling"), fit.schema.inputs.response
     diluted = []
     for term in data.terms:
         columns = {name for variable in term for name in data.columns_of(variable.label)}
-        if len(term) > 1 and imputed & columns.union(response.node.columns if response else ()):
+        is_imputed = imputed & columns.union(response.node.columns if response else ())
+        if is_imputed and (len(term) > 1 or any(_is_curve(fit, v.label) for v in term)):
             diluted.append(term_label(term))
     if not diluted:
         return fit
+    terms = listing(diluted, 4, quote=False)
     warning = (
-        f"rf.impute used only main effects, which pulls {listing(diluted, 4, quote=False)} towards "
-        "zero. For an interaction with a complete factor, impute each of its groups apart, and "
-        "join the sets in an rf.Imputed."
+        f"rf.impute used only straight main effects, which pulls {terms} towards zero. For an "
+        "interaction with a complete factor, impute each of its groups apart, and join the sets in "
+        "an rf.Imputed. That also takes the sets of R's smcfcs, which imputes under the model."
     )
     return replace(fit, estimate=replace(fit.estimate, warnings=[*fit.estimate.warnings, warning]))
+
+
+def _is_curve(fit: Fit, label: str) -> bool:
+    """Return whether a variable is a basis of several columns, or a power or a product."""
+    bound = fit.schema.variables[label]
+    if not isinstance(bound, Numeric):
+        return False
+    return sum(power for monomial in bound.monomials for _, power in monomial) > 1
 
 
 def _statistic(name: str, fit: Fit) -> Any:

@@ -40,7 +40,7 @@ from regformula.inference.covariances.choice import (
 )
 from regformula.inference.covariances.survey import as_sample
 from regformula.inference.effects.staggered import with_adoption
-from regformula.inference.pooling import pool, with_interactions_noted
+from regformula.inference.pooling import pool, with_dilution_noted
 from regformula.interface.options import as_groups, as_variable, with_clusters
 
 # What an estimator may name in its ``supports``, besides covariance types of its own.
@@ -122,7 +122,7 @@ class Specification:
                 given = {"cluster": cluster}
             fit = pool(fits) if len(fits) > 1 else fits[0]
         if design.origin and isinstance(source := design.origin.source, ImputedFrame):
-            fit = with_interactions_noted(fit, source.by_main_effects)
+            fit = with_dilution_noted(fit, source.by_main_effects)
         if unused:
             fit = replace(fit, estimate=replace(fit.estimate, notes=[*fit.estimate.notes, unused]))
         for warning in fit.warnings:

@@ -141,6 +141,9 @@ def test_an_interaction_that_the_imputations_lack_is_named():
     for formula in ("x ~ number * label", "number ~ x * label"):
         with pytest.warns(rf.RegressionWarning, match=":label towards zero"):
             rf.ols(formula, sets).fit()
+    for curve in ("I(number ** 2)", "ns(number, 3)"):
+        with pytest.warns(rf.RegressionWarning, match=r"number.*\) towards zero"):
+            rf.ols(f"x ~ {curve}", sets).fit()
     assert "towards zero" not in str(rf.ols("x ~ number + flag * label", sets).fit())
     assert "towards zero" not in str(rf.ols("x ~ number * label", rf.Imputed(sets)).fit())
 
