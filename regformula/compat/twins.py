@@ -117,22 +117,22 @@ def least_squares(fit: Fit) -> Recipe:
     """Use OLS or WLS; or, since those have no frequency weights, the normal GLM."""
     import statsmodels.api as sm
 
-    inputs, absorbed, target = fit.schema.inputs, fit.working.main.absorbed, _target(fit)
+    inputs, target = fit.schema.inputs, _target(fit)
     model_class = sm.OLS
-    arguments: dict[str, Any] = {"hasconst": bool(fit.statistic("k_constant")) and not absorbed}
+    arguments: dict[str, Any] = {"hasconst": bool(fit.statistic("k_constant")) and not fit.absorbs}
     if inputs.frequencies:
         model_class, arguments = sm.GLM, _glm_weights(fit)
     elif inputs.weightings:
         model_class, arguments["weights"] = sm.WLS, fit.design.weights
 
     def run(model: Any, **covariance: Any) -> Any:
-        if absorbed:
+        if fit.absorbs:
             model.df_resid = fit.df_resid
         return model.fit(use_t=fit.covariance.use_t, **covariance)
 
     return Recipe(
         model_class,
-        target if absorbed else fit.design.response - fit.design.offset,
+        target if fit.absorbs else fit.design.response - fit.design.offset,
         run,
         arguments,
         sandwiches=(*_SANDWICHES, "HC1", "HC2", "HC3"),

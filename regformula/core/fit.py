@@ -415,7 +415,7 @@ class Fit:
     def refit(self, design: Design) -> Fit:
         """Fit other rows or other columns in the same way, under the estimator's covariance."""
         estimator = self.estimate.refitted_by or self.estimator
-        return Fit.of(estimator, design.with_layout(design.layout), **self.options)
+        return Fit.of(estimator, design.in_raw_columns(), **self.options)
 
     @property
     def estimation_options(self) -> dict[str, Any]:

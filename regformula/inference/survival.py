@@ -323,7 +323,7 @@ def _rows(fit: Fit, model: SurvivalCurves, request: CurveRequest) -> tuple[pd.In
     chunk, labels = read_new(fit.design, request.data, request.arrays, groups)
     rows = rows_of(fit.design, chunk, also=groups)
     places = np.arange(chunk.size) if rows.positions is None else rows.positions
-    return labels, rows.part(0, rows.size), places
+    return labels, rows.gathered(), places
 
 
 def _settings(fit: Fit, request: CurveRequest) -> tuple[pd.Index, Iterator[tuple[Rows, Array]]]:
@@ -355,7 +355,7 @@ def _settings(fit: Fit, request: CurveRequest) -> tuple[pd.Index, Iterator[tuple
         rows = rows_of(fit.design, Chunk(fitted | columns, len(shares)), also=groups)
         if rows.size < len(shares):
             raise DataError(f"The setting {frame.index[i]!r} has a missing or infinite value.")
-        return rows.part(0, rows.size), shares
+        return rows.gathered(), shares
 
     return frame.index, map(at_setting, range(len(frame.index)))
 

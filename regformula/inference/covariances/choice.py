@@ -21,13 +21,13 @@ from regformula.inference.covariances.cluster_shares import (
 from regformula.inference.covariances.leverage_adjusted import leverage_adjusted
 from regformula.inference.covariances.sandwich import clustered, heteroskedastic
 from regformula.inference.covariances.survey import design_based
-from regformula.numerics.linear_algebra import is_positive_definite
+from regformula.numerics.linear_algebra import EPSILON, is_positive_definite
 
 # The share of the classical variance, or of its own if that is larger, that rounding may leave in
 # a sandwich. Products lose about 1e-16, and iterations that stop near the optimum a little more.
 _ROUNDING = 1e-12
 # The relative error of a fitted value, which is also in the residuals.
-_FITTED_ROUNDING = 16 * 2.0**-52
+_FITTED_ROUNDING = 16 * EPSILON
 
 
 class _Type(NamedTuple):

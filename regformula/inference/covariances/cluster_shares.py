@@ -229,7 +229,7 @@ class _Information:
         if len(self._bases) > 1:
             owners = np.repeat(range(len(products)), [len(basis.kept) for basis in self._bases])
             self._products = products[np.ix_(owners, owners)]
-        self.root = inverse_root(total * self._products)
+        self.root = generalised_inverse_root(total * self._products)
 
     def sampled(self) -> _Information | None:
         """Return that of a random sample, if the rows are many and it misses no direction."""
@@ -350,7 +350,7 @@ class _Information:
         return _ClusterInformation(chosen, information, correlated, lengths, all_correlated, rows)
 
 
-def inverse_root(matrix: Array) -> Array:
+def generalised_inverse_root(matrix: Array) -> Array:
     """Return U with U' M U = I, leaving out the directions in which M is zero."""
     if not np.isfinite(matrix).all():
         return matrix[:, :0]

@@ -217,10 +217,8 @@ def clustered(
         matrix, reserve = scored.matrix_around(meats[0]), None
     else:
         first, second, crossed = meats
-        matrix, reserve = (
-            scored.matrix_around(first + second - crossed),
-            scored.matrix_around(first + second),
-        )
+        matrix = scored.matrix_around(first + second - crossed)
+        reserve = scored.matrix_around(first + second)
     df = covariance.df if df_correction else fit.covariance.df
     shares = cluster_shares(fit, sizes, max(factors)) if few_clusters else ()
     shares = tuple(map(with_confined_columns, shares, totals))

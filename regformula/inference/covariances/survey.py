@@ -36,7 +36,7 @@ from regformula.design.request import SurveyMethod
 from regformula.errors import DataError, Error, count, listing
 from regformula.inference.covariances.cluster_shares import (
     cluster_shares,
-    inverse_root,
+    generalised_inverse_root,
     with_confined_columns,
 )
 from regformula.inference.covariances.replicates import replicated
@@ -271,7 +271,7 @@ def _effective_rows(fit: Fit) -> float:
         return cross, each.sum(), (each**2 / frequencies).sum()
 
     cross, total, squares = fit.design.reduce(sums)
-    if total**2 > _PLENTY * squares or not (root := inverse_root(cross)).size:
+    if total**2 > _PLENTY * squares or not (root := generalised_inverse_root(cross)).size:
         return np.inf
     rank = root.shape[1]
 

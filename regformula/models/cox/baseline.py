@@ -150,7 +150,7 @@ def _by_stratum(fit: Fit, rows: Rows) -> Iterator[_Stratum]:
         )
     codes = rows.groups.get("strata", np.zeros(rows.size))
     for members in pd.Series(codes).groupby(codes).indices.values():
-        block = Block(rows.select(members).part(0, len(members)), main.basis)
+        block = Block(rows.select(members).gathered(), main.basis)
         eta, x = fit.linear(block)[0], block.dense()
         middle = int(np.argsort(eta)[len(eta) // 2])
         ratios = np.exp(np.minimum(eta - eta[middle], _LARGEST_LOG_RATIO))

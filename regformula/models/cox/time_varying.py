@@ -89,7 +89,7 @@ class TimeVaryingLikelihood:
         events = np.flatnonzero(follow_up.event[order])
         sets = replace(sets, first=sets.first[order], last=sets.last[order], events=events)
         x = np.ascontiguousarray(design.with_layout(layout).dense().T[kept][:, order])
-        rows = rows.select(order).part(0, rows.size)
+        rows = rows.select(order).gathered()
         if rows.weights is None:
             rows = replace(rows, weights=np.ones(rows.size))
         turns = Turns.plan(sets, np.asarray(rows.weights), rows.frequencies, ties)

@@ -299,7 +299,7 @@ class _Equations:
         rows = design.held("rf.gee")
         order = np.arange(rows.size)[correlation.order]
         is_sorted = (np.diff(order) == 1).all()
-        self.rows = rows if is_sorted else rows.select(order).part(0, rows.size)
+        self.rows = rows if is_sorted else rows.select(order).gathered()
         self._columns = Block(self.rows, design.basis).dense()
         self._offset: Array | float = design.basis.shift.response
         if self.rows.offset is not None:

@@ -128,7 +128,7 @@ def _has_quadrature(fit: Fit) -> bool:
 def _with_points(fit: Fit, points: int) -> Fit:
     if fit.statistic("points") in (None, points):
         return fit
-    return Fit.of(fit.estimator, fit.design.with_layout(fit.design.layout), points=points)
+    return Fit.of(fit.estimator, fit.design.in_raw_columns(), points=points)
 
 
 def _with_same_points(fits: Sequence[Fit]) -> tuple[Sequence[Fit], list[str]]:
@@ -147,7 +147,7 @@ def _with_same_points(fits: Sequence[Fit]) -> tuple[Sequence[Fit], list[str]]:
 def _by_ml(fit: Fit) -> Fit:
     if not fit.statistic("reml"):
         return fit
-    return Fit.of(fit.estimator, fit.design.with_layout(fit.design.layout), reml=False)
+    return Fit.of(fit.estimator, fit.design.in_raw_columns(), reml=False)
 
 
 def _likelihoods_compare(fits: Sequence[Fit]) -> bool:

@@ -24,6 +24,7 @@ from regformula.inference.survival import (
 from regformula.report.plots import canvas
 from regformula.report.plots.canvas import PlotOptions, literal
 from regformula.report.plots.curves import is_discrete, moderator_values
+from regformula.report.table import confidence
 from regformula.report.terms import short
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ def draw(fit: Fit, ax: Axes | None, options: PlotOptions, is_incidence: bool = F
     what = "Cumulative incidence" if is_incidence else "Survival"
     if is_incidence and fit.schema.causes and len(models) == 1:
         what = f"Incidence of {models[0][0]}"
-    band = f", with {100 * (1 - options.alpha):g}% band" if model.has_errors else ""
+    band = f", with {confidence(options.alpha)} band" if model.has_errors else ""
     ax.set(xlabel="Time", ylabel=what + band)
     ax.set_ylim(0, min(ax.get_ylim()[1], 1.02) if is_incidence else 1.02)
     ax.set_title(title, loc="left", fontsize=9)
