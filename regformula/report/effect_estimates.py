@@ -13,7 +13,7 @@ from regformula.data.values import Array
 from regformula.formula.terms import column
 from regformula.inference.annotated import AnnotatedFrame, Measure
 from regformula.inference.parameters import Parameter
-from regformula.report.terms import Estimates, short
+from regformula.report.terms import Estimates, factor_name, short
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +62,11 @@ class EffectEstimates(Estimates):
         """
         changes = dict(self.measure.changes)
         by_column = {each.column: each for each in reversed(coefficients) if each.column}
+        # The effect g[T.b] goes with the dummy C(g)[T.b].
+        for name, each in list(by_column.items()):
+            if len(each.term) == 1:
+                level = name.removeprefix(each.term[0].label)
+                by_column.setdefault(factor_name(each.term[0]) + level, each)
         settings = self.table[self.settings].to_dict("records") or [{}] * len(self.table)
         found = []
         for label, setting in zip(self.table.index, settings, strict=True):
@@ -69,7 +74,7 @@ class EffectEstimates(Estimates):
                 parameter = _of_column(factor, f"{factor}[{label}]")
             else:
                 parameter = _of_column(label.partition("[T.")[0], label)
-                same = by_column.get(as_coefficient(label, list(by_column)))
+                same = by_column.get(label)
                 parameter = (
                     replace(same, name=same.column or "", equation="") if same else parameter
                 )
@@ -91,16 +96,3 @@ class EffectEstimates(Estimates):
 
 def _of_column(variable: str, name: str) -> Parameter:
     return Parameter(name, "", name, (replace(column(variable), label=variable),))
-
-
-def as_coefficient(effect: str, columns: Sequence[str]) -> str:
-    """Return a level's effect under its dummy's name: "C(g)[T.b]" for "g[T.b]"."""
-    variable, is_level, level = effect.partition("[T.")
-    if not is_level or effect in columns:
-        return effect
-    for name in columns:
-        factor, _, its_level = name.partition("[T.")
-        is_alone = factor == f"C({variable})"
-        if (is_alone or factor.startswith(f"C({variable}, ")) and its_level == level:
-            return name
-    return effect

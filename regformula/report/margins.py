@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,6 @@ from regformula.data.values import Array
 from regformula.errors import Error
 from regformula.inference.annotated import AnnotatedFrame, Measure, annotated, outcomes_of
 from regformula.inference.effects.margeff import marginal_effects
-from regformula.report.effect_estimates import as_coefficient
 from regformula.report.effect_table import EffectTable
 from regformula.report.layout import notes_of
 from regformula.report.report import Report
@@ -54,7 +53,7 @@ class Margins:
         self._fit, self._at, self._method = fit, at, method
         self._outcomes = list(fit.predictor().outcomes)
         names, self._effects, self._note = marginal_effects(fit, at, method, atexog, dummy, count)
-        self.names = [as_coefficient(name, fit.design.layout.names) for name in names]
+        self.names = [_as_coefficient(name, fit.design.layout.names) for name in names]
         self.margeff = self._shaped(self._effects.values)
         self.margeff_se = self._shaped(self._effects.errors)
 
@@ -144,3 +143,16 @@ class Margins:
 
     def _repr_html_(self) -> str | None:
         return None if self._at == "all" else self.summary().as_html()
+
+
+def _as_coefficient(effect: str, columns: Sequence[str]) -> str:
+    """Return a level's effect under its dummy's name: "C(g)[T.b]" for "g[T.b]"."""
+    variable, is_level, level = effect.partition("[T.")
+    if not is_level or effect in columns:
+        return effect
+    for name in columns:
+        factor, _, its_level = name.partition("[T.")
+        is_alone = factor == f"C({variable})"
+        if (is_alone or factor.startswith(f"C({variable}, ")) and its_level == level:
+            return name
+    return effect

@@ -23,7 +23,7 @@ from regformula.report.layout import (
 )
 from regformula.report.report import Report
 from regformula.report.table import Style, Table, statistic
-from regformula.report.terms import label_of
+from regformula.report.terms import label_of, response_label
 
 # Past this size, a statistic is written with an exponent whatever its format.
 _WALL_OF_DIGITS = 1e12
@@ -103,9 +103,10 @@ class _Lines:
     ) -> None:
         self._fit, self._layout, self._is_classic = fit, layout, is_classic
         response = "Dep. Variable" if is_classic else "Dependent Variable"
+        its_label = response_label(fit, style.labels) if style.labels else fit.schema.response
         self._words = {
             "model": ("Model", fit.name),
-            "response": (response, style.label(fit.schema.response)),
+            "response": (response, its_label),
             "date": ("Date", date.strftime("%a, %d %b %Y" if is_classic else "%Y-%m-%d %H:%M")),
             "time": ("Time", date.strftime("%H:%M:%S")),
             "link": ("Link Function", fit.link.title),

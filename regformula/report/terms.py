@@ -14,7 +14,7 @@ from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error, closest
 from regformula.formula.expressions import Call, Name
-from regformula.formula.terms import Variable, term_label
+from regformula.formula.terms import Variable, is_call, term_label
 from regformula.inference.intervals import intervals
 from regformula.inference.parameters import (
     Parameter,
@@ -151,10 +151,18 @@ def _piece_label(piece: str, variable: Variable, labels: Mapping[str, str]) -> s
     if piece in labels:
         return str(labels[piece])
     if not piece.startswith(variable.label):
-        return piece
+        return _indicator_label(piece, labels) if is_call(variable, "i") else piece
     label, rest = variable_label(variable, labels), piece.removeprefix(variable.label)
     level = re.fullmatch(r"\[(?:T\.)?(.*)\]", rest, re.DOTALL)
     return f"{label}: {level[1]}" if level and _own_label(variable, labels) else label + rest
+
+
+def _indicator_label(name: str, labels: Mapping[str, str]) -> str:
+    """Return "Year: 2005 × Treated" for ``year::2005:treated``, given a label for either."""
+    parts = [part.split("::", 1) for part in re.split(r"(?<!:):(?!:)", name)]
+    if not any(variable in labels for variable, *_ in parts):
+        return name
+    return " × ".join(": ".join([str(labels.get(first, first)), *level]) for first, *level in parts)
 
 
 def short(value: object) -> str:

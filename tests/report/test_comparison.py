@@ -2,6 +2,7 @@
 
 import re
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
@@ -237,3 +238,17 @@ def test_labels_reach_into_expressions_however_they_are_spaced(panel):
 def test_smooths_have_a_line(panel):
     fits = [rf.ols("y ~ x", panel).fit(), rf.gam("y ~ x + s(z, k=4)", panel).fit()]
     assert list(rf.compare(fits).tables[0].loc["s(z, k=4)"]) == ["No", "Yes"]
+
+
+def test_labels_reach_indicators(panel):
+    res = rf.ols("y ~ i(g, x)", panel).fit()
+    table = rf.compare([res], labels={"g": "Group", "x": "Dose"}, show=None).tables[0]
+    assert table.index[1] == f"Group: {min(panel.g)} × Dose"
+
+
+def test_labels_reach_the_response_of_a_summary_and_a_plot(panel):
+    res, labels = rf.ols("I(2 * y) ~ x", panel).fit(), {"y": "Wage"}
+    assert "I(2 * Wage)" in str(res.summary2(labels=labels))
+    figure = res.plot("terms", labels=labels)
+    plt.close(figure)
+    assert figure.axes[0].get_ylabel() == "Effect on I(2 * Wage)"

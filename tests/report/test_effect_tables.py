@@ -106,3 +106,10 @@ def test_a_chosen_change_has_its_own_row(res):
     assert {"Age (per 10)", "Age (0 to 2, Group = a)"} <= set(table.index)
     assert "*" not in "".join(table["(4)"])
     assert [bool(cell) for cell in table.loc["AIC"]] == [True, False, False, False]
+
+
+@pytest.mark.parametrize("term", ["C(`my g`)", "factor(`my g`)", "C(`my g`, Treatment('a'))"])
+def test_a_level_shares_the_row_of_its_dummy(data, term):
+    res = rf.ols(f"y ~ {term}", data.rename(columns={"g": "my g"})).fit()
+    table = rf.compare([res, res.slopes()], labels={"my g": "G"}, show=None).tables[0]
+    assert table.loc["G: b", "(1)"] == table.loc["G: b", "(2)"] != ""

@@ -14,7 +14,7 @@ import numpy as np
 from regformula.core.fit import Fit
 from regformula.data.values import Array
 from regformula.errors import Error, listing, require
-from regformula.report.terms import Patterns, short
+from regformula.report.terms import Patterns, response_label, short
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -68,7 +68,7 @@ class PlotOptions:
     def effect_label(self, fit: Fit) -> str:
         """Return the name of an axis of effects on the linear predictor."""
         scale = "" if fit.link.name == "identity" else f" ({fit.link.name} scale)"
-        return f"Effect on {self.label(fit.schema.response)}{scale}"
+        return f"Effect on {literal(response_label(fit, self.labels or {}))}{scale}"
 
     def settings(self, values: Mapping[str, object]) -> str:
         """Return words such as "age = 41.3, sex = male"."""
