@@ -18,7 +18,7 @@ from regformula.interface.new_files import read_as_fitted, read_columns
 
 # What a spreadsheet would run as a formula, unless it is a number or a phone number.
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
-_NUMBER = re.compile(r"[+-][\d .,()-]*([eE][+-]?\d+)?")
+_NUMBER = re.compile(r" *[+-][\d .,()-]*([eE][+-]?\d+)?")
 
 
 def scored(

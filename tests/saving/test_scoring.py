@@ -92,6 +92,13 @@ def test_cells_are_copied_as_written(capsys):
     assert [row[:-1] for row in kept] == [[row[4], row[1]] for row in rows(text)]
 
 
+def test_spaces_in_cells_are_copied(capsys):
+    rf.ols("y ~ x", {"x": [1, 2, 3], "y": [2, 4, 6.5]}).fit().save("model.json")
+    text = 'x,code,note\n -1,  A7 , "a, b"\n\n2," B"\n3, ,"two\nlines"\n'
+    expected = [[" -1", "  A7 ", "a, b"], ["2", " B", ""], ["3", " ", "two\nlines"]]
+    assert [row[:-1] for row in score(text, capsys)[1:]] == expected
+
+
 @pytest.mark.parametrize(
     "terms", ["k", "C(k, Sum)", "I(k == FIRST)", "x + k:x", "x | k", "x | k^j"]
 )

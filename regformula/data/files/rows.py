@@ -42,7 +42,7 @@ def _cell_pattern(separator: str) -> tuple[str, str]:
     ends = r" \t" if separator == SPACES else separator
     indent = "" if separator == " " else " *+"
     between = r"[ \t]++" if separator == SPACES else f"[{ends}]"
-    return rf'{indent}(?:"((?:[^"]++|"")*+)"?)?([^{ends}\n]*+)', between
+    return rf'(?:{indent}"((?:[^"]++|"")*+)"?)?([^{ends}\n]*+)', between
 
 
 def split_rows(text: str, separator: str) -> list[str]:
@@ -54,16 +54,19 @@ def split_rows(text: str, separator: str) -> list[str]:
     return [row[0].removesuffix("\n") for row in rows]
 
 
-def split_cells(row: str, separator: str) -> list[str]:
+def written_cells(row: str, separator: str) -> list[str]:
     """Return the cells of a row as pandas finds them. The csv module refuses long ones."""
     if '"' not in row:
-        cells = row.split(None if separator == SPACES else separator)
-    else:
-        cell, between = _cell_pattern(separator)
-        row = row.strip() if separator == SPACES else row
-        parts = re.findall(rf"{between}{cell}", separator.replace(SPACES, " ") + row)
-        cells = [quoted.replace('""', '"') + plain for quoted, plain in parts]
-    return [cell.strip() for cell in cells]
+        return row.split(None if separator == SPACES else separator)
+    cell, between = _cell_pattern(separator)
+    row = row.strip() if separator == SPACES else row
+    parts = re.findall(rf"{between}{cell}", separator.replace(SPACES, " ") + row)
+    return [quoted.replace('""', '"') + plain for quoted, plain in parts]
+
+
+def split_cells(row: str, separator: str) -> list[str]:
+    """Return the cells of a row, with no spaces around them."""
+    return [cell.strip() for cell in written_cells(row, separator)]
 
 
 def rows_of(text: str, separator: str, line: int = 1) -> Iterator[Row]:

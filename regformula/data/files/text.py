@@ -220,11 +220,10 @@ class TextBlock:
 
     def as_written(self) -> pd.DataFrame:
         """Return every cell of the rows that are not blank."""
-        positions = range(len(self._layout.names))
-        table = self._read_csv(positions, positions, missing=()).fillna("")
-        self.size = len(table)
-        filled = self.filled_rows({"": tidied(table[positions[-1]])})
-        return table.iloc[filled].set_axis(self._layout.names, axis=1)
+        names, separator = self._layout.names, self._layout.separator
+        split = (rows.written_cells(row, separator) for row in self._written)
+        table = pd.DataFrame([cells for cells in split if "".join(cells).strip()], dtype=object)
+        return table.reindex(columns=range(len(names))).set_axis(names, axis=1)
 
     def filled_rows(self, columns: Mapping[str, Value]) -> Array:
         """Return the positions of the rows that are not blank, given some columns."""
@@ -259,9 +258,7 @@ class TextBlock:
         is_text = pd.api.types.infer_dtype(cells) in ("string", "empty")
         return tidied(cells) if is_text else self.text_of(position)
 
-    def _read_csv(
-        self, used: Collection[int], as_text: Collection[int], missing: Collection[str] = MISSING
-    ) -> pd.DataFrame:
+    def _read_csv(self, used: Collection[int], as_text: Collection[int]) -> pd.DataFrame:
         separator, width = self._layout.separator, len(self._layout.names)
         header = separator.replace(SPACES, " ").join(map(str, range(width + _SPARE_COLUMNS)))
         mark = "," if self.decimal == COMMA else "."
@@ -273,7 +270,7 @@ class TextBlock:
                 decimal=mark,
                 usecols=sorted(used),
                 dtype={str(i): object for i in as_text},
-                na_values={str(i): missing if i < width else [""] for i in used},
+                na_values={str(i): MISSING if i < width else [""] for i in used},
                 keep_default_na=False,
                 index_col=False,
                 skipinitialspace=separator != " ",
