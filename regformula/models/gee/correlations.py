@@ -31,20 +31,20 @@ from regformula.numerics.correlation import CorrelationMatrix, Exchangeable, Ide
 _MOST_LAGS = 50
 # The search for its ρ stays this far from 0 and from 1.
 _MARGIN = 1e-9
-# With fewer groups than this for each time, intervals under an unstructured one cover under 90%.
+# An unstructured correlation needs this many groups for each time, or intervals cover under 90%.
 _LEAST_GROUPS_PER_TIME = 2
-# A moderated correlation is at most this strong, which leaves no eigenvalue below 1 less this.
+# The strongest correlation after moderating. No eigenvalue of C is then below 1 − _STRONGEST.
 _STRONGEST = 0.9
 
 
 class WorkingCorrelation:
-    """No correlation, and the base of the others. All arrays have their rows in ``order``."""
+    """Independence, and the base class of the other structures. Rows come in its ``order``."""
 
     name = "independent"
     order: Array | slice = slice(None)
 
     def estimate(self, residuals: Array, columns: int) -> Array:
-        """Return its parameters, given the Pearson residuals and the number of coefficients."""
+        """Return the parameters, given the Pearson residuals and the number of coefficients."""
         return np.zeros(1)
 
     def moderated(self, params: Array) -> Array:
@@ -98,7 +98,7 @@ class ExchangeableCorrelation(WorkingCorrelation):
 
 
 class AutoregressiveCorrelation(WorkingCorrelation):
-    """ρ^d for rows that are d apart. Inside, d is in a unit of the data's own.
+    """ρ^d for rows that are d apart, where d counts the shortest or the median gap.
 
     The ``method`` "regression" is that of statsmodels' ``Autoregressive(grid=False)``, with each
     pair in one direction. With "grid", and no gaps, ρ is the first autocorrelation averaged over
@@ -110,7 +110,7 @@ class AutoregressiveCorrelation(WorkingCorrelation):
     def __init__(self, places: Places, method: str) -> None:
         self.order, self._sizes = places.groups.order, places.groups.sizes
         gaps = places.gaps()
-        self._index, steps = pd.factorize(gaps)  # The first is the 0 that starts a group.
+        self._index, steps = pd.factorize(gaps)  # steps[0] is the 0 of a group's first row.
         # A negative ρ has only whole powers.
         self._is_signed = not (steps % steps[1:].min()).any()
         self._typical_gap = np.median(gaps[gaps > 0])
@@ -147,6 +147,7 @@ class AutoregressiveCorrelation(WorkingCorrelation):
             power = rho**d
             return float(np.sum(d * power / rho * (products - power * squares) / (1 - power**2)))
 
+        # The minimum lies on the side of 0 to which the sum of squares falls.
         sign = 1 if slope(_MARGIN) > 0 else -1
         if sign < 0 and not (self._is_signed and slope(-_MARGIN) < 0):
             return np.zeros(1)
@@ -156,7 +157,7 @@ class AutoregressiveCorrelation(WorkingCorrelation):
         return np.array([optimize.brentq(slope, sign * _MARGIN, end, xtol=1e-15)])
 
     def moderated(self, params: Array) -> Array:
-        """Return a ρ that is not too strong across a typical gap."""
+        """Return ρ, clipped so that the correlation across the median gap is not too strong."""
         bound = _STRONGEST ** (self._unit / self._typical_gap)
         return np.asarray(params.clip(-bound, bound))
 
@@ -190,7 +191,8 @@ class UnstructuredCorrelation(WorkingCorrelation):
                 'Use cov_struct="ar1" or "exchangeable".'
             )
         self._structure = Unstructured(places)
-        self.order, groups = self._structure.order, np.empty(len(places.positions), dtype=np.intp)
+        self.order = self._structure.order
+        groups = np.empty(len(places.positions), dtype=np.intp)
         groups[places.groups.order] = places.groups.numbers
         self._cells = groups[self.order], places.positions[self.order, 0].astype(np.intp)
         self._shape = len(sizes), len(self._labels)

@@ -10,8 +10,8 @@ L⁻¹ A^-½ (y - μ). So the clustered covariances of least squares apply to th
 not C is right. "cluster" is then Liang and Zeger's sandwich, CR3 is that of Mancl and DeRouen
 (2001), and CR2 that of Kauermann and Carroll (2001), with Satterthwaite's degrees of freedom.
 
-Those take C as known. But an unstructured C has so many entries that it fits the residuals' noise,
-and in 30 groups of 10 their 95% intervals cover 86%. So there CR2 differentiates the equations
+All three take C as known. But an unstructured C has so many entries that it fits the noise, and in
+30 groups of 10 their 95% intervals cover 86%. So for such a C, CR2 differentiates the equations
 through the estimate of C too. Westgate (2013, "A bias correction for covariance estimators to
 improve inference with generalized estimating equations that use an unstructured correlation
 matrix") takes the first term of that correction.
@@ -87,13 +87,13 @@ _STRUCTURES = {
 }
 # With fewer groups than this, the plain sandwich is too small, and the default is CR2.
 _FEW_GROUPS = 50
-# So it is under an unstructured correlation, with fewer groups than this for each of its times.
+# Under an unstructured correlation, CR2 is also the default below this many groups for each time.
 _FEW_GROUPS_PER_TIME = 25
 # The step of a difference in the coefficients, in standard errors.
 _DIFFERENCE = 1e-4
 # The iteration ends when a step is shorter than this many standard errors.
 _TOLERANCE = 1e-7
-# The information is computed again unless a step is less than this share of the one before.
+# The information is reused for as long as each step is below this share of the step before.
 _FAST = 0.1
 _LAYOUT = SummaryLayout(
     "model family_name link response date nobs df_model df_resid correlation rho n_groups "
@@ -169,10 +169,23 @@ class GEE:
         with own_threads(design.entries):
             correlation = self.correlation(design)
             solution = _Equations(design, distribution, correlation).solve(working.coef, maxiter)
+        return self._estimate(design, start, distribution, correlation, solution)
+
+    def _estimate(
+        self,
+        design: Design,
+        start: Estimate,
+        distribution: Distribution,
+        correlation: WorkingCorrelation,
+        solution: _Solution,
+    ) -> Estimate:
+        """Report a solution. ``start`` is the estimate of the GLM with independent rows."""
+        assert start.working is not None
         family = distribution.family
         dispersion = solution.squares / start.df_resid if family.has_scale else 1.0
         sizes = np.bincount(design.group(self.term.text))
-        sizes, reported = sizes[sizes > 0], correlation.reported(solution.params)
+        sizes = sizes[sizes > 0]
+        reported = correlation.reported(solution.params)
         tables = {"Working correlation": reported} if isinstance(reported, pd.DataFrame) else {}
         statistics = {
             "scale": dispersion,
@@ -189,7 +202,7 @@ class GEE:
         }
         root = solution.root
         return Estimate.of(
-            Working.of(working.predictors, solution.coef, root @ root.T, dispersion, root),
+            Working.of(start.working.predictors, solution.coef, root @ root.T, dispersion, root),
             start.df_resid,
             link=self.glm.link,
             use_t=False,
@@ -208,7 +221,7 @@ class GEE:
             ],
             conventions=Conventions(
                 event=event_of(family, design.schema),
-                cov_type="CR2" if self._has_few(design, len(sizes), solution) else "cluster",
+                cov_type="CR2" if self._needs_cr2(design, len(sizes), solution) else "cluster",
                 corrects_clusters=False,
             ),
             own_covariance=OwnCovariance(
@@ -230,7 +243,7 @@ class GEE:
         return UnstructuredCorrelation(places)
 
     def _check_groups(self, design: Design) -> None:
-        """Raise if clusters or sampling weights tell the rows of a group apart."""
+        """Raise if the rows of one group differ in their cluster or their sampling weight."""
         rows, label = design.held("rf.gee"), term_label(self.term.group)
         groups, inputs = rows.groups[self.term.text], design.schema.inputs
         for item, clusters in zip(inputs.clusters, rows.clusters, strict=True):
@@ -244,7 +257,7 @@ class GEE:
                 'bias the estimates. Use cov_struct="independent".'
             )
 
-    def _has_few(self, design: Design, groups: int, solution: _Solution) -> bool:
+    def _needs_cr2(self, design: Design, groups: int, solution: _Solution) -> bool:
         """Return whether the clusters or the groups are too few for the plain sandwich."""
         clusters = design.held("rf.gee").clusters
         if len(clusters) != 1:  # CR2 takes one way of clustering.
@@ -277,7 +290,7 @@ class _Solution(NamedTuple):
     Attributes
     ----------
     root : ndarray
-        The triangle that times its transpose is the inverse of Σ D'V⁻¹D.
+        The triangle R for which RR' is the inverse of the information Σ D'V⁻¹D.
     squares : float
         Pearson's χ².
     """
@@ -307,7 +320,7 @@ class _Equations:
         self._distribution, self._correlation = distribution, correlation
 
     def _standardised(self, coef: Array) -> tuple[Array, Array]:
-        """Return the Pearson residuals, and what turns the columns into A^-½ D."""
+        """Return the Pearson residuals, and each row's factor that turns X into A^-½ D."""
         family, link, rows = self._distribution.family, self._distribution.link, self.rows
         eta = coef @ self._columns + self._offset
         at = FamilyRows(family, link, rows.response, eta)
@@ -317,7 +330,8 @@ class _Equations:
 
     def whitened(self, coef: Array, params: Array) -> tuple[Array, Array]:
         """Return the whitened columns, each in a line, and the whitened residuals."""
-        (residuals, slopes), matrix = self._standardised(coef), self._correlation.matrix(params)
+        residuals, slopes = self._standardised(coef)
+        matrix = self._correlation.matrix(params)
         return matrix.whiten(self._columns * slopes), matrix.whiten(residuals[None])[0]
 
     def _params(self, residuals: Array, moderate: bool) -> Array:
@@ -332,7 +346,7 @@ class _Equations:
         return np.linalg.inv(np.linalg.cholesky(columns @ columns.T).T)
 
     def solve(self, coef: Array, maxiter: int) -> _Solution:
-        """Iterate from some coefficients: if the moments as they are fail, with moderated ones."""
+        """Iterate from some coefficients. If that fails, try again with moderated correlations."""
         for moderate in (False, True):
             with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
                 if solution := self._iterate(coef, maxiter, moderate):
@@ -343,13 +357,13 @@ class _Equations:
         )
 
     def _iterate(self, coef: Array, maxiter: int, moderate: bool) -> _Solution | None:
-        """Return the solution, or None. The information changes little, so it is seldom new."""
+        """Return the solution by Fisher scoring, or None if that does not converge."""
         root, previous, dispersion = None, np.inf, np.inf
         for iteration in range(maxiter + 1):
             residuals, slopes = self._standardised(coef)
             if not 0 < (squares := float(residuals @ residuals)) < np.inf:
                 break
-            # Steps that run away raise the dispersion, and must not seem short for that.
+            # Diverging steps inflate the dispersion, and would seem short if measured against it.
             dispersion = min(dispersion, squares / len(residuals))
             params = self._params(residuals, moderate)
             matrix = self._correlation.matrix(params)
@@ -368,7 +382,7 @@ class _Equations:
         return None
 
     def bread_with_correlation(self, solution: _Solution) -> Array:
-        """Return the inverse of −∂(score)/∂β, where C follows β as its estimate does."""
+        """Return the inverse of −∂(score)/∂β, where C is estimated anew at each β."""
         coef, root = solution.coef, solution.root
         residuals, slopes = self._standardised(coef)
 
@@ -414,7 +428,7 @@ class _WhitenedScores(Scores):
         columns, residuals = equations.whitened(fit.working.coef, self.solution.params)
         rows = fit.design.held("rf.gee")
         if equations.rows is not rows and not isinstance(correlation.order, slice):
-            # Back in the data's order, they match its clusters.
+            # The clusters' codes are in the data's order, so put the rows back in that order.
             places = np.empty(rows.size, dtype=np.intp)
             places[correlation.order] = np.arange(rows.size)
             columns, residuals = columns[:, places], residuals[places]

@@ -64,7 +64,7 @@ class Curve(Predictor):
         return (*self.parameters, *self.inputs)
 
     def at(self, values: Sequence[Array | float], size: int) -> Chunk:
-        """Return some rows, given the parameters and then the inputs."""
+        """Return the columns on which ``node`` is evaluated, given parameters and then inputs."""
         columns = {**dict(zip(self.arguments, values, strict=True)), **self.constants}
         if not self.node.rowwise:
             # The caller's own functions expect whole columns.
@@ -151,7 +151,7 @@ def _ready(node: Node) -> Node:
 
 
 def rewritten(tree: Expression, rule: Callable[[Expression], Expression | None]) -> Expression:
-    """Return a tree in which each outermost piece is replaced for which ``rule`` gives another."""
+    """Return a tree with pieces replaced, outermost first, wherever ``rule`` is not None."""
     if (other := rule(tree)) is not None:
         return other
     match tree:

@@ -59,8 +59,10 @@ from regformula.report.layout import SummaryLayout
 
 Bounds = Mapping[str, tuple[float | None, float | None]]
 
-# A parameter takes part in an undetermined direction if its share of that is above this.
+# A parameter is not identified if its share of an undetermined direction is above this.
 _INVOLVED = 1e-6
+# A larger model may exceed a nested one's sum of squares by this share, through rounding.
+_SSR_TOLERANCE = 1e-6
 _CHECKS = ("Durbin-Watson", "Jarque-Bera")
 _LAYOUT = SummaryLayout(
     "model response date nobs df_resid residual_error ssr aic bic llf",
@@ -148,7 +150,8 @@ def _parameters(
 def _own_parameters(tree: Expression, source: Source) -> list[str]:
     """Return the parameters of a formula that is one self-starting curve."""
     if call := as_self_starting(tree):
-        given = [call[1][name] for name in call[0].parameters]
+        curve, arguments = call
+        given = [arguments[name] for name in curve.parameters]
         found = [each.text for each in given if isinstance(each, Name)]
         if len(set(found)) == len(given):
             return found
@@ -171,7 +174,8 @@ def _limits(bounds: Bounds | None, start: Mapping[str, float]) -> tuple[Array, A
             raise Error(
                 f"bounds= needs a lowest and a highest value for {name!r}, as in (0, None)."
             )
-        low, high = -np.inf if pair[0] is None else pair[0], np.inf if pair[1] is None else pair[1]
+        low = -np.inf if pair[0] is None else pair[0]
+        high = np.inf if pair[1] is None else pair[1]
         if not low < high:
             raise Error(
                 f"The bounds of {name!r} leave it no room. Write a constant in the formula."
@@ -190,7 +194,7 @@ class NonlinearLeastSquares:
     Attributes
     ----------
     formula : Formula
-        What other layers take it for.
+        The formula as other layers see it, with the whole curve as one term.
     typed : Expression
         The right side as it was typed.
     """
@@ -269,6 +273,7 @@ class NonlinearLeastSquares:
         )
 
     def _start(self, design: Design) -> Array:
+        """Return the user's start, or one that a self-starting curve finds from a sample."""
         call = as_self_starting(self.typed)
         if call is None or not np.isnan(self.start).any():
             return self.start
@@ -302,8 +307,8 @@ def _working(
 ) -> tuple[Working, Curve]:
     """Return the estimate, and the curve as a function of its linear predictors.
 
-    Where directions are undetermined, as many parameters become constants of the curve. That
-    leaves its values and their standard errors right, and all that take part are reported as NaN.
+    For each undetermined direction, one parameter becomes a constant of the curve. Predictions and
+    their standard errors stay right. Every parameter in such a direction is reported as NaN.
     """
     flat, size = point.undetermined(), len(point.theta)
     is_lost = np.abs(flat).max(axis=0, initial=0) > _INVOLVED
@@ -311,13 +316,11 @@ def _working(
     free = np.delete(np.arange(size), held)
     if not len(free):
         raise FormulaError("The curve does not change with any of its parameters.")
-    sizes = np.linalg.norm(point.jacobian @ point.theta) + np.sqrt(point.ssr)
-    units = np.minimum(
-        sizes / point.lengths, np.where(point.theta != 0, np.abs(point.theta), np.inf)
-    )
-    curve = replace(curve, scales=tuple(units[free].tolist())).holding(
-        {curve.parameters[k]: float(point.theta[k]) for k in held}
-    )
+    curve_size = np.linalg.norm(point.jacobian @ point.theta) + np.sqrt(point.ssr)
+    magnitudes = np.where(point.theta != 0, np.abs(point.theta), np.inf)
+    scales = np.minimum(curve_size / point.lengths, magnitudes)
+    constants = {curve.parameters[k]: float(point.theta[k]) for k in held}
+    curve = replace(curve, scales=tuple(scales[free].tolist())).holding(constants)
     root = solve_triangular(np.linalg.qr(point.jacobian[:, free]).R, np.eye(len(free)))
     df_resid = design.nobs - len(free)
     first, *others = curve.parameters
@@ -356,7 +359,7 @@ class _Criterion(Scores, Comparisons, Diagnostics):
         return {k: v for k, v in linear_tests(fit, lags).items() if k in _CHECKS}
 
     def table(self, fits: Sequence[Fit]) -> pd.DataFrame:
-        """Return the F tests of the extra sums of squares. As in R, nesting is the user's word."""
+        """Return the F tests of the extra sums of squares. As in R, nesting is taken on trust."""
         if any(fit.statistic("ssr") is None for fit in fits):
             raise Error("A curve can be tested only against other fits by least squares.")
         if not all(fit.covariance.is_own for fit in fits):
@@ -364,7 +367,7 @@ class _Criterion(Scores, Comparisons, Diagnostics):
         for pair in itertools.pairwise(fits):
             small, big = sorted(pair, key=lambda fit: -fit.df_resid)
             check_same_rows(small, big)
-            is_worse = big.statistic("ssr") > small.statistic("ssr") * (1 + _INVOLVED)
+            is_worse = big.statistic("ssr") > small.statistic("ssr") * (1 + _SSR_TOLERANCE)
             if is_worse or small.df_resid == big.df_resid:
                 raise Error(
                     "The models are not nested: one needs more parameters, and a sum of squares "

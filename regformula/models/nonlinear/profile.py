@@ -26,9 +26,10 @@ from regformula.inference.intervals import check_can_profile, warn_of_lost_ends
 from regformula.models.nonlinear.curve import Curve
 from regformula.models.nonlinear.search import Linearisation, SumOfSquares
 
-# A step that raises τ by more than this is halved, and one that raises it by under half is doubled.
+# A step is halved if it raises τ by more than this, and doubled if by less than half of this.
 _LARGEST_RISE = 1.5
-# An interval has no end if a doubled step closes less than this share of the gap that is left.
+# The profile has levelled off, and the interval has no end, if a long step closes less than this
+# share of the gap between τ and the quantile.
 _LEVEL = 0.1
 # The accuracy of an end, as a share of the last step.
 _ACCURACY = 1e-8
@@ -38,36 +39,37 @@ _JUMP = 1e-3
 _MOST_STEPS = 100
 # The step of the differences that give a curvature, in standard errors.
 _DIFFERENCE = 1e-5
-# A parameter that is known to a smaller share of itself than this has no skew to speak of, and
-# that difference would be rounding error.
+# A parameter whose standard error is below this share of its estimate gets no curvature: its skew
+# is negligible, and the differences would be rounding error.
 _PRECISE = 1e-6
 
 
 def curvatures(curve: Curve, fit: Fit) -> Array:
     """Return each parameter's c, which is 0 if the curve is linear in all."""
     working = fit.working
-    found, errors = np.zeros(len(working.coef)), np.sqrt(working.scale * working.bread.diagonal())
-    for k in np.flatnonzero(errors > _PRECISE * np.abs(working.coef)).tolist():
-        step = _DIFFERENCE * errors[k] * working.bread[k] / working.bread[k, k]
+    c = np.zeros(len(working.coef))
+    se = np.sqrt(working.scale * working.bread.diagonal())
+    for k in np.flatnonzero(se > _PRECISE * np.abs(working.coef)).tolist():
+        step = _DIFFERENCE * se[k] * working.bread[k] / working.bread[k, k]
         planes = (Linearisation.at(curve, fit.design, working.coef + s) for s in (-step, step))
         before, after = (np.linalg.norm(plane.jacobian @ step) for plane in planes)
-        found[k] = np.log(before / after) / (4 * step[k])
+        c[k] = np.log(before / after) / (4 * step[k])
     # Beside the edge of the curve's valid range there is no difference to take.
-    return np.asarray(working.gradients @ np.nan_to_num(found))
+    return np.asarray(working.gradients @ np.nan_to_num(c))
 
 
 def profile_intervals(
     curve: Curve, theta: Array, lower: Array, upper: Array, fit: Fit, alpha: float
 ) -> pd.DataFrame:
-    """Return the intervals around the estimate ``theta``. None goes beyond a bound."""
+    """Return the profile intervals around the estimate ``theta``, cut off at the bounds."""
     critical = float(fit.coefficients.critical(alpha).max())
     check_can_profile(fit)
     problem = SumOfSquares.of(curve, fit.design, lower, upper)
-    ends, has_error = np.full((len(theta), 2), np.nan), fit.bse > 0
-    for k in np.flatnonzero(has_error).tolist():
+    ends, has_se = np.full((len(theta), 2), np.nan), fit.bse > 0
+    for k in np.flatnonzero(has_se).tolist():
         profile = _ProfileTrace(problem, k, fit.statistic("ssr"), fit.scale)
         ends[k] = [profile.end(theta, side * fit.bse[k], critical) for side in (-1, 1)]
-    warn_of_lost_ends(fit.names[has_error], ends[has_error])
+    warn_of_lost_ends(fit.names[has_se], ends[has_se])
     return pd.DataFrame(ends, fit.names)
 
 
@@ -111,7 +113,7 @@ class _ProfileTrace:
         return end if abs(excess(end)) < _JUMP else np.nan
 
     def _at(self, value: float, start: Array) -> tuple[Array, float]:
-        """Return the best parameters that hold this one at a value, and their τ."""
+        """Return the best parameters with the held one fixed at a value, and τ there."""
         problem, k = self.problem, self.held
         others = replace(
             problem,

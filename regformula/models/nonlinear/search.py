@@ -28,7 +28,7 @@ from regformula.models.nonlinear.curve import Curve
 
 # The Gauss-Newton step, in standard errors, at which the search stops.
 _EXACT = 1e-7
-# The longest such step that is accepted where rounding lets the search go no further.
+# The longest Gauss-Newton step, in standard errors, that is accepted if rounding stops the search.
 _ACCEPTABLE = 1e-3
 # A step that changes no parameter by more than this share leaves the tangent plane as it is.
 _SAME_PLANE = 1e-8
@@ -38,15 +38,15 @@ _ROUNDING = 1e-14
 _SINGULAR = 1e-9
 # The most Gauss-Newton steps that finish the solver's work.
 _MOST_FINAL_STEPS = 30
-# The most points tried in a step of a profile, or after a restart.
+# The solver's limit on evaluations at one point of a profile, or after a restart.
 _TRIALS = 60
 # After a poor minimum, each parameter's start is multiplied by these in turn.
 _RESTARTS = 100.0, 0.01, 1e4, 1e-4, -1.0
 # Multiples of the start at which to look for a curve that depends on more of its parameters.
 _OTHER_SIZES = 1e-6, 1e-3, 1e3, 1e6, -1.0
-# With ten times this many rows, the search first finds the minimum of a sample of this size.
+# With at least ten times this many rows, the search starts from the minimum for a sample this size.
 _SAMPLE = 3000
-# Blocks this long spread the cost of walking the curve's expression.
+# The least rows in a block. Long blocks spread the cost of walking the curve's expression.
 _BLOCK = 50_000
 
 
@@ -76,7 +76,7 @@ class Linearisation:
 
     @classmethod
     def at(cls, curve: Curve, design: Design, theta: Array) -> Linearisation:
-        """Make one pass over the rows."""
+        """Return the tangent plane at θ, from one pass over the rows."""
         size = len(theta) + 1
 
         def of_block(block: Block) -> list[Array]:
@@ -85,33 +85,30 @@ class Linearisation:
                 residuals = residuals_of(curve, rows, block)
                 if not np.isfinite(residuals @ residuals):
                     return [np.full((size, size), np.nan)]
-                columns = np.array(
-                    [*(curve.derivative(k, rows) for k in curve.parameters), residuals]
-                )
+                jacobian = [curve.derivative(name, rows) for name in curve.parameters]
+                columns = np.array([*jacobian, residuals])
                 roots = None if block.rows.weights is None else np.sqrt(block.rows.weights)
                 return [_triangle(times(roots, columns).T)]
 
-        return cls(
-            theta,
-            _triangle(np.vstack([*design.reduce(of_block, least=_BLOCK), np.zeros((size, size))])),
-        )
+        triangles = design.reduce(of_block, least=_BLOCK)
+        # The zeros make the result square, however few the rows are.
+        return cls(theta, _triangle(np.vstack([*triangles, np.zeros((size, size))])))
 
     @property
     def jacobian(self) -> Array:
-        """What stands in for J."""
+        """The triangle's columns for J, which have the same cross-products as J."""
         return self.triangle[:, :-1]
 
     @property
     def residuals(self) -> Array:
-        """What stands in for r."""
+        """The triangle's column for r, which has the same length and products with J as r."""
         return self.triangle[:, -1]
 
     @property
     def ssr(self) -> float:
         """S, which is infinite where the curve is not finite."""
-        return (
-            float(self.residuals @ self.residuals) if np.isfinite(self.triangle).all() else np.inf
-        )
+        is_finite = np.isfinite(self.triangle).all()
+        return float(self.residuals @ self.residuals) if is_finite else np.inf
 
     @property
     def lengths(self) -> Array:
@@ -120,7 +117,7 @@ class Linearisation:
         return np.where(lengths > 0, lengths, 1.0)
 
     def undetermined(self) -> Array:
-        """Return the directions that do not move the curve, one in each row, in those units."""
+        """Return the null space of J with its columns scaled to length 1, a direction a row."""
         _, values, directions = np.linalg.svd(self.jacobian / self.lengths)
         return np.asarray(directions[values < _SINGULAR])
 
@@ -161,7 +158,7 @@ class SumOfSquares:
 
     @classmethod
     def of(cls, curve: Curve, design: Design, lower: Array, upper: Array) -> SumOfSquares:
-        """Measure the response."""
+        """Set up the problem, with the sizes of the response that its tolerances refer to."""
         weight, total = design.reduce(lambda b: (b.total_weight, b.total(b.response)))
         centred = design.reduce(lambda block: block.total((block.response - total / weight) ** 2))
         length = np.sqrt(centred + total**2 / weight)
@@ -181,10 +178,10 @@ class SumOfSquares:
                 f"The curve or its derivatives are not finite at {self._named(start)}. "
                 "Give other values in start=."
             )
-        # The trust region's shape is a guess. If one leads onto a plateau, the other may not.
+        # Scale the trust region by J, and if that leads onto a plateau, by the starting values.
         ends = []
         for units in ("jac", np.where(start != 0, np.abs(start), 1.0)):
-            ends.append(point := self._finished(self._trust_region(first, units, maxiter)))
+            ends.append(point := self._polished(self._trust_region(first, units, maxiter)))
             if self._has_converged(point) and not len(point.undetermined()):
                 return point
         best = min(ends, key=lambda point: point.ssr)
@@ -198,7 +195,7 @@ class SumOfSquares:
         return best
 
     def best_minimum(self, start: Array, maxiter: int) -> Linearisation:
-        """Return `minimum`, or if that is poor, the lowest from starts of other sizes.
+        """Return `minimum` or, if that `is_poor`, the lowest minimum from rescaled starts.
 
         From Vm = K = 1, say, Vm · x / (K + x) may step across its pole and stay there.
         """
@@ -221,7 +218,7 @@ class SumOfSquares:
         point = self.at(start)
         if not len(start) or point.ssr == np.inf:
             return point
-        point = self._finished(point)
+        point = self._polished(point)
         if self._has_converged(point):
             return point
         return self._trust_region(point, "jac", _TRIALS)
@@ -240,17 +237,17 @@ class SumOfSquares:
         chosen = np.random.default_rng(0).integers(rows.size, size=_SAMPLE)
         sample = self.design.with_rows(rows.select(chosen))
         try:
-            near = SumOfSquares.of(self.curve, sample, self.lower, self.upper).minimum(
-                start, maxiter
-            )
+            problem = SumOfSquares.of(self.curve, sample, self.lower, self.upper)
+            near = problem.minimum(start, maxiter)
         except ConvergenceError:
             return None
-        point = self._finished(self.at(near.theta))
+        point = self._polished(self.at(near.theta))
         return point if self._has_converged(point) and not len(point.undetermined()) else None
 
     def _trust_region(
         self, first: Linearisation, units: Array | str, maxiter: int
     ) -> Linearisation:
+        """Return where SciPy's solver ends, with the parameters scaled by ``units``."""
         from scipy.optimize import least_squares
 
         known = {first.theta.tobytes(): first}
@@ -267,23 +264,23 @@ class SumOfSquares:
                 lambda theta: -at(theta).jacobian,
                 bounds=(self.lower, self.upper),
                 x_scale=units,
-                # Its test of the gradient depends on the units of the response.
+                # SciPy's test of the gradient depends on the units of the response.
                 gtol=None,
                 ftol=1e-12,
                 xtol=1e-12,
                 max_nfev=maxiter,
             )
-        # The solver stays strictly inside the bounds, however near it comes.
+        # The solver stays strictly inside the bounds, so move onto any that it nearly reached.
         end = at(solution.x)
         near = _ACCEPTABLE * np.sqrt(end.ssr / self.design.nobs) / end.lengths
         theta = np.where(end.theta - self.lower < near, self.lower, end.theta)
         on_bounds = at(np.where(self.upper - theta < near, self.upper, theta))
         return on_bounds if on_bounds.ssr < np.inf else end
 
-    def _finished(self, point: Linearisation) -> Linearisation:
-        """Take Gauss-Newton steps while they shrink. They go on where S is flat to rounding."""
+    def _polished(self, point: Linearisation) -> Linearisation:
+        """Take Gauss-Newton steps while they shrink. They work even where S is flat to rounding."""
         for _ in range(_MOST_FINAL_STEPS):
-            if point.ssr == np.inf or (offset := self._offset(point)) <= _EXACT:
+            if point.ssr == np.inf or (offset := self._relative_offset(point)) <= _EXACT:
                 break
             step = point.step(~self.is_at_bound(point))
             theta = np.clip(point.theta + step, self.lower, self.upper)
@@ -291,12 +288,12 @@ class SumOfSquares:
                 return point.moved_to(theta)
             trial = self.at(theta)
             is_no_worse = np.sqrt(trial.ssr) <= np.sqrt(point.ssr) + self.rounding
-            if not (is_no_worse and self._offset(trial) < offset):
+            if not (is_no_worse and self._relative_offset(trial) < offset):
                 break
             point = trial
         return point
 
-    def _offset(self, point: Linearisation) -> float:
+    def _relative_offset(self, point: Linearisation) -> float:
         """Return the length of the Gauss-Newton step in standard errors."""
         change = float(np.linalg.norm(point.jacobian @ point.step(~self.is_at_bound(point))))
         deviation = np.sqrt(point.ssr / self.design.nobs)
@@ -305,13 +302,14 @@ class SumOfSquares:
     def _has_converged(self, point: Linearisation) -> bool:
         if point.ssr == np.inf:
             return False
-        is_rounding = self._offset(point) * np.sqrt(point.ssr / self.design.nobs) <= self.rounding
-        return bool(is_rounding or self._offset(point) <= _ACCEPTABLE)
+        offset = self._relative_offset(point)
+        is_rounding = offset * np.sqrt(point.ssr / self.design.nobs) <= self.rounding
+        return bool(is_rounding or offset <= _ACCEPTABLE)
 
     def _is_plateau(self, point: Linearisation, first: Linearisation) -> bool:
         """Return whether directions are flat only here, and not for all values of the parameters.
 
-        They may have run off, or started far off, as where exp(-rate * year) underflows to 0.
+        A parameter may have run off, or started far off, as where exp(-rate * year) underflows to 0.
         """
         flat = len(point.undetermined())
         if not flat:

@@ -8,6 +8,7 @@ start. This is the separable least squares of Golub and Pereyra (1973), on a gri
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -21,7 +22,7 @@ from regformula.formula.expressions import Call, Expression, Name
 from regformula.formula.parser import parse_expression
 from regformula.models.nonlinear.curve import compile_curve, rewritten
 
-# The grid needs only the shape of the data, which so many rows show.
+# The grid search uses at most this many rows, which are enough to show the data's shape.
 _MOST_ROWS = 200
 # A column below this would need a parameter whose variance overflows.
 _SMALLEST = 1e-100
@@ -37,13 +38,13 @@ class SelfStarting:
         R's names: the inputs, and then the parameters.
     equation : str
     grid : callable
-        From the last input to the points to try, for each parameter that is not linear.
+        Takes the last input, and returns the values to try for each nonlinear parameter.
     linear : str
-        The other parameters.
+        The parameters in which the curve is linear.
     solved_as : str, optional
-        The equation in which they are linear, if it is another.
+        Another form of the equation, if ``equation`` is not linear in those parameters.
     finish : callable
-        From a start for that equation to one for the curve.
+        Turns a start for ``solved_as`` into one for ``equation``.
     """
 
     arguments: str
@@ -66,12 +67,12 @@ class SelfStarting:
     def start(self, inputs: Mapping[str, Array], y: Array) -> dict[str, float]:
         """Return starting values for the parameters, by R's names."""
         x = inputs[self.inputs[-1]]
-        chosen = np.argsort(x)[:: -(-len(x) // _MOST_ROWS)]
+        chosen = np.argsort(x)[:: math.ceil(len(x) / _MOST_ROWS)]
         inputs, y = {name: values[chosen] for name, values in inputs.items()}, y[chosen]
         with np.errstate(all="ignore"):
             grid = self.grid(x)
             columns = self._columns(grid, inputs)
-            # On one scale, a column counts however small it is. One that underflows becomes NaN.
+            # Rescale, so that pinv drops no column for being small. One that underflows is NaN.
             sizes = np.abs(columns).max(axis=1)
             columns = columns / np.where(sizes > _SMALLEST, sizes, np.nan)[:, None]
         usable = np.flatnonzero(np.isfinite(columns).all(axis=(1, 2)))
@@ -119,7 +120,7 @@ def _log_rates(x: Array) -> dict[str, Array]:
 
 
 def _two_log_rates(faster: str, slower: str, x: Array) -> dict[str, Array]:
-    """Return pairs of rates. Swapping two gives the same curve, so as in R one is the faster."""
+    """Return pairs of log rates. Swapping them gives the same curve, so they are ordered as in R."""
     pairs = np.array(list(itertools.combinations(-np.log(_widths(x, 16)), 2)))
     return {faster: pairs[:, 0], slower: pairs[:, 1]}
 
@@ -141,7 +142,7 @@ def _weibull_grid(x: Array) -> dict[str, Array]:
 
 
 def _offset_start(start: dict[str, float]) -> dict[str, float]:
-    """Return where the curve crosses zero, in place of its value R0 at the origin."""
+    """Add c0, where the curve crosses zero, to a start that has its value R0 at the origin."""
     shift = np.log(1 - start["R0"] / start["Asym"]) / np.exp(start["lrc"])
     return start | {"c0": start["origin"] + (float(shift) if np.isfinite(shift) else 0.0)}
 

@@ -48,15 +48,15 @@ from regformula.numerics.correlation import (
 
 # The step along the imaginary axis that gives a derivative.
 _COMPLEX_STEP = 1e-30
-# A pattern of positions that this many groups have is worth a batch of its own.
+# A pattern of positions gets its own batch if at least this many groups share it.
 _SHARED = 12
 # The most entries in the matrices of a batch of rarer patterns.
 _BATCH_ENTRIES = 2**15
 # The ranges at which a search starts, as quantiles of the distances.
 _STARTING_RANGES = (0.0, 0.05, 0.2, 0.5, 0.85)
-# A search starts with a correlation between neighbours that is no weaker than this,
+# The weakest lag-1 correlation at which a search starts.
 _WEAKEST_START = 0.1
-# and no stronger than this.
+# The strongest lag-1 correlation at which a search starts.
 _STRONGEST_START = 0.99
 
 
@@ -79,7 +79,10 @@ class Places:
 
     @classmethod
     def of(cls, term: CorrelationTerm, design: Design) -> Places:
-        """Read them from a design. ``labels`` name the positions of an unstructured correlation."""
+        """Read the groups and positions from a design.
+
+        Only an unstructured correlation has ``labels``, which name its positions.
+        """
         rows, names, labels = design.held("A model of correlated rows"), term.position_names, []
         if rows.frequencies is not None:
             raise DataError(
@@ -104,6 +107,7 @@ class Places:
         return places
 
     def _check_distinct(self, design: Design, codes: Array) -> None:
+        """Raise if two rows of one group have the same position."""
         for batch in self.groups.batches:
             if (repeats := batch[:, 1:][np.diff(self.positions[batch, 0]) == 0]).size:
                 value, term = self.positions[repeats[0], 0], self.term
@@ -130,12 +134,12 @@ class Correlation(ABC):
     names: list[str]
 
     @abstractmethod
-    def starts(self, neighbours: float) -> list[Array]:
-        """Return some φ to search from, given the correlation of each row with the next."""
+    def starts(self, lag_one: float) -> list[Array]:
+        """Return starting values of φ, given the residuals' lag-1 autocorrelation."""
 
     @abstractmethod
     def natural(self, phi: Array) -> Array:
-        """Return the parameters that `names` lists."""
+        """Return the parameters as they are reported, in the order of `names`."""
 
     def table(self, phi: Array) -> Array:
         """Return the distinct correlations."""
@@ -152,12 +156,12 @@ class Independent(Correlation):
     def __init__(self) -> None:
         self.order, self.names = slice(None), []
 
-    def starts(self, neighbours: float) -> list[Array]:
+    def starts(self, lag_one: float) -> list[Array]:
         """Return the empty φ."""
         return [np.empty(0)]
 
     def natural(self, phi: Array) -> Array:
-        """Return none."""
+        """Return no parameters."""
         return phi
 
     def matrix(self, phi: Array) -> CorrelationMatrix:
@@ -165,20 +169,20 @@ class Independent(Correlation):
         return Identity()
 
 
-def _moderate(correlation: float) -> float:
+def _clipped_start(correlation: float) -> float:
     return float(np.clip(correlation, _WEAKEST_START, _STRONGEST_START))
 
 
 class CompoundSymmetry(Correlation):
-    """φ is the log of the ratio of the two eigenvalues in the largest group."""
+    """One ρ for all pairs. φ is the log ratio of C's two eigenvalues in the largest group."""
 
     def __init__(self, places: Places) -> None:
         self.order, self.names = places.groups.order, ["rho"]
         self._sizes, self._largest = places.groups.sizes, places.groups.largest
 
-    def starts(self, neighbours: float) -> list[Array]:
+    def starts(self, lag_one: float) -> list[Array]:
         """Return one start."""
-        rho = _moderate(neighbours)
+        rho = _clipped_start(lag_one)
         return [np.log([1 + self._largest * rho / (1 - rho)])]
 
     def natural(self, phi: Array) -> Array:
@@ -191,30 +195,33 @@ class CompoundSymmetry(Correlation):
 
 
 class Autoregression(Correlation):
-    """AR(1). ρ is for one unit of the positions, and may be negative only if those are whole.
+    """AR(1). ρ is the correlation across one unit of the positions.
 
-    The search is in a unit of the data's own, so that seconds do as well as years.
+    ρ may be negative only if all gaps are whole multiples of the shortest, and that is odd. The
+    search measures gaps in the shortest or the median one, so it does not depend on the positions'
+    unit.
     """
 
     def __init__(self, places: Places) -> None:
         self.order, self.names = places.groups.order, ["rho"]
         gaps = places.gaps()
-        self._index, distinct = pd.factorize(gaps)  # The first is the 0 that starts a group.
+        self._index, distinct = pd.factorize(gaps)  # distinct[0] is the 0 of a group's first row.
         steps, shortest = distinct[1:], distinct[1:].min()
         self._is_signed = shortest % 2 == 1 and not (steps % shortest).any()
         typical = float(np.median(gaps[gaps > 0]))
         self._unit = shortest if self._is_signed else typical
         self._steps, self._typical_steps = steps / self._unit, typical / self._unit
 
-    def starts(self, neighbours: float) -> list[Array]:
-        """Return a start, and one of the other sign if gaps may hide that."""
-        rho = _moderate(abs(neighbours)) ** (1 / self._typical_steps)
+    def starts(self, lag_one: float) -> list[Array]:
+        """Return one start, or one of each sign if the typical gap is several steps."""
+        rho = _clipped_start(abs(lag_one)) ** (1 / self._typical_steps)
         if not self._is_signed:
             return [np.log([-1 / np.log(rho)])]
-        signs = [np.copysign(1, neighbours)] if self._typical_steps == 1 else [1, -1]
+        signs = [np.copysign(1, lag_one)] if self._typical_steps == 1 else [1, -1]
         return [np.arctanh([sign * rho]) for sign in signs]
 
     def _power(self, phi: Array, steps: Array) -> Array:
+        """Return the correlation across each number of ``steps``."""
         if not self._is_signed:
             return np.asarray(np.exp(-steps / np.exp(phi)))
         sign = np.copysign(1, phi.real)
@@ -239,11 +246,11 @@ class _Dense(Correlation):
     Attributes
     ----------
     keys : ndarray
-        The distinct values of `between` that the pairs of rows have, in order.
+        The distinct values of `between` among the pairs of rows, sorted. Each has a correlation.
     """
 
     def __init__(self, places: Places, positions: list[Array]) -> None:
-        """``positions`` has those of each batch of groups, by group, row and coordinate."""
+        """Index the pairs. ``positions`` has an array (group, row, coordinate) for each batch."""
         term, parts = places.term, []
         if places.groups.largest > limits.CORRELATED_ROWS:
             raise DataError(
@@ -262,16 +269,16 @@ class _Dense(Correlation):
             )
         pairs = [self.between(own[:, :, None], own[:, None]) for _, own in parts]
         for batch in pairs:
-            batch[:, np.eye(batch.shape[1], dtype=bool)] = -1  # The table starts with the 1.
+            batch[:, np.eye(batch.shape[1], dtype=bool)] = -1  # Sorts first, where `table` has 1.
         codes, keys = pd.factorize(np.concatenate(pairs, axis=None), sort=True)
         indices = np.split(codes, np.cumsum([batch.size for batch in pairs])[:-1])
         ends = np.cumsum([rows.size for rows, _ in parts]).tolist()
-        self.order, self.keys = np.concatenate([rows for rows, _ in parts], axis=None), keys[1:]
+        spans = [slice(start, end) for start, end in itertools.pairwise([0, *ends])]
+        self.order = np.concatenate([rows for rows, _ in parts], axis=None)
+        self.keys = keys[1:]
         self._batches = [
-            Batch(slice(*span), index.reshape(batch.shape))
-            for span, index, batch in zip(
-                itertools.pairwise([0, *ends]), indices, pairs, strict=True
-            )
+            Batch(span, index.reshape(batch.shape))
+            for span, index, batch in zip(spans, indices, pairs, strict=True)
         ]
 
     def between(self, first: Array, second: Array) -> Array:
@@ -283,7 +290,7 @@ class _Dense(Correlation):
         """Return the correlation for each of the `keys`."""
 
     def table(self, phi: Array) -> Array:
-        """Return 1, and then those."""
+        """Return the diagonal's 1, and then the correlation for each of the `keys`."""
         return np.append(1, self.at_keys(phi))
 
     def matrix(self, phi: Array) -> CorrelationMatrix:
@@ -296,7 +303,10 @@ class _Dense(Correlation):
 
 
 def _by_pattern(rows: Array, positions: Array) -> list[tuple[Array, Array]]:
-    """Split groups of one size into batches, each with one pattern of positions or one for each."""
+    """Split groups of one size into batches, and return each batch's rows and positions.
+
+    A batch has either one pattern of positions that its groups share, or one for each group.
+    """
     lines = np.ascontiguousarray(positions).reshape(len(rows), -1)
     patterns = np.unique(lines.view(f"V{lines[0].nbytes}").ravel(), return_inverse=True)[1]
     counts, parts = np.bincount(patterns), []
@@ -336,13 +346,13 @@ class Unstructured(_Dense):
         low, high = np.minimum(first, second)[..., 0], np.maximum(first, second)[..., 0]
         return np.asarray(low * self._size + high)
 
-    def starts(self, neighbours: float) -> list[Array]:
+    def starts(self, lag_one: float) -> list[Array]:
         """Return a start between compound symmetry and AR(1)."""
-        rho, visits = _moderate(neighbours), np.arange(self._size)
+        rho, visits = _clipped_start(lag_one), np.arange(self._size)
         root = np.linalg.cholesky(rho ** np.sqrt(np.abs(visits - visits[:, None])))
         return [(root.T / root.diagonal())[self._pairs]]
 
-    def _whole(self, phi: Array) -> Array:
+    def _full_matrix(self, phi: Array) -> Array:
         upper = np.eye(self._size, dtype=phi.dtype)
         upper[self._pairs] = phi
         upper /= np.sqrt((upper * upper).sum(axis=0))
@@ -350,15 +360,18 @@ class Unstructured(_Dense):
 
     def natural(self, phi: Array) -> Array:
         """Return the correlation of each pair."""
-        return np.asarray(self._whole(phi)[self._pairs])
+        return np.asarray(self._full_matrix(phi)[self._pairs])
 
     def at_keys(self, phi: Array) -> Array:
-        """Return those of the pairs that occur."""
-        return np.asarray(self._whole(phi).take(self._entries))
+        """Return the correlations of the pairs of positions that occur in some group."""
+        return np.asarray(self._full_matrix(phi).take(self._entries))
 
 
 class Arma(_Dense):
-    """eₜ = Σ aᵢeₜ₋ᵢ + uₜ + Σ bⱼuₜ₋ⱼ. The tanh φ are the partial autocorrelations of each side."""
+    """ARMA(p, q): eₜ = Σ aᵢeₜ₋ᵢ + uₜ + Σ bⱼuₜ₋ⱼ.
+
+    tanh φ gives the partial autocorrelations of the AR part, and then those of the MA part.
+    """
 
     def __init__(self, places: Places) -> None:
         super().__init__(places, _from_first(places))
@@ -376,20 +389,20 @@ class Arma(_Dense):
             )
         self.names = [f"ar{i + 1}" for i in range(term.p)] + [f"ma{j + 1}" for j in range(term.q)]
 
-    def starts(self, neighbours: float) -> list[Array]:
-        """Return a start at the first lag alone, and two where both sides partly cancel."""
+    def starts(self, lag_one: float) -> list[Array]:
+        """Return a start with only a first lag, and two at which the AR and MA parts compete."""
         starts = np.zeros((3 if self._p and self._q else 1, len(self.names)))
-        starts[0, 0] = np.copysign(np.arctanh(_moderate(abs(neighbours))), neighbours)
+        starts[0, 0] = np.copysign(np.arctanh(_clipped_start(abs(lag_one))), lag_one)
         if len(starts) > 1:
             starts[1:, [0, self._p]] = [[1.3, -0.6], [-1.0, 0.6]]
         return list(starts)
 
     def natural(self, phi: Array) -> Array:
-        """Return the a and the b."""
+        """Return the AR coefficients a, and then the MA coefficients b."""
         return np.append(_from_partial(phi[: self._p]), -_from_partial(-phi[self._p :]))
 
     def at_keys(self, phi: Array) -> Array:
-        """Return the autocorrelations: those of the AR side, filtered twice by the MA side."""
+        """Return the autocorrelations: those of the AR part, filtered twice by the MA part."""
         p, q = self._p, self._q
         ar, ma = np.split(self.natural(phi), [p])
         # The Yule-Walker equations give the first p, and the recursion the rest.
@@ -415,7 +428,11 @@ def _from_partial(phi: Array) -> Array:
 
 
 class Spatial(_Dense):
-    """φ is the log of the range, and then the root of the nugget's odds, so that 0 is in reach."""
+    """A correlation that decays with distance.
+
+    φ is the log of the range, and then the square root of the nugget's odds, which lets the search
+    reach a nugget of 0.
+    """
 
     def __init__(self, places: Places) -> None:
         super().__init__(places, _from_first(places))
@@ -427,7 +444,7 @@ class Spatial(_Dense):
             )
         self._kind, self.names = term.kind, ["range", "nugget"][: 1 + term.nugget]
 
-    def starts(self, neighbours: float) -> list[Array]:
+    def starts(self, lag_one: float) -> list[Array]:
         """Return starts at several ranges, since the likelihood may have several peaks."""
         ranges = np.quantile(self.keys[self.keys > 0], _STARTING_RANGES)
         # Up to the shortest distance, a spherical correlation is 0 and has no slope.

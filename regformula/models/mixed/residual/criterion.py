@@ -41,7 +41,8 @@ from regformula.models.mixed.residual.correlations import Correlation, derivativ
 from regformula.models.mixed.structure import Structure, product, transposed
 from regformula.models.mixed.system import total_inner
 
-# In up to this many rows a search is made from every start, and in more only from the best.
+# With at most this many rows, every start is searched from. With more, the starts are tried from
+# the best down, until one converges.
 _FEW_ROWS = 700
 _FAILURE = (
     "The covariance of the residuals did not converge. It may have more parameters than the groups "
@@ -53,14 +54,17 @@ _FAILURE = (
 
 @dataclass(frozen=True, eq=False)
 class ResidualCriterion:
-    """The criterion. The free parameters are log σ if that is one, then the φ of C and the γ of D.
+    """The ML or REML criterion, as a function of the covariance parameters.
+
+    The free parameters are log σ (unless it is profiled out), then the φ of C and the γ of D. All
+    arrays have their rows in the correlation's order.
 
     Attributes
     ----------
     plain : LinearCriterion
-        That of independent residuals.
+        The criterion of the same model with independent residuals.
     structure, columns
-        Z and [X y], times the roots of the weights. Like all here, in the correlation's order.
+        Z and [X y], times the square roots of the weights.
     covariates : ndarray
         H, which gives log D = γ'H.
     frequencies : ndarray or None
@@ -81,9 +85,9 @@ class ResidualCriterion:
 
     def split(self, free: Array) -> list[Array]:
         """Return log σ, φ and γ."""
-        gamma = len(free) - len(self.covariates)
-        phi = gamma - len(self.correlation.names)
-        return [free[:phi], free[phi:gamma], free[gamma:]]
+        gamma_start = len(free) - len(self.covariates)
+        phi_start = gamma_start - len(self.correlation.names)
+        return [free[:phi_start], free[phi_start:gamma_start], free[gamma_start:]]
 
     @cached
     def covariate_totals(self) -> Array:
@@ -101,11 +105,12 @@ class ResidualCriterion:
         return point if np.isfinite(point.value) else None
 
     def starts(self) -> list[Parameters]:
-        """Return where to search from. Random effects take a part of the rows' correlation."""
+        """Return starting values, from the lag-1 autocorrelation of the least-squares residuals."""
         residuals, has_effects = self.columns[-1], bool(self.structure.terms)
         covariances = self.plain.start().covariances if has_effects else []
-        neighbours = residuals[1:] @ residuals[:-1] / (residuals @ residuals)
-        guesses = [neighbours / 2, (1 + neighbours) / 2] if has_effects else [neighbours]
+        lag_one = residuals[1:] @ residuals[:-1] / (residuals @ residuals)
+        # Random effects explain an unknown part of that correlation, so try a low and a high value.
+        guesses = [lag_one / 2, (1 + lag_one) / 2] if has_effects else [lag_one]
         phis = {phi.tobytes(): phi for r in guesses for phi in self.correlation.starts(r)}
         gamma = np.zeros(len(self.covariates))
         return [Parameters(covariances, np.append(phi, gamma)) for phi in phis.values()]
@@ -159,8 +164,8 @@ class ResidualPoint(LinearPoint):
         super().__init__(criterion, replace(parameters, free=log_sigma))
         self.parameters = parameters
 
-    def _less_effects(self, columns: Array, z: list[Array]) -> Array:
-        """Return F and, last, e/σ, given [X y] and Z on some scale."""
+    def _minus_effects(self, columns: Array, z: list[Array]) -> Array:
+        """Return the lines of F and then e/σ, given [X y] and Z, whitened or not."""
         left = self.combinations.T @ columns
         effects = self.system.effects(self.solved)
         for term, own, batch in zip(self.owner.structure.terms, z, effects, strict=True):
@@ -171,8 +176,8 @@ class ResidualPoint(LinearPoint):
 
     @cached
     def _standardised(self) -> Array:
-        """F and e/σ, over D."""
-        return self._less_effects(self._columns, self._z)
+        """D⁻¹F, and in the last line D⁻¹e/σ."""
+        return self._minus_effects(self._columns, self._z)
 
     def residuals(self) -> Array:
         """Return e, times the roots of the weights."""
@@ -185,18 +190,15 @@ class ResidualPoint(LinearPoint):
 
     def solve(self, vector: Array) -> Array:
         """Return V⁻¹v for one line v."""
-        left, structure = (
-            self.matrix.whiten(times(self._inverse_d, vector)),
-            self.criterion.structure,
-        )
+        whitened = self.matrix.whiten(times(self._inverse_d, vector))
         if self._z:
-            left = left - structure.dot(
-                self.system.effects(self.system.solve(structure.tdot(left)))
-            )
-        return np.asarray(times(self._inverse_d, self.matrix.whiten(left, transposed=True)))
+            z = self.criterion.structure
+            effects = self.system.effects(self.system.solve(z.tdot(whitened)))
+            whitened = whitened - z.dot(effects)
+        return np.asarray(times(self._inverse_d, self.matrix.whiten(whitened, transposed=True)))
 
     @cached
-    def _directions(self) -> Array:
+    def _table_derivatives(self) -> Array:
         return derivatives(self.owner.correlation.table, self.phi)
 
     def _z_times_covariance(self) -> list[Array]:
@@ -215,21 +217,20 @@ class ResidualPoint(LinearPoint):
         # Within a group, D⁻¹ED⁻¹ is the sum of the products of these lines.
         left = right = self._standardised if self.criterion.reml else self._standardised[-1:]
         if self._z:
-            left, right = (
-                np.vstack([left, *self._z]),
-                np.vstack([left, *self._z_times_covariance()]),
-            )
-        in_phi, in_gamma = self._directions @ self.matrix.slopes(left, right), self.gamma
+            left = np.vstack([left, *self._z])
+            right = np.vstack([right, *self._z_times_covariance()])
+        in_phi = self._table_derivatives @ self.matrix.slopes(left, right)
+        in_gamma = np.empty(0)
         if len(self.gamma):
             by_row = np.einsum("ji,ji->i", left, self.matrix.solve(right))
             in_gamma = 2 * (self.owner.covariate_totals - self.owner.covariates @ by_row)
         return in_covariances, np.concatenate([in_sigma, in_phi, in_gamma])
 
-    def _changes(self, line: Array) -> Array:
-        """Return (∂R)R⁻¹v for each of R's parameters, whitened, given one line v over D."""
+    def _residual_shifts(self, line: Array) -> Array:
+        """Return (∂R)R⁻¹v for each of R's parameters, whitened. ``line`` is D⁻¹v."""
         matrix, covariates, changes = self.matrix, self.owner.covariates, [line[:0]]
         if len(self.phi):
-            changes.append(matrix.whiten(matrix.changes(self._directions, line)))
+            changes.append(matrix.whiten(matrix.changes(self._table_derivatives, line)))
         if len(self.gamma):
             changes.append(matrix.whiten(covariates * line))
             changes[-1] += matrix.colour(covariates * matrix.solve(line), transposed=True)
@@ -240,7 +241,7 @@ class ResidualPoint(LinearPoint):
 
         The ``line`` v is a column of X(X'V⁻¹X)^(-1/2) or, if it is the last, (y − Xβ)/σ.
         """
-        shifts = self._changes(self._standardised[[line]])
+        shifts = self._residual_shifts(self._standardised[[line]])
         if not self._z:
             return shifts
         scores = [batch[:, [line]] for batch in self.system.scores(self.solved)]
@@ -251,18 +252,18 @@ class ResidualPoint(LinearPoint):
 
     @cached
     def shifts(self) -> Array:
-        """C = (∂V)V⁻¹(y − Xβ)/σ for each parameter but log σ, whitened."""
+        """The vectors c = (∂V)V⁻¹(y − Xβ)/σ, one for each parameter but log σ, whitened."""
         return self._shifts(-1)
 
     @cached
-    def _whitened_left(self) -> Array:
+    def _whitened_residuals(self) -> Array:
         """F and e/σ, whitened."""
         z = [term.columns for term in self.criterion.structure.terms]
-        return self._less_effects(self._whitened, z)
+        return self._minus_effects(self._whitened, z)
 
-    def _under_p(self, lines: Array) -> Array:
-        """Return u'Pv for each two whitened lines, with P = V⁻¹ − V⁻¹X(X'V⁻¹X)⁻¹X'V⁻¹."""
-        explained = self._whitened_left[:-1] @ lines.T
+    def _products_with_p(self, lines: Array) -> Array:
+        """Return u'Pv for all pairs of whitened lines, with P = V⁻¹ − V⁻¹X(X'V⁻¹X)⁻¹X'V⁻¹."""
+        explained = self._whitened_residuals[:-1] @ lines.T
         products = lines @ lines.T - explained.T @ explained
         if self._z:
             scaled = self.system.scaled(self.criterion.structure.tdot(lines))
@@ -270,22 +271,23 @@ class ResidualPoint(LinearPoint):
         return np.asarray(products)
 
     def excess_covariance(self) -> Array:
-        """Return what estimating V adds to the covariance of β, in units where that is I.
+        """Return what estimating V adds to Var(β), in coordinates in which Var(β) is I.
 
         For parameters that are uncorrelated and have unit variance, and K = V⁻¹X(X'V⁻¹X)^(-1/2),
         that is the sum of K'(∂V)P(∂V)K (Kackar and Harville 1984).
         """
         directions = np.sqrt(2) * curved_directions(self.information, self.parameters.units).T
         changes = np.array([directions @ self._shifts(j) for j in range(len(self.coef))])
-        return sum(map(self._under_p, changes.swapaxes(0, 1)), np.zeros(self.root.shape))
+        by_parameter = changes.swapaxes(0, 1)
+        return sum(map(self._products_with_p, by_parameter), np.zeros(self.root.shape))
 
     def average_information(self) -> Array:
         """Return c'Pc, the average of the observed and the expected information."""
-        information = self._under_p(self.shifts)
-        with_sigma = 2 * self.shifts @ self._whitened_left[-1]
+        information = self._products_with_p(self.shifts)
+        with_sigma = 2 * self.shifts @ self._whitened_residuals[-1]
         of_sigma = 4 * self.squares / self.scale
         if not self.has_sigma:
-            # σ takes its best value, which leaves the Schur complement.
+            # σ is profiled out, which leaves the Schur complement of its entry.
             return np.asarray(information - np.outer(with_sigma, with_sigma) / of_sigma)
         place = self.parameters.free_span.start
         information = np.insert(information, place, with_sigma, axis=0)

@@ -1,4 +1,4 @@
-"""What a fit knows of its residuals' covariance, and the clustered errors that do without it."""
+"""What a fit knows of its residuals' covariance, and its scores for clustered covariances."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from regformula.models.mixed.residual.terms import COVARIATE, ResidualTerms
 from regformula.models.mixed.residual.variances import VarianceFunction, covariate_in
 from regformula.records import record
 
-# The row column in which the scores travel.
+# The name under which V⁻¹(y − Xβ) is added to the rows' columns.
 _SCORES = "scores="
 
 
@@ -38,7 +38,7 @@ class ResidualCovariance(NewObservations):
     gamma : ndarray
         The parameters of the variance ``function``.
     parameters : Parameters
-        The minimum in the criterion's own terms, from which further questions start.
+        The criterion's parameters at its minimum, from which `minimum_of` rebuilds that point.
     """
 
     function: VarianceFunction
@@ -48,7 +48,7 @@ class ResidualCovariance(NewObservations):
 
     @classmethod
     def independent(cls, parameters: Parameters) -> ResidualCovariance:
-        """Return that of residuals which are all alike."""
+        """Return the covariance of independent residuals that have one variance."""
         return cls(VarianceFunction.of(None, np.empty(0)), np.empty(0), ResidualTerms(), parameters)
 
     def inputs(self, fit: Fit) -> list[str]:
@@ -57,7 +57,7 @@ class ResidualCovariance(NewObservations):
         return [COVARIATE] if COVARIATE in {**inputs.groups, **inputs.numbers} else []
 
     def relative_variance(self, fit: Fit, block: Block, means: Array) -> Array:
-        """Return d²."""
+        """Return d², each row's residual variance relative to σ²."""
         with np.errstate(all="ignore"):
             covariates = self.function.columns(covariate_in(block.rows, means))
             return np.asarray(np.exp(2 * self.gamma @ covariates))
@@ -68,19 +68,20 @@ def covariance_in(fit: Fit) -> ResidualCovariance:
     return fit.require(ResidualCovariance, "covariance of its residuals")
 
 
-def _with_effects(fit: Fit, block: Block) -> Array:
+def _fitted_values(fit: Fit, block: Block) -> Array:
+    """Return Xβ + Zb."""
     effects = fit.find(GroupEffects)
     return np.asarray(fit.linear(block)[0] + (effects.linear(fit, block) if effects else 0))
 
 
 def _problem_of(fit: Fit, reml: bool) -> ResidualProblem:
-    """Return a fit's problem again."""
-    fitted = fit.design.collect(lambda block: _with_effects(fit, block))
+    """Rebuild the problem that a fit solved, for ML or REML."""
+    fitted = fit.design.collect(lambda block: _fitted_values(fit, block))
     return ResidualProblem.of(fit.design, reml, covariance_in(fit).terms, fitted)
 
 
 def criterion_of(fit: Fit, reml: bool) -> tuple[LinearProblem, Criterion[Any]]:
-    """Return a fit's problem with independent residuals, and the criterion with its own."""
+    """Return a fit's problem with independent residuals, and the criterion of the fit itself."""
     if covariance_in(fit).terms or not fit.design.parts:
         problem = _problem_of(fit, reml)
         return problem.plain, problem.criterion
@@ -96,7 +97,7 @@ def minimum_of(fit: Fit) -> tuple[ResidualProblem, ResidualPoint]:
 
 def row_variances(fit: Fit, block: Block) -> Array:
     """Return the variance of one repeat of each fitted row's residual, over σ²."""
-    relative = covariance_in(fit).relative_variance(fit, block, _with_effects(fit, block))
+    relative = covariance_in(fit).relative_variance(fit, block, _fitted_values(fit, block))
     return np.asarray(relative / block.rows.unit_weights)
 
 
@@ -107,19 +108,20 @@ def _in_data_order(problem: ResidualProblem, values: Array) -> Array:
 
 
 def residuals(kind: str, fit: Fit) -> Array:
-    """Return y − Xβ − Zb as it is, or over its standard deviation, or uncorrelated too.
+    """Return the residuals e = y − Xβ − Zb, of some kind.
 
-    Those are "response", "pearson" and, as nlme calls it, "normalized". Others are at σ = 1.
+    "response" is e, "pearson" divides e by its standard deviation, and nlme's "normalized" also
+    removes the correlation. Any other kind is "pearson" without the division by σ.
     """
-    errors = fit.design.collect(lambda block: block.response - _with_effects(fit, block))
+    e = fit.design.collect(lambda block: block.response - _fitted_values(fit, block))
     if kind == "response":
-        return errors
-    errors = errors / np.sqrt(fit.design.collect(lambda block: row_variances(fit, block)))
+        return e
+    e = e / np.sqrt(fit.design.collect(lambda block: row_variances(fit, block)))
     if kind == "normalized":
         problem, point = fit.once(minimum_of)
-        in_order = errors[None, problem.criterion.correlation.order]
-        errors = _in_data_order(problem, point.matrix.whiten(in_order)[0])
-    return np.asarray(errors / np.sqrt(fit.scale) if kind in ("pearson", "normalized") else errors)
+        in_order = e[None, problem.criterion.correlation.order]
+        e = _in_data_order(problem, point.matrix.whiten(in_order)[0])
+    return np.asarray(e / np.sqrt(fit.scale) if kind in ("pearson", "normalized") else e)
 
 
 def draw_residuals(fit: Fit, random: np.random.Generator) -> Array:
@@ -136,7 +138,7 @@ def draw_residuals(fit: Fit, random: np.random.Generator) -> Array:
 class GroupScores(Scores):
     """The terms of X'V⁻¹(y − Xβ). Only their sums over whole groups are independent.
 
-    ``raised_bread`` takes the place of (X'V⁻¹X)⁻¹ where estimating V adds much to the errors.
+    ``raised_bread`` takes the place of (X'V⁻¹X)⁻¹ where estimating V adds much to Var(β).
     """
 
     raised_bread: Array | None = None
@@ -165,6 +167,7 @@ class GroupScores(Scores):
         return block.rows.columns[_SCORES]
 
     def _check(self, fit: Fit) -> None:
+        """Raise unless the covariance is clustered, with each group inside one cluster."""
         name, rows = fit.covariance.name, fit.design.held("Clustering")
         if fit.covariance.is_own:
             return
@@ -186,7 +189,8 @@ class GroupScores(Scores):
 
 
 def _solved_residuals(fit: Fit) -> Array:
+    """Return V⁻¹(y − Xβ), in the order of the data."""
     problem, point = fit.once(minimum_of)
-    errors = fit.design.collect(lambda block: block.response - fit.linear(block)[0])
-    weighted = times(problem.roots, errors[None, problem.criterion.correlation.order])
+    marginal = fit.design.collect(lambda block: block.response - fit.linear(block)[0])
+    weighted = times(problem.roots, marginal[None, problem.criterion.correlation.order])
     return _in_data_order(problem, times(problem.roots, point.solve(weighted)[0]))

@@ -21,20 +21,20 @@ from regformula.models.mixed.structure import Partition, Structure, Term
 from regformula.models.mixed.terms import RandomDesign
 from regformula.numerics.dense import held_densely
 
-# A variance function of the fitted values is fitted again until they move by less than this many
-# standard deviations of a residual,
+# A variance function of the fitted values is refitted until no fitted value moves by more than this
+# many residual standard deviations.
 _SETTLED = 1e-7
-# but no more often than this.
+# The limit on the number of such refits.
 _MOST_ROUNDS = 200
-# An eigenvalue of the standardised information below this is that of a flat direction.
+# An eigenvalue of the standardised information below this marks a flat direction of the likelihood.
 _FLAT = 1e-10
 # A parameter with less than this share in a flat direction is not part of it.
 _UNINVOLVED = 1e-4
-# A residual variance is at its bound of 0 if that of the random effects is this many times more.
+# A residual variance counts as 0 if the variance from the random effects is this many times larger.
 _VANISHING = 1e5
-# The length of a trial step along such a direction.
+# The length of a trial step along a flat direction.
 _PROBE = 1e-4
-# A variance that it changes by more than this share depends on that direction.
+# A coefficient's variance depends on a flat direction if that step changes it by this share.
 _UNCHANGED = 1e-6
 
 
@@ -45,9 +45,9 @@ class ResidualProblem:
     Attributes
     ----------
     plain : LinearProblem
-        The same with independent residuals.
+        The same model with independent residuals.
     roots : ndarray or None
-        The roots of the weights, in the order of the correlation.
+        The square roots of the weights, in the order of the correlation.
     """
 
     plain: LinearProblem
@@ -60,7 +60,7 @@ class ResidualProblem:
     def of(
         cls, design: Design, reml: bool, terms: ResidualTerms, fitted: Array | None = None
     ) -> ResidualProblem:
-        """Write out the rows. A function of the ``fitted`` values starts from least squares."""
+        """Set up the criterion. ``fitted`` values, if needed, default to those of least squares."""
         rows = held_densely(design, "A model of the residuals' covariance")
         correlation = correlation_of(terms.correlation, design)
         plain, order = LinearProblem.of(design, reml), correlation.order
@@ -85,27 +85,29 @@ class ResidualProblem:
         return cls(plain, terms, criterion, function, roots)
 
     def solved(self, design: Design, maxiter: int) -> tuple[ResidualProblem, ResidualPoint]:
-        """Return the minimum, and the problem that it is of.
+        """Return the final problem and its minimum.
 
-        As in nlme, a function of the fitted values takes those of the last fit as given.
+        As in nlme, a variance function of the fitted values holds them at those of the previous
+        fit, so the problem changes from one round to the next.
         """
-        problem, criterion = self, self.criterion
+        problem, criterion, variance = self, self.criterion, self.terms.variance
         point = criterion.minimum(criterion.starts(), maxiter)
-        if self.terms.variance is None or self.terms.variance.variables:
+        if variance is None or variance.variables:
             return problem, point
-        order, roots, before = criterion.correlation.order, self.roots, criterion.columns[-1]
-        response = design.response[order]
+        response = design.response[criterion.correlation.order]
+        previous = criterion.columns[-1]
         for _ in range(_MOST_ROUNDS):
             residuals = point.residuals()
-            if np.abs(residuals - before).max() < _SETTLED * residuals.std():
+            if np.abs(residuals - previous).max() < _SETTLED * residuals.std():
                 return problem, point
-            fitted, before = response - residuals / times(roots, 1.0), residuals
-            function = VarianceFunction.of(self.terms.variance, fitted)
+            previous = residuals
+            fitted = response - residuals / times(self.roots, 1.0)
+            function = VarianceFunction.of(variance, fitted)
             criterion = replace(criterion, covariates=function.columns(fitted))
             problem = replace(problem, criterion=criterion, function=function)
             point = criterion.minimum([point.parameters], maxiter)
         raise ConvergenceError(
-            f"The fitted values in {self.terms.variance.text} did not settle. Use a function of a "
+            f"The fitted values in {variance.text} did not settle. Use a function of a "
             "column instead, or model a transformed response."
         )
 
@@ -119,34 +121,35 @@ class ResidualProblem:
         return np.append(self.criterion.correlation.natural(phi), self.function.natural(gamma))
 
     def vanishing_levels(self, point: ResidualPoint) -> Array:
-        """Return the numbers of the levels of ``by()`` that the random effects explain wholly."""
+        """Return the indices of the levels of ``by()`` whose residual variance is all but 0."""
         if self.function.kind != "by" or not self.criterion.structure.terms:
             return np.empty(0, dtype=np.intp)
         is_level = self.criterion.covariates[:, point.effect_ratios() > _VANISHING]
         levels = np.unique(np.arange(1, len(is_level) + 1) @ is_level).astype(np.intp)
-        # If that is all of them, the response is only measured very precisely.
+        # If every level vanishes, none is special: the response is just measured very precisely.
         return levels if len(levels) < len(self.function.levels) else levels[:0]
 
     def unidentified(self, point: ResidualPoint) -> tuple[Array, int]:
-        """Return which of the `natural` parameters the data leave free, and in how many directions.
+        """Return which `natural` parameters are not identified, and the number of flat directions.
 
-        Those are the directions in which the information is singular, since V does not change.
+        Along a flat direction V does not change, so the information is singular.
         """
         free, span = point.parameters.free, point.parameters.free_span
-        # Towards a variance of 0 the likelihood is flat in its logarithm, yet that is its estimate.
+        # The likelihood is also flat in the logarithm of a variance whose estimate is 0.
         if not len(free) or len(self.vanishing_levels(point)):
             return np.zeros(len(free), dtype=bool), 0
-        # Each is measured against what it would be if β and b were known.
+        # Standardise each parameter's information by what it would be if β and b were known.
         sizes = np.maximum(np.linalg.norm(point.shifts, axis=1), np.sqrt(np.finfo(float).tiny))
         values, vectors = np.linalg.eigh(point.information / sizes / sizes[:, None])
         flat = vectors[:, values < _FLAT]
         if not flat.size:
             return np.zeros(len(free), dtype=bool), 0
-        own, of_effects = (
+        rank_in_residuals, rank_in_effects = (
             int(np.count_nonzero(np.linalg.svdvals(part) > _UNINVOLVED))
             for part in (flat[span], flat[: span.start])
         )
-        if own + of_effects > flat.shape[1]:
+        # The ranks add up to more if some flat direction needs parameters of both kinds.
+        if rank_in_residuals + rank_in_effects > flat.shape[1]:
             raise DataError(
                 f"The random effects cannot be told from {self.terms}, since both can give the "
                 "same covariance, as (1 | id) and cs(1 | id) do. Keep one of the two."
@@ -156,10 +159,10 @@ class ResidualProblem:
         is_unknown = moves > _UNINVOLVED * np.abs(slopes).max(axis=0)
         # An infinite range is a trend. It leaves the contrasts as they are, and gets a warning.
         if not isinstance(self.criterion.correlation, Spatial):
-            self._check_errors_are_known(point, flat.T / sizes)
-        return is_unknown, own
+            self._check_standard_errors(point, flat.T / sizes)
+        return is_unknown, rank_in_residuals
 
-    def _check_errors_are_known(self, point: ResidualPoint, directions: Array) -> None:
+    def _check_standard_errors(self, point: ResidualPoint, directions: Array) -> None:
         """Raise if the coefficients' variances change in a direction that the data leave free."""
         for direction in directions:
             step = _PROBE * direction / np.abs(direction).max()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -30,60 +29,63 @@ _VANISHING = (
     "The fit is nearly singular: under {} the residual variance of {} is next to 0, so the random "
     "effects account for all the variation there."
 )
-# The checks of an estimator that repeat rows.
+# The checks of check_estimator that repeat rows.
 _WITH_REPEATS = ("frequency weights against repeats", "holding no rows")
 
 
 def with_residuals(
     estimate: Estimate, problem: ResidualProblem, point: ResidualPoint, design: Design
 ) -> Estimate:
-    """Return an estimate with its residuals' covariance. σ² is where the variance function is 1."""
+    """Return an estimate with its residuals' covariance added.
+
+    The scale σ² becomes the variance of a row whose variance function is 1.
+    """
     terms, function, structure = problem.terms, problem.function, problem.criterion.correlation
     with np.errstate(all="ignore"):
-        is_unknown, flat = problem.unidentified(point)
+        is_unknown, flat_directions = problem.unidentified(point)
         values = np.where(is_unknown, np.nan, problem.natural(point.parameters.free))
         scale = float(point.scale * np.exp(2 * function.origin * point.gamma.sum()))
     correlations, variances = np.split(values, [len(point.phi)])
     if function.kind == "by":
         variances = np.append(1.0, variances)
-    k_params = estimate.statistics["k_params"] + len(values) - flat
+    k_params = estimate.statistics["k_params"] + len(values) - flat_directions
     statistics = {**estimate.statistics, "scale": scale, "k_params": k_params}
-    estimate = replace(
-        estimate,
-        statistics=statistics,
-        capabilities=[
-            *estimate.capabilities,
-            ResidualCovariance(function, point.gamma, terms, point.parameters),
-        ],
-    )
+    tables, warnings = dict(estimate.tables), []
     unknown: list[str] = []
+
     if term := terms.correlation:
-        found = pd.Series(correlations, structure.names)
-        table, unknown = found.to_frame("Estimate"), [*found.index[found.isna()]]
+        statistics["correlation_params"] = params = pd.Series(correlations, structure.names)
+        unknown += list(params.index[params.isna()])
+        table = params.to_frame("Estimate")
         if isinstance(structure, Unstructured):
             matrix = _square(correlations, structure.labels)
-            table = matrix.astype(object).where(np.tri(len(matrix), k=-1, dtype=bool), None)
-            table = table.iloc[1:, :-1]
+            table = _below_diagonal(matrix)
             if terms.variance in (None, VarianceTerm("by", term.positions)):
                 ratios = np.outer(variances, variances) if terms.variance else 1.0
                 statistics["cov_resid"] = scale * ratios * matrix
-        estimate = _with(estimate, "correlation_params", found, f"Correlation: {term.text}", table)
+        tables[f"Correlation: {term.text}"] = table
         estimate = _with_cautions(estimate, term, design)
+
     if terms.variance:
-        found = pd.Series(variances, function.names(design))
-        by_level = {"Ratio": found, "Std.Dev.": found * np.sqrt(scale)}
-        table = pd.DataFrame(by_level if function.kind == "by" else {"Estimate": found})
-        unknown += [*found.index[found.isna()]]
-        heading = f"Variance: {terms.variance.text}"
-        estimate = _with(estimate, "variance_params", found, heading, table)
-        if len(levels := found.index[problem.vanishing_levels(point)]):
-            warning = _VANISHING.format(terms.variance.text, listing(levels.tolist()))
-            estimate = replace(estimate, warnings=[*estimate.warnings, warning])
-    if not unknown:
-        return estimate
-    cause = _NO_RANGE if "range" in unknown else _NO_INFORMATION
-    warning = f"In {terms}, these are not identified (NaN): {listing(unknown)}. {cause}"
-    return replace(estimate, warnings=[*estimate.warnings, warning])
+        statistics["variance_params"] = params = pd.Series(variances, function.names(design))
+        unknown += list(params.index[params.isna()])
+        by_level = {"Ratio": params, "Std.Dev.": params * np.sqrt(scale)}
+        columns = by_level if function.kind == "by" else {"Estimate": params}
+        tables[f"Variance: {terms.variance.text}"] = pd.DataFrame(columns)
+        if levels := params.index[problem.vanishing_levels(point)].tolist():
+            warnings.append(_VANISHING.format(terms.variance.text, listing(levels)))
+
+    if unknown:
+        cause = _NO_RANGE if "range" in unknown else _NO_INFORMATION
+        warnings.append(f"In {terms}, these are not identified (NaN): {listing(unknown)}. {cause}")
+    covariance = ResidualCovariance(function, point.gamma, terms, point.parameters)
+    return replace(
+        estimate,
+        statistics=statistics,
+        tables=tables,
+        warnings=[*estimate.warnings, *warnings],
+        capabilities=[*estimate.capabilities, covariance],
+    )
 
 
 def _square(pairs: Array, labels: list[str]) -> pd.DataFrame:
@@ -93,16 +95,14 @@ def _square(pairs: Array, labels: list[str]) -> pd.DataFrame:
     return pd.DataFrame(matrix + np.triu(matrix, 1).T, labels, labels)
 
 
-def _with(estimate: Estimate, name: str, value: Any, heading: str, table: pd.DataFrame) -> Estimate:
-    return replace(
-        estimate,
-        statistics={**estimate.statistics, name: value},
-        tables={**estimate.tables, heading: table},
-    )
+def _below_diagonal(matrix: pd.DataFrame) -> pd.DataFrame:
+    """Return a correlation matrix as it is printed: the entries below its diagonal."""
+    is_below = np.tri(len(matrix), k=-1, dtype=bool)
+    return matrix.astype(object).where(is_below, None).iloc[1:, :-1]
 
 
 def _with_cautions(estimate: Estimate, term: CorrelationTerm, design: Design) -> Estimate:
-    """Add what follows from each row having a place in its group."""
+    """Add the exemptions and the warning that follow from the rows having positions."""
     exemptions, warnings = dict(estimate.exemptions), list(estimate.warnings)
     exemptions |= dict.fromkeys(_WITH_REPEATS, "a correlated row cannot be repeated")
     if not term.positions and term.kind != "cs":

@@ -14,7 +14,7 @@ from regformula.formula.expressions import Literal, Name
 from regformula.formula.terms import Formula, Term, Variable, is_call, term_code, term_key
 from regformula.formula.tokens import Token, bracket_end, spell, split, tokenize
 
-# The name in a design of what the variance depends on.
+# The name under which a design holds the covariate of the variance function.
 COVARIATE = "variance="
 # The structures whose positions may be several coordinates.
 SPATIAL = ("exp", "gauss", "spherical")
@@ -45,7 +45,7 @@ class CorrelationTerm:
 
     @classmethod
     def parse(cls, text: str) -> CorrelationTerm:
-        """Read the text, or raise."""
+        """Read the text of ``correlation=``."""
         kind, (form, *options) = _call(text, "correlation", _KINDS, "ar1(t | id)")
         sides = split(form, "|")
         if len(sides) > 2 or not all(sides) or not all(split(sides[0], "+")):
@@ -67,7 +67,7 @@ class CorrelationTerm:
 
     @property
     def position_names(self) -> list[str]:
-        """The names of the positions in a design. That of the groups is the term's ``text``."""
+        """The names of the positions in a design. The groups are under the term's ``text``."""
         return [f"position {variable.label}" for variable in self.positions]
 
     @property
@@ -76,18 +76,18 @@ class CorrelationTerm:
         return self.kind in ("unstructured", "us")
 
     def is_within(self, other: CorrelationTerm) -> bool:
-        """Return whether this is a special case of another."""
+        """Return whether this structure is nested in another."""
         if term_key(self.group) != term_key(other.group):
             return False
-        is_free = other.is_unstructured
+        other_is_general = other.is_unstructured
         if self.kind == "cs":
-            return is_free or other.kind == "cs"
+            return other_is_general or other.kind == "cs"
         if self.positions != other.positions:
             return False
         if self.kind == "ar1" and other.kind != "ar1":
-            return is_free or other.p > 0 or (other.kind == "exp" and other.nugget)
+            return other_is_general or other.p > 0 or (other.kind == "exp" and other.nugget)
         has_all = self.p <= other.p and self.q <= other.q and self.nugget <= other.nugget
-        return is_free or (self.kind == other.kind and has_all)
+        return other_is_general or (self.kind == other.kind and has_all)
 
 
 def _call(
@@ -139,7 +139,7 @@ class VarianceTerm:
 
     @classmethod
     def parse(cls, text: str) -> VarianceTerm:
-        """Read the text, or raise."""
+        """Read the text of ``variance=``."""
         kind, arguments = _call(text, "variance", ("by", "power", "exp"), "by(arm)")
         if kind == "by":
             return cls(kind, parser.crossed_in(parser.parse_expression(text), kind))
@@ -164,7 +164,7 @@ class VarianceTerm:
 
 @dataclass(frozen=True)
 class ResidualTerms:
-    """What a model says of its residuals."""
+    """A model's ``correlation=`` and ``variance=``. It is false if it has neither."""
 
     correlation: CorrelationTerm | None = None
     variance: VarianceTerm | None = None
@@ -186,6 +186,7 @@ class ResidualTerms:
         return bool(self.correlation or self.variance)
 
     def _with_us(self, texts: list[str]) -> ResidualTerms:
+        """Return the terms that a formula's ``us()`` stands for, or these if it has none."""
         if not texts:
             return self
         if self or len(texts) > 1:
@@ -219,7 +220,7 @@ class ResidualTerms:
         return self._with_us([name for name in names if name.startswith("us(")])
 
     def is_within(self, other: ResidualTerms) -> bool:
-        """Return whether these are a special case of others."""
+        """Return whether this covariance of the residuals is nested in another."""
         if self.variance and not (other.variance and self.variance.is_within(other.variance)):
             return False
         own, others = self.correlation, other.correlation
@@ -232,6 +233,7 @@ class ResidualTerms:
 
 
 def _without_us(formula: Formula) -> tuple[Formula, list[str]]:
+    """Return a formula without its ``us()`` terms, and the text of each."""
     taken = [term for term in formula.terms if any(is_call(v, "us") for v in term)]
     if any(len(term) > 1 for term in taken):
         raise FormulaError("us() cannot be part of an interaction. Add it with '+'.")

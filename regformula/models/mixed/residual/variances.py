@@ -24,14 +24,14 @@ from regformula.records import record
 
 
 def covariate_in(rows: Rows, fitted: Array) -> Array:
-    """Return what the variance of some rows depends on: codes, numbers or their fitted values."""
+    """Return the covariate of the variance function: codes, numbers or the fitted values."""
     return {**rows.groups, **rows.columns}.get(COVARIATE, fitted)
 
 
 @record("residual.variance-function", levels="int[levels]")
 @dataclass(frozen=True, eq=False)
 class VarianceFunction:
-    """How a covariate gives H.
+    """The map from a covariate to the matrix H in log d = γ'H.
 
     Attributes
     ----------
@@ -86,7 +86,7 @@ class VarianceFunction:
 
     @property
     def origin(self) -> float:
-        """H where the function is 1, which is where σ is reported."""
+        """The value of H at which |x|^δ or exp(δx) is 1. The reported σ is that of such a row."""
         return -self.centre / self.spread
 
     def names(self, design: Design) -> list[str]:
