@@ -13,6 +13,7 @@ conventions are mgcv's: see Wood (2017), Generalized Additive Models, chapter 5.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -29,9 +30,9 @@ from regformula.records import named
 
 # A shrinkage basis penalises straight lines by this share of its least penalty on a curve.
 _SHRINKAGE = 0.1
-# The scale of a thin-plate basis is taken from at most so many rows.
+# The scale of a thin-plate basis is taken from at most this many rows.
 _ROWS_FOR_SCALE = 5000
-# Columns are recombined for so many rows at a time, which keeps them in the cache.
+# Columns are recombined for this many rows at a time, which keeps them in the cache.
 _ROWS = 4096
 
 
@@ -48,11 +49,11 @@ class FittedRows:
         return as_float(evaluate(node, replace(self.chunk, memo=dict(self.chunk.memo))))
 
     def among(self, values: Array) -> Array:
-        """Return those of the chunk's values that are fitted."""
+        """Return the fitted rows' values, given those of the whole chunk."""
         return values if self.positions is None else values[self.positions]
 
     def mean(self, values: Array) -> Array:
-        """Return the mean of fitted values."""
+        """Return the mean over the fitted rows, counting their frequencies."""
         if self.frequencies is None:
             return np.asarray(values.mean(axis=0))
         return np.asarray(self.frequencies @ values / self.frequencies.sum())
@@ -96,7 +97,8 @@ class SmoothBasis:
         values, change, free = rows.whole(self.node), np.eye(self.width), self.free
         if is_centred:
             means = rows.mean(rows.among(values))
-            change, free = np.linalg.qr(means[:, None], mode="complete")[0][:, 1:], max(free - 1, 0)
+            change = np.linalg.qr(means[:, None], mode="complete")[0][:, 1:]
+            free = max(free - 1, 0)
         if self.penalties:
             total = sum(penalty / np.abs(penalty).max() for penalty in self.penalties)
             change = change @ np.linalg.eigh(change.T @ total @ change)[1][:, ::-1]
@@ -154,12 +156,12 @@ def _thin_plate(
     curves, penalty = learn_thin_plate(points, rows.mean(x), k)
     free = int(np.count_nonzero(penalty.diagonal() == 0))
     # Each column gets a root mean square of 1, which is the scale that shrinkage refers to.
-    some = slice(None, None, -(-len(x) // _ROWS_FOR_SCALE))
+    some = slice(None, None, math.ceil(len(x) / _ROWS_FOR_SCALE))
     values = curves.values(x[some, 0] if isinstance(curves, Spline) else x[some])
     weights = None if rows.frequencies is None else rows.frequencies[some]
     sizes = np.sqrt(np.average(values**2, axis=0, weights=weights))
-    curves, penalty = replace(curves, coefficients=curves.coefficients / sizes), penalty / sizes
-    penalty /= sizes[:, None]
+    curves = replace(curves, coefficients=curves.coefficients / sizes)
+    penalty = penalty / sizes / sizes[:, None]
     if shrinks:
         penalty[-free:, -free:] = _SHRINKAGE * np.linalg.eigvalsh(penalty)[free] * np.eye(free)
     return _of_curves(variables, curves, penalty, 0 if shrinks else free)
@@ -189,9 +191,11 @@ def tensor(coefficients: Array, *margins: Array) -> Array:
 
 def tensor_product(margins: Sequence[SmoothBasis], fixed: Sequence[bool]) -> SmoothBasis:
     """Return the product of some bases, with a penalty along each that is not fixed."""
-    nodes, penalties, free, width = [margin.node for margin in margins], [], 1, 1
+    nodes = [margin.node for margin in margins]
+    penalties, free, width = [], 1, 1
     for position, (margin, is_fixed) in enumerate(zip(margins, fixed, strict=True)):
-        width, free = width * margin.width, free * (margin.width if is_fixed else margin.free)
+        width *= margin.width
+        free *= margin.width if is_fixed else margin.free
         if not is_fixed:
             parts: list[Array] = [np.eye(other.width) for other in margins]
             parts[position] = margin.penalties[0]

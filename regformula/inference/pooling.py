@@ -40,13 +40,14 @@ _AVERAGED = frozenset(
 )
 # A pooled fit has no likelihood, even if the sets' happen to be equal.
 _OF_LIKELIHOOD = frozenset("llf llnull llr llr_pvalue aic bic deviance null_deviance ssr".split())
-# These are functions of the fit that use only its `wald`, and so hold for the pooled fit too.
+# These statistics use only a fit's `wald`, so they can be computed for the pooled fit too.
 _BY_WALD = frozenset(["fvalue", "f_pvalue"])
+_FMI_NOTE = "FMI is the fraction of missing information. Measures of fit are means over the sets."
 row_free("fmi")
 
 
 def in_each_set(fit: Fit, change: Callable[[Fit], Fit]) -> Fit:
-    """Return a changed fit. Of a pooled one, the fit of each set is changed."""
+    """Apply a change to a fit or, if it is pooled, to each set's fit, and pool those again."""
     imputations = fit.find(Imputations)
     return pool([change(own) for own in imputations.fits]) if imputations else change(fit)
 
@@ -77,7 +78,10 @@ def pool(fits: Sequence[Fit]) -> Fit:
 
 
 def _reference(fits: Sequence[Fit]) -> int:
-    """Return the set that estimates least, since only what all of them estimate can be pooled."""
+    """Return the index of the set whose fit lacks every parameter that any set's fit lacks.
+
+    Only what all the sets estimate can be pooled, so the pooled fit takes that set's columns.
+    """
     for fit in fits:
         fit.require_covariance("standard errors to pool")
         if not fit.names.equals(fits[0].names):
@@ -109,7 +113,7 @@ def _map(working: Working, reference: Working) -> tuple[Array, Array]:
 
 
 def _map_of_predictor(own: LinearPredictor, reference: LinearPredictor) -> tuple[Array, Array]:
-    """Solve for them in the shifted columns, in which no digits are lost."""
+    """Return M and c for one linear predictor, by way of shifted columns, which lose no digits."""
     source, target = own.basis, reference.basis
     identity, width = np.eye(len(target.layout.names)), len(target.kept)
     # The last column carries c: the sets may have subtracted different numbers from the response.
@@ -128,7 +132,7 @@ def _map_of_predictor(own: LinearPredictor, reference: LinearPredictor) -> tuple
 
 
 def _within(fits: Sequence[Fit], maps: Sequence[Array], reference: Covariance) -> Covariance:
-    """Return Ū. It lacks a variance wherever the covariance of any set does."""
+    """Return Ū, the mean of the sets' covariances. It lacks a variance wherever any set does."""
     pairs = [(to, fit.covariance) for to, fit in zip(maps, fits, strict=True)]
     matrices = [to @ own.matrix @ to.T for to, own in pairs]
     reserves = [to @ own.reserve @ to.T for to, own in pairs if own.reserve is not None]
@@ -185,6 +189,7 @@ def _with_mean_effects(fits: Sequence[Fit], reference: Fit) -> LinearPredictor:
 
 
 def _pooled_estimate(imputations: Imputations, working: Working) -> Estimate:
+    """Return the reference's estimate with pooled numbers, and without what needs rows."""
     fits, reference = imputations.fits, imputations.fits[imputations.reference]
     own, refusal = reference.estimate, str(PooledRows(reference.design.table.tally).refusal())
     statistics: dict[str, Any] = {
@@ -200,14 +205,13 @@ def _pooled_estimate(imputations: Imputations, working: Working) -> Estimate:
     ]
     kinds = dict.fromkeys(kind for item in own.capabilities for kind in type(item).__mro__)
     lacks = [Lacks(kind, refusal) for kind in kinds if issubclass(kind, can.Capability)]
-    notes = [note for note in own.notes if all(note in fit.estimate.notes for fit in fits)]
-    notes.append(
-        "FMI is the fraction of missing information. Measures of fit are means over the sets."
-    )
-    if len({fit.design.nobs for fit in fits}) > 1:
-        notes.append("The sets differ in which rows were fitted.")
     if curves := reference.find(SurvivalCurves):
         kept.append(_PooledCurves(curves.is_stepped))
+
+    notes = [note for note in own.notes if all(note in fit.estimate.notes for fit in fits)]
+    notes.append(_FMI_NOTE)
+    if len({fit.design.nobs for fit in fits}) > 1:
+        notes.append("The sets differ in which rows were fitted.")
     tables = {}
     if reference.find(can.GroupEffects):
         tables["Random effects"] = _mean_variances
@@ -249,15 +253,16 @@ class _PooledCurves(SurvivalCurves):
             return model.curve(own, Block(row.rows, own.design.basis), at, alpha, skew)
 
         times = of_set(reference, None).time if times is None else times
-        _, survival, errors, *_ = np.stack([of_set(own, times) for own in fits], axis=1)
+        _, survival, se, *_ = np.stack([of_set(own, times) for own in fits], axis=1)
         with np.errstate(all="ignore"):
             hazards = -np.log(survival)
-            logs, within = np.log(hazards), np.square(errors / survival / hazards)
-            found = by_rubins_rules(logs.mean(axis=0), logs, within, fit.covariance.df)
-            mean, ends = np.exp(-np.exp(found.values)), np.exp(-np.exp(found.intervals(alpha)))
-            pooled = [mean, found.errors * mean * np.exp(found.values), ends[:, 1], ends[:, 0]]
-        # Before the first event of some set, S is 1 there and has no such logarithm.
-        plain = by_rubins_rules(survival.mean(axis=0), survival, errors**2, fit.covariance.df)
+            logs, within = np.log(hazards), np.square(se / survival / hazards)
+            log_hazard = by_rubins_rules(logs.mean(axis=0), logs, within, fit.covariance.df)
+            hazard = np.exp(log_hazard.values)
+            upper, lower = np.exp(-np.exp(log_hazard.intervals(alpha))).T
+            pooled = [np.exp(-hazard), log_hazard.errors * np.exp(-hazard) * hazard, lower, upper]
+        # Before a set's first event S is 1, and log(-log S) is infinite. There S itself is pooled.
+        plain = by_rubins_rules(survival.mean(axis=0), survival, se**2, fit.covariance.df)
         at_limit = [plain.values, plain.errors, *plain.intervals(alpha).clip(0, 1).T]
         return SurvivalCurve(times, *np.where(np.isfinite(logs).all(axis=0), pooled, at_limit))
 
@@ -300,7 +305,7 @@ def _is_curve(fit: Fit, label: str) -> bool:
 
 
 def _statistic(name: str, fit: Fit) -> Any:
-    """Return a statistic's mean if it has one, or else its value if the sets agree, or None."""
+    """Return a statistic's value if the sets agree, its mean if it is `_AVERAGED`, or None."""
     first, *others = fits_of_sets(fit)
     value = None if name in _OF_LIKELIHOOD else first.statistic(name)
     if not np.isscalar(value):

@@ -11,6 +11,7 @@ variance component (Wood 2013, "A simple test for random effects in regression m
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -30,9 +31,9 @@ from regformula.records import row_free
 _ZERO_EIGENVALUE = 1e-13
 # A smooth that uses this share of its columns may want more.
 _NEARLY_FULL = 0.9
-# Residuals are searched for a pattern in so many cells for each of a smooth's columns.
+# To look for a pattern, the residuals are cut into this many cells for each column of a smooth.
 _CELLS_PER_COLUMN = 3
-# A pattern of so many standard errors arises by chance in fewer than one smooth of a thousand.
+# A pattern counts from this z-score on, which chance gives to under one smooth in a thousand.
 _PATTERN = 4.0
 # The search looks at no more rows than this.
 _MOST_ROWS = 20_000
@@ -61,7 +62,8 @@ def smooth_table(fit: Fit) -> pd.DataFrame:
     penalised, covariance = fit.require(Penalised, "smooth terms"), fit.covariance
     functions, rows = smooth_functions(fit.schema, fit.design.layout), []
     shrinkage = fit.working.bread @ penalised.information
-    doubled = 2 * shrinkage.diagonal() - (shrinkage * shrinkage.T).sum(axis=1)
+    # The diagonal of 2F - F², which mgcv calls edf1.
+    edf1 = 2 * shrinkage.diagonal() - (shrinkage * shrinkage.T).sum(axis=1)
     df = covariance.df if covariance.use_t or covariance.clusters else np.inf
     for function in functions:
         own = _working_columns(fit, function)
@@ -71,7 +73,7 @@ def smooth_table(fit: Fit) -> pd.DataFrame:
             others = [f for f in functions if not f.term.variables and f is not function]
             rank, statistic, p_value = _variance_test(fit, penalised, own, others, df)
         else:
-            rank, statistic, p_value = _wald_test(fit, penalised, own, doubled[own].sum(), df)
+            rank, statistic, p_value = _wald_test(fit, penalised, own, edf1[own].sum(), df)
         statistic = statistic if np.isinf(df) else statistic / (rank or np.nan)
         rows.append([shrinkage.diagonal()[own].sum(), len(own), rank, statistic, p_value])
     columns = ["edf", "max_df", "ref_df", "chi2" if np.isinf(df) else "F", "p_value"]
@@ -92,7 +94,7 @@ def _root(matrix: Array) -> Array:
 def _wald_test(
     fit: Fit, penalised: Penalised, own: Array, rank: float, df: float
 ) -> tuple[float, float, float]:
-    """Return the rank, statistic and p-value of a smooth that has free functions."""
+    """Return the rank, statistic and p-value of a smooth that has unpenalised functions."""
     block = np.ix_(own, own)
     root = _root(penalised.information[block])
     variances, axes = np.linalg.eigh(root @ fit.covariance.matrix[block] @ root.T)
@@ -114,17 +116,20 @@ def _wald_test(
 def _variance_test(
     fit: Fit, penalised: Penalised, own: Array, random: list[SmoothFunction], df: float
 ) -> tuple[float, float, float]:
-    """Return the same for a smooth that can vanish. Other ``random`` effects count as noise."""
+    """Return the rank, statistic and p-value of a smooth that can shrink to zero.
+
+    The other ``random`` effects count as noise.
+    """
     information, penalty, bread = penalised.information, penalised.penalty, fit.working.bread
     # The covariance over repeated samples lacks the part that allows for the bias of smoothing.
-    sampling = (
-        fit.covariance.matrix[np.ix_(own, own)] - fit.scale * bread[own] @ penalty @ bread[own].T
-    )
+    bias = fit.scale * bread[own] @ penalty @ bread[own].T
+    sampling = fit.covariance.matrix[np.ix_(own, own)] - bias
     noise = np.array([i for function in random for i in _working_columns(fit, function)], dtype=int)
     added = information[:, noise] / penalty.diagonal()[noise] @ information[noise]
     sampling += fit.scale * bread[own] @ added @ bread[own].T
     rest = np.delete(np.arange(len(bread)), noise)
-    places, total = np.searchsorted(rest, own), (information + added + penalty)[np.ix_(rest, rest)]
+    places = np.searchsorted(rest, own)
+    total = (information + added + penalty)[np.ix_(rest, rest)]
     units = np.sqrt(total.diagonal())
     inverse = np.linalg.inv(total / units / units[:, None])[np.ix_(places, places)]
     root = _root(np.linalg.inv(inverse)) * units[places]
@@ -176,7 +181,8 @@ def basis_size_remarks(fit: Fit) -> tuple[list[str], list[str]]:
     table = fit.design.table
     if not (functions and isinstance(table, InMemory)) or fit.is_perfect:
         return [], []
-    some = table.rows.select(np.arange(0, table.rows.size, -(-table.rows.size // _MOST_ROWS)))
+    stride = math.ceil(table.rows.size / _MOST_ROWS)
+    some = table.rows.select(np.arange(0, table.rows.size, stride))
     sample = fit.design.with_rows(some.gathered())
     residuals = fit.require(Residuals, "residuals").kinds["pearson"](replace(fit, design=sample))
     rows, edf = sample.held(""), np.asarray(fit.estimate.effective_df)
@@ -189,19 +195,17 @@ def basis_size_remarks(fit: Fit) -> tuple[list[str], list[str]]:
             levels = len(fit.schema.levels[fit.schema.inputs.factors[term.factors[0]]])
             inside = rows.codes[term.factors[0]] == function.level + levels - len(term.labels)
         variables = [_product(rows, monomial)[inside] for monomial in term.variables]
-        if _pattern(values[inside], variables, len(function.columns)) > _PATTERN:
+        if _pattern_z_score(values[inside], variables, len(function.columns)) > _PATTERN:
             patterned.append(function.label)
         elif term.penalties and edf[function.columns].sum() > _NEARLY_FULL * len(function.columns):
             full.append(function.label)
     advice = "Refit with twice the k, and see whether the curve changes."
-    notes = (
-        f"k may be too small for {listing(full, quote=False)}: the edf is near its limit. {advice}"
-    )
-    warnings = (
+    note = f"k may be too small for {listing(full, quote=False)}: the edf is near its limit."
+    warning = (
         f"k looks too small for {listing(patterned, quote=False)}: the residuals still follow a "
         f"pattern. {advice} If it does not, the rows may be dependent."
     )
-    return [notes] * bool(full), [warnings] * bool(patterned)
+    return [f"{note} {advice}"] if full else [], [warning] if patterned else []
 
 
 def _product(rows: Rows, monomial: Monomial) -> Array:
@@ -210,8 +214,8 @@ def _product(rows: Rows, monomial: Monomial) -> Array:
     )
 
 
-def _pattern(residuals: Array, variables: list[Array], columns: int) -> float:
-    """Return by how many standard errors the residuals of rows that share a small cell agree."""
+def _pattern_z_score(residuals: Array, variables: list[Array], columns: int) -> float:
+    """Return the z-score of the sum of products of residuals that share a small cell."""
     if len(residuals) < 2:
         return 0.0
     cuts = int(np.ceil((_CELLS_PER_COLUMN * columns) ** (1 / len(variables))))
@@ -228,12 +232,9 @@ def with_smooth_tests(fit: Fit, table: pd.DataFrame) -> pd.DataFrame:
     own = smooths(fit)
     is_f, df = "F" in table, own["ref_df"]
     chi2 = own["F"] * df if "F" in own else own["chi2"]
-    columns = [
-        df,
-        chi2 / df if is_f else chi2,
-        own["p_value"],
-        *[df * 0 + fit.covariance.df] * is_f,
-    ]
+    columns = [df, chi2 / df if is_f else chi2, own["p_value"]]
+    if is_f:
+        columns.append(np.full(len(own), fit.covariance.df))
     is_smooth = [isinstance(fit.schema.variables.get(label), Smooth) for label in table.index]
     rows = pd.DataFrame(np.column_stack(columns), own.index, table.columns)
     return rows if all(is_smooth) else pd.concat([table[~np.array(is_smooth)], rows])

@@ -64,7 +64,7 @@ from regformula.numerics.penalised import PenalisedOptimum, PenalisedSearch
 from regformula.report.layout import METHOD, SummaryLayout
 from regformula.report.table import statistic
 
-# mgcv calls the second of these "GCV.Cp".
+# mgcv's name for GCV, "GCV.Cp", is accepted too.
 _METHODS = ("REML", "GCV")
 # Fletcher's correction raises the dispersion by no more than this factor.
 _LARGEST_CORRECTION = 10.0
@@ -185,7 +185,7 @@ class GAM:
     def fit(
         self, design: Design, method: str = "REML", select: bool = False, maxiter: int = 200
     ) -> Estimate:
-        """Estimate the model. ``select`` penalises each smooth's free functions too."""
+        """Estimate the model. ``select`` also penalises what each smooth leaves unpenalised."""
         choose("value for select=", select, [False, True])
         penalties = design.penalties
         for function in smooth_functions(design.schema, design.layout) if select else ():
@@ -228,39 +228,23 @@ class GAM:
             working = replace(working, scale=_scale(distribution, working, optimum, df_resid))
         functions = smooth_functions(design.schema, design.layout)
         hidden = {column for function in functions for column in function.columns}
-        values: dict[str, Any] = {
-            "deviance": optimum.deviance,
-            "iterations": optimum.iterations,
-            "converged": True,
+        statistics = _statistics(distribution, optimum) | {
             "method": method,
             "k_params": edf.sum() + self.estimates_alpha,
-            "alpha": family.alpha,
-            "var_power": family.var_power,
-            "family_name": family.title,
-            "deviance_explained": _deviance_explained,
-            "rsquared_adj": _rsquared_adj,
-            "llr": None,
-            "prsquared": None,
             "smooths": smooth_table if functions else None,
         }
-        notes = []
-        if family.alpha is not None:
-            how = "estimated by REML" if self.estimates_alpha else "given"
-            notes.append(
-                f"The variance is mu + alpha * mu^2, with alpha = {family.alpha:.6g} ({how})."
-            )
+        notes, warnings = self._notes(family), _missing_main_effects(design)
+        if not working.scale > 0:
+            warnings.append(perfect_fit(df_resid, is_constant=False))
         estimate = Estimate.of(
             working,
             df_resid,
             link=self.link,
             use_t=family.has_scale,
             name="GAM",
-            statistics=statistics_of(distribution) | values,
+            statistics=statistics,
             notes=notes,
-            warnings=[
-                *_lacking_levels(design),
-                *([] if working.scale > 0 else [perfect_fit(df_resid, is_constant=False)]),
-            ],
+            warnings=warnings,
             tables={"Smooth terms": _printed_table} if functions else {},
             capabilities=self._capabilities(distribution, optimum),
             shown=[i for i in range(len(edf)) if i not in hidden],
@@ -271,11 +255,18 @@ class GAM:
             ),
         )
         if optimum.null and hidden.issuperset(optimum.null.columns.tolist()):
-            # Nested smooths share their straight lines, and the user has nothing to correct.
+            # Nested smooths share their straight lines. The user has nothing to correct, so a note
+            # replaces the warning of aliased columns, which is the last one.
             shared = [f.label for f in functions if np.isin(f.columns, optimum.null.columns).any()]
             note = f"What earlier terms already span is left out of {', '.join(shared)}."
             estimate = replace(estimate, warnings=estimate.warnings[:-1], notes=[*notes, note])
         return estimate
+
+    def _notes(self, family: Family) -> list[str]:
+        if family.alpha is None:
+            return []
+        how = "estimated by REML" if self.estimates_alpha else "given"
+        return [f"The variance is mu + alpha * mu^2, with alpha = {family.alpha:.6g} ({how})."]
 
     def _capabilities(
         self, distribution: Distribution, optimum: PenalisedOptimum
@@ -299,7 +290,7 @@ class GAM:
 
 @dataclass(frozen=True)
 class _Known:
-    """The estimator that returns an estimate that is already made."""
+    """An estimator that returns a finished estimate, so that `Fit.of` can join it to its rows."""
 
     estimate: Estimate
 
@@ -307,12 +298,28 @@ class _Known:
         return self.estimate
 
 
+def _statistics(distribution: Distribution, optimum: PenalisedOptimum) -> dict[str, Any]:
+    """Return a GLM's statistics, with mgcv's measures of fit in place of the likelihood ratio's."""
+    return statistics_of(distribution) | {
+        "deviance": optimum.deviance,
+        "iterations": optimum.iterations,
+        "converged": True,
+        "alpha": optimum.family.alpha,
+        "var_power": optimum.family.var_power,
+        "family_name": optimum.family.title,
+        "deviance_explained": _deviance_explained,
+        "rsquared_adj": _rsquared_adj,
+        "llr": None,
+        "prsquared": None,
+    }
+
+
 def _scale(
     distribution: Distribution, working: Working, optimum: PenalisedOptimum, df_resid: float
 ) -> float:
     """Return Pearson's dispersion over 1 + s, where s is the mean of (y - μ) V'(μ) / V(μ)."""
     family, design = distribution.family, optimum.design
-    # One pass means that the cross-products gave the sum of squares with its digits.
+    # A Gaussian fit takes one iteration only if the cross-products gave an accurate sum of squares.
     if family.name == "gaussian" and optimum.iterations == 1 and optimum.deviance > 0 < df_resid:
         return optimum.deviance / df_resid
 
@@ -331,7 +338,7 @@ def _overdispersion(distribution: Distribution, fit: Fit) -> list[str]:
     return overdispersion_cautions(distribution.family, sums, fit)
 
 
-def _lacking_levels(design: Design) -> list[str]:
+def _missing_main_effects(design: Design) -> list[str]:
     """Warn of each ``by`` factor that has no term of its own, since its curves are centred."""
     layout, factors = design.layout, design.schema.inputs.factors
     plain = [group for group in layout.groups if not group.monomial]
@@ -353,7 +360,8 @@ def _deviance_explained(fit: Fit) -> float:
 def _rsquared_adj(fit: Fit) -> float:
     """Return 1 less the ratio of the weighted variances of the residuals and of the response."""
     design, y = fit.design, fit.design.response
-    weights, residuals = design.weights, fit.require(Residuals, "residuals").kinds["response"](fit)
+    weights = design.weights
+    residuals = fit.require(Residuals, "residuals").kinds["response"](fit)
     total = weights @ (y - np.average(y, weights=weights)) ** 2 / (design.nobs - 1)
     return 1 - ratio(ratio(weights @ residuals**2, fit.df_resid), total)
 

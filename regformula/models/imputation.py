@@ -11,8 +11,8 @@ the others, and its gaps are drawn anew. That is repeated a few times, and once 
 
 Two things go beyond mice's defaults, under which intervals cover far too little:
 
-- A complete column that is skewed also predicts by its normal scores. A covariate of a Cox model is
-  nearer to linear in those than in the time itself.
+- A complete column that is skewed also predicts by its normal scores. For example, a covariate of a
+  Cox model is nearer to linear in the normal scores of the time than in the time itself.
 - An id that repeats makes groups. Numbers are then also regressed on the groups' means of the other
   columns, with a random intercept that is drawn from its posterior. A column that is constant
   within the groups is imputed once for each, from those means.
@@ -63,24 +63,25 @@ from regformula.numerics.newton import Point, StoppingRule, iterate, moves_on, s
 _DONORS = 5
 # Labels with more levels than this are taken for names or free text.
 _MOST_LEVELS = 50
-# So are labels that have fewer rows for each level than this.
+# Labels with fewer rows for each level than this are also taken for names or free text.
 _ROWS_PER_LEVEL = 2
 # The most columns, dummies included, that the regressions may have.
 _MOST_COLUMNS = 1000
 # The share of each column's sum of squares that is added to it, so that aliased ones do no harm.
 _RIDGE = 1e-8
-# Two columns with this correlation would only copy each other's first guesses in a shared gap.
+# Two columns this strongly correlated do not predict each other if they share a gap, since each
+# would only copy the other's first guess.
 _TWINS = 0.99
 # A column whose skewness is beyond this also predicts by its normal scores.
 _SKEWED = 1.0
-# Those are left out unless each regression has this many observed values for each column.
+# Normal scores are used only if every regression has this many observed values for each column.
 _VALUES_PER_COLUMN = 10
 # Fewer whole numbers than this may well be distinct and close together without being ids.
 _FEWEST_IDS = 20
 _NAME_OF_ID = re.compile(r"(?i:(?:.*[\W_])?id)|.*[a-z]I[dD]")
 # An id makes groups if it has fewer different values than this share of the rows.
 _REPEATING = 0.9
-# A fit stops within about a third of a standard error. One more step leaves far less than that.
+# A logit stops within about a third of a standard error, and then takes one more Newton step.
 _NEAR_ENOUGH = StoppingRule(tolerance=0.1)
 _MOST_STEPS = 50
 
@@ -124,37 +125,13 @@ def impute(
         if not isinstance(value, Integral) or value < least:
             raise Error(f"{name} must be a whole number from {least} up, not {value!r}.")
     table = _as_pandas(data)
-    frame, excluded = Frame(table, keep=False), [exclude] if isinstance(exclude, str) else exclude
+    frame = Frame(table, keep=False)
+    excluded = [exclude] if isinstance(exclude, str) else exclude
     for name in excluded:
         if name not in frame:
             raise DataError(f"The data has no column {name!r}. {closest(name, frame.names)}")
-    columns, methods, left_with_gaps, groups = list[_Column](), {}, [], dict[str, Array]()
-    observed = table.notna().sum().to_numpy()
-    reasons = {k: "excluded" if k in excluded else _why_unusable(k, frame) for k in frame.names}
-    usable = [not reason for reason in reasons.values()]
-    room = min(observed[usable].min(initial=len(table)) / _VALUES_PER_COLUMN, _MOST_COLUMNS / 2)
-    for name, has_gaps in zip(frame.names, observed < len(table), strict=True):
-        if name in excluded:
-            methods[name] = "left alone: excluded"
-        elif reason := reasons[name]:
-            methods[name] = f"left alone: {reason}"
-            left_with_gaps += [f"{name} ({reason})"] * bool(has_gaps)
-            if not has_gaps and _is_repeating_id(name, frame):
-                groups[name] = pd.factorize(as_factor(frame.read(name)).codes)[0]
-        else:
-            start = columns[-1].span.stop if columns else 1
-            columns.append(_Column(name, frame.read(name), start, adds_scores=sum(usable) < room))
-            methods[name] = columns[-1].description
-    if left_with_gaps:
-        warn(
-            f"These columns cannot be imputed, and keep their missing values: "
-            f"{listing(left_with_gaps, quote=False)}."
-        )
-    # The smallest groups, such as people within towns, hold the effects of the larger ones too.
-    finest = max(groups, key=lambda name: groups[name].max(), default="")
-    if groups:
-        methods[finest] = f"an id: {count(int(groups[finest].max()) + 1, 'group')} of similar rows"
-    chain, sets = _Chain(columns, len(table), groups.get(finest)), []
+    columns, groups, methods = _plan(frame, table.notna().sum().tolist(), excluded)
+    chain, sets = _Chain(columns, len(table), groups), []
     with serial_blas():
         for random in np.random.default_rng(seed).spawn(m):
             completed = table.copy(deep=False)
@@ -165,6 +142,40 @@ def impute(
                 completed.isetitem(position, table.iloc[:, position].array.take(rows))
             sets.append(completed)
     return Imputed._of_main_effects(sets, methods, (c.name for c in columns if len(c.gaps)))
+
+
+def _plan(
+    frame: Frame, counts: list[int], excluded: Sequence[str]
+) -> tuple[list[_Column], Array | None, dict[str, str]]:
+    """Return the columns to use, each row's group if any, and what is done with each column.
+
+    ``counts`` has each column's number of observed values.
+    """
+    observed = dict(zip(frame.names, counts, strict=True))
+    reasons = {name: _why_unusable(name, frame) for name in frame.names if name not in excluded}
+    usable = [name for name, reason in reasons.items() if not reason]
+    unusable = [name for name, reason in reasons.items() if reason]
+    methods = {name: f"left alone: {reasons.get(name, 'excluded')}" for name in frame.names}
+    if incomplete := [name for name in unusable if observed[name] < frame.size]:
+        described = listing([f"{name} ({reasons[name]})" for name in incomplete], quote=False)
+        warn(f"These columns cannot be imputed, and keep their missing values: {described}.")
+
+    fewest_values = min((observed[name] for name in usable), default=frame.size)
+    adds_scores = len(usable) < min(fewest_values / _VALUES_PER_COLUMN, _MOST_COLUMNS / 2)
+    columns: list[_Column] = []
+    for name in usable:
+        start = columns[-1].span.stop if columns else 1
+        columns.append(_Column(name, frame.read(name), start, adds_scores))
+        methods[name] = columns[-1].description
+
+    ids = [name for name in unusable if name not in incomplete and _is_repeating_id(name, frame)]
+    if not ids:
+        return columns, None, methods
+    groups = {name: pd.factorize(as_factor(frame.read(name)).codes)[0] for name in ids}
+    # The smallest groups, such as people within towns, hold the effects of the larger ones too.
+    finest = max(ids, key=lambda name: groups[name].max())
+    methods[finest] = f"an id: {count(int(groups[finest].max()) + 1, 'group')} of similar rows"
+    return columns, groups[finest], methods
 
 
 def _as_pandas(data: Any) -> pd.DataFrame:
@@ -229,10 +240,10 @@ class _Column:
     y : ndarray
         The observed values: standardised numbers, or the codes of labels.
     lines : ndarray
-        What it gives as a predictor in every row: ``y``, perhaps with its normal scores, or a line
+        The column as a predictor, in every row: ``y``, perhaps with its normal scores, or a line
         for each dummy. Gaps have NaN.
     span : slice
-        Where those are among the lines of all columns.
+        The place of ``lines`` among the lines of all columns.
     """
 
     def __init__(self, name: str, value: Value, start: int, adds_scores: bool) -> None:
@@ -257,7 +268,7 @@ class _Column:
 
     @property
     def description(self) -> str:
-        """How it is imputed, in words."""
+        """How the column is imputed, in words."""
         if not len(self.gaps):
             return "complete"
         of_labels = "ordinal logit" if self.is_ordered else "multinomial logit"
@@ -269,7 +280,7 @@ class _Column:
         return lines.take(self.observed, axis=1), lines.take(self.gaps, axis=1)
 
     def is_twin_of(self, other: _Column) -> bool:
-        """Return whether the two have a gap in the same row, and either gives the other away."""
+        """Return whether two columns share a gap, and are almost perfectly correlated."""
         if not np.isnan(other.lines[0, self.gaps]).any():
             return False
         both = self.observed[~np.isnan(other.lines[0, self.observed])]
@@ -331,12 +342,11 @@ class _Model(ABC):
 def _model(column: _Column, predictors: Array, groups: Array | None) -> _Model:
     """Return the model that suits a column, given the group of each row."""
     if groups is not None:
-        _, examples, own = np.unique(
-            groups[column.observed], return_index=True, return_inverse=True
-        )
-        is_of_groups = np.array_equal(column.y, column.y[examples][own])
-        if is_of_groups and len(predictors) < len(examples) < _REPEATING * len(own):
-            return _OfGroups(column, predictors, groups, examples)
+        of_observed = groups[column.observed]
+        _, examples, own = np.unique(of_observed, return_index=True, return_inverse=True)
+        is_constant_in_groups = np.array_equal(column.y, column.y[examples][own])
+        if is_constant_in_groups and len(predictors) < len(examples) < _REPEATING * len(own):
+            return _GroupLevel(column, predictors, groups, examples)
         if not column.levels and 2 * len(predictors) < len(own):
             return _MatchingInGroups(column, predictors, groups)
     return (_Labels if column.levels else _Matching)(column, predictors)
@@ -347,13 +357,13 @@ class _Matching(_Model):
 
     def draw(self, x: Array, random: np.random.Generator) -> Array:
         observed, gaps = self.column.split(x)
-        coef, drawn = _least_squares(observed, self.column.y, random)
-        return _nearby(coef @ observed, drawn @ gaps, random)
+        coef, drawn = _draw_coefficients(observed, self.column.y, random)
+        return _choose_donors(coef @ observed, drawn @ gaps, random)
 
 
 @dataclass(eq=False)
 class _MatchingInGroups(_Model):
-    """The same with a random intercept, and with the groups' means as further predictors."""
+    """Predictive mean matching with a random intercept, and the groups' means as predictors."""
 
     groups: Array
 
@@ -361,18 +371,19 @@ class _MatchingInGroups(_Model):
         column, groups = self.column, self.groups
         x = np.vstack([x, _group_means(x[1:], groups)[:, groups]])
         # The intercepts make up for the drawn coefficients, so the donors use those too.
-        predicted = _least_squares(x[:, column.observed], column.y, random)[1] @ x
+        predicted = _draw_coefficients(x[:, column.observed], column.y, random)[1] @ x
         residuals, size = column.y - predicted[column.observed], groups.max() + 1
-        # With one draw for both, a gap's nearest donors would be the rows of its own group.
-        fitted, targets = (
-            predicted[rows]
-            + _random_intercepts(residuals, groups[column.observed], size, random)[groups[rows]]
-            for rows in (column.observed, column.gaps)
-        )
-        return _nearby(fitted, targets, random)
+
+        def with_new_intercepts(rows: Array) -> Array:
+            intercepts = _random_intercepts(residuals, groups[column.observed], size, random)
+            return np.asarray(predicted[rows] + intercepts[groups[rows]])
+
+        # If donors and gaps shared one draw, a gap's nearest donors would be from its own group.
+        fitted, targets = with_new_intercepts(column.observed), with_new_intercepts(column.gaps)
+        return _choose_donors(fitted, targets, random)
 
 
-class _OfGroups(_Model):
+class _GroupLevel(_Model):
     """A column that is constant within groups, which is imputed with a row for each group.
 
     ``examples`` has a position among the observed values for each group that has any.
@@ -400,8 +411,8 @@ def _group_means(lines: Array, groups: Array) -> Array:
     return np.asarray(lines @ summing(groups, len(counts), None).T / counts)
 
 
-def _least_squares(x: Array, y: Array, random: np.random.Generator) -> tuple[Array, Array]:
-    """Return β̂ and β*. ``x`` has a line for each predictor."""
+def _draw_coefficients(x: Array, y: Array, random: np.random.Generator) -> tuple[Array, Array]:
+    """Return least squares' β̂, and β* from its posterior. ``x`` has a line for each predictor."""
     gram = x @ x.T
     gram[np.diag_indices_from(gram)] *= 1 + _RIDGE
     gram[np.diag_indices_from(gram)] += _RIDGE
@@ -416,18 +427,18 @@ def _random_intercepts(
 ) -> Array:
     """Draw the intercept of each of ``size`` groups, of which some may have no residuals."""
     n, counts = len(residuals), np.bincount(groups, minlength=size)
-    seen = np.count_nonzero(counts)
-    if not 1 < seen < n:
+    nonempty = np.count_nonzero(counts)
+    if not 1 < nonempty < n:
         return np.zeros(size)
     means = quotient(np.bincount(groups, residuals, size), counts, 0.0)
-    within = np.square(residuals - means[groups]).sum() / random.chisquare(n - seen)
-    of_means = counts @ means**2 / random.chisquare(seen - 1)
-    between = max(of_means - within, 0) * (seen - 1) / (n - counts @ counts / n)
+    within = np.square(residuals - means[groups]).sum() / random.chisquare(n - nonempty)
+    mean_square_between = counts @ means**2 / random.chisquare(nonempty - 1)
+    between = max(mean_square_between - within, 0) * (nonempty - 1) / (n - counts @ counts / n)
     reliability = quotient(counts * between, counts * between + within, 0.0)
     return np.asarray(random.normal(reliability * means, np.sqrt((1 - reliability) * between)))
 
 
-def _nearby(fitted: Array, targets: Array, random: np.random.Generator) -> Array:
+def _choose_donors(fitted: Array, targets: Array, random: np.random.Generator) -> Array:
     """Return for each target one of the `_DONORS` nearest fitted values, by its position."""
     order = np.argsort(fitted)
     ordered, donors = fitted[order], min(_DONORS, len(fitted))
@@ -463,10 +474,9 @@ class _Labels(_Model):
         steps = np.eye(width)[:, 1:] / 2
         self.made_up = np.tile(np.hstack([steps, -steps]), levels)
         extra = self.made_up.shape[1]
-        self.y = np.concatenate([column.y, np.repeat(np.arange(levels), extra // levels)]) + 0.0
-        self.weights = np.concatenate(
-            [np.ones(len(column.y)), np.full(extra, width) / (extra or 1)]
-        )
+        self.y = np.append(column.y, np.repeat(np.arange(levels), extra // levels)).astype(float)
+        # Together the made-up rows weigh as much as one row for each predictor.
+        self.weights = np.append(np.ones(len(column.y)), np.full(extra, width / (extra or 1)))
 
     def draw(self, x: Array, random: np.random.Generator) -> Array:
         x, x_gaps = self.column.split(x)

@@ -7,7 +7,7 @@ from scipy import special
 from support import close
 
 import regformula as rf
-from regformula.models.imputation import _nearby
+from regformula.models.imputation import _choose_donors
 
 
 def complete(n, seed=0):
@@ -73,9 +73,11 @@ def test_donors_are_the_five_nearest_and_ties_are_shared_out():
     random = np.random.default_rng(0)
     fitted = random.normal(size=40)
     for target in (-9, 0.3, 9):
-        chosen = _nearby(fitted, np.full(300, target), random)
+        chosen = _choose_donors(fitted, np.full(300, target), random)
         assert set(chosen) == set(np.argsort(np.abs(fitted - target))[:5])
-    assert set(_nearby(np.repeat([0.0, 1.0], 20), np.full(999, 0.1), random)) == set(range(20))
+    assert set(_choose_donors(np.repeat([0.0, 1.0], 20), np.full(999, 0.1), random)) == set(
+        range(20)
+    )
 
 
 def test_separated_aliased_and_twin_columns():

@@ -39,9 +39,7 @@ def newey_west(
 ) -> Covariance:
     """Return the covariance for one series whose rows are in time order, or else for a panel."""
     if fit.schema.inputs.panel:
-        covariance = within_units(
-            fit, maxlags, bool(use_correction) and "hac", kernel, None, few_clusters
-        )
+        covariance = within_units(fit, maxlags, bool(use_correction), kernel, None, few_clusters)
         return replace(covariance, name="hac-panel")
     if fit.absorbs:
         raise Error(
@@ -68,10 +66,12 @@ def within_units(
     few_clusters: bool = True,
 ) -> Covariance:
     """Return the covariance for units that are independent of each other."""
-    (scored, scores), grid = _scores(fit, kernel, is_by_row=True), _grid(fit, time)
+    scored, scores = _scores(fit, kernel, is_by_row=True)
+    grid = _grid(fit, time)
     with blaming("the panel"):
         grid.check_distinct()
-    lags, units = _checked_lags(maxlags, np.ptp(grid.periods) + 1), len(pd.unique(grid.units))
+    lags = _checked_lags(maxlags, np.ptp(grid.periods) + 1)
+    units = len(pd.unique(grid.units))
     factor = _correction(fit, use_correction, "hac", units)
     description = f"Newey-West (HAC) within {count(units, 'unit')}, with {count(lags, 'lag')}"
     covariance = scored.around(factor * _bartlett(scores, grid, lags), description)
@@ -90,7 +90,8 @@ def across_units(
     few_clusters: bool = True,
 ) -> Covariance:
     """Return the covariance for units that may depend on each other in any way."""
-    (scored, scores), grid = _scores(fit, kernel, is_by_row=False), _grid(fit, time)
+    scored, scores = _scores(fit, kernel, is_by_row=False)
+    grid = _grid(fit, time)
     codes, periods = pd.factorize(grid.periods)
     if len(periods) < 2:
         raise DataError("The fitted rows have one time, and at least two are needed.")
@@ -101,13 +102,14 @@ def across_units(
     description = f"Driscoll-Kraay over {count(len(periods), 'period')}, with {count(lags, 'lag')}"
     covariance = scored.around(factor * meat, description)
     as_one_unit = Grid(np.zeros_like(grid.periods), grid.periods)
-    # Bartlett's meat varies two thirds as much as that of whole runs, which counts in one series.
-    shares = _shares(fit, as_one_unit, max(2 * (lags + 1) // 3, 1), factor) if few_clusters else ()
+    # In one series, Bartlett's meat is as variable as a meat clustered by runs of 2/3 (L + 1).
+    run_length = max(2 * (lags + 1) // 3, 1)
+    shares = _shares(fit, as_one_unit, run_length, factor) if few_clusters else ()
     return replace(covariance, df=len(periods) - 1, use_t=False, reason=_FEW_PERIODS, shares=shares)
 
 
 def _shares(fit: Fit, grid: Grid, length: int, factor: float) -> tuple[ClusterShares, ...]:
-    """Return the shares of each unit's runs of so many periods.
+    """Return the shares of clusters that are runs of ``length`` periods within a unit.
 
     Bartlett's meat is the mean of the clustered meats over all ways to cut time into runs of L + 1.
     """
@@ -159,12 +161,9 @@ def _correction(fit: Fit, kind: bool | str, default: str, groups: int) -> float:
 def panel_grid(fit: Fit) -> Grid | None:
     """Return the fitted rows' units and periods, if the model was given ``panel=``."""
     origin, table = fit.design.origin, fit.design.table
-    if (
-        origin is None
-        or not (panel := origin.schema.inputs.panel)
-        or not isinstance(table, InMemory)
-    ):
+    if origin is None or not origin.schema.inputs.panel or not isinstance(table, InMemory):
         return None
+    panel = origin.schema.inputs.panel
     whole = panel.grid(origin.source.head(panel.columns))
     return Grid(whole.units[table.places], whole.periods[table.places])
 
@@ -204,7 +203,7 @@ def _grid(fit: Fit, time: ArrayLike | None) -> Grid:
 
 
 def _in_fitted_rows(time: ArrayLike, source: Frame, table: InMemory) -> Value:
-    """Return a column's name, or values for all rows or the fitted ones, in the fitted rows."""
+    """Return the fitted rows' times, given a column's name or values for all or the fitted rows."""
     if isinstance(time, str):
         if time not in source:
             raise DataError(f"The data has no column {time!r}, which cov_kwds gives as the time.")

@@ -29,7 +29,7 @@ from regformula.errors import ConvergenceError, DataError, Error, count
 from regformula.inference.covariances.cluster_shares import cluster_shares
 from regformula.inference.covariances.sandwich import cluster_levels, one_way, with_clusters_counted
 
-# Leaving out more resamples than this would misstate the spread.
+# Leaving out a larger share of the resamples than this would misstate the spread.
 _MOST_FAILURES = 0.1
 
 
@@ -43,7 +43,8 @@ def bootstrap(
     _check_groups_stay_whole(fit)
     if fit.schema.inputs.clusters:
         codes, clusters = one_way(fit, "The bootstrap")
-        draw, unit = partial(_by_cluster, fit.design, codes, clusters), count(clusters, "cluster")
+        draw = partial(_by_cluster, fit.design, codes, clusters)
+        unit = count(clusters, "cluster")
         covariance = with_clusters_counted(fit, [clusters])
         if few_clusters:
             covariance = replace(covariance, shares=cluster_shares(fit, cluster_levels(fit), 1.0))
@@ -154,7 +155,7 @@ def refitted(fit: Fit, design: Design) -> tuple[Array, Array]:
 
 
 def _in_columns_of(working: Working, other: Working) -> Array:
-    """Return another estimate's coefficients in these working columns. Both shift alike."""
+    """Return the coefficients of ``other`` in the columns of ``working``, which has its shift."""
     parts = []
     for basis, other_basis, span in zip(working.bases, other.bases, other.spans, strict=True):
         shifted = other_basis.to_shifted(other.coef[span])[basis.kept]
@@ -178,7 +179,7 @@ def _by_row(design: Design, random: np.random.Generator) -> Design:
 def _by_cluster(design: Design, codes: Array, clusters: int, random: np.random.Generator) -> Design:
     """Resample clusters. The groups within a cluster that is drawn twice become distinct ones.
 
-    Absorbed levels need not: two copies of a level's rows would have the same effect anyway.
+    Absorbed levels can stay as they are: two copies of a level would have the same effect anyway.
     """
     rows = design.held("The bootstrap")
     repeats = np.bincount(random.integers(clusters, size=clusters), minlength=clusters)[codes]

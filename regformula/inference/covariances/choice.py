@@ -57,11 +57,11 @@ def _as_it_is(fit: Fit) -> Covariance:
     return fit.covariance
 
 
-# The types that have no clusters, and whose own functions so do not take ``few_clusters``.
+# These types accept ``few_clusters``, but only `with_covariance` uses it.
 _BY_ROW = ("HC0", "HC1")
-# The textbook's tests stand under these, unless a row has its own dummy.
+# These types give a standard error that is far too small to a dummy that marks a single row.
 _MISS_LONE_ROWS = ("HC0", "HC1", "HAC", "hac-panel")
-# With absorbed factors, such a dummy seldom keeps as much of its classical variance as this.
+# With absorbed factors, such a dummy's sandwich variance is seldom this share of its classical one.
 _SUSPECT_SHARE = 0.5
 _LAGS = ("maxlags", "use_correction", "kernel", "few_clusters")
 _TYPES = {
@@ -124,15 +124,15 @@ def with_covariance(
         return fit if fit.covariance.is_own else replace(fit, covariance=own)
     options = {"cov_type": cov_type, "use_t": use_t, **keywords}
     covariance = _computed(replace(fit, covariance=own), cov_type, keywords)
-    # CR2 has degrees of freedom of its own, and the caller may have chosen the distribution.
+    # Few clusters set the df, unless the type has its own (CR2) or the caller chose otherwise.
     has_own_df = covariance.degrees and not covariance.bread_degrees
     sets_df = bool(not has_own_df and use_t is not False and keywords.get("df_correction", True))
     use_t = covariance.use_t if use_t is None else use_t
     fit = replace(fit, covariance=replace(covariance, use_t=use_t, options=options))
     if covariance.shares:
         fit = allowing_for_few_clusters(fit, sets_df)
-    is_judged = covariance.clusters or (covariance.shares and cov_type != "survey")
-    if is_judged or not keywords.get("few_clusters", True):
+    has_allowed_for_clusters = covariance.clusters or (covariance.shares and cov_type != "survey")
+    if has_allowed_for_clusters or not keywords.get("few_clusters", True):
         return fit
     if cov_type == "survey" and sets_df:
         return allowing_for_few_rows(fit, sets_df=True)
@@ -158,7 +158,7 @@ def _computed(fit: Fit, cov_type: str, keywords: Mapping[str, Any]) -> Covarianc
     covariance = _TYPES[cov_type].compute(replace(fit, covariance=own), **keywords)
     if covariance.is_own or fit.is_perfect:
         return covariance
-    return _judged(fit, _with_bias_of_smoothing(fit, covariance))
+    return _with_rounding_floor(fit, _with_bias_of_smoothing(fit, covariance))
 
 
 def _may_miss_a_row(fit: Fit) -> bool:
@@ -173,14 +173,14 @@ def _may_miss_a_row(fit: Fit) -> bool:
 
 
 def _with_bias_of_smoothing(fit: Fit, covariance: Covariance) -> Covariance:
-    """Add to a sampling covariance what a penalised fit's own has for its bias."""
+    """Add to a sandwich the allowance for bias that a penalised fit's own covariance has."""
     if (penalised := fit.find(Penalised)) is None:
         return covariance
     bias = fit.scale * fit.working.bread @ penalised.penalty @ fit.working.bread
     return covariance.plus(bias)
 
 
-def _judged(fit: Fit, covariance: Covariance) -> Covariance:
+def _with_rounding_floor(fit: Fit, covariance: Covariance) -> Covariance:
     """Return the covariance with its floor and warnings, if it falls below rounding error."""
     working, matrix = fit.working, covariance.matrix
     units = working.bread.diagonal()
@@ -193,9 +193,8 @@ def _judged(fit: Fit, covariance: Covariance) -> Covariance:
     variances, failed = covariance.variances(fit.gradients)
     failed &= np.isfinite(fit.params)
     is_lost = np.isnan(variances)
-    lost, replaced = (
-        listing(fit.names[failed & mask], quote=False) for mask in (is_lost, ~is_lost)
-    )
+    lost = listing(fit.names[failed & is_lost], quote=False)
+    replaced = listing(fit.names[failed & ~is_lost], quote=False)
     return replace(covariance, warnings=(*covariance.warnings, *covariance.explain(lost, replaced)))
 
 

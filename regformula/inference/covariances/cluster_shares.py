@@ -31,7 +31,7 @@ from regformula.data.values import Array, quotient
 from regformula.design.basis import Basis
 from regformula.design.block import Block, Stack, summing, times
 from regformula.design.design import Design
-from regformula.design.rows import InMemory
+from regformula.design.rows import InMemory, Rows
 from regformula.errors import DataError, listing
 from regformula.numerics.absorbed.projection import TOLERANCE, Dummies
 
@@ -47,17 +47,17 @@ _HEAVY = 0.05
 _FORM_ALL = 64
 # The most numbers in all the H_g. Past it, only the clusters of most leverage count as heavy.
 _MOST_ENTRIES = 2**21
-# So many count as heavy however many columns there are.
+# At least this many clusters may count as heavy, however many columns there are.
 _FEWEST_KEPT = 3
-# The most levels of absorbed factors across the clusters whose leverage is counted.
+# The most levels of absorbed factors across the clusters that are counted in the leverages.
 _MOST_LEVELS_TO_CROSS = 50
-# The most rows for which it is. Each level is written out as a column.
+# They do so only in at most this many rows, since each level is written out as a column.
 _MOST_ROWS_TO_CROSS = 5000
-# The fewest rows of a sample that is to show that no cluster is heavy.
+# The least size of a sample of rows that is used to show that no cluster is heavy.
 _SAMPLE_ROWS = 20_000
-# It has at least this many for each column.
+# The sample also has at least this many rows for each column.
 _SAMPLE_ROWS_PER_COLUMN = 1000
-# By what share its information may differ from that of all rows, in any direction.
+# The sample's information may differ from that of all rows by this share, in any direction.
 _SAMPLE_TOLERANCE = 0.1
 # Eigenvalues of the scaled information below this are rounding error.
 _RANK_TOLERANCE = 1e-12
@@ -73,10 +73,10 @@ class Regressors(Capability, ABC):
 
 
 def allowing_for_few_clusters(fit: Fit, sets_df: bool) -> Fit:
-    """Return a fit whose covariance has shares, with its usual test noted in them.
+    """Return a fit whose shares know the usual test's df, and can so judge that test.
 
-    It warns of the coefficients that too few clusters bear on. Unless ``sets_df``, the other
-    tests stay the usual ones.
+    The fit warns of any coefficient that too few clusters bear on. Unless ``sets_df``, the other
+    coefficients keep the usual test.
     """
     covariance = fit.covariance
     usual_df = covariance.t_df
@@ -85,8 +85,8 @@ def allowing_for_few_clusters(fit: Fit, sets_df: bool) -> Fit:
     judged = replace(fit, covariance=covariance)
     if np.isfinite(judged.bse).all():
         return judged
-    had_error = np.isfinite(replace(fit, covariance=replace(covariance, shares=())).bse)
-    lost = listing(fit.names[had_error & np.isnan(judged.bse)], quote=False)
+    had_se = np.isfinite(replace(fit, covariance=replace(covariance, shares=())).bse)
+    lost = listing(fit.names[had_se & np.isnan(judged.bse)], quote=False)
     warnings = (*covariance.warnings, *covariance.explain(lost))
     return replace(fit, covariance=replace(covariance, warnings=warnings))
 
@@ -124,7 +124,7 @@ def cluster_shares(
 
 
 def with_confined_columns(shares: ClusterShares, scores: Array) -> ClusterShares:
-    """Mark the columns that lie in one cluster, if heavy ones may have been pooled for room.
+    """Mark the columns that lie in one cluster, if there was no room to keep every heavy cluster.
 
     ``scores`` has each cluster's sums. They are exactly zero where a column is.
     """
@@ -140,6 +140,7 @@ def _most_heavy(columns: int) -> int:
 def _measured(
     fit: Fit, information: _Information, sizes: Sequence[int], correction: float
 ) -> tuple[ClusterShares, ...]:
+    """Return the shares in each way of clustering, forming H_g only where it may be large."""
     most = _most_heavy(len(information.root))
     must_choose = max(sizes) > min(_FORM_ALL, most)
     all_leverages = information.leverages(sizes) if must_choose else None
@@ -168,13 +169,13 @@ def _dispersions(fit: Fit) -> Array | None:
 
 
 class _ClusterInformation(NamedTuple):
-    """The codes of some clusters with their H_g, V_g and rows; then ΣV_g and the rows of all."""
+    """Sums over the rows of some chosen clusters, and over all rows."""
 
     codes: Array
-    information: Array
-    correlated: Array
+    information: Array  # Each chosen cluster's H_g.
+    correlated: Array  # Each chosen cluster's V_g.
     rows: Array
-    all_correlated: Array
+    all_correlated: Array  # Σ V_g over all clusters.
     all_rows: int
 
 
@@ -185,13 +186,11 @@ def _shares(
     is_heavy = (sums.information**2).sum(axis=(1, 2)) > _HEAVY**2
     rest = np.delete(leverages, sums.codes[is_heavy])
     light = max(float(rest.sum() ** 2 / (rest @ rest)), 1.0) if rest.any() else 1.0
-    heavy, correlated, rows = (
-        sums.information[is_heavy],
-        sums.correlated[is_heavy],
-        sums.rows[is_heavy],
-    )
+    heavy, correlated = sums.information[is_heavy], sums.correlated[is_heavy]
     of_light = (sums.all_correlated - correlated.sum(axis=0)) / light
-    fewest_rows = rows.min(initial=sums.all_rows - rows.sum() or sums.all_rows)
+    heavy_rows = sums.rows[is_heavy]
+    light_rows = sums.all_rows - heavy_rows.sum()
+    fewest_rows = heavy_rows.min(initial=light_rows or sums.all_rows)
     correlated = np.concatenate([correlated, of_light[None]])
     return ClusterShares(root, heavy, correlated, light, int(fewest_rows), correction)
 
@@ -232,11 +231,9 @@ class _Information:
         self.root = generalised_inverse_root(total * self._products)
 
     def sampled(self) -> _Information | None:
-        """Return that of a random sample, if the rows are many and it misses no direction."""
-        table, size = (
-            self._design.table,
-            max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COLUMN * len(self.root)),
-        )
+        """Return a random sample's information, if the rows are many and it represents them."""
+        table = self._design.table
+        size = max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COLUMN * len(self.root))
         if not isinstance(table, InMemory) or table.rows.size < 3 * size:
             return None
         positions = np.sort(np.random.default_rng(0).integers(table.rows.size, size=size))
@@ -304,7 +301,8 @@ class _Information:
 
     def of_clusters(self, way: int, size: int, chosen: Array) -> _ClusterInformation:
         """Return the sums of the chosen clusters of one way, in the columns that `root` makes."""
-        (width, rank), count = self.root.shape, len(chosen)
+        width, rank = self.root.shape
+        count = len(chosen)
         if not count:
             empty = np.empty((0, rank, rank))
             return _ClusterInformation(chosen, empty, empty, chosen, np.eye(rank), 0)
@@ -312,7 +310,7 @@ class _Information:
         places = np.full(size, count, dtype=np.min_scalar_type(count))
         places[chosen] = np.arange(count)
         # Whitening the rows is cheaper than whitening a wide matrix for each cluster. With several
-        # predictors it must wait, since the products of their scores come first.
+        # predictors that is not possible, since the products of their scores must be applied first.
         whitens_rows = len(self._bases) == 1
 
         def sums(block: Block) -> tuple[Array, Array, Array, float, int]:
@@ -342,7 +340,8 @@ class _Information:
         matrices, lengths, totals, weight, rows = self._design.reduce(sums, wide=True, least=least)
         totals *= np.sqrt(self._design.nobs / weight)
         own = totals[chosen] @ self.root if whitens_rows else totals[chosen]
-        information, shared = matrices, own[:, :, None] * own[:, None]
+        information = matrices
+        shared = own[:, :, None] * own[:, None]  # m m' / w̄
         if not whitens_rows:
             information, shared = whitened(information), whitened(shared)
         correlated = information + shared
@@ -360,25 +359,15 @@ def generalised_inverse_root(matrix: Array) -> Array:
     return np.asarray(scales[:, None] * axes[:, kept] / np.sqrt(values[kept]))
 
 
-# The absorbed factors that cross the clusters, as columns: they add to each one's leverage
-
-
 def crossing_columns(fit: Fit, clusters: Array, weights: Array | None, need: str) -> Array:
     """Return what the absorbed factors add to the design, as columns orthonormal under weights.
 
-    The finest factor that lies within the clusters needs none, nor do its slopes: it acts on each
-    cluster by itself, and the design and the residuals are already free of it.
+    The finest factor that lies within the clusters needs no columns, nor do its slopes: it acts on
+    each cluster by itself, and the design and the residuals are already free of it.
     """
     rows = fit.design.held(need)
-    cells, slopes = dict(enumerate(rows.cells)), rows.multipliers
-    nested = [i for i, codes in cells.items() if is_nested(codes, clusters)]
-    inside, spanned = [], []
-    if nested:
-        finest = cells[max(nested, key=lambda i: cells[i].max())]
-        inside = [i for i in nested if np.array_equal(cells[i], finest)]
-        if inside[0] not in slopes:
-            spanned = [i for i in cells if i not in slopes and is_nested(finest, cells[i])]
-    crossing = [i for i in cells if i not in inside + spanned]
+    cells, slopes = rows.cells, rows.multipliers
+    inside, crossing = _inside_and_crossing(rows, clusters)
     levels = [np.flatnonzero(np.bincount(cells[i])) for i in crossing]
     width = sum(map(len, levels))
     if not width:
@@ -395,6 +384,8 @@ def crossing_columns(fit: Fit, clusters: Array, weights: Array | None, need: str
     weights = np.ones(rows.size) if weights is None else weights
     columns *= quotient(1, np.sqrt(weights @ columns**2), 0.0)
     if inside:
+        # Partial out the finest factor and its slopes.
+        finest = cells[inside[0]]
         size = int(finest.max()) + 1
         own_slopes = {k: slopes[i] for k, i in enumerate(inside) if i in slopes}
         own = Dummies([finest] * len(inside), [size] * len(inside), own_slopes)
@@ -403,3 +394,17 @@ def crossing_columns(fit: Fit, clusters: Array, weights: Array | None, need: str
     squares, axes = np.linalg.eigh(columns.T @ (weights[:, None] * columns))
     is_new = squares > _REDUNDANT
     return np.asarray(columns @ (axes[:, is_new] / np.sqrt(squares[is_new])))
+
+
+def _inside_and_crossing(rows: Rows, clusters: Array) -> tuple[list[int], list[int]]:
+    """Return the absorbed terms of the finest factor within the clusters, and those it lacks."""
+    cells, slopes = dict(enumerate(rows.cells)), rows.multipliers
+    nested = [i for i, codes in cells.items() if is_nested(codes, clusters)]
+    if not nested:
+        return [], list(cells)
+    finest = cells[max(nested, key=lambda i: cells[i].max())]
+    inside = [i for i in nested if np.array_equal(cells[i], finest)]
+    spanned = []
+    if inside[0] not in slopes:
+        spanned = [i for i in cells if i not in slopes and is_nested(finest, cells[i])]
+    return inside, [i for i in cells if i not in inside + spanned]

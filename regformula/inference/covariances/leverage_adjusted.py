@@ -1,4 +1,4 @@
-"""CR2 and CR3: clustered errors that allow for each cluster's leverage.
+"""CR2 and CR3: clustered standard errors that allow for each cluster's leverage.
 
 Let Q have orthonormal columns that span the weighted design, Q_g its rows in cluster g, and u_g
 that cluster's sum of scores in those columns. A cluster's residuals are too small by the matrix
@@ -75,11 +75,12 @@ class _Axes(NamedTuple):
         return np.asarray(sums.reshape(len(sums), *values.shape[1:]))
 
     def inflation(self, power: float) -> Array:
-        """Return a."""
+        """Return a = (1 - s²)^-power for each vector, or 0 where s = 1."""
         return np.nan_to_num(room_left(self.squares) ** -power)
 
 
 def _axes(fit: Fit) -> _Axes:
+    """Return the singular vectors of each cluster's Q_g, with its sum of scores."""
     name, scored = fit.covariance.name, Scored(fit)
     leverage = None
     if not fit.require(Scores, name).are_whitened:
@@ -102,9 +103,14 @@ def _axes(fit: Fit) -> _Axes:
     columns = np.hstack([table[2:].T, crossing_columns(fit, clusters, weights, name)])
     sums = summing(clusters, size, scores) @ columns
     columns *= np.sqrt(weights)[:, None]
+    return _Axes(*_singular_vectors(columns, clusters), sums)
 
+
+def _singular_vectors(columns: Array, clusters: Array) -> tuple[Array, Array, Array]:
+    """Return the right singular vectors of each cluster's rows, their s², and their clusters."""
     order, lengths = np.argsort(clusters, kind="stable"), np.bincount(clusters)
-    starts, vectors, squares, owners = lengths.cumsum() - lengths, [], [], []
+    starts = lengths.cumsum() - lengths
+    vectors, squares, owners = [], [], []
     # Clusters of the same length are decomposed in one call.
     for length in np.unique(lengths):
         alike = np.flatnonzero(lengths == length)
@@ -118,7 +124,7 @@ def _axes(fit: Fit) -> _Axes:
         vectors.append(axes.reshape(-1, columns.shape[1]))
         squares.append(values.ravel())
         owners.append(np.repeat(alike, values.shape[1]))
-    return _Axes(np.vstack(vectors), np.concatenate(squares), np.concatenate(owners), sums)
+    return np.vstack(vectors), np.concatenate(squares), np.concatenate(owners)
 
 
 def leverage_adjusted(fit: Fit, few_clusters: bool = True) -> Covariance:
@@ -130,7 +136,7 @@ def leverage_adjusted(fit: Fit, few_clusters: bool = True) -> Covariance:
     if fit.is_perfect:
         return covariance
     if few_clusters:
-        # Both make up for the residuals' shrinking, however much that is.
+        # CR2 and CR3 undo the residuals' shrinkage in full, which an infinite correction expresses.
         covariance = replace(covariance, shares=cluster_shares(fit, cluster_levels(fit), np.inf))
     inflation = axes.inflation(0.5 if name == "CR2" else 1)
     along = inflation * np.einsum("ij,ij->i", axes.vectors, axes.scores[axes.owners])
@@ -147,8 +153,8 @@ def leverage_adjusted(fit: Fit, few_clusters: bool = True) -> Covariance:
         return covariance
     # CR3 leaves out each cluster in turn, and what one cluster alone determines is then lost.
     covariance = replace(covariance, unknown=own[inflation == 0].T)
-    errors = replace(fit, covariance=replace(covariance, shares=())).bse
-    lost = np.isnan(errors) & np.isfinite(fit.params)
+    bse = replace(fit, covariance=replace(covariance, shares=())).bse
+    lost = np.isnan(bse) & np.isfinite(fit.params)
     warning = (
         f"CR3 is undefined (NaN) for {count(lost.sum(), 'coefficient')} that cannot be estimated "
         "without one of the clusters, such as a cluster's own dummy."

@@ -37,12 +37,13 @@ from regformula.numerics.linear_algebra import is_positive_definite
 
 # Eigenvalues of cross-products below this share of the largest are rounding error, as in R.
 _RANK_TOLERANCE = 1e-10
-# On average a row's replicate weights are its own weight, and never this many times more or less.
+# The mean ratio of replicate weights to full weights must lie between 1 / this and this.
 _MOST_RATIO = 2.0
 # A replicate leaves out a row that has less than this share of its weight. Fay's keep up to half.
 _LEFT_OUT = 0.6
-# Over the replicates that lack a direction, Σ a_r (1 - share)² is above this if one unit alone
-# bears on it: 0.5 or more in a jackknife or in BRR, and 0.37 in a bootstrap. With two it is less.
+# A direction rests on one unit if Σ a_r (1 - w_r / w)², over the replicates that leave out all its
+# rows, is above this. With one unit the sum is 0.5 or more in a jackknife or BRR, and 0.37 in a
+# bootstrap. With two units it is less.
 _ONE_UNIT = 0.3
 _FEW_UNITS = "too few sampling units bear on it, or there are more restrictions than replicates"
 
@@ -56,7 +57,7 @@ def replicated(fit: Fit, method: SurveyMethod, refit: bool) -> tuple[Covariance,
     failed = 0
     for replicate in range(len(factors) if refit else 0):
         try:
-            coef, _ = refitted(fit, _under(fit.design, replicate))
+            coef, _ = refitted(fit, _replicate_design(fit.design, replicate))
             changes[replicate] = coef - fit.working.coef
         except (Error, np.linalg.LinAlgError):
             failed += 1
@@ -108,7 +109,7 @@ def _linear_changes(fit: Fit) -> tuple[Array, int]:
     return totals @ scored.bread.T, int((values > _RANK_TOLERANCE * values[-1]).sum())
 
 
-def _under(design: Design, replicate: int) -> Design:
+def _replicate_design(design: Design, replicate: int) -> Design:
     """Return the design with one replicate's weights."""
     table = design.table
     if isinstance(table, Streamed):
@@ -136,22 +137,29 @@ def _reweighted(rows: Rows, replicate: int) -> Rows:
 
 
 def _resting_on_one_unit(fit: Fit, factors: Array) -> Array | None:
-    """Return the directions that so many replicates lack that only one unit can bear on them."""
-    basis, whole = fit.working.main.basis, fit.design.gram()
-    if not len(whole) or not is_positive_definite(whole):
+    """Return the directions of the coefficients that only one sampling unit bears on, if any.
+
+    The units are unknown. But a replicate that leaves out such a unit has no information in that
+    direction, so the directions are found from the cross-products of the rows that each replicate
+    leaves out.
+    """
+    basis, gram = fit.working.main.basis, fit.design.gram()
+    if not len(gram) or not is_positive_definite(gram):
         return None
 
     def sums(block: Block) -> tuple[Array, Array, Array]:
         relative = ratios(block.rows)
         is_out = relative < _LEFT_OUT
         products = [block.moments(block.weights * out).matrix(basis.slots) for out in is_out]
-        falls = ((1 - relative) ** 2 * is_out).sum(axis=1)
-        return np.array(products)[:, :-1, :-1], falls, is_out.sum(axis=1)
+        squared_drops = ((1 - relative) ** 2 * is_out).sum(axis=1)
+        return np.array(products)[:, :-1, :-1], squared_drops, is_out.sum(axis=1)
 
-    left_out, falls, rows = fit.design.reduce(sums)
-    root, lacking = np.linalg.cholesky(whole), np.zeros_like(whole)
-    for products, weight in zip(left_out, factors * quotient(falls, rows, 0.0), strict=True):
-        shares, axes = linalg.eigh(products, whole)
+    left_out, squared_drops, rows = fit.design.reduce(sums)
+    root, lacking = np.linalg.cholesky(gram), np.zeros_like(gram)
+    for products, weight in zip(
+        left_out, factors * quotient(squared_drops, rows, 0.0), strict=True
+    ):
+        shares, axes = linalg.eigh(products, gram)
         lost = root.T @ axes[:, shares > 1 - _RANK_TOLERANCE]
         lacking += weight * lost @ lost.T
     totals, axes = np.linalg.eigh(lacking)

@@ -63,7 +63,7 @@ class Scored:
 
 
 def small_sample(fit: Fit, numerator: float, regained: int = 0) -> float:
-    """Return a factor such as n / (n - k), where k leaves out ``regained`` parameters."""
+    """Return numerator / (n - k), where k does not count ``regained`` of the parameters."""
     remaining = fit.df_resid
     if len(fit.working.predictors) > 1:
         # A further parameter counts here, even if df_resid follows a convention that omits it.
@@ -92,7 +92,9 @@ def heteroskedastic(fit: Fit) -> Covariance:
         if power:
             room = room_left(leverage(fit, block))
             if (is_pinned := np.isnan(room)).any():
-                pinned, room[is_pinned] = [block.dense()[:, is_pinned]], np.inf
+                # A row of leverage 1 adds nothing, and what depends on it gets NaN below.
+                pinned = [block.dense()[:, is_pinned]]
+                room[is_pinned] = np.inf
             divisor = room**power if divisor is None else divisor * room**power
         return squared_scores(stack, weights, None if divisor is None else 1 / divisor), pinned
 
@@ -113,7 +115,7 @@ def heteroskedastic(fit: Fit) -> Covariance:
 
 @dataclass(frozen=True, eq=False)
 class _ClusterSums:
-    """The scores summed by cluster. Parts are added up only once they outweigh the total."""
+    """The scores summed by cluster, in parts that are merged once they outgrow the first."""
 
     keys: list[Array]
     sums: list[Array]
@@ -134,7 +136,8 @@ def sums_by_cluster(scored: Scored, sizes: Sequence[int]) -> list[tuple[Array, A
     """
 
     def sums(block: Block) -> tuple[_ClusterSums, ...]:
-        (stack, weights), ways, parts = scored.of(block), list(block.rows.clusters), []
+        stack, weights = scored.of(block)
+        ways, parts = list(block.rows.clusters), []
         if len(ways) == 2:
             ways.append(ways[0].astype(np.int64) * sizes[1] + ways[1])
         for codes, size in zip(ways, [*sizes, np.inf], strict=False):
@@ -151,7 +154,7 @@ def sums_by_cluster(scored: Scored, sizes: Sequence[int]) -> list[tuple[Array, A
 
 
 def cluster_levels(fit: Fit) -> list[int]:
-    """Return the number of codes in each way of clustering. Dropped rows may have some alone."""
+    """Return the number of codes in each way of clustering, even those of dropped rows only."""
     return [len(fit.schema.levels[item]) for item in fit.schema.inputs.clusters]
 
 
@@ -192,11 +195,11 @@ def clustered(
     df_correction: bool = True,
     few_clusters: bool = True,
 ) -> Covariance:
-    """Return M = Σ u u' over the clusters' sums of scores u; two ways add, less their crossing.
+    """Return the clustered covariance, with M = Σ u u' over the clusters' sums of scores u.
 
-    That difference may be negative along some directions. There the crossing is not subtracted
-    (Davezies, D'Haultfœuille and Guyonvarch 2021, "Empirical process results for exchangeable
-    arrays").
+    With two ways of clustering, M = M₁ + M₂ - M₁₂, where M₁₂ is for their crossing. Along
+    directions in which that is negative, M₁₂ is not subtracted (Davezies, D'Haultfœuille and
+    Guyonvarch 2021, "Empirical process results for exchangeable arrays").
     """
     scored, absorbed = Scored(fit), fit.working.main.absorbed
     sizes = cluster_levels(fit)
@@ -226,5 +229,5 @@ def clustered(
 
 
 def default_lags(periods: int) -> int:
-    """Return Newey and West's (1994) rule of thumb."""
+    """Return the number of lags by Newey and West's (1994) rule of thumb."""
     return int(4 * (periods / 100) ** (2 / 9))

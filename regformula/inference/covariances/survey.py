@@ -57,16 +57,17 @@ NO_LIKELIHOOD = (
 LIKELIHOOD_STATISTICS = ("llf", "llnull", "llr", "llr_pvalue", "aic", "bic")
 # Up to this many parameters, the variance is not corrected for them, as in R.
 _FEW_PARAMETERS = 10
-# Nor is it up to this share of the rows, where a 95% interval loses about one point of coverage.
+# Nor is it corrected while the parameters number less than this share of the rows. At that share a
+# 95% interval loses about one point of coverage.
 _SMALL_SHARE = 0.1
 # With fewer effective rows than this, R's intervals cover less than about 90%.
 _FEW_ROWS = 10
-# If the weights alone leave this many effective rows, the columns are not looked at.
+# If the weights alone leave this many effective rows, the leverages are not computed.
 _PLENTY = 1000
 
 
 def as_sample(fit: Fit) -> Fit:
-    """Return a fit without what its sampling weights make invalid, if it has any."""
+    """Return a fit without the statistics and tests that sampling weights make invalid."""
     weights = fit.schema.inputs.sampling_weights
     if weights is None:
         return fit
@@ -145,9 +146,9 @@ class Strata:
     units, factors : ndarray
         The n_h and the c_h.
     is_lonely : ndarray
-        Which have one unit, of a population that has more.
+        Which strata have one sampled unit, from a population that has more.
     description : str
-        Their words in the summary.
+        How the summary describes the strata.
     """
 
     units: Array
@@ -157,18 +158,18 @@ class Strata:
 
     @classmethod
     def of(cls, design: Design) -> Strata:
-        """Return those of the fitted rows, or raise if the survey has no rule for a lonely one."""
+        """Return the fitted rows' strata, or raise if one is lonely and no rule is given."""
         inputs = design.schema.inputs
         sampled = inputs.units
         if sampled is None:
             sampled = SampledUnits(pd.Index([0]), np.array([design.nobs]), np.zeros(1))
         labels = design.schema.labels(inputs.strata) if inputs.strata else sampled.strata
         places = sampled.strata.get_indexer(labels)
-        units, left = sampled.counts[places], 1 - sampled.fractions[places]
-        factors = left * quotient(units, units - 1, 1.0)
-        is_lonely = (units == 1) & (left > 0)
-        description = f" in {len(units):,} {'strata' if len(units) > 1 else 'stratum'}"
-        description = f"{description} ({inputs.strata.label})" if inputs.strata else ""
+        units, unsampled = sampled.counts[places], 1 - sampled.fractions[places]
+        factors = unsampled * quotient(units, units - 1, 1.0)
+        is_lonely = (units == 1) & (unsampled > 0)
+        noun = "strata" if len(units) > 1 else "stratum"
+        description = f" in {len(units):,} {noun} ({inputs.strata.label})" if inputs.strata else ""
         if sampled.fractions.any():
             description += ", with a finite-population correction"
         if inputs.survey and is_lonely.any():
@@ -184,7 +185,7 @@ class Strata:
 
     @property
     def to_means(self) -> Array:
-        """The 1 / n_h. A lonely unit is measured from the mean of all units, and that is zero."""
+        """Each 1 / n_h, or 0 for a lonely unit, which is centred on the overall mean of 0."""
         return np.where(self.is_lonely, 0, 1 / self.units)
 
     def meat(self, squares: Array, totals: Array) -> Array:
@@ -206,7 +207,8 @@ def _lonely_error(strata: Input | None, labels: pd.Index) -> DataError:
 def _between_clusters(fit: Fit, few_clusters: bool) -> tuple[Covariance, float]:
     """Return Binder's covariance where the units are clusters, and the design's df."""
     scored, strata, schema = Scored(fit), Strata.of(fit.design), fit.schema
-    sizes, [unit] = cluster_levels(fit), schema.inputs.clusters
+    sizes = cluster_levels(fit)
+    [unit] = schema.inputs.clusters
     [(codes, sums)] = sums_by_cluster(scored, sizes)
     owners, label = np.zeros(len(codes), dtype=np.intp), unit.label
     if schema.inputs.strata:
@@ -240,7 +242,8 @@ def _between_rows(fit: Fit) -> tuple[Covariance, float]:
     size = len(strata.units)
 
     def sums(block: Block) -> tuple[Array, Array]:
-        (stack, scores), codes = scored.of(block), block.rows.strata
+        stack, scores = scored.of(block)
+        codes = block.rows.strata
         factors = strata.factors[0 if codes is None else codes]
         # In a single stratum the total is zero, since that is the equation of the estimate.
         totals = np.zeros((1, 1)) if codes is None else stack.sums_by(codes, size, scores)
@@ -259,7 +262,7 @@ def _effective_rows(fit: Fit) -> float:
     leverage = fit.find(Leverage) if len(fit.working.predictors) == 1 else None
 
     def variances(block: Block) -> tuple[Array, Array | float]:
-        """Return what each row's score has as its variance, over x x', and its frequency."""
+        """Return each row's v, where its score has the variance v x x', and its frequency."""
         rows = block.rows
         information = leverage.information(fit, block) if leverage else rows.weights
         found = times(rows.sampling_weights, times(information, np.ones(block.size)))

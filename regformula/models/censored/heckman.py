@@ -69,7 +69,7 @@ _STARTS = (0.0, 1.0, -1.0)
 # The inverse Mills ratio is collinear with the columns if it amplifies rounding by more than this.
 _COLLINEAR = 1e10
 # If ρ at 0 has a larger standard error than this, the likelihood is far from quadratic. In
-# simulations, 95% intervals then cover under 90%, and those of two steps still hold.
+# simulations its 95% intervals then cover under 90%, while the two-step intervals still hold.
 _WEAKLY_IDENTIFIED = 0.5
 _NO_MAXIMUM = (
     "The likelihood has no maximum that could be found. As a rule it then keeps rising as rho goes "
@@ -126,7 +126,7 @@ class Heckman:
     """The selection model, by maximum likelihood or in two steps."""
 
     selection: str
-    # Resamples of a fit that was accepted must not be refused, or they would be a selected few.
+    # A refit is never refused as weakly identified, or a bootstrap would lose the wider resamples.
     is_refit: bool = False
 
     supports = ROW_OPTIONS
@@ -146,11 +146,11 @@ class Heckman:
         """Estimate both equations, and how their errors are related."""
         if method is not None:
             choose("method", method, ["ml", "twostep"])
-        selected, spread = _describe_selected(design)
+        selected, sd = _describe_selected(design)
         fields: dict[str, Any] = {
             # The response of an unselected row is only a filler, so there is no mean of all rows.
             "statistics": {"selected": selected, "prsquared": None, "response_mean": None},
-            "warnings": _doubts(design),
+            "warnings": _specification_warnings(design),
             "predictors": {
                 "probability": ThroughLink(link_of("probit"), _INDEX),
                 "conditional": SelectedMean(),
@@ -165,8 +165,8 @@ class Heckman:
         }
         if method == "twostep":
             return _in_two_steps(design, maxiter, fields)
-        maximum = _maximum(design, spread, maxiter)
-        if not self.is_refit and _error_of_rho_at_zero(design, maximum) > _WEAKLY_IDENTIFIED:
+        maximum = _maximum(design, sd, maxiter)
+        if not self.is_refit and _se_of_rho_at_zero(design, maximum) > _WEAKLY_IDENTIFIED:
             weak = (
                 "The data say so little about rho that the intervals of maximum likelihood are too "
                 'narrow. Use fit(method="twostep"), or add a variable that strongly affects '
@@ -205,21 +205,21 @@ def _describe_selected(design: Design) -> tuple[float, float]:
     return float(selected), float(np.sqrt(variance))
 
 
-def _doubts(design: Design) -> list[str]:
-    schema, doubts = design.schema, []
+def _specification_warnings(design: Design) -> list[str]:
+    schema, warnings = design.schema, []
     of_outcome = {variable.label for variable in schema.formula.variables}
     of_selection = {variable.label for variable in schema.parts["selection"].variables}
     if of_selection <= of_outcome:
-        doubts.append(
+        warnings.append(
             "Every predictor of selection is also one of the response, so the estimates rest on "
             "the normal distribution alone. Add a variable that affects only selection."
         )
     if gaps := (of_outcome - of_selection) & design.table.tally.missing_in.keys():
-        doubts.append(
+        warnings.append(
             f"Rows that lack {listing(sorted(gaps))} are dropped from the probit too, which biases "
             "it if they are mostly unselected. In unselected rows any value will do, so fill them."
         )
-    return doubts
+    return warnings
 
 
 def _inverse_mills(index: Array) -> tuple[Array, Array]:
@@ -253,19 +253,20 @@ class _Joint(RowLikelihood):
 
     def derivatives(self, y: Array, eta: Array) -> Derivatives:
         (response, seen), (mean, index, log_sigma, atanh_rho) = y, eta
-        # With these, q is -η in an unseen row, and every other term vanishes there.
+        # With these factors, q is -η in an unseen row, and every other term vanishes there.
         precision = seen * np.exp(-log_sigma)
         sinh, cosh = seen * np.sinh(atanh_rho), np.where(seen, np.cosh(atanh_rho), -1)
         e = (response - mean) * precision
         q = index * cosh + e * sinh
         log_tail, first, second = Normal().lower_tail(q)
-        of_q = [-sinh * precision, cosh, -e * sinh, index * sinh + e * cosh]
+        # The derivatives of q in μ, η, log σ and atanh ρ.
+        dq = [-sinh * precision, cosh, -e * sinh, index * sinh + e * cosh]
 
-        score = [first * slope for slope in of_q]
+        score = [first * slope for slope in dq]
         score[_MEAN] += e * precision
         score[_LOG_SIGMA] += e**2 - seen
         pairs = itertools.combinations_with_replacement(range(len(eta)), 2)
-        hessian = {(j, k): second * of_q[j] * of_q[k] for j, k in pairs}
+        hessian = {(j, k): second * dq[j] * dq[k] for j, k in pairs}
         hessian[_MEAN, _MEAN] -= precision**2
         hessian[_MEAN, _LOG_SIGMA] += (first * sinh - 2 * e) * precision
         hessian[_MEAN, _ATANH_RHO] -= first * cosh * precision
@@ -278,7 +279,7 @@ class _Joint(RowLikelihood):
 
 
 class _WithCorrelation(RowDerivatives):
-    """Profiles the last parameter, ρ, on the scale that it was estimated on."""
+    """The rows' derivatives, with profiles that step in atanh ρ as the search does."""
 
     def moved(self, fit: Fit, position: int, change: float) -> float:
         if position < len(fit.params) - 1:
@@ -291,10 +292,10 @@ def _recorded(y: Array) -> Array:
     return np.asarray(y[0])
 
 
-def _maximum(design: Design, spread: float, maxiter: int | None) -> Maximum:
+def _maximum(design: Design, sd: float, maxiter: int | None) -> Maximum:
     """Return the maximum of the joint likelihood, whose last parameter is atanh ρ."""
     further = [Equation.positive("sigma"), Equation.constant("rho")]
-    starts: list[Start] = [{"": _recorded, "sigma": np.log(spread), "rho": a} for a in _STARTS]
+    starts: list[Start] = [{"": _recorded, "sigma": np.log(sd), "rho": a} for a in _STARTS]
     equations = [Equation(where=_is_seen), _SELECTION, *further]
     try:
         maximum = maximize(_Joint(), design, equations, starts, maxiter)
@@ -306,7 +307,7 @@ def _maximum(design: Design, spread: float, maxiter: int | None) -> Maximum:
     return maximum
 
 
-def _error_of_rho_at_zero(design: Design, maximum: Maximum) -> float:
+def _se_of_rho_at_zero(design: Design, maximum: Maximum) -> float:
     """Return the standard error that ρ would have if it were 0.
 
     Its information there is the residual sum of squares of λ on x, in the seen rows.
@@ -348,6 +349,43 @@ def _by_likelihood(maximum: Maximum, fields: dict[str, Any]) -> Estimate:
 
 
 def _in_two_steps(design: Design, maxiter: int | None, fields: dict[str, Any]) -> Estimate:
+    """Return Heckman's two-step estimate, with the covariance A⁻¹ M A⁻ᵀ."""
+    probit = _first_step(design, maxiter)
+    working, sums = _second_step(design, probit)
+    rho_sigma = working.coef[-1]
+    variance = (sums.squares + rho_sigma**2 * sums.delta) / sums.weight
+    rho = rho_sigma / np.sqrt(variance)
+    if abs(rho) > 1:
+        fields["warnings"].append(
+            f"The two steps imply rho = {rho:.3g}, which no correlation can be. The standard "
+            "errors take it as ±1."
+        )
+
+    gamma = working.spans[_INDEX]
+    beta = np.delete(np.arange(len(working.coef)), gamma)
+    jacobian, meat = sums.gram.copy(), max(variance, rho_sigma**2) * sums.gram
+    meat[np.ix_(beta, beta)] -= rho_sigma**2 * sums.by_delta[np.ix_(beta, beta)]
+    jacobian[beta, gamma] = -rho_sigma * sums.by_delta[beta, gamma]
+    jacobian[gamma, gamma] = meat[gamma, gamma] = np.linalg.inv(probit.bread)
+    inverse = np.linalg.inv(jacobian)
+    working = Working.of(working.predictors, working.coef, inverse @ meat @ inverse.T)
+
+    constants = sum(predictor.basis.layout.has_intercept for predictor in working.predictors)
+    fields["statistics"] |= {"sigma": float(np.sqrt(variance)), "rho": float(rho)}
+    fields["statistics"]["df_model"] = float(working.rank - constants)
+    fields["capabilities"].append(_BothSteps(inverse))
+    return Estimate.of(
+        working,
+        design.nobs - working.rank,
+        name="Heckman two-step",
+        use_t=False,
+        own_covariance=OwnCovariance("nonrobust", "corrected for the first step"),
+        **fields,
+    )
+
+
+def _first_step(design: Design, maxiter: int | None) -> Working:
+    """Return the probit of selection, or raise if it is separated."""
     probit = maximize(_Probit(), design, [_SELECTION], maxiter=maxiter).working
     if probit.is_separated:
         lost = np.array(probit.main.names)[np.isinf(probit.params)].tolist() or probit.main.names
@@ -355,15 +393,19 @@ def _in_two_steps(design: Design, maxiter: int | None, fields: dict[str, Any]) -
             f"{listing(lost, quote=False)} predicts selection perfectly in some rows. Merge its "
             'rare levels, leave those rows out, or use fit(method="ml").'
         )
+    return probit
+
+
+def _second_step(design: Design, probit: Working) -> tuple[Working, _SecondStep]:
+    """Return β, γ and ρσ, with no covariance yet, and the sums over the seen rows."""
     of_seen = factorize(design.shifted().restricted(_in_seen_rows))
     outcome = LinearPredictor(of_seen.design.basis, null=of_seen.null)
     predictors = [outcome, probit.main, LinearPredictor.constant("inverse_mills")]
     start = np.concatenate([np.zeros(len(outcome.basis.kept)), probit.coef, [0.0]])
     working = Working.of(predictors, start, np.eye(len(start)))
-    design, gamma = design.with_basis(outcome.basis), working.spans[_INDEX]
-    beta = np.delete(np.arange(len(start)), gamma)
-
-    # The second step is linear, so one Newton step solves it, and another removes rounding error.
+    design = design.with_basis(outcome.basis)
+    beta = np.delete(np.arange(len(start)), working.spans[_INDEX])
+    # The equations are linear, so one Newton step solves them, and another removes rounding error.
     for _ in range(2):
         sums = _SecondStep.sums(design, working)
         gram = sums.gram[np.ix_(beta, beta)]
@@ -376,33 +418,7 @@ def _in_two_steps(design: Design, maxiter: int | None, fields: dict[str, Any]) -
         coef = working.coef.copy()
         coef[beta] += root @ (sums.score[beta] @ root)
         working = replace(working, coef=coef)
-
-    rho_sigma = working.coef[-1]
-    variance = (sums.squares + rho_sigma**2 * sums.delta) / sums.weight
-    rho = rho_sigma / np.sqrt(variance)
-    if abs(rho) > 1:
-        fields["warnings"].append(
-            f"The two steps imply rho = {rho:.3g}, which no correlation can be. The standard "
-            "errors take it as ±1."
-        )
-    jacobian, meat = sums.gram.copy(), max(variance, rho_sigma**2) * sums.gram
-    meat[np.ix_(beta, beta)] -= rho_sigma**2 * sums.by_delta[np.ix_(beta, beta)]
-    jacobian[beta, gamma] = -rho_sigma * sums.by_delta[beta, gamma]
-    jacobian[gamma, gamma] = meat[gamma, gamma] = np.linalg.inv(probit.bread)
-    inverse = np.linalg.inv(jacobian)
-    working = Working.of(predictors, working.coef, inverse @ meat @ inverse.T)
-    fields["statistics"] |= {"sigma": float(np.sqrt(variance)), "rho": float(rho)}
-    constants = sum(predictor.basis.layout.has_intercept for predictor in predictors)
-    fields["statistics"]["df_model"] = float(working.rank - constants)
-    fields["capabilities"].append(_BothSteps(inverse))
-    return Estimate.of(
-        working,
-        design.nobs - working.rank,
-        name="Heckman two-step",
-        use_t=False,
-        own_covariance=OwnCovariance("nonrobust", "corrected for the first step"),
-        **fields,
-    )
+    return working, sums
 
 
 def _in_seen_rows(block: Block) -> Array:

@@ -309,7 +309,7 @@ class SumOfSquares:
     def _is_plateau(self, point: Linearisation, first: Linearisation) -> bool:
         """Return whether directions are flat only here, and not for all values of the parameters.
 
-        A parameter may have run off, or started far off, as where exp(-rate * year) underflows to 0.
+        A parameter may have run off, or started far off, as where exp(-rate * year) underflows.
         """
         flat = len(point.undetermined())
         if not flat:

@@ -120,7 +120,7 @@ def _log_rates(x: Array) -> dict[str, Array]:
 
 
 def _two_log_rates(faster: str, slower: str, x: Array) -> dict[str, Array]:
-    """Return pairs of log rates. Swapping them gives the same curve, so they are ordered as in R."""
+    """Return pairs of log rates. Swapping them gives the same curve, so order them as R does."""
     pairs = np.array(list(itertools.combinations(-np.log(_widths(x, 16)), 2)))
     return {faster: pairs[:, 0], slower: pairs[:, 1]}
 
