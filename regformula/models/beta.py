@@ -27,6 +27,7 @@ from regformula.interface.model import Model
 from regformula.interface.options import Options
 from regformula.numerics.likelihood import Derivatives, Equation, RowLikelihood
 from regformula.numerics.links import LINKS
+from regformula.numerics.trigamma import trigamma
 from regformula.report.layout import MAXIMUM_LIKELIHOOD
 
 
@@ -63,9 +64,9 @@ class BetaRows(RowLikelihood):
         """Return that with its derivatives, by the chain rule through a and b."""
         a, b = _shapes(eta)
         phi = a + b
-        by_a = np.log(y) - special.digamma(a) + special.digamma(phi)
-        by_b = np.log1p(-y) - special.digamma(b) + special.digamma(phi)
-        bend_a, bend_b, bend_phi = special.zeta(2, [a, b, phi])  # the trigamma function
+        psi_a, psi_b, psi_phi = special.digamma([a, b, phi])
+        by_a, by_b = np.log(y) - psi_a + psi_phi, np.log1p(-y) - psi_b + psi_phi
+        bend_a, bend_b, bend_phi = trigamma(np.array([a, b, phi]))
         shift = a * b / phi  # ∂a/∂(logit μ), and minus that for b
         by_mean, by_precision = shift * (by_a - by_b), a * by_a + b * by_b
         second = {

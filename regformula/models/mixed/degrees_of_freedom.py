@@ -52,8 +52,10 @@ problems. Journal of the American Statistical Association 72, 320-338.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cache
+from typing import Any, cast
 
 import numpy as np
 from scipy import special
@@ -227,7 +229,17 @@ class FewGroups(Satterthwaite):
 def allowing_for_shortfall(df: Array, share: Array) -> Array:
     """Return the degrees of freedom whose 95% interval is as if the variance were a share more."""
     critical = special.stdtrit(df, _UPPER) * np.sqrt(1 + share)
-    return np.asarray(special.stdtridf(_UPPER, critical))
+    with np.errstate(divide="ignore"):
+        return np.asarray(1 / np.maximum(_inverse_df_of_log_quantile()(np.log(critical)), 0))
+
+
+@cache
+def _inverse_df_of_log_quantile() -> Callable[[Array], Array]:
+    """Return a spline through a table of t. SciPy's ``stdtridf`` is too slow for every row."""
+    from scipy.interpolate import CubicSpline
+
+    df = np.append(np.inf, 1 / np.linspace(0.001, 4, 4000))
+    return cast(Callable[[Array], Array], CubicSpline(np.log(special.stdtrit(df, _UPPER)), 1 / df))
 
 
 def few_groups(point: LaplacePoint, root: Array, working: Working) -> FewGroups | None:
