@@ -26,7 +26,12 @@ from regformula.formula.expressions import Operation
 from regformula.inference.covariances.choice import with_covariance
 from regformula.inference.diagnostics.influence import Influence
 from regformula.inference.hypotheses.anova import has_sums_of_squares
-from regformula.inference.hypotheses.nesting import check_nested, compare_nested, likelihood_ratio
+from regformula.inference.hypotheses.nesting import (
+    check_nested,
+    check_testable,
+    compare_nested,
+    likelihood_ratio,
+)
 
 # What a fitted model takes from statsmodels' model of the same columns.
 MODEL_ATTRIBUTES = frozenset(
@@ -109,6 +114,7 @@ class StatsmodelsMethods(_Disguised):
         from scipy.special import chdtrc
 
         small, big = self._pair(restricted)
+        check_testable([small, big])
         if big.covariance.is_robust:
             raise Error(
                 "A likelihood ratio is invalid with robust errors or sampling weights. Use "

@@ -22,7 +22,11 @@ from regformula.design.rows import NoRows, Rows
 from regformula.errors import DataError, Error, count, warn
 from regformula.expressions.levels import check_known, recode
 from regformula.expressions.nodes import blaming
-from regformula.inference.diagnostics.assumptions import discrimination, predicts_probability
+from regformula.inference.diagnostics.assumptions import (
+    discrimination,
+    predicts_probability,
+    predicts_share,
+)
 from regformula.inference.prediction import fitted, predict
 
 
@@ -65,7 +69,7 @@ def pred_table(fit: Fit, threshold: float, new: NewRows) -> Array:
     if has_labels and threshold != 0.5:
         raise Error("The likeliest label is predicted, so there is no threshold.")
     if not (has_labels or predicts_probability(fit)):
-        raise Error("pred_table() is for models of a binomial response, or of labels.")
+        raise Error("pred_table() needs predicted probabilities, of a binomial response or labels.")
     if new.data is not None:
         rows, predictions = _observed_and_predicted(fit, new, {"mean"})
         p = predictions["mean"]
@@ -142,7 +146,7 @@ def _check_range(fit: Fit, y: Array) -> None:
     """Raise if a response is coded otherwise than the fitted one, as 1 and 2 for 0 and 1."""
     deviance = fit.find(HeldOutDeviance)
     low, high = deviance.family.support if deviance else (-np.inf, np.inf)
-    if predicts_probability(fit) and not fit.predictor().outcomes:
+    if predicts_share(fit) and not fit.predictor().outcomes:
         low, high = 0, 1
     if outside := np.count_nonzero((y < low) | (y > high)):
         raise DataError(
@@ -157,11 +161,13 @@ def _check_range(fit: Fit, y: Array) -> None:
 def losses_of(fit: Fit) -> list[PredictionLoss]:
     """Return the model's own loss or the usual one, and then any deviance."""
     if fit.schema.censoring:
-        raise Error("A censored response has no squared error. Compare the models by AIC.")
+        raise Error(
+            "A censored response has no squared error. Compare regressions by rf.anova or AIC, "
+            "and Kaplan-Meier curves by logrank()."
+        )
     own = [item for item in fit.estimate.capabilities if isinstance(item, PredictionLoss)]
     deviances = [loss for loss in own if isinstance(loss, HeldOutDeviance)]
-    is_probability = fit.predictor().outcomes or fit.conventions.event or fit.link.limits == (0, 1)
-    usual = _LogLoss() if is_probability else _SquaredError()
+    usual = _LogLoss() if fit.predictor().outcomes or predicts_share(fit) else _SquaredError()
     return [next((loss for loss in own if loss not in deviances), usual), *deviances]
 
 

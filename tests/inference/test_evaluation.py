@@ -102,6 +102,12 @@ def test_refusals(halves):
         res.pred_table(new.assign(b=new.b + 1))
 
 
+def test_a_model_of_shares_does_not_score_percentages():
+    res = rf.betareg("share ~ 1", {"share": [0.2, 0.4, 0.6, 0.7]}).fit()
+    with pytest.raises(rf.DataError, match="from 0 to 1"):
+        res.evaluate({"share": [20, 40]})
+
+
 def test_new_rows_come_from_a_file_as_the_fitted_ones_did(tmp_path):
     random = np.random.default_rng(0)
     data = pd.DataFrame({"my x": random.normal(size=80), "g": ["1", "02", "A", "02"] * 20})

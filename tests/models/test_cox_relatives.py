@@ -143,6 +143,8 @@ def test_conditional_logit_with_a_sure_case_has_the_limit():
         (lambda model: model.fit(cluster="g"), "several clusters"),
         (lambda model: model.fit(cov_type="bootstrap"), "break up the sets"),
         (lambda model: model.fit().cross_validate(), "only odds within a set"),
+        (lambda model: model.fit().pred_table(), "needs predicted probabilities"),
+        (lambda model: model.fit().diagnostics(), "No diagnostics"),
     ],
 )
 def test_conditional_logit_refusals(ask, words):

@@ -205,6 +205,8 @@ def test_what_it_cannot_do_is_refused():
         rf.gam("y ~ s(x) + s(z)", DATA[:14]).fit(method="GCV")
     with pytest.raises(rf.Error, match="not nested"):
         rf.anova(fitted("fx"), fitted("tp"))
+    with pytest.raises(rf.Error, match="own smoothness"):
+        gam("y ~ s(x) + s(z)").compare_lr_test(gam("y ~ s(x)"))
     with pytest.raises(rf.Error, match="no smooth terms"):
         rf.ols("y ~ x", DATA).fit().smooths()
 

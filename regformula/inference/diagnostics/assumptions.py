@@ -28,6 +28,7 @@ from scipy import special
 
 from regformula.core.capabilities import Capability
 from regformula.core.fit import Fit
+from regformula.core.predictor import ThroughLink
 from regformula.data.values import Array, quotient
 from regformula.design.block import times
 from regformula.design.design import Design
@@ -107,9 +108,15 @@ def _beyond_simple_samples(test: Test) -> Test:
 
 def predicts_probability(fit: Fit) -> bool:
     """Return whether a fit's mean is the probability of one event."""
-    if len(fit.working.predictors) > 1:
-        return False
-    return bool(fit.conventions.event) or fit.link.limits == (0, 1)
+    return len(fit.working.predictors) <= 1 and predicts_share(fit)
+
+
+def predicts_share(fit: Fit) -> bool:
+    """Return whether a fit's mean lies between 0 and 1."""
+    mean = fit.predictor()
+    # A conditional logit has the logit link, but predicts odds.
+    link = mean.link if isinstance(mean, ThroughLink) else fit.link
+    return bool(fit.conventions.event) or link.limits == (0, 1)
 
 
 def is_binary(fit: Fit) -> bool:

@@ -49,13 +49,7 @@ def compare_nested(fits: Sequence[Fit]) -> pd.DataFrame:
     """Test each model against the one before it, on the scale of the largest."""
     if len(fits) < 2:
         raise Error("Give two or more models. For the terms of one, use its anova() method.")
-    for fit in fits:
-        fit.require_covariance("tests")
-        if with_rows(fit).find(Penalised) or with_rows(fit).statistic("smooths") is not None:
-            raise Error(
-                "Fits that choose their own smoothness are not nested. smooths() tests each smooth "
-                "term, and with x + s(x) whether it bends. rf.compare shows each model's AIC."
-            )
+    check_testable(fits)
     for fit in fits:
         if own_rules := fit.find(Comparisons):
             return own_rules.table(fits)
@@ -67,6 +61,17 @@ def compare_nested(fits: Sequence[Fit]) -> pd.DataFrame:
             check_nested(small, big)
             _check_same_groups(small, big)
     return compare_in_turn(fits)
+
+
+def check_testable(fits: Sequence[Fit]) -> None:
+    """Raise if a fit has no tests, or a penalty under which those of nested models do not hold."""
+    for fit in fits:
+        fit.require_covariance("tests")
+        if with_rows(fit).find(Penalised) or with_rows(fit).statistic("smooths") is not None:
+            raise Error(
+                "Fits that choose their own smoothness are not nested. smooths() tests each smooth "
+                "term, and with x + s(x) whether it bends. rf.compare shows each model's AIC."
+            )
 
 
 def compare_in_turn(fits: Sequence[Fit]) -> pd.DataFrame:
