@@ -22,13 +22,14 @@ from regformula.saving.file import replace_file
 
 _MODELS = (
     "ols wls partitioned polynomial iv quantreg rlm logit probit poisson glm mnlogit ordinal "
-    "negativebinomial zeroinfl hurdle tobit survreg coxph mixedlm mixedglm lasso ridge betareg"
+    "negativebinomial zeroinfl hurdle tobit survreg coxph mixedlm mixedglm lasso ridge betareg "
+    "gam conditional_logit"
 ).split()
 # The options that only some models take. Without --model, such an option implies the first.
 _OWNERS = {
-    "family": ["glm", "zeroinfl", "hurdle", "mixedglm", "lasso", "ridge"],
-    "link": ["glm", "ordinal", "mixedglm"],
-    "var_power": ["glm"],
+    "family": ["glm", "zeroinfl", "hurdle", "mixedglm", "lasso", "ridge", "gam"],
+    "link": ["glm", "ordinal", "mixedglm", "gam"],
+    "var_power": ["glm", "gam"],
     "controls": ["partitioned"],
     "degree": ["polynomial"],
     "q": ["quantreg"],
@@ -166,7 +167,11 @@ def _run(args: argparse.Namespace) -> str:
         needed := {"wls": "weights", "partitioned": "controls"}.get(model)
     ) and needed not in options:
         raise rf.Error(f"--model {model} needs --{needed}.")
-    if (args.family or "").lower() == "tweedie" and model == "glm" and args.var_power is None:
+    if (
+        (args.family or "").lower() == "tweedie"
+        and model in _OWNERS["var_power"]
+        and args.var_power is None
+    ):
         raise rf.Error("--family tweedie needs its variance's power, such as --var-power 1.5.")
     if args.firth and model not in ("logit", "probit", "poisson", "glm"):
         raise rf.Error("--firth is for binomial and Poisson models.")

@@ -31,7 +31,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 
 _REGRESSORS = (
     "ols wls partitioned polynomial iv quantreg rlm logit probit poisson glm negativebinomial "
-    "zeroinfl hurdle tobit mixedlm mixedglm lasso ridge"
+    "zeroinfl hurdle tobit mixedlm mixedglm lasso ridge gam betareg"
 ).split()
 _PENALISED = ["lasso", "ridge"]
 _FOR_TWO_CLASSES = ["logit", "probit", *_PENALISED]

@@ -54,6 +54,19 @@ def test_options(capsys, d, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("args", "title"),
+    [
+        (("b ~ s(x)", "--model", "gam", "--family", "binomial"), "s(x)"),
+        (("b ~ z + strata(g)", "--model", "conditional_logit"), "ConditionalLogit"),
+    ],
+)
+def test_smooths_and_matched_sets(capsys, d, tmp_path, args, title):
+    d.to_csv(path := tmp_path / "d.csv")
+    status, output = run(capsys, args[0], path, *args[1:])
+    assert status == 0 and title in output
+
+
+@pytest.mark.parametrize(
     "args",
     [
         ("y ~ (x", "penguins"),

@@ -40,6 +40,14 @@ def test_weights_and_a_feature_named_y():
     assert is_regressor(ours) and list(ours.feature_names_in_) == ["x", "y", "g"]
 
 
+@pytest.mark.parametrize(("model", "terms"), [("gam", "s(x) + g"), ("betareg", "x | g")])
+def test_the_regressor_predicts_as_the_model_function(model, terms):
+    shares = 1 / (1 + np.exp(-Y / 3))
+    ours = FormulaRegressor(terms, model).fit(X, shares)
+    direct = getattr(rf, model)(f"share ~ {terms}", X.assign(share=shares)).fit()
+    np.testing.assert_allclose(ours.predict(X), direct.predict(X))
+
+
 def test_a_pipeline_of_arrays():
     ours = make_pipeline(StandardScaler(), FormulaRegressor("x0 + x1"))
     numbers = X[["x", "y"]]
