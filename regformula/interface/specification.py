@@ -364,6 +364,6 @@ def _check_supported(estimator: object, request: Request) -> None:
     for option, value in used.items():
         if value and option not in supports:
             raise Error(
-                f"The estimator {name} does not declare {option!r} in its `supports`, so would "
-                "ignore it. Leave it out, or use an estimator that handles it."
+                f"{name} does not take {option}=. Leave it out, or use another model. (An "
+                "estimator lists what it takes in its `supports`.)"
             )

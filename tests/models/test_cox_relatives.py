@@ -198,3 +198,8 @@ def test_scaled_schoenfeld_residuals_are_rs(cox):
     (ax,) = cox.plot("schoenfeld", "z").axes
     close(ax.collections[0].get_offsets()[:, 1], resid["z"])
     plt.close("all")
+
+
+def test_a_loaded_fine_gray_model_plots_its_incidence(tmp_path):
+    rf.finegray(COMPETING + "x + g", DATA, 1).fit().save(path := tmp_path / "model.json")
+    assert "incidence" in rf.load(path).plot(exog=DATA[:2]).axes[0].get_ylabel().lower()

@@ -95,7 +95,10 @@ def choose_type(
     if name in _TYPES and _TYPES[name].needs_clusters and not is_clustered:
         raise Error('Clustered errors need the clusters, as in fit(cluster="firm").')
     if is_clustered and not (name in _TYPES and _TYPES[name].takes_clusters):
-        raise Error(f"cov_type={name!r} does not use clusters. Leave out one of the two.")
+        raise Error(
+            f"cov_type={name!r} does not use clusters, and this fit has them. Leave out cov_type=, "
+            "or fit a model without clusters or groups."
+        )
     return name
 
 

@@ -13,6 +13,7 @@ from regformula.design.rows import InMemory
 from regformula.errors import choose
 from regformula.inference.effects.grid import FittedData
 from regformula.inference.effects.staggered import Cohorts
+from regformula.inference.survival import Incidence
 from regformula.report.plots import canvas, curves, diagnostics, event, forest, survival, terms
 from regformula.report.plots.canvas import PlotOptions
 from regformula.report.plots.event import event_terms
@@ -52,7 +53,8 @@ def plot(fit: Fit, kind: str | None, ax: Axes | None, options: PlotOptions) -> F
     """Draw one kind of plot, and return its figure."""
     check_alpha(options.alpha)
     own = fit.find(Plots) or Plots({})
-    default = own.default or ("survival" if fit.schema.censoring else None)
+    curve = "incidence" if fit.find(Incidence) else "survival"
+    default = own.default or (curve if fit.schema.censoring else None)
     kind = kind or _implied(fit, options, default) or default or _most_useful(fit)
     choose("kind of plot", kind, dict.fromkeys([*_KINDS, *own.kinds]))
     options.check(kind, kind in own.kinds)
