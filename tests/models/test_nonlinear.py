@@ -230,6 +230,13 @@ def test_a_curve_has_no_terms(enzyme, method):
         getattr(rf.nls(CURVE, enzyme, START).fit(), method)()
 
 
+@pytest.mark.parametrize("change", [". ~ . + I(conc**2)", ". ~ . - conc"])
+def test_a_curve_has_no_terms_to_update(enzyme, change):
+    model = rf.nls("rate ~ Vm * conc / (K + conc)", enzyme, start={"Vm": 200, "K": 0.05})
+    with pytest.raises(rf.FormulaError, match="no terms to add or drop"):
+        model.update(change)
+
+
 def test_the_plot_draws_the_curve(enzyme):
     res = rf.nls(CURVE, enzyme, START).fit()
     x, y = max((line.get_xydata() for line in res.plot().axes[0].lines), key=len).T

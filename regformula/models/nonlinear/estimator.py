@@ -211,7 +211,7 @@ class NonlinearLeastSquares:
 
     def needs(self, formula: Formula) -> Needs:
         """Ask for each input as the offset of a part that has no columns."""
-        if formula.terms != self.formula.terms or formula.offsets:
+        if formula.terms != self.formula.terms or formula.offsets or formula.removed:
             raise FormulaError("A curve has no terms to add or drop. Call rf.nls with the new one.")
         empty = replace(parse("~ 1"), terms=())
         parts = {name: replace(empty, offsets=(item,)) for name, item in self.inputs.items()}
