@@ -15,7 +15,7 @@ from regformula.core.working import LinearPredictor, Working
 from regformula.data.values import Array
 from regformula.design.block import Block
 from regformula.design.rows import InMemory, NoRows
-from regformula.inference.covariances.cluster_shares import crossing_columns
+from regformula.inference.covariances.crossing import crossing_columns
 from regformula.numerics.separation import Cone, Separation, distinct_rays
 
 # So many rays are averaged into one.

@@ -29,7 +29,8 @@ from regformula.core.fit import Covariance, Fit
 from regformula.data.values import Array
 from regformula.design.block import Block, summing, times
 from regformula.errors import Error, count
-from regformula.inference.covariances.cluster_shares import cluster_shares, crossing_columns
+from regformula.inference.covariances.cluster_shares import cluster_shares
+from regformula.inference.covariances.crossing import crossing_columns
 from regformula.inference.covariances.sandwich import (
     Scored,
     cluster_levels,

@@ -32,7 +32,7 @@ from regformula.inference.effects.averaging import (
     equations_of,
     through,
 )
-from regformula.inference.effects.means import BackTransform, on_log_scale
+from regformula.inference.effects.back_transform import BackTransform, on_log_scale
 from regformula.inference.effects.moves import Scenario, typical_change
 from regformula.inference.estimability import Estimability, Linearised
 

@@ -1,14 +1,4 @@
-"""The columns of the fitted data that a prediction varies with, and copies set to chosen values.
-
-An average must also count the rows that absorbing dropped from a GLM. A row is dropped if its
-absorbed effects fit it perfectly: it is alone in a level, or the response never varies in one. That
-selects on the response, so an average without those rows is biased: in a logit of rare events, they
-are the ones whose slopes are 0. With dummies they would stay in the fit, with
-η = g(y), which is often infinite.
-
-To give them that η, each gets a level of its own in one further absorbed factor, its *anchor*.
-The other rows share the anchor 0, which has no effect.
-"""
+"""The columns of the fitted data that a prediction varies with, and copies set to new values."""
 
 from __future__ import annotations
 
@@ -24,7 +14,8 @@ from numpy.typing import ArrayLike
 
 from regformula.caching import cached
 from regformula.core.fit import Fit
-from regformula.core.predictor import Predictor, ThroughLink
+from regformula.core.predictor import Predictor
+from regformula.core.rubin import fits_of_sets
 from regformula.data.codes import is_nested
 from regformula.data.frame import Frame
 from regformula.data.source import Chunk, check_has
@@ -41,9 +32,8 @@ from regformula.data.values import (
     take,
 )
 from regformula.design.binding import Numeric
-from regformula.design.block import Block
 from regformula.design.inputs import Input, Inputs, columns_read_by
-from regformula.design.rows import InMemory, Rows, offset_name
+from regformula.design.rows import Rows, offset_name
 from regformula.design.schema import Schema
 from regformula.errors import DataError, FormulaError, closest, listing
 from regformula.expressions.derivatives import is_two_valued
@@ -51,7 +41,7 @@ from regformula.expressions.levels import SeenLevels, groups_of, recode
 from regformula.expressions.nodes import Column, blaming
 from regformula.formula.terms import Term
 from regformula.inference.effects.averaging import Shares
-from regformula.numerics.absorbed.factors import Absorbed
+from regformula.inference.effects.dropped_rows import with_dropped_rows
 
 # The relative difference within which two columns of weights are one, even in single precision.
 _SAME = 1e-6
@@ -307,6 +297,11 @@ class FittedData:
         return options
 
 
+def data_of_sets(fit: Fit, predictor: Predictor, need: str) -> list[FittedData]:
+    """Return the rows to average a prediction over: those of the fit, or of each imputed set."""
+    return [FittedData(with_dropped_rows(own, predictor), need) for own in fits_of_sets(fit)]
+
+
 def combinations(values: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
     """Yield each combination of values, the last column varying fastest."""
     for chosen in itertools.product(*values.values()):
@@ -318,60 +313,3 @@ def as_list(names: str | Iterable[str] | None) -> list[str]:
     if names is None:
         return []
     return [names] if isinstance(names, str) else list(names)
-
-
-# The rows that absorbing dropped
-
-
-def with_dropped_rows(fit: Fit, predictor: Predictor) -> Fit:
-    """Return the fit to average a prediction over. A linear one needs no dropped rows."""
-    is_curved = isinstance(predictor, ThroughLink) and predictor.link.name != "identity"
-    return fit.once(_completed) if is_curved else fit
-
-
-def _completed(fit: Fit) -> Fit:
-    main = fit.working.main
-    if not main.absorbs:
-        return fit
-    origin, table = fit.design.compiled_from, fit.design.in_memory("An average")[1]
-    if origin.head is None:
-        return fit
-    rows, tally = origin.schema.evaluate(replace(origin.head, memo=dict(origin.foreign)))
-    if rows.size == table.rows.size:
-        return fit
-    places = InMemory(rows, tally, chosen=origin.chosen).places
-    rows, lost = main.locate(rows.gathered())
-
-    dropped = np.flatnonzero(~np.isin(places, table.places))
-    block = Block(rows.select(dropped).gathered(), main.basis)
-    with np.errstate(divide="ignore"):
-        wanted = fit.link.forward(block.response)
-    # Rows that the terms separate are at their limit already, and leave it if they are moved.
-    needs_anchor = lost[dropped] | (fit.linear(block)[0] != wanted)
-    # An anchor explains all of its row's columns, and what is left of its η.
-    columns = block.shifted_dot(np.eye(len(main.names)))
-    left_over = wanted - main.without_limits().values(block, 0 * fit.working.coef)
-    effects = np.vstack([columns, left_over]).T[needs_anchor]
-    anchors = np.zeros(rows.size, dtype=np.intp)
-    anchors[dropped[needs_anchor]] = np.arange(len(effects)) + 1
-
-    basis = replace(main.basis, effects=(*main.basis.effects, np.pad(effects, ((1, 0), (0, 0)))))
-    table = InMemory(replace(rows, cells=[*rows.cells, anchors]), tally, table.labels, places)
-    working = replace(fit.working, predictors=(replace(main, basis=basis),))
-    return replace(fit, working=working, design=replace(fit.design, table=table, basis=basis))
-
-
-def relocated(absorbed: Absorbed, rows: Rows) -> tuple[Rows, Array]:
-    """Return moved rows with their new cells, and which of them the fit cannot place.
-
-    An anchor makes up for the levels that have no effect. So it holds for as long as its row
-    neither enters nor leaves such a level.
-    """
-    moved, lost = absorbed.locate(rows)
-    if len(rows.cells) == len(moved.cells):
-        return moved, lost
-    *before, anchors = rows.cells
-    holds = anchors > 0
-    for old, new, used in zip(before, moved.cells, absorbed.used, strict=True):
-        holds &= (old == new) | ((new >= 0) & used[old] & used[new])
-    return replace(moved, cells=[*moved.cells, anchors * holds]), lost & ~holds

@@ -23,7 +23,8 @@ from regformula.inference.effects.averaging import (
     is_linear,
 )
 from regformula.inference.effects.changes import Effects, Rules
-from regformula.inference.effects.grid import FittedData, with_dropped_rows
+from regformula.inference.effects.dropped_rows import with_dropped_rows
+from regformula.inference.effects.grid import FittedData
 from regformula.inference.effects.moves import Scenario
 from regformula.inference.effects.slopes import in_focus, shown_columns, usual_prediction
 from regformula.inference.estimability import inferred

@@ -13,10 +13,9 @@ equally within each.
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -25,7 +24,6 @@ from numpy.typing import ArrayLike
 from regformula.caching import cached
 from regformula.core.fit import Fit
 from regformula.core.predictor import Predictor, ThroughLink
-from regformula.core.rubin import fits_of_sets
 from regformula.data.codes import is_nested
 from regformula.data.source import Chunk
 from regformula.data.values import Array, as_factor, is_temporal, label_array, take
@@ -33,31 +31,24 @@ from regformula.design.inputs import columns_read_by
 from regformula.design.new_rows import rows_of
 from regformula.errors import DataError, Error, choose
 from regformula.expressions.levels import recode
-from regformula.expressions.nodes import Apply, Constant, Node, spell_node
 from regformula.inference.annotated import AnnotatedFrame, Measure, annotated, outcomes_of, scale_of
 from regformula.inference.effects.averaging import Averager, Move, Shares, is_linear
+from regformula.inference.effects.back_transform import (
+    back_transform,
+    for_ratios,
+    on_log_scale,
+    transformed,
+)
 from regformula.inference.effects.contrasts import Means, contrast_table
-from regformula.inference.effects.grid import FittedData, as_list, combinations, with_dropped_rows
+from regformula.inference.effects.grid import FittedData, as_list, combinations, data_of_sets
 from regformula.inference.effects.moves import Scenario
 from regformula.inference.effects.pooled import for_averages, pooled, same_in_all
 from regformula.inference.effects.skewed import correct_averages, range_link, skew_note
 from regformula.inference.estimability import Linearised, inferred
 from regformula.inference.parameters import ratio_name
 from regformula.numerics.linear_algebra import quadratic_forms
-from regformula.numerics.links import Curve
 
 _MOST_CELLS = 1_000_000
-# The logarithm of each function's base, and what it adds to its argument first.
-_LOGARITHMS = {
-    "log": (1.0, 0),
-    "log1p": (1.0, 1),
-    "log2": (math.log(2), 0),
-    "log10": (math.log(10), 0),
-}
-# The functions that leave a response on a scale where a ratio means what it says.
-_ARITHMETIC = frozenset("+ - * / negate as_float astype abs round pmin pmax ifelse".split())
-# Those that make a response of 0 and 1, whatever they are given.
-_CONDITIONS = frozenset("< <= > >= == != & | ! in isin".split())
 # A log hazard ratio and a standard error that are both below this are rounding error.
 _ROUNDING = 1e-9
 
@@ -79,10 +70,7 @@ def means(
     """Return the mean at each level of some factors, or contrasts between those means."""
     choose("value for over=", over, ["grid", "rows"])
     predictor = fit.predictor(which)
-    sets = [
-        FittedData(with_dropped_rows(own, predictor), "An adjusted mean")
-        for own in fits_of_sets(fit)
-    ]
+    sets = data_of_sets(fit, predictor, "An adjusted mean")
     names = [sets[0].find(name) for name in as_list(factor)]
     if over == "rows":
         each = [_over_rows(data, names, at, as_list(by), weights, which) for data in sets]
@@ -400,118 +388,3 @@ def _too_large() -> DataError:
         f"The reference grid has more than {_MOST_CELLS:,} cells. Fix some factors with at=, "
         'or average with over="rows".'
     )
-
-
-# From the scale of averaging back to the response: by a link, or a logarithm
-
-
-class BackTransform(NamedTuple):
-    """A function from the scale of the averages to that of the table, and its derivative."""
-
-    inverse: Curve
-    slope: Curve
-    scale: str
-
-
-def back_transform(fit: Fit, averaged: str, wanted: str) -> BackTransform | None:
-    """Return how to get from what was averaged to what is wanted, if they differ."""
-    predictor = fit.predictor(wanted)
-    if averaged != wanted:
-        return BackTransform(predictor.link.inverse, predictor.link.slope, scale_of(fit, wanted))
-    response = fit.schema.inputs.response
-    if wanted == "mean" and is_linear(predictor) and response is not None:
-        return _undoing(response.node)
-    return None
-
-
-def for_ratios(fit: Fit, which: str) -> BackTransform | None:
-    """Return how to undo the response's transformation, or raise if it cannot be undone.
-
-    A ratio of means of log(y) would depend on the units of y.
-    """
-    response, predictor = fit.schema.inputs.response, fit.predictor(which)
-    if fit.conventions.is_relative:
-        what = str(fit.conventions.mean).replace("relative ", "")
-        of_logarithm = BackTransform(np.exp, np.exp, f"the geometric mean of {what}")
-        return of_logarithm if which == "linear" else None
-    if which == "linear" or response is None or response.is_factor or fit.conventions.event:
-        return None
-    back = _undoing(response.node)
-    if back is None and is_linear(predictor) and _is_transformed(response.node):
-        raise DataError(
-            f"A ratio of means of {response.label} is no ratio of the response itself, and only "
-            "logarithms and square roots can be undone. Use differences, a GLM with "
-            f'link="log", or which="linear" for the ratio of means of {response.label}.'
-        )
-    return back
-
-
-def on_log_scale(mean: Linearised, back: BackTransform | None, comparison: str) -> Linearised:
-    """Return the logarithms of averages, or of their odds, after transforming them back."""
-    if back:
-        mean = mean.mapped(back.inverse(mean.values), back.slope(mean.values))
-    p = mean.values
-    if (p < 0).any() or (comparison == "odds_ratio" and (p > 1).any()):
-        needed = "positive means" if comparison == "ratio" else "probabilities"
-        raise DataError(
-            f"Each {comparison.replace('_', ' ')} needs {needed}, but the averages run from "
-            f"{np.nanmin(p):g} to {np.nanmax(p):g}. Compare them by their difference."
-        )
-    with np.errstate(all="ignore"):
-        if comparison == "ratio":
-            return mean.mapped(np.log(p), 1 / p)
-        return mean.mapped(np.log(p) - np.log1p(-p), 1 / (p * (1 - p)))
-
-
-def _is_transformed(node: Node) -> bool:
-    if not isinstance(node, Apply) or node.function.name in _CONDITIONS:
-        return False
-    is_reciprocal = node.function.name == "/" and not node.args[0].columns
-    is_arithmetic = node.function.name in _ARITHMETIC and not is_reciprocal
-    return not is_arithmetic or any(map(_is_transformed, node.args))
-
-
-def _undoing(response: Node) -> BackTransform | None:
-    """Return the inverse of a response such as ``log(y)``, ``log10(y + 1)`` or ``sqrt(y)``."""
-    if not isinstance(response, Apply) or not response.rowwise:
-        return None
-    name, (inner, *options) = response.function.name, response.children
-    inner, added = _less_constant(inner)
-    if name == "sqrt":
-        scale = f"the mean of {spell_node(inner)} by square roots"
-        return BackTransform(lambda u: np.maximum(u, 0) ** 2 - added, lambda u: 2 * u, scale)
-    if name not in _LOGARITHMS:
-        return None
-    log_base, one = _LOGARITHMS[name]
-    match options:
-        case [Constant(base)]:
-            log_base = math.log(base)
-        case [_, *_]:
-            return None
-    return BackTransform(
-        lambda u: np.exp(log_base * u) - one - added,
-        lambda u: log_base * np.exp(log_base * u),
-        f"the geometric mean of {spell_node(inner)}",
-    )
-
-
-def _less_constant(node: Node) -> tuple[Node, float]:
-    """Split ``y + 1`` into ``y`` and 1."""
-    if isinstance(node, Apply) and node.function.name == "+" and len(node.args) == 2:
-        for variable, other in (node.args, node.args[::-1]):
-            if isinstance(other, Constant):
-                return variable, float(other.value)
-    return node, 0.0
-
-
-def transformed(table: pd.DataFrame, back: BackTransform) -> pd.DataFrame:
-    """Return a table with its estimates, errors and intervals on the new scale."""
-    estimates = table["estimate"].to_numpy()
-    with np.errstate(all="ignore"):
-        ends = np.sort(back.inverse(table[["conf_low", "conf_high"]].to_numpy()), axis=1)
-        return table.assign(
-            estimate=back.inverse(estimates),
-            std_error=table["std_error"] * np.abs(back.slope(estimates)),
-            conf_low=ends[:, 0],
-            conf_high=ends[:, 1],
-        )

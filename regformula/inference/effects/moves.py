@@ -22,7 +22,8 @@ from regformula.expressions.derivatives import Differentiator, Variation, verifi
 from regformula.expressions.levels import SeenLevels, check_known, recode
 from regformula.expressions.nodes import Apply, Column, blaming, evaluate, spell_node, walk
 from regformula.inference.effects.averaging import Move, equations_of
-from regformula.inference.effects.grid import FittedData, relocated
+from regformula.inference.effects.dropped_rows import relocated
+from regformula.inference.effects.grid import FittedData
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,10 +27,10 @@ from regformula.inference.effects.averaging import (
     Averager,
     is_linear,
 )
+from regformula.inference.effects.back_transform import for_ratios
 from regformula.inference.effects.changes import Effects, Found, Rules
 from regformula.inference.effects.contrasts import Means, within_settings
-from regformula.inference.effects.grid import FittedData, as_list, combinations, with_dropped_rows
-from regformula.inference.effects.means import for_ratios
+from regformula.inference.effects.grid import FittedData, as_list, combinations, data_of_sets
 from regformula.inference.effects.moves import Scenario
 from regformula.inference.effects.pooled import for_averages, pooled, same_in_all
 from regformula.inference.effects.skewed import (
@@ -73,10 +73,7 @@ def slopes(
         raise Error("adjust= goes with pairwise=True.")
     which = usual_prediction(fit) if which is None else which
     predictor = fit.predictor(which)
-    sets = [
-        FittedData(with_dropped_rows(own, predictor), "An average slope")
-        for own in fits_of_sets(fit)
-    ]
+    sets = data_of_sets(fit, predictor, "An average slope")
     data, notes = sets[0], list[str]()
     back = None if comparison == "difference" else for_ratios(fit, which)
     rules = Rules(comparison, changes=_changes_by_column(data, variable), back=back)

@@ -29,7 +29,7 @@ from regformula.data.values import Array
 from regformula.design.block import Block, summing, times
 from regformula.errors import Error, choose, count
 from regformula.inference.covariances.bootstrap import check_reps
-from regformula.inference.covariances.cluster_shares import crossing_columns
+from regformula.inference.covariances.crossing import crossing_columns
 from regformula.inference.covariances.sandwich import Scored, one_way
 from regformula.inference.hypotheses.anova import has_sums_of_squares
 from regformula.inference.hypotheses.wald import restrictions

@@ -26,8 +26,9 @@ from regformula.errors import Error, RegressionWarning, choose, listing, require
 from regformula.expressions.levels import recode
 from regformula.inference.annotated import AnnotatedFrame
 from regformula.inference.effects.averaging import is_linear
+from regformula.inference.effects.back_transform import back_transform
 from regformula.inference.effects.grid import FittedData
-from regformula.inference.effects.means import back_transform, means, reference_values
+from regformula.inference.effects.means import means, reference_values
 from regformula.inference.parameters import ratio_name
 from regformula.report.layout import mean_label, relabelled
 from regformula.report.plots import canvas, forest
