@@ -45,7 +45,7 @@ SMOOTHS = ("s", "te", "ti")
 _KINDS = ("tp", "ts", "cr", "cs", "cc", "re")
 # The name of the part that holds the smooths' variables while the rest is compiled.
 _PART = "smooth terms"
-# By default a thin-plate spline of one, two, or more variables has so many penalised columns.
+# The default number of penalised columns in a thin-plate spline of one, two, or more variables.
 _DEFAULT_CURVES = 8, 27, 100
 # The default k of the cubic splines.
 _DEFAULT_K = 10
@@ -53,7 +53,7 @@ _DEFAULT_K = 10
 _DEFAULT_MARGIN = 5
 # The most columns that one smooth function may have.
 _MOST_COLUMNS = 2000
-# From so many rows, smooths are learned side by side.
+# With more rows than this, the smooths' bases are learned in parallel.
 _WORTH_THREADS = 20_000
 
 
@@ -88,10 +88,10 @@ class Smooth(Numeric):
     labels : sequence of str
         The name of each function. They share the term's columns equally.
     penalties : sequence of ndarray
-        Those of each function.
+        The penalty matrices of one function. All the functions have the same.
     variables, by
-        What each is a function of, and the number that it is multiplied by. Random effects have
-        no variables.
+        The functions' arguments, and the numeric ``by`` variable that multiplies them. Random
+        effects have no variables.
     """
 
     factors: Sequence[int] = ()
@@ -107,7 +107,7 @@ class Smooth(Numeric):
 
 @dataclass(frozen=True, eq=False)
 class SmoothFunction:
-    """One function of a smooth term, with its columns, and its place among the term's."""
+    """One function of a smooth term. ``level`` is its position among the term's functions."""
 
     label: str
     columns: range
@@ -135,20 +135,13 @@ def penalties_of(schema: Schema, layout: Layout) -> list[Penalty]:
 
 def is_smooth(variable: Variable) -> bool:
     """Return whether a variable is a call of ``s()``, ``te()`` or ``ti()``."""
-    tree = variable.tree
-    return (
-        isinstance(tree, Call) and isinstance(tree.function, Name) and tree.function.text in SMOOTHS
-    )
+    function = variable.tree.function if isinstance(variable.tree, Call) else None
+    return isinstance(function, Name) and function.text in SMOOTHS
 
 
 def smooth_variables(formula: Formula) -> list[Variable]:
     """Return the formula's smooth terms."""
     return list(filter(is_smooth, formula.variables))
-
-
-def _call(variable: Variable) -> Call:
-    assert isinstance(variable.tree, Call)
-    return variable.tree
 
 
 @lru_cache(maxsize=256)
@@ -241,32 +234,16 @@ class _SmoothCall:
     def of(
         cls, variable: Variable, schema: Schema, resolver: Resolver, learner: Learner
     ) -> _SmoothCall:
-        call, (arguments, by) = _call(variable), _arguments(variable)
+        arguments, by = _arguments(variable)
         function = next(name for name in SMOOTHS if is_call(variable, name))
         if not arguments or len(set(arguments)) < len(arguments):
             raise FormulaError(f"give each variable once, as in {function}(x, z)")
-        margins = 1 if function == "s" else len(arguments)
-        options: dict[str, Any] = {"bs": "tp" if function == "s" else "cr", "k": -1, "fx": False}
-        for name, tree in call.keywords:
-            choose("argument of a smooth", name, [*options, "by"])
-            if name != "by":
-                if not isinstance(node := learner.learn(resolver.resolve(tree)), Constant):
-                    raise FormulaError(f"{name}= must be a constant, but here it reads a column")
-                options[name] = node.value
-        for name, value in options.items():
-            values = np.ravel(np.array(value, dtype=object)).tolist()
-            if len(values) not in (1, margins):
-                raise FormulaError(f"{name}= takes one value, or in te() and ti() one for each")
-            options[name] = values * (margins // len(values))
-        for kind in options["bs"]:
-            choose("basis", kind, _KINDS if function == "s" else _KINDS[:-1])
-        if not all(value in (True, False) for value in options["fx"]):
-            raise FormulaError("fx= takes TRUE or FALSE")
+        kinds, ks, fixed = _options(variable, function, resolver, learner)
         bound = [_bound(argument, schema) for argument in arguments]
         numbers = [item for item in bound if not isinstance(item, int)]
         factors = [item for item in bound if isinstance(item, int)]
         multiplier = None if by is None else _bound(by, schema)
-        return cls(variable, function, numbers, factors, multiplier, *options.values())
+        return cls(variable, function, numbers, factors, multiplier, kinds, ks, fixed)
 
     @property
     def title(self) -> str:
@@ -275,7 +252,7 @@ class _SmoothCall:
 
     @property
     def name(self) -> tuple[str, Variable | None]:
-        """What tells its title from those of other smooths."""
+        """The title and the ``by`` variable. Smooths that share both are labelled in full."""
         return self.title, _arguments(self.variable)[1]
 
     @property
@@ -314,6 +291,7 @@ class _SmoothCall:
         return _Learned(columns_of(basis.node, values), list(values.T), basis.penalties)
 
     def _k(self, margin: int, dimensions: int) -> int:
+        """Return the number of basis functions of a margin: the user's k, or the default."""
         k, free = self.ks[margin], null_dimension(dimensions)
         if k != -1:
             fewest = 4 if self.kinds[margin] == "cc" else free + 1
@@ -342,6 +320,31 @@ class _SmoothCall:
                 'random effects need a factor. For numbered groups write s(C(id), bs="re")'
             )
         return _Learned(self.numbers, values, [])
+
+
+def _options(
+    variable: Variable, function: str, resolver: Resolver, learner: Learner
+) -> tuple[list[str], list[Any], list[bool]]:
+    """Return a smooth's ``bs=``, ``k=`` and ``fx=``, each with a value for every margin."""
+    assert isinstance(variable.tree, Call)
+    margins = 1 if function == "s" else len(_arguments(variable)[0])
+    options: dict[str, Any] = {"bs": "tp" if function == "s" else "cr", "k": -1, "fx": False}
+    for name, tree in variable.tree.keywords:
+        choose("argument of a smooth", name, [*options, "by"])
+        if name != "by":
+            if not isinstance(node := learner.learn(resolver.resolve(tree)), Constant):
+                raise FormulaError(f"{name}= must be a constant, but here it reads a column")
+            options[name] = node.value
+    for name, value in options.items():
+        values = np.ravel(np.array(value, dtype=object)).tolist()
+        if len(values) not in (1, margins):
+            raise FormulaError(f"{name}= takes one value, or in te() and ti() one for each")
+        options[name] = values * (margins // len(values))
+    for kind in options["bs"]:
+        choose("basis", kind, _KINDS if function == "s" else _KINDS[:-1])
+    if not all(value in (True, False) for value in options["fx"]):
+        raise FormulaError("fx= takes TRUE or FALSE")
+    return options["bs"], options["k"], options["fx"]
 
 
 def _bound(variable: Variable, schema: Schema) -> Node | int:
@@ -375,7 +378,8 @@ class _Columns:
         if call.is_random:
             monomials = [multiply(*monomials)]
         width = len(monomials) * width_of(codings)
-        (arguments, by_variable), by = _arguments(call.variable), call.by
+        arguments, by_variable = _arguments(call.variable)
+        by = call.by
         labels, multiplier = [title], None
         if by_variable and isinstance(by, int):
             item = self.schema.inputs.factors[by]
@@ -393,9 +397,8 @@ class _Columns:
             penalties = [np.eye(width)]
         self.names += [f"{name}[{i}]" for name in labels for i in range(width)]
         for i, monomial in enumerate(monomials):
-            self.groups.append(
-                Group(monomial, codings, list(range(start + i, end, len(monomials))))
-            )
+            positions = list(range(start + i, end, len(monomials)))
+            self.groups.append(Group(monomial, codings, positions))
         self.spans[label] = range(start, end)
         self.variables[label] = Smooth(
             [f"[{i}]" for i in range(len(monomials))],

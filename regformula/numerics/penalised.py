@@ -41,25 +41,25 @@ from regformula.numerics.smoothness import Penalties, Quadratic, Solution, root_
 _TOLERANCE = 1e-7
 # Once a step gains less than this, λ is near its optimum.
 _NEAR = 1e-2
-# The tilt is left out while a step gains more than this for each coefficient.
+# The tilt v is left out while a step lowers the deviance by more than this for each coefficient.
 _FAR = 3.0
-# After so many steps, each change of λ is damped, which ends any cycle.
+# After this many steps, each change of λ is damped, which ends any cycle.
 _UNDAMPED_STEPS = 15
 # The step of the differences in η, and in the logarithms of the scale and of α.
 _DIFFERENCE = 1e-4
-# Cross-products give the deviance accurately if it is at least this share of where it began.
+# Cross-products give the deviance accurately if it is at least this share of its starting value.
 _CANCELLATION = 1e-5
-# A last step that moves some η so far, while the deviance stays, is on its way to infinity.
+# If the deviance has converged but a step still moves a row's η by this much, that η is diverging.
 _DRIFT = 0.02
-# Such a step changes some coefficient by more than this share of the largest.
+# Diverging rows are looked for only if some coefficient moves by this share of the largest.
 _STILL = 1e-5
 # Rows are taken to be separated if they still move when a step gains less than this.
 _TOLERANCE_OF_SEPARATION = 1e-10
-# The error then names each column that moves by more than this share of the most that any does.
+# The error of separation names each column that moves by more than this share of the largest move.
 _NAMED_MOVE = 0.01
-# The negative binomial's α starts here,
+# The starting value of the negative binomial's α.
 _FIRST_ALPHA = 0.1
-# and below this it is a Poisson's.
+# Below this α the model is in effect a Poisson, and α is lowered no further.
 _LEAST_ALPHA = 1e-6
 # A perfect fit is given this deviance, so that its scale can be divided by.
 _TINY_DEVIANCE = np.finfo(float).tiny ** 0.5
@@ -108,7 +108,7 @@ class PenalisedSearch:
         return self.family.name == "gaussian" and self.link.name == "identity"
 
     def run(self, design: Design, given: Sequence[Penalty]) -> PenalisedOptimum:
-        """Return the optimum."""
+        """Return the coefficients at the best smoothing parameters."""
         mean = ResponseSummary.of(design, self.family).mean
         design, moments, null = _identified(design, given, shifts_response=self.is_linear)
         penalties = _in_working_columns(design.basis, given)
@@ -206,7 +206,7 @@ class PenalisedSearch:
         )
 
     def _diverging_rows(self, design: Design, best: Solution) -> int:
-        """Return how many rows a last step still moves far, as on their way to infinity."""
+        """Return the number of rows whose η the last step still moves by more than `_DRIFT`."""
         is_still = np.abs(best.step).max() < _STILL * np.abs(best.model.coef).max()
         if is_still or self.link.power is not None:
             return 0
@@ -239,7 +239,7 @@ class PenalisedSearch:
     ) -> Quadratic | None:
         """Return the quadratic model about some coefficients, or None if they are not valid.
 
-        Its tilt is that of the ``last`` solution's leverages, or without one zero.
+        The tilt uses the leverages of the ``last`` solution. Without one, the tilt is zero.
         """
         # The expected information, and then the observed one if that differs.
         are_observed = [False] if self.family.is_natural(self.link) else [False, True]
@@ -314,7 +314,8 @@ class PenalisedSearch:
             return np.array(values)
 
         below, here, above = design.reduce(criteria)
-        slope, curvature = (above - below) / (2 * width), (above - 2 * here + below) / width**2
+        slope = (above - below) / (2 * width)
+        curvature = (above - 2 * here + below) / width**2
         if slope > 0 and (alpha < _LEAST_ALPHA or slope < _NEAR**2):
             return 0.0
         return float(np.clip(-slope / curvature, -1, 1) if curvature > 0 else -np.sign(slope))
@@ -376,7 +377,8 @@ def _identified(
     design = design.with_basis(Basis.of(replace(shift, lower=lower)))
     moments, free = design.moments(), np.flatnonzero(is_free)
     gram = moments[np.ix_(free, free)]
-    norms, floor = np.sqrt(moments.diagonal()[:-1]), np.zeros(len(layout.names))
+    norms = np.sqrt(moments.diagonal()[:-1])
+    floor = np.zeros(len(layout.names))
     for function in smooth_functions(design.schema, layout):
         floor[function.columns] = _ROUNDING_OF_SMOOTHS * norms[function.columns]
     root, noise = inverse_root(gram), design.basis.shift.noise(norms) + floor
@@ -391,6 +393,7 @@ def _identified(
 
 
 def _in_working_columns(basis: Basis, penalties: Sequence[Penalty]) -> Penalties:
+    """Return the penalties' roots, with a row for each working column."""
     roots = []
     for penalty in penalties:
         own = root_of(penalty.matrix)

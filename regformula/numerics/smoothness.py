@@ -29,13 +29,13 @@ from regformula.numerics.newton import StoppingRule, iterate
 
 # An eigenvalue of a penalty below this share of its largest is rounding error.
 _ZERO_EIGENVALUE = 1e-13
-# One below minus this share is truly negative.
+# An eigenvalue below minus this share of the largest is truly negative.
 _NEGATIVE_EIGENVALUE = 1e-8
-# A direction is taken to have at least this share of the most information in any of its penalty's.
+# Within one penalty, each direction counts as having at least this share of the most information.
 _LEAST_INFORMATION = 1e-6
 # What stands for zero where a logarithm is taken.
 _TINY = 1e-300
-# λ goes so far, on the log scale, beyond where the penalty matches the data in every direction.
+# The bounds of each ρ lie this far beyond the range in which the penalty balances the information.
 _REACH = 17.0
 # The longest step in any ρ.
 _LONGEST_STEP = 3.0
@@ -45,9 +45,9 @@ _FLAT = 1e-6
 _LEAST_CURVATURE = 1e-8
 # The share of the deviance that is left by rounding in a perfect fit.
 _LEAST_DEVIANCE = 1e-15
-# The search takes at most so many steps.
+# The search takes at most this many steps.
 _MOST_STEPS = 200
-# It ends when every ρ is settled, which leaves no step, or when rounding stops its progress.
+# The search ends when every ρ is settled, which leaves no step, or when rounding stops it.
 _RULE = StoppingRule(tolerance=0.0, stalled=1e-10)
 
 
@@ -120,7 +120,7 @@ class Penalties:
         return np.asarray(self.owners @ matrix @ self.owners.T)
 
     def balance(self, information: Array) -> Balance:
-        """Return where each penalty matches the information in its directions."""
+        """Return the ρ at which each penalty equals the information, over its directions."""
         squares = (self.roots**2).sum(axis=0)
         along = (self.roots * (information @ self.roots)).sum(axis=0) / squares
         # The data may say nothing about some directions, as of an empty level.
@@ -142,20 +142,20 @@ class Balance(NamedTuple):
 
 
 class Criterion(NamedTuple):
-    """A function of ρ at one place."""
+    """The value, gradient and Hessian of a function of ρ, at one point."""
 
     value: float
     gradient: Array
     hessian: Array
 
     def logarithm(self, times: float) -> Criterion:
-        """Return a multiple of its logarithm."""
+        """Return ``times`` the function's logarithm."""
         slope = self.gradient / self.value
         curvature = self.hessian / self.value - np.outer(slope, slope)
         return Criterion(times * np.log(self.value), times * slope, times * curvature)
 
     def plus(self, other: Criterion, times: float = 1.0) -> Criterion:
-        """Return the sum with a multiple of another."""
+        """Return this function plus ``times`` another."""
         return Criterion(
             self.value + times * other.value,
             self.gradient + times * other.gradient,
@@ -165,7 +165,9 @@ class Criterion(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Quadratic:
-    """The b, D, g, G and v above, with the penalties and the criterion to minimise.
+    """The deviance's quadratic model about b, with the penalties and the criterion to minimise.
+
+    ``coef``, ``deviance``, ``score``, ``information`` and ``tilt`` are the b, D, g, G and v above.
 
     Attributes
     ----------
@@ -319,7 +321,7 @@ class Solution:
 
 
 class _SmoothingPoint(NamedTuple):
-    """Some ρ as `newton` reads it, with the criterion for its deviance."""
+    """A ρ in the form that `newton.iterate` reads. Its ``deviance`` is REML or GCV."""
 
     solution: Solution
     deviance: float
@@ -329,7 +331,7 @@ class _SmoothingPoint(NamedTuple):
 
     @classmethod
     def of(cls, solution: Solution, low: Array, high: Array) -> _SmoothingPoint:
-        """Find Newton's step in each ρ that is neither settled nor held back by an end."""
+        """Find Newton's step in each ρ that is neither settled nor held at a bound."""
         rho = solution.rho
         if not len(rho):
             return cls(solution, 0.0, rho, 0.0)

@@ -36,8 +36,9 @@ _FAR_OUT = 50.0
 _MOVES_PER_PASS = 32
 # In smaller blocks, setting up each move would take longer than its arithmetic.
 _LEAST_ROWS = 4096
-# A difference this small beside its terms is what rounding leaves when they cancel.
+# A difference below this share of its terms is the rounding error of their cancelling.
 _CANCELLED = 1e-12
+# The name of the row column that tells a block where it starts.
 _ROW_NUMBER = "row number"
 
 
@@ -51,14 +52,14 @@ class Move:
     Attributes
     ----------
     rows : Rows, optional
-        The rows after it. For a derivative, the rows with ``tangents`` and the offsets' slopes.
+        The changed rows. For a derivative, the rows with ``tangents`` and the offsets' slopes.
     atoms, factors : frozenset of int
         The inputs that change.
     is_derivative : bool
     size : float
         For a derivative, a typical change of the variable.
     along : int, optional
-        In place of ``rows``: the derivative is in this linear predictor itself.
+        The index of a linear predictor to differentiate in. Such a move has no ``rows``.
     changes_cells : bool
         Whether rows move to other levels of an absorbed factor.
     """
@@ -85,16 +86,14 @@ class ShiftedPredictor:
     @cached
     def to_shifted(self) -> Array:
         """The gradient in θ of each shifted column's coefficient, one in each row."""
-        return self.predictor.basis.to_shifted(
-            np.eye(len(self.coef), self.span.stop - self.span.start)
-        )
+        identity = np.eye(len(self.coef), self.span.stop - self.span.start)
+        return self.predictor.basis.to_shifted(identity)
 
     @cached
     def forms(self) -> Array:
         """For each shifted column, its coefficient and then its weight in each free direction."""
-        return np.column_stack(
-            [self.predictor.basis.to_shifted(self.coef), self.directions.vectors]
-        )
+        coefficients = self.predictor.basis.to_shifted(self.coef)
+        return np.column_stack([coefficients, self.directions.vectors])
 
     @cached
     def finite(self) -> LinearPredictor:
@@ -129,9 +128,8 @@ class ShiftedPredictor:
             if old in shift.lower:
                 lower[new] = shift.lower[old]
         names = [layout.names[column] for column in columns]
-        return MovedColumns(
-            columns, Basis.of(Shift(replace(layout, names=names, groups=groups), lower))
-        )
+        basis = Basis.of(Shift(replace(layout, names=names, groups=groups), lower))
+        return MovedColumns(columns, basis)
 
 
 class MovedColumns(NamedTuple):
@@ -165,8 +163,8 @@ def equations_of(fit: Fit) -> list[ShiftedPredictor]:
 class Averager:
     """Averages a prediction over some rows. Each result runs over groups, and then outcomes.
 
-    The rows are the fitted ones, perhaps with some columns set, unless they are a grid. With
-    ``sampling``, each gradient ends in the entries of that error.
+    Unless ``is_grid``, the rows are the fitted ones, perhaps with some columns set. With
+    ``sampling``, each gradient is followed by the entries e of the rows' sampling error.
     """
 
     fit: Fit
@@ -178,7 +176,7 @@ class Averager:
 
     @classmethod
     def of_population(cls, fit: Fit, which: str, rows: Rows, shares: Shares) -> Averager:
-        """Return one for the fitted rows, which in a survey are a sample of those that matter."""
+        """Return an averager of the fitted rows, which a survey treats as a sample."""
         sampling = SamplingError.of(fit, shares.groups)
         return cls(fit, fit.predictor(which), rows, shares, sampling=sampling)
 
@@ -223,12 +221,16 @@ class Averager:
             return tuple(design.reduce(on_block, least=_LEAST_ROWS))
         # A block's results must not far outweigh its rows.
         found = design.reduce(on_block, least=max(_LEAST_ROWS, self.sampling.size))
-        ones = self.shares.sampling_errors(self.sampling, np.ones((1, self.rows.size)), slice(None))
-        return tuple(_about_the_average(each, ones) for each in found)
+        ones = np.ones((1, self.rows.size))
+        of_shares = self.shares.sampling_errors(self.sampling, ones, slice(None))
+        return tuple(_about_the_average(each, of_shares) for each in found)
 
 
 def _about_the_average(found: Linearised, of_shares: Array) -> Linearised:
-    """Turn the sampling error of Σ s f into that of Σ s (f - Q), given each group's of Σ s."""
+    """Turn the sampling error of Σ s f into that of Σ s (f - Q), where Q is the average.
+
+    ``of_shares`` has the sampling error of Σ s in each group.
+    """
     gradients, size = found.gradients.copy(), of_shares.shape[1]
     with np.errstate(invalid="ignore"):
         expected = found.values[:, None] * of_shares.repeat(len(found) // len(of_shares), axis=0)
@@ -276,11 +278,14 @@ class AtAverage(Averager):
         sensitivities = self.sensitivities()
         for change in self._linear.average(moves):
             each = [change[k : k + 1] for k in range(len(change))]
-            yield through(sensitivities, each)
+            yield chain_rule(sensitivities, each)
 
 
-def through(sensitivities: list[Linearised], changes: list[Linearised]) -> Linearised:
-    """Return Σₖ Gₖ δₖ for changes δ that are the same in every row: each change, then each G."""
+def chain_rule(sensitivities: list[Linearised], changes: list[Linearised]) -> Linearised:
+    """Return Σₖ Gₖ δₖ over the linear predictors k, for changes δ that are the same in every row.
+
+    The result has the entries of the first change, then those of the second, and so on.
+    """
     size, count = len(sensitivities[0]), len(changes[0])
     which_change, which_sensitivity = np.divmod(np.arange(size * count), size)
     products = [
@@ -314,7 +319,7 @@ class Shares:
         return np.asarray(sums.reshape(self.groups, *values.shape[:-1]))
 
     def sampling_errors(self, sampling: SamplingError, values: Array, rows: slice) -> Array:
-        """Return the errors of the sums over ``rows``: by group, then by line of ``values``."""
+        """Return the sampling errors of the sums over ``rows``, by group and then by line."""
         own = self[rows]
         codes = np.zeros(len(own.weights), dtype=np.intp) if own.codes is None else own.codes
         terms = (summing(codes, self.groups, own.weights * line) for line in values)
@@ -370,8 +375,8 @@ class _Point(NamedTuple):
 class _BlockSums:
     """One block's part of the sums in the module's equations.
 
-    ``start`` is its first row. ``separated`` marks the linear predictors that the fit itself left
-    at a limit, in all the rows, if those are the fitted ones.
+    ``start`` is the number of the block's first row. ``separated`` marks, in all fitted rows, the
+    linear predictors that are infinite before any move.
     """
 
     def __init__(
@@ -391,26 +396,25 @@ class _BlockSums:
         """Return the sums for one move."""
         rows = self.rows if move.rows is None else move.rows.part(self.place.start, self.place.stop)
         deltas, change, departure_changes = self._changes(move, rows, moved)
-        # The weights of W and of Δ in the gradient.
         if move.is_derivative:
-            point, on_delta = self._unmoved
-            on_rows = self._derivative(point.eta, change)
-            values = (on_delta * change).sum(axis=1)
+            point, weights_of_delta = self._unmoved
+            weights_of_w = self._derivative(point.eta, change)
+            values = (weights_of_delta * change).sum(axis=1)
         else:
             departures = [a + b for a, b in zip(self.departures, departure_changes, strict=True)]
             point = self._point(rows, self.eta + change, departures)
-            on_rows = on_delta = self._derivative(point.eta)
+            weights_of_w = weights_of_delta = self._derivative(point.eta)
             values = self.predictor.values(point.eta)
 
         size = self.shares.groups * len(values)
         gradients = np.zeros((size, self.equations[-1].span.stop))
         for k, (equation, columns) in enumerate(zip(self.equations, moved, strict=True)):
             own = gradients[:, equation.span]
-            if own.size and on_rows[:, k].any():
-                own += self.shares.of_columns(self.blocks[k], on_rows[:, k])
+            if own.size and weights_of_w[:, k].any():
+                own += self.shares.of_columns(self.blocks[k], weights_of_w[:, k])
             if columns:
                 for sign, delta in deltas[k]:
-                    sums = self.shares.of_columns(delta, on_delta[:, k])
+                    sums = self.shares.of_columns(delta, weights_of_delta[:, k])
                     own += sign * sums @ equation.to_shifted[columns.columns]
         if sampling := self.averager.sampling:
             errors = self.averager.shares.sampling_errors(sampling, values, self.place)
@@ -418,7 +422,9 @@ class _BlockSums:
 
         departure_sums = departure_sizes = np.empty((size, 0))
         if self.free.count:
-            terms = self._departure_terms(move, point, on_rows, on_delta, departure_changes)
+            terms = self._departure_terms(
+                move, point, weights_of_w, weights_of_delta, departure_changes
+            )
             absolute = replace(self.shares, weights=np.abs(self.shares.weights))
             departure_sums = self.shares.of_values(terms).reshape(size, -1)
             departure_sizes = absolute.of_values(np.abs(terms)).reshape(size, -1)
@@ -427,16 +433,21 @@ class _BlockSums:
         )
 
     def _departure_terms(
-        self, move: Move, point: _Point, on_rows: Array, on_delta: Array, changes: list[Array]
+        self,
+        move: Move,
+        point: _Point,
+        weights_of_w: Array,
+        weights_of_delta: Array,
+        changes: list[Array],
     ) -> Array:
         """Return each row's part in each outcome's departures, with shape (M, departures, n)."""
-        terms = np.zeros((len(on_rows), self.free.count, self.rows.size))
+        terms = np.zeros((len(weights_of_w), self.free.count, self.rows.size))
         for k, equation in enumerate(self.equations):
             own = terms[:, equation.departure_span]
-            own += on_rows[:, k, None] * point.departures[k]
+            own += weights_of_w[:, k, None] * point.departures[k]
             if move.is_derivative:
                 typical = equation.directions.cleaned(changes[k] * move.size)
-                own += on_delta[:, k, None] * typical / move.size
+                own += weights_of_delta[:, k, None] * typical / move.size
             if point.at_limit is not None:
                 # A row that is at its limit has no further to go.
                 own[:, equation.directions.separating, point.at_limit[k]] = 0
@@ -478,7 +489,7 @@ class _BlockSums:
         return deltas, change, departure_changes
 
     def _point(self, rows: Rows, eta: Array, departures: list[Array]) -> _Point:
-        """Return finite predictors at their limits, and departures without rounding error.
+        """Return the predictors at their limits under separation, and the cleaned departures.
 
         A linear prediction stays finite, since its departures may yet cancel from the average.
         """

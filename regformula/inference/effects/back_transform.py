@@ -16,7 +16,7 @@ from regformula.inference.effects.averaging import is_linear
 from regformula.inference.estimability import Linearised
 from regformula.numerics.links import Curve
 
-# The logarithm of each function's base, and what it adds to its argument first.
+# For each kind of logarithm: the natural log of its base, and what it adds to its argument first.
 _LOGARITHMS = {
     "log": (1.0, 0),
     "log1p": (1.0, 1),
@@ -25,7 +25,7 @@ _LOGARITHMS = {
 }
 # The functions that leave a response on a scale where a ratio means what it says.
 _ARITHMETIC = frozenset("+ - * / negate as_float astype abs round pmin pmax ifelse".split())
-# Those that make a response of 0 and 1, whatever they are given.
+# The functions that make a response of 0s and 1s, whatever they are given.
 _CONDITIONS = frozenset("< <= > >= == != & | ! in isin".split())
 
 
@@ -44,7 +44,7 @@ def back_transform(fit: Fit, averaged: str, wanted: str) -> BackTransform | None
         return BackTransform(predictor.link.inverse, predictor.link.slope, scale_of(fit, wanted))
     response = fit.schema.inputs.response
     if wanted == "mean" and is_linear(predictor) and response is not None:
-        return _undoing(response.node)
+        return _inverse_of(response.node)
     return None
 
 
@@ -60,7 +60,7 @@ def for_ratios(fit: Fit, which: str) -> BackTransform | None:
         return of_logarithm if which == "linear" else None
     if which == "linear" or response is None or response.is_factor or fit.conventions.event:
         return None
-    back = _undoing(response.node)
+    back = _inverse_of(response.node)
     if back is None and is_linear(predictor) and _is_transformed(response.node):
         raise DataError(
             f"A ratio of means of {response.label} is no ratio of the response itself, and only "
@@ -88,6 +88,7 @@ def on_log_scale(mean: Linearised, back: BackTransform | None, comparison: str) 
 
 
 def _is_transformed(node: Node) -> bool:
+    """Return whether a response is more than plain arithmetic or a condition."""
     if not isinstance(node, Apply) or node.function.name in _CONDITIONS:
         return False
     is_reciprocal = node.function.name == "/" and not node.args[0].columns
@@ -95,12 +96,12 @@ def _is_transformed(node: Node) -> bool:
     return not is_arithmetic or any(map(_is_transformed, node.args))
 
 
-def _undoing(response: Node) -> BackTransform | None:
+def _inverse_of(response: Node) -> BackTransform | None:
     """Return the inverse of a response such as ``log(y)``, ``log10(y + 1)`` or ``sqrt(y)``."""
     if not isinstance(response, Apply) or not response.rowwise:
         return None
     name, (inner, *options) = response.function.name, response.children
-    inner, added = _less_constant(inner)
+    inner, added = _split_constant(inner)
     if name == "sqrt":
         scale = f"the mean of {spell_node(inner)} by square roots"
         return BackTransform(lambda u: np.maximum(u, 0) ** 2 - added, lambda u: 2 * u, scale)
@@ -119,7 +120,7 @@ def _undoing(response: Node) -> BackTransform | None:
     )
 
 
-def _less_constant(node: Node) -> tuple[Node, float]:
+def _split_constant(node: Node) -> tuple[Node, float]:
     """Split ``y + 1`` into ``y`` and 1."""
     if isinstance(node, Apply) and node.function.name == "+" and len(node.args) == 2:
         for variable, other in (node.args, node.args[::-1]):
@@ -129,7 +130,7 @@ def _less_constant(node: Node) -> tuple[Node, float]:
 
 
 def transformed(table: pd.DataFrame, back: BackTransform) -> pd.DataFrame:
-    """Return a table with its estimates, errors and intervals on the new scale."""
+    """Return a table with its estimates, standard errors and intervals transformed back."""
     estimates = table["estimate"].to_numpy()
     with np.errstate(all="ignore"):
         ends = np.sort(back.inverse(table[["conf_low", "conf_high"]].to_numpy()), axis=1)

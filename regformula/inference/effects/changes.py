@@ -26,12 +26,7 @@ from regformula.data.values import Array, Factor, as_float
 from regformula.errors import DataError
 from regformula.expressions.derivatives import is_two_valued
 from regformula.expressions.nodes import Column
-from regformula.inference.effects.averaging import (
-    Averager,
-    Move,
-    equations_of,
-    through,
-)
+from regformula.inference.effects.averaging import Averager, Move, chain_rule, equations_of
 from regformula.inference.effects.back_transform import BackTransform, on_log_scale
 from regformula.inference.effects.moves import Scenario, typical_change
 from regformula.inference.estimability import Estimability, Linearised
@@ -78,7 +73,7 @@ class _Derivative(NamedTuple):
 class _Changes(NamedTuple):
     """Moves to compare with the first of them, each over ``width`` units of the column."""
 
-    moves: list[Callable[[], Move]]
+    moves: Sequence[Callable[[], Move]]
     width: float = 1.0
 
 
@@ -100,13 +95,13 @@ class Found(NamedTuple):
 
     @classmethod
     def of(cls, effects: Linearised, **known: Linearised) -> Found:
-        """Return effects with those of their averages that are known."""
+        """Return effects with whichever of ``references`` and ``sensitivities`` are known."""
         unknown = effects.scaled(np.nan)
         return cls(effects, unknown, unknown)._replace(**known)
 
     @classmethod
     def join(cls, parts: Sequence[Found]) -> Found:
-        """Return the effects of several, in order."""
+        """Return several sets of effects as one, in order."""
         return cls(*map(Linearised.join, zip(*parts, strict=True)))
 
     def select(self, rows: Array) -> Found:
@@ -148,6 +143,7 @@ class Effects:
         return labels, found
 
     def _effects(self, name: str) -> Iterator[_Effect]:
+        """Yield the effects of one column, by the rules at the head of this module."""
         scenario, data, rules = self.scenario, self.scenario.data, self.rules
         atom = scenario.lone_atom(name)
         if name in rules.changes:
@@ -155,20 +151,20 @@ class Effects:
         elif atom is None and data.is_factor(name):
             levels = data.levels(name, reference_first=True)
             moves = [partial(scenario.to_values, {name: level}) for level in levels]
-            yield _Effect([f"{name}[T.{level}]" for level in levels[1:]], _Changes([*moves]))
+            yield _Effect([f"{name}[T.{level}]" for level in levels[1:]], _Changes(moves))
         elif self._gets_change(name, atom):
             low, high = sorted(data.levels(name))
             if (low, high) != (0, 1):
                 self.notes.append(f"{name} changes from {low} to {high}.")
             moves = [partial(scenario.to_values, {name: value}) for value in (low, high)]
-            yield _Effect([name], _Changes([*moves]))
+            yield _Effect([name], _Changes(moves))
         elif atom is None and not scenario.fitted.varies_smoothly(name):
             yield from self._effects_of_steps(name)
         elif rules.comparison != "difference":
             yield self._rising(name, 1)
         elif rules.counts and _is_count(as_float(data.chunk.columns[name])):
             moves = [partial(scenario.by_amount, name, amount) for amount in (-1, 1)]
-            yield _Effect([name], _Changes([*moves], width=2))
+            yield _Effect([name], _Changes(moves, width=2))
         elif atom is not None and not rules.is_elasticity:
             yield _Effect([name], _Constant(atom))
         else:
@@ -185,7 +181,7 @@ class Effects:
                 raise DataError(f"{name} changes between two values, so at= cannot set it too.")
             self.notes.append(f"{name} changes from {values[0]} to {values[1]}.")
             moves = [partial(scenario.to_values, {name: value}) for value in values]
-            return _Effect([name], _Changes([*moves]))
+            return _Effect([name], _Changes(moves))
         if scenario.data.is_factor(name):
             example = {name: scenario.data.levels(name)[:2]}
             raise DataError(f"{name} is labels, so give two of them, as in slopes({example}).")
@@ -201,6 +197,7 @@ class Effects:
         return _Effect([name], _Changes([Move, partial(self.scenario.by_amount, name, amount)]))
 
     def _gets_change(self, name: str, atom: int | None) -> bool:
+        """Return whether a column is two-valued, and so gets a change in place of a slope."""
         data, wanted = self.scenario.data, self.rules.two_values
         if wanted == "none" or (wanted == "any" and name in self.scenario.setting):
             return False
@@ -227,7 +224,7 @@ class Effects:
                 yield _Effect([step.label], _Derivative(move))
                 continue
             moves = [partial(scenario.to_level, tied, row) for row in step.examples]
-            yield _Effect([step.name_of(level) for level in step.levels[1:]], _Changes([*moves]))
+            yield _Effect([step.name_of(level) for level in step.levels[1:]], _Changes(moves))
 
     def _constants(self, constants: list[Any]) -> list[Found]:
         """Return the slopes of all columns whose δ is the same in every row, from one pass."""
@@ -253,7 +250,7 @@ class Effects:
         enters = np.array([change.gradients.any(axis=1) for change in changes]).T
         unknown = sensitivities[0].scaled(np.nan)
         sole = [sensitivities[each.argmax()] if each.sum() == 1 else unknown for each in enters]
-        return [Found.of(through(sensitivities, changes), sensitivities=Linearised.join(sole))]
+        return [Found.of(chain_rule(sensitivities, changes), sensitivities=Linearised.join(sole))]
 
     def _derivatives(self, derivatives: list[Any]) -> list[Found]:
         found = self.averager.along(derivative.move() for derivative in derivatives)

@@ -23,7 +23,7 @@ from regformula.inference.parameters import exponentiated
 from regformula.numerics.links import Link
 
 _MOST_COMPARED = 200
-# By the kind of contrasts.
+# The default adjustment for multiplicity, for each kind of contrasts.
 _USUAL_ADJUSTMENTS = {"pairwise": "tukey", "control": "dunnett"}
 
 
@@ -34,19 +34,21 @@ class Means:
     Attributes
     ----------
     labels : list of str
-        Each one's levels of the factors.
+        Each mean's levels of the factors.
     settings : list of dict
-        Each one's values of ``by=``, and its outcome. Contrasts stay within these.
+        Each mean's values of ``by=``, and its outcome. Only means with the same are compared.
     which : str
         The prediction that was averaged.
+    where : str
+        How the means were averaged, in words.
     factor : str
         What the labels are levels of.
     ratio, of : str, optional
-        If the values are logarithms whose contrasts are wanted as ratios: the name of those, such
+        If the estimates are logarithms whose contrasts are wanted as ratios: the ratios' name, such
         as "Odds ratio", and what they are ratios of.
     """
 
-    found: Linearised
+    estimates: Linearised
     labels: list[str]
     settings: list[dict[str, Any]]
     which: str
@@ -114,7 +116,7 @@ def within_settings(
     for rows in families.values():
         labels = [found.labels[row] for row in rows]
         names, weights = _contrast_weights(labels, contrasts, "/" if found.ratio else "-")
-        means = found.found[np.array(rows)]
+        means = found.estimates[np.array(rows)]
         values = fit.once(Estimability.of).judged(means.combined(weights), names, are_linear)
         tests = fit.infer(values.values, values.gradients)
         skewed = _skewed(fit, link, means, weights, tests.errors) if link else None
@@ -165,7 +167,8 @@ def _contrast_weights(
         pairs = list(itertools.combinations(range(len(labels)), 2))
     else:
         pairs = [(treated, 0) for treated in range(1, len(labels))]
-    identity, (first, second) = np.eye(len(labels)), np.transpose(pairs)
+    identity = np.eye(len(labels))
+    first, second = np.transpose(pairs)
     return [f"{labels[a]} {sign} {labels[b]}" for a, b in pairs], identity[first] - identity[second]
 
 
@@ -183,7 +186,8 @@ def _adjusted_table(
     table, known = tests.table(names, alpha), np.isfinite(tests.p_values)
     if skewed:
         tests, gradients = skewed.tests(tests), gradients.copy()
-        gradients[skewed.rows], table["statistic"] = skewed.gradients, tests.statistics
+        gradients[skewed.rows] = skewed.gradients
+        table["statistic"] = tests.statistics
     df = np.broadcast_to(tests.df, len(names))[known]
     family = Quantities(tests.values[known], tests.errors[known], df, tests.use_t)
     cov = np.empty(0)

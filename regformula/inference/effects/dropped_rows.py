@@ -28,14 +28,16 @@ from regformula.numerics.absorbed.factors import Absorbed
 def with_dropped_rows(fit: Fit, predictor: Predictor) -> Fit:
     """Return the fit to average a prediction over. A linear one needs no dropped rows."""
     is_curved = isinstance(predictor, ThroughLink) and predictor.link.name != "identity"
-    return fit.once(_completed) if is_curved else fit
+    return fit.once(_restored) if is_curved else fit
 
 
-def _completed(fit: Fit) -> Fit:
+def _restored(fit: Fit) -> Fit:
+    """Return the fit with the dropped rows back among its rows, each held by its anchor."""
     main = fit.working.main
     if not main.absorbs:
         return fit
-    origin, table = fit.design.compiled_from, fit.design.in_memory("An average")[1]
+    origin = fit.design.compiled_from
+    _, table = fit.design.in_memory("An average")
     if origin.head is None:
         return fit
     rows, tally = origin.schema.evaluate(replace(origin.head, memo=dict(origin.foreign)))

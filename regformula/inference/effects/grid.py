@@ -43,20 +43,20 @@ from regformula.formula.terms import Term
 from regformula.inference.effects.averaging import Shares
 from regformula.inference.effects.dropped_rows import with_dropped_rows
 
-# The relative difference within which two columns of weights are one, even in single precision.
+# Two columns of weights are the same if they agree to this share, which single precision allows.
 _SAME = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
 class FittedData:
-    """The data's own columns in the fitted rows. ``need`` says what for, in errors."""
+    """The data's own columns in the fitted rows. ``need`` names their purpose in error messages."""
 
     fit: Fit
     need: str
 
     @property
     def schema(self) -> Schema:
-        """What the fit learned."""
+        """The fit's schema."""
         return self.fit.schema
 
     @cached
@@ -166,9 +166,8 @@ class FittedData:
     def is_absorbed(self, value: Value) -> bool:
         """Return whether a column is constant within the levels of an absorbed term."""
         values = value.codes if isinstance(value, Factor) else as_float(value)
-        factors = (
-            cells for i, cells in enumerate(self.rows.cells) if i not in self.rows.multipliers
-        )
+        slopes = self.rows.multipliers
+        factors = (cells for i, cells in enumerate(self.rows.cells) if i not in slopes)
         return any(is_nested(cells, values) for cells in factors)
 
     def has_two_values(self, name: str) -> bool:
@@ -256,7 +255,7 @@ class FittedData:
         return mean
 
     def filled(self, name: str, values: list[Any]) -> Value:
-        """Return values in the form that a column has."""
+        """Return some values as a column of the same type as the named one."""
         like = self.chunk.columns[name]
         if isinstance(like, Factor):
             given = Factor(np.arange(len(values)), label_array(values), "plain")

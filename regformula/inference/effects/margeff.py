@@ -16,12 +16,7 @@ from regformula.data.values import Array, as_factor, as_float, label_array
 from regformula.design.block import Stack
 from regformula.errors import Error, choose, listing
 from regformula.expressions.levels import recode
-from regformula.inference.effects.averaging import (
-    AtAverage,
-    Averager,
-    Shares,
-    is_linear,
-)
+from regformula.inference.effects.averaging import AtAverage, Averager, Shares, is_linear
 from regformula.inference.effects.changes import Effects, Rules
 from regformula.inference.effects.dropped_rows import with_dropped_rows
 from regformula.inference.effects.grid import FittedData
@@ -57,22 +52,25 @@ def marginal_effects(
     given = _given_values(data, atexog)
     scenario = Scenario(data, _typical_values(data, at, is_elasticity) | given)
     size = data.rows.size
-    shares = (
-        Shares(np.ones(size), np.arange(size), size) if at == "all" else data.shares([], None)[0]
-    )
+    if at == "all":
+        shares = Shares(np.ones(size), np.arange(size), size)  # Each row is its own group.
+    else:
+        shares, _ = data.shares([], None)
     averager = (AtAverage if at == "mean" else Averager)(whole, predictor, scenario.rows, shares)
     rules = Rules("difference", "0/1" if dummy else "none", count, is_elasticity)
-    names, (found, *_) = Effects(scenario, averager, rules).of(shown_columns(data))
-    each = shares.groups * max(len(predictor.outcomes), 1)
+    names, found = Effects(scenario, averager, rules).of(shown_columns(data))
+    effects = found.effects
+    rows_per_name = shares.groups * max(len(predictor.outcomes), 1)
     if (shown := in_focus(fit, names)) != names:
-        names, found = shown, found[np.repeat(np.isin(names, shown), each)]
-    labels = [name for name in names for _ in range(each)]
+        effects = effects[np.repeat(np.isin(names, shown), rows_per_name)]
+        names = shown
+    labels = [name for name in names for _ in range(rows_per_name)]
     setting = listing([f"{name} = {value}" for name, value in given.items()], quote=False)
     note = (
         f"{_PLACES[at]}{f', with {setting}' if given else ''}. "
         "A factor's effect is the change from its reference level."
     )
-    return names, inferred(fit, found, labels, is_linear(predictor)), note
+    return names, inferred(fit, effects, labels, is_linear(predictor)), note
 
 
 class _Logarithm(Predictor):
@@ -121,7 +119,7 @@ def _typical_values(data: FittedData, at: str, is_elasticity: bool) -> dict[str,
 
 
 def _median(x: Array, counts: Array) -> float:
-    """Return the median of numbers that are each repeated some times."""
+    """Return the weighted median: the midpoint of the lower and the upper one."""
     known = ~np.isnan(x)
     middles = [
         np.quantile(sign * x[known], 0.5, weights=counts[known], method="inverted_cdf")

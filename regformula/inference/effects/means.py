@@ -47,9 +47,10 @@ from regformula.inference.effects.skewed import correct_averages, range_link, sk
 from regformula.inference.estimability import Linearised, inferred
 from regformula.inference.parameters import ratio_name
 from regformula.numerics.linear_algebra import quadratic_forms
+from regformula.numerics.links import Link
 
 _MOST_CELLS = 1_000_000
-# A log hazard ratio and a standard error that are both below this are rounding error.
+# A log hazard ratio and its standard error are rounding error if both are below this.
 _ROUNDING = 1e-9
 
 
@@ -79,10 +80,9 @@ def means(
     else:
         raise Error('weights= weights the fitted rows, so it goes with over="rows".')
     same_in_all([(own.labels, own.settings) for own in each])
-    found = replace(each[0], found=pooled(fit, [own.found for own in each]))
-    fit = for_averages(fit, found.found)
-    averaged = _averaged(predictor, over)
-    link = range_link(averaged, interval)
+    found = replace(each[0], estimates=pooled(fit, [own.estimates for own in each]))
+    fit = for_averages(fit, found.estimates)
+    link = range_link(_averaged_predictor(predictor, over), interval)
     if contrasts is not None:
         if exponentiate:
             found, link = _as_logarithms(fit, found, which), None
@@ -90,8 +90,15 @@ def means(
     if exponentiate or adjust not in (None, "none"):
         keyword = "exponentiate" if exponentiate else "adjust"
         raise Error(f'{keyword}= goes with contrasts, as in pairwise=True or contrasts="control".')
+    return _table_of_means(fit, found, which, over, link, alpha)
 
-    quantities = inferred(fit, found.found, found.labels, is_linear(averaged))
+
+def _table_of_means(
+    fit: Fit, found: Means, which: str, over: str, link: Link | None, alpha: float
+) -> AnnotatedFrame:
+    """Return the means, transformed back. ``link`` is the scale of intervals for skewed ones."""
+    are_linear = is_linear(_averaged_predictor(fit.predictor(which), over))
+    quantities = inferred(fit, found.estimates, found.labels, are_linear)
     table, scale = quantities.table(found.labels, alpha), scale_of(fit, found.which)
     back, measure = back_transform(fit, found.which, which), Measure("Mean", None, found.factor)
     if back is None:
@@ -127,12 +134,12 @@ def _as_logarithms(fit: Fit, found: Means, which: str) -> Means:
     if which == "linear" and link.name != "identity":
         raise Error(f'A ratio on the {link.name} scale has no meaning. Leave out which="linear".')
     back = for_ratios(fit, which) if found.which == which else back_transform(fit, "linear", which)
-    logarithms = on_log_scale(found.found, back, "ratio")
+    logarithms = on_log_scale(found.estimates, back, "ratio")
     name = "Risk ratio" if fit.conventions.event else "Ratio of means"
-    return replace(found, found=logarithms, ratio=name, of=back.scale if back else None)
+    return replace(found, estimates=logarithms, ratio=name, of=back.scale if back else None)
 
 
-def _averaged(predictor: Predictor, over: str) -> Predictor:
+def _averaged_predictor(predictor: Predictor, over: str) -> Predictor:
     """Return what is averaged: over the grid, the linear predictor behind a link."""
     if over == "grid" and isinstance(predictor, ThroughLink):
         return ThroughLink(position=predictor.position)
@@ -155,11 +162,11 @@ def _over_grids(
     _check_have_levels(sets[0], [*by, *names], at)
     for name, options in values.items():
         each = [options, *(own[name] for own in others)]
-        if any(own != options for own in each):
-            are_means = all(len(own) == 1 for own in each) and not sets[0].is_factor(name)
-            values[name] = (
-                [pd.Series(own[0] for own in each).mean()] if are_means else same_in_all(each)
-            )
+        are_means = all(len(own) == 1 for own in each) and not sets[0].is_factor(name)
+        if are_means and any(own != options for own in each):
+            values[name] = [pd.Series(own[0] for own in each).mean()]
+        else:
+            same_in_all(each)
     return [_over_grid(data, values, names, by, which) for data in sets]
 
 
@@ -167,7 +174,7 @@ def _over_grid(
     data: FittedData, values: dict[str, list[Any]], names: list[str], by: list[str], which: str
 ) -> Means:
     fit = data.fit
-    predictor = _averaged(fit.predictor(which), "grid")
+    predictor = _averaged_predictor(fit.predictor(which), "grid")
     grid = _ReferenceGrid(data, values, [*by, *names])
     chunk, shares, cells = grid.build(is_additive=is_linear(predictor))
     rows = rows_of(fit.design, chunk, quiet=True, also=data.parts)
@@ -181,7 +188,7 @@ def _over_grid(
     settings = [{name: cell[name] for name in by} | each for cell in cells for each in outcomes]
     scale = "linear" if predictor != fit.predictor(which) else which
     where = "averaged over the reference grid"
-    # A mean is for one value of an exposure, which nothing else in the table would tell.
+    # A mean depends on the value of any exposure, which the table would not otherwise show.
     for name in columns_read_by(data.inputs.offsets):
         if len(values[name]) == 1 and isinstance(value := values[name][0], int | float):
             where += f", with {name.removesuffix('=')} = {value:.6g}"
@@ -207,6 +214,7 @@ def _over_rows(
     weights: str | ArrayLike | None,
     which: str,
 ) -> Means:
+    """Return standardised means: each level is given to every fitted row in turn."""
     fit, given = data.fit, data.options(at)
     _check_have_levels(data, names, at)
     if both := set(names) & set(by):
@@ -265,7 +273,7 @@ class _Cells:
     weights: Array
 
     def repeated(self, cells: Array, name: str, places: Array, shares: Array | float) -> _Cells:
-        """Return the given cells, which may repeat, with one more column."""
+        """Return the cells at the positions ``cells``, which may repeat, with one more column."""
         kept = {key: column[cells] for key, column in self.places.items()}
         return _Cells(kept | {name: places}, self.weights[cells] * shares)
 

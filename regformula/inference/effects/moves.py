@@ -36,7 +36,7 @@ class Step:
 
     @cached
     def levels(self) -> Array:
-        """Its distinct values, in order."""
+        """The step's distinct values, in order."""
         return SeenLevels.of(as_factor(self.value)).in_order()
 
     @cached
@@ -46,7 +46,7 @@ class Step:
 
     @cached
     def examples(self) -> Array:
-        """A row that has each level."""
+        """For each level, the position of a row that has it."""
         rows = np.flatnonzero(self.codes >= 0)
         examples = np.empty(len(self.levels), dtype=np.intp)
         examples[self.codes[rows]] = rows
@@ -59,7 +59,7 @@ class Step:
         return f"{self.label}[T.{level}]" if isinstance(self.value, Factor) else self.label
 
     def determines(self, other: Step) -> bool:
-        """Return whether another step cannot stand still while this one moves."""
+        """Return whether this step's level tells that of another."""
         return is_nested(self.codes, other.codes)
 
 
@@ -72,7 +72,7 @@ class Scenario:
 
     @cached
     def chunk(self) -> Chunk:
-        """The columns."""
+        """The data's columns under the setting."""
         data = self.data
         if not self.setting:
             return data.chunk
@@ -81,7 +81,7 @@ class Scenario:
 
     @cached
     def rows(self) -> Rows:
-        """The model's inputs."""
+        """The model's inputs under the setting."""
         if not self.setting:
             return self.data.rows
         readers = {item for name in self.setting for item in self.data.readers[name]}
@@ -105,10 +105,10 @@ class Scenario:
         chunk = Chunk({**self.chunk.columns, **columns}, self.chunk.size)
         readers = {item for name in columns for item in self.data.readers[name]}
         move = self._moved(self.rows, chunk, readers)[1]
-        return self._unless_absorbed(move, [self.data.chunk.columns[name] for name in columns])
+        return self._nan_if_absorbed(move, [self.data.chunk.columns[name] for name in columns])
 
-    def _unless_absorbed(self, move: Move, fitted: list[Value]) -> Move:
-        """Return a move that predicts NaN, if absorbed effects hide part of what it does.
+    def _nan_if_absorbed(self, move: Move, fitted: list[Value]) -> Move:
+        """Return the move, or one that predicts NaN if absorbed effects hide part of its effect.
 
         In ``y ~ x:arm | id``, the effects of id include that of arm, whether or not it is written.
         """
@@ -120,7 +120,7 @@ class Scenario:
         return replace(move, rows=replace(move.rows, offset=np.full(move.rows.size, np.nan)))
 
     def to_level(self, steps: Collection[Step], row: int) -> Move:
-        """Return the move that gives some steps, in every row, the values that they have in one."""
+        """Return the move that gives every row the values that some steps have in ``row``."""
         chunk = Chunk(self.chunk.columns, self.chunk.size)
         for step in steps:
             chunk.memo[step.node] = take(step.value, np.full(chunk.size, row))
@@ -134,7 +134,7 @@ class Scenario:
             elif not item.node.rowwise:
                 raise DataError(f"The effect of a step inside {item.label} cannot be told.")
         move = self._moved(self.rows, chunk, changed)[1]
-        return self._unless_absorbed(move, [step.value for step in steps])
+        return self._nan_if_absorbed(move, [step.value for step in steps])
 
     def _moved(self, rows: Rows, chunk: Chunk, changed: Collection[Input]) -> tuple[Rows, Move]:
         """Return the rows with some inputs read again from a chunk, and that as a move."""
@@ -198,18 +198,18 @@ class Scenario:
         tangents = self._tangents(variable)
         if is_elasticity:
             tangents = {item: tangent * x for item, tangent in tangents.items()}
-        still = np.broadcast_to(0.0, size)
+        zeros = np.broadcast_to(0.0, size)
         of_atoms = {self.atoms[item]: t for item, t in tangents.items() if item in self.atoms}
         rows = replace(
             self.rows,
             tangents=of_atoms,
-            offset=sum((tangents[item] for item in inputs.offsets if item in tangents), still),
-            columns={name: tangents.get(item, still) for name, item in inputs.numbers.items()},
+            offset=sum((tangents[item] for item in inputs.offsets if item in tangents), zeros),
+            columns={name: tangents.get(item, zeros) for name, item in inputs.numbers.items()},
         )
         fitted = as_float(evaluate(variable, self.data.chunk))
         typical = 1.0 if is_elasticity else typical_change(fitted)
         move = Move(rows, frozenset(of_atoms), is_derivative=True, size=typical)
-        return self._unless_absorbed(move, [fitted])
+        return self._nan_if_absorbed(move, [fitted])
 
     @property
     def fitted(self) -> Scenario:
@@ -254,9 +254,9 @@ class Scenario:
                 match differentiator.variation(item.node):
                     case Variation.SMOOTH:
                         tangent = differentiator.derivative(item.node, self.chunk)
-                        if (is_open := np.isnan(tangent)).any():
+                        if (is_unknown := np.isnan(tangent)).any():
                             found = self._by_differences(item, variable)
-                            tangent = np.where(is_open, found, tangent)
+                            tangent = np.where(is_unknown, found, tangent)
                     case Variation.UNKNOWN:
                         tangent = self._by_differences(item, variable)
                     case _:
@@ -300,7 +300,7 @@ class Scenario:
 
 
 def _like_fitted(item: Input, value: Factor, data: FittedData) -> Factor:
-    """Return a factor as a logical one if it was, since arithmetic may use it too."""
+    """Return a factor with its logical kind, if it had one, since arithmetic may use it too."""
     if item.node.rowwise:
         fitted = item.read(data.chunk)
         if fitted.kind == "logical":

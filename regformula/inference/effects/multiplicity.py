@@ -44,17 +44,17 @@ _LOG_S_STEP = 0.04
 _RANGE_STEP = 0.1
 # The least standard deviation of a z given the common factor. The step in u is a third of it.
 _LEAST_SPREAD = 0.05
-# The largest correlation given the common factor for which first order is good to 1e-4.
+# The largest correlation, given the common factor, at which the first-order term is good to 1e-4.
 _MOST_LEFT_OVER = 0.05
-# The largest first-order change of G for which the same holds.
+# The largest first-order change of G that is still good to 1e-4.
 _MOST_CORRECTION = 1e-3
 # The rounds of fitting the loadings λ. Each about halves their error.
 _LOADING_ROUNDS = 100
 # The quasi-random points of one multivariate integral, which is then good to about 1e-4.
 _POINTS = 10_000
-# With more values of t than this, the multivariate integral is interpolated between so many.
+# The most multivariate integrals for one family. Further values of t are interpolated.
 _MOST_INTEGRALS = 30
-# So many degrees of freedom make t the normal distribution, to the accuracy of that integral.
+# With this many degrees of freedom, t is normal to the accuracy of the multivariate integral.
 _NORMAL_DF = 1e7
 ADJUSTMENTS = {
     "tukey": "Tukey's method",
@@ -72,33 +72,34 @@ def adjusted(
 
     ``cov`` is the contrasts' covariance, and ``means`` the number of means that they compare.
     """
-    count, plain = len(tests.values), tests.p_values
+    count, unadjusted = len(tests.values), tests.p_values
     if adjust == "none" or count < 2:
-        return plain, np.broadcast_to(tests.critical(alpha), count)
-    bounds = np.minimum(count * plain, 1)
-    widest = np.broadcast_to(tests.critical(alpha / count), count)
+        return unadjusted, np.broadcast_to(tests.critical(alpha), count)
+    bonferroni = np.minimum(count * unadjusted, 1)
+    bonferroni_critical = np.broadcast_to(tests.critical(alpha / count), count)
     if adjust == "bonferroni":
-        return bounds, widest
+        return bonferroni, bonferroni_critical
     if adjust == "holm":
         # Holm's method has no intervals of its own, so they are Bonferroni's, as in emmeans.
-        order, p_values = np.argsort(plain), np.empty(count)
-        p_values[order] = np.maximum.accumulate((count - np.arange(count)) * plain[order])
-        return np.minimum(p_values, 1), widest
+        order, p_values = np.argsort(unadjusted), np.empty(count)
+        p_values[order] = np.maximum.accumulate((count - np.arange(count)) * unadjusted[order])
+        return np.minimum(p_values, 1), bonferroni_critical
 
     dfs = np.broadcast_to(tests.t_df, count)
-    narrowest = np.broadcast_to(tests.critical(alpha), count)
+    plain_critical = np.broadcast_to(tests.critical(alpha), count)
     largest = of_pairs(means) if adjust == "tukey" else of_contrasts(cov)
-    p_values, critical = bounds.copy(), np.empty(count)
+    p_values, critical = bonferroni.copy(), np.empty(count)
     for df in np.unique(dfs):
         rows = np.flatnonzero(dfs == df)
-        critical[rows] = _quantile(largest, df, alpha, narrowest[rows[0]], widest[rows[0]])
-        rows = rows[bounds[rows] >= largest.least]
+        low, high = plain_critical[rows[0]], bonferroni_critical[rows[0]]
+        critical[rows] = _quantile(largest, df, alpha, low, high)
+        rows = rows[bonferroni[rows] >= largest.least]
         p_values[rows] = largest.tail(np.abs(tests.statistics[rows]), df)
-    return np.clip(p_values, plain, bounds), critical
+    return np.clip(p_values, unadjusted, bonferroni), critical
 
 
 def _quantile(largest: LargestT, df: float, alpha: float, low: float, high: float) -> float:
-    """Return the t with a tail of alpha. It lies between the plain one and Bonferroni's."""
+    """Return the t whose tail is alpha, given the unadjusted and Bonferroni's critical values."""
     from scipy.optimize import brentq
 
     @functools.cache

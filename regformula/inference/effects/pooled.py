@@ -31,14 +31,14 @@ T = TypeVar("T")
 
 
 def pooled(fit: Fit, parts: Sequence[Linearised]) -> Linearised:
-    """Return the mean of the quantities of each of `fits_of_sets`, for `for_averages` to judge."""
+    """Return the mean of the sets' quantities, with a gradient for `for_averages`' covariance."""
     imputations = fit.find(Imputations)
     if imputations is None:
         return parts[0]
     values = np.array([part.values for part in parts])
     with np.errstate(invalid="ignore"):
         mean = values.mean(axis=0)
-        # Measured from one of them, equal values have deviations of exactly 0.
+        # Measured from the first set's, equal values have deviations of exactly 0.
         deviations = values - values[0]
         deviations -= deviations.mean(axis=0)
     pairs = zip(parts, imputations.fits, strict=True)
@@ -76,6 +76,8 @@ def for_averages(fit: Fit, found: Linearised) -> Fit:
 
 @dataclass(frozen=True, eq=False)
 class _OfAverages(Fit):
+    """A fit whose gradients are the long vectors that the head of this module describes."""
+
     fits: tuple[Fit, ...]
 
     def infer(self, values: Array, gradients: Array) -> Quantities:

@@ -9,7 +9,7 @@ Under any design, the variance of a total is a sum of squares |e|². The entries
 deviations of the sampling units from their stratum's mean, or those of the replicates. They are
 linear in the quantity, so e is appended to its gradient, and contrasts and ratios inherit it.
 
-With very many units, those that share an entry are added with random signs. That leaves |e|²
+With very many units, several share each entry, and are added with random signs. That leaves |e|²
 unbiased, with a relative standard error of at most √(2 / entries) (Charikar, Chen and
 Farach-Colton 2002, "Finding frequent items in data streams").
 """
@@ -45,7 +45,7 @@ class SamplingError:
     sums : dense or sparse array
         For each row, its weight in the sums of the units and strata, or of the replicates.
     centring : dense or sparse array
-        What takes those sums to e.
+        The matrix that takes those sums to e.
     """
 
     sums: Any
@@ -53,7 +53,7 @@ class SamplingError:
 
     @classmethod
     def of(cls, fit: Fit, groups: int) -> SamplingError | None:
-        """Return that of the fitted rows, if the fit has a survey's covariance."""
+        """Return the map for the fitted rows, if the fit has a survey's covariance."""
         if not fit.has_covariance or fit.covariance.name != "survey":
             return None
         rows, method = fit.design.held("An average"), fit.schema.inputs.survey

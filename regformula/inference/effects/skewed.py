@@ -39,7 +39,10 @@ _ENDS = ["conf_low", "conf_high"]
 
 
 def range_link(predictor: Predictor, interval: str) -> Link | None:
-    """Return the logit for a probability and the log for a positive mean, if skew is to count."""
+    """Return the link on whose scale skewed averages are near normal, or None if unwanted.
+
+    That is the logit for a probability, and the log for a positive mean.
+    """
     link = predictor.link
     if not allows_for_skew(interval) or link.name == "identity":
         return None
@@ -96,10 +99,10 @@ class _FunctionsOfTwo(ABC):
 
     @abstractmethod
     def statistics(self) -> Array:
-        """Return the statistics for the hypothesis that it is 0."""
+        """Return the test statistics for the hypothesis that the quantity is 0."""
 
     def tests(self, delta: Quantities) -> Quantities:
-        """Return what gives the tests of all rows, given their errors by the delta method."""
+        """Return the delta method's tests, with these rows' statistics in place of theirs."""
         values, errors = delta.values.copy(), delta.errors.copy()
         values[self.rows], errors[self.rows] = self.statistics(), 1
         return replace(delta, values=values, errors=errors)
@@ -107,10 +110,8 @@ class _FunctionsOfTwo(ABC):
     def ends(self, critical: Array) -> Array:
         """Return the function's range over each ellipse, given the critical values of all rows."""
         first, second = self.first, self.second
-        first_se, second_se = (
-            _standard_errors(self.fit, first.gradients),
-            _standard_errors(self.fit, second.gradients),
-        )
+        first_se = _standard_errors(self.fit, first.gradients)
+        second_se = _standard_errors(self.fit, second.gradients)
         standardised = first.gradients / first_se[:, None] - second.gradients / second_se[:, None]
         # The correlation is the cosine of this angle.
         phase = 2 * np.arcsin(np.minimum(_standard_errors(self.fit, standardised) / 2, 1))
@@ -140,18 +141,18 @@ class SkewedDifferences(_FunctionsOfTwo):
     def among(
         cls, fit: Fit, link: Link, first: Linearised, second: Linearised, errors: Array
     ) -> SkewedDifferences | None:
-        """Find them, given the two averages and the standard error of each difference."""
+        """Find the skewed differences, given both averages and each difference's standard error."""
         with np.errstate(all="ignore"):
             first, second = _on_scale(link, first), _on_scale(link, second)
-            spreads = np.array([_standard_errors(fit, eta.gradients) for eta in (first, second)])
-            is_skewed = _is_skewed(link, np.array([first.values, second.values]), spreads)
-        is_testable = (errors > 0) & (np.isfinite(spreads) & (spreads > 0)).all(axis=0)
+            se = np.array([_standard_errors(fit, eta.gradients) for eta in (first, second)])
+            is_skewed = _is_skewed(link, np.array([first.values, second.values]), se)
+        is_testable = (errors > 0) & (np.isfinite(se) & (se > 0)).all(axis=0)
         rows = np.flatnonzero(is_testable & is_skewed.any(axis=0))
         return cls(fit, rows, first[rows], second[rows], link) if len(rows) else None
 
     @property
     def gradients(self) -> Array:
-        """Those of η₁ - η₀."""
+        """The gradients of η₁ - η₀."""
         return np.asarray(self.first.gradients - self.second.gradients)
 
     def function(self, first: Array, second: Array) -> Array:
@@ -159,7 +160,7 @@ class SkewedDifferences(_FunctionsOfTwo):
         return np.asarray(self.link.inverse(first) - self.link.inverse(second))
 
     def statistics(self) -> Array:
-        """Return those of η₁ - η₀."""
+        """Return the Wald statistics of η₁ - η₀."""
         return _statistics(self.fit, self.first - self.second)
 
 
@@ -170,7 +171,7 @@ class SkewedProducts(_FunctionsOfTwo):
     def among(
         cls, fit: Fit, slopes: Linearised, sensitivities: Linearised, errors: Array
     ) -> SkewedProducts | None:
-        """Find them, given each slope, its G and its standard error."""
+        """Find the skewed slopes, given each slope, its G and its standard error."""
         with np.errstate(all="ignore"):
             inverse = 1 / sensitivities.values
             coefficients = slopes.times(sensitivities.mapped(inverse, -(inverse**2)))

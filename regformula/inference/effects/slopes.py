@@ -23,10 +23,7 @@ from regformula.data.values import Array
 from regformula.errors import DataError, Error, choose, count
 from regformula.formula.terms import term_label
 from regformula.inference.annotated import AnnotatedFrame, Measure, annotated, outcomes_of, scale_of
-from regformula.inference.effects.averaging import (
-    Averager,
-    is_linear,
-)
+from regformula.inference.effects.averaging import Averager, is_linear
 from regformula.inference.effects.back_transform import for_ratios
 from regformula.inference.effects.changes import Effects, Found, Rules
 from regformula.inference.effects.contrasts import Means, within_settings
@@ -44,7 +41,7 @@ from regformula.inference.parameters import exponentiated
 from regformula.numerics.links import Link
 
 _COMPARISONS = {"difference": "changes", "ratio": "ratios", "odds_ratio": "odds ratios"}
-# The name of each kind of effect, and of a comparison of two.
+# The name of each kind of effect, and the name of a comparison of two such effects.
 _MEASURES = {
     "difference": ("Average slope", "Difference of slopes"),
     "ratio": ("Ratio of means", "Ratio of ratios"),
@@ -78,15 +75,18 @@ def slopes(
     back = None if comparison == "difference" else for_ratios(fit, which)
     rules = Rules(comparison, changes=_changes_by_column(data, variable), back=back)
     names = [data.find(name) for name in as_list(variable)] or shown_columns(data)
-    each = [_averaged(own, names, at, as_list(by), weights, which, rules, notes) for own in sets]
+    each = [
+        _effects_in_set(own, names, at, as_list(by), weights, which, rules, notes) for own in sets
+    ]
     labels, settings = same_in_all([layout for layout, _ in each])
-    found = Found(*(pooled(fit, parts) for parts in zip(*(own for _, own in each), strict=True)))
+    by_field = zip(*(found for _, found in each), strict=True)
+    found = Found(*(pooled(fit, parts) for parts in by_field))
     fit = for_averages(fit, found.effects)
     rows = _rows_by_label(labels, labels if variable else in_focus(fit, labels))
     labels, settings = [labels[i] for i in rows], [settings[i] for i in rows]
     are_linear = is_linear(predictor) and comparison == "difference"
-    found, link = found.select(rows), range_link(predictor, interval)
-    scale, weighted = scale_of(fit, which), "" if weights is None else "weighted "
+    found = found.select(rows)
+    link = range_link(predictor, interval)
     if pairwise:
         across = as_list(by) or [k for k, values in data.options(at).items() if len(values) > 1]
         effects = _across(found.effects, labels, settings, across, which, comparison)
@@ -95,23 +95,18 @@ def slopes(
         )
         labels = [setting.pop(_EFFECT) for setting in settings]
         settings = [s | {"contrast": pair} for s, pair in zip(settings, table.index, strict=True)]
-        table, link = table.set_axis(pd.Index(labels, name="term")), None
+        table = table.set_axis(pd.Index(labels, name="term"))
         notes += [f"Each row compares those at two values of {effects.factor}.", *more]
     else:
         quantities = inferred(fit, found.effects, labels, are_linear)
         table = quantities.table(labels, alpha)
-    if comparison == "difference":
-        notes.insert(0, f"Slopes and changes in {scale}, as {weighted}averages over the rows.")
-        if link:
+        if link and comparison == "difference":
             notes += _allow_for_skew(table, fit, found, quantities, link, alpha)
-    else:
+
+    scale = back.scale if back else scale_of(fit, which)
+    notes.insert(0, _heading(comparison, scale, weights is not None, back is not None))
+    if comparison != "difference":
         table = exponentiated(table)
-        what = _COMPARISONS[comparison].capitalize()
-        if back:
-            scale = back.scale
-            notes.insert(0, f"{what} of {scale}, {weighted}over the rows.")
-        else:
-            notes.insert(0, f"{what} of {weighted}averages over the rows of {scale}.")
         notes.append("Tests and intervals are on the log scale.")
     if dropped := data.rows.size - fits_of_sets(fit)[0].design.table.tally.rows:
         notes.append(f"The averages include the {count(dropped, 'row')} that the fit dropped.")
@@ -119,6 +114,17 @@ def slopes(
     measure = Measure(_MEASURES[comparison][pairwise], null, changes=_in_words(rules.changes))
     notes = list(dict.fromkeys(notes))
     return annotated(fit, table, quantities, settings, notes, scale, measure, adjust or "none")
+
+
+def _heading(comparison: str, scale: str, is_weighted: bool, is_transformed_back: bool) -> str:
+    """Return the note that says what the table's estimates are."""
+    weighted = "weighted " if is_weighted else ""
+    if comparison == "difference":
+        return f"Slopes and changes in {scale}, as {weighted}averages over the rows."
+    what = _COMPARISONS[comparison].capitalize()
+    if is_transformed_back:
+        return f"{what} of {scale}, {weighted}over the rows."
+    return f"{what} of {weighted}averages over the rows of {scale}."
 
 
 def _across(
@@ -141,7 +147,7 @@ def _across(
     return Means(effects, levels, families, which, "", ":".join(names), ratio)
 
 
-def _averaged(
+def _effects_in_set(
     data: FittedData,
     names: list[str],
     at: Mapping[str, Any] | None,
@@ -230,7 +236,7 @@ def shown_columns(data: FittedData) -> list[str]:
 
 
 def in_focus(fit: Fit, labels: list[str]) -> list[str]:
-    """Return the effects to show. Where single dummies are focal, a factor's others are not."""
+    """Return the effects to show. If some of a factor's dummies are focal, only those are."""
     if not fit.estimate.focus:
         return labels
     focal = " ".join(fit.names)

@@ -32,9 +32,9 @@ from regformula.inference.estimability import Estimability, Linearised
 from regformula.records import record
 
 _BY = ("period", "cohort")
-# How factors and columns are related is first asked of so many rows, which rules most pairs out.
+# Relations between factors and columns are first checked in this many rows, which rules out most.
 _FIRST_ROWS = 2000
-# Two dates of adoption, each with a period before it, need so many periods.
+# Two dates of adoption, each with a period before it, need this many periods.
 _FEWEST_PERIODS = 3
 _NO_CONTROLS = (
     "sunab() has no cohort that is never treated, so its effects are not identified. Give such "
@@ -61,15 +61,20 @@ class Cohorts(Capability):
 
     def averages(self, fit: Fit, by: str | None) -> tuple[list[float], list[str], Linearised]:
         """Return the periods or cohorts, their labels, and the average effect in each."""
-        groups, labels, found = self._unjudged(fit, by)
+        groups, labels, found = self._averages_as_computed(fit, by)
         return groups, labels, fit.once(Estimability.of).judged(found, labels, is_linear=True)
 
     def all_averages(self, fit: Fit) -> tuple[list[str], Linearised]:
-        """Return the labels and averages of every ``by``, even if the data leave some open."""
-        _, labels, found = zip(*(self._unjudged(fit, by) for by in (None, *_BY)), strict=True)
+        """Return the labels and averages for every ``by``, whether or not they are estimable."""
+        _, labels, found = zip(
+            *(self._averages_as_computed(fit, by) for by in (None, *_BY)), strict=True
+        )
         return list(itertools.chain(*labels)), Linearised.join(found)
 
-    def _unjudged(self, fit: Fit, by: str | None) -> tuple[list[float], list[str], Linearised]:
+    def _averages_as_computed(
+        self, fit: Fit, by: str | None
+    ) -> tuple[list[float], list[str], Linearised]:
+        """Return `averages`, before those that the data do not determine become NaN."""
         periods, main = np.array(self.periods), fit.working.main
         is_averaged = (periods >= 0) | (by == "period")
         keys = {"period": self.periods, "cohort": self.cohorts, None: (0,) * len(periods)}[by]
@@ -186,7 +191,7 @@ def _cohorts_of(fit: Fit, factor: int) -> Cohorts | None:
 
 
 def _lacking_effects(fit: Fit, factor: int) -> list[str]:
-    """Return which of units and periods no other factor of the model tells apart."""
+    """Return which of "units" and "periods" the model has no effects for."""
     schema, table = fit.schema, fit.design.table
     if not isinstance(table, InMemory):
         return []
@@ -214,7 +219,7 @@ def _level_weights(factor: int, size: int, block: Block) -> Array:
 
 
 def _staggered_warning(fit: Fit) -> str | None:
-    """Return a warning if a column turns on for good, at different times in different units."""
+    """Return a warning if a 0/1 column switches on permanently, at different times by unit."""
     schema, table = fit.schema, fit.design.table
     factors = [*schema.inputs.absorbed, *schema.inputs.factors]
     if len(factors) < 2 or not isinstance(table, InMemory):
@@ -234,8 +239,8 @@ def _staggered_warning(fit: Fit) -> str | None:
         for label, is_treated in _treatments(fit, rows):
             for unit, time in itertools.product(range(len(codes)), times):
                 if unit != time and label not in (factors[unit].label, factors[time].label):
-                    is_for_good, is_staggered = _adoption(is_treated, codes[unit], codes[time])
-                    if is_for_good:
+                    is_permanent, is_staggered = _adoption(is_treated, codes[unit], codes[time])
+                    if is_permanent:
                         yield label, unit, time, is_staggered
 
     if not any(adoptions(table.rows.part(0, _FIRST_ROWS))):
@@ -271,7 +276,7 @@ def _treatments(fit: Fit, rows: Rows) -> Iterator[tuple[str, Array]]:
 
 
 def _adoption(is_treated: Array, units: Array, times: Array) -> tuple[bool, bool]:
-    """Return whether no unit leaves treatment, and whether no one date fits all that enter it."""
+    """Return whether treatment is never reversed, and whether it starts at different times."""
     first_treated = np.full(int(units.max()) + 1, np.inf)
     last_untreated = -first_treated
     np.minimum.at(first_treated, units[is_treated], times[is_treated].astype(float))

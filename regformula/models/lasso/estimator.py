@@ -37,7 +37,14 @@ from regformula.models.glm.estimator import GLM, event_of
 from regformula.models.lasso import plot
 from regformula.models.lasso.folds import Split, split
 from regformula.models.lasso.losses import loss_of
-from regformula.models.lasso.path import LENGTH, PenaltyPath, ProximalNewton, follow, settle
+from regformula.models.lasso.path import (
+    LENGTH,
+    Iterate,
+    PenaltyPath,
+    ProximalNewton,
+    follow,
+    solve_at,
+)
 from regformula.numerics.glm.families import Family
 from regformula.numerics.links import Link
 from regformula.records import row_free
@@ -51,10 +58,11 @@ _RULES = {
     "cv": "has the least cross-validated error",
     "cv-1se": "is the largest whose cross-validated error is within a standard error of the least",
 }
-_NO_ERRORS = (
+_NO_STANDARD_ERRORS = (
     "the penalty biases each coefficient towards zero by an unknown amount, so intervals around it "
     "would not cover. For inference, fit rf.ols or rf.glm with terms that other rows chose"
 )
+_AT_END_OF_PATH = "It is the least penalty that was tried. A smaller one may predict better."
 _MEASURES = "penalty l1_ratio nonzero deviance_explained cv_error cv_se"
 _LAYOUT = SummaryLayout(
     f"model family response date nobs df_model {_MEASURES}",
@@ -70,7 +78,7 @@ _LAYOUT = SummaryLayout(
         "cv_se": Label("CV Error Std.Err.", "%.6g"),
     },
 )
-# The checks that would deal the rows to other folds.
+# The checks of check_estimator under which the rows would fall into other folds.
 _DEALT_AGAIN = ("row order", "weights against repeats", "chunks against memory")
 
 
@@ -111,37 +119,21 @@ class ElasticNet:
             path = follow(search, self.family.name, is_wide)
             table = _table(path, layout.has_intercept, loss.fold_weights)
             strength = _chosen(table, penalty) if isinstance(penalty, str) else float(penalty)
-            found = settle(search, path, strength)
+            found = solve_at(search, path, strength)
             df = search.effective_df(strength, found.coefs[0])
-        # A lasso's are the rank of its active columns.
+        # A lasso's degrees of freedom are the rank of its active columns, a whole number.
         df = float(round(df)) if self.l1_ratio == 1 else df
-        coef, constant = found.coefs[0], int(layout.has_intercept)
-        statistics = {
+        statistics = self._statistics(search, found, df, int(layout.has_intercept)) | {
             "penalty": strength,
-            "l1_ratio": self.l1_ratio,
-            "family": self.family.title,
-            "nonzero": int(np.count_nonzero(coef[constant:])),
-            "deviance_explained": float(1 - found.losses[0] / search.null.losses[0]),
-            "deviance": float(2 * found.losses[0] * loss.fold_weights.sum()),
-            "k_params": df,
-            "k_constant": constant,
-            "df_model": df - constant,
             "path": table,
             "path_params": pd.DataFrame(loss.params(path.coefs), table.index, layout.names),
         }
-        if self.family.name == "gaussian":
-            statistics["rsquared"] = statistics["deviance_explained"]
-        notes = ["The penalty is on the standardised columns. Coefficients are in their own units."]
-        if self.unpenalized:
-            notes.append(f"Not penalised: {listing(self.unpenalized, quote=False)}.")
+        notes = self._notes(penalty, len(loss.fold_weights), plan)
         if plan.count > 1:
-            error, spread = _cv_error(loss.held_out(found.coefs), loss.fold_weights)
-            statistics |= {"cv_error": float(error), "cv_se": float(spread)}
-            notes.append(self._folds_note(penalty, len(loss.fold_weights), plan))
+            cv_error, cv_se = _cv_error(loss.held_out(found.coefs), loss.fold_weights)
+            statistics |= {"cv_error": float(cv_error), "cv_se": float(cv_se)}
         if isinstance(penalty, str) and strength == table.index[-1] and len(table) == LENGTH:
-            notes.append(
-                "It is the least penalty that was tried. A smaller one may predict better."
-            )
+            notes.append(_AT_END_OF_PATH)
         exempt = dict.fromkeys(_DEALT_AGAIN if plan.count > 1 else (), "The folds would differ.")
         return Estimate(
             loss.params(found.coefs[:1])[0],
@@ -151,19 +143,19 @@ class ElasticNet:
             name={1.0: "Lasso", 0.0: "Ridge"}.get(self.l1_ratio, "Elastic net"),
             statistics=statistics,
             notes=notes,
-            warnings=_warnings(layout.names, search, coef, df),
+            warnings=_warnings(layout.names, search, found.coefs[0], df),
             capabilities=[
                 _LAYOUT,
                 HeldOutDeviance(self.family, self.link),
                 Plots({"path": plot.draw}, default="path"),
             ],
-            own_covariance=OwnCovariance("none", _NO_ERRORS),
+            own_covariance=OwnCovariance("none", _NO_STANDARD_ERRORS),
             conventions=Conventions(event=event_of(self.family, design.schema)),
             exemptions=exempt | {"offset": "An offset is not penalised, as its column is."},
         )
 
     def _is_penalised(self, design: Design) -> Array:
-        """Return a mask of the columns."""
+        """Return which columns are penalised: all but the intercept and ``unpenalized``."""
         layout, spans = design.layout, dict(design.layout.spans)
         for term in design.schema.formula.terms if self.unpenalized else ():
             for label in (term_label(term[::-1]), ":".join(map(factor_name, term))):
@@ -206,10 +198,33 @@ class ElasticNet:
                 f"when columns are aliased or predict the response perfectly. {way_out}"
             )
 
-    def _folds_note(self, penalty: float | str, count: int, plan: Split) -> str:
-        loss = "squared error" if self.family.name == "gaussian" else "deviance"
-        rule = f"The penalty {_RULES[penalty]}. " if isinstance(penalty, str) else ""
-        return f"{rule}CV Error is the mean {loss} over {count} folds. {plan.note}"
+    def _statistics(
+        self, search: ProximalNewton, found: Iterate, df: float, k_constant: int
+    ) -> dict[str, Any]:
+        """Return the measures of the fit to all rows."""
+        statistics = {
+            "l1_ratio": self.l1_ratio,
+            "family": self.family.title,
+            "nonzero": int(np.count_nonzero(found.coefs[0, k_constant:])),
+            "deviance_explained": float(1 - found.losses[0] / search.null.losses[0]),
+            "deviance": float(2 * found.losses[0] * search.loss.fold_weights.sum()),
+            "k_params": df,
+            "k_constant": k_constant,
+            "df_model": df - k_constant,
+        }
+        if self.family.name == "gaussian":
+            statistics["rsquared"] = statistics["deviance_explained"]
+        return statistics
+
+    def _notes(self, penalty: float | str, folds: int, plan: Split) -> list[str]:
+        notes = ["The penalty is on the standardised columns. Coefficients are in their own units."]
+        if self.unpenalized:
+            notes.append(f"Not penalised: {listing(self.unpenalized, quote=False)}.")
+        if plan.count > 1:
+            loss = "squared error" if self.family.name == "gaussian" else "deviance"
+            rule = f"The penalty {_RULES[penalty]}. " if isinstance(penalty, str) else ""
+            notes.append(f"{rule}CV Error is the mean {loss} over {folds} folds. {plan.note}")
+        return notes
 
 
 def _check_penalty(penalty: object) -> None:
@@ -238,6 +253,7 @@ def _table(path: PenaltyPath, has_intercept: bool, fold_weights: Array) -> pd.Da
 
 
 def _chosen(table: pd.DataFrame, rule: str) -> float:
+    """Return the penalty that the rule "cv" or "cv-1se" picks from a path's table."""
     errors = table["cv_error"].to_numpy()
     best = int(errors.argmin())
     allowed = errors[best] + (table["cv_se"].iloc[best] if rule == "cv-1se" else 0)

@@ -28,7 +28,7 @@ class Split:
     note: str = ""
 
     def sorted(self, rows: Rows) -> tuple[Rows, list[int]]:
-        """Return some rows in the order of their folds, and the bounds of those."""
+        """Return some rows in the order of their folds, and the boundaries between the folds."""
         if self.count == 1:
             return rows, [0, rows.size]
         rows = self._dealt(rows)
@@ -87,6 +87,7 @@ def split(design: Design, folds: Any, seed: int) -> tuple[Design, Split]:
             )
         rows = _with_folds(rows, plan.rows, plan.codes, plan.repeats)
         return design.with_rows(rows), Split(len(plan.labels), plan.note)
+    # The data come in chunks, so the rows are assigned as they arrive.
     size = len(design.schema.levels[clusters[0]]) if clusters else None
     folds = min(FOLDS, size or FOLDS) if folds is None else folds
     if not isinstance(folds, int | np.integer) or not 2 <= folds <= (size or folds):

@@ -33,15 +33,15 @@ from regformula.numerics.links import Link
 _CONSTANT = 1e-13
 # The most numbers in the cross-products of all folds. Each thread holds a copy.
 _MOST_PRODUCTS = limits.DENSE_ENTRIES // 8
-# Up to so many columns, a matrix of them is cheap whatever the number of rows.
+# With up to this many columns, their cross-products are cheap whatever the number of rows.
 _FEW_COLUMNS = 300
 # Copying the columns that are in use pays if they are less than this share of all.
 _FEW_USED = 0.4
-# So many rows, with a linear predictor for each fit, stay in the processor's cache.
+# This many rows, with a linear predictor for each fit, stay in the processor's cache.
 _SLICE = 2048
-# Blocks of so many rows leave enough in each fold for its products to be efficient.
+# Blocks of this many rows leave enough in each fold for its products to be efficient.
 _BLOCK_ROWS = 16_384
-# The exponential of a linear predictor is taken of at most this, so that it stays finite.
+# A linear predictor is capped at this before it is exponentiated, to keep the result finite.
 _LARGEST_EXPONENT = 300.0
 # As in glmnet, a held-out probability counts as no nearer than this to 0 or 1.
 _LEAST_PROBABILITY = 1e-5
@@ -192,7 +192,7 @@ CUMULANTS: dict[str, Callable[[Array], tuple[Array, Array]]] = {
 class WrittenOut(Loss):
     """The loss Σ w (b(η) - y η) + constant of any family, from the columns held in memory.
 
-    Its second part is linear in the coefficients, and so is summed only once.
+    Σ w y η is linear in the coefficients, so its sums over the rows are taken only once.
     """
 
     def __init__(self, design: Design, folds: Split, family: Family, link: Link) -> None:
@@ -212,7 +212,8 @@ class WrittenOut(Loss):
             columns = np.vstack([x[:, fold], y[fold]])
             return weights[fold].sum(), columns @ weights[fold], columns**2 @ weights[fold]
 
-        super().__init__(design.basis, *map(np.array, zip(*map(of_fold, self._folds), strict=True)))
+        fold_weights, sums, squares = map(np.array, zip(*map(of_fold, self._folds), strict=True))
+        super().__init__(design.basis, fold_weights, sums, squares)
         if not self.is_quadratic:
             self._centres[-1] = 0
         x -= self._centres[:-1, None]

@@ -30,31 +30,31 @@ from regformula.models.lasso.losses import Loss
 LENGTH = 100
 # The last penalty as a share of the first.
 _LAST_SHARE = 1e-4
-# The same with more columns than rows.
+# The same share where there are more columns than rows.
 _LAST_SHARE_IF_WIDE = 1e-2
 # No penalty takes a ridge to zero, so its path starts where that of this l1 ratio would.
 _LEAST_RATIO = 1e-3
-# A path has at least so many penalties.
+# A path has at least this many penalties.
 _SHORTEST = 5
-# It ends when a step explains less than this share of the deviance,
+# A path ends when a step explains less than this share of the deviance.
 _LEAST_GAIN = 1e-5
-# or when this share is explained.
+# A path also ends once it explains this share of the deviance.
 _MOST_EXPLAINED = 0.999
 # How far the optimality conditions may fail, in standard deviations of the response.
 _TOLERANCE = 1e-11
-# The same where rounding allows no better.
+# The looser tolerance that applies where rounding allows no better.
 _IF_STUCK = 1e-7
-# The same before the last step at each penalty of a GLM's path, where a step costs a pass.
+# Along a GLM's path each step costs a pass, so the last step starts from this looser tolerance.
 _NEARLY = 5e-5
-# That is also at most this share of the penalty.
+# `_NEARLY` is capped at this share of the penalty.
 _SHARE_OF_PENALTY = 1e-2
 # The relative rounding error of a loss.
 _ROUNDING = 1e-14
-# A Hessian is used again as long as each step cuts the failure of the conditions to this share.
+# A Hessian is reused as long as each step cuts the worst violation to this share.
 _FAST_ENOUGH = 0.2
 # A column is a candidate for the active set if its score is within this share of its penalty.
 _NEARLY_ACTIVE = 0.1
-# A step takes in at most so many candidates, or as many as are active if that is more.
+# A step takes in at most this many candidates, or as many as are active if that is more.
 _MOST_CANDIDATES = 50
 _MOST_STEPS = 200
 _MOST_HALVINGS = 60
@@ -72,8 +72,8 @@ class PenaltyWeights(NamedTuple):
         """Return each fit's penalty."""
         return np.asarray(np.abs(coefs) @ self.l1 + np.vecdot(self.l2 * coefs, coefs) / 2)
 
-    def failures(self, coefs: Array, scores: Array) -> Array:
-        """Return by how much each optimality condition fails. It is negative if there is room."""
+    def violations(self, coefs: Array, scores: Array) -> Array:
+        """Return by how much each optimality (KKT) condition is violated: negative if slack."""
         net = scores - self.l2 * coefs - self.l1 * np.sign(coefs)
         return np.asarray(np.abs(net) - self.l1 * (coefs == 0))
 
@@ -98,11 +98,13 @@ class ProximalNewton:
         )
         self._all = np.arange(len(is_penalised))
         self._hessians: dict[int, quadratic.Hessian | quadratic.WideHessian] = {}
-        self.null = self._only(self._all < has_intercept, np.zeros(self._unit.l2.shape))
-        self.unpenalised = self._only(~is_penalised, self.null.coefs)
+        self.null = self._fit_without_penalty(
+            self._all < has_intercept, np.zeros(self._unit.l2.shape)
+        )
+        self.unpenalised = self._fit_without_penalty(~is_penalised, self.null.coefs)
 
-    def _only(self, is_free: Array, start: Array) -> Iterate:
-        """Return the fit of some columns with no penalty."""
+    def _fit_without_penalty(self, is_free: Array, start: Array) -> Iterate:
+        """Return the fit in which the ``is_free`` columns have no penalty, and the others are 0."""
         penalty = PenaltyWeights(np.where(is_free, 0, _PROHIBITIVE), np.zeros(start.shape))
         return self._minimise(penalty, start, _TOLERANCE * self.loss.response_scales)
 
@@ -131,67 +133,70 @@ class ProximalNewton:
 
         Once they ``nearly`` hold, one more step is taken on trust, which saves a pass.
         """
-        here = Iterate(coefs, *self.loss.at(coefs))
+        current = Iterate(coefs, *self.loss.at(coefs))
         before = np.full(len(coefs), np.inf)
         for _ in range(_MOST_STEPS):
-            failures = penalty.failures(here.coefs, here.scores)
-            worst = failures.max(axis=1)
+            violations = penalty.violations(current.coefs, current.scores)
+            worst = violations.max(axis=1)
             pending = (worst > tolerance).nonzero()[0].tolist()
             if not pending:
-                return here
-            is_slow, proposed = worst > _FAST_ENOUGH * before, here.coefs.copy()
+                return current
+            is_slow, proposed = worst > _FAST_ENOUGH * before, current.coefs.copy()
             for fit in pending:
-                coef, l1, l2 = here.coefs[fit], penalty.l1, penalty.l2[fit]
-                kept, hessian = self._hessian(fit, coef, failures[fit], l1, l2, is_slow[fit])
-                problem = here.scores[fit, kept], coef[kept], l1[kept], l2[kept]
+                coef, l1, l2 = current.coefs[fit], penalty.l1, penalty.l2[fit]
+                kept, hessian = self._hessian(fit, coef, violations[fit], l1, l2, is_slow[fit])
+                problem = current.scores[fit, kept], coef[kept], l1[kept], l2[kept]
                 proposed[fit, kept] = quadratic.solve(hessian, *problem, tolerance[fit])
             if (worst <= nearly).all():
-                fall = np.vecdot(here.scores, proposed - here.coefs)
-                return Iterate(proposed, here.losses - fall, here.scores)
-            there = self._no_worse(penalty, here, proposed)
+                fall = np.vecdot(current.scores, proposed - current.coefs)
+                return Iterate(proposed, current.losses - fall, current.scores)
+            trial = self._line_search(penalty, current, proposed)
             if is_slow.any():
                 # If a new Hessian gains nothing, rounding keeps the conditions from holding better.
-                is_stuck = is_slow & (self._gain(penalty, here, there) <= 1)
+                is_stuck = is_slow & (self._gain(penalty, current, trial) <= 1)
                 tolerance = np.where(is_stuck, _IF_STUCK * self.loss.response_scales, tolerance)
-            here, before = there, worst
+            current, before = trial, worst
         raise ConvergenceError(
             f"The penalised fit did not converge in {_MOST_STEPS} steps. Look for extreme values "
             "in the columns or the offset, or give a larger penalty."
         )
 
     def _hessian(
-        self, fit: int, coef: Array, failures: Array, l1: Array, l2: Array, is_stale: bool
+        self, fit: int, coef: Array, violations: Array, l1: Array, l2: Array, is_stale: bool
     ) -> tuple[Array | slice, quadratic.Hessian | quadratic.WideHessian]:
-        """Return the columns that a step may move, and their Hessian. That of all is kept."""
+        """Return the columns that a step may move, and their Hessian, which is cached if whole."""
         if self.loss.is_screened:
-            kept = _screened(coef, failures, l1)
+            kept = _screened(coef, violations, l1)
             return kept, self.loss.hessian(fit, coef, kept, l2[kept])
         if is_stale or fit not in self._hessians:
             self._hessians[fit] = self.loss.hessian(fit, coef, self._all, l2)
         return slice(None), self._hessians[fit]
 
-    def _no_worse(self, penalty: PenaltyWeights, here: Iterate, proposed: Array) -> Iterate:
+    def _line_search(self, penalty: PenaltyWeights, current: Iterate, proposed: Array) -> Iterate:
         """Return the proposed point, with each step halved until its objective does not rise."""
         for _ in range(_MOST_HALVINGS):
-            there = Iterate(proposed, *self.loss.at(proposed))
-            if self.loss.is_quadratic or (is_fine := self._gain(penalty, here, there) >= -1).all():
-                return there
-            proposed = np.where(is_fine[:, None], proposed, (here.coefs + proposed) / 2)
-        return here
+            trial = Iterate(proposed, *self.loss.at(proposed))
+            if (
+                self.loss.is_quadratic
+                or (is_fine := self._gain(penalty, current, trial) >= -1).all()
+            ):
+                return trial
+            proposed = np.where(is_fine[:, None], proposed, (current.coefs + proposed) / 2)
+        return current
 
-    def _gain(self, penalty: PenaltyWeights, here: Iterate, there: Iterate) -> Array:
+    def _gain(self, penalty: PenaltyWeights, current: Iterate, trial: Iterate) -> Array:
         """Return how far each objective has fallen, in units of its rounding error."""
-        fall = here.losses - there.losses + penalty.of(here.coefs) - penalty.of(there.coefs)
+        fall = current.losses - trial.losses + penalty.of(current.coefs) - penalty.of(trial.coefs)
         return np.asarray(fall / (_ROUNDING * self.loss.magnitude))
 
 
-def _screened(coef: Array, failures: Array, l1: Array) -> Array:
+def _screened(coef: Array, violations: Array, l1: Array) -> Array:
     """Return the active columns, and those that are nearest to entering."""
     is_active = (coef != 0) | (l1 == 0)
     active = is_active.nonzero()[0]
-    near = (~is_active & (failures > -_NEARLY_ACTIVE * l1)).nonzero()[0]
+    near = (~is_active & (violations > -_NEARLY_ACTIVE * l1)).nonzero()[0]
     if len(near) > (most := max(_MOST_CANDIDATES, len(active))):
-        near = near[np.argpartition(-failures[near], most)[:most]]
+        near = near[np.argpartition(-violations[near], most)[:most]]
     return np.sort(np.concatenate([active, near]))
 
 
@@ -233,6 +238,7 @@ def follow(search: ProximalNewton, family: str, is_wide: bool) -> PenaltyPath:
         if _has_levelled_off(explained, family):
             break
         # A Gaussian lasso is linear in λ until its active set changes, and the others nearly so.
+        # So the next start is extrapolated, but not across 0.
         start = found.coefs + shares[1] * (found.coefs - last) * (len(coefs) > 1)
         start[start * found.coefs <= 0] = 0
         last = found.coefs
@@ -241,7 +247,7 @@ def follow(search: ProximalNewton, family: str, is_wide: bool) -> PenaltyPath:
     )
 
 
-def settle(search: ProximalNewton, path: PenaltyPath, strength: float) -> Iterate:
+def solve_at(search: ProximalNewton, path: PenaltyPath, strength: float) -> Iterate:
     """Return the solution at any penalty, to full accuracy, from the nearest on the path."""
     nearest = max(int((path.penalties >= strength).sum()) - 1, 0)
     scales = search.loss.inverse_scales

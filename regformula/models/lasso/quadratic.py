@@ -24,7 +24,7 @@ from regformula.data.values import Array
 # This share of the largest curvature is added to the diagonal. Collinear columns then give a long
 # step that ends where one of them reaches zero. It damps the steps, and does not move the optimum.
 _DAMPING = 1e-12
-# After so many changes of the active set, the caller is handed the progress so far.
+# After this many changes of the active set, the caller is handed the progress so far.
 _MOST_CHANGES = 1000
 
 
@@ -58,7 +58,7 @@ class Kernel:
         self._sum = np.zeros((x.shape[1], x.shape[1]))
 
     def of(self, columns: Array) -> Array:
-        """Return it for these columns, once they are standardised."""
+        """Return Σ x x' over these columns, standardised."""
         is_wanted = np.zeros(len(self._x), dtype=bool)
         is_wanted[columns] = True
         was_included, self._is_included = self._is_included, is_wanted
@@ -162,7 +162,8 @@ def solve(
             if change and not len(entering):
                 break
             signs[entering] = np.sign(score[entering])
-        active, net_score = np.logical_or(signs, is_smooth).nonzero()[0], score - l1 * signs
+        active = np.logical_or(signs, is_smooth).nonzero()[0]
+        net_score = score - l1 * signs
         step = np.zeros(len(coef))
         step[active] = hessian.solve(active, l2, net_score)
         crossing = (l1 * signs * (coef + step) < 0).nonzero()[0]
