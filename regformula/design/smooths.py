@@ -247,7 +247,7 @@ class _SmoothCall:
 
     @property
     def title(self) -> str:
-        """Its name in tables, such as ``s(x, z)``."""
+        """The smooth's name in tables, such as ``s(x, z)``."""
         return f"{self.function}({', '.join(v.label for v in _arguments(self.variable)[0])})"
 
     @property

@@ -145,7 +145,7 @@ def with_covariance(
 
 
 def _computed(fit: Fit, cov_type: str, keywords: Mapping[str, Any]) -> Covariance:
-    """Return one type of covariance, given the fit under its own."""
+    """Return one type of covariance, given the fit under the estimator's own covariance."""
     own = fit.covariance
     if fit.options.get("cov_type") == cov_type:
         # The estimator was asked for this type itself.

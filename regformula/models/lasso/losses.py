@@ -255,7 +255,7 @@ class WrittenOut(Loss):
         return losses, (self._linear - slopes) * self.inverse_scales
 
     def hessian(self, fit: int, coef: Array, columns: Array, l2: Array) -> Hessian | WideHessian:
-        """Return one fit's Hessian in some columns, among which are all that are not zero."""
+        """Return one fit's Hessian in some columns, which include all with nonzero coefficients."""
         x = self._x if len(columns) == len(self._x) else self._x[columns]
         scales, weights = self.inverse_scales[fit, columns], self._shares[fit]
         if not self.is_quadratic:

@@ -229,12 +229,7 @@ class NonlinearLeastSquares:
         ssr = point.ssr if np.sqrt(point.ssr) > problem.rounding / 100 else 0.0
         working, curve = _working(self.curve, design, point, ssr)
         df_resid = design.nobs - len(working.coef)
-        warnings = self._warnings(working.params, problem.is_at_bound(point))
-        if problem.is_poor(point):
-            warnings.append(
-                "The curve fits worse than a horizontal line. Look at plot(), and try other values "
-                "in start= or another curve."
-            )
+        warnings = self._warnings(working.params, problem, point)
         if not working.scale > 0:
             warnings.append(perfect_fit(df_resid, is_constant=False))
         criterion = _Criterion(curve)
@@ -287,17 +282,22 @@ class NonlinearLeastSquares:
         found = curve.start(dict(zip(curve.inputs, inputs, strict=True)), y)
         return np.clip([found[name] for name in curve.parameters], self.lower, self.upper)
 
-    def _warnings(self, params: Array, is_at_bound: Array) -> list[str]:
+    def _warnings(self, params: Array, problem: SumOfSquares, point: Linearisation) -> list[str]:
         warnings = []
         if lost := list(itertools.compress(self.curve.parameters, np.isnan(params))):
             warnings.append(
                 f"The data do not determine {listing(lost, quote=False)} (NaN): other values give "
                 "the same curve. Remove a parameter, or replace it by a constant."
             )
-        if held := list(itertools.compress(self.curve.parameters, is_at_bound)):
+        if held := list(itertools.compress(self.curve.parameters, problem.is_at_bound(point))):
             warnings.append(
                 f"The estimate of {listing(held, quote=False)} is at its bound. Standard errors "
                 "take no account of bounds."
+            )
+        if problem.is_poor(point):
+            warnings.append(
+                "The curve fits worse than a horizontal line. Look at plot(), and try other values "
+                "in start= or another curve."
             )
         return warnings
 
