@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from os import PathLike
 from typing import Any
 
@@ -18,6 +18,7 @@ from regformula.design.binding import columns_by_use
 from regformula.design.schema import Schema
 from regformula.errors import DataError
 from regformula.expressions.levels import plain_text
+from regformula.expressions.nodes import Apply, Column
 from regformula.formula.tokens import quote
 from regformula.inference.prediction import Groups, parts_read
 
@@ -47,7 +48,12 @@ def read_as_fitted(fit: Fit, source: Source, which: str | None, groups: Groups) 
     values, labels = (
         [name for name in names if name in source] for names in columns_by_use(nodes, label_nodes)
     )
-    formats = fit.schema.formats or dict.fromkeys(_text_columns(fit.schema), TEXT)
+    # A saved file of version 1 has no formats.
+    formats = fit.schema.formats or dict.fromkeys(_columns_with_text(fit.schema, all), TEXT)
+    # Left to itself, a batch of labels might be taken for dates, or value labels for their codes.
+    texts = {*_columns_with_text(fit.schema, any), *(k for k in formats if formats[k] == TEXT)}
+    labels += [name for name in values if name in texts]
+    values = [name for name in values if name not in texts]
     if isinstance(source, Reader):
         # A batch may end anywhere, also at a firm that is called Total.
         source.formats, source.refuses_totals = formats, False
@@ -59,11 +65,16 @@ def read_as_fitted(fit: Fit, source: Source, which: str | None, groups: Groups) 
     return table
 
 
-def _text_columns(schema: Schema) -> Iterator[str]:
-    """Yield the columns whose levels are text, for a file of version 1, which has no formats."""
+def _columns_with_text(schema: Schema, enough: Callable[[Iterable[bool]], bool]) -> Iterator[str]:
+    """Yield the columns of which `all` or `any` levels are text."""
+    computed, _ = columns_by_use([item.node for item in schema.inputs.all], [])
     for item, levels in schema.levels.items():
         values, labels = columns_by_use([], [item.node])
-        if not values and len(labels) == 1 and all(isinstance(level, str) for level in levels):
+        if values or len(labels) != 1 or not enough(isinstance(level, str) for level in levels):
+            continue
+        # The text may be made of numbers, as by factor(k, labels=...) or k.astype("str").
+        is_cast = isinstance(item.node, Apply) and item.node.function.name == "astype"
+        if isinstance(item.node, Column) or not (is_cast or labels[0] in computed):
             yield labels[0]
 
 

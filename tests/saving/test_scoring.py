@@ -124,3 +124,37 @@ def test_a_batch_with_two_readings_is_read_as_the_fitted_file(tmp_path, capsys):
     expected = rf.ols("y ~ day + x", {"day": days, "x": [1200, 2500, 3.5, 950], "y": [1, 4, 2, 9]})
     found = [float(row[-1]) for row in score("\n".join(lines[:3]), capsys)[1:]]
     np.testing.assert_allclose(found, expected.fit().fittedvalues[:2])
+
+
+@pytest.mark.parametrize("terms", ["k", "log(k)", "C(k)", "1 | k"])
+@pytest.mark.parametrize("batch", [slice(2), slice(2, 4)])
+def test_a_stata_batch_in_which_all_values_or_none_have_labels(terms, batch):
+    train = pd.DataFrame({"k": [1, 4, 2, 3] * 3, "y": DATA.y[:12]})
+    for path, part in (("train.dta", train), ("new.dta", train[batch])):
+        part.to_stata(path, value_labels={"k": {1: "never", 4: "always"}})
+    rf.ols(f"y ~ {terms}", "train.dta").fit().save("model.json")
+    loaded, expected = rf.load("model.json"), rf.ols(f"y ~ {terms}", train).fit().fittedvalues
+    np.testing.assert_allclose(loaded.predict("new.dta"), expected[batch])
+    if terms == "k":
+        train.to_csv("new.csv")
+        np.testing.assert_allclose(loaded.predict("new.csv"), expected)
+
+
+@pytest.mark.parametrize("suffix", ["xlsx", "jsonl"])
+def test_a_typed_batch_whose_labels_look_like_dates(suffix):
+    train = pd.DataFrame({"k": ["13/01/2024", "14/01/2024", "never"] * 4, "y": DATA.y[:12]})
+    if suffix == "xlsx":
+        pytest.importorskip("openpyxl")
+        train[:2].to_excel("new.xlsx", index=False)
+    else:
+        train[:2].to_json("new.jsonl", orient="records", lines=True)
+    res = rf.ols("y ~ k", train).fit()
+    np.testing.assert_allclose(res.predict(f"new.{suffix}"), res.fittedvalues[:2])
+
+
+@pytest.mark.parametrize("terms", ["factor(k, labels=c('a', 'b')) + k:x", "k.astype('str')"])
+def test_numbers_of_which_a_term_makes_text_stay_numbers(terms):
+    train = pd.DataFrame({"k": [1.0, 2.5] * 6, "x": np.arange(12.0), "y": DATA.y[:12]})
+    train.to_stata("new.dta")
+    res = rf.ols(f"y ~ {terms}", train).fit()
+    np.testing.assert_allclose(res.predict("new.dta"), res.fittedvalues)

@@ -166,7 +166,7 @@ class StataFiles(TypedFiles):
             # pandas refuses two codes with one label, and does not tell which column has which.
             _, about = require("pyreadstat", "files").read_dta(path, metadataonly=True)
             labels = about.variable_value_labels
-        return {k: _labelled(k, table[k], labels.get(k, {}), use) for k, use in uses.items()}
+        return {k: _labelled(self, table[k], labels.get(k, {}), use) for k, use in uses.items()}
 
 
 class SpssFiles(TypedFiles):
@@ -184,15 +184,18 @@ class SpssFiles(TypedFiles):
             seconds, _ = read(usecols=times, disable_datetime_conversion=True)
             table[times] = seconds[times].apply(pd.to_timedelta, unit="s")
         labels = about.variable_value_labels
-        return {k: _labelled(k, table[k], labels.get(k, {}), use) for k, use in uses.items()}
+        return {k: _labelled(self, table[k], labels.get(k, {}), use) for k, use in uses.items()}
 
 
-def _labelled(name: str, codes: pd.Series, labels: Mapping[Any, str], use: Use) -> Value:
+def _labelled(reader: Reader, codes: pd.Series, labels: Mapping[Any, str], use: Use) -> Value:
     """Return a column with value labels: a factor if each value that occurs has one."""
+    # New rows of a column that was fitted as numbers may hold only the values with labels.
+    labels = {} if reader.formats.get(name := str(codes.name)) == "codes" else labels
     values = sorted(set(codes.dropna().unique().tolist()) - {""}) if labels else []
     named = [value for value in values if value in labels]
     is_partly_named = len(named) < len(values) and not isinstance(values[0], str)
     if not named or (is_partly_named and Use.VALUES in use):
+        reader.formats = {**reader.formats, name: "codes"} if named else reader.formats
         # A scale such as 1 to 5 often has labels only at its ends, and needs no warning.
         if named and set(np.diff(values)) != {1}:
             shown = listing([f"{value:g} as {labels[value]!r}" for value in named], 4, quote=False)
