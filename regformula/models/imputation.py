@@ -445,10 +445,14 @@ def _choose_donors(fitted: Array, targets: Array, random: np.random.Generator) -
     # The nearest are a run of neighbours. A run gives way to the next one where the target
     # passes the middle between the value that it would lose and the one that it would gain.
     middles = (ordered[:-donors] + ordered[donors:]) / 2
-    chosen = ordered[np.searchsorted(middles, targets) + random.integers(donors, size=len(targets))]
+    # Searching in ascending order stays in the processor's cache.
+    ascending, runs = np.argsort(targets), np.empty(len(targets), dtype=np.intp)
+    runs[ascending] = np.searchsorted(middles, targets[ascending])
+    chosen = runs + random.integers(donors, size=len(targets))
     # If the predictors are labels, many rows have that value, and each is as likely as the others.
-    ties = np.searchsorted(ordered, chosen, "left"), np.searchsorted(ordered, chosen, "right")
-    return np.asarray(order[random.integers(*ties)])
+    is_new_value = np.append(True, ordered[1:] != ordered[:-1])
+    bounds, tie = np.append(is_new_value.nonzero()[0], len(ordered)), is_new_value.cumsum()[chosen]
+    return np.asarray(order[random.integers(bounds[tie - 1], bounds[tie])])
 
 
 class _Labels(_Model):

@@ -208,3 +208,12 @@ def test_groups_too_large_for_a_dense_matrix(structure):
 def test_refusals(data, options, fit, message):
     with pytest.raises(rf.Error, match=message):
         rf.gee("y ~ x", "id", data, **options).fit(**fit)
+
+
+def test_a_serial_correlation_across_even_gaps_is_not_negative():
+    noise = np.random.default_rng(0).normal(size=(100, 5))
+    data = pd.DataFrame({"id": np.arange(400) // 4, "t": np.arange(400) % 4})
+    data["y"] = np.diff(noise).ravel()
+    assert rf.gee("y ~ 1", "id", data, cov_struct="ar1", time="t").fit().dep_params < -0.3
+    data["t"] *= 2
+    assert rf.gee("y ~ 1", "id", data, cov_struct="ar1", time="t").fit().dep_params == 0

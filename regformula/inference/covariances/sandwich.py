@@ -24,7 +24,8 @@ from regformula.inference.residuals import check_has_leverage, leverage, room_le
 
 _FEW_CLUSTERS = (
     "too few clusters bear on it, as when a regressor marks one cluster or there are more "
-    "restrictions than clusters can test"
+    "restrictions than clusters can test. Merge a level or cohort that has one cluster, or leave "
+    "it out with subset="
 )
 # With fewer clusters than this, the factor G / (G - 1) is applied in every model.
 _ALWAYS_CORRECTED_BELOW = 10

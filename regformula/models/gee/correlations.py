@@ -111,10 +111,11 @@ class AutoregressiveCorrelation(WorkingCorrelation):
         self.order, self._sizes = places.groups.order, places.groups.sizes
         gaps = places.gaps()
         self._index, steps = pd.factorize(gaps)  # steps[0] is the 0 of a group's first row.
-        # A negative ρ has only whole powers.
-        self._is_signed = not (steps % steps[1:].min()).any()
+        # As in `gls`: a negative ρ has only whole powers, and its sign shows only in odd ones.
+        shortest = steps[1:].min()
+        self._is_signed = shortest % 2 == 1 and not (steps % shortest).any()
         self._typical_gap = np.median(gaps[gaps > 0])
-        self._unit = steps[1:].min() if self._is_signed else self._typical_gap
+        self._unit = shortest if self._is_signed else self._typical_gap
         self._steps = steps[1:] / self._unit
         self._method = method
         self._times = places.positions[self.order, 0]
