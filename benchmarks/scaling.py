@@ -261,7 +261,7 @@ def beside_ours(work, shape, data, seconds):
     try:
         return ratio(ours(work, shape, data)[0] / seconds)
     except rf.Error:
-        # New rows cannot be a file, and a plot has room for only so many panels.
+        # A plot has room for only so many panels or curves.
         return "refused"
 
 

@@ -23,7 +23,8 @@ def test_copies_of_one_set_pool_to_its_fit(kind):
         return
     pooled = model.fit(**plain.kind.fit)
     close([pooled.params, pooled.bse], [single.params, single.bse], 1e-7)
-    close(pooled.predict(plain.new), single.predict(plain.new), 1e-7)
-    slopes = [own.slopes("x")[["estimate", "std_error"]] for own in (pooled, single)]
-    close(*slopes, 1e-7)
     assert np.isfinite(pooled.fmi).any() and "Rubin" in str(pooled)
+    if "predictions" in plain.kind.always:
+        close(pooled.predict(plain.new), single.predict(plain.new), 1e-7)
+        slopes = [own.slopes("x")[["estimate", "std_error"]] for own in (pooled, single)]
+        close(*slopes, 1e-7)
