@@ -116,11 +116,11 @@ class Differentiator:
         if not isinstance(node, Apply) or self.variation(node) is not Variation.SMOOTH:
             return 0.0
         # The columns of a basis are separate nodes, which share the derivative of the whole.
-        if (self, node) not in chunk.memo:
+        if (key := (self.variable, node)) not in chunk.memo:
             changes = [self.derivative(child, chunk) for child in node.children]
             with np.errstate(all="ignore"):
-                chunk.memo[self, node] = RULES[node.function.name](CallOnRows(node, chunk), changes)
-        return chunk.memo[self, node]
+                chunk.memo[key] = RULES[node.function.name](CallOnRows(node, chunk), changes)
+        return chunk.memo[key]
 
     def _variation_of_call(self, node: Apply) -> Variation:
         inner = max(map(self.variation, node.children))

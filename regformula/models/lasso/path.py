@@ -53,8 +53,8 @@ _ROUNDING = 1e-14
 # A Hessian is reused as long as each step cuts the worst violation to this share.
 _FAST_ENOUGH = 0.2
 # A column is a candidate for the active set if its score is within this share of its penalty.
-_NEARLY_ACTIVE = 0.1
-# A step takes in at most this many candidates, or as many as are active if that is more.
+_NEARLY_ACTIVE = 0.05
+# A step takes in at most this many candidates, or a quarter as many as are active if that is more.
 _MOST_CANDIDATES = 50
 _MOST_STEPS = 200
 _MOST_HALVINGS = 60
@@ -195,7 +195,7 @@ def _screened(coef: Array, violations: Array, l1: Array) -> Array:
     is_active = (coef != 0) | (l1 == 0)
     active = is_active.nonzero()[0]
     near = (~is_active & (violations > -_NEARLY_ACTIVE * l1)).nonzero()[0]
-    if len(near) > (most := max(_MOST_CANDIDATES, len(active))):
+    if len(near) > (most := max(_MOST_CANDIDATES, len(active) // 4)):
         near = near[np.argpartition(-violations[near], most)[:most]]
     return np.sort(np.concatenate([active, near]))
 

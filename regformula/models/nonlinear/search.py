@@ -46,8 +46,8 @@ _RESTARTS = 100.0, 0.01, 1e4, 1e-4, -1.0
 _OTHER_SIZES = 1e-6, 1e-3, 1e3, 1e6, -1.0
 # With at least ten times this many rows, the search starts from the minimum for a sample this size.
 _SAMPLE = 3000
-# The least rows in a block. Long blocks spread the cost of walking the curve's expression.
-_BLOCK = 50_000
+# The most rows in a block. With more, a curve's intermediate values leave the processor's cache.
+_BLOCK = 2**14
 
 
 def rows_of(curve: Curve, theta: Array, block: Block) -> Chunk:
@@ -90,7 +90,7 @@ class Linearisation:
                 roots = None if block.rows.weights is None else np.sqrt(block.rows.weights)
                 return [_triangle(times(roots, columns).T)]
 
-        triangles = design.reduce(of_block, least=_BLOCK)
+        triangles = design.reduce(of_block, most=_BLOCK)
         # The zeros make the result square, however few the rows are.
         return cls(theta, _triangle(np.vstack([*triangles, np.zeros((size, size))])))
 
