@@ -164,6 +164,10 @@ class Formats:
         """Return whether all cells of a column so far are numbers."""
         return name not in self._fitting or self._best(name) in _NUMBERS
 
+    def has_decimal_points(self, name: str) -> bool:
+        """Return whether a column's cells so far are numbers, and some have shown that mark."""
+        return self._fitting.get(name) == [POINT]
+
     def narrow(self, name: str, cells: list[str]) -> dict[str, Value]:
         """Rule out the formats that some cell is not in. Return the values in the others."""
         before = self._fitting[name] if name in self._fitting else _formats_like(cells[0])

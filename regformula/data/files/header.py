@@ -108,7 +108,8 @@ def find_layout(text: str, words: Vocabulary, path: str) -> tuple[TextLayout, li
         lines = [line.removeprefix("# ") for line in lines]
     top, candidates = "\n".join(lines), []
     for separator in _SEPARATORS:
-        is_present = separator in (",", SPACES) or separator in top
+        marks = " \t" if separator == SPACES else separator
+        is_present = separator == "," or any(mark in top for mark in marks)
         if is_present and (rows := list(rows_of(top, separator))):
             found, header = best_header(rows, words)
             width = statistics.median_high(len(row.cells) for row in rows)

@@ -101,9 +101,10 @@ class TextFiles(Reader):
         positions = rows.positions_of(list(uses), layout.names, path)
         labels = [name for name, use in uses.items() if Use.LABELS in use]
         for name, i in positions.items():
-            cells = [row.cells[i] for row in first_rows if i < len(row.cells)]
-            if Use.VALUES in uses[name] and (cells := [c for c in cells if c not in MISSING]):
-                formats.narrow(name, list(dict.fromkeys(cells)))
+            if Use.VALUES in uses[name] and not formats.has_decimal_points(name):
+                cells = dict.fromkeys(row.cells[i] for row in first_rows if i < len(row.cells))
+                if filled_cells := [cell for cell in cells if cell not in MISSING]:
+                    formats.narrow(name, filled_cells)
         # Each block is parsed by what was known when it was fetched.
         tasks = (
             partial(
