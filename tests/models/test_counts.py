@@ -264,3 +264,13 @@ def test_the_dispersion_of_the_positive_counts(family):
     assert_allclose(
         res.diagnostics().loc["Overdispersion", ["statistic", "df"]].tolist(), [chi2 / df, df]
     )
+
+
+@pytest.mark.filterwarnings("ignore::regformula.RegressionWarning")
+@pytest.mark.parametrize("model", [rf.negativebinomial, rf.zeroinfl])
+def test_a_fit_that_ends_as_poisson_has_its_robust_errors(model):
+    random = np.random.default_rng(1)
+    data = pd.DataFrame({"x": random.normal(size=600)})
+    data["y"] = random.binomial(8, 0.2 * np.exp(0.2 * data.x))
+    expected = smf.poisson("y ~ x", data).fit(cov_type="HC0", disp=0).bse
+    assert_allclose(model("y ~ x", data).fit(cov_type="HC0").bse[:2], expected, 1e-6)

@@ -38,7 +38,10 @@ def bootstrap(
 ) -> Covariance:
     """Return the covariance of the refits to resampled rows or clusters."""
     if fit.working.is_separated:
-        raise Error('Separated estimates cannot be bootstrapped. Add method="firth".')
+        raise Error(
+            "Separated estimates, and those at the edge of their range, cannot be bootstrapped. "
+            'Use cov_type="HC1" or cluster=, or in a logit add method="firth".'
+        )
     covariance = fit.covariance
     _check_groups_stay_whole(fit)
     if fit.schema.inputs.clusters:

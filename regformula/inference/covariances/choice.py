@@ -187,7 +187,8 @@ def _with_rounding_floor(fit: Fit, covariance: Covariance) -> Covariance:
     """Return the covariance with its floor and warnings, if it falls below rounding error."""
     working, matrix = fit.working, covariance.matrix
     units = working.bread.diagonal()
-    squares_of_fit = quotient(working.coef**2, units, 0.0).sum()
+    # Under separation a coefficient may be far out along a direction that has no variance.
+    squares_of_fit = 0.0 if working.is_separated else quotient(working.coef**2, units, 0.0).sum()
     floor = _ROUNDING * np.maximum(working.scale * units, np.abs(matrix.diagonal()))
     floor += _FITTED_ROUNDING**2 * squares_of_fit * units
     if not np.isfinite(floor).all() or is_positive_definite(matrix - np.diag(floor)):

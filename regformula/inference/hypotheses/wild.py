@@ -100,8 +100,8 @@ def wild_test(fit: Fit, hypothesis: object, reps: int, seed: int, weights: str) 
     choose("value for weights=", weights, _WEIGHTS)
     if not has_sums_of_squares(fit) or instruments(fit) is not None:
         raise Error(
-            f"{_NEED} is for least squares, not {fit.name}. Use "
-            'fit(cov_type="bootstrap") or, in a GLM, fit(cov_type="CR2", cluster=...).'
+            f"{_NEED} is for least squares, not {fit.name}. Use wald_test(), which allows for "
+            'few clusters, or in a GLM fit(cov_type="CR2", cluster=...).'
         )
     if fit.schema.inputs.survey:
         raise Error(f"{_NEED} would ignore the survey's design. Use wald_test().")
