@@ -128,7 +128,7 @@ def _with_margins_joined(panels: list[_Panel]) -> list[_Panel]:
 def _draw_panel(panel: _Panel, ax: Axes, options: PlotOptions) -> None:
     data, prefix = panel.data, f"{panel.predictor.name}: " if panel.predictor.name else ""
     ax.set_title(
-        canvas.literal(prefix) + " + ".join(map(options.label, panel.terms)),
+        canvas.literal(prefix) + " + ".join(map(options.label, panel.terms)).replace("`", ""),
         loc="left",
         fontsize=10,
     )
