@@ -36,7 +36,7 @@ from regformula.records import row_free
 # The statistics that describe a fit and test nothing, so that their mean over the sets makes sense.
 _AVERAGED = frozenset(
     "nobs df_model df_resid k_params scale rsquared rsquared_adj rsquared_within partial_rsquared "
-    "prsquared concordance n_events response_mean".split()
+    "prsquared concordance n_events response_mean curvatures".split()
 )
 # A pooled fit has no likelihood, even if the sets' happen to be equal.
 _OF_LIKELIHOOD = frozenset("llf llnull llr llr_pvalue aic bic deviance null_deviance ssr".split())
@@ -308,12 +308,10 @@ def _statistic(name: str, fit: Fit) -> Any:
     """Return a statistic's value if the sets agree, its mean if it is `_AVERAGED`, or None."""
     first, *others = fits_of_sets(fit)
     value = None if name in _OF_LIKELIHOOD else first.statistic(name)
-    if not np.isscalar(value):
-        return None
-    if all(other.statistic(name) == value for other in others):
+    if np.isscalar(value) and all(other.statistic(name) == value for other in others):
         return value
-    if name in _AVERAGED:
-        return float(np.mean([own.statistic(name) for own in (first, *others)]))
+    if value is not None and name in _AVERAGED:
+        return np.mean([own.statistic(name) for own in (first, *others)], axis=0)
     return None
 
 

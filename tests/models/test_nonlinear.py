@@ -180,6 +180,9 @@ def test_the_interval_of_a_reciprocal_is_the_reciprocal_of_an_interval(slope, op
         close(1 / fit.conf_int().loc["b"], [high, max(low, 0)], 1e-3)
         assert "skew of b" in str(fit).replace("\n", " ")
     close(res.conf_int(method="wald").mean(axis=1), res.params)
+    assert "skew of b" in str(rf.nls("y ~ x / b", rf.Imputed([data] * 2), {"b": 5}).fit()).replace(
+        "\n", " "
+    )
 
 
 def test_a_profile_stops_at_a_bound(enzyme):
