@@ -51,6 +51,11 @@ def residuals(fit: Fit, kind: str) -> Array:
     return fit.design.collect(in_block)
 
 
+def whitened_over_sigma(fit: Fit) -> Array:
+    """Return Pearson's residuals of a fit by least squares."""
+    return np.asarray(residuals(fit, "whitened") / (np.sqrt(fit.scale) or np.nan))
+
+
 def whiten(block: Block, errors: Array) -> Array:
     """Multiply errors by the roots of their weights; those of one repeat of each row."""
     return errors if block.rows.weights is None else errors * np.sqrt(block.rows.unit_weights)

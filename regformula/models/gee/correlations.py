@@ -24,7 +24,7 @@ from regformula import limits
 from regformula.data.values import Array, quotient
 from regformula.design.block import times
 from regformula.errors import DataError
-from regformula.models.mixed.residual.correlations import Places, Unstructured
+from regformula.models.mixed.residual.correlations import Gaps, Places, Unstructured
 from regformula.numerics.correlation import CorrelationMatrix, Exchangeable, Identity, Markov
 
 # AR(1) is estimated from the pairs that are at most this many rows apart.
@@ -109,14 +109,7 @@ class AutoregressiveCorrelation(WorkingCorrelation):
 
     def __init__(self, places: Places, method: str) -> None:
         self.order, self._sizes = places.groups.order, places.groups.sizes
-        gaps = places.gaps()
-        self._index, steps = pd.factorize(gaps)  # steps[0] is the 0 of a group's first row.
-        # As in `gls`: a negative ρ has only whole powers, and its sign shows only in odd ones.
-        shortest = steps[1:].min()
-        self._is_signed = shortest % 2 == 1 and not (steps % shortest).any()
-        self._typical_gap = np.median(gaps[gaps > 0])
-        self._unit = shortest if self._is_signed else self._typical_gap
-        self._steps = steps[1:] / self._unit
+        self._gaps = Gaps.of(places)
         self._method = method
         self._times = places.positions[self.order, 0]
         self._groups = places.groups.numbers
@@ -127,12 +120,12 @@ class AutoregressiveCorrelation(WorkingCorrelation):
         """Return a code for how far each row is from the one ``lag`` later, and those distances."""
         is_pair = self._groups[lag:] == self._groups[:-lag]
         codes, distances = pd.factorize(is_pair * (self._times[lag:] - self._times[:-lag]))
-        return codes.astype(np.min_scalar_type(len(distances))), distances / self._unit
+        return codes.astype(np.min_scalar_type(len(distances))), distances / self._gaps.unit
 
     def estimate(self, residuals: Array, columns: int) -> Array:
         """Return ρ."""
-        if self._method == "grid" and len(self._steps) == 1:
-            sizes, is_later = self._sizes[self._groups], self._index[1:] > 0
+        if self._method == "grid" and len(self._gaps.steps) == 1:
+            sizes, is_later = self._sizes[self._groups], self._gaps.index[1:] > 0
             products = (residuals[1:] * residuals[:-1])[is_later] / (sizes[1:][is_later] - 1)
             return np.array([products.sum() / (residuals**2 / sizes)[sizes > 1].sum()])
         sums = []
@@ -150,7 +143,7 @@ class AutoregressiveCorrelation(WorkingCorrelation):
 
         # The minimum lies on the side of 0 to which the sum of squares falls.
         sign = 1 if slope(_MARGIN) > 0 else -1
-        if sign < 0 and not (self._is_signed and slope(-_MARGIN) < 0):
+        if sign < 0 and not (self._gaps.is_signed and slope(-_MARGIN) < 0):
             return np.zeros(1)
         end = sign * (1 - _MARGIN)
         if sign * slope(end) >= 0:
@@ -159,16 +152,16 @@ class AutoregressiveCorrelation(WorkingCorrelation):
 
     def moderated(self, params: Array) -> Array:
         """Return ρ, clipped so that the correlation across the median gap is not too strong."""
-        bound = _STRONGEST ** (self._unit / self._typical_gap)
+        bound = _STRONGEST ** (self._gaps.unit / self._gaps.median)
         return np.asarray(params.clip(-bound, bound))
 
     def matrix(self, params: Array) -> CorrelationMatrix:
         """Return the correlation matrix, whose inverse is tridiagonal."""
-        return Markov(np.append(0, params[0] ** self._steps), self._index)
+        return Markov(np.append(0, params[0] ** self._gaps.steps), self._gaps.index)
 
     def reported(self, params: Array) -> float:
         """Return ρ for one unit of time."""
-        return float(np.copysign(abs(params[0]) ** (1 / self._unit), params[0]))
+        return float(np.copysign(abs(params[0]) ** (1 / self._gaps.unit), params[0]))
 
 
 class UnstructuredCorrelation(WorkingCorrelation):

@@ -177,7 +177,7 @@ class GEE:
         start: Estimate,
         distribution: Distribution,
         correlation: WorkingCorrelation,
-        solution: _Solution,
+        solution: _GEESolution,
     ) -> Estimate:
         """Report a solution. ``start`` is the estimate of the GLM with independent rows."""
         assert start.working is not None
@@ -257,7 +257,7 @@ class GEE:
                 'bias the estimates. Use cov_struct="independent".'
             )
 
-    def _needs_cr2(self, design: Design, groups: int, solution: _Solution) -> bool:
+    def _needs_cr2(self, design: Design, groups: int, solution: _GEESolution) -> bool:
         """Return whether the clusters or the groups are too few for the plain sandwich."""
         clusters = design.held("rf.gee").clusters
         if len(clusters) != 1:  # CR2 takes one way of clustering.
@@ -284,7 +284,7 @@ def _check_start(working: Working, df_resid: float) -> None:
         raise DataError("The model fits every row exactly, so there is nothing to correlate.")
 
 
-class _Solution(NamedTuple):
+class _GEESolution(NamedTuple):
     """The coefficients and the correlation's ``params``.
 
     Attributes
@@ -345,7 +345,7 @@ class _Equations:
         columns = matrix.whiten(self._columns * slopes)
         return np.linalg.inv(np.linalg.cholesky(columns @ columns.T).T)
 
-    def solve(self, coef: Array, maxiter: int) -> _Solution:
+    def solve(self, coef: Array, maxiter: int) -> _GEESolution:
         """Iterate from some coefficients. If that fails, try again with moderated correlations."""
         for moderate in (False, True):
             with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
@@ -356,7 +356,7 @@ class _Equations:
             'cov_struct, such as "independent". The standard errors hold under any.'
         )
 
-    def _iterate(self, coef: Array, maxiter: int, moderate: bool) -> _Solution | None:
+    def _iterate(self, coef: Array, maxiter: int, moderate: bool) -> _GEESolution | None:
         """Return the solution by Fisher scoring, or None if that does not converge."""
         root, previous, dispersion = None, np.inf, np.inf
         for iteration in range(maxiter + 1):
@@ -375,13 +375,13 @@ class _Equations:
             if length < _TOLERANCE:
                 moderate = moderate and not np.array_equal(params, self._params(residuals, False))
                 root = self._root(slopes, matrix)
-                return _Solution(coef, params, moderate, root, squares, iteration)
+                return _GEESolution(coef, params, moderate, root, squares, iteration)
             if length > _FAST * previous:
                 root = None
             previous = length
         return None
 
-    def bread_with_correlation(self, solution: _Solution) -> Array:
+    def bread_with_correlation(self, solution: _GEESolution) -> Array:
         """Return the inverse of −∂(score)/∂β, where C is estimated anew at each β."""
         coef, root = solution.coef, solution.root
         residuals, slopes = self._standardised(coef)
@@ -402,7 +402,7 @@ class _WhitenedScores(Scores):
 
     model: GEE
     distribution: Distribution
-    solution: _Solution
+    solution: _GEESolution
 
     are_whitened = True
 

@@ -42,7 +42,7 @@ from regformula.errors import choose
 from regformula.inference.covariances.autocorrelation import panel_grid
 from regformula.inference.diagnostics.residual_shape import Shape
 from regformula.inference.hypotheses.wald import slopes_are_zero
-from regformula.inference.residuals import whiten
+from regformula.inference.residuals import whiten, whitened_over_sigma
 from regformula.interface.functions import make_model, model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options
@@ -198,15 +198,11 @@ def _whitened(fit: Fit) -> Array:
     return fit.design.collect(partial(_whitened_in_block, fit))
 
 
-def _pearson(fit: Fit) -> Array:
-    return _whitened(fit) / (math.sqrt(fit.scale) or np.nan)
-
-
 RESIDUALS = {
     "response": _response,
     "whitened": _whitened,
     "deviance": _whitened,
-    "pearson": _pearson,
+    "pearson": whitened_over_sigma,
 }
 
 

@@ -158,8 +158,7 @@ def _variance_of_choice(fits: list[Fit], criteria: Array) -> Array:
 def _allowing_for_choice(spread: Array, fit: Fit) -> Covariance:
     covariance = fit.covariance
     return replace(
-        covariance,
-        matrix=covariance.matrix + spread,
+        covariance.plus(spread),
         description=f"{covariance.description}, and allow for the choice of the degree",
         is_own=False,
     )

@@ -44,7 +44,7 @@ from regformula.formula.terms import Formula, Variable
 from regformula.inference.diagnostics.assumptions import Diagnostics, Test, linear_tests
 from regformula.inference.hypotheses.nesting import check_same_rows, compare_in_turn
 from regformula.inference.intervals import Intervals
-from regformula.inference.residuals import residuals, whiten
+from regformula.inference.residuals import whiten, whitened_over_sigma
 from regformula.interface.functions import model_function
 from regformula.interface.model import Model
 from regformula.interface.options import Options, make_request
@@ -258,7 +258,7 @@ class NonlinearLeastSquares:
                 Deviance(),
                 Intervals({"profile": profile}),
                 NewObservations(),
-                Residuals({"whitened": criterion.whitened, "pearson": _pearson}),
+                Residuals({"whitened": criterion.whitened, "pearson": whitened_over_sigma}),
                 Lacks(Leverage, 'A curve has no leverages here. For robust errors use "HC1".'),
                 _LAYOUT,
             ],
@@ -374,7 +374,3 @@ class _Criterion(Scores, Comparisons, Diagnostics):
                     "that is no larger. Compare them by AIC, with rf.compare()."
                 )
         return compare_in_turn(fits)
-
-
-def _pearson(fit: Fit) -> Array:
-    return np.asarray(residuals(fit, "whitened") / (np.sqrt(fit.scale) or np.nan))

@@ -121,10 +121,41 @@ class Places:
                     "Remove or average duplicates, or name finer groups, as in id^period."
                 )
 
-    def gaps(self) -> Array:
-        """Return each row's distance from the one before it in its group, or 0 for the first."""
-        by_group = [self.positions[batch, 0] for batch in self.groups.batches]
-        return np.concatenate([np.diff(t, prepend=t[:, :1]) for t in by_group], axis=None)
+
+@dataclass(frozen=True, eq=False)
+class Gaps:
+    """The distances between successive rows of the groups, in the unit that suits AR(1).
+
+    Attributes
+    ----------
+    index : ndarray
+        For each row in the groups' order, 0 if it is a group's first, and else 1 + its gap's
+        position in ``steps``.
+    steps : ndarray
+        The distinct gaps, in units.
+    unit, median : float
+        In the positions' own scale. The unit is the shortest gap if ``is_signed``, else the median.
+    is_signed : bool
+        Whether ρ may be negative. It then has only whole powers, and its sign shows only in odd
+        ones, so all gaps must be whole multiples of the shortest, and that must be odd.
+    """
+
+    index: Array
+    steps: Array
+    unit: float
+    median: float
+    is_signed: bool
+
+    @classmethod
+    def of(cls, places: Places) -> Gaps:
+        """Measure them."""
+        by_group = [places.positions[batch, 0] for batch in places.groups.batches]
+        gaps = np.concatenate([np.diff(t, prepend=t[:, :1]) for t in by_group], axis=None)
+        index, distinct = pd.factorize(gaps)  # distinct[0] is the 0 of a group's first row.
+        shortest, median = distinct[1:].min(), float(np.median(gaps[gaps > 0]))
+        is_signed = bool(shortest % 2 == 1 and not (distinct % shortest).any())
+        unit = shortest if is_signed else median
+        return cls(index, distinct[1:] / unit, unit, median, is_signed)
 
 
 class Correlation(ABC):
@@ -197,47 +228,39 @@ class CompoundSymmetry(Correlation):
 class Autoregression(Correlation):
     """AR(1). ρ is the correlation across one unit of the positions.
 
-    ρ may be negative only if all gaps are whole multiples of the shortest, and that is odd. The
-    search measures gaps in the shortest or the median one, so it does not depend on the positions'
-    unit.
+    The search measures distances as `Gaps` does, so it does not depend on the positions' unit.
     """
 
     def __init__(self, places: Places) -> None:
-        self.order, self.names = places.groups.order, ["rho"]
-        gaps = places.gaps()
-        self._index, distinct = pd.factorize(gaps)  # distinct[0] is the 0 of a group's first row.
-        steps, shortest = distinct[1:], distinct[1:].min()
-        self._is_signed = shortest % 2 == 1 and not (steps % shortest).any()
-        typical = float(np.median(gaps[gaps > 0]))
-        self._unit = shortest if self._is_signed else typical
-        self._steps, self._typical_steps = steps / self._unit, typical / self._unit
+        self.order, self.names, self._gaps = places.groups.order, ["rho"], Gaps.of(places)
 
     def starts(self, lag_one: float) -> list[Array]:
         """Return one start, or one of each sign if the typical gap is several steps."""
-        rho = _clipped_start(abs(lag_one)) ** (1 / self._typical_steps)
-        if not self._is_signed:
+        typical_steps = self._gaps.median / self._gaps.unit
+        rho = _clipped_start(abs(lag_one)) ** (1 / typical_steps)
+        if not self._gaps.is_signed:
             return [np.log([-1 / np.log(rho)])]
-        signs = [np.copysign(1, lag_one)] if self._typical_steps == 1 else [1, -1]
+        signs = [np.copysign(1, lag_one)] if typical_steps == 1 else [1, -1]
         return [np.arctanh([sign * rho]) for sign in signs]
 
     def _power(self, phi: Array, steps: Array) -> Array:
         """Return the correlation across each number of ``steps``."""
-        if not self._is_signed:
+        if not self._gaps.is_signed:
             return np.asarray(np.exp(-steps / np.exp(phi)))
         sign = np.copysign(1, phi.real)
         return np.asarray((sign * np.tanh(phi)) ** steps * np.where(steps % 2 == 0, 1, sign))
 
     def natural(self, phi: Array) -> Array:
         """Return ρ."""
-        return self._power(phi, np.array([1 / self._unit]))
+        return self._power(phi, np.array([1 / self._gaps.unit]))
 
     def table(self, phi: Array) -> Array:
         """Return the correlation across each gap."""
-        return np.append(0, self._power(phi, self._steps))
+        return np.append(0, self._power(phi, self._gaps.steps))
 
     def matrix(self, phi: Array) -> CorrelationMatrix:
         """Return C."""
-        return Markov(self.table(phi), self._index)
+        return Markov(self.table(phi), self._gaps.index)
 
 
 class _Dense(Correlation):
